@@ -1,0 +1,134 @@
+// Package inspect is what a role tells an operator about itself. The JSON names are those of `--json`.
+package inspect
+
+import (
+	"context"
+	"net/netip"
+	"time"
+
+	"netagent/pkg/neutron"
+)
+
+// Role is a running role. Its methods change nothing and work while the broker is down.
+type Role interface {
+	// Status is cheap: it reads memory only.
+	Status() RoleStatus
+	// Show reports false for a resource that the role does not have.
+	Show(ctx context.Context, id neutron.ID) (Detail, bool)
+	// Diff compares the host with what the server last said.
+	Diff(ctx context.Context) []Difference
+	// Explain returns nothing if the role has never heard of the subject.
+	Explain(ctx context.Context, subject Subject) []Finding
+}
+
+// RoleStatus is the state of a role and of all that it serves.
+type RoleStatus struct {
+	Role       string `json:"role"`
+	Sync       Sync   `json:"sync"`
+	QueueDepth int    `json:"queue_depth"`
+	// LagSeconds is how long the oldest queued change has waited.
+	LagSeconds float64    `json:"lag_seconds"`
+	Repairs    uint64     `json:"repairs"`
+	Resources  []Resource `json:"resources"`
+	Outcomes   []Outcome  `json:"outcomes,omitempty"`
+}
+
+// Sync is the progress of the latest full sync.
+type Sync struct {
+	// Ready is true once a full sync has tried every resource.
+	Ready    bool      `json:"ready"`
+	Running  bool      `json:"running"`
+	Done     int       `json:"done"`
+	Total    int       `json:"total"`
+	Finished time.Time `json:"finished,omitzero"`
+	Error    string    `json:"error,omitempty"`
+}
+
+// State is how a resource fares.
+type State string
+
+// The states.
+const (
+	// Saved means served from saved state, and not yet confirmed by the server.
+	Saved   State = "saved"
+	Pending State = "pending"
+	OK      State = "ok"
+	Failing State = "failing"
+)
+
+// Resource is a router or a network.
+type Resource struct {
+	Kind    string     `json:"kind"`
+	ID      neutron.ID `json:"id"`
+	State   State      `json:"state"`
+	HAState string     `json:"ha_state,omitempty"`
+	// LastError stays after a recovery; State tells whether it still holds.
+	LastError   string    `json:"last_error,omitempty"`
+	LastErrorAt time.Time `json:"last_error_at,omitzero"`
+	AppliedAt   time.Time `json:"applied_at,omitzero"`
+}
+
+// Outcome counts the requests to one service (dhcp4, dhcp6, dns, metadata) that ended one way.
+type Outcome struct {
+	Service string `json:"service"`
+	Result  string `json:"result"`
+	Count   uint64 `json:"count"`
+}
+
+// Detail is all that `show` prints of a resource.
+type Detail struct {
+	Resource
+	Interfaces  []Interface  `json:"interfaces"`
+	FloatingIPs []FloatingIP `json:"floating_ips,omitempty"`
+	Changes     []Event      `json:"recent_changes"`
+}
+
+// Interface is a device of a resource.
+type Interface struct {
+	Namespace string         `json:"namespace"`
+	Name      string         `json:"name"`
+	PortID    neutron.ID     `json:"port_id,omitempty"`
+	MAC       neutron.MAC    `json:"mac_address,omitzero"`
+	MTU       int            `json:"mtu"`
+	Addresses []netip.Prefix `json:"addresses"`
+}
+
+// FloatingIP is a floating IP of a router.
+type FloatingIP struct {
+	ID           neutron.ID               `json:"id"`
+	Address      netip.Addr               `json:"address"`
+	FixedAddress netip.Addr               `json:"fixed_address,omitzero"`
+	Status       neutron.FloatingIPStatus `json:"status"`
+}
+
+// Event is a change that was made to the host.
+type Event struct {
+	At     time.Time `json:"at"`
+	Change string    `json:"change"`
+	Repair bool      `json:"repair,omitempty"`
+}
+
+// Difference is one way in which the host is not what the server wants, or a reason why it could not be compared.
+type Difference struct {
+	Kind      string     `json:"kind"`
+	ID        neutron.ID `json:"id"`
+	Namespace string     `json:"namespace"`
+	Change    string     `json:"change"`
+}
+
+// Subject is the guest that `explain` asks about. One field is set.
+type Subject struct {
+	Address netip.Addr  `json:"address,omitzero"`
+	MAC     neutron.MAC `json:"mac,omitzero"`
+	// Port is a port's ID, or the start of one.
+	Port string `json:"port,omitempty"`
+}
+
+// Finding is one step of an explanation.
+type Finding struct {
+	Kind string     `json:"kind"`
+	ID   neutron.ID `json:"id,omitempty"`
+	// OK is false for a cause of trouble.
+	OK   bool   `json:"ok"`
+	Text string `json:"text"`
+}

@@ -1,0 +1,126 @@
+package netutil
+
+import "net/netip"
+
+// Plan is all that one namespace should hold. Whatever else is found there goes, except what a plan never owns:
+// devices that no interface driver or plan made, the MAC-derived link-local addresses, what the kernel learned
+// (connected and advertised routes, dynamic neighbours), foreign firewall chains and an OVS port's tag.
+type Plan struct {
+	Namespace Namespace
+	// Sysctls are written before any link comes up. Those that are left out keep their value.
+	Sysctls    []Sysctl
+	Links      []Link
+	Routes     []Route
+	Rules      []Rule
+	Neighbours []Neighbour
+	Firewall   Firewall
+	// ForeignRoutes leaves the main routing table alone, because keepalived keeps it.
+	ForeignRoutes bool
+}
+
+// Sysctl is a setting, by its path below /proc/sys/net, such as "ipv4/ip_forward".
+type Sysctl struct {
+	Path  string
+	Value int
+}
+
+// Link is a device. With neither Port nor Peer it is the far end of another plan's veth: it is configured here once
+// it exists, and is an error until then.
+type Link struct {
+	Name string
+	// MAC is left to the kernel when zero.
+	MAC [6]byte
+	MTU int
+	// Port has the interface driver plug the device into a network.
+	Port *Port
+	// Peer makes the device one end of a veth.
+	Peer *Peer
+	// Down keeps the device down.
+	Down bool
+	// Sysctls are written before the device comes up or gets an address.
+	Sysctls   []Sysctl
+	Addresses []netip.Prefix
+	// KeptAddresses belong to someone else, keepalived for one: they are neither added nor removed. Any address in
+	// neither list goes.
+	KeptAddresses []netip.Prefix
+	// Announce has each address that is added told to the neighbours, by gratuitous ARP or neighbour advertisement.
+	Announce bool
+	// Proxied addresses are answered for by proxy on this device. Each is announced when the route to it is added.
+	Proxied []netip.Addr
+	Limits  []RateLimit
+}
+
+// Port is what an L2 agent needs to recognise a device.
+type Port struct {
+	ID        string
+	NetworkID string
+}
+
+// Peer is the far end of a veth. Its namespace must exist.
+type Peer struct {
+	Namespace Namespace
+	Name      string
+	MAC       [6]byte
+}
+
+// RateLimit holds the traffic to or from one IPv4 address, on one device, to a rate.
+type RateLimit struct {
+	Address netip.Addr
+	// Inbound limits what the device receives for Address. Otherwise it limits what the device sends from Address.
+	Inbound bool
+	Kbps    uint64
+	// BurstKbit of zero means 80% of Kbps.
+	BurstKbit uint64
+}
+
+// Route is a static route.
+type Route struct {
+	Destination netip.Prefix
+	// Via holds the next hops; several share the traffic. With none, the destination is on the link of Device.
+	Via []netip.Addr
+	// Device may be empty when the next hops tell it.
+	Device string
+	// Table of zero means the main table.
+	Table uint32
+}
+
+// Rule is a policy routing rule. It selects by Source, or by InputDevice for the family that IPv6 says.
+type Rule struct {
+	Priority    uint32
+	Source      netip.Prefix
+	InputDevice string
+	IPv6        bool
+	Table       uint32
+}
+
+// Neighbour is a permanent ARP or NDP entry or, with Proxy, an address that the device answers solicitations for.
+type Neighbour struct {
+	Device  string
+	Address netip.Addr
+	MAC     [6]byte
+	Proxy   bool
+}
+
+// Change is one difference between a plan and the host, in words for an operator.
+type Change struct {
+	// Kind is what differs: namespace, port, link, address, route, rule, neighbour, sysctl, firewall or limit.
+	Kind string
+	// Action is add, remove or change.
+	Action string
+	Detail string
+}
+
+func (c Change) String() string { return c.Action + " " + c.Kind + " " + c.Detail }
+
+// ItemError is a failure of one address, route or limit. Apply carries on past it, and joins it to its other errors.
+type ItemError struct {
+	// Kind is as in Change.
+	Kind string
+	// Address is the address itself, the route's destination or the limited address.
+	Address netip.Addr
+	Err     error
+}
+
+func (e *ItemError) Error() string { return e.Err.Error() }
+
+func (e *ItemError) Unwrap() error { return e.Err }
