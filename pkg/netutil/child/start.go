@@ -1,0 +1,129 @@
+package child
+
+import (
+	"bytes"
+	"context"
+	"errors"
+	"fmt"
+	"os"
+	"os/exec"
+	"slices"
+	"strconv"
+	"strings"
+	"syscall"
+	"time"
+
+	"github.com/google/renameio/v2"
+	"golang.org/x/sys/unix"
+
+	"netagent/pkg/netutil"
+)
+
+const (
+	startTimeout = 20 * time.Second
+	stderrLimit  = 4096
+)
+
+// Start runs argv inside the namespace, in a session of its own, unless the daemon runs already. It returns once the
+// pid file names the daemon. A failure's error holds what the program wrote to stderr.
+func (p Process) Start(ctx context.Context, namespace netutil.Namespace, argv []string) error {
+	if p.Marker == "" || !strings.Contains(strings.Join(argv, " "), p.Marker) {
+		return fmt.Errorf("start %q: the command line lacks the marker %q", argv, p.Marker)
+	}
+	if _, running := p.PID(); running {
+		return nil
+	}
+	stderr, err := newBoundedFile()
+	if err != nil {
+		return fmt.Errorf("start %s: %w", argv[0], err)
+	}
+	defer stderr.Close()
+	if err := p.launch(ctx, namespace, argv, stderr); err != nil {
+		said := make([]byte, stderrLimit)
+		_, _ = stderr.ReadAt(said, 0)
+		if said = bytes.Trim(said, "\x00 \n"); len(said) > 0 {
+			err = fmt.Errorf("%w: %s", err, said)
+		}
+		return fmt.Errorf("start %s in %s: %w", argv[0], namespace, err)
+	}
+	return nil
+}
+
+func (p Process) launch(ctx context.Context, namespace netutil.Namespace, argv []string, stderr *os.File) error {
+	// Some daemons refuse to start while their pid file names any live process.
+	if err := p.removePIDFile(); err != nil {
+		return err
+	}
+	command := exec.Command(argv[0], argv[1:]...) //nolint:noctx // The daemon outlives every context.
+	command.Stderr = stderr
+	command.SysProcAttr = &syscall.SysProcAttr{Setsid: true}
+	// keepalived would otherwise report to systemd in the agent's name.
+	command.Env = slices.DeleteFunc(os.Environ(), func(variable string) bool {
+		return strings.HasPrefix(variable, "NOTIFY_SOCKET=") || strings.HasPrefix(variable, "WATCHDOG_")
+	})
+	if err := namespace.Do(command.Start); err != nil {
+		return err
+	}
+	exited := make(chan error, 1)
+	go func() { exited <- reap(command) }()
+
+	var err error
+	if p.Foreground {
+		err = renameio.WriteFile(p.PIDFile, []byte(strconv.Itoa(command.Process.Pid)+"\n"), 0o644)
+	}
+	if err == nil {
+		err = p.awaitPIDFile(ctx, exited)
+	}
+	if err != nil {
+		_ = command.Process.Kill()
+	}
+	return err
+}
+
+// reap is command.Wait without a thread held for the life of a program that stays in the foreground.
+func reap(command *exec.Cmd) error {
+	if process, err := openPID(command.Process.Pid); err == nil {
+		_ = process.wait(context.Background())
+		process.close()
+	}
+	return command.Wait()
+}
+
+func (p Process) awaitPIDFile(ctx context.Context, exited <-chan error) error {
+	ctx, cancel := context.WithTimeout(ctx, startTimeout)
+	defer cancel()
+	for pause := time.Millisecond; ; pause = min(2*pause, 100*time.Millisecond) {
+		select {
+		case err := <-exited:
+			if err != nil {
+				return err
+			} else if p.Foreground {
+				return errors.New("it ended at once")
+			}
+			pause = time.Millisecond
+		case <-time.After(pause):
+		case <-ctx.Done():
+			return fmt.Errorf("%s names no running process: %w", p.PIDFile, ctx.Err())
+		}
+		if _, running := p.PID(); running {
+			return nil
+		}
+	}
+}
+
+// newBoundedFile makes a file in memory that cannot grow. Unlike a pipe, it does not kill a daemon that writes to it
+// after the agent has gone.
+func newBoundedFile() (*os.File, error) {
+	fd, err := unix.MemfdCreate("stderr", unix.MFD_CLOEXEC|unix.MFD_ALLOW_SEALING)
+	if err != nil {
+		return nil, err
+	}
+	file := os.NewFile(uintptr(fd), "stderr")
+	if err = file.Truncate(stderrLimit); err == nil {
+		_, err = unix.FcntlInt(uintptr(fd), unix.F_ADD_SEALS, unix.F_SEAL_GROW)
+	}
+	if err != nil {
+		return nil, errors.Join(err, file.Close())
+	}
+	return file, nil
+}
