@@ -1,0 +1,50 @@
+# docs/testing.md describes the targets.
+
+GO ?= $(or $(shell command -v go),/usr/local/go/bin/go)
+VERSION ?= $(or $(shell git describe --tags --always --dirty 2>/dev/null),unknown)
+CACHE ?= $(or $(XDG_CACHE_HOME),$(HOME)/.cache)/netagent
+
+GOLANGCI_VERSION := v2.15.0
+GOLANGCI := $(CACHE)/golangci-lint-$(GOLANGCI_VERSION)/golangci-lint
+LAB := $(CURDIR)/test/lab/lab
+TAGS := e2e
+
+export CGO_ENABLED := 0
+export PATH := $(dir $(GO)):$(PATH)
+export NETAGENT := $(CURDIR)/bin/netagent
+
+.PHONY: build lint test test-packages test-e2e soak root-trixie root-bookworm clean
+
+build:
+	$(GO) build -trimpath -ldflags '-s -w -X main.version=$(VERSION)' -o bin/netagent ./cmd/netagent
+
+$(GOLANGCI):
+	GOBIN=$(@D) $(GO) install github.com/golangci/golangci-lint/v2/cmd/golangci-lint@$(GOLANGCI_VERSION)
+
+lint: $(GOLANGCI)
+	$(GO) vet -tags $(TAGS) ./...
+	$(GOLANGCI) run --build-tags $(TAGS) ./...
+
+root-trixie root-bookworm: root-%:
+	LAB_SUITE=$* $(LAB) install
+
+# The installs wait on the network and the disk, so the compiler works meanwhile. Tests that time packets run alone.
+test:
+	$(MAKE) -j3 root-trixie root-bookworm build lint
+	$(MAKE) test-packages
+	$(MAKE) test-e2e
+
+test-packages: root-trixie root-bookworm
+	LAB_SUITE=trixie $(GO) test -count=1 -exec '$(LAB) exec' ./...
+	LAB_SUITE=bookworm $(GO) test -count=1 -exec '$(LAB) exec' ./pkg/rpcclient/...
+
+# Each package starts a lab of its own.
+test-e2e: build
+	$(GO) test -count=1 -tags e2e -p 2 -timeout 20m -v ./test/e2e/...
+
+soak: build
+	SOAK_OPERATIONS=$(or $(OPERATIONS),500) SOAK_KILLS=$(or $(KILLS),30) SOAK_SEED=$(or $(SEED),$(shell date +%s)) \
+		$(GO) test -count=1 -tags e2e -timeout 0 -v ./test/e2e/soak
+
+clean:
+	rm -rf bin dist

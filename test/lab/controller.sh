@@ -1,0 +1,58 @@
+# shellcheck shell=bash
+# The controller: broker, database, neutron-server, and the switches between the hosts.
+
+start_broker() {
+  local dir=$LAB_DIR/rabbitmq
+  mkdir -p "$dir"
+  printf 'default_user = lab\ndefault_pass = lab\nloopback_users = none\nlog.console = true\n' >"$dir/rabbitmq.conf"
+  spawn rabbitmq env HOME="$dir" RABBITMQ_NODENAME=rabbit@localhost RABBITMQ_MNESIA_BASE="$dir/data" \
+    RABBITMQ_LOG_BASE="$dir" RABBITMQ_CONFIG_FILE="$dir/rabbitmq.conf" RABBITMQ_ENABLED_PLUGINS_FILE="$dir/plugins" \
+    RABBITMQ_SERVER_ADDITIONAL_ERL_ARGS="+sbwt none +sbwtdcpu none +sbwtdio none" /usr/lib/rabbitmq/bin/rabbitmq-server
+}
+
+await_broker() { await 180 RabbitMQ bash -c "</dev/tcp/$controller/5672"; }
+
+# The migrated schema is cached: the migrations take half a minute.
+start_database() {
+  local schema=$cache/schema-$LAB_SUITE.sql fresh
+  mkdir -p /run/mysqld
+  mariadb-install-db --no-defaults --user=root --datadir=/run/mysqld/data --tmpdir=/run/mysqld --skip-test-db \
+    >"$LAB_DIR/log/mariadb.log" 2>&1
+  spawn mariadb mariadbd --no-defaults --user=root --datadir=/run/mysqld/data --tmpdir=/run/mysqld \
+    --socket=/run/mysqld/mysqld.sock --skip-networking --skip-grant-tables --innodb-flush-log-at-trx-commit=0
+  await 120 MariaDB mariadb -e 'create database neutron character set utf8'
+  if [[ -s $schema ]]; then
+    mariadb neutron <"$schema"
+  else
+    neutron-db-manage --config-file "$LAB_DIR/controller/server.ini" upgrade heads >"$LAB_DIR/log/migrate.log" 2>&1
+    fresh=$(mktemp "$schema.XXXXXX")
+    mariadb-dump neutron >"$fresh"
+    mv "$fresh" "$schema"
+  fi
+}
+
+ask_server() { curl -fsS "http://$controller:9696/v2.0/$1"; }
+
+start_server() {
+  spawn neutron-server neutron-server --config-file "$LAB_DIR/controller/neutron.conf" \
+    --config-file "$LAB_DIR/controller/server.ini"
+  await 240 neutron-server ask_server networks
+}
+
+# The fabric is the physical switch: VLANs for tenants, untagged for the external network.
+start_fabric() {
+  ip link set lo up
+  ip link add mgmt up type bridge mcast_snooping 0
+  # A bridge would otherwise change its address as hosts join.
+  ip link set mgmt address 02:00:00:00:00:01
+  ip address add $controller/24 dev mgmt
+  ip link add fabric up type bridge mcast_snooping 0
+  sysctl -qew net.bridge.bridge-nf-call-{iptables,ip6tables,arptables}=0 net.ipv6.conf.fabric.disable_ipv6=1
+  ip netns add outside
+  ip link add outside up master fabric type veth peer name eth0 netns outside
+  ip netns exec outside ethtool -K eth0 tx off >/dev/null
+  ip -n outside address add 203.0.113.1/24 dev eth0
+  ip -n outside address add 2001:db8:ffff::1/64 dev eth0 nodad
+  ip -n outside link set lo up
+  ip -n outside link set eth0 up
+}

@@ -1,0 +1,91 @@
+# shellcheck shell=bash
+# Debian roots that hold every program the tests run, so that the machine itself gains no service.
+
+packages=(python3-neutron neutron-common python3-pymysql rabbitmq-server mariadb-server openvswitch-switch
+  dnsmasq-base dnsmasq-utils keepalived radvd haproxy conntrackd
+  iproute2 iptables nftables conntrack ipset ethtool iputils-ping iputils-arping ndisc6 isc-dhcp-client
+  busybox bind9-dnsutils tcpdump kea-dhcp6-server curl jq openssl procps sudo tini)
+# Package tests and benchmarks run in this root.
+[[ $LAB_SUITE != trixie ]] || packages+=(python3-openstackclient iperf3 kea-dhcp4-server dnsperf promtool)
+
+# Run under a lock: two roots may be installed at once, and apt allows one user.
+install_debootstrap() {
+  local keyring=/usr/share/keyrings/debian-archive-keyring.gpg
+  command -v debootstrap >/dev/null && command -v gpgv >/dev/null && [[ -e $keyring ]] && return
+  apt-get update
+  apt-get -o DPkg::Lock::Timeout=300 install -y --no-install-recommends debootstrap gpgv debian-archive-keyring
+}
+
+# A Debian machine's own mirror, or else Debian's default.
+mirror() {
+  local own
+  # shellcheck disable=SC2016
+  own=$(apt-get indextargets --format '$(REPO_URI)' 'Label: Debian' | grep -m1 '^http' || true)
+  echo "${LAB_MIRROR:-${own:-http://deb.debian.org/debian}}"
+}
+
+# The root appears under its name only when it is whole.
+bootstrap() {
+  (flock 9 && install_debootstrap) 9>"$cache/debootstrap.lock"
+  rm -rf --one-file-system "$root.new"
+  # Every Debian suite has the script of sid, and an older debootstrap may not know the newer names.
+  unshare --mount debootstrap --variant=minbase --keyring=/usr/share/keyrings/debian-archive-keyring.gpg \
+    "$LAB_SUITE" "$root.new" "$(mirror)" sid
+  printf '#!/bin/sh\nexit 101\n' >"$root.new/usr/sbin/policy-rc.d"
+  chmod +x "$root.new/usr/sbin/policy-rc.d"
+  printf '%s\n' force-unsafe-io 'path-exclude=/usr/share/doc/*' 'path-exclude=/usr/share/locale/*' \
+    >"$root.new/etc/dpkg/dpkg.cfg.d/lab"
+  mv -T "$root.new" "$root"
+}
+
+installed() { [[ $(cat "$root/lab-packages" 2>/dev/null) == "${packages[*]}" ]]; }
+
+install_packages() {
+  export DEBIAN_FRONTEND=noninteractive LC_ALL=C
+  [[ -d $root ]] || bootstrap
+  cp -L --remove-destination /etc/resolv.conf "$root/etc/resolv.conf"
+  chroot "$root" dpkg --configure -a
+  chroot "$root" apt-get -o Acquire::Retries=3 update
+  chroot "$root" apt-get -o Acquire::Retries=3 install -y --no-install-recommends "${packages[@]}"
+  chroot "$root" apt-get clean
+  # For the stock agents' root_helper. This /etc is only ever seen from inside a lab.
+  echo 'neutron ALL = (root) NOPASSWD: ALL' >"$root/etc/sudoers.d/zz-lab"
+  echo "${packages[*]}" >"$root/lab-packages"
+}
+
+install() {
+  installed && return
+  mkdir -p "$cache"
+  (
+    flock 9
+    installed && exit
+    local log=$cache/install-$LAB_SUITE.log
+    echo "lab: installing Debian $LAB_SUITE and Neutron in $root; log: $log" >&2
+    "$self" _install_packages </dev/null >"$log" 2>&1 9>&- || { tail -n 30 "$log" >&2; die "the install failed"; }
+  ) 9>"$root.lock"
+}
+
+# In a mount namespace of its own: swap the machine's programs for the root's. The checkout, /tmp and /usr/local stay.
+use_root() {
+  mount --bind /usr/local "$root/usr/local"
+  mount --bind "$root/etc" /etc
+  mount --rbind "$root/usr" /usr
+  mount -t sysfs sysfs /sys
+  mount -t tmpfs -o mode=755 tmpfs /run
+  mkdir /run/lock
+}
+
+# exec_sealed COMMAND...: with the root's programs, and no network but loopback.
+exec_sealed() {
+  install
+  exec unshare --net --mount --uts --ipc --pid --fork --kill-child --mount-proc "$self" _exec_inside "$@"
+}
+
+exec_inside() {
+  use_root
+  hostname localhost
+  echo '127.0.0.1 localhost' >/run/hosts
+  mount --bind /run/hosts /etc/hosts
+  ip link set lo up
+  exec env "${no_proxies[@]}" PATH="$system_path" tini -- "$@"
+}
