@@ -1,0 +1,220 @@
+// Package queue is the work queue of every loop: it merges by key, gives one key to one worker at a time, puts live
+// changes before resyncs, and retries failures with backoff.
+package queue
+
+import (
+	"container/list"
+	"context"
+	"fmt"
+	"math/rand/v2"
+	"runtime/debug"
+	"sync"
+	"time"
+)
+
+// Priority orders the keys that wait. Within one priority, the oldest goes first.
+type Priority int
+
+// The priorities, most urgent first.
+const (
+	// Live is a change that a user is waiting for.
+	Live Priority = iota
+	// Resync is a full sync's work.
+	Resync
+	// Repair is a look at something that may have drifted. It does not cut a backoff short.
+	Repair
+	priorities
+)
+
+const (
+	firstRetry   = 250 * time.Millisecond
+	longestRetry = 15 * time.Second
+)
+
+type entry struct {
+	// wanted is set from Add until a worker takes the key.
+	wanted   bool
+	priority Priority
+	since    time.Time
+	// place is set while the key is ready to be taken.
+	place    *list.Element
+	busy     bool
+	failures int
+	retry    *time.Timer
+}
+
+// Queue may be used from any goroutine.
+type Queue[K comparable] struct {
+	mutex   sync.Mutex
+	wake    *sync.Cond
+	entries map[K]*entry
+	ready   [priorities]list.List
+	// background counts the workers that are busy with anything but live changes.
+	background int
+}
+
+// New returns an empty queue.
+func New[K comparable]() *Queue[K] {
+	q := &Queue[K]{entries: map[K]*entry{}}
+	q.wake = sync.NewCond(&q.mutex)
+	return q
+}
+
+// Add marks a key dirty. If a worker has the key, it is handed out again once that worker is done.
+func (q *Queue[K]) Add(key K, priority Priority) {
+	q.mutex.Lock()
+	defer q.mutex.Unlock()
+	e := q.entries[key]
+	if e == nil {
+		e = &entry{}
+		q.entries[key] = e
+	}
+	if e.retry != nil && priority != Repair {
+		e.retry.Stop()
+		e.retry = nil
+	}
+	q.want(e, priority)
+	q.offer(key, e)
+}
+
+func (q *Queue[K]) want(e *entry, priority Priority) {
+	switch {
+	case !e.wanted:
+		e.wanted, e.priority, e.since = true, priority, time.Now()
+	case priority < e.priority:
+		if e.place != nil {
+			q.ready[e.priority].Remove(e.place)
+			e.place = nil
+		}
+		e.priority = priority
+	}
+}
+
+func (q *Queue[K]) offer(key K, e *entry) {
+	if e.wanted && e.place == nil && !e.busy && e.retry == nil {
+		e.place = q.ready[e.priority].PushBack(key)
+		q.wake.Signal()
+	}
+}
+
+// Work runs workers until ctx ends. Each call of work gets up to batchMax keys of one priority, and returns the
+// errors of those that must be retried; a panic fails them all. Of several workers, one is kept for live changes.
+func (q *Queue[K]) Work(ctx context.Context, workers, batchMax int, work func(context.Context, []K, Priority) map[K]error) {
+	defer context.AfterFunc(ctx, func() {
+		q.mutex.Lock()
+		defer q.mutex.Unlock()
+		q.wake.Broadcast()
+	})()
+	var group sync.WaitGroup
+	for range workers {
+		group.Go(func() {
+			for {
+				keys, priority := q.take(ctx, batchMax, max(1, workers-1))
+				if keys == nil {
+					return
+				}
+				var failed map[K]error
+				panicked := Contain(func() error { failed = work(ctx, keys, priority); return nil })
+				q.finish(keys, priority, func(key K) bool { return panicked != nil || failed[key] != nil })
+			}
+		})
+	}
+	group.Wait()
+}
+
+// Contain runs work and turns its panic into an error, so that one resource's fault stays that resource's.
+func Contain(work func() error) (err error) {
+	defer func() {
+		if cause := recover(); cause != nil {
+			err = fmt.Errorf("panic: %v\n%s", cause, debug.Stack())
+		}
+	}()
+	return work()
+}
+
+func (q *Queue[K]) take(ctx context.Context, batchMax, backgroundMax int) ([]K, Priority) {
+	q.mutex.Lock()
+	defer q.mutex.Unlock()
+	for ; ctx.Err() == nil; q.wake.Wait() {
+		for priority := range priorities {
+			ready := &q.ready[priority]
+			if ready.Len() == 0 || priority != Live && q.background >= backgroundMax {
+				continue
+			}
+			if priority != Live {
+				q.background++
+			}
+			keys := make([]K, min(batchMax, ready.Len()))
+			for i := range keys {
+				keys[i] = ready.Remove(ready.Front()).(K)
+				e := q.entries[keys[i]]
+				e.wanted, e.busy, e.place = false, true, nil
+			}
+			return keys, priority
+		}
+	}
+	return nil, 0
+}
+
+func (q *Queue[K]) finish(keys []K, priority Priority, failed func(K) bool) {
+	q.mutex.Lock()
+	defer q.mutex.Unlock()
+	if priority != Live {
+		q.background--
+		q.wake.Signal()
+	}
+	for _, key := range keys {
+		e := q.entries[key]
+		e.busy = false
+		if !failed(key) {
+			e.failures = 0
+		} else {
+			e.failures++
+			newsCame := e.wanted && e.priority != Repair
+			q.want(e, priority)
+			if !newsCame {
+				q.retryLater(key, e)
+			}
+		}
+		if !e.wanted {
+			delete(q.entries, key)
+		}
+		q.offer(key, e)
+	}
+}
+
+func (q *Queue[K]) retryLater(key K, e *entry) {
+	var timer *time.Timer
+	timer = time.AfterFunc(Backoff(e.failures), func() {
+		q.mutex.Lock()
+		defer q.mutex.Unlock()
+		if e.retry == timer {
+			e.retry = nil
+			q.offer(key, e)
+		}
+	})
+	e.retry = timer
+}
+
+// Backoff is the jittered pause after a number of failures in a row.
+func Backoff(failures int) time.Duration {
+	pause := min(firstRetry<<min(max(failures-1, 0), 10), longestRetry)
+	return pause*3/4 + rand.N(pause/4)
+}
+
+// Len counts the keys that wait, are being worked on, or will be retried.
+func (q *Queue[K]) Len() int {
+	q.mutex.Lock()
+	defer q.mutex.Unlock()
+	return len(q.entries)
+}
+
+// Lag is the age of the oldest key that Len counts.
+func (q *Queue[K]) Lag() (lag time.Duration) {
+	q.mutex.Lock()
+	defer q.mutex.Unlock()
+	for _, e := range q.entries {
+		lag = max(lag, time.Since(e.since))
+	}
+	return lag
+}
