@@ -1,0 +1,190 @@
+package metadata
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"net/netip"
+	"sync"
+
+	"netagent/internal/budget"
+	"netagent/internal/sockets"
+	"netagent/pkg/netutil"
+	"netagent/pkg/neutron"
+)
+
+// Endpoint is where the guests of one router or network reach metadata. Either RouterID or NetworkID is set.
+type Endpoint struct {
+	Namespace netutil.Namespace
+	// RouterID listens on every address of both families, at Port, to which the router's firewall redirects.
+	RouterID neutron.ID
+	// NetworkID listens on IPv4Address and, with IPv6, on IPv6Address on Device. The addresses may come later.
+	NetworkID neutron.ID
+	Device    string
+	IPv6      bool
+	// Port is 80 when zero.
+	Port      uint16
+	RateLimit RateLimit
+}
+
+// listener is the sockets of one namespace.
+type listener struct {
+	service     *Service
+	origin      origin
+	cookie      uint64
+	rate        *budget.Rate
+	connections *budget.Slots
+	lookups     *budget.Slots
+	sockets     map[sockets.Binding]*sockets.Socket // guarded by service.mu
+
+	// stopped cuts the open connections, which would keep a deleted namespace alive.
+	stopped context.Context
+	stop    context.CancelFunc
+
+	mu       sync.Mutex
+	bySource map[netip.Addr]int
+	limiter  limiter
+}
+
+// Serve makes the namespace's listeners those of the endpoint. It changes nothing if they are so already, and opens
+// them again if the namespace or device was made anew. What could be opened stays open when it returns an error.
+func (s *Service) Serve(endpoint Endpoint) error {
+	if (endpoint.RouterID == "") == (endpoint.NetworkID == "") {
+		return fmt.Errorf("serve metadata in %s: need either a router or a network", endpoint.Namespace)
+	}
+	device, err := endpoint.Namespace.Device(cmp.Or(endpoint.Device, "lo"))
+	if err != nil {
+		return fmt.Errorf("serve metadata: %w", err)
+	}
+	from := origin{router: endpoint.RouterID, network: endpoint.NetworkID}
+
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	l := s.listeners[endpoint.Namespace]
+	if l != nil && (l.origin != from || l.cookie != device.NamespaceCookie) {
+		l.close()
+		l = nil
+	}
+	if l == nil {
+		l = &listener{
+			service: s, origin: from, cookie: device.NamespaceCookie,
+			rate: s.rates.Tenant(), connections: s.connections.Tenant(), lookups: s.lookups.Tenant(),
+			sockets: map[sockets.Binding]*sockets.Socket{}, bySource: map[netip.Addr]int{},
+		}
+		l.stopped, l.stop = context.WithCancel(context.Background())
+		s.listeners[endpoint.Namespace] = l
+	}
+	l.mu.Lock()
+	l.limiter.configure(endpoint.RateLimit)
+	l.mu.Unlock()
+	if err := l.bind(endpoint.Namespace, endpoint.bindings(device)); err != nil {
+		return fmt.Errorf("serve metadata: %w", err)
+	}
+	return nil
+}
+
+// Stop closes the namespace's listeners and connections, if it has any.
+func (s *Service) Stop(namespace netutil.Namespace) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	if l := s.listeners[namespace]; l != nil {
+		l.close()
+		delete(s.listeners, namespace)
+	}
+}
+
+func (e Endpoint) bindings(device netutil.Device) map[sockets.Binding]bool {
+	at := func(address netip.Addr, deviceIndex int) sockets.Binding {
+		return sockets.Binding{Transport: sockets.TCP, Address: netip.AddrPortFrom(address, cmp.Or(e.Port, 80)), DeviceIndex: deviceIndex}
+	}
+	switch {
+	case e.RouterID != "":
+		return map[sockets.Binding]bool{at(netip.IPv6Unspecified(), 0): true}
+	case e.IPv6:
+		return map[sockets.Binding]bool{at(IPv4Address, 0): true, at(IPv6Address, device.Index): true}
+	default:
+		return map[sockets.Binding]bool{at(IPv4Address, 0): true}
+	}
+}
+
+func (l *listener) bind(namespace netutil.Namespace, wanted map[sockets.Binding]bool) error {
+	for binding, socket := range l.sockets {
+		if !wanted[binding] {
+			socket.Close()
+			delete(l.sockets, binding)
+		}
+	}
+	var failures error
+	for binding := range wanted {
+		if l.sockets[binding] != nil {
+			continue
+		}
+		fd, err := sockets.Listen(namespace, binding)
+		if err == nil {
+			l.sockets[binding], err = l.service.poller.Watch(fd, l.accept)
+		}
+		failures = errors.Join(failures, err)
+	}
+	return failures
+}
+
+func (l *listener) close() {
+	for _, socket := range l.sockets {
+		socket.Close()
+	}
+	l.stop()
+}
+
+// accept leaves connections in the kernel's queue while the namespace is at a limit, so that guests that boot
+// together are delayed and not refused.
+func (l *listener) accept(fd int) bool {
+	if !l.connections.Take(1) {
+		return false
+	}
+	if !l.rate.Allow() {
+		l.connections.Release(1)
+		return false
+	}
+	conn, err := sockets.Accept(fd)
+	if conn == nil {
+		l.connections.Release(1)
+		return err == nil
+	}
+	guest := &guestConn{Conn: conn, listener: l}
+	guest.detach = context.AfterFunc(l.stopped, func() { _ = conn.Close() })
+	if l.countSource(conn.Peer.Addr(), +1) > connectionsPerSource {
+		l.service.outcomes.Count(overloaded)
+		_ = guest.Close()
+		return true
+	}
+	l.service.accepted <- guest // never blocks: it has room for every slot
+	return true
+}
+
+func (l *listener) countSource(source netip.Addr, change int) int {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	count := l.bySource[source] + change
+	if l.bySource[source] = count; count == 0 {
+		delete(l.bySource, source)
+	}
+	return count
+}
+
+// guestConn holds its listener's slots until it is closed.
+type guestConn struct {
+	*sockets.Conn
+	listener *listener
+	detach   func() bool
+	release  sync.Once
+}
+
+func (c *guestConn) Close() error {
+	c.release.Do(func() {
+		c.detach()
+		c.listener.countSource(c.Peer.Addr(), -1)
+		c.listener.connections.Release(1)
+	})
+	return c.Conn.Close()
+}
