@@ -1,0 +1,109 @@
+package neutron
+
+import (
+	"cmp"
+	"log/slog"
+	"time"
+
+	"netagent/pkg/rpcclient"
+)
+
+// AgentOptions is what the three kinds of agent have in common.
+type AgentOptions struct {
+	// Host is the name that the server schedules to.
+	Host string
+	// AvailabilityZone is "nova" by default. The metadata agent has none.
+	AvailabilityZone string
+	// ReportInterval is the time between state reports. With zero there is one report for each connection.
+	ReportInterval time.Duration
+	// LogHeartbeats asks the server to log each report.
+	LogHeartbeats bool
+	// Notify takes the agent's notices, from several goroutines, and must return at once. It may be nil.
+	Notify func(Notice)
+	Logger *slog.Logger
+}
+
+// L3Configurations is what an L3 agent reports of itself. The server schedules by the first two fields.
+type L3Configurations struct {
+	AgentMode                 string `json:"agent_mode"`
+	HandleInternalOnlyRouters bool   `json:"handle_internal_only_routers"`
+	InterfaceDriver           string `json:"interface_driver"`
+	Routers                   int    `json:"routers"`
+	GatewayPorts              int    `json:"ex_gw_ports"`
+	Interfaces                int    `json:"interfaces"`
+	FloatingIPs               int    `json:"floating_ips"`
+}
+
+// DHCPConfigurations is what a DHCP agent reports of itself. The server schedules by one of the counts.
+type DHCPConfigurations struct {
+	Driver string `json:"dhcp_driver"`
+	// LeaseSeconds is -1 for leases without end.
+	LeaseSeconds int `json:"dhcp_lease_duration"`
+	Networks     int `json:"networks"`
+	Subnets      int `json:"subnets"`
+	Ports        int `json:"ports"`
+}
+
+// MetadataConfigurations is what a metadata agent reports of itself.
+type MetadataConfigurations struct {
+	ProxySocket string `json:"metadata_proxy_socket"`
+	NovaHost    string `json:"nova_metadata_host"`
+	NovaPort    int    `json:"nova_metadata_port"`
+}
+
+type heartbeatLogging struct {
+	Enabled bool `json:"log_agent_heartbeats"`
+}
+
+// NewL3Agent makes this host an L3 agent, which also hears of the objects of the extensions named. Call it before
+// the client runs. configurations is called for each report.
+func NewL3Agent(rpc *rpcclient.Client, options AgentOptions, extensions []string, configurations func() L3Configurations) *Agent {
+	extensions = append([]string{}, extensions...)
+	a := newAgent(rpc, options, agentState{
+		Type: "L3 agent", Binary: "neutron-l3-agent", Topic: l3AgentTopic,
+		AvailabilityZone: cmp.Or(options.AvailabilityZone, "nova"),
+	}, func() any {
+		return struct {
+			L3Configurations
+			heartbeatLogging
+			Extensions []string `json:"extensions"`
+		}{configurations(), heartbeatLogging{options.LogHeartbeats}, extensions}
+	})
+	endpoint := l3Endpoint(a.options.Notify, a.agentUpdated)
+	a.serve(endpoint)
+	rpc.Serve(rpcclient.Target{Topic: networkUpdateTopic, Fanout: true}, endpoint)
+	for _, s := range extensionSubscriptions(extensions) {
+		s.serve(rpc, a.options.Notify)
+	}
+	return a
+}
+
+// NewDHCPAgent makes this host a DHCP agent. Call it before the client runs. configurations is called for each report.
+func NewDHCPAgent(rpc *rpcclient.Client, options AgentOptions, configurations func() DHCPConfigurations) *Agent {
+	a := newAgent(rpc, options, agentState{
+		Type: "DHCP agent", Binary: "neutron-dhcp-agent", Topic: dhcpAgentTopic,
+		AvailabilityZone: cmp.Or(options.AvailabilityZone, "nova"),
+	}, func() any {
+		return struct {
+			DHCPConfigurations
+			heartbeatLogging
+		}{configurations(), heartbeatLogging{options.LogHeartbeats}}
+	})
+	a.serve(dhcpEndpoint(newDecoder(options.Logger), a.options.Notify, a.agentUpdated))
+	return a
+}
+
+// NewMetadataAgent makes this host a metadata agent, which only reports.
+func NewMetadataAgent(rpc *rpcclient.Client, options AgentOptions, configurations func() MetadataConfigurations) *Agent {
+	return newAgent(rpc, options, agentState{Type: "Metadata agent", Binary: "neutron-metadata-agent", Topic: "N/A"}, func() any {
+		return struct {
+			MetadataConfigurations
+			heartbeatLogging
+		}{configurations(), heartbeatLogging{options.LogHeartbeats}}
+	})
+}
+
+func (a *Agent) serve(endpoint rpcclient.Endpoint) {
+	a.rpc.Serve(rpcclient.Target{Topic: a.state.Topic, Server: a.options.Host}, endpoint)
+	a.rpc.Serve(rpcclient.Target{Topic: a.state.Topic, Fanout: true}, endpoint)
+}

@@ -1,0 +1,86 @@
+package neutron
+
+import (
+	"cmp"
+	"context"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"log/slog"
+	"strings"
+
+	"netagent/pkg/rpcclient"
+)
+
+// The topics that neutron-server listens on.
+const (
+	pluginTopic  = "q-plugin"
+	l3Topic      = "q-l3-plugin"
+	reportsTopic = "q-reports-plugin"
+)
+
+// arguments are a call's keyword arguments.
+type arguments map[string]any
+
+// caller makes one host's calls.
+type caller struct {
+	rpc  *rpcclient.Client
+	host string
+	*decoder
+}
+
+func newCaller(rpc *rpcclient.Client, host string, log *slog.Logger) caller {
+	return caller{rpc: rpc, host: host, decoder: newDecoder(log)}
+}
+
+func (c caller) call(ctx context.Context, topic, method, version string, args arguments) (json.RawMessage, error) {
+	result, err := c.rpc.Call(ctx, rpcclient.Request{
+		Target: rpcclient.Target{Topic: topic}, Method: method, Version: version, Args: args,
+	})
+	return result, classify(err)
+}
+
+// tell makes a call whose result means nothing.
+func (c caller) tell(ctx context.Context, topic, method, version string, args arguments) error {
+	_, err := c.call(ctx, topic, method, version, args)
+	return err
+}
+
+// classified is an error that also matches one of this package's errors, and keeps its own words.
+type classified struct {
+	error
+	kind error
+}
+
+func (e classified) Unwrap() []error { return []error{e.error, e.kind} }
+
+func classify(err error) error {
+	remote, raised := errors.AsType[*rpcclient.RemoteError](err)
+	switch {
+	case errors.Is(err, rpcclient.ErrTimeout):
+		return classified{err, ErrTimeout}
+	case !raised:
+		return err
+	}
+	// An exception that has crossed RPC before has this suffix.
+	switch strings.TrimSuffix(remote.Class, "_Remote") {
+	case "NoSuchMethod", "UnsupportedVersion", "CallbackNotFound":
+		return classified{err, ErrUnsupported}
+	case "NetworkNotFound", "SubnetNotFound", "PortNotFound", "RouterNotFound", "QosPolicyNotFound":
+		return classified{err, ErrNotFound}
+	}
+	// Not AgentNotFoundByTypeHost: an agent that the server has forgotten must not take its routers for deleted.
+	return classified{err, ErrRefused}
+}
+
+func isNull(text json.RawMessage) bool { return len(text) == 0 || string(text) == "null" }
+
+// badAnswer names the call whose answer could not be used. It passes nil through.
+func badAnswer(method string, err error) error {
+	if err == nil {
+		return nil
+	}
+	return fmt.Errorf("bad answer to %s: %w", method, err)
+}
+
+func orDiscard(log *slog.Logger) *slog.Logger { return cmp.Or(log, slog.New(slog.DiscardHandler)) }

@@ -1,0 +1,144 @@
+package neutron
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"log/slog"
+	"net/netip"
+
+	"netagent/pkg/rpcclient"
+)
+
+// NewDHCPServer returns the server as the DHCP agent of host sees it. The log takes what is skipped in its answers.
+func NewDHCPServer(rpc *rpcclient.Client, host string, log *slog.Logger) DHCPServer {
+	return dhcpClient{newCaller(rpc, host, log)}
+}
+
+type dhcpClient struct{ caller }
+
+func (c dhcpClient) ActiveNetworks(ctx context.Context) (Batch[Network], error) {
+	const method = "get_active_networks_info"
+	result, err := c.call(ctx, pluginTopic, method, "1.1", arguments{"host": c.host, "enable_dhcp_filter": false})
+	if err != nil {
+		return Batch[Network]{}, err
+	}
+	batch, err := c.networks(result)
+	return batch, badAnswer(method, err)
+}
+
+func (c dhcpClient) Network(ctx context.Context, id ID) (Network, error) {
+	const method = "get_network_info"
+	result, err := c.call(ctx, pluginTopic, method, "1.0", arguments{"host": c.host, "network_id": id, "enable_dhcp": nil})
+	if err != nil {
+		return Network{}, err
+	}
+	if isNull(result) {
+		return Network{}, fmt.Errorf("network %s: %w", id, ErrNotFound)
+	}
+	network, err := c.network(newStream(result))
+	if err == nil && network.ID != id {
+		err = errors.New("it holds another network")
+	}
+	if err != nil {
+		return Network{}, badAnswer(method, err)
+	}
+	return network, nil
+}
+
+func (r DHCPPortRequest) fields() arguments {
+	fields := arguments{"network_id": r.NetworkID}
+	if r.ProjectID != "" {
+		fields["project_id"] = r.ProjectID
+	}
+	if r.DeviceID != "" {
+		fields["device_id"] = r.DeviceID
+	}
+	if len(r.FixedIPs) > 0 {
+		fixedIPs := make([]FixedIP, len(r.FixedIPs))
+		for i, fixed := range r.FixedIPs {
+			fixedIPs[i] = FixedIP{SubnetID: fixed.SubnetID, Address: fixed.Address}
+		}
+		fields["fixed_ips"] = fixedIPs
+	}
+	return fields
+}
+
+func (c dhcpClient) CreateDHCPPort(ctx context.Context, port DHCPPortRequest) (Port, error) {
+	fields := port.fields()
+	fields["name"], fields["admin_state_up"], fields["project_id"] = "", true, port.ProjectID
+	return c.portCall(ctx, "create_dhcp_port", arguments{"host": c.host, "port": arguments{"port": fields}})
+}
+
+func (c dhcpClient) UpdateDHCPPort(ctx context.Context, id ID, port DHCPPortRequest) (Port, error) {
+	port.ProjectID = "" // A port never changes its project.
+	return c.portCall(ctx, "update_dhcp_port", arguments{"host": c.host, "port_id": id, "port": arguments{"port": port.fields()}})
+}
+
+func (c dhcpClient) portCall(ctx context.Context, method string, args arguments) (Port, error) {
+	result, err := c.call(ctx, pluginTopic, method, "1.1", args)
+	if err != nil {
+		return Port{}, err
+	}
+	if isNull(result) {
+		return Port{}, fmt.Errorf("%s: the port, its network or its subnet: %w", method, ErrNotFound)
+	}
+	port, err := c.port(newStream(result))
+	return port, badAnswer(method, err)
+}
+
+func (c dhcpClient) ReleaseDHCPPort(ctx context.Context, network ID, deviceID string) error {
+	// The server deletes every port that matches, and takes a missing network for any network.
+	if network == "" || deviceID == "" {
+		return errors.New("release_dhcp_port needs a network and a device id")
+	}
+	return c.tell(ctx, pluginTopic, "release_dhcp_port", "1.0", arguments{"host": c.host, "network_id": network, "device_id": deviceID})
+}
+
+func (c dhcpClient) DeclarePortsReady(ctx context.Context, ports []ID) error {
+	if len(ports) == 0 {
+		return nil
+	}
+	return c.tell(ctx, pluginTopic, "dhcp_ready_on_ports", "1.5", arguments{"port_ids": ports})
+}
+
+// NewMetadataServer returns the server as the metadata agent sees it.
+func NewMetadataServer(rpc *rpcclient.Client, log *slog.Logger) MetadataServer {
+	return metadataClient{newCaller(rpc, "", log)}
+}
+
+type metadataClient struct{ caller }
+
+// Ports skips nothing: leaving out one of two ports that match would give a guest the other's identity.
+func (c metadataClient) Ports(ctx context.Context, filter PortFilter) ([]Port, error) {
+	filters := arguments{}
+	if len(filter.NetworkIDs) > 0 {
+		filters["network_id"] = filter.NetworkIDs
+	}
+	if filter.DeviceID != "" {
+		filters["device_id"] = []string{filter.DeviceID}
+	}
+	if len(filters) == 0 {
+		return nil, errors.New("a port filter without a network or a device would search every tenant")
+	}
+	if len(filter.DeviceOwners) > 0 {
+		filters["device_owner"] = filter.DeviceOwners
+	}
+	if filter.Address.IsValid() {
+		filters["fixed_ips"] = arguments{"ip_address": []netip.Addr{filter.Address.Unmap().WithZone("")}}
+	}
+	if filter.MAC != (MAC{}) {
+		filters["mac_address"] = []MAC{filter.MAC}
+	}
+	// Any version above 1.0 reaches only the DHCP endpoint, which lacks the method.
+	result, err := c.call(ctx, pluginTopic, "get_ports", "1.0", arguments{"filters": filters})
+	if err != nil {
+		return nil, err
+	}
+	var fault error
+	ports, err := c.ports(newStream(result), func(err error) { fault = err })
+	if err := errors.Join(err, fault); err != nil {
+		return nil, badAnswer("get_ports", err)
+	}
+	return ports, nil
+}

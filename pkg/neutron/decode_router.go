@@ -1,0 +1,176 @@
+package neutron
+
+import (
+	"cmp"
+	"encoding/json"
+	"fmt"
+	"slices"
+)
+
+// wireRouter is a router of sync_routers, where a key is absent rather than empty.
+type wireRouter struct {
+	ID             ID             `json:"id"`
+	Distributed    bool           `json:"distributed"`
+	HA             bool           `json:"ha"`
+	VRID           int            `json:"ha_vr_id"`
+	HAState        HAState        `json:"_ha_state"`
+	EnableSNAT     *bool          `json:"enable_snat"`
+	EnableNDPProxy bool           `json:"enable_ndp_proxy"`
+	Routes         lenient[Route] `json:"routes"`
+	Gateway        struct {
+		QoSPolicyID ID `json:"qos_policy_id"`
+	} `json:"external_gateway_info"`
+	GatewayPortHost string `json:"gw_port_host"`
+
+	GatewayPort       json.RawMessage   `json:"gw_port"`
+	HAInterface       json.RawMessage   `json:"_ha_interface"`
+	Interfaces        []json.RawMessage `json:"_interfaces"`
+	SNATInterfaces    []json.RawMessage `json:"_snat_router_interfaces"`
+	AgentGatewayPorts []json.RawMessage `json:"_floatingip_agent_interfaces"`
+
+	FloatingIPs       []wireFloatingIP `json:"_floatingips"`
+	PortForwardingIPs []wireFloatingIP `json:"_pf_floatingips"`
+}
+
+type wireFloatingIP struct {
+	FloatingIP
+	NetworkQoSPolicyID ID `json:"qos_network_policy_id"`
+}
+
+type wireRouterPort struct {
+	wirePort
+	AdminStateUp  *bool         `json:"admin_state_up"`
+	MTU           int           `json:"mtu"`
+	Subnets       []wireSubnet  `json:"subnets"`
+	ExtraSubnets  []wireSubnet  `json:"extra_subnets"`
+	AddressScopes AddressScopes `json:"address_scopes"`
+}
+
+// routers decodes the answer to a request for the routers asked. A router without an id could be any of those that
+// are missing, so all of them are invalid then: to be missing is to be deleted.
+func (d *decoder) routers(text json.RawMessage, asked []ID) (Batch[Router], error) {
+	var batch Batch[Router]
+	items, err := decodeList[json.RawMessage](text)
+	if err != nil {
+		return batch, err
+	}
+	var nameless error
+	answered := make(map[ID]bool)
+	for _, item := range items {
+		router, err := d.router(item)
+		if err == nil {
+			batch.Items = append(batch.Items, router)
+		} else if router.ID = idOf(item); router.ID != "" {
+			batch.reject(router.ID, err)
+		} else {
+			nameless = within("a router that cannot be named", err)
+			d.skip(nameless)
+		}
+		answered[router.ID] = true
+	}
+	for _, id := range asked {
+		if nameless != nil && !answered[id] {
+			batch.reject(id, nameless)
+		}
+	}
+	return batch, nil
+}
+
+func (d *decoder) router(text json.RawMessage) (Router, error) {
+	var wire wireRouter
+	if err := json.Unmarshal(text, &wire); err != nil {
+		return Router{}, err
+	}
+	r := Router{
+		ID: wire.ID, Distributed: wire.Distributed, HA: wire.HA, VRID: wire.VRID, HAState: wire.HAState,
+		EnableSNAT: wire.EnableSNAT == nil || *wire.EnableSNAT, EnableNDPProxy: wire.EnableNDPProxy,
+		GatewayPortHost: wire.GatewayPortHost, GatewayQoSPolicyID: wire.Gateway.QoSPolicyID,
+		Routes: masked(wire.Routes.keep(d, "router", wire.ID, "routes")),
+	}
+	fault := checkIDs(r.ID)
+	one := func(field string, text json.RawMessage) *RouterPort {
+		port, err := d.routerPort(text)
+		fault = cmp.Or(fault, within(field, err))
+		return port
+	}
+	all := func(field string, texts []json.RawMessage) (ports []RouterPort) {
+		for _, text := range texts {
+			if port := one(field, text); port != nil {
+				ports = append(ports, *port)
+			}
+		}
+		return ports
+	}
+	r.GatewayPort, r.HAInterface = one("gw_port", wire.GatewayPort), one("_ha_interface", wire.HAInterface)
+	r.Interfaces = all("_interfaces", wire.Interfaces)
+	r.SNATInterfaces = all("_snat_router_interfaces", wire.SNATInterfaces)
+	r.AgentGatewayPorts = all("_floatingip_agent_interfaces", wire.AgentGatewayPorts)
+
+	for _, floating := range wire.FloatingIPs {
+		fault = cmp.Or(fault, floating.check(), within("floating IP "+string(floating.ID), checkIPv4(floating.FixedAddress)))
+		r.FloatingIPs = append(r.FloatingIPs, floating.convert())
+	}
+	for _, floating := range wire.PortForwardingIPs {
+		fault = cmp.Or(fault, floating.check())
+		r.PortForwardingIPs = append(r.PortForwardingIPs, floating.convert())
+	}
+
+	// A host that only holds the local part of a distributed HA router gets no HA interface, and needs no VRID.
+	if r.VRID < 0 || r.VRID > 255 || r.VRID == 0 && r.HAInterface != nil {
+		fault = cmp.Or(fault, fmt.Errorf("the VRID %d is not from 1 to 255", r.VRID))
+	}
+	if !slices.Contains([]HAState{"", HAActive, HAStandby}, r.HAState) {
+		r.HAState = HAUnknown
+	}
+	return r, fault
+}
+
+func (f wireFloatingIP) check() error {
+	return within("floating IP "+string(f.ID), cmp.Or(checkIDs(f.ID), checkIPv4(f.Address)))
+}
+
+func (f wireFloatingIP) convert() FloatingIP {
+	f.QoSPolicyID = cmp.Or(f.QoSPolicyID, f.NetworkQoSPolicyID)
+	return f.FloatingIP
+}
+
+// routerPort returns nil for no port, which the server writes as null, {} or [].
+func (d *decoder) routerPort(text json.RawMessage) (*RouterPort, error) {
+	if isNull(text) || string(text) == "{}" || string(text) == "[]" {
+		return nil, nil
+	}
+	var wire wireRouterPort
+	if err := json.Unmarshal(text, &wire); err != nil {
+		return nil, within("port "+string(idOf(text)), err)
+	}
+	p := &RouterPort{
+		AdminStateUp: wire.AdminStateUp == nil || *wire.AdminStateUp, MTU: wire.MTU, AddressScopes: wire.AddressScopes,
+	}
+	var portFault, subnetFault, extraFault error
+	p.Port, portFault = d.convertPort(&wire.wirePort)
+	p.Subnets, subnetFault = d.subnets(wire.Subnets)
+	p.ExtraSubnets, extraFault = d.subnets(wire.ExtraSubnets)
+	if err := cmp.Or(portFault, subnetFault, extraFault, checkMTU(p.MTU), p.completePrefixes()); err != nil {
+		return nil, within("port "+string(wire.ID), err)
+	}
+	return p, nil
+}
+
+// completePrefixes makes sure that each address has its subnet, and that subnet's prefix length.
+func (p *RouterPort) completePrefixes() error {
+	for i := range p.FixedIPs {
+		fixed := &p.FixedIPs[i]
+		subnet := findSubnet(p.Subnets, fixed.SubnetID)
+		if subnet == nil {
+			return fmt.Errorf("the subnet of %s is missing", fixed.Address)
+		}
+		if err := checkFamily(fixed.Address, subnet.CIDR); err != nil {
+			return err
+		}
+		fixed.PrefixLen = cmp.Or(fixed.PrefixLen, subnet.CIDR.Bits())
+		if fixed.PrefixLen < 1 || fixed.PrefixLen > fixed.Address.BitLen() {
+			return fmt.Errorf("%s has the prefix length %d", fixed.Address, fixed.PrefixLen)
+		}
+	}
+	return nil
+}

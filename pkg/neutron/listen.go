@@ -1,0 +1,240 @@
+package neutron
+
+import (
+	"cmp"
+	"encoding/json"
+	"errors"
+	"net/netip"
+	"slices"
+
+	"netagent/pkg/rpcclient"
+)
+
+const (
+	l3AgentTopic       = "l3_agent"
+	dhcpAgentTopic     = "dhcp_agent"
+	networkUpdateTopic = "q-agent-notifier-network-update"
+)
+
+// method makes a handler of a function from a method's arguments to the notice that they mean.
+func method[A any](notify func(Notice), translate func(A) (Notice, error)) rpcclient.Handler {
+	return func(text json.RawMessage) (any, error) {
+		var args A
+		if err := json.Unmarshal(text, &args); err != nil {
+			return nil, err
+		}
+		notice, err := translate(args)
+		if err == nil {
+			notify(notice)
+		}
+		return nil, err
+	}
+}
+
+type payload[T any] struct {
+	Payload T `json:"payload"`
+}
+
+type resource struct {
+	ID           ID    `json:"id"`
+	NetworkID    ID    `json:"network_id"`
+	RouterID     ID    `json:"router_id"`
+	AdminStateUp *bool `json:"admin_state_up"`
+}
+
+// routersChanged takes ids, or routers with ids.
+func routersChanged(items []json.RawMessage) (Notice, error) {
+	ids := make([]ID, len(items))
+	for i, item := range items {
+		if json.Unmarshal(item, &ids[i]) != nil {
+			ids[i] = idOf(item)
+		}
+	}
+	if items == nil || slices.Contains(ids, "") {
+		return nil, errors.New("the routers are no list of UUIDs")
+	}
+	return RoutersChanged{IDs: ids}, nil
+}
+
+type wireNeighbour struct {
+	RouterID ID `json:"router_id"`
+	Entry    struct {
+		Address  netip.Addr `json:"ip_address"`
+		MAC      MAC        `json:"mac_address"`
+		SubnetID ID         `json:"subnet_id"`
+	} `json:"arp_table"`
+}
+
+func l3Endpoint(notify func(Notice), agentUpdated rpcclient.Handler) rpcclient.Endpoint {
+	removed := func(r resource) (Notice, error) { return RouterRemoved{ID: r.RouterID}, checkIDs(r.RouterID) }
+	neighbour := func(removed bool) rpcclient.Handler {
+		return method(notify, func(args payload[wireNeighbour]) (Notice, error) {
+			router, entry := args.Payload.RouterID, args.Payload.Entry
+			err := cmp.Or(checkIDs(router, entry.SubnetID), checkAddress(entry.Address))
+			if !removed {
+				err = cmp.Or(err, entry.MAC.check())
+			}
+			return NeighbourChanged{
+				RouterID: router, SubnetID: entry.SubnetID, Address: entry.Address, MAC: entry.MAC, Removed: removed,
+			}, err
+		})
+	}
+	return rpcclient.Endpoint{Version: "1.4", Methods: map[string]rpcclient.Handler{
+		"agent_updated": agentUpdated,
+		"routers_updated": method(notify, func(args struct{ Routers []json.RawMessage }) (Notice, error) {
+			return routersChanged(args.Routers)
+		}),
+		"router_added_to_agent": method(notify, func(args payload[[]json.RawMessage]) (Notice, error) {
+			return routersChanged(args.Payload)
+		}),
+		"router_deleted":            method(notify, removed),
+		"router_removed_from_agent": method(notify, func(args payload[resource]) (Notice, error) { return removed(args.Payload) }),
+		"add_arp_entry":             neighbour(false),
+		"del_arp_entry":             neighbour(true),
+		"fipnamespace_delete_on_ext_net": method(notify, func(args struct {
+			ID ID `json:"ext_net_id"`
+		}) (Notice, error) {
+			return ExternalNetworkUnused{ID: args.ID}, checkIDs(args.ID)
+		}),
+		"network_update": method(notify, func(args struct{ Network resource }) (Notice, error) {
+			return NetworkTouched{ID: args.Network.ID}, checkIDs(args.Network.ID)
+		}),
+	}}
+}
+
+// dhcpEvent is the payload of any of the DHCP agent's casts.
+type dhcpEvent struct {
+	Network   resource        `json:"network"`
+	Subnet    resource        `json:"subnet"`
+	Port      json.RawMessage `json:"port"`
+	NetworkID ID              `json:"network_id"`
+	PortID    ID              `json:"port_id"`
+}
+
+func dhcpEndpoint(d *decoder, notify func(Notice), agentUpdated rpcclient.Handler) rpcclient.Endpoint {
+	on := func(translate func(dhcpEvent) (Notice, error)) rpcclient.Handler {
+		return method(notify, func(args payload[dhcpEvent]) (Notice, error) { return translate(args.Payload) })
+	}
+	subnetChanged := on(func(e dhcpEvent) (Notice, error) {
+		network := cmp.Or(e.Subnet.NetworkID, e.NetworkID)
+		return SubnetsChanged{NetworkID: network}, checkIDs(network)
+	})
+	portChanged := on(func(e dhcpEvent) (Notice, error) {
+		port, err := d.port(newStream(e.Port))
+		return PortChanged{Port: port}, err
+	})
+	return rpcclient.Endpoint{Version: "1.0", Methods: map[string]rpcclient.Handler{
+		"agent_updated": agentUpdated,
+		"network_create_end": on(func(e dhcpEvent) (Notice, error) {
+			return NetworkScheduled{ID: e.Network.ID}, checkIDs(e.Network.ID)
+		}),
+		"network_update_end": on(func(e dhcpEvent) (Notice, error) {
+			if e.Network.AdminStateUp == nil {
+				return nil, errors.New("admin_state_up is missing")
+			}
+			return NetworkChanged{ID: e.Network.ID, AdminStateUp: *e.Network.AdminStateUp}, checkIDs(e.Network.ID)
+		}),
+		"network_delete_end": on(func(e dhcpEvent) (Notice, error) {
+			return NetworkRemoved{ID: e.NetworkID}, checkIDs(e.NetworkID)
+		}),
+		"subnet_create_end": subnetChanged,
+		"subnet_update_end": subnetChanged,
+		"subnet_delete_end": subnetChanged,
+		"port_create_end":   portChanged,
+		"port_update_end":   portChanged,
+		"port_delete_end": on(func(e dhcpEvent) (Notice, error) {
+			return PortRemoved{ID: e.PortID, NetworkID: e.NetworkID}, checkIDs(e.PortID, e.NetworkID)
+		}),
+	}}
+}
+
+// subscription is a fanout of versioned objects, and the notice that each object means, which may be nil.
+type subscription struct {
+	kind      objectType
+	translate func(object json.RawMessage, deleted bool) (Notice, error)
+}
+
+func subscribe[W any](kind objectType, translate func(data W, deleted bool) (Notice, error)) subscription {
+	return subscription{kind, func(object json.RawMessage, deleted bool) (Notice, error) {
+		return decodeObject(kind, object, func(data W) (Notice, error) { return translate(data, deleted) })
+	}}
+}
+
+func (s subscription) endpoint(notify func(Notice)) rpcclient.Endpoint {
+	push := func(text json.RawMessage) (any, error) {
+		var args struct {
+			Objects []json.RawMessage `json:"resource_list"`
+			Event   string            `json:"event_type"`
+		}
+		if err := json.Unmarshal(text, &args); err != nil {
+			return nil, err
+		}
+		var fault error
+		for _, object := range args.Objects {
+			if notice, err := s.translate(object, args.Event == "deleted"); err != nil {
+				fault = cmp.Or(fault, err)
+			} else if notice != nil {
+				notify(notice)
+			}
+		}
+		return nil, fault
+	}
+	return rpcclient.Endpoint{Version: "1.1", Methods: map[string]rpcclient.Handler{"push": push}}
+}
+
+func (s subscription) serve(rpc *rpcclient.Client, notify func(Notice)) {
+	rpc.Serve(rpcclient.Target{Topic: s.kind.topic(), Fanout: true}, s.endpoint(notify))
+}
+
+func extensionSubscriptions(extensions []string) (subscriptions []subscription) {
+	for _, extension := range []struct {
+		name string
+		kind objectType
+	}{{"port_forwarding", portForwardingType}, {"conntrack_helper", conntrackHelperType}, {"ndp_proxy", ndpProxyType}} {
+		if slices.Contains(extensions, extension.name) {
+			subscriptions = append(subscriptions, subscribe(extension.kind, func(r resource, _ bool) (Notice, error) {
+				return RouterObjectsChanged{RouterID: r.RouterID}, checkIDs(r.RouterID)
+			}))
+		}
+	}
+	if slices.Contains(extensions, "fip_qos") || slices.Contains(extensions, "gateway_ip_qos") {
+		subscriptions = append(subscriptions, subscribe(qosPolicyType, func(wire wireQoSPolicy, deleted bool) (Notice, error) {
+			if deleted {
+				return nil, nil // Only a policy that nothing uses can be deleted.
+			}
+			policy, err := wire.convert()
+			return QoSPolicyChanged{Policy: policy}, err
+		}))
+	}
+	return subscriptions
+}
+
+// portSubscriptions covers each version from Zed's to the newest, since a server pushes only its own.
+func portSubscriptions() (subscriptions []subscription) {
+	for _, version := range []string{"1.7", "1.8", "1.9", "1.10", "1.11"} {
+		subscriptions = append(subscriptions, subscribe(objectType{"Port", version}, func(r resource, _ bool) (Notice, error) {
+			return PortTouched{ID: r.ID, NetworkID: r.NetworkID}, checkIDs(r.ID)
+		}))
+	}
+	for _, version := range []string{"1.1", "1.2"} {
+		subscriptions = append(subscriptions,
+			subscribe(objectType{"Network", version}, func(r resource, _ bool) (Notice, error) {
+				return NetworkTouched{ID: r.ID}, checkIDs(r.ID)
+			}),
+			subscribe(objectType{"Subnet", version}, func(r resource, deleted bool) (Notice, error) {
+				if deleted && r.NetworkID == "" {
+					return nil, nil // It has only its id. The ports that lose an address with it name the network.
+				}
+				return NetworkTouched{ID: r.NetworkID}, checkIDs(r.NetworkID)
+			}))
+	}
+	return subscriptions
+}
+
+// WatchPorts passes a [PortTouched] or [NetworkTouched] to notify for each change of any port, subnet or network in
+// the cloud, as distributed DHCP needs. Call it before the client runs. notify must return at once.
+func WatchPorts(rpc *rpcclient.Client, notify func(Notice)) {
+	for _, s := range portSubscriptions() {
+		s.serve(rpc, notify)
+	}
+}

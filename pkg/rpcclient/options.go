@@ -1,0 +1,214 @@
+package rpcclient
+
+import (
+	"cmp"
+	"crypto/tls"
+	"crypto/x509"
+	"errors"
+	"fmt"
+	"log/slog"
+	"math"
+	"os"
+	"slices"
+	"strconv"
+	"strings"
+	"time"
+)
+
+// Options configures a Client. Each field names the oslo.messaging option that it stands for, and a zero duration
+// or an empty string takes that option's default. The query of TransportURL overrides the fields.
+type Options struct {
+	TransportURL       string        // transport_url
+	Exchange           string        // control_exchange; "openstack" by default, "neutron" for Neutron
+	ResponseTimeout    time.Duration // rpc_response_timeout
+	MaxResponseTimeout time.Duration // rpc_response_max_timeout
+	Heartbeat          time.Duration // heartbeat_timeout_threshold
+	LoginMethod        string        // rabbit_login_method: AMQPLAIN, PLAIN or EXTERNAL
+	Compression        string        // kombu_compression: gzip, or bz2, which is read but not written
+	FailoverStrategy   string        // kombu_failover_strategy: round-robin or shuffle
+
+	DurableQueues         bool // amqp_durable_queues
+	AutoDelete            bool // amqp_auto_delete
+	HAQueues              bool // rabbit_ha_queues
+	QuorumQueues          bool // rabbit_quorum_queue
+	TransientQuorumQueues bool // rabbit_transient_quorum_queue
+	StreamFanout          bool // rabbit_stream_fanout
+	QuorumDeliveryLimit   int  // rabbit_quorum_delivery_limit
+	QuorumMaxMemoryLength int  // rabbit_quorum_max_memory_length
+	QuorumMaxMemoryBytes  int  // rabbit_quorum_max_memory_bytes
+	// Prefetch is rabbit_qos_prefetch_count. Zero means 64, not no limit, so that a backlog stays on the broker.
+	Prefetch          int
+	TransientQueueTTL time.Duration // rabbit_transient_queues_ttl
+
+	TLS         bool   // ssl
+	TLSCAFile   string // ssl_ca_file; the system's roots by default
+	TLSCertFile string // ssl_cert_file
+	TLSKeyFile  string // ssl_key_file; TLSCertFile by default
+	TLSVersion  string // ssl_version, taken as the lowest version, and never below 1.2
+	// TLSSkipHostname is the opposite of ssl_enforce_hostname_verification. The chain is verified either way.
+	TLSSkipHostname bool
+
+	// ConnectionName labels the connection in the broker's listings.
+	ConnectionName string
+	Logger         *slog.Logger
+	// Observe is told of each call as it ends. It must not block.
+	Observe func(method string, took time.Duration, err error)
+}
+
+// complete fills in the defaults, and refuses what oslo.messaging refuses.
+func (o *Options) complete() error {
+	o.Exchange = cmp.Or(o.Exchange, "openstack")
+	o.ResponseTimeout = cmp.Or(o.ResponseTimeout, time.Minute)
+	o.MaxResponseTimeout = max(cmp.Or(o.MaxResponseTimeout, 10*time.Minute), o.ResponseTimeout)
+	o.Heartbeat = cmp.Or(o.Heartbeat, time.Minute)
+	o.LoginMethod = strings.ToUpper(cmp.Or(o.LoginMethod, "AMQPLAIN"))
+	o.Compression = strings.ToLower(o.Compression)
+	o.FailoverStrategy = strings.ToLower(cmp.Or(o.FailoverStrategy, "round-robin"))
+	o.Prefetch = cmp.Or(o.Prefetch, 64)
+	o.TransientQueueTTL = cmp.Or(o.TransientQueueTTL, 30*time.Minute)
+	o.Logger = cmp.Or(o.Logger, slog.New(slog.DiscardHandler))
+
+	switch {
+	case o.ResponseTimeout < 0:
+		return errors.New("rpc_response_timeout is negative")
+	case o.Heartbeat < time.Second || o.Heartbeat > math.MaxUint16*time.Second:
+		return errors.New("heartbeat_timeout_threshold must be from 1 to 65535 seconds")
+	case o.TransientQueueTTL < time.Second || o.TransientQueueTTL > 365*24*time.Hour:
+		return errors.New("rabbit_transient_queues_ttl must be from a second to a year")
+	case o.Prefetch < 0 || o.Prefetch > math.MaxUint16:
+		return errors.New("rabbit_qos_prefetch_count must be from 0 to 65535")
+	case o.HAQueues && (o.QuorumQueues || o.TransientQuorumQueues):
+		return errors.New("rabbit_ha_queues cannot be combined with quorum queues")
+	case o.StreamFanout && !o.TransientQuorumQueues:
+		return errors.New("rabbit_stream_fanout needs rabbit_transient_quorum_queue")
+	case o.LoginMethod == "EXTERNAL" && (!o.TLS || o.TLSCertFile == ""):
+		return errors.New("rabbit_login_method EXTERNAL needs ssl and ssl_cert_file")
+	}
+	return errors.Join(
+		oneOf("rabbit_login_method", o.LoginMethod, "AMQPLAIN", "PLAIN", "EXTERNAL"),
+		oneOf("kombu_compression", o.Compression, "", "gzip", "zlib", "bz2", "bzip2"),
+		oneOf("kombu_failover_strategy", o.FailoverStrategy, "round-robin", "shuffle"),
+		oneOf("ssl_version", strings.ToLower(o.TLSVersion), "", "sslv23", "tlsv1", "tlsv1_1", "tlsv1_2", "tlsv1_3"),
+	)
+}
+
+func oneOf(key, value string, choices ...string) error {
+	if slices.Contains(choices, value) {
+		return nil
+	}
+	return fmt.Errorf("%s is %q, which is none of %q", key, value, choices)
+}
+
+// Options of [oslo_messaging_rabbit] that tune the inside of the Python client, and mean nothing here.
+var pythonOnlyOptions = []string{
+	"heartbeat_in_pthread", "heartbeat_rate", "kombu_reconnect_delay", "kombu_reconnect_splay",
+	"kombu_missing_consumer_retry_timeout", "rabbit_retry_interval", "rabbit_retry_backoff", "rabbit_interval_max",
+	"direct_mandatory_flag", "enable_cancel_on_failover", "use_queue_manager", "hostname", "processname",
+	"rpc_conn_pool_size", "conn_pool_min_size", "conn_pool_ttl", "ssl_enforce_fips_mode",
+}
+
+// override applies one pair of transport_url's query. It reports false for a key that it does not know.
+func (o *Options) override(key, value string) (known bool, err error) {
+	switch field := o.field(key).(type) {
+	case *string:
+		*field = value
+	case *int:
+		*field, err = parseCount(value)
+	case *time.Duration:
+		var seconds int
+		seconds, err = parseCount(value)
+		*field = time.Duration(seconds) * time.Second
+	case *bool:
+		*field, err = parseBool(value)
+		if field == &o.TLSSkipHostname {
+			*field = !*field
+		}
+	default:
+		return false, nil
+	}
+	return true, err
+}
+
+func (o *Options) field(key string) any {
+	return map[string]any{
+		"heartbeat_timeout_threshold":       &o.Heartbeat,
+		"rabbit_login_method":               &o.LoginMethod,
+		"kombu_compression":                 &o.Compression,
+		"kombu_failover_strategy":           &o.FailoverStrategy,
+		"amqp_durable_queues":               &o.DurableQueues,
+		"amqp_auto_delete":                  &o.AutoDelete,
+		"rabbit_ha_queues":                  &o.HAQueues,
+		"rabbit_quorum_queue":               &o.QuorumQueues,
+		"rabbit_transient_quorum_queue":     &o.TransientQuorumQueues,
+		"rabbit_stream_fanout":              &o.StreamFanout,
+		"rabbit_quorum_delivery_limit":      &o.QuorumDeliveryLimit,
+		"rabbit_quorum_max_memory_length":   &o.QuorumMaxMemoryLength,
+		"rabbit_quorum_max_memory_bytes":    &o.QuorumMaxMemoryBytes,
+		"rabbit_quroum_max_memory_length":   &o.QuorumMaxMemoryLength, // as Zed spells it
+		"rabbit_quroum_max_memory_bytes":    &o.QuorumMaxMemoryBytes,
+		"rabbit_qos_prefetch_count":         &o.Prefetch,
+		"rabbit_transient_queues_ttl":       &o.TransientQueueTTL,
+		"ssl":                               &o.TLS,
+		"ssl_ca_file":                       &o.TLSCAFile,
+		"ssl_cert_file":                     &o.TLSCertFile,
+		"ssl_key_file":                      &o.TLSKeyFile,
+		"ssl_version":                       &o.TLSVersion,
+		"ssl_enforce_hostname_verification": &o.TLSSkipHostname,
+	}[key]
+}
+
+func parseCount(text string) (int, error) {
+	count, err := strconv.ParseUint(text, 10, 31)
+	if err != nil {
+		return 0, errors.New("not a whole number from 0 to 2147483647")
+	}
+	return int(count), nil
+}
+
+func parseBool(text string) (bool, error) {
+	switch strings.ToLower(text) {
+	case "true", "1", "on", "yes":
+		return true, nil
+	case "false", "0", "off", "no":
+		return false, nil
+	}
+	return false, errors.New("neither true nor false")
+}
+
+// tlsConfig reads the files anew for each connection, so that renewed certificates need no restart.
+func (o *Options) tlsConfig(serverName string) (*tls.Config, error) {
+	config := &tls.Config{ServerName: serverName, MinVersion: tls.VersionTLS12}
+	if strings.EqualFold(o.TLSVersion, "tlsv1_3") {
+		config.MinVersion = tls.VersionTLS13
+	}
+	if o.TLSCAFile != "" {
+		pem, err := os.ReadFile(o.TLSCAFile)
+		if err != nil {
+			return nil, fmt.Errorf("ssl_ca_file: %w", err)
+		}
+		config.RootCAs = x509.NewCertPool()
+		if !config.RootCAs.AppendCertsFromPEM(pem) {
+			return nil, fmt.Errorf("ssl_ca_file: %s holds no PEM certificate", o.TLSCAFile)
+		}
+	}
+	if o.TLSCertFile != "" {
+		pair, err := tls.LoadX509KeyPair(o.TLSCertFile, cmp.Or(o.TLSKeyFile, o.TLSCertFile))
+		if err != nil {
+			return nil, fmt.Errorf("ssl_cert_file and ssl_key_file: %w", err)
+		}
+		config.Certificates = []tls.Certificate{pair}
+	}
+	if o.TLSSkipHostname {
+		// crypto/tls can only skip both checks, so the chain is verified here.
+		config.InsecureSkipVerify = true
+		config.VerifyConnection = func(state tls.ConnectionState) error {
+			intermediates := x509.NewCertPool()
+			for _, certificate := range state.PeerCertificates[1:] {
+				intermediates.AddCert(certificate)
+			}
+			_, err := state.PeerCertificates[0].Verify(x509.VerifyOptions{Roots: config.RootCAs, Intermediates: intermediates})
+			return err
+		}
+	}
+	return config, nil
+}
