@@ -138,7 +138,7 @@ func (l *listener) close() {
 
 // accept leaves connections in the kernel's queue while the namespace is at a limit, so that guests that boot
 // together are delayed and not refused.
-func (l *listener) accept(fd int) bool {
+func (l *listener) accept(_ *sockets.Socket, fd int) bool {
 	if !l.connections.Take(1) {
 		return false
 	}

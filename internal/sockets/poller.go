@@ -27,7 +27,7 @@ type Poller struct {
 
 // Handler does a bounded amount of work on a readable socket, and never blocks. It returns false to have the socket
 // rest for a moment, during which the kernel queues or drops what arrives.
-type Handler func(fd int) (carryOn bool)
+type Handler func(socket *Socket, fd int) (carryOn bool)
 
 const rest = 5 * time.Millisecond
 
@@ -136,7 +136,7 @@ func (p *Poller) stop() {
 
 func (s *Socket) serve() {
 	s.Use(func(fd int) {
-		if !s.ready(fd) {
+		if !s.ready(s, fd) {
 			s.control(unix.EPOLL_CTL_DEL, fd)
 			time.AfterFunc(rest, func() { s.Use(func(fd int) { s.control(unix.EPOLL_CTL_ADD, fd) }) })
 		}

@@ -1,0 +1,141 @@
+package dns
+
+import (
+	"errors"
+	"fmt"
+	"net/netip"
+	"slices"
+	"strconv"
+	"strings"
+	"sync"
+	"time"
+
+	mdns "github.com/miekg/dns"
+)
+
+// Upstream is one entry of dnsmasq_dns_servers.
+type Upstream struct {
+	// domains are those that the entry is for, or none for all. The empty domain stands for names without a dot.
+	domains []string
+	// address is unset where the domains are never forwarded or, with general, go to the entries for all.
+	address netip.AddrPort
+	general bool
+}
+
+// ParseUpstream reads dnsmasq's [/domain/.../][address[#port]].
+func ParseUpstream(text string) (Upstream, error) {
+	upstream, err := parseUpstream(strings.TrimSpace(text))
+	if err != nil {
+		return Upstream{}, fmt.Errorf("%.80q: %w", text, err)
+	}
+	return upstream, nil
+}
+
+func parseUpstream(text string) (upstream Upstream, err error) {
+	if rest, scoped := strings.CutPrefix(text, "/"); scoped {
+		fields := strings.Split(rest, "/")
+		if len(fields) < 2 {
+			return upstream, errors.New("a / must follow the domain")
+		}
+		for _, domain := range fields[:len(fields)-1] {
+			domain = strings.ToLower(strings.Trim(domain, "."))
+			if _, valid := mdns.IsDomainName(domain); domain != "" && !valid || strings.ContainsAny(domain, "* \\") {
+				return upstream, fmt.Errorf("%.64q is not a domain", domain)
+			}
+			upstream.domains = append(upstream.domains, domain)
+		}
+		if slices.Contains(upstream.domains, "#") {
+			upstream.domains = nil
+		}
+		if text = fields[len(fields)-1]; text == "" || text == "#" {
+			upstream.general = text == "#"
+			return upstream, nil
+		}
+	}
+	if strings.Contains(text, "@") {
+		return upstream, errors.New("a source address or device cannot be chosen")
+	}
+	host, portText, hasPort := strings.Cut(text, "#")
+	address, err := netip.ParseAddr(host)
+	if err != nil || address.IsUnspecified() || address.IsMulticast() {
+		return upstream, errors.New("not a server's IP address, with an optional #port")
+	}
+	number := uint64(port)
+	if hasPort {
+		if number, err = strconv.ParseUint(portText, 10, 16); err != nil || number == 0 {
+			return upstream, errors.New("the port is not from 1 to 65535")
+		}
+	}
+	upstream.address = netip.AddrPortFrom(address.Unmap(), uint16(number))
+	return upstream, nil
+}
+
+// match is higher the more exactly the entry is for name. It is 0 for an entry for all names, and -1 if it is for others.
+func (u Upstream) match(name string) int {
+	if len(u.domains) == 0 {
+		return 0
+	}
+	best := -1
+	for _, domain := range u.domains {
+		if domain == "" && bare(name) || domain != "" && within(name, domain) {
+			best = max(best, 1+len(domain))
+		}
+	}
+	return best
+}
+
+// upstreamsFor returns the servers of the longest matching domain, or reports that the name must not leave.
+func (r *Resolver) upstreamsFor(name string, own []netip.Prefix) (servers []netip.AddrPort, localOnly bool) {
+	if r.host != nil {
+		return r.host.servers(), false
+	}
+	best := 0
+	for _, upstream := range r.upstreams {
+		best = max(best, upstream.match(name))
+	}
+	if slices.ContainsFunc(r.upstreams, func(u Upstream) bool { return u.general && u.match(name) == best }) {
+		best = 0
+	}
+	for _, upstream := range r.upstreams {
+		isSelf := func(prefix netip.Prefix) bool { return upstream.address == netip.AddrPortFrom(prefix.Addr(), port) }
+		switch {
+		case upstream.match(name) != best || upstream.general || slices.ContainsFunc(own, isSelf):
+		case upstream.address.IsValid():
+			servers = append(servers, upstream.address)
+		default:
+			localOnly = true
+		}
+	}
+	return servers, localOnly && len(servers) == 0
+}
+
+const resolvConfMaxAge = 5 * time.Second
+
+// hostResolver follows the host's resolv.conf, reading it only while queries come.
+type hostResolver struct {
+	path string
+
+	mu        sync.Mutex
+	readAt    time.Time
+	addresses []netip.AddrPort
+}
+
+func (h *hostResolver) servers() []netip.AddrPort {
+	h.mu.Lock()
+	defer h.mu.Unlock()
+	if time.Since(h.readAt) < resolvConfMaxAge {
+		return h.addresses
+	}
+	h.readAt = time.Now()
+	config, err := mdns.ClientConfigFromFile(h.path)
+	if err != nil {
+		return h.addresses // the file may be in the middle of being replaced
+	}
+	h.addresses = nil
+	for _, server := range config.Servers {
+		if address, err := netip.ParseAddr(server); err == nil {
+			h.addresses = append(h.addresses, netip.AddrPortFrom(address.Unmap(), port))
+		}
+	}
+	return h.addresses
+}
