@@ -56,7 +56,8 @@ func roleOf(port *neutron.Port) role {
 		return dhcpPort
 	case port.DeviceOwner == neutron.OwnerDistributed && strings.HasPrefix(port.DeviceID, "ovnmeta-"):
 		return ovnMetadata
-	case port.DeviceOwner == neutron.OwnerFloatingIP, port.DeviceOwner == neutron.OwnerRouterHAInterface:
+	case port.DeviceOwner == neutron.OwnerFloatingIP, port.DeviceOwner == neutron.OwnerRouterHAInterface,
+		port.DeviceOwner == neutron.OwnerDistributed:
 		return unserved
 	}
 	return guest

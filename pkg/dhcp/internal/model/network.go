@@ -34,6 +34,8 @@ type Settings struct {
 // Network is an immutable snapshot, safe for any number of readers. Nothing that it returns may be changed.
 type Network struct {
 	ID neutron.ID
+	// MTU is zero if the network has none.
+	MTU int
 	// Settings has its defaults filled in, and Domain in lower case without a final dot.
 	Settings Settings
 	// Subnets holds all subnets, the local ones first. A change of a router's or a DHCP port may change them.
@@ -52,7 +54,7 @@ type Network struct {
 // New builds the snapshot of a network. The port own is this host's DHCP port, and need not be among the network's
 // ports. It is zero for distributed DHCP, which sends guests to the other hosts' DHCP ports for DNS.
 func New(network neutron.Network, own neutron.Port, settings Settings) *Network {
-	n := &Network{ID: network.ID, Settings: settings, ownPort: own.ID}
+	n := &Network{ID: network.ID, MTU: network.MTU, Settings: settings, ownPort: own.ID}
 	n.Settings.LeaseDuration = cmp.Or(settings.LeaseDuration, 24*time.Hour)
 	n.Settings.Domain = canonicalName(settings.Domain)
 	if n.Settings.Domain != "" && !validName(n.Settings.Domain) {
