@@ -1,0 +1,82 @@
+package netutil
+
+import (
+	"encoding/binary"
+	"errors"
+	"fmt"
+	"net/netip"
+	"slices"
+
+	"github.com/vishvananda/netlink/nl"
+	"golang.org/x/sys/unix"
+)
+
+// deleteFlows walks the conntrack table once for all filters. The library's own call would hold the whole table in
+// memory, try every filter on every flow, and miss the ports of SCTP and DCCP.
+func deleteFlows(ns Namespace, filters []flowFilter) error {
+	byAddress := map[netip.Addr][]flowFilter{}
+	for _, filter := range filters {
+		byAddress[filter.address] = append(byAddress[filter.address], filter)
+	}
+	selected := func(flow trackedFlow) bool {
+		for _, end := range [...]netip.AddrPort{flow.destination, flow.replySource, flow.replyDestination} {
+			if slices.ContainsFunc(byAddress[end.Addr()], func(f flowFilter) bool { return f.matches(flow) }) {
+				return true
+			}
+		}
+		return false
+	}
+	// A socket cannot ask anything else in the middle of a dump.
+	lister, err := openNetfilter(ns)
+	if err != nil {
+		return err
+	}
+	defer lister.close()
+	deleter, err := openNetfilter(ns)
+	if err != nil {
+		return err
+	}
+	defer deleter.close()
+
+	var deleteErr error
+	dump := lister.request(unix.NFNL_SUBSYS_CTNETLINK, nl.IPCTNL_MSG_CT_GET, unix.NLM_F_DUMP, unix.AF_UNSPEC)
+	err = dump.ExecuteIter(unix.NETLINK_NETFILTER, 0, func(entry []byte) bool {
+		if attributes := entry[nl.SizeofNfgenmsg:]; selected(parseFlow(attributes)) {
+			// The entry's own attributes name it, by tuple, zone and id.
+			request := deleter.request(unix.NFNL_SUBSYS_CTNETLINK, nl.IPCTNL_MSG_CT_DELETE, unix.NLM_F_ACK, entry[0])
+			request.AddRawData(attributes)
+			if _, err := request.Execute(unix.NETLINK_NETFILTER, 0); err != nil && !errors.Is(err, unix.ENOENT) {
+				deleteErr = err
+			}
+		}
+		return true
+	})
+	if err = errors.Join(err, deleteErr); err != nil {
+		return fmt.Errorf("end flows in %s: %w", ns, err)
+	}
+	return nil
+}
+
+func parseFlow(attributes []byte) (flow trackedFlow) {
+	original := netfilterAttribute(attributes, nl.CTA_TUPLE_ORIG)
+	if protocol := netfilterAttribute(original, nl.CTA_TUPLE_PROTO, nl.CTA_PROTO_NUM); len(protocol) == 1 {
+		flow.protocol = protocol[0]
+	}
+	flow.source, flow.destination = parseTuple(original)
+	flow.replySource, flow.replyDestination = parseTuple(netfilterAttribute(attributes, nl.CTA_TUPLE_REPLY))
+	return flow
+}
+
+func parseTuple(tuple []byte) (source, destination netip.AddrPort) {
+	end := func(ipv4, ipv6, portKind uint16) netip.AddrPort {
+		address, found := netip.AddrFromSlice(netfilterAttribute(tuple, nl.CTA_TUPLE_IP, ipv4))
+		if !found {
+			address, _ = netip.AddrFromSlice(netfilterAttribute(tuple, nl.CTA_TUPLE_IP, ipv6))
+		}
+		if port := netfilterAttribute(tuple, nl.CTA_TUPLE_PROTO, portKind); len(port) == 2 {
+			return netip.AddrPortFrom(address, binary.BigEndian.Uint16(port))
+		}
+		return netip.AddrPortFrom(address, 0)
+	}
+	return end(nl.CTA_IP_V4_SRC, nl.CTA_IP_V6_SRC, nl.CTA_PROTO_SRC_PORT), end(nl.CTA_IP_V4_DST, nl.CTA_IP_V6_DST, nl.CTA_PROTO_DST_PORT)
+}

@@ -1,0 +1,234 @@
+package netutil
+
+import (
+	"errors"
+	"fmt"
+	"math"
+	"net/netip"
+	"strconv"
+	"strings"
+
+	"golang.org/x/sys/unix"
+)
+
+const (
+	// A chain's name holds 28 characters: the prefix, a hyphen and the rest.
+	maxChainPrefix = 16
+	maxChainSuffix = 11
+	maxHelperName  = 15
+)
+
+// protocolNames are those that every iptables prints by name. The parser turns any other name into its number.
+var protocolNames = map[uint8]string{
+	unix.IPPROTO_ICMP: "icmp", unix.IPPROTO_TCP: "tcp", unix.IPPROTO_UDP: "udp", unix.IPPROTO_DCCP: "dccp",
+	unix.IPPROTO_ESP: "esp", unix.IPPROTO_AH: "ah", unix.IPPROTO_ICMPV6: "ipv6-icmp", unix.IPPROTO_COMP: "ipcomp",
+	unix.IPPROTO_SCTP: "sctp", unix.IPPROTO_MH: "mobility-header", unix.IPPROTO_UDPLITE: "udplite",
+}
+
+func protocolName(number uint8) string {
+	if name, known := protocolNames[number]; known {
+		return name
+	}
+	return strconv.Itoa(int(number))
+}
+
+// isPlainWord reports whether iptables-restore reads text as one word, and never as an option.
+func isPlainWord(text string, maxLength int) bool {
+	return text != "" && len(text) <= maxLength && text[0] != '-' && !strings.ContainsFunc(text, func(r rune) bool {
+		return (r < 'a' || r > 'z') && (r < 'A' || r > 'Z') && (r < '0' || r > '9') && r != '-' && r != '_' && r != '.'
+	})
+}
+
+// ruleWriter spells rules the way iptables-save does, so that comparing them needs no parsing.
+type ruleWriter struct {
+	prefix      string
+	ipv6        bool
+	randomFully bool
+
+	text []byte
+	err  error
+}
+
+func (w *ruleWriter) render(rule FirewallRule) (chain, text string, err error) {
+	w.text, w.err = w.text[:0], nil
+	if _, known := stockHooks[rule.Table]; !known {
+		w.fail("%q is not a table", rule.Table)
+	}
+	chain = w.chain(rule.Chain)
+	w.match(rule.Match)
+	w.target(rule.Target, rule.Match)
+	if w.err != nil {
+		return "", "", w.err
+	}
+	return chain, string(w.text[1:]), nil
+}
+
+func (w *ruleWriter) fail(format string, args ...any) {
+	w.err = errors.Join(w.err, fmt.Errorf(format, args...))
+}
+
+func (w *ruleWriter) words(words ...string) {
+	for _, word := range words {
+		w.text = append(append(w.text, ' '), word...)
+	}
+}
+
+func (w *ruleWriter) chain(name string) string {
+	cut := name[:min(len(name), maxChainSuffix)]
+	if !isPlainWord(cut, maxChainSuffix) {
+		w.fail("%q is not a chain's name", name)
+	}
+	return w.prefix + "-" + cut
+}
+
+func (w *ruleWriter) match(m Match) {
+	w.network("-s", m.Source)
+	w.network("-d", m.Destination)
+	w.device("-i", m.In, m.NotIn)
+	w.device("-o", m.Out, m.NotOut)
+	if m.Protocol != 0 {
+		w.words("-p", protocolName(m.Protocol))
+	}
+	w.ports(m.Protocol, m.Ports)
+	w.mark("mark", "--mark", m.Mark)
+	w.mark("mark", "! --mark", m.NotMark)
+	w.mark("connmark", "--mark", m.ConnMark)
+	w.mark("connmark", "! --mark", m.NotConnMark)
+	if m.DNATed {
+		w.words("-m conntrack --ctstate DNAT")
+	}
+	if m.NotDNATed {
+		w.words("-m conntrack ! --ctstate DNAT")
+	}
+}
+
+func (w *ruleWriter) checkFamily(address netip.Addr) {
+	if !address.IsValid() || address.Is6() != w.ipv6 || address.Is4In6() || address.Zone() != "" {
+		w.fail("%q is not an address of the rule's family", address)
+	}
+}
+
+func (w *ruleWriter) network(option string, network netip.Prefix) {
+	if network == (netip.Prefix{}) {
+		return
+	}
+	if !network.IsValid() {
+		w.fail("%s has no valid length", network.Addr())
+	}
+	w.checkFamily(network.Addr())
+	if network.Bits() > 0 {
+		w.words(option, "")
+		w.text = network.Masked().AppendTo(w.text)
+	}
+}
+
+func (w *ruleWriter) device(option, name, excluded string) {
+	if excluded != "" {
+		if name != "" {
+			w.fail("a rule cannot both name device %q and exclude %q", name, excluded)
+		}
+		option, name = "! "+option, excluded
+	}
+	if name == "" {
+		return
+	}
+	if len(name) >= unix.IFNAMSIZ || !isPlainWord(strings.TrimSuffix(name, "+"), unix.IFNAMSIZ) {
+		w.fail("%q is not a device's name", name)
+	}
+	w.words(option, name)
+}
+
+// text joins the ends of a range. A Last of zero stands for a single port.
+func (p Ports) text(separator string) string {
+	if p.Last <= p.First {
+		return strconv.Itoa(int(p.First))
+	}
+	return strconv.Itoa(int(p.First)) + separator + strconv.Itoa(int(p.Last))
+}
+
+func (w *ruleWriter) checkPorts(protocol uint8, ports Ports) {
+	switch protocol {
+	case unix.IPPROTO_TCP, unix.IPPROTO_UDP, unix.IPPROTO_SCTP, unix.IPPROTO_DCCP:
+	default:
+		w.fail("protocol %s has no ports", protocolName(protocol))
+	}
+	if ports.First == 0 || ports.Last != 0 && ports.Last < ports.First {
+		w.fail("%d to %d is not a range of ports", ports.First, ports.Last)
+	}
+}
+
+func (w *ruleWriter) ports(protocol uint8, ports Ports) {
+	if ports != (Ports{}) {
+		w.checkPorts(protocol, ports)
+		w.words("-m", protocolName(protocol), "--dport", ports.text(":"))
+	}
+}
+
+func hexMark(value uint32) string { return "0x" + strconv.FormatUint(uint64(value), 16) }
+
+func (w *ruleWriter) mark(module, option string, mark Mark) {
+	switch mark.Mask {
+	case 0:
+	case math.MaxUint32:
+		w.words("-m", module, option, hexMark(mark.Value))
+	default:
+		w.words("-m", module, option, hexMark(mark.Value&mark.Mask)+"/"+hexMark(mark.Mask))
+	}
+}
+
+func (w *ruleWriter) target(target Target, match Match) {
+	switch t := target.(type) {
+	case Accept:
+		w.words("-j ACCEPT")
+	case Drop:
+		w.words("-j DROP")
+	case Jump:
+		w.words("-j", w.chain(t.Chain))
+	case SetMark:
+		w.words("-j MARK --set-xmark", hexMark(t.Value&t.Mask)+"/"+hexMark(t.Mask))
+	case SaveMark:
+		w.words("-j CONNMARK --save-mark --nfmask", hexMark(t.Mask), "--ctmask", hexMark(t.Mask))
+	case RestoreMark:
+		w.words("-j CONNMARK --restore-mark --nfmask", hexMark(t.Mask), "--ctmask", hexMark(t.Mask))
+	case SNAT:
+		w.checkFamily(t.To)
+		w.words("-j SNAT --to-source", t.To.String())
+		if t.RandomFully && w.randomFully {
+			w.words("--random-fully")
+		}
+	case DNAT:
+		w.words("-j DNAT --to-destination", w.destination(t, match))
+	case Redirect:
+		w.checkPorts(match.Protocol, Ports{First: t.Port})
+		w.words("-j REDIRECT --to-ports", strconv.Itoa(int(t.Port)))
+	case FillChecksum:
+		w.words("-j CHECKSUM --checksum-fill")
+	case Helper:
+		if !isPlainWord(t.Name, maxHelperName) {
+			w.fail("%q is not a conntrack helper's name", t.Name)
+		}
+		w.words("-j CT --helper", t.Name)
+	case NoTrack:
+		w.words("-j CT --notrack")
+	default:
+		w.fail("%T is not a target", target)
+	}
+}
+
+func (w *ruleWriter) destination(target DNAT, match Match) string {
+	w.checkFamily(target.To)
+	text := target.To.String()
+	if target.Ports == (Ports{}) {
+		return text
+	}
+	w.checkPorts(match.Protocol, target.Ports)
+	if w.ipv6 {
+		text = "[" + text + "]"
+	}
+	text += ":" + target.Ports.text("-")
+	// Without a base the kernel would pick any port of the range.
+	if target.Ports.Last > target.Ports.First && match.Ports.First != 0 {
+		text += "/" + strconv.Itoa(int(match.Ports.First))
+	}
+	return text
+}

@@ -1,0 +1,187 @@
+package netutil
+
+import (
+	"context"
+	"encoding/binary"
+	"errors"
+	"fmt"
+	"os"
+	"path/filepath"
+	"strings"
+	"sync"
+
+	"github.com/google/renameio/v2"
+	"github.com/vishvananda/netlink/nl"
+	"golang.org/x/sys/unix"
+)
+
+// snapshotDir holds each namespace's rules as last seen, so that neither a change nor a restart has to fork
+// iptables-save. A file counts only while the kernel's version is the one that it names; losing one costs two forks.
+const snapshotDir = "/run/netagent-firewall"
+
+// firstGeneration is that of a namespace in which nothing was ever committed.
+const firstGeneration = 1
+
+// rulesVersion names one state of a namespace's nftables: each commit, by anyone, raises the generation by one.
+// The zero value stands for unknown, which is all that iptables-legacy offers.
+type rulesVersion struct {
+	cookie     uint64
+	generation uint32
+}
+
+// firewallSnapshot is a namespace's rules: IPv4, then IPv6.
+type firewallSnapshot struct {
+	version  rulesVersion
+	families [2]ruleset
+	// stored is set if the file holds this already.
+	stored bool
+}
+
+// netfilterSocket speaks to one namespace's nftables and conntrack.
+type netfilterSocket struct{ handle *nl.SocketHandle }
+
+func openNetfilter(ns Namespace) (netfilterSocket, error) {
+	handle := &nl.SocketHandle{}
+	err := ns.Do(func() (err error) {
+		handle.Socket, err = nl.Subscribe(unix.NETLINK_NETFILTER)
+		return err
+	})
+	return netfilterSocket{handle}, err
+}
+
+func (s netfilterSocket) close() { s.handle.Close() }
+
+func (s netfilterSocket) request(subsystem, message, flags int, family uint8) *nl.NetlinkRequest {
+	request := nl.NewNetlinkRequest(subsystem<<8|message, flags)
+	request.Sockets = map[int]*nl.SocketHandle{unix.NETLINK_NETFILTER: s.handle}
+	request.AddData(&nl.Nfgenmsg{NfgenFamily: family, Version: nl.NFNETLINK_V0})
+	return request
+}
+
+// netfilterAttribute returns the payload of the attribute at a path of nested ones, or nil.
+func netfilterAttribute(attributes []byte, kind uint16, inner ...uint16) []byte {
+	for len(attributes) >= unix.SizeofNlAttr {
+		length := int(binary.NativeEndian.Uint16(attributes))
+		if length < unix.SizeofNlAttr || length > len(attributes) {
+			break
+		}
+		if binary.NativeEndian.Uint16(attributes[2:])&nl.NLA_TYPE_MASK == kind {
+			if len(inner) > 0 {
+				return netfilterAttribute(attributes[unix.SizeofNlAttr:length], inner[0], inner[1:]...)
+			}
+			return attributes[unix.SizeofNlAttr:length]
+		}
+		attributes = attributes[min((length+3)&^3, len(attributes)):]
+	}
+	return nil
+}
+
+func (s netfilterSocket) version() (rulesVersion, error) {
+	cookie, err := unix.GetsockoptUint64(s.handle.Socket.GetFd(), unix.SOL_SOCKET, unix.SO_NETNS_COOKIE)
+	if err != nil {
+		return rulesVersion{}, fmt.Errorf("read the namespace's cookie: %w", err)
+	}
+	replies, err := s.request(unix.NFNL_SUBSYS_NFTABLES, unix.NFT_MSG_GETGEN, 0, unix.AF_UNSPEC).Execute(unix.NETLINK_NETFILTER, 0)
+	if err != nil {
+		return rulesVersion{}, fmt.Errorf("read the nftables generation: %w", err)
+	}
+	for _, reply := range replies {
+		if id := netfilterAttribute(reply[nl.SizeofNfgenmsg:], unix.NFTA_GEN_ID); len(id) == 4 {
+			return rulesVersion{cookie, binary.BigEndian.Uint32(id)}, nil
+		}
+	}
+	return rulesVersion{}, errors.New("the kernel named no nftables generation")
+}
+
+// hasTables errs on the side of yes.
+func (s netfilterSocket) hasTables(ipv6 bool) bool {
+	family := uint8(unix.NFPROTO_IPV4)
+	if ipv6 {
+		family = unix.NFPROTO_IPV6
+	}
+	tables, err := s.request(unix.NFNL_SUBSYS_NFTABLES, unix.NFT_MSG_GETTABLE, unix.NLM_F_DUMP, family).Execute(unix.NETLINK_NETFILTER, 0)
+	return err != nil || len(tables) > 0
+}
+
+func readRulesVersion(ns Namespace) (rulesVersion, error) {
+	socket, err := openNetfilter(ns)
+	if err != nil {
+		return rulesVersion{}, err
+	}
+	defer socket.close()
+	return socket.version()
+}
+
+// snapshot reads a namespace's rules, with as few forks as are safe.
+func (t iptablesTools) snapshot(ctx context.Context, ns Namespace) (snapshot firewallSnapshot, err error) {
+	if !t.nftables {
+		for i := range snapshot.families {
+			if snapshot.families[i], err = t.save(ctx, ns, i == 1); err != nil {
+				break
+			}
+		}
+		return snapshot, err
+	}
+	socket, err := openNetfilter(ns)
+	if err != nil {
+		return snapshot, err
+	}
+	defer socket.close()
+	if snapshot.version, err = socket.version(); err != nil || snapshot.version.generation == firstGeneration {
+		return snapshot, err
+	}
+	if stored, found := loadSnapshot(ns, snapshot.version); found {
+		return stored, nil
+	}
+	for i := range snapshot.families {
+		if socket.hasTables(i == 1) {
+			if snapshot.families[i], err = t.save(ctx, ns, i == 1); err != nil {
+				return snapshot, err
+			}
+		}
+	}
+	// After a commit meanwhile, the version is an old one: it matches nothing, and so forces a new read.
+	return snapshot, nil
+}
+
+var bootID = sync.OnceValue(func() string {
+	id, _ := os.ReadFile("/proc/sys/kernel/random/boot_id")
+	return strings.TrimSpace(string(id))
+})
+
+const snapshotSeparator = "\x00"
+
+func (v rulesVersion) header() string {
+	return fmt.Sprintf("format 1, boot %s, namespace %d, generation %d\n", bootID(), v.cookie, v.generation)
+}
+
+func snapshotPath(ns Namespace) string {
+	return filepath.Join(snapshotDir, filepath.Base(string(ns))+".rules")
+}
+
+func loadSnapshot(ns Namespace, version rulesVersion) (firewallSnapshot, bool) {
+	snapshot := firewallSnapshot{version: version, stored: true}
+	text, err := os.ReadFile(snapshotPath(ns))
+	parts := strings.Split(string(text), snapshotSeparator)
+	if err != nil || len(parts) != 4 || parts[0] != version.header() {
+		return snapshot, false
+	}
+	for i := range snapshot.families {
+		if snapshot.families[i], err = parseRuleset(parts[i+1]); err != nil {
+			return snapshot, false
+		}
+	}
+	return snapshot, true
+}
+
+// store ignores failures: without the file, the next read forks.
+func (s firewallSnapshot) store(ns Namespace) {
+	if s.stored || s.version.generation <= firstGeneration || os.MkdirAll(snapshotDir, 0o700) != nil {
+		return
+	}
+	_ = renameio.WriteFile(snapshotPath(ns), []byte(s.version.header()+snapshotSeparator+s.text()), 0o600, renameio.WithTempDir(snapshotDir))
+}
+
+func (s firewallSnapshot) text() string {
+	return s.families[0].String() + snapshotSeparator + s.families[1].String() + snapshotSeparator
+}

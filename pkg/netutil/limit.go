@@ -1,0 +1,259 @@
+package netutil
+
+import (
+	"errors"
+	"fmt"
+	"hash/crc32"
+	"maps"
+	"net"
+	"net/netip"
+	"os"
+	"slices"
+	"strings"
+
+	"github.com/vishvananda/netlink"
+)
+
+// Outbound limits are classes of an HTB at the device's root. Inbound packets cannot be queued where they arrive, so
+// those of a limited address take a detour through an ifb device, which has an HTB of its own.
+const (
+	// limitMajor is the handle of our HTBs, and the priority of our filters.
+	limitMajor = 0x4e41
+	// stockPriority is that of the stock agent's policing filters.
+	stockPriority = 1
+	ifbPrefix     = "ifb-"
+)
+
+func ifbName(device string) string {
+	return fmt.Sprintf("%s%08x", ifbPrefix, crc32.ChecksumIEEE([]byte(device)))
+}
+
+// limitPass is one reconcile of a namespace's limits.
+type limitPass struct {
+	ns      Namespace
+	handle  *netlink.Handle
+	write   bool
+	devices map[string]netlink.Link
+	qdiscs  map[int][]netlink.Qdisc
+
+	changes []Change
+	errs    []error
+}
+
+// reconcileLimits returns how the links' rate limits differ from the plan and, with write, ends the difference.
+// A namespace without limits costs one netlink dump. Without write, a nil handle stands for a missing namespace.
+func reconcileLimits(ns Namespace, handle *netlink.Handle, links []Link, write bool) ([]Change, error) {
+	pass := limitPass{ns: ns, handle: handle, write: write, devices: map[string]netlink.Link{}, qdiscs: map[int][]netlink.Qdisc{}}
+	if handle != nil {
+		if err := pass.observe(slices.ContainsFunc(links, func(l Link) bool { return len(l.Limits) > 0 })); err != nil {
+			return nil, fmt.Errorf("read the limits of %s: %w", ns, err)
+		}
+	}
+	needed := map[string]bool{}
+	for _, link := range links {
+		inbound, outbound := pass.split(link)
+		needed[ifbName(link.Name)] = len(inbound) > 0
+		device := pass.devices[link.Name]
+		if device == nil {
+			pass.unreachable(link.Name, errors.New("the device is missing"), inbound, outbound)
+			continue
+		}
+		pass.shape(link.Name, device, false, outbound)
+		pass.limitInbound(link.Name, device, inbound)
+	}
+	for _, name := range slices.Sorted(maps.Keys(pass.devices)) {
+		if device := pass.devices[name]; device.Type() == "ifb" && strings.HasPrefix(name, ifbPrefix) && !needed[name] {
+			pass.do("remove", "device "+name, netip.Addr{}, func() error { return handle.LinkDel(device) })
+		}
+	}
+	return pass.changes, errors.Join(pass.errs...)
+}
+
+// wholeDump repeats a dump that a concurrent change interrupted.
+func wholeDump[T any](list func() ([]T, error)) (items []T, err error) {
+	for range 5 {
+		if items, err = list(); !errors.Is(err, netlink.ErrDumpInterrupted) {
+			break
+		}
+	}
+	return items, err
+}
+
+func (p *limitPass) observe(anyWanted bool) error {
+	qdiscs, err := wholeDump(func() ([]netlink.Qdisc, error) { return p.handle.QdiscList(nil) })
+	if err != nil {
+		return err
+	}
+	for _, qdisc := range qdiscs {
+		// The kernel's default qdiscs have no handle.
+		if attrs := qdisc.Attrs(); attrs.Handle != 0 {
+			p.qdiscs[attrs.LinkIndex] = append(p.qdiscs[attrs.LinkIndex], qdisc)
+		}
+	}
+	if len(p.qdiscs) == 0 && !anyWanted {
+		return nil
+	}
+	devices, err := wholeDump(p.handle.LinkList)
+	for _, device := range devices {
+		p.devices[device.Attrs().Name] = device
+	}
+	return err
+}
+
+// limitSet is the limits of one direction, by address.
+type limitSet map[netip.Addr]RateLimit
+
+func (s limitSet) sorted() []netip.Addr { return slices.SortedFunc(maps.Keys(s), netip.Addr.Compare) }
+
+func (p *limitPass) split(link Link) (inbound, outbound limitSet) {
+	inbound, outbound = limitSet{}, limitSet{}
+	for _, limit := range link.Limits {
+		switch {
+		case limit.Kbps == 0:
+		case !limit.Address.Is4():
+			p.fail(limit.Address, fmt.Errorf("limit %s on %s: only IPv4 can be limited", limit.Address, link.Name))
+		case limit.Inbound:
+			inbound[limit.Address] = limit
+		default:
+			outbound[limit.Address] = limit
+		}
+	}
+	return inbound, outbound
+}
+
+func (p *limitPass) fail(address netip.Addr, err error) {
+	p.errs = append(p.errs, &ItemError{Kind: "limit", Address: address, Err: err})
+}
+
+// do notes a change and, if the pass writes, makes it. It reports whether that went well.
+func (p *limitPass) do(action, detail string, address netip.Addr, change func() error) bool {
+	if p.write {
+		if err := change(); err != nil {
+			p.fail(address, fmt.Errorf("%s limit %s: %w", action, detail, err))
+			return false
+		}
+	}
+	p.changes = append(p.changes, Change{Kind: "limit", Action: action, Detail: detail})
+	return true
+}
+
+// unreachable accounts for limits that have no place yet.
+func (p *limitPass) unreachable(device string, cause error, sets ...limitSet) {
+	for _, limits := range sets {
+		for _, address := range limits.sorted() {
+			p.do("add", limits[address].describe(device), address, func() error { return cause })
+		}
+	}
+}
+
+func describeLimited(address netip.Addr, inbound bool, device string) string {
+	if inbound {
+		return fmt.Sprintf("to %s on %s", address, device)
+	}
+	return fmt.Sprintf("from %s on %s", address, device)
+}
+
+func (l RateLimit) describe(device string) string {
+	return fmt.Sprintf("%d kbit/s %s", l.Kbps, describeLimited(l.Address, l.Inbound, device))
+}
+
+func (p *limitPass) qdiscAt(device netlink.Link, parent uint32) netlink.Qdisc {
+	for _, qdisc := range p.qdiscs[device.Attrs().Index] {
+		if qdisc.Attrs().Parent == parent {
+			return qdisc
+		}
+	}
+	return nil
+}
+
+func (p *limitPass) filters(device netlink.Link, parent uint32) ([]netlink.Filter, error) {
+	return wholeDump(func() ([]netlink.Filter, error) { return p.handle.FilterList(device, parent) })
+}
+
+func (p *limitPass) limitInbound(name string, device netlink.Link, limits limitSet) {
+	ifbIndex := 0
+	if len(limits) > 0 {
+		ifb, err := p.ensureIFB(name)
+		if ifb == nil {
+			p.unreachable(name, err, limits)
+			return
+		}
+		ifbIndex = ifb.Attrs().Index
+		p.shape(name, ifb, true, limits)
+		if ifb.Attrs().Flags&net.FlagUp == 0 && !p.do("change", "device "+ifbName(name)+" up", netip.Addr{}, func() error { return p.raiseIFB(ifb) }) {
+			return
+		}
+	}
+	if err := p.redirect(name, device, ifbIndex, limits); err != nil {
+		p.errs = append(p.errs, fmt.Errorf("read the filters of %s: %w", name, err))
+	}
+}
+
+// ensureIFB returns nil if the device is missing and the pass does not write.
+func (p *limitPass) ensureIFB(device string) (netlink.Link, error) {
+	name := ifbName(device)
+	if ifb := p.devices[name]; ifb != nil || !p.write {
+		return ifb, nil
+	}
+	attrs := netlink.NewLinkAttrs()
+	// The default of 32 packets overflows on one burst.
+	attrs.Name, attrs.TxQLen = name, 1000
+	if err := p.handle.LinkAdd(&netlink.Ifb{LinkAttrs: attrs}); err != nil {
+		return nil, fmt.Errorf("add ifb device: %w", err)
+	}
+	return p.handle.LinkByName(name)
+}
+
+func (p *limitPass) raiseIFB(ifb netlink.Link) error {
+	// It needs no link-local address. A kernel without IPv6 has no such file.
+	_ = p.ns.Do(func() error {
+		return os.WriteFile("/proc/sys/net/ipv6/conf/"+ifb.Attrs().Name+"/disable_ipv6", []byte("1"), 0)
+	})
+	return p.handle.LinkSetUp(ifb)
+}
+
+// redirect sends the limited addresses' inbound packets to the ifb device. A foreign clsact qdisc is shared.
+func (p *limitPass) redirect(name string, device netlink.Link, ifbIndex int, limits limitSet) error {
+	index, parent := device.Attrs().Index, uint32(netlink.HANDLE_MIN_INGRESS)
+	qdisc := p.qdiscAt(device, netlink.HANDLE_INGRESS)
+	var filters []netlink.Filter
+	var err error
+	if qdisc != nil {
+		if filters, err = p.filters(device, parent); err != nil {
+			return err
+		}
+	} else if len(limits) > 0 {
+		qdisc = &netlink.Ingress{QdiscAttrs: netlink.QdiscAttrs{LinkIndex: index, Handle: netlink.MakeHandle(0xffff, 0), Parent: netlink.HANDLE_INGRESS}}
+		if !p.do("add", "ingress qdisc on "+name, netip.Addr{}, func() error { return p.handle.QdiscAdd(qdisc) }) {
+			return nil
+		}
+	} else {
+		return nil
+	}
+
+	foreign := qdisc.Type() != "ingress"
+	inPlace := map[netip.Addr]bool{}
+	for _, filter := range filters {
+		u32, address := addressFilter(filter, true)
+		_, wanted := limits[address]
+		switch ours := u32 != nil && u32.Priority == limitMajor; {
+		case ours && wanted && u32.RedirIndex == ifbIndex && !inPlace[address]:
+			inPlace[address] = true
+		case ours || isStockFilter(filter):
+			p.do("remove", "filter "+describeLimited(address, true, name), address, func() error { return p.deleteFilter(filter, parent) })
+		default:
+			foreign = true
+		}
+	}
+	for _, address := range limits.sorted() {
+		if !inPlace[address] {
+			filter := newAddressFilter(index, parent, address, true)
+			filter.Actions = []netlink.Action{netlink.NewMirredAction(ifbIndex)}
+			p.do("add", "filter "+describeLimited(address, true, name), address, func() error { return p.handle.FilterAdd(filter) })
+		}
+	}
+	if len(limits) == 0 && !foreign {
+		p.do("remove", "ingress qdisc on "+name, netip.Addr{}, func() error { return p.handle.QdiscDel(qdisc) })
+	}
+	return nil
+}
