@@ -79,10 +79,6 @@ func (c l3Client) AgentGatewayPort(ctx context.Context, network ID) (*RouterPort
 	return port, badAnswer("get_agent_gateway_port", err)
 }
 
-func (c l3Client) DeleteAgentGatewayPort(ctx context.Context, network ID) error {
-	return c.tell(ctx, l3Topic, "delete_agent_gateway_port", "1.7", arguments{"host": c.host, "network_id": network})
-}
-
 func (c l3Client) SetDelegatedPrefixes(ctx context.Context, prefixes map[ID]netip.Prefix) error {
 	if len(prefixes) == 0 {
 		return nil

@@ -41,7 +41,6 @@ type L3Server interface {
 	SubnetPorts(ctx context.Context, subnet ID) ([]Port, error)
 	// AgentGatewayPort finds or creates this host's port on an external network. It may return nil.
 	AgentGatewayPort(ctx context.Context, network ID) (*RouterPort, error)
-	DeleteAgentGatewayPort(ctx context.Context, network ID) error
 
 	// SetDelegatedPrefixes gives subnets their delegated prefixes; ::/64 takes one back.
 	SetDelegatedPrefixes(ctx context.Context, prefixes map[ID]netip.Prefix) error
