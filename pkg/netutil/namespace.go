@@ -49,6 +49,12 @@ func (n Namespace) open() (netns.NsHandle, error) {
 	if err != nil {
 		return netns.None(), fmt.Errorf("open namespace %s: %w", n, err)
 	}
+	// A crash between making the file and mounting the namespace on it leaves a plain file.
+	var filesystem unix.Statfs_t
+	if err := unix.Fstatfs(int(handle), &filesystem); err == nil && filesystem.Type != unix.NSFS_MAGIC {
+		_ = handle.Close()
+		return netns.None(), fmt.Errorf("open namespace %s: nothing is mounted there: %w", n, fs.ErrNotExist)
+	}
 	return handle, nil
 }
 

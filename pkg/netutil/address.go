@@ -1,0 +1,182 @@
+package netutil
+
+import (
+	"encoding/binary"
+	"errors"
+	"fmt"
+	"net"
+	"net/netip"
+	"path"
+	"slices"
+
+	"github.com/vishvananda/netlink"
+	"golang.org/x/sys/unix"
+)
+
+// deviceAddress is an address on a link that exists.
+type deviceAddress struct {
+	device netlink.Link
+	prefix netip.Prefix
+}
+
+func newAddress(prefix netip.Prefix) *netlink.Addr {
+	address := &netlink.Addr{IPNet: ipNetOfPrefix(prefix)}
+	switch {
+	case prefix.Addr().Is6():
+		address.Flags = unix.IFA_F_NODAD // Neutron hands each address out once
+	case prefix.Bits() == 31:
+		address.Broadcast = net.IPv4zero.To4() // RFC 3021
+	default:
+		hostBits := ^uint32(0) >> prefix.Bits()
+		address.Broadcast = binary.BigEndian.AppendUint32(nil, binary.BigEndian.Uint32(address.IP)|hostBits)
+	}
+	return address
+}
+
+// linkLocal returns the address that the kernel derives for a device, and whether the plan lets it have that.
+func (p *pass) linkLocal(link Link, device netlink.Link) (address netip.Prefix, wanted bool) {
+	address = netip.PrefixFrom(LinkLocal(macOfHardware(device.Attrs().HardwareAddr)), 64)
+	if link.Down || device.Attrs().EncapType != "ether" || slices.Contains(link.KeptAddresses, address) {
+		return address, false
+	}
+	wanted = true
+	for _, sysctl := range slices.Concat(p.plan.Sysctls, link.Sysctls) {
+		directory, name := path.Split(sysctl.Path)
+		if scope := path.Base(directory); name == "addr_gen_mode" && (scope == "all" || scope == "default" || scope == link.Name) {
+			wanted = sysctl.Value == 0
+		}
+	}
+	return address, wanted
+}
+
+func (p *pass) reconcileAddresses() error {
+	all, err := dumpAddresses(p.kernel)
+	if err != nil {
+		return err
+	}
+	held := map[int][]netlink.Addr{}
+	for _, address := range all {
+		held[address.LinkIndex] = append(held[address.LinkIndex], address)
+	}
+	var unwanted []deviceAddress
+	for _, link := range p.plan.Links {
+		if device := p.links[link.Name]; device != nil {
+			unwanted = append(unwanted, p.addAddresses(link, device, held[device.Attrs().Index])...)
+			continue
+		}
+		for _, prefix := range link.Addresses {
+			p.doItem(prefix.Addr(), step{addressChange("add", prefix, link.Name), func() error { return unix.ENODEV }})
+		}
+	}
+	var removed []netip.Addr
+	for _, address := range unwanted {
+		if p.removeAddress(address) {
+			removed = append(removed, address.prefix.Addr())
+		}
+	}
+	p.endFlowsOf(removed...)
+	return nil
+}
+
+func addressChange(action string, prefix netip.Prefix, device string) Change {
+	return Change{"address", action, fmt.Sprintf("%s on %s", prefix, device)}
+}
+
+// addAddresses returns the addresses to remove once every link has its new ones.
+func (p *pass) addAddresses(link Link, device netlink.Link, held []netlink.Addr) (unwanted []deviceAddress) {
+	flags := make(map[netip.Prefix]int, len(held))
+	heldIPv6 := map[netip.Addr]netip.Prefix{}
+	for _, address := range held {
+		prefix := prefixOfIPNet(address.IPNet)
+		if flags[prefix] = address.Flags; prefix.Addr().Is6() {
+			heldIPv6[prefix.Addr()] = prefix
+		}
+	}
+	wanted := link.Addresses
+	linkLocal, wantsLinkLocal := p.linkLocal(link, device)
+	// A device that is still down gets it when it is raised.
+	if _, has := flags[linkLocal]; wantsLinkLocal && (has || isUp(device) && p.plan.Namespace.hasIPv6(link.Name)) {
+		wanted = append(slices.Clip(wanted), linkLocal)
+	}
+	settled := make(map[netip.Prefix]bool, len(wanted))
+	for _, prefix := range wanted {
+		if settled[prefix] {
+			continue
+		}
+		settled[prefix] = true
+		flag, has := flags[prefix]
+		// IPv6 has room for one prefix length an address, and never tries again after DAD has failed.
+		if other, found := heldIPv6[prefix.Addr()]; found && (other != prefix || flag&unix.IFA_F_DADFAILED != 0) {
+			p.removeAddress(deviceAddress{device, other})
+			settled[other], has = true, false
+		}
+		if !has || flag&unix.IFA_F_PERMANENT == 0 {
+			added := p.doItem(prefix.Addr(), step{addressChange("add", prefix, link.Name), func() error {
+				if !prefix.IsValid() || prefix.Addr().Is4In6() || prefix.Addr().IsUnspecified() {
+					return errors.New("not an address that a device can have")
+				}
+				return p.kernel.AddrReplace(device, newAddress(prefix))
+			}})
+			if !added || !p.write {
+				continue
+			}
+			if link.Announce && !link.Down && prefix != linkLocal {
+				p.announce(link.Name, prefix.Addr())
+			}
+		}
+		if !prefix.IsSingleIP() && !link.Down && (p.write || isUp(device)) {
+			p.connected = append(p.connected, deviceAddress{device, prefix})
+		}
+	}
+	kept := make(map[netip.Addr]bool, len(link.KeptAddresses))
+	for _, prefix := range link.KeptAddresses {
+		kept[prefix.Addr()] = true
+	}
+	for _, address := range held {
+		prefix := prefixOfIPNet(address.IPNet)
+		learned := prefix.Addr().Is6() && address.Flags&unix.IFA_F_PERMANENT == 0
+		if !settled[prefix] && !kept[prefix.Addr()] && prefix != linkLocal && !learned && link.Name != "lo" {
+			unwanted = append(unwanted, deviceAddress{device, prefix})
+		}
+	}
+	return unwanted
+}
+
+func (p *pass) removeAddress(address deviceAddress) bool {
+	return p.doItem(address.prefix.Addr(), step{addressChange("remove", address.prefix, address.device.Attrs().Name), func() error {
+		err := p.kernel.AddrDel(address.device, &netlink.Addr{IPNet: ipNetOfPrefix(address.prefix)})
+		if errors.Is(err, unix.EADDRNOTAVAIL) {
+			return p.removePeerAddress(address)
+		}
+		return err
+	}})
+}
+
+// removePeerAddress handles a point-to-point address, which the kernel knows by its peer. Any other is gone already.
+func (p *pass) removePeerAddress(address deviceAddress) error {
+	all, err := dumpAddresses(p.kernel)
+	for _, held := range all {
+		if held.Peer != nil && held.LinkIndex == address.device.Attrs().Index && prefixOfIPNet(held.IPNet) == address.prefix {
+			return p.kernel.AddrDel(address.device, &netlink.Addr{IPNet: held.IPNet, Peer: held.Peer})
+		}
+	}
+	return err
+}
+
+// endFlowsOf ends the flows of removed addresses, except those that only moved within the namespace.
+func (p *pass) endFlowsOf(removed ...netip.Addr) {
+	if len(removed) == 0 || !p.write {
+		return
+	}
+	staying := map[netip.Addr]bool{}
+	for _, link := range p.plan.Links {
+		for _, prefix := range slices.Concat(link.Addresses, link.KeptAddresses) {
+			staying[prefix.Addr()] = true
+		}
+	}
+	for _, address := range removed {
+		if !staying[address] && !address.IsLinkLocalUnicast() {
+			p.endedFlows = append(p.endedFlows, flowsOfAddress(address)...)
+		}
+	}
+}

@@ -1,0 +1,255 @@
+package netutil
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"io/fs"
+	"net/netip"
+	"os"
+	"slices"
+
+	"github.com/vishvananda/netlink"
+	"golang.org/x/sync/errgroup"
+)
+
+// maxParallelSteps bounds the threads that one plan can hold in the kernel.
+const maxParallelSteps = 16
+
+// Apply makes a namespace match its plan, and returns what it changed. It carries on past a failure wherever that
+// exposes no traffic, and joins the errors. The host keeps the plan, so the caller must not change it afterwards.
+func (h *Host) Apply(ctx context.Context, plan Plan) ([]Change, error) {
+	if err := errors.Join(h.fault, plan.validate()); err != nil {
+		return nil, err
+	}
+	record := h.registry.lock(plan.Namespace)
+	defer h.registry.unlock(record)
+	p := &pass{ctx: ctx, host: h, plan: plan, write: true, former: record.plan}
+	err := p.run()
+	record.hasFirewall, record.unmet = plan.Firewall.Prefix != "", nil
+	plan.Firewall = Firewall{} // large, and watched by other means
+	h.registry.setPlan(record, &plan)
+	if err != nil {
+		record.unmet = h.compare(ctx, plan).changes
+	}
+	return p.changes, err
+}
+
+// Diff returns what Apply would change, and writes nothing.
+func (h *Host) Diff(ctx context.Context, plan Plan) ([]Change, error) {
+	if err := errors.Join(h.fault, plan.validate()); err != nil {
+		return nil, err
+	}
+	record := h.registry.lock(plan.Namespace)
+	defer h.registry.unlock(record)
+	p := h.compare(ctx, plan)
+	return p.changes, errors.Join(append(p.errs, p.unverified)...)
+}
+
+func (h *Host) compare(ctx context.Context, plan Plan) *pass {
+	p := &pass{ctx: ctx, host: h, plan: plan}
+	_ = p.run() // the errors stay in the pass
+	return p
+}
+
+// Remove unplugs a namespace's ports, also if the namespace itself is gone, deletes it and ends its Watch. If a port
+// cannot be unplugged, the namespace stays.
+func (h *Host) Remove(ctx context.Context, ns Namespace) ([]Change, error) {
+	record := h.registry.lock(ns)
+	defer h.registry.unlock(record)
+	p := &pass{ctx: ctx, host: h, plan: Plan{Namespace: ns}, write: true, former: record.plan}
+	err := p.open()
+	defer p.close()
+	if err != nil && !errors.Is(err, fs.ErrNotExist) {
+		return nil, err
+	}
+	if err := p.readLinks(); err != nil {
+		return nil, err
+	}
+	h.registry.setPlan(record, nil)
+	if p.removeLinks(); len(p.errs) > 0 {
+		return p.changes, errors.Join(p.errs...)
+	}
+	h.pending.forget(ns)
+	h.firewall.forget(ns)
+	h.registry.forget(record)
+	if _, err := os.Lstat(ns.path()); err == nil {
+		p.do(step{Change{"namespace", "remove", string(ns)}, ns.delete})
+	}
+	return p.changes, errors.Join(p.errs...)
+}
+
+// pass is one comparison of a plan with the kernel. Each stage reads the kernel after the stages before it have
+// written, since one write can undo much else: a link that goes down loses its routes.
+type pass struct {
+	ctx   context.Context
+	host  *Host
+	plan  Plan
+	write bool
+	// former is the plan applied before, if this process knows it.
+	former *Plan
+
+	// kernel is nil if the namespace is missing, and all lists are then empty.
+	kernel *netlink.Handle
+	links  map[string]netlink.Link
+	// connected are the addresses that the kernel should have a route for.
+	connected []deviceAddress
+
+	changes []Change
+	errs    []error
+	// unverified is why the switch could not be compared. unmarked is set if a port there lacks its owner.
+	unverified error
+	unmarked   bool
+
+	endedFlows    []flowFilter
+	announcements map[string][]netip.Addr
+}
+
+// step is a change and the way to make it.
+type step struct {
+	Change
+	make func() error
+}
+
+func (p *pass) run() error {
+	defer p.close()
+	// The order of writes: what is unwanted stops forwarding before its filters go, and filters stand before
+	// anything new forwards. A stage returns an error only if the later ones must not run.
+	for _, stage := range []func() error{
+		p.ensureNamespace, p.readLinks, p.removeStaleLinks, p.reconcileFirewall, p.reconcileSysctls, p.plugLinks,
+		p.configureLinks, p.limitRates, p.reconcileAddresses, p.reconcileNeighbours, p.reconcileRoutes, p.reconcileRules,
+	} {
+		err := p.ctx.Err()
+		if err == nil {
+			err = stage()
+		}
+		if err != nil {
+			p.fail(err)
+			break
+		}
+	}
+	if p.write {
+		if len(p.endedFlows) > 0 {
+			p.fail(p.host.pending.endFlows(p.plan.Namespace, p.endedFlows))
+		}
+		for device, addresses := range p.announcements {
+			slices.SortFunc(addresses, netip.Addr.Compare)
+			p.host.Announce(p.plan.Namespace, device, slices.Compact(addresses)...)
+		}
+	}
+	return errors.Join(p.errs...)
+}
+
+func (p *pass) open() (err error) {
+	p.kernel, err = p.plan.Namespace.routeHandle()
+	return err
+}
+
+func (p *pass) close() {
+	if p.kernel != nil {
+		p.kernel.Close()
+	}
+}
+
+func (p *pass) ensureNamespace() error {
+	ns := p.plan.Namespace
+	err := p.open()
+	if errors.Is(err, fs.ErrNotExist) {
+		if err = p.try(step{Change{"namespace", "add", string(ns)}, ns.create}); err == nil && p.write {
+			p.host.firewall.forget(ns)
+			err = p.open()
+		}
+	}
+	if err != nil || !p.write {
+		return err
+	}
+	// Before anything is read, so that no later change goes unnoticed.
+	return p.host.registry.follow(ns)
+}
+
+func (p *pass) reconcileFirewall() error {
+	wanted := p.plan.Firewall
+	if wanted.Prefix == "" {
+		return nil
+	}
+	if p.kernel == nil {
+		detail := fmt.Sprintf("%d rules under %s", len(wanted.IPv4)+len(wanted.IPv6), wanted.Prefix)
+		p.changes = append(p.changes, Change{"firewall", "add", detail})
+		return nil
+	}
+	changes, flows, err := p.host.firewall.reconcile(p.ctx, p.plan.Namespace, wanted, p.write)
+	p.changes, p.endedFlows = append(p.changes, changes...), append(p.endedFlows, flows...)
+	return err
+}
+
+func (p *pass) limitRates() error {
+	if p.kernel == nil {
+		return nil
+	}
+	present := slices.DeleteFunc(slices.Clone(p.plan.Links), func(link Link) bool { return p.links[link.Name] == nil })
+	changes, err := reconcileLimits(p.plan.Namespace, p.kernel, present, p.write)
+	p.changes = append(p.changes, changes...)
+	p.fail(err)
+	return nil
+}
+
+// try makes a step, unless the pass only compares, and notes its change.
+func (p *pass) try(s step) error {
+	if p.write {
+		if err := s.make(); err != nil {
+			return fmt.Errorf("%s: %w", s.Change, err)
+		}
+	}
+	p.changes = append(p.changes, s.Change)
+	return nil
+}
+
+// do is try for a step whose failure stops nothing else.
+func (p *pass) do(s step) bool {
+	err := p.try(s)
+	p.fail(err)
+	return err == nil
+}
+
+// doItem is do for one address or route.
+func (p *pass) doItem(address netip.Addr, s step) bool {
+	err := p.try(s)
+	if err != nil {
+		p.fail(&ItemError{Kind: s.Kind, Address: address, Err: err})
+	}
+	return err == nil
+}
+
+// doTogether makes steps side by side: plugging and unplugging is mostly waiting. A step without a Change is
+// bookkeeping, and is not reported.
+func (p *pass) doTogether(steps []step) {
+	errs := make([]error, len(steps))
+	if p.write {
+		var group errgroup.Group
+		group.SetLimit(maxParallelSteps)
+		for i, s := range steps {
+			group.Go(func() error { errs[i] = s.make(); return nil })
+		}
+		_ = group.Wait()
+	}
+	for i, s := range steps {
+		if s.Change == (Change{}) {
+			p.fail(errs[i])
+		} else {
+			p.do(step{s.Change, func() error { return errs[i] }})
+		}
+	}
+}
+
+func (p *pass) fail(err error) {
+	if err != nil {
+		p.errs = append(p.errs, err)
+	}
+}
+
+func (p *pass) announce(device string, addresses ...netip.Addr) {
+	if p.announcements == nil {
+		p.announcements = map[string][]netip.Addr{}
+	}
+	p.announcements[device] = append(p.announcements[device], addresses...)
+}

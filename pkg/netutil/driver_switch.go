@@ -1,0 +1,254 @@
+package netutil
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"log/slog"
+	"strings"
+	"time"
+
+	"github.com/vishvananda/netlink"
+	"golang.org/x/sys/unix"
+
+	"netagent/pkg/netutil/internal/ovsdb"
+)
+
+// switchDriver is OpenVSwitch.
+type switchDriver struct {
+	db      *ovsdb.Client
+	bridge  string
+	useVeth bool
+}
+
+func newSwitchDriver(options Options, log *slog.Logger, registry *registry) *switchDriver {
+	return &switchDriver{bridge: cmp.Or(options.Bridge, "br-int"), useVeth: options.UseVeth, db: ovsdb.New(ovsdb.Options{
+		Remote:  cmp.Or(options.OVSDB, "tcp:127.0.0.1:6640"),
+		Timeout: cmp.Or(options.OVSDBTimeout, 10*time.Second),
+		KeyFile: options.OVSDBKeyFile, CertFile: options.OVSDBCertFile, CAFile: options.OVSDBCAFile,
+		Logger: log, Connected: registry.suspectAll, PortChanged: registry.suspectPort,
+	})}
+}
+
+func (d *switchDriver) run(ctx context.Context) { d.db.Run(ctx) }
+
+func (d *switchDriver) ready(ctx context.Context) error {
+	if err := d.db.Ready(ctx); err != nil {
+		return err
+	}
+	if _, found := d.db.Bridge(d.bridge); !found {
+		return fmt.Errorf("bridge %s does not exist in Open vSwitch", d.bridge)
+	}
+	return nil
+}
+
+func (d *switchDriver) namespaces(ctx context.Context) (owners []Namespace) {
+	_ = d.db.Ready(ctx) // what was last known will do
+	for _, owner := range d.db.Owners() {
+		owners = append(owners, Namespace(owner))
+	}
+	return owners
+}
+
+// rowName goes by what the device is and not by the options, which may have changed since it was plugged.
+func rowName(device netlink.Link) string {
+	if isVeth(device) {
+		return outerName(device.Attrs().Name)
+	}
+	return device.Attrs().Name
+}
+
+// rowOf returns a device's port on the switch, unless the port has moved on to another namespace.
+func (d *switchDriver) rowOf(ns Namespace, device netlink.Link) (ovsdb.Port, bool) {
+	row, found := d.db.Port(rowName(device))
+	return row, found && (row.Owner == "" || row.Owner == string(ns))
+}
+
+func (d *switchDriver) plug(p *pass, link Link, device netlink.Link) (steps []step, err error) {
+	ctx, ns := p.ctx, p.plan.Namespace
+	plugAnew := func(action, detail string) []step {
+		return []step{{Change{"port", action, detail}, func() error { return d.plugAnew(ctx, ns, link, device) }}}
+	}
+	if device == nil {
+		return plugAnew("add", link.Name), nil
+	}
+	// On the host is a veth's outer end or, for an internal port, normally nothing.
+	onHost, err := hostLink(rowName(device))
+	if err != nil {
+		return nil, err
+	}
+	if arePair(device, onHost) {
+		steps = tendOuterEnd(onHost, link)
+	}
+	if p.unverified = d.db.Ready(ctx); p.unverified != nil {
+		return steps, nil //nolint:nilerr // the device works without the database, and is compared when that is back
+	}
+	row, found := d.rowOf(ns, device)
+	switch mac := hardwareOfMAC(link.MAC).String(); {
+	case !found && arePair(device, onHost) && row.Owner == "":
+		return append(steps, step{Change{"port", "add", link.Name + " to " + d.bridge}, func() error {
+			return d.addRow(ctx, ns, link, false)
+		}}), nil
+	case !found:
+		return plugAnew("change", link.Name+", which was not on "+d.bridge), nil
+	case row.Internal && onHost != nil:
+		// The userspace datapath makes new devices when it restarts, and the old ones lead nowhere.
+		return plugAnew("change", link.Name+", which ovs-vswitchd had left behind"), nil
+	case row.ID != link.Port.ID || !strings.EqualFold(row.MAC, mac):
+		steps = append(steps, step{Change{"port", "change", "the external_ids of " + row.Name}, func() error {
+			return d.db.SetIdentity(ctx, row, link.Port.ID, mac)
+		}})
+	}
+	if row.Owner == "" {
+		p.unmarked = true
+		steps = append(steps, step{make: func() error { return d.db.SetOwner(ctx, row, string(ns)) }})
+	}
+	return steps, nil
+}
+
+// plugAnew plugs a link whose device is missing or, if one is given, dead.
+func (d *switchDriver) plugAnew(ctx context.Context, ns Namespace, link Link, dead netlink.Link) error {
+	if err := d.ready(ctx); err != nil {
+		return err
+	}
+	reusable, err := d.clearRows(ctx, ns, link, dead != nil)
+	if err != nil {
+		return err
+	}
+	if dead != nil {
+		if err := deleteUnplugged(ns, dead); err != nil {
+			return err
+		}
+	}
+	if d.useVeth {
+		if _, err := addPortVeth(ns, link); err != nil {
+			return err
+		}
+		return d.addRow(ctx, ns, link, false)
+	}
+	if !reusable {
+		if err := d.addRow(ctx, ns, link, true); err != nil {
+			return err
+		}
+	}
+	device, err := netlink.LinkByName(link.Name)
+	if err != nil {
+		return fmt.Errorf("find the device that ovs-vswitchd made: %w", err)
+	}
+	target, err := ns.open()
+	if err != nil {
+		return err
+	}
+	defer target.Close()
+	// The move takes the device down, and it gets its MAC only afterwards.
+	return netlink.LinkSetNsFd(device, int(target))
+}
+
+// clearRows removes what is left of a port's earlier life, wherever its device is. It keeps a row whose device
+// waits on the host, and so keeps that port's VLAN.
+func (d *switchDriver) clearRows(ctx context.Context, ns Namespace, link Link, hasDeadDevice bool) (reusable bool, err error) {
+	names := []string{link.Name}
+	if outer := outerName(link.Name); outer != link.Name {
+		names = append(names, outer)
+	}
+	if hasDeadDevice {
+		// Its row may just have been deleted. ovs-vswitchd must see that before it sees a new one.
+		if err := d.db.Settle(ctx); err != nil {
+			return false, err
+		}
+	}
+	for _, name := range names {
+		row, found := d.db.Port(name)
+		if !found {
+			continue
+		}
+		// While ovs-vswitchd is down a missing device says nothing about its row.
+		if err := d.db.Settle(ctx); err != nil {
+			return false, err
+		}
+		waiting, err := hostLink(name)
+		if err != nil {
+			return false, err
+		}
+		if !d.useVeth && row.Internal && waiting != nil && name == link.Name && row.ID == link.Port.ID {
+			reusable, err = true, d.db.SetOwner(ctx, row, string(ns))
+		} else if err = d.db.Delete(ctx, row); err == nil && !row.Internal {
+			err = deleteOuterEnd(name)
+		}
+		if err != nil {
+			return false, err
+		}
+	}
+	return reusable, nil
+}
+
+func (d *switchDriver) addRow(ctx context.Context, ns Namespace, link Link, internal bool) error {
+	row := ovsdb.Port{
+		Name: link.Name, Owner: string(ns), ID: link.Port.ID, MAC: hardwareOfMAC(link.MAC).String(), Internal: internal,
+	}
+	if !internal {
+		row.Name = outerName(link.Name)
+		// The userspace datapath forwards packets without finishing the checksums that were left to it.
+		if bridge, _ := d.db.Bridge(d.bridge); bridge.Userspace {
+			if err := errors.Join(finishChecksums(row.Name), ns.Do(func() error { return finishChecksums(link.Name) })); err != nil {
+				return err
+			}
+		}
+	}
+	return d.db.Add(ctx, d.bridge, row)
+}
+
+// deleteUnplugged removes a device if it outlived its row. The kernel datapath's own go only at its word.
+func deleteUnplugged(ns Namespace, device netlink.Link) error {
+	return unless(ns.deleteLink(device), unix.EOPNOTSUPP)
+}
+
+func (d *switchDriver) unplug(p *pass, devices []netlink.Link) (steps []step, err error) {
+	ctx, ns := p.ctx, p.plan.Namespace
+	down := d.db.Ready(ctx)
+	accounted := map[string]bool{}
+	for _, link := range p.plan.Links {
+		accounted[link.Name], accounted[outerName(link.Name)] = true, true
+	}
+	for _, device := range devices {
+		row, found := d.rowOf(ns, device)
+		accounted[row.Name] = true
+		steps = append(steps, step{Change{"port", "remove", device.Attrs().Name}, func() error {
+			if found {
+				if err := d.db.Delete(ctx, row); err != nil {
+					return err
+				}
+			}
+			return deleteUnplugged(ns, device)
+		}})
+	}
+	for _, row := range d.db.Owned(string(ns)) {
+		if _, ours := deviceSuffix(row.Name); !ours || accounted[row.Name] {
+			continue
+		}
+		steps = append(steps, step{Change{"port", "remove", row.Name}, func() error {
+			if err := d.db.Delete(ctx, row); err != nil || row.Internal {
+				return err
+			}
+			return deleteOuterEnd(row.Name)
+		}})
+	}
+	if down != nil && len(steps) > 0 && p.write {
+		return nil, fmt.Errorf("%s: %w", steps[0].Change, down)
+	}
+	return steps, nil
+}
+
+func (d *switchDriver) state(ctx context.Context, ns Namespace, device netlink.Link) (PortState, error) {
+	if err := d.db.Ready(ctx); err != nil {
+		return PortMissing, err
+	}
+	switch row, found := d.rowOf(ns, device); {
+	case !found:
+		return PortMissing, nil
+	case row.Tag == ovsdb.DeadVLAN:
+		return PortUnwired, nil
+	}
+	return PortWired, nil
+}

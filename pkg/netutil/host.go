@@ -1,0 +1,172 @@
+package netutil
+
+import (
+	"cmp"
+	"context"
+	"fmt"
+	"log/slog"
+	"net/netip"
+	"slices"
+	"time"
+
+	"github.com/vishvananda/netlink"
+	"golang.org/x/sync/errgroup"
+)
+
+// Driver is the way in which ports are plugged into networks.
+type Driver string
+
+// The interface drivers.
+const (
+	// OpenVSwitch puts ports on the integration bridge, on the dead VLAN, for the L2 agent to wire.
+	OpenVSwitch Driver = "openvswitch"
+	// LinuxBridge makes a veth and leaves its outer end to the L2 agent.
+	LinuxBridge Driver = "linuxbridge"
+	// OwnBridges needs no L2 agent: it joins the outer end to the bridge "brq" + 11 characters of the network's id.
+	OwnBridges Driver = "ownbridges"
+)
+
+// Options configures a Host. The zero value has the defaults of Neutron's agents.
+type Options struct {
+	// Driver is OpenVSwitch if empty. All the fields up to UseVeth are for that driver.
+	Driver Driver
+	// Bridge is the integration bridge, "br-int" if empty.
+	Bridge string
+	// OVSDB is unix:PATH, tcp:HOST:PORT or ssl:HOST:PORT, and "tcp:127.0.0.1:6640" if empty.
+	OVSDB string
+	// OVSDBTimeout bounds each wait for ovsdb-server or ovs-vswitchd, and is 10 s if zero.
+	OVSDBTimeout time.Duration
+	// OVSDBKeyFile, OVSDBCertFile and OVSDBCAFile are PEM files, for ssl.
+	OVSDBKeyFile, OVSDBCertFile, OVSDBCAFile string
+	// UseVeth plugs new ports by a veth instead of an internal port.
+	UseVeth bool
+	Logger  *slog.Logger
+}
+
+// PortState is how far a port is connected to its network.
+type PortState int
+
+// The states of a port.
+const (
+	// PortMissing means that the device, or its port on the switch, does not exist.
+	PortMissing PortState = iota
+	// PortUnwired means that the port waits for the L2 agent: on the dead VLAN, or on no bridge.
+	PortUnwired
+	// PortWired means that the port is on a network.
+	PortWired
+)
+
+func (s PortState) String() string {
+	switch s {
+	case PortWired:
+		return "wired"
+	case PortUnwired:
+		return "not wired by the L2 agent"
+	default:
+		return "missing"
+	}
+}
+
+// driver is what differs between the ways of plugging.
+type driver interface {
+	run(ctx context.Context)
+	ready(ctx context.Context) error
+	// plug returns what it takes to connect a link. The device is nil if the namespace lacks it.
+	plug(p *pass, link Link, device netlink.Link) ([]step, error)
+	// unplug returns what it takes to remove these devices, and any other trace of a port that the plan lacks.
+	unplug(p *pass, devices []netlink.Link) ([]step, error)
+	state(ctx context.Context, ns Namespace, device netlink.Link) (PortState, error)
+	// namespaces lists those that the switch still has ports for.
+	namespaces(ctx context.Context) []Namespace
+}
+
+// Host makes this machine's namespaces match plans. It is safe for concurrent use: calls for different namespaces
+// run side by side, and those for one namespace take turns.
+//
+// Run must be running for the OpenVSwitch driver to plug or unplug, and for Watch, WatchAddress and Announce.
+type Host struct {
+	log      *slog.Logger
+	driver   driver
+	usesVeth bool
+	firewall *firewall
+	pending  *pending
+	registry *registry
+	// sweepEvery is how often the changes that send no notice are looked for.
+	sweepEvery time.Duration
+	// fault is set if the options are of no use.
+	fault error
+}
+
+// NewHost returns a host. It touches nothing yet.
+func NewHost(options Options) *Host {
+	log := cmp.Or(options.Logger, slog.New(slog.DiscardHandler))
+	h := &Host{
+		log: log, usesVeth: true, firewall: newFirewall(), pending: newPending(log), registry: newRegistry(),
+		sweepEvery: 20 * time.Second,
+	}
+	switch options.Driver {
+	case OpenVSwitch, "":
+		h.driver, h.usesVeth = newSwitchDriver(options, log, h.registry), options.UseVeth
+	case LinuxBridge, OwnBridges:
+		h.driver = &bridgeDriver{ownBridges: options.Driver == OwnBridges}
+	default:
+		h.driver, h.fault = &bridgeDriver{}, fmt.Errorf("%q is not an interface driver", options.Driver)
+	}
+	return h
+}
+
+// Run does the host's background work until the context ends, and then returns nil. It leaves all as it is.
+func (h *Host) Run(ctx context.Context) error {
+	if h.fault != nil {
+		return h.fault
+	}
+	group, running := errgroup.WithContext(ctx)
+	group.Go(func() error { h.driver.run(running); return nil })
+	group.Go(func() error { h.pending.run(running); return nil })
+	group.Go(func() error { h.lookForDrift(running); return nil })
+	group.Go(func() error { return h.followKernel(running) })
+	group.Go(func() error { return h.followNames(running) })
+	if err := group.Wait(); ctx.Err() == nil {
+		return err
+	}
+	return nil
+}
+
+// Ready returns why ports cannot be plugged now, or nil.
+func (h *Host) Ready(ctx context.Context) error {
+	if h.fault != nil {
+		return h.fault
+	}
+	return h.driver.ready(ctx)
+}
+
+// UsesVeth reports whether new ports are veths, whose outer end takes the name that starts with "tap".
+func (h *Host) UsesVeth() bool { return h.usesVeth }
+
+// Namespaces lists, in order, the named namespaces and those that are gone but have left ports on the switch.
+// While OVSDB is unreachable the latter are as last known.
+func (h *Host) Namespaces(ctx context.Context) ([]Namespace, error) {
+	named, err := Namespaces()
+	if err != nil {
+		return nil, err
+	}
+	all := append(named, h.driver.namespaces(ctx)...)
+	slices.Sort(all)
+	return slices.Compact(all), nil
+}
+
+// Announce tells the device's neighbours of these addresses, in the background.
+func (h *Host) Announce(ns Namespace, device string, addresses ...netip.Addr) {
+	if len(addresses) > 0 {
+		h.pending.announce(ns, device, addresses)
+	}
+}
+
+// PortState tells how far a device is connected to its network.
+func (h *Host) PortState(ctx context.Context, ns Namespace, device string) (PortState, error) {
+	link, err := ns.link(device)
+	if link == nil {
+		return PortMissing, err
+	}
+	return h.driver.state(ctx, ns, link)
+}

@@ -1,0 +1,127 @@
+package ovsdb
+
+const (
+	// DeadVLAN holds a port until the L2 agent wires it.
+	DeadVLAN = 4095
+
+	// The owner is noted on the Port row. The L2 agent follows the Interface row's external_ids, and so sees nothing.
+	ownerKey  = "netagent-namespace"
+	idKey     = "iface-id"
+	macKey    = "attached-mac"
+	statusKey = "iface-status"
+)
+
+// Port is a Port row together with the Interface row of the same name.
+type Port struct {
+	Name string
+	// Owner is the namespace that the port was plugged into, or is empty.
+	Owner string
+	// ID and MAC are what the L2 agent knows the port by.
+	ID, MAC  string
+	Internal bool
+	// Tag is zero if there is none.
+	Tag int
+	// Fault is why ovs-vswitchd could not open the device.
+	Fault string
+
+	portUUID, interfaceUUID string
+}
+
+// Bridge is a Bridge row.
+type Bridge struct {
+	Name string
+	// Userspace is true on the netdev datapath.
+	Userspace bool
+}
+
+// cache mirrors the monitored rows.
+type cache struct {
+	appliedEpoch int64
+	bridges      map[string]Bridge // by UUID
+	ports        map[string]*Port  // by name
+	byUUID       map[string]*Port
+	owned        map[string]map[*Port]struct{}
+}
+
+func newCache() *cache {
+	return &cache{
+		bridges: map[string]Bridge{}, ports: map[string]*Port{}, byUUID: map[string]*Port{},
+		owned: map[string]map[*Port]struct{}{},
+	}
+}
+
+// apply returns the names of the ports that changed.
+func (c *cache) apply(changes update) (names []string) {
+	for _, change := range changes.Root {
+		if change.New != nil {
+			c.appliedEpoch = change.New.AppliedEpoch
+		}
+	}
+	for uuid, change := range changes.Bridge {
+		delete(c.bridges, uuid)
+		if change.New != nil {
+			c.bridges[uuid] = Bridge{Name: change.New.Name, Userspace: change.New.DatapathType == "netdev"}
+		}
+	}
+	// All old rows go first, because one update may delete a row and insert another of the same name.
+	for _, table := range []tableUpdate{changes.Port, changes.Interface} {
+		for uuid := range table {
+			if port := c.byUUID[uuid]; port != nil {
+				names = append(names, port.Name)
+				c.drop(port, uuid)
+			}
+		}
+	}
+	for uuid, change := range changes.Port {
+		if row := change.New; row != nil && uuid != "" {
+			port := c.entry(row.Name, uuid)
+			port.portUUID, port.Tag = uuid, row.Tag.value
+			c.setOwner(port, row.ExternalIDs.get(ownerKey))
+			names = append(names, row.Name)
+		}
+	}
+	for uuid, change := range changes.Interface {
+		if row := change.New; row != nil && uuid != "" {
+			port := c.entry(row.Name, uuid)
+			port.interfaceUUID, port.Internal, port.Fault = uuid, row.Type == "internal", row.Error.value
+			port.ID, port.MAC = row.ExternalIDs.get(idKey), row.ExternalIDs.get(macKey)
+			names = append(names, row.Name)
+		}
+	}
+	return names
+}
+
+func (c *cache) entry(name, uuid string) *Port {
+	if c.ports[name] == nil {
+		c.ports[name] = &Port{Name: name}
+	}
+	c.byUUID[uuid] = c.ports[name]
+	return c.ports[name]
+}
+
+func (c *cache) drop(port *Port, uuid string) {
+	delete(c.byUUID, uuid)
+	if port.portUUID == uuid {
+		port.portUUID = ""
+		c.setOwner(port, "")
+	}
+	if port.interfaceUUID == uuid {
+		port.interfaceUUID = ""
+	}
+	if port.portUUID == "" && port.interfaceUUID == "" {
+		delete(c.ports, port.Name)
+	}
+}
+
+func (c *cache) setOwner(port *Port, owner string) {
+	if delete(c.owned[port.Owner], port); len(c.owned[port.Owner]) == 0 {
+		delete(c.owned, port.Owner)
+	}
+	if port.Owner = owner; owner == "" {
+		return
+	}
+	if c.owned[owner] == nil {
+		c.owned[owner] = map[*Port]struct{}{}
+	}
+	c.owned[owner][port] = struct{}{}
+}

@@ -1,0 +1,173 @@
+package netutil
+
+import (
+	"context"
+	"encoding/binary"
+	"errors"
+	"fmt"
+	"os"
+
+	"github.com/mdlayher/socket"
+	"golang.org/x/net/bpf"
+	"golang.org/x/sys/unix"
+)
+
+var noticeGroups = []int{
+	unix.RTNLGRP_LINK, unix.RTNLGRP_NEIGH, unix.RTNLGRP_TC,
+	unix.RTNLGRP_IPV4_IFADDR, unix.RTNLGRP_IPV4_ROUTE, unix.RTNLGRP_IPV4_RULE, unix.RTNLGRP_IPV4_NETCONF,
+	unix.RTNLGRP_IPV6_IFADDR, unix.RTNLGRP_IPV6_ROUTE, unix.RTNLGRP_IPV6_RULE, unix.RTNLGRP_IPV6_NETCONF,
+}
+
+// noticeBacklog is kernel memory that is only used while notices wait. Past it, all namespaces are compared.
+const noticeBacklog = 4 << 20
+
+const typeOffset, senderOffset = 4, 12 // in struct nlmsghdr
+
+// trafficFilter drops in the kernel the neighbour notices that no process asked for, so that tenants' ARP and NDP
+// never wake us.
+func trafficFilter() ([]bpf.RawInstruction, error) {
+	// BPF loads in network order, and netlink is in the host's.
+	loaded := func(kind uint16) uint32 {
+		return uint32(binary.BigEndian.Uint16(binary.NativeEndian.AppendUint16(nil, kind)))
+	}
+	return bpf.Assemble([]bpf.Instruction{
+		bpf.LoadAbsolute{Off: typeOffset, Size: 2},
+		bpf.JumpIf{Cond: bpf.JumpEqual, Val: loaded(unix.RTM_NEWNEIGH), SkipTrue: 2},
+		bpf.JumpIf{Cond: bpf.JumpEqual, Val: loaded(unix.RTM_DELNEIGH), SkipTrue: 1},
+		bpf.JumpIf{Cond: bpf.JumpEqual, Val: loaded(unix.RTM_GETNEIGH), SkipFalse: 3},
+		bpf.LoadAbsolute{Off: senderOffset, Size: 4},
+		bpf.JumpIf{Cond: bpf.JumpEqual, Val: 0, SkipFalse: 1},
+		bpf.RetConstant{Val: 0},
+		bpf.RetConstant{Val: ^uint32(0)},
+	})
+}
+
+// openNotices opens the one socket that hears all namespaces. It lives on the host, and so keeps none of them alive.
+func openNotices() (*socket.Conn, error) {
+	filter, err := trafficFilter()
+	if err != nil {
+		return nil, err
+	}
+	conn, err := socket.Socket(unix.AF_NETLINK, unix.SOCK_RAW, unix.NETLINK_ROUTE, "netlink", nil)
+	if err != nil {
+		return nil, err
+	}
+	_ = conn.SetReadBuffer(noticeBacklog) // a smaller one only overflows sooner
+	err = errors.Join(conn.SetBPF(filter), conn.Bind(&unix.SockaddrNetlink{Family: unix.AF_NETLINK}),
+		conn.SetsockoptInt(unix.SOL_NETLINK, unix.NETLINK_LISTEN_ALL_NSID, 1))
+	for _, group := range noticeGroups {
+		err = errors.Join(err, conn.SetsockoptInt(unix.SOL_NETLINK, unix.NETLINK_ADD_MEMBERSHIP, group))
+	}
+	if err != nil {
+		_ = conn.Close()
+		return nil, err
+	}
+	return conn, nil
+}
+
+func (h *Host) followKernel(ctx context.Context) error {
+	conn, err := openNotices()
+	if err != nil {
+		return fmt.Errorf("listen for the kernel's notices: %w", err)
+	}
+	defer conn.Close()
+	defer context.AfterFunc(ctx, func() { _ = conn.Close() })()
+	h.registry.suspectAll()
+	// A longer notice is cut, which is harmless: all that is read here comes early in it.
+	data, control := make([]byte, 4096), make([]byte, unix.CmsgSpace(4))
+	for {
+		// A context that can end would cost a goroutine for each notice.
+		length, controlLength, _, _, err := conn.Recvmsg(context.Background(), data, control, 0)
+		switch {
+		case errors.Is(err, unix.ENOBUFS):
+			h.registry.suspectAll()
+		case err != nil:
+			return fmt.Errorf("read the kernel's notices: %w", err)
+		case length >= unix.SizeofNlMsghdr+unix.SizeofNdMsg: // no notice of ours is shorter
+			id := -1
+			if controlLength >= unix.CmsgLen(4) {
+				id = int(int32(binary.NativeEndian.Uint32(control[unix.CmsgLen(0):])))
+			}
+			h.registry.notice(id, binary.NativeEndian.Uint16(data[typeOffset:]), data[unix.SizeofNlMsghdr:length])
+		}
+	}
+}
+
+// notice takes a message from the namespace with this id. The host's own has none.
+func (r *registry) notice(id int, kind uint16, body []byte) {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	rec := r.byID[id]
+	if rec == nil {
+		if suffix, ours := deviceSuffix(linkNameIn(kind, body)); ours {
+			r.suspect(r.byPort[suffix])
+		}
+		return
+	}
+	const protocolOffset, stateOffset = 5, 8 // in struct rtmsg and struct ndmsg
+	switch kind {
+	case unix.RTM_NEWADDR, unix.RTM_DELADDR:
+		rec.wakeAddressWatches(body)
+	case unix.RTM_NEWROUTE, unix.RTM_DELROUTE:
+		if len(body) > protocolOffset && body[protocolOffset] == unix.RTPROT_RA {
+			return
+		}
+	case unix.RTM_NEWNEIGH, unix.RTM_DELNEIGH:
+		// A deleted entry no longer says that it was permanent. The DHCP server's passing entries never are.
+		permanent := binary.NativeEndian.Uint16(body[stateOffset:])&unix.NUD_PERMANENT != 0
+		if !permanent && rec.plan != nil && len(rec.plan.Neighbours) == 0 {
+			return
+		}
+	}
+	r.suspect(rec)
+}
+
+// linkNameIn returns the device that a link notice is about, and "" for other notices.
+func linkNameIn(kind uint16, body []byte) string {
+	if kind != unix.RTM_NEWLINK && kind != unix.RTM_DELLINK || len(body) < unix.SizeofIfInfomsg {
+		return ""
+	}
+	// The kernel puts the name first.
+	attribute := body[unix.SizeofIfInfomsg:]
+	if len(attribute) < unix.SizeofRtAttr || binary.NativeEndian.Uint16(attribute[2:]) != unix.IFLA_IFNAME {
+		return ""
+	}
+	return unix.ByteSliceToString(attribute[unix.SizeofRtAttr:])
+}
+
+// followNames notices a namespace that loses its name. The kernel says nothing of that while a socket keeps it alive.
+func (h *Host) followNames(ctx context.Context) error {
+	if err := os.MkdirAll(namespaceDir, 0o755); err != nil {
+		return err
+	}
+	descriptor, err := unix.InotifyInit1(unix.IN_CLOEXEC | unix.IN_NONBLOCK)
+	if err == nil {
+		events := os.NewFile(uintptr(descriptor), namespaceDir)
+		defer events.Close()
+		if _, err = unix.InotifyAddWatch(descriptor, namespaceDir, unix.IN_DELETE|unix.IN_MOVED_FROM); err == nil {
+			defer context.AfterFunc(ctx, func() { _ = events.Close() })()
+			return h.readNameEvents(events)
+		}
+	}
+	// Other programs can use up inotify's quota, and that must not take the routers down.
+	h.log.Warn("a deleted namespace will be noticed only by the slow sweep", "error", err)
+	return nil
+}
+
+func (h *Host) readNameEvents(events *os.File) error {
+	const maskOffset, lengthOffset = 4, 12 // in struct inotify_event
+	for buffer := make([]byte, 4096); ; {
+		length, err := events.Read(buffer)
+		if err != nil {
+			return fmt.Errorf("watch %s: %w", namespaceDir, err)
+		}
+		for rest := buffer[:length]; len(rest) >= unix.SizeofInotifyEvent; {
+			end := unix.SizeofInotifyEvent + int(binary.NativeEndian.Uint32(rest[lengthOffset:]))
+			if binary.NativeEndian.Uint32(rest[maskOffset:])&unix.IN_Q_OVERFLOW != 0 {
+				h.registry.suspectAll()
+			}
+			h.registry.suspectName(Namespace(unix.ByteSliceToString(rest[unix.SizeofInotifyEvent:end])))
+			rest = rest[end:]
+		}
+	}
+}

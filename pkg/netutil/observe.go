@@ -1,0 +1,107 @@
+package netutil
+
+import (
+	"errors"
+	"io/fs"
+	"net/netip"
+	"slices"
+
+	"github.com/vishvananda/netlink"
+	"golang.org/x/sys/unix"
+)
+
+// Observed is what a namespace holds now.
+type Observed struct {
+	// Links are all but the loopback device.
+	Links []ObservedLink
+	// Routes are the unicast routes of every table but the local one, the connected routes included.
+	Routes []Route
+	// Rules are all but those that every namespace starts with.
+	Rules []Rule
+	// Flows and MaxFlows are the use and the size of the connection tracking table.
+	Flows, MaxFlows int
+}
+
+// ObservedLink is a device with its counters.
+type ObservedLink struct {
+	Name                                   string
+	MAC                                    [6]byte
+	MTU                                    int
+	Up                                     bool
+	Addresses                              []netip.Prefix
+	RxBytes, TxBytes, RxPackets, TxPackets uint64
+}
+
+// Observe reads the namespace. The error matches fs.ErrNotExist if it is missing.
+func (n Namespace) Observe() (observed Observed, err error) {
+	var kernel *netlink.Handle
+	err = n.Do(func() error {
+		var countErr, maxErr error
+		observed.Flows, countErr = loadSysctl("netfilter/nf_conntrack_count")
+		observed.MaxFlows, maxErr = loadSysctl("netfilter/nf_conntrack_max")
+		if err := errors.Join(unless(countErr, fs.ErrNotExist), unless(maxErr, fs.ErrNotExist)); err != nil {
+			return err
+		}
+		kernel, err = netlink.NewHandle(unix.NETLINK_ROUTE)
+		return err
+	})
+	if err != nil {
+		return Observed{}, err
+	}
+	defer kernel.Close()
+	links, linksErr := dumpLinks(kernel)
+	addresses, addressesErr := dumpAddresses(kernel)
+	byName := make(map[string]netlink.Link, len(links))
+	for _, link := range links {
+		if byName[link.Attrs().Name] = link; link.Attrs().Name != "lo" {
+			observed.Links = append(observed.Links, observeLink(link, addresses))
+		}
+	}
+	routes, routesErr := readRoutes(kernel, byName)
+	for _, route := range routes {
+		if route.raw.Type == unix.RTN_UNICAST {
+			observed.Routes = append(observed.Routes, route.exported())
+		}
+	}
+	rules, rulesErr := dumpRules(kernel)
+	for _, raw := range rules {
+		if rule, _ := ruleOf(raw); isIPFamily(raw.Family) && !slices.Contains(builtinRules, rule) {
+			observed.Rules = append(observed.Rules, rule)
+		}
+	}
+	if err := errors.Join(linksErr, addressesErr, routesErr, rulesErr); err != nil {
+		return Observed{}, err
+	}
+	return observed, nil
+}
+
+func observeLink(link netlink.Link, addresses []netlink.Addr) ObservedLink {
+	actual := link.Attrs()
+	observed := ObservedLink{Name: actual.Name, MAC: macOfHardware(actual.HardwareAddr), MTU: actual.MTU, Up: isUp(link)}
+	if counters := actual.Statistics; counters != nil {
+		observed.RxBytes, observed.TxBytes = counters.RxBytes, counters.TxBytes
+		observed.RxPackets, observed.TxPackets = counters.RxPackets, counters.TxPackets
+	}
+	for _, address := range addresses {
+		if address.LinkIndex == actual.Index {
+			observed.Addresses = append(observed.Addresses, prefixOfIPNet(address.IPNet))
+		}
+	}
+	return observed
+}
+
+func (r routeEntry) exported() Route {
+	route := Route{Destination: r.destination, Device: r.hops[0].device}
+	if r.table != unix.RT_TABLE_MAIN {
+		route.Table = r.table
+	}
+	for _, hop := range r.hops {
+		if hop.gateway.IsValid() {
+			route.Via = append(route.Via, hop.gateway)
+		}
+		if hop.device != route.Device {
+			route.Device = ""
+		}
+	}
+	return route
+}

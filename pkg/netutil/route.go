@@ -1,0 +1,323 @@
+package netutil
+
+import (
+	"cmp"
+	"errors"
+	"fmt"
+	"net/netip"
+	"slices"
+	"strings"
+
+	"github.com/vishvananda/netlink"
+	"golang.org/x/sys/unix"
+)
+
+// The kernel's default metrics for IPv6. IPv4 has 0 for both.
+const (
+	connectedMetricIPv6 = 256
+	staticMetricIPv6    = 1024
+)
+
+// routeKey is what the kernel replaces a route by.
+type routeKey struct {
+	table       uint32
+	destination netip.Prefix
+	metric      int
+}
+
+// hop is a next hop, or with no gateway a link.
+type hop struct {
+	gateway netip.Addr
+	device  string
+}
+
+// routeEntry is a route in the form in which the plan's and the kernel's are compared. Its hops are sorted.
+type routeEntry struct {
+	routeKey
+	hops []hop
+}
+
+func (r routeEntry) String() string {
+	var text strings.Builder
+	text.WriteString(r.destination.String())
+	for _, hop := range r.hops {
+		if hop.gateway.IsValid() {
+			fmt.Fprint(&text, " via ", hop.gateway)
+		}
+		if hop.device != "" {
+			fmt.Fprint(&text, " dev ", hop.device)
+		}
+	}
+	if r.table != unix.RT_TABLE_MAIN {
+		fmt.Fprint(&text, " table ", r.table)
+	}
+	return text.String()
+}
+
+func (r routeEntry) onLink() bool { return len(r.hops) == 1 && !r.hops[0].gateway.IsValid() }
+
+func compareHops(a, b hop) int {
+	return cmp.Or(a.gateway.Compare(b.gateway), cmp.Compare(a.device, b.device))
+}
+
+// heldRoute is a route that the kernel has.
+type heldRoute struct {
+	routeEntry
+	raw netlink.Route
+}
+
+func (r heldRoute) learned() bool {
+	return r.raw.Protocol == unix.RTPROT_KERNEL || r.raw.Protocol == unix.RTPROT_RA || r.raw.Protocol == unix.RTPROT_REDIRECT
+}
+
+func (r heldRoute) matches(wanted routeEntry) bool {
+	// An IPv4 gateway can only be reached over a route of link scope.
+	scopeFits := !wanted.onLink() || wanted.destination.Addr().Is6() || r.raw.Scope == netlink.SCOPE_LINK
+	return r.raw.Type == unix.RTN_UNICAST && r.raw.Tos == 0 && scopeFits && slices.Equal(r.hops, wanted.hops)
+}
+
+func readRoutes(kernel *netlink.Handle, links map[string]netlink.Link) ([]heldRoute, error) {
+	names := make(map[int]string, len(links))
+	for name, link := range links {
+		names[link.Attrs().Index] = name
+	}
+	routes, err := dumpRoutes(kernel)
+	held := make([]heldRoute, len(routes))
+	for i, route := range routes {
+		entry := routeEntry{routeKey: routeKey{uint32(route.Table), prefixOfIPNet(route.Dst), route.Priority}}
+		for _, next := range route.MultiPath {
+			entry.hops = append(entry.hops, hop{addressOfIP(next.Gw), names[next.LinkIndex]})
+		}
+		if len(entry.hops) == 0 {
+			entry.hops = []hop{{addressOfIP(route.Gw), names[route.LinkIndex]}}
+		}
+		slices.SortFunc(entry.hops, compareHops)
+		held[i] = heldRoute{entry, route}
+	}
+	return held, err
+}
+
+func (p *pass) reconcileRoutes() error {
+	held, err := readRoutes(p.kernel, p.links)
+	if err != nil {
+		return err
+	}
+	if p.restoreConnectedRoutes(held) && p.write {
+		if held, err = readRoutes(p.kernel, p.links); err != nil {
+			return err
+		}
+	}
+	byKey := map[routeKey][]heldRoute{}
+	for _, route := range held {
+		byKey[route.routeKey] = append(byKey[route.routeKey], route)
+	}
+	proxies := map[netip.Addr]string{}
+	for _, link := range p.plan.Links {
+		for _, address := range link.Proxied {
+			proxies[address] = link.Name
+		}
+	}
+	wanted, replaced := map[routeKey]routeEntry{}, map[routeKey]bool{}
+	for _, route := range p.wantedRoutes(held) {
+		rivals, destination := byKey[route.routeKey], route.destination.Addr()
+		// A replace would take the place of the connected route, and cut the subnet off.
+		if i := slices.IndexFunc(rivals, func(r heldRoute) bool { return r.raw.Protocol == unix.RTPROT_KERNEL }); i >= 0 {
+			if !rivals[i].matches(route) {
+				p.failRoute(route, fmt.Errorf("that network is connected to %s", rivals[i].hops[0].device))
+			}
+			continue
+		}
+		wanted[route.routeKey] = route
+		if slices.ContainsFunc(rivals, func(r heldRoute) bool { return !r.learned() && r.matches(route) }) {
+			continue
+		}
+		action := "add"
+		if len(rivals) > 0 {
+			action = "change"
+		}
+		if p.doItem(destination, step{Change{"route", action, route.String()}, func() error { return p.replaceRoute(route) }}) {
+			if len(rivals) > 0 {
+				replaced[route.routeKey] = true
+			}
+			if device, proxied := proxies[destination]; proxied && route.destination.IsSingleIP() {
+				p.announce(device, destination)
+			}
+		}
+	}
+	if len(replaced) > 0 && p.write {
+		if held, err = readRoutes(p.kernel, p.links); err != nil {
+			return err
+		}
+		clear(replaced)
+	}
+	for _, route := range held {
+		if want, found := wanted[route.routeKey]; p.ownsRoute(route) && !replaced[route.routeKey] && (!found || !route.matches(want)) {
+			p.doItem(route.destination.Addr(), step{Change{"route", "remove", route.String()}, func() error { return p.deleteRoute(route.raw) }})
+		}
+	}
+	return nil
+}
+
+func (p *pass) failRoute(route routeEntry, err error) {
+	p.fail(&ItemError{Kind: "route", Address: route.destination.Addr(), Err: fmt.Errorf("add route %s: %w", route, err)})
+}
+
+// ownsRoute is false for what the kernel learned, for keepalived's table and for routes over foreign devices.
+func (p *pass) ownsRoute(route heldRoute) bool {
+	if route.learned() || p.plan.ForeignRoutes && route.table == unix.RT_TABLE_MAIN {
+		return false
+	}
+	return slices.ContainsFunc(route.hops, func(hop hop) bool {
+		_, ours := deviceSuffix(hop.device)
+		return ours || hop.device == "" || hop.device == "lo" || p.plan.lists(hop.device)
+	})
+}
+
+// restoreConnectedRoutes puts back a subnet's own route, which the kernel adds only together with the address.
+func (p *pass) restoreConnectedRoutes(held []heldRoute) (restored bool) {
+	present := map[subnet]bool{}
+	for _, route := range held {
+		if route.learned() && route.onLink() && route.table == unix.RT_TABLE_MAIN {
+			present[subnet{route.destination, route.hops[0].device}] = true
+		}
+	}
+	for _, address := range p.connected {
+		network := subnet{address.prefix.Masked(), address.device.Attrs().Name}
+		// The kernel makes no IPv4 route for a network in 0.0.0.0/8.
+		if present[network] || network.prefix.Addr().Is4() && network.prefix.Addr().As4()[0] == 0 {
+			continue
+		}
+		present[network], restored = true, true
+		route := &netlink.Route{
+			Dst: ipNetOfPrefix(network.prefix), LinkIndex: address.device.Attrs().Index, Protocol: unix.RTPROT_KERNEL,
+			Priority: connectedMetricIPv6,
+		}
+		if network.prefix.Addr().Is4() {
+			route.Priority, route.Scope, route.Src = 0, netlink.SCOPE_LINK, address.prefix.Addr().AsSlice()
+		}
+		p.doItem(network.prefix.Addr(), step{Change{"route", "add", fmt.Sprint(network.prefix, " dev ", network.device)}, func() error {
+			return unless(p.kernel.RouteAppend(route), unix.EEXIST)
+		}})
+	}
+	return restored
+}
+
+// subnet is a network that is on a device's link.
+type subnet struct {
+	prefix netip.Prefix
+	device string
+}
+
+// subnets lists where next hops can be, the plan's first.
+func (p *pass) subnets(held []heldRoute) (subnets []subnet) {
+	for _, link := range p.plan.Links {
+		for _, prefix := range slices.Concat(link.Addresses, link.KeptAddresses) {
+			if !prefix.IsSingleIP() {
+				subnets = append(subnets, subnet{prefix, link.Name})
+			}
+		}
+	}
+	for _, route := range p.plan.Routes {
+		if len(route.Via) == 0 {
+			subnets = append(subnets, subnet{route.Destination, route.Device})
+		}
+	}
+	for _, route := range held {
+		_, ours := deviceSuffix(route.hops[0].device)
+		// The connected routes of our own devices follow from the plan, and may be about to go.
+		if route.onLink() && !p.ownsRoute(route) && (!ours || route.raw.Protocol != unix.RTPROT_KERNEL) {
+			subnets = append(subnets, subnet{route.destination, route.hops[0].device})
+		}
+	}
+	return subnets
+}
+
+// deviceFor finds a next hop's device. Left to the kernel, a route would stay on the old one when a subnet moves.
+func deviceFor(gateway netip.Addr, subnets []subnet) string {
+	var best subnet
+	for _, candidate := range subnets {
+		if candidate.prefix.Contains(gateway) && candidate.prefix.Bits() > best.prefix.Bits() {
+			best = candidate
+		}
+	}
+	return best.device
+}
+
+// wantedRoutes merges the plan's routes to one destination, and puts on-link routes before those that need them.
+func (p *pass) wantedRoutes(held []heldRoute) []routeEntry {
+	if len(p.plan.Routes) == 0 {
+		return nil
+	}
+	subnets, down := p.subnets(held), map[string]bool{}
+	for _, link := range p.plan.Links {
+		down[link.Name] = link.Down
+	}
+	var direct, indirect []routeEntry
+	onLink, position := map[routeKey]bool{}, map[routeKey]int{}
+	for _, route := range p.plan.Routes {
+		key := routeKey{table: cmp.Or(route.Table, unix.RT_TABLE_MAIN), destination: route.Destination.Masked()}
+		if key.destination.Addr().Is6() {
+			key.metric = staticMetricIPv6
+		}
+		switch {
+		case p.plan.ForeignRoutes && key.table == unix.RT_TABLE_MAIN || down[route.Device]:
+			continue
+		case !key.destination.IsValid() || key.destination.Addr().Is4In6() || len(route.Via) == 0 && route.Device == "":
+			p.failRoute(routeEntry{routeKey: key}, errors.New("a route needs a destination, and a next hop or a device"))
+			continue
+		case len(route.Via) == 0 && !onLink[key]:
+			onLink[key], direct = true, append(direct, routeEntry{key, []hop{{device: route.Device}}})
+		}
+		for _, gateway := range route.Via {
+			next := hop{gateway.WithZone(""), route.Device}
+			if next.device == "" {
+				next.device = deviceFor(next.gateway, subnets)
+			}
+			if next.device == "" || gateway.BitLen() != key.destination.Addr().BitLen() || gateway.IsUnspecified() {
+				p.failRoute(routeEntry{key, []hop{next}}, errors.New("the next hop is on no connected network of that family"))
+			} else if i, seen := position[key]; seen && !down[next.device] {
+				indirect[i].hops = append(indirect[i].hops, next)
+			} else if !down[next.device] {
+				position[key], indirect = len(indirect), append(indirect, routeEntry{key, []hop{next}})
+			}
+		}
+	}
+	for _, route := range indirect {
+		if onLink[route.routeKey] {
+			p.failRoute(route, errors.New("that network is on a link"))
+			continue
+		}
+		slices.SortFunc(route.hops, compareHops)
+		direct = append(direct, routeEntry{route.routeKey, slices.Compact(route.hops)})
+	}
+	return direct
+}
+
+func (p *pass) replaceRoute(entry routeEntry) error {
+	route := &netlink.Route{
+		Dst: ipNetOfPrefix(entry.destination), Table: int(entry.table), Priority: entry.metric, Protocol: unix.RTPROT_STATIC,
+	}
+	for _, hop := range entry.hops {
+		device := p.links[hop.device]
+		if device == nil {
+			return unix.ENODEV
+		}
+		route.MultiPath = append(route.MultiPath, &netlink.NexthopInfo{LinkIndex: device.Attrs().Index, Gw: hop.gateway.AsSlice()})
+	}
+	if len(route.MultiPath) == 1 {
+		route.LinkIndex, route.Gw, route.MultiPath = route.MultiPath[0].LinkIndex, route.MultiPath[0].Gw, nil
+	}
+	if entry.onLink() {
+		route.Scope = netlink.SCOPE_LINK
+	}
+	return p.kernel.RouteReplace(route)
+}
+
+func (p *pass) deleteRoute(route netlink.Route) error {
+	// The kernel reports flags, such as linkdown, that it refuses to be sent.
+	route.Flags = 0
+	for _, next := range route.MultiPath {
+		next.Flags = 0
+	}
+	return unless(p.kernel.RouteDel(&route), unix.ESRCH)
+}

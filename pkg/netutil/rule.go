@@ -1,0 +1,98 @@
+package netutil
+
+import (
+	"fmt"
+	"net/netip"
+	"slices"
+
+	"github.com/vishvananda/netlink"
+	"golang.org/x/sys/unix"
+)
+
+// builtinRules are those of a new namespace.
+var builtinRules = []Rule{
+	{Priority: 0, Table: unix.RT_TABLE_LOCAL},
+	{Priority: 32766, Table: unix.RT_TABLE_MAIN},
+	{Priority: 32767, Table: unix.RT_TABLE_DEFAULT},
+	{Priority: 0, Table: unix.RT_TABLE_LOCAL, IPv6: true},
+	{Priority: 32766, Table: unix.RT_TABLE_MAIN, IPv6: true},
+}
+
+// normal returns the rule as the kernel would report it.
+func (r Rule) normal() Rule {
+	if r.Source.IsValid() {
+		r.IPv6 = r.Source.Addr().Is6()
+	}
+	if r.Source.Bits() <= 0 {
+		r.Source = netip.Prefix{}
+	}
+	if r.Table == 0 {
+		r.Table = unix.RT_TABLE_MAIN
+	}
+	return r
+}
+
+func (r Rule) describe() string {
+	text := fmt.Sprintf("%d: from all", r.Priority)
+	if r.Source.IsValid() {
+		text = fmt.Sprintf("%d: from %s", r.Priority, r.Source)
+	} else if r.IPv6 {
+		text += " IPv6"
+	}
+	if r.InputDevice != "" {
+		text += " iif " + r.InputDevice
+	}
+	return fmt.Sprintf("%s lookup %d", text, r.Table)
+}
+
+// ruleOf is not exact if the rule selects by more than a Rule can say.
+func ruleOf(held netlink.Rule) (rule Rule, exact bool) {
+	rule = Rule{
+		Priority: uint32(held.Priority), Source: prefixOfIPNet(held.Src), InputDevice: held.IifName,
+		IPv6: held.Family == unix.AF_INET6, Table: uint32(held.Table),
+	}
+	return rule, held.Dst == nil && held.OifName == "" && held.Mark == 0 && held.Tos == 0 && !held.Invert &&
+		held.IPProto == 0 && held.Sport == nil && held.Dport == nil && held.UIDRange == nil
+}
+
+func (p *pass) reconcileRules() error {
+	held, err := dumpRules(p.kernel)
+	if err != nil {
+		return err
+	}
+	held = slices.DeleteFunc(held, func(rule netlink.Rule) bool { return !isIPFamily(rule.Family) })
+	present, hasIPv6 := map[Rule]bool{}, false
+	for _, raw := range held {
+		rule, exact := ruleOf(raw)
+		present[rule], hasIPv6 = present[rule] || exact, hasIPv6 || rule.IPv6
+	}
+	wanted := map[Rule]bool{}
+	for i, rule := range slices.Concat(builtinRules, p.plan.Rules) {
+		rule = rule.normal()
+		unsupported := i < len(builtinRules) && (p.kernel == nil || rule.IPv6 && !hasIPv6)
+		if !present[rule] && !wanted[rule] && !unsupported {
+			p.do(step{Change{"rule", "add", rule.describe()}, func() error { return p.addRule(rule) }})
+		}
+		wanted[rule] = true
+	}
+	for _, raw := range held {
+		if rule, exact := ruleOf(raw); exact && wanted[rule] {
+			delete(wanted, rule) // a second copy goes
+		} else {
+			p.do(step{Change{"rule", "remove", rule.describe()}, func() error { return unless(p.kernel.RuleDel(&raw), unix.ENOENT) }})
+		}
+	}
+	return nil
+}
+
+func (p *pass) addRule(rule Rule) error {
+	raw := netlink.NewRule()
+	raw.Priority, raw.Table, raw.IifName, raw.Family = int(rule.Priority), int(rule.Table), rule.InputDevice, unix.AF_INET
+	if rule.IPv6 {
+		raw.Family = unix.AF_INET6
+	}
+	if rule.Source.IsValid() {
+		raw.Src = ipNetOfPrefix(rule.Source)
+	}
+	return p.kernel.RuleAdd(raw)
+}

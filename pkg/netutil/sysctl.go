@@ -1,0 +1,85 @@
+package netutil
+
+import (
+	"bytes"
+	"errors"
+	"fmt"
+	"io/fs"
+	"strconv"
+	"strings"
+
+	"golang.org/x/sys/unix"
+)
+
+const sysctlDir = "/proc/sys/net/"
+
+// Without this, removing a subnet's first address would take the others with it.
+var promoteSecondaries = Sysctl{"ipv4/conf/all/promote_secondaries", 1}
+
+// loadSysctl reads a setting of the calling thread's namespace. It avoids os.File, which triples the system calls.
+func loadSysctl(path string) (int, error) {
+	file, err := unix.Open(sysctlDir+path, unix.O_RDONLY|unix.O_CLOEXEC, 0)
+	if err != nil {
+		return 0, err
+	}
+	defer unix.Close(file)
+	var text [32]byte
+	length, err := unix.Read(file, text[:])
+	if err != nil {
+		return 0, err
+	}
+	return strconv.Atoi(string(bytes.TrimSpace(text[:length])))
+}
+
+func (s Sysctl) store() error {
+	file, err := unix.Open(sysctlDir+s.Path, unix.O_WRONLY|unix.O_CLOEXEC, 0)
+	if err != nil {
+		return err
+	}
+	defer unix.Close(file)
+	_, err = unix.Write(file, strconv.AppendInt(nil, int64(s.Value), 10))
+	return err
+}
+
+// mayBeAbsent is true of conntrack's settings, which come with its module, and of IPv6's, which a host may have
+// turned off and which a device with an MTU below 1280 lacks.
+func (s Sysctl) mayBeAbsent() bool {
+	return strings.HasPrefix(s.Path, "netfilter/") || strings.HasPrefix(s.Path, "ipv6/")
+}
+
+func (p *pass) reconcileSysctls() error {
+	p.setSysctls(append([]Sysctl{promoteSecondaries}, p.plan.Sysctls...))
+	return nil
+}
+
+// setSysctls reads each value just before it would write it, since a setting for "all" changes others.
+func (p *pass) setSysctls(sysctls []Sysctl) (ok bool) {
+	if len(sysctls) == 0 || p.kernel == nil {
+		return true
+	}
+	failures := len(p.errs)
+	p.fail(p.plan.Namespace.Do(func() error {
+		for _, sysctl := range sysctls {
+			switch value, err := loadSysctl(sysctl.Path); {
+			case errors.Is(err, fs.ErrNotExist) && sysctl.mayBeAbsent():
+			case err != nil:
+				p.fail(fmt.Errorf("read sysctl %s: %w", sysctl.Path, err))
+			case value != sysctl.Value:
+				detail := fmt.Sprintf("%s from %d to %d", sysctl.Path, value, sysctl.Value)
+				p.do(step{Change{"sysctl", "change", detail}, sysctl.store})
+			}
+		}
+		return nil
+	}))
+	return len(p.errs) == failures
+}
+
+// hasIPv6 reports whether a device can hold an IPv6 address.
+func (n Namespace) hasIPv6(device string) bool {
+	var disabled int
+	err := n.Do(func() (err error) {
+		disabled, err = loadSysctl("ipv6/conf/" + device + "/disable_ipv6")
+		return err
+	})
+	return err == nil && disabled == 0
+}

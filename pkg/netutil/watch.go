@@ -1,0 +1,169 @@
+package netutil
+
+import (
+	"context"
+	"errors"
+	"io/fs"
+	"math/rand/v2"
+	"net/netip"
+	"slices"
+	"time"
+
+	"github.com/vishvananda/netlink"
+)
+
+const (
+	// settleTime merges a burst of notices, and bounds how often a namespace is compared.
+	settleTime = 500 * time.Millisecond
+	// sweepsPerRound is how many sweeps it takes until every namespace has been compared in full.
+	sweepsPerRound = 15
+)
+
+// Watch has drifted called when the namespace no longer matches the plan that was last applied. It replaces an
+// earlier function, and ends with Remove. The function must not block.
+//
+// A notice from the kernel or from OVSDB only prompts a comparison, so neither Apply's own writes nor traffic count.
+func (h *Host) Watch(ns Namespace, drifted func()) {
+	h.registry.update(ns, func(rec *record) {
+		if rec.drifted = drifted; rec.suspected {
+			h.registry.suspect(rec)
+		}
+	})
+}
+
+func (h *Host) lookForDrift(ctx context.Context) {
+	jittered := func() time.Duration { return h.sweepEvery - rand.N(h.sweepEvery/4) }
+	sweep := time.NewTimer(jittered())
+	defer sweep.Stop()
+	for round := 0; ; {
+		select {
+		case <-ctx.Done():
+			return
+		case <-sweep.C:
+			round++
+			h.sweep(round)
+			sweep.Reset(jittered())
+		case <-h.registry.suspects:
+			select {
+			case <-ctx.Done():
+			case <-time.After(settleTime):
+				for _, rec := range h.registry.records() {
+					h.examine(ctx, rec)
+				}
+			}
+		}
+	}
+}
+
+// examine compares a namespace with its plan, if it is suspected and watched.
+func (h *Host) examine(ctx context.Context, rec *record) {
+	r := h.registry
+	r.mu.Lock()
+	drifted, retry := rec.drifted, rec.retry
+	due := rec.suspected && drifted != nil
+	if due && !rec.turn.TryLock() {
+		r.suspect(rec) // an Apply is at work: look again afterwards
+		due = false
+	} else if due {
+		rec.suspected, rec.retry = false, false
+	}
+	r.mu.Unlock()
+	if !due {
+		return
+	}
+	differs := rec.plan != nil && h.differs(ctx, rec, retry)
+	rec.turn.Unlock()
+	if differs && ctx.Err() == nil {
+		drifted()
+	}
+}
+
+func (h *Host) differs(ctx context.Context, rec *record, retry bool) bool {
+	p := h.compare(ctx, *rec.plan)
+	known := make(map[Change]bool, len(rec.unmet))
+	for _, change := range rec.unmet {
+		known[change] = !retry
+	}
+	if p.kernel != nil {
+		// Someone may have put another namespace under the name.
+		if err := h.registry.follow(rec.name); err != nil {
+			return true
+		}
+	}
+	return retry && p.unmarked || slices.ContainsFunc(p.changes, func(change Change) bool { return !known[change] })
+}
+
+// sweep finds what sends no notice: changes to the firewall and to proxy entries each time, and to sysctls in a
+// share of the namespaces.
+func (h *Host) sweep(round int) {
+	r := h.registry
+	for _, rec := range r.records() {
+		if !rec.turn.TryLock() {
+			continue
+		}
+		r.mu.Lock()
+		drifted, plan := rec.drifted, rec.plan
+		watched := drifted != nil && plan != nil
+		if watched && ((rec.id+round)%sweepsPerRound == 0 || slices.ContainsFunc(plan.Neighbours, func(n Neighbour) bool { return n.Proxy })) {
+			r.suspect(rec)
+		}
+		r.mu.Unlock()
+		changed := watched && rec.hasFirewall && h.firewall.changed(rec.name)
+		rec.turn.Unlock()
+		if changed {
+			drifted()
+		}
+	}
+}
+
+// WatchAddress reports whether a device holds an address, at once and then on each change, until the context ends.
+// It then returns nil. A missing device or namespace holds nothing, and the watch carries on when it is made.
+func (h *Host) WatchAddress(ctx context.Context, ns Namespace, device string, address netip.Addr, report func(present bool)) error {
+	watch := &addressWatch{address: address, wake: make(chan struct{}, 1)}
+	h.registry.update(ns, func(rec *record) { rec.addressWatches = append(rec.addressWatches, watch) })
+	defer h.registry.update(ns, func(rec *record) {
+		rec.addressWatches = slices.DeleteFunc(rec.addressWatches, func(other *addressWatch) bool { return other == watch })
+	})
+	var reported, last, failing bool
+	for {
+		var present bool
+		var again <-chan time.Time
+		err := h.registry.follow(ns)
+		if err == nil {
+			present, err = ns.holds(device, address)
+		}
+		switch err = unless(err, fs.ErrNotExist); {
+		case err != nil && !reported:
+			return err
+		case err != nil:
+			// Giving up would leave an HA router's state unknown for good.
+			if !failing {
+				h.log.Warn("cannot read a watched address", "namespace", ns, "device", device, "error", err)
+			}
+			again = time.After(time.Second)
+		case !reported || present != last:
+			reported, last = true, present
+			report(present)
+		}
+		failing = err != nil
+		select {
+		case <-ctx.Done():
+			return nil
+		case <-watch.wake:
+		case <-again:
+		}
+	}
+}
+
+func (n Namespace) holds(device string, address netip.Addr) (bool, error) {
+	kernel, err := n.routeHandle()
+	if err != nil {
+		return false, err
+	}
+	defer kernel.Close()
+	link, linkErr := foundLink(kernel.LinkByName(device))
+	all, err := dumpAddresses(kernel)
+	return link != nil && slices.ContainsFunc(all, func(held netlink.Addr) bool {
+		return held.LinkIndex == link.Attrs().Index && addressOfIP(held.IP) == address
+	}), errors.Join(linkErr, err)
+}
