@@ -162,6 +162,13 @@ func (h *Host) Announce(ns Namespace, device string, addresses ...netip.Addr) {
 	}
 }
 
+// Plugged reports whether this host's Open vSwitch has a port for the MAC, a machine's for one. It answers from
+// memory: as last known while OVSDB is unreachable, and false under the other drivers.
+func (h *Host) Plugged(mac [6]byte) bool {
+	ovs, ok := h.driver.(*switchDriver)
+	return ok && ovs.db.HasMAC(mac)
+}
+
 // PortState tells how far a device is connected to its network.
 func (h *Host) PortState(ctx context.Context, ns Namespace, device string) (PortState, error) {
 	link, err := ns.link(device)

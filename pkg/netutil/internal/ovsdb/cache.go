@@ -1,5 +1,7 @@
 package ovsdb
 
+import "net"
+
 const (
 	// DeadVLAN holds a port until the L2 agent wires it.
 	DeadVLAN = 4095
@@ -41,12 +43,13 @@ type cache struct {
 	ports        map[string]*Port  // by name
 	byUUID       map[string]*Port
 	owned        map[string]map[*Port]struct{}
+	macs         map[[6]byte]int // how many ports have each
 }
 
 func newCache() *cache {
 	return &cache{
 		bridges: map[string]Bridge{}, ports: map[string]*Port{}, byUUID: map[string]*Port{},
-		owned: map[string]map[*Port]struct{}{},
+		owned: map[string]map[*Port]struct{}{}, macs: map[[6]byte]int{},
 	}
 }
 
@@ -84,7 +87,8 @@ func (c *cache) apply(changes update) (names []string) {
 		if row := change.New; row != nil && uuid != "" {
 			port := c.entry(row.Name, uuid)
 			port.interfaceUUID, port.Internal, port.Fault = uuid, row.Type == "internal", row.Error.value
-			port.ID, port.MAC = row.ExternalIDs.get(idKey), row.ExternalIDs.get(macKey)
+			port.ID = row.ExternalIDs.get(idKey)
+			c.setMAC(port, row.ExternalIDs.get(macKey))
 			names = append(names, row.Name)
 		}
 	}
@@ -107,10 +111,25 @@ func (c *cache) drop(port *Port, uuid string) {
 	}
 	if port.interfaceUUID == uuid {
 		port.interfaceUUID = ""
+		c.setMAC(port, "")
 	}
 	if port.portUUID == "" && port.interfaceUUID == "" {
 		delete(c.ports, port.Name)
 	}
+}
+
+func (c *cache) setMAC(port *Port, text string) {
+	count := func(text string, by int) {
+		if parsed, err := net.ParseMAC(text); err == nil && len(parsed) == 6 {
+			mac := [6]byte(parsed)
+			if c.macs[mac] += by; c.macs[mac] == 0 {
+				delete(c.macs, mac)
+			}
+		}
+	}
+	count(port.MAC, -1)
+	count(text, 1)
+	port.MAC = text
 }
 
 func (c *cache) setOwner(port *Port, owner string) {

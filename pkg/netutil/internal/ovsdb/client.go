@@ -128,6 +128,13 @@ func (c *Client) Port(name string) (Port, bool) {
 	return Port{}, false
 }
 
+// HasMAC reports whether any port has this attached-mac.
+func (c *Client) HasMAC(mac [6]byte) bool {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	return c.cache.macs[mac] > 0
+}
+
 // Owned lists an owner's ports by name.
 func (c *Client) Owned(owner string) (ports []Port) {
 	c.mu.Lock()
