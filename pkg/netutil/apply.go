@@ -179,7 +179,19 @@ func (p *pass) reconcileFirewall() error {
 	}
 	changes, flows, err := p.host.firewall.reconcile(p.ctx, p.plan.Namespace, wanted, p.write)
 	p.changes, p.endedFlows = append(p.changes, changes...), append(p.endedFlows, flows...)
+	if onlyItemErrors(err) {
+		p.fail(err)
+		return nil
+	}
 	return err
+}
+
+// onlyItemErrors is true if each of the joined errors is about a single item.
+func onlyItemErrors(err error) bool {
+	if joined, ok := err.(interface{ Unwrap() []error }); ok {
+		return !slices.ContainsFunc(joined.Unwrap(), func(err error) bool { return !onlyItemErrors(err) })
+	}
+	return err == nil || errors.As(err, new(*ItemError))
 }
 
 func (p *pass) limitRates() error {

@@ -11,33 +11,28 @@ import (
 	"golang.org/x/sys/unix"
 )
 
-// dumpWhole repeats a dump that a concurrent change has torn. A nil handle, for a missing namespace, lists nothing.
-func dumpWhole[T any](kernel *netlink.Handle, what string, list func() ([]T, error)) (items []T, err error) {
+// dump lists one kind of object. A nil handle, for a missing namespace, lists nothing.
+func dump[T any](kernel *netlink.Handle, what string, list func() ([]T, error)) (items []T, err error) {
 	if kernel == nil {
 		return nil, nil
 	}
-	for range 20 {
-		if items, err = list(); !errors.Is(err, netlink.ErrDumpInterrupted) {
-			break
-		}
-	}
-	if err != nil {
+	if items, err = wholeDump(list); err != nil {
 		return nil, fmt.Errorf("list %s: %w", what, err)
 	}
 	return items, nil
 }
 
 func dumpLinks(kernel *netlink.Handle) ([]netlink.Link, error) {
-	return dumpWhole(kernel, "links", kernel.LinkList)
+	return dump(kernel, "links", kernel.LinkList)
 }
 
 func dumpAddresses(kernel *netlink.Handle) ([]netlink.Addr, error) {
-	return dumpWhole(kernel, "addresses", func() ([]netlink.Addr, error) { return kernel.AddrList(nil, netlink.FAMILY_ALL) })
+	return dump(kernel, "addresses", func() ([]netlink.Addr, error) { return kernel.AddrList(nil, netlink.FAMILY_ALL) })
 }
 
 // dumpRoutes lists the IP routes of every table but the local one.
 func dumpRoutes(kernel *netlink.Handle) ([]netlink.Route, error) {
-	return dumpWhole(kernel, "routes", func() (routes []netlink.Route, err error) {
+	return dump(kernel, "routes", func() (routes []netlink.Route, err error) {
 		anyTable := &netlink.Route{Table: unix.RT_TABLE_UNSPEC}
 		err = kernel.RouteListFilteredIter(netlink.FAMILY_ALL, anyTable, netlink.RT_FILTER_TABLE, func(route netlink.Route) bool {
 			if isIPFamily(route.Family) && route.Table != unix.RT_TABLE_LOCAL {
@@ -50,7 +45,7 @@ func dumpRoutes(kernel *netlink.Handle) ([]netlink.Route, error) {
 }
 
 func dumpRules(kernel *netlink.Handle) ([]netlink.Rule, error) {
-	return dumpWhole(kernel, "rules", func() ([]netlink.Rule, error) { return kernel.RuleList(netlink.FAMILY_ALL) })
+	return dump(kernel, "rules", func() ([]netlink.Rule, error) { return kernel.RuleList(netlink.FAMILY_ALL) })
 }
 
 func isIPFamily(family int) bool { return family == unix.AF_INET || family == unix.AF_INET6 }

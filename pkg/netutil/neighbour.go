@@ -28,7 +28,7 @@ func (p *pass) readNeighbours() (held []Neighbour, err error) {
 		}
 	}
 	for _, list := range []func(int, int) ([]netlink.Neigh, error){p.kernel.NeighList, p.kernel.NeighProxyList} {
-		entries, err := dumpWhole(p.kernel, "neighbours", func() ([]netlink.Neigh, error) { return list(0, netlink.FAMILY_ALL) })
+		entries, err := dump(p.kernel, "neighbours", func() ([]netlink.Neigh, error) { return list(0, netlink.FAMILY_ALL) })
 		if err != nil {
 			return nil, err
 		}
