@@ -216,17 +216,18 @@ func portSubscriptions() (subscriptions []subscription) {
 			return PortTouched{ID: r.ID, NetworkID: r.NetworkID}, checkIDs(r.ID)
 		}))
 	}
+	for _, version := range []string{"1.1", "1.2", "1.3"} {
+		subscriptions = append(subscriptions, subscribe(objectType{"Network", version}, func(r resource, _ bool) (Notice, error) {
+			return NetworkTouched{ID: r.ID}, checkIDs(r.ID)
+		}))
+	}
 	for _, version := range []string{"1.1", "1.2"} {
-		subscriptions = append(subscriptions,
-			subscribe(objectType{"Network", version}, func(r resource, _ bool) (Notice, error) {
-				return NetworkTouched{ID: r.ID}, checkIDs(r.ID)
-			}),
-			subscribe(objectType{"Subnet", version}, func(r resource, deleted bool) (Notice, error) {
-				if deleted && r.NetworkID == "" {
-					return nil, nil // It has only its id. The ports that lose an address with it name the network.
-				}
-				return NetworkTouched{ID: r.NetworkID}, checkIDs(r.NetworkID)
-			}))
+		subscriptions = append(subscriptions, subscribe(objectType{"Subnet", version}, func(r resource, deleted bool) (Notice, error) {
+			if deleted && r.NetworkID == "" {
+				return nil, nil // It has only its id. The ports that lose an address with it name the network.
+			}
+			return NetworkTouched{ID: r.NetworkID}, checkIDs(r.NetworkID)
+		}))
 	}
 	return subscriptions
 }
