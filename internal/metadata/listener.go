@@ -17,7 +17,8 @@ import (
 // Endpoint is where the guests of one router or network reach metadata. Either RouterID or NetworkID is set.
 type Endpoint struct {
 	Namespace netutil.Namespace
-	// RouterID listens on every address of both families, at Port, to which the router's firewall redirects.
+	// RouterID listens on every IPv4 address and, with IPv6, every IPv6 one, at Port,
+	// to which the router's firewall redirects.
 	RouterID neutron.ID
 	// NetworkID listens on IPv4Address and, with IPv6, on IPv6Address on Device. The addresses may come later.
 	NetworkID neutron.ID
@@ -99,8 +100,10 @@ func (e Endpoint) bindings(device netutil.Device) map[sockets.Binding]bool {
 		return sockets.Binding{Transport: sockets.TCP, Address: netip.AddrPortFrom(address, cmp.Or(e.Port, 80)), DeviceIndex: deviceIndex}
 	}
 	switch {
-	case e.RouterID != "":
+	case e.RouterID != "" && e.IPv6:
 		return map[sockets.Binding]bool{at(netip.IPv6Unspecified(), 0): true}
+	case e.RouterID != "":
+		return map[sockets.Binding]bool{at(netip.IPv4Unspecified(), 0): true}
 	case e.IPv6:
 		return map[sockets.Binding]bool{at(IPv4Address, 0): true, at(IPv6Address, device.Index): true}
 	default:
