@@ -1,0 +1,129 @@
+package dhcp
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"io/fs"
+	"os"
+	"path/filepath"
+	"slices"
+	"strings"
+
+	"netagent/pkg/netutil"
+	"netagent/pkg/netutil/child"
+	"netagent/pkg/neutron"
+)
+
+// Cleanup removes every network that a DHCP agent has on this host, with its processes, files and saved state, and
+// returns a line for each. With dryRun it only returns the lines. No agent may be running, and the server is not
+// asked: the DHCP ports stay, for the next agent to use.
+func Cleanup(ctx context.Context, options Options, dryRun bool) (lines []string, err error) {
+	a := New(options)
+	ids, err := a.networksOnHost(ctx)
+	for _, id := range ids {
+		lines = append(lines, fmt.Sprintf("network %s: namespace %s, with its ports, processes and files", id, namespaceOf(id)))
+		if !dryRun {
+			_, failure := a.removeFromHost(ctx, id, a.foldersOf(id))
+			err = errors.Join(err, failure)
+		}
+	}
+	for _, kind := range []string{savedNetworks, savedDistributed} {
+		folder := a.options.Store.Path("netagent", kind)
+		if _, missing := os.Stat(folder); missing == nil {
+			if lines = append(lines, "saved state "+folder); !dryRun {
+				err = errors.Join(err, os.RemoveAll(folder))
+			}
+		}
+	}
+	return lines, err
+}
+
+// networksOnHost lists the networks that have a namespace, a port or a folder here. With an error the list is partial.
+func (a *Agent) networksOnHost(ctx context.Context) ([]neutron.ID, error) {
+	ids := a.listFolders()
+	namespaces, err := a.options.Host.Namespaces(ctx)
+	if err != nil {
+		namespaces, _ = netutil.Namespaces()
+	}
+	for _, namespace := range namespaces {
+		if id, err := neutron.ParseID(strings.TrimPrefix(string(namespace), namespacePrefix)); err == nil && namespaceOf(id) == namespace {
+			ids = append(ids, id)
+		}
+	}
+	slices.Sort(ids)
+	return slices.Compact(ids), err
+}
+
+// listFolders returns the networks that have a folder in dhcp_confs, and notes the folders of segments.
+func (a *Agent) listFolders() []neutron.ID {
+	ids, others := readFolder(a.options.ConfDir)
+	segments := slices.DeleteFunc(others, func(name string) bool { return name != "None" && strings.Trim(name, "0123456789") != "" })
+	for _, segment := range segments {
+		more, _ := readFolder(filepath.Join(a.options.ConfDir, segment))
+		ids = append(ids, more...)
+	}
+	a.segmentFolders.Store(&segments)
+	return ids
+}
+
+func readFolder(path string) (networks []neutron.ID, others []string) {
+	entries, _ := os.ReadDir(path)
+	for _, entry := range entries {
+		if id, err := neutron.ParseID(entry.Name()); err == nil && string(id) == entry.Name() && entry.IsDir() {
+			networks = append(networks, id)
+		} else if entry.IsDir() {
+			others = append(others, entry.Name())
+		}
+	}
+	return networks, others
+}
+
+// foldersOf lists where an earlier agent may have kept a network's dnsmasq.
+func (a *Agent) foldersOf(id neutron.ID) []string {
+	folders := []string{a.options.folderOf(id, site{})}
+	if segments := a.segmentFolders.Load(); segments != nil {
+		for _, segment := range *segments {
+			folders = append(folders, filepath.Join(a.options.ConfDir, segment, string(id)))
+		}
+	}
+	return folders
+}
+
+// removeFromHost leaves the folders to the last, since a stock agent finds a network by them.
+func (a *Agent) removeFromHost(ctx context.Context, id neutron.ID, folders []string) ([]netutil.Change, error) {
+	changes, err := a.options.endHaproxy(ctx, id)
+	for _, folder := range folders {
+		stopped, failure := a.dnsmasq.Stop(ctx, folder, id)
+		if err = errors.Join(err, failure); stopped {
+			changes = append(changes, ended("dnsmasq"))
+		}
+	}
+	removed, failure := a.options.Host.Remove(ctx, namespaceOf(id))
+	if changes, err = append(changes, removed...), errors.Join(err, failure); err != nil {
+		return changes, err
+	}
+	for _, folder := range folders {
+		err = errors.Join(err, os.RemoveAll(folder))
+	}
+	return changes, err
+}
+
+// haproxy is a stock agent's metadata proxy for a network or a router.
+func (s Settings) haproxy(id neutron.ID) child.Process {
+	return child.Process{PIDFile: filepath.Join(s.PIDDir, string(id)+".pid.haproxy"), Marker: string(id)}
+}
+
+func (s Settings) endHaproxy(ctx context.Context, id neutron.ID) (changes []netutil.Change, err error) {
+	process := s.haproxy(id)
+	if _, running := process.PID(); running {
+		changes = append(changes, ended("haproxy"))
+	}
+	if err := process.Stop(ctx); err != nil {
+		return nil, err
+	}
+	if err := os.Remove(filepath.Join(s.StatePath, "ns-metadata-proxy", string(id)+".conf")); !errors.Is(err, fs.ErrNotExist) {
+		return changes, err
+	}
+	return changes, nil
+}

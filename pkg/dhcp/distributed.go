@@ -1,0 +1,351 @@
+package dhcp
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"io/fs"
+	"net/netip"
+	"slices"
+	"sync"
+	"time"
+
+	"netagent/internal/inspect"
+	"netagent/internal/queue"
+	"netagent/internal/state"
+	"netagent/pkg/dhcp/internal/model"
+	"netagent/pkg/dhcp/internal/native"
+	"netagent/pkg/netutil"
+	"netagent/pkg/neutron"
+)
+
+const (
+	savedDistributed = "distributed-dhcp"
+	// refetchPause merges a burst of hints, each of which makes every compute host ask for the whole network.
+	refetchPause = 250 * time.Millisecond
+	// orphanCheck is how often a saved interface that no router has claimed is looked for.
+	orphanCheck = time.Minute
+)
+
+// Distributed answers DHCPv4 on the interfaces of this host's distributed routers, for the machines that are plugged
+// into this host. It needs no DHCP port and no DHCP role, and changes nothing on the host. Its methods are safe for
+// concurrent use.
+type Distributed struct {
+	options Options
+	queue   *queue.Queue[neutron.ID]
+	ledger  *inspect.Ledger
+	saver   *saver
+	dhcp    *native.Service
+
+	mutex    sync.Mutex
+	networks map[neutron.ID]*routedNetwork
+	// networksOf lists the networks on which each router has an interface.
+	networksOf map[neutron.ID][]neutron.ID
+}
+
+// routedNetwork is a network with a local router on it. The slices and the models are replaced, never changed.
+type routedNetwork struct {
+	interfaces []routerInterface
+	// data is nil before the first answer, and confirmed is false while it is saved state.
+	data      *neutron.Network
+	model     *model.Network
+	confirmed bool
+	outdated  bool
+	fetchedAt time.Time
+	// open are the interfaces that have sockets. Only the network's worker uses it.
+	open []routerInterface
+}
+
+type routerInterface struct {
+	Router    neutron.ID   `json:"router"`
+	Port      neutron.ID   `json:"port"`
+	Addresses []netip.Addr `json:"addresses"`
+	// restored is set until the router's own apply has named the interface.
+	restored bool
+}
+
+func (i routerInterface) namespace() netutil.Namespace {
+	return netutil.Namespace("qrouter-" + i.Router)
+}
+
+func (i routerInterface) device() string { return i.Port.Device("qr-") }
+
+// savedRoutedNetwork is the format of distributed DHCP's saved state. See docs/dhcp.md.
+type savedRoutedNetwork struct {
+	Network    neutron.Network   `json:"network"`
+	Interfaces []routerInterface `json:"interfaces"`
+}
+
+// NewDistributed returns a service that does nothing until Run. Of the server it asks only Network, and of the settings
+// it reads those that guests can see, which should be the central DHCP agents'.
+func NewDistributed(options Options) *Distributed {
+	options = options.withDefaults()
+	d := &Distributed{
+		options: options, queue: queue.New[neutron.ID](), dhcp: native.New(native.Options{Logger: options.Logger}),
+		ledger:   inspect.NewLedger("distributed-dhcp", kindNetwork, options.Logger),
+		networks: map[neutron.ID]*routedNetwork{}, networksOf: map[neutron.ID][]neutron.ID{},
+	}
+	d.saver = newSaver(options, savedDistributed, d.record)
+	return d
+}
+
+// Run serves from saved state at once, and returns nil when ctx ends. A Distributed runs once.
+func (d *Distributed) Run(ctx context.Context) error {
+	d.restore()
+	var saving sync.WaitGroup
+	saving.Go(func() { d.saver.run(ctx) })
+	d.queue.Work(ctx, d.options.Workers, 1, d.work)
+	saving.Wait()
+	d.saver.flush()
+	d.dhcp.Close()
+	return nil
+}
+
+// SetInterfaces gives the interfaces of a local distributed router, after each apply of it, and none when it has gone.
+// It returns at once.
+func (d *Distributed) SetInterfaces(router neutron.ID, ports []neutron.RouterPort) {
+	d.mutex.Lock()
+	defer d.mutex.Unlock()
+	for _, id := range d.networksOf[router] {
+		if n := d.networks[id]; n != nil {
+			n.interfaces = slices.DeleteFunc(slices.Clone(n.interfaces), func(i routerInterface) bool { return i.Router == router })
+			d.queue.Add(id, queue.Live)
+		}
+	}
+	delete(d.networksOf, router)
+	for _, p := range ports {
+		added := routerInterface{Router: router, Port: p.ID}
+		for _, ip := range p.FixedIPs {
+			if ip.Address.Is4() {
+				added.Addresses = append(added.Addresses, ip.Address)
+			}
+		}
+		if len(added.Addresses) == 0 {
+			continue
+		}
+		n := d.attach(p.NetworkID, added)
+		// The router's own port tells the model that the subnet has a router, and so where metadata is.
+		if !n.confirmed || slices.ContainsFunc(added.Addresses, func(a netip.Addr) bool { return n.model.ByAddress(a) == nil }) {
+			n.outdated = true
+		}
+		d.queue.Add(p.NetworkID, queue.Live)
+	}
+}
+
+func (d *Distributed) attach(id neutron.ID, added routerInterface) *routedNetwork {
+	n := cmp.Or(d.networks[id], &routedNetwork{})
+	n.interfaces = append(slices.Clone(n.interfaces), added)
+	slices.SortFunc(n.interfaces, func(a, b routerInterface) int { return cmp.Compare(a.Port, b.Port) })
+	d.networks[id], d.networksOf[added.Router] = n, append(d.networksOf[added.Router], id)
+	return n
+}
+
+// Notify takes neutron.PortTouched, NetworkTouched and ResyncNeeded as hints to fetch again. It returns at once.
+func (d *Distributed) Notify(notice neutron.Notice) {
+	d.mutex.Lock()
+	defer d.mutex.Unlock()
+	switch notice := notice.(type) {
+	case neutron.ResyncNeeded:
+		ids := make([]neutron.ID, 0, len(d.networks))
+		for id := range d.networks {
+			ids = append(ids, id)
+		}
+		d.ledger.SyncAsking()
+		d.ledger.SyncListed(ids)
+		for _, id := range ids {
+			d.outdate(id, queue.Resync)
+		}
+	case neutron.NetworkTouched:
+		d.outdate(notice.ID, queue.Live)
+	case neutron.PortTouched:
+		if notice.NetworkID != "" {
+			d.outdate(notice.NetworkID, queue.Live)
+			return
+		}
+		for id, n := range d.networks {
+			if n.model != nil && n.model.Host(notice.ID) != nil {
+				d.outdate(id, queue.Live)
+			}
+		}
+	}
+}
+
+func (d *Distributed) outdate(id neutron.ID, priority queue.Priority) {
+	n := d.networks[id]
+	if n == nil {
+		return
+	}
+	if pause := refetchPause - time.Since(n.fetchedAt); pause <= 0 {
+		d.queue.Add(id, priority)
+	} else if !n.outdated || priority == queue.Resync {
+		time.AfterFunc(pause, func() { d.queue.Add(id, priority) })
+	}
+	n.outdated = true
+}
+
+func (d *Distributed) work(ctx context.Context, ids []neutron.ID, _ queue.Priority) map[neutron.ID]error {
+	failed := map[neutron.ID]error{}
+	for _, id := range ids {
+		pass := inspect.Pass{Began: time.Now()}
+		pass.Err = queue.Contain(func() error {
+			// Sockets come first, since a fetch may take a minute to fail.
+			if gone, _ := d.serve(id); gone {
+				pass.Removed = true
+				return nil
+			}
+			fetchErr := d.fetch(ctx, id)
+			gone, err := d.serve(id)
+			pass.Removed = gone
+			return errors.Join(fetchErr, err)
+		})
+		d.ledger.Record(id, pass)
+		d.saver.touch(id)
+		failed[id] = pass.Err
+	}
+	return failed
+}
+
+func (d *Distributed) fetch(ctx context.Context, id neutron.ID) error {
+	d.mutex.Lock()
+	n := d.networks[id]
+	outdated := n.outdated
+	if outdated {
+		n.outdated, n.fetchedAt = false, time.Now()
+	}
+	d.mutex.Unlock()
+	if !outdated {
+		return nil
+	}
+	data, err := d.options.Server.Network(ctx, id)
+	if errors.Is(err, neutron.ErrNotFound) {
+		data, err = neutron.Network{ID: id}, nil
+	}
+	for i, p := range data.Ports {
+		data.Ports[i] = essentials(p)
+		data.Ports[i].RevisionNumber = 0
+	}
+	slices.SortFunc(data.Ports, func(a, b neutron.Port) int { return cmp.Compare(a.ID, b.ID) })
+	built := model.New(data, neutron.Port{}, d.options.forModel())
+
+	d.mutex.Lock()
+	defer d.mutex.Unlock()
+	if err != nil {
+		n.outdated = true
+		return fmt.Errorf("fetch the network: %w", err)
+	}
+	n.data, n.model, n.confirmed = &data, built, true
+	return nil
+}
+
+// serve makes a network's sockets match its interfaces, and reports whether the last of those has gone.
+func (d *Distributed) serve(id neutron.ID) (gone bool, err error) {
+	d.mutex.Lock()
+	n := d.networks[id]
+	if n == nil {
+		d.mutex.Unlock()
+		return true, nil
+	}
+	now := *n
+	d.mutex.Unlock()
+
+	var open, vanished []routerInterface
+	for _, i := range now.interfaces {
+		if now.data == nil || !wantsDHCP(now.data) {
+			continue
+		}
+		failure := d.dhcp.Serve(native.Endpoint{
+			Namespace: i.namespace(), Device: i.device(), Network: now.model, Gateways: i.Addresses,
+			Unconfirmed: !now.confirmed || i.restored, Answers: func(mac neutron.MAC) bool { return d.options.Host.Plugged(mac) },
+		})
+		if errors.Is(failure, fs.ErrNotExist) && i.restored {
+			vanished = append(vanished, i)
+			continue
+		}
+		open, err = append(open, i), errors.Join(err, failure)
+	}
+	for _, i := range now.open {
+		if !slices.ContainsFunc(open, i.same) {
+			d.dhcp.Stop(i.namespace(), i.device())
+		}
+	}
+
+	d.mutex.Lock()
+	defer d.mutex.Unlock()
+	n.open = open
+	n.interfaces = slices.DeleteFunc(slices.Clone(n.interfaces), func(i routerInterface) bool {
+		return i.restored && (slices.ContainsFunc(vanished, i.same) || now.confirmed && !wantsDHCP(now.data))
+	})
+	if gone = len(n.interfaces) == 0 && len(open) == 0; gone {
+		delete(d.networks, id)
+	}
+	return gone, err
+}
+
+func (i routerInterface) same(other routerInterface) bool {
+	return i.Router == other.Router && i.Port == other.Port
+}
+
+func (d *Distributed) record(id neutron.ID) (record any, decided bool) {
+	d.mutex.Lock()
+	defer d.mutex.Unlock()
+	n := d.networks[id]
+	if n == nil || n.data == nil {
+		return nil, true
+	}
+	return savedRoutedNetwork{*n.data, n.interfaces}, true
+}
+
+func (d *Distributed) restore() {
+	all := state.Load[savedRoutedNetwork](d.options.Store, savedDistributed)
+	for id, saved := range all {
+		err := queue.Contain(func() error {
+			d.enter(id, saved)
+			gone, err := d.serve(id)
+			if !gone {
+				d.ledger.Restored(id)
+			}
+			return err
+		})
+		if err != nil {
+			d.options.Logger.Warn("the network waits for the server: saved state cannot serve it", kindNetwork, id, "error", err)
+		}
+		d.saver.loaded(id, saved)
+		d.saver.touch(id)
+	}
+	if len(all) > 0 {
+		time.AfterFunc(orphanCheck, d.checkOrphans)
+	}
+}
+
+func (d *Distributed) enter(id neutron.ID, saved savedRoutedNetwork) {
+	built := model.New(saved.Network, neutron.Port{}, d.options.forModel())
+	d.mutex.Lock()
+	defer d.mutex.Unlock()
+	for _, i := range saved.Interfaces {
+		if i.restored = true; len(i.Addresses) > 0 && !slices.Contains(d.networksOf[i.Router], id) {
+			d.attach(id, i)
+		}
+	}
+	if n := d.networks[id]; n != nil {
+		n.data, n.model = &saved.Network, built
+	}
+}
+
+// checkOrphans closes the sockets of routers that were removed without a word to us, which would keep their
+// namespaces alive. It stops once every saved interface is accounted for.
+func (d *Distributed) checkOrphans() {
+	d.mutex.Lock()
+	defer d.mutex.Unlock()
+	again := false
+	for id, n := range d.networks {
+		if slices.ContainsFunc(n.interfaces, func(i routerInterface) bool { return i.restored }) {
+			if again = true; n.confirmed {
+				d.queue.Add(id, queue.Repair)
+			}
+		}
+	}
+	if again {
+		time.AfterFunc(orphanCheck, d.checkOrphans)
+	}
+}

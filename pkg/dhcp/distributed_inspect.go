@@ -1,0 +1,92 @@
+package dhcp
+
+import (
+	"context"
+	"maps"
+	"net/netip"
+	"slices"
+
+	"netagent/internal/inspect"
+	"netagent/pkg/neutron"
+)
+
+var _ inspect.Role = (*Distributed)(nil)
+
+// Status returns the state of the service and of each network.
+func (d *Distributed) Status() inspect.RoleStatus {
+	status := d.ledger.Status()
+	status.QueueDepth, status.LagSeconds, status.Outcomes = d.queue.Len(), d.queue.Lag().Seconds(), d.dhcp.Outcomes()
+	return status
+}
+
+func (d *Distributed) snapshot() map[neutron.ID]routedNetwork {
+	d.mutex.Lock()
+	defer d.mutex.Unlock()
+	networks := make(map[neutron.ID]routedNetwork, len(d.networks))
+	for id, n := range d.networks {
+		networks[id] = *n
+	}
+	return networks
+}
+
+// Show returns the router interfaces on which a network is answered.
+func (d *Distributed) Show(_ context.Context, id neutron.ID) (inspect.Detail, bool) {
+	detail, found := d.ledger.Detail(id)
+	n := d.snapshot()[id]
+	for _, i := range n.open {
+		shown := inspect.Interface{Namespace: string(i.namespace()), Name: i.device(), PortID: i.Port, MTU: n.data.MTU}
+		if host := n.model.Host(i.Port); host != nil {
+			shown.MAC = host.MAC
+		}
+		for _, address := range i.Addresses {
+			if subnet := n.model.SubnetContaining(address); subnet != nil {
+				shown.Addresses = append(shown.Addresses, netip.PrefixFrom(address, subnet.CIDR.Bits()))
+			}
+		}
+		detail.Interfaces = append(detail.Interfaces, shown)
+	}
+	return detail, found
+}
+
+// Diff returns nothing: all that distributed DHCP uses on the host belongs to the routers.
+func (d *Distributed) Diff(context.Context) []inspect.Difference { return nil }
+
+// Explain tells why a guest does or does not get its lease from this host.
+func (d *Distributed) Explain(ctx context.Context, subject inspect.Subject) (findings []inspect.Finding) {
+	networks := d.snapshot()
+	for _, id := range slices.Sorted(maps.Keys(networks)) {
+		n, story := networks[id], &account{network: id}
+		if n.data == nil {
+			continue
+		}
+		for i := range n.data.Ports {
+			if p := &n.data.Ports[i]; isSubject(subject, p) {
+				d.explainPort(ctx, story, n, p)
+			}
+		}
+		for _, i := range n.open {
+			if len(story.findings) == 0 && d.dhcp.Heard(i.namespace(), i.device(), subject.MAC) {
+				story.say(false, "unknown MAC: %s has asked on this network, and no port of the network has it", subject.MAC)
+			}
+		}
+		findings = append(findings, story.findings...)
+	}
+	return findings
+}
+
+func (d *Distributed) explainPort(ctx context.Context, story *account, n routedNetwork, p *neutron.Port) {
+	if !d.options.Host.Plugged(p.MAC) {
+		story.say(true, "distributed DHCP leaves port %s to other hosts: its MAC %s is not plugged in here", p.ID, p.MAC)
+		return
+	}
+	story.say(true, "port %s is known to distributed DHCP, and its MAC %s is plugged in here", p.ID, p.MAC)
+	if !explainSubnets(story, n.data, p) {
+		return
+	}
+	for _, i := range n.open {
+		if fault := wiringFault(ctx, d.options.Host, i.namespace(), i.device()); fault != "" {
+			story.say(false, "%s", fault)
+		}
+		story.findings = append(story.findings, d.dhcp.Explain(i.namespace(), i.device(), p.MAC)...)
+	}
+}

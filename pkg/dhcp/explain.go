@@ -1,0 +1,169 @@
+package dhcp
+
+import (
+	"context"
+	"fmt"
+	"slices"
+	"strings"
+	"time"
+
+	"netagent/internal/inspect"
+	"netagent/pkg/dhcp/internal/dnsmasq"
+	"netagent/pkg/dhcp/internal/model"
+	"netagent/pkg/neutron"
+)
+
+// account gathers the findings on one network.
+type account struct {
+	network  neutron.ID
+	findings []inspect.Finding
+}
+
+func (a *account) say(ok bool, format string, args ...any) {
+	a.findings = append(a.findings, inspect.Finding{Kind: kindNetwork, ID: a.network, OK: ok, Text: fmt.Sprintf(format, args...)})
+}
+
+func isSubject(subject inspect.Subject, p *neutron.Port) bool {
+	switch {
+	case subject.Port != "":
+		return strings.HasPrefix(string(p.ID), strings.ToLower(subject.Port))
+	case subject.Address.IsValid():
+		return slices.ContainsFunc(p.FixedIPs, func(ip neutron.FixedIP) bool { return ip.Address == subject.Address })
+	}
+	return p.MAC == subject.MAC
+}
+
+// Explain tells why a guest does or does not get its lease, on each network here that it may belong to.
+func (a *Agent) Explain(ctx context.Context, subject inspect.Subject) []inspect.Finding {
+	var known, unknown []inspect.Finding
+	for _, n := range a.registry.all() {
+		v := a.registry.view(n)
+		if v.attributes == nil {
+			continue
+		}
+		story := &account{network: n.id}
+		for _, p := range a.registry.portsOf(n) {
+			if isSubject(subject, p) {
+				a.explainPort(ctx, story, n, v, p)
+			}
+		}
+		if known = append(known, story.findings...); len(story.findings) == 0 {
+			a.explainStranger(story, n, v, subject)
+			unknown = append(unknown, story.findings...)
+		}
+	}
+	// Tenants reuse addresses, so that another's subnet holds this one says nothing.
+	if subject.Address.IsValid() && len(known) > 0 {
+		return known
+	}
+	return append(known, unknown...)
+}
+
+func (a *Agent) explainStranger(story *account, n *network, v view, subject inspect.Subject) {
+	for _, subnet := range slices.Concat(v.attributes.Subnets, v.attributes.NonLocalSubnets) {
+		if subnet.CIDR.Contains(subject.Address) {
+			story.say(false, "unknown address: %s lies in the subnet %s, and no port has it", subject.Address, subnet.CIDR)
+		}
+	}
+	if now := n.serving.Load(); now != nil && a.native != nil && subject.MAC != (neutron.MAC{}) {
+		for _, o := range now.outlets {
+			if a.native.dhcp.Heard(o.namespace, o.device, subject.MAC) {
+				story.say(false, "unknown MAC: %s has asked on this network, and no port of the network has it", subject.MAC)
+				story.findings = append(story.findings, a.native.dhcp.Explain(o.namespace, o.device, subject.MAC)...)
+			}
+		}
+	}
+}
+
+func (a *Agent) explainPort(ctx context.Context, story *account, n *network, v view, p *neutron.Port) {
+	story.say(true, "port %s is known, with the MAC %s", p.ID, p.MAC)
+	if !v.confirmed() {
+		story.say(true, "this is saved state, which the server has not confirmed yet")
+	}
+	if detail, _ := a.ledger.Detail(n.id); detail.State == inspect.Failing {
+		story.say(false, "the network's last update failed: %s", detail.LastError)
+	}
+	if !explainSubnets(story, v.attributes, p) || !wantsDHCP(v.attributes) {
+		return
+	}
+	_, outlets := a.wanted(v)
+	if len(outlets) == 0 {
+		story.say(false, "our port is missing: the server has given this host no DHCP port on the network")
+		return
+	}
+	// A guest of another segment may be relayed to any of them.
+	at := max(0, slices.IndexFunc(outlets, func(o outlet) bool { return slices.ContainsFunc(p.FixedIPs, o.holds) }))
+	o := outlets[at]
+	if fault := wiringFault(ctx, a.options.Host, o.namespace, o.device); fault != "" {
+		story.say(false, "%s", fault)
+	} else {
+		story.say(true, "our port %s is wired", o.device)
+	}
+	wanted := a.options.describe(v, outlets, a.registry.portsOf(n))
+	if !wanted.answers(p) {
+		story.say(false, "our port has no address in the guest's subnet")
+	}
+	o = wanted.outlets[at]
+	for _, problem := range o.model.PortProblems(p.ID) {
+		story.say(false, "skipped: %v", problem.Err)
+	}
+	if _, running := dnsmasq.Process(o.folder, n.id).PID(); running {
+		explainDnsmasq(story, o, p)
+	} else if a.native == nil {
+		story.say(false, "dnsmasq is not running")
+	} else {
+		story.findings = append(story.findings, a.native.dhcp.Explain(o.namespace, o.device, p.MAC)...)
+	}
+	if entry := a.registry.portOf(n.id, p.ID); entry.declared {
+		story.say(true, "the port has been declared ready")
+	} else if p.DeviceOwner != "" && !slices.Contains(neverBlocked, p.DeviceOwner) {
+		story.say(false, "the port has not been declared ready yet, so the server may keep it DOWN")
+	}
+}
+
+// explainSubnets reports whether DHCP has anything for a port.
+func explainSubnets(story *account, network *neutron.Network, p *neutron.Port) (served bool) {
+	if !network.AdminStateUp {
+		story.say(false, "the network is administratively down")
+		return false
+	}
+	if len(p.FixedIPs) == 0 {
+		story.say(false, "the port has no address")
+	}
+	for _, ip := range p.FixedIPs {
+		switch subnet := subnetOf(network, ip.SubnetID); {
+		case subnet == nil:
+			story.say(false, "%s is in the subnet %s, which the server has not described", ip.Address, ip.SubnetID)
+		case !subnet.EnableDHCP:
+			story.say(false, "%s is in the subnet %s (%s), which has DHCP off (enable_dhcp is false)", ip.Address, subnet.CIDR, subnet.ID)
+		case automatic(subnet):
+			served = true
+			story.say(true, "%s comes from the router's advertisements, not from DHCP", ip.Address)
+		default:
+			served = true
+			story.say(true, "%s is in the subnet %s, which has DHCP on", ip.Address, subnet.CIDR)
+		}
+	}
+	if served && !wantsDHCP(network) {
+		story.say(false, "no segment that this host reaches has a subnet with DHCP")
+	}
+	return served
+}
+
+func explainDnsmasq(story *account, o outlet, p *neutron.Port) {
+	host := o.model.Host(p.ID)
+	if host == nil || !host.Guest() {
+		story.say(true, "DHCP does not answer a port that %s owns", p.DeviceOwner)
+		return
+	}
+	for _, address := range slices.DeleteFunc(slices.Clone(host.Addresses), func(a model.Address) bool { return !o.model.SubnetOf(a).Leases() }) {
+		lease := "it holds no lease of it, so the guest has not asked lately"
+		if expiry, found := dnsmasq.LeaseExpiry(o.folder, address.IP); found && expiry.IsZero() {
+			lease = "its lease never ends"
+		} else if found {
+			lease = "its lease dates from " + expiry.Add(-o.model.Settings.LeaseDuration).Format(time.RFC3339) +
+				", the guest's last request or dnsmasq's start"
+		}
+		story.say(true, "dnsmasq would answer with %s and the name %s; %s", address.IP, o.model.NameOf(address).FQDN, lease)
+	}
+}

@@ -1,0 +1,109 @@
+package dhcp
+
+import (
+	"context"
+	"slices"
+
+	"netagent/internal/inspect"
+	"netagent/pkg/netutil"
+	"netagent/pkg/neutron"
+)
+
+var _ inspect.Role = (*Agent)(nil)
+
+// Status returns the state of the role and of each network.
+func (a *Agent) Status() inspect.RoleStatus {
+	status := a.ledger.Status()
+	status.QueueDepth, status.LagSeconds = a.queue.Len(), a.queue.Lag().Seconds()
+	if a.native != nil {
+		status.Outcomes = slices.Concat(a.native.dhcp.Outcomes(), a.native.dns.Outcomes())
+	}
+	return status
+}
+
+// wanted returns the plan for what is known of a network, which has no links if the network has no DHCP port.
+func (a *Agent) wanted(v view) (netutil.Plan, []outlet) {
+	outlets := a.outletsOf(v.attributes.ID, a.layOut(v))
+	return a.options.planNamespace(v.attributes, outlets), outlets
+}
+
+// Show returns a network's devices and recent changes.
+func (a *Agent) Show(_ context.Context, id neutron.ID) (inspect.Detail, bool) {
+	detail, found := a.ledger.Detail(id)
+	n := a.registry.find(id)
+	if !found || n == nil {
+		return detail, found
+	}
+	if v := a.registry.view(n); v.attributes != nil {
+		plan, outlets := a.wanted(v)
+		for i, link := range plan.Links {
+			detail.Interfaces = append(detail.Interfaces, inspect.Interface{
+				Namespace: string(plan.Namespace), Name: link.Name, PortID: outlets[i].port.ID,
+				MAC: link.MAC, MTU: link.MTU, Addresses: link.Addresses,
+			})
+		}
+	}
+	return detail, true
+}
+
+// Diff compares the host with what the server last said, and changes nothing.
+func (a *Agent) Diff(ctx context.Context) (differences []inspect.Difference) {
+	for _, n := range a.registry.all() {
+		for _, change := range a.diff(ctx, n) {
+			differences = append(differences, inspect.Difference{
+				Kind: kindNetwork, ID: n.id, Namespace: string(namespaceOf(n.id)), Change: change,
+			})
+		}
+	}
+	return differences
+}
+
+func (a *Agent) diff(ctx context.Context, n *network) (lines []string) {
+	v := a.registry.view(n)
+	switch {
+	case v.scheduled && v.attributes == nil:
+		return []string{"cannot compare: the server has not described this network"}
+	case !v.scheduled || !wantsDHCP(v.attributes):
+		if _, err := namespaceOf(n.id).Device("lo"); err == nil {
+			return []string{"remove namespace " + string(namespaceOf(n.id))}
+		}
+		return nil
+	}
+	if !a.layOut(v).settled(v.attributes) {
+		lines = append(lines, "change port: this host's DHCP port is missing, or is not in the right subnets")
+	}
+	plan, outlets := a.wanted(v)
+	if len(outlets) == 0 {
+		return lines
+	}
+	changes, err := a.options.Host.Diff(ctx, plan)
+	for i, o := range outlets {
+		if unwired := wiringFault(ctx, a.options.Host, o.namespace, o.device); unwired != "" && len(changes) == 0 {
+			lines = append(lines, unwired)
+		}
+		if a.native == nil {
+			wanted := a.options.describe(v, outlets, a.registry.portsOf(n))
+			changes = append(changes, a.dnsmasq.Diff(wanted.instance(wanted.outlets[i]))...)
+		}
+	}
+	for _, change := range changes {
+		lines = append(lines, change.String())
+	}
+	if err != nil {
+		lines = append(lines, "cannot compare: "+err.Error())
+	}
+	return lines
+}
+
+// wiringFault returns why a device cannot reach its network's guests, if it cannot.
+func wiringFault(ctx context.Context, host *netutil.Host, namespace netutil.Namespace, device string) string {
+	switch state, err := host.PortState(ctx, namespace, device); {
+	case err != nil:
+		return "the wiring of " + device + " cannot be read: " + err.Error()
+	case state == netutil.PortMissing:
+		return "our port " + device + " is missing from the host"
+	case state == netutil.PortUnwired:
+		return "our port " + device + " is still on the dead VLAN or in no bridge: the L2 agent has not wired it"
+	}
+	return ""
+}

@@ -1,0 +1,205 @@
+// Package dhcp is the DHCP agent: it gives each network that Neutron schedules to this host a namespace with DHCP,
+// DNS and metadata service, either in process or by dnsmasq.
+package dhcp
+
+import (
+	"cmp"
+	"errors"
+	"fmt"
+	"log/slog"
+	"os"
+	"os/exec"
+	"path/filepath"
+	"strings"
+	"time"
+
+	"netagent/internal/metadata"
+	"netagent/internal/state"
+	"netagent/pkg/dhcp/internal/dns"
+	"netagent/pkg/dhcp/internal/model"
+	"netagent/pkg/netutil"
+	"netagent/pkg/neutron"
+)
+
+// Options are what an Agent works with.
+type Options struct {
+	Server neutron.DHCPServer
+	Host   *netutil.Host
+	// HostName is Neutron's name for this host.
+	HostName string
+	Store    *state.Store
+	// Metadata may be nil, and then no network gets a metadata listener.
+	Metadata *metadata.Service
+	Logger   *slog.Logger
+	Settings
+}
+
+// Backend is what answers DHCP and DNS.
+type Backend string
+
+// The back ends.
+const (
+	Dnsmasq Backend = "dnsmasq"
+	Native  Backend = "native"
+)
+
+// InfiniteLease is the LeaseDuration that dhcp_lease_duration spells -1.
+const InfiniteLease = -1 * time.Second
+
+// Settings are the operator's choices. Each comment gives the stock agent's name. A zero value means its default,
+// except where noted.
+type Settings struct {
+	// Backend is dhcp_driver.
+	Backend Backend
+	// StatePath is state_path. ConfDir is dhcp_confs, and PIDDir is external_pids; both lie below it by default.
+	StatePath, ConfDir, PIDDir string
+
+	// Domain is dns_domain. Empty means none.
+	Domain string
+	// LeaseDuration is dhcp_lease_duration.
+	LeaseDuration time.Duration
+	// RenewalTime is dhcp_renewal_time, and RebindingTime is dhcp_rebinding_time.
+	RenewalTime, RebindingTime time.Duration
+	// BroadcastReply is dhcp_broadcast_reply.
+	BroadcastReply bool
+
+	// IsolatedMetadata is enable_isolated_metadata, ForceMetadata is force_metadata, and MetadataNetwork is
+	// enable_metadata_network.
+	IsolatedMetadata, ForceMetadata, MetadataNetwork bool
+	// MetadataRateLimit is [metadata_rate_limiting].
+	MetadataRateLimit metadata.RateLimit
+
+	// DNSServers is dnsmasq_dns_servers, in the syntax of dnsmasq's --server. The native back end takes
+	// [/DOMAIN/][ADDRESS[#PORT]].
+	DNSServers []string
+	// LocalResolver is dnsmasq_local_resolv.
+	LocalResolver bool
+	// TXTRecord is dnsmasq_txt_record.
+	TXTRecord string
+	// DnsmasqConfigFile is dnsmasq_config_file, and DnsmasqLogDir is dnsmasq_base_log_dir.
+	DnsmasqConfigFile, DnsmasqLogDir string
+	// DnsmasqLeaseMax is dnsmasq_lease_max.
+	DnsmasqLeaseMax int
+	// DnsmasqAddr6List is dnsmasq_enable_addr6_list.
+	DnsmasqAddr6List bool
+	// ReloadInterval is bulk_reload_interval: the least time between two reloads of one dnsmasq.
+	ReloadInterval time.Duration
+
+	// Workers is num_sync_threads.
+	Workers int
+	// ResyncInterval is resync_interval: the pause before a failed full sync is tried again.
+	ResyncInterval time.Duration
+}
+
+func (s Settings) withDefaults() Settings {
+	s.Backend = cmp.Or(s.Backend, Dnsmasq)
+	s.StatePath = cmp.Or(s.StatePath, "/var/lib/neutron")
+	s.ConfDir = absolute(cmp.Or(s.ConfDir, filepath.Join(s.StatePath, "dhcp")))
+	s.PIDDir = cmp.Or(s.PIDDir, filepath.Join(s.StatePath, "external", "pids"))
+	s.LeaseDuration = cmp.Or(s.LeaseDuration, 24*time.Hour)
+	s.DnsmasqLeaseMax = cmp.Or(s.DnsmasqLeaseMax, 1<<24)
+	s.Workers = cmp.Or(max(s.Workers, 0), 4)
+	s.ResyncInterval = cmp.Or(max(s.ResyncInterval, 0), 5*time.Second)
+	return s
+}
+
+// absolute matters for dnsmasq, which changes directory before it reads its files.
+func absolute(path string) string {
+	if full, err := filepath.Abs(path); err == nil {
+		return full
+	}
+	return path
+}
+
+// Check returns an error for settings that cannot work on this host, and a warning for each that has no effect.
+// Agent.Run does the same, and logs the warnings.
+func (s Settings) Check() (warnings []string, err error) {
+	s = s.withDefaults()
+	if s.LeaseDuration < 0 && s.LeaseDuration != InfiniteLease {
+		return nil, fmt.Errorf("dhcp_lease_duration is %v: give a positive time, or -1 for ever", s.LeaseDuration)
+	}
+	switch s.Backend {
+	case Dnsmasq:
+		return s.checkDnsmasq()
+	case Native:
+		return s.checkNative()
+	}
+	return nil, fmt.Errorf("dhcp_driver is %q: give dnsmasq or native", s.Backend)
+}
+
+func (s Settings) checkDnsmasq() (warnings []string, err error) {
+	if _, lookErr := exec.LookPath("dnsmasq"); lookErr != nil {
+		err = fmt.Errorf("dhcp_driver is dnsmasq: install it, or set dhcp_driver = native: %w", lookErr)
+	}
+	if _, readErr := dnsmasqSettingsIn(s.DnsmasqConfigFile); readErr != nil {
+		err = errors.Join(err, readErr)
+	}
+	if _, lookErr := exec.LookPath("dhcp_release"); lookErr != nil {
+		warnings = append(warnings, "dhcp_release is not installed: dnsmasq is restarted to end the lease of a port that went")
+	}
+	return warnings, err
+}
+
+func (s Settings) checkNative() (warnings []string, err error) {
+	const ignored = "%s has no effect with dhcp_driver = native"
+	if names, err := dnsmasqSettingsIn(s.DnsmasqConfigFile); err != nil {
+		warnings = append(warnings, fmt.Sprintf(ignored+", and cannot be read: %v", "dnsmasq_config_file", err))
+	} else if len(names) > 0 {
+		warnings = append(warnings, fmt.Sprintf(ignored+": %s sets %s",
+			"dnsmasq_config_file", s.DnsmasqConfigFile, strings.Join(names, ", ")))
+	}
+	if s.DnsmasqLogDir != "" {
+		warnings = append(warnings, fmt.Sprintf(ignored, "dnsmasq_base_log_dir"))
+	}
+	if s.TXTRecord != "" {
+		warnings = append(warnings, fmt.Sprintf(ignored, "dnsmasq_txt_record"))
+	}
+	_, err = s.upstreams()
+	return warnings, err
+}
+
+// dnsmasqSettingsIn names the settings of a dnsmasq configuration file. Their values may be secret.
+func dnsmasqSettingsIn(path string) (names []string, err error) {
+	if path == "" {
+		return nil, nil
+	}
+	text, err := os.ReadFile(path)
+	if err != nil {
+		return nil, fmt.Errorf("dnsmasq_config_file: %w", err)
+	}
+	for line := range strings.Lines(strings.TrimPrefix(string(text), "\ufeff")) {
+		name, _, _ := strings.Cut(line, "=")
+		if name = strings.TrimSpace(name); name != "" && name[0] != '#' {
+			names = append(names, name)
+		}
+	}
+	return names, nil
+}
+
+func (s Settings) upstreams() (upstreams []dns.Upstream, err error) {
+	for _, text := range s.DNSServers {
+		upstream, err := dns.ParseUpstream(text)
+		if err != nil {
+			return nil, fmt.Errorf("dnsmasq_dns_servers, with dhcp_driver = native: %w", err)
+		}
+		upstreams = append(upstreams, upstream)
+	}
+	return upstreams, nil
+}
+
+func (s Settings) forModel() model.Settings {
+	return model.Settings{
+		Domain: s.Domain, LeaseDuration: s.LeaseDuration, RenewalTime: s.RenewalTime, RebindingTime: s.RebindingTime,
+		BroadcastReply: s.BroadcastReply,
+		ForceMetadata:  s.ForceMetadata, IsolatedMetadata: s.IsolatedMetadata, MetadataNetwork: s.MetadataNetwork,
+	}
+}
+
+func (o Options) withDefaults() Options {
+	if o.StatePath == "" && o.Store != nil {
+		o.StatePath = o.Store.Path()
+	}
+	o.Settings = o.Settings.withDefaults()
+	o.Logger = cmp.Or(o.Logger, slog.Default())
+	return o
+}

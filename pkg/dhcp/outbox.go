@@ -1,0 +1,111 @@
+package dhcp
+
+import (
+	"context"
+	"log/slog"
+	"slices"
+	"sync"
+	"sync/atomic"
+
+	"netagent/internal/queue"
+	"netagent/pkg/neutron"
+)
+
+const statusActive = "ACTIVE"
+
+// neverBlocked are the owners whose ports the server does not hold back for DHCP.
+var neverBlocked = []string{
+	neutron.OwnerDHCP, neutron.OwnerFloatingIP, neutron.OwnerRouterInterface, neutron.OwnerHAReplicatedInterface,
+	neutron.OwnerDistributedInterface, neutron.OwnerRouterHAInterface, "network:router_gateway",
+	"network:router_centralized_snat", "network:floatingip_agent_gateway",
+}
+
+type portKey struct{ network, port neutron.ID }
+
+// lane is a queue of ports with its own calls in flight, so that no other lane can hold it up.
+type lane struct {
+	*queue.Queue[portKey]
+	calls, portsPerCall int
+}
+
+// outbox declares served ports ready, and retries for as long as they exist. The server works through a call port by
+// port, and sleeps 4.5 s on each that is bound to no host, so such a port goes alone.
+type outbox struct {
+	server   neutron.DHCPServer
+	log      *slog.Logger
+	registry *registry
+	saver    *saver
+
+	newBound, newUnbound, oldBound, oldUnbound lane
+	failing                                    atomic.Bool
+}
+
+func newOutbox(options Options, registry *registry, saver *saver) *outbox {
+	return &outbox{
+		server: options.Server, log: options.Logger, registry: registry, saver: saver,
+		newBound:   lane{queue.New[portKey](), 4, 16},
+		newUnbound: lane{queue.New[portKey](), 16, 1},
+		oldBound:   lane{queue.New[portKey](), 1, 64},
+		oldUnbound: lane{queue.New[portKey](), 4, 1},
+	}
+}
+
+func (o *outbox) lanes() []lane { return []lane{o.newBound, o.newUnbound, o.oldBound, o.oldUnbound} }
+
+// add takes the priority of the pass that served the ports.
+func (o *outbox) add(network neutron.ID, ports []port, priority queue.Priority) {
+	for _, p := range ports {
+		key, news := portKey{network, p.ID}, p.heardAt != 0
+		awaited := news || priority == queue.Live && p.Status != statusActive
+		switch {
+		case slices.Contains(neverBlocked, p.DeviceOwner):
+		case p.BindingHost != "" && awaited:
+			o.newBound.Add(key, queue.Live)
+		case p.BindingHost != "" && p.Status != statusActive:
+			o.oldBound.Add(key, queue.Live)
+		case p.BindingHost != "":
+			o.oldBound.Add(key, queue.Resync)
+		case p.DeviceOwner == "":
+			// It is blocked only if it once had an owner.
+			o.oldUnbound.Add(key, queue.Resync)
+		case awaited:
+			o.newUnbound.Add(key, queue.Live)
+		default:
+			o.oldUnbound.Add(key, queue.Live)
+		}
+	}
+}
+
+func (o *outbox) run(ctx context.Context) {
+	var lanes sync.WaitGroup
+	for _, l := range o.lanes() {
+		lanes.Go(func() { l.Work(ctx, l.calls, l.portsPerCall, o.declare) })
+	}
+	lanes.Wait()
+}
+
+func (o *outbox) declare(ctx context.Context, keys []portKey, _ queue.Priority) map[portKey]error {
+	told := map[portKey]port{}
+	var ids []neutron.ID
+	for _, key := range keys {
+		// A port that changed while it waited comes again, once it is served.
+		if p := o.registry.portOf(key.network, key.port); p.served && !p.declared {
+			told[key], ids = p, append(ids, key.port)
+		}
+	}
+	if len(ids) == 0 {
+		return nil
+	}
+	err := o.server.DeclarePortsReady(ctx, ids)
+	if wasFailing := o.failing.Swap(err != nil); err != nil && !wasFailing && ctx.Err() == nil {
+		o.log.Error("ports cannot be declared ready, and will be retried", "error", err)
+	}
+	failed := map[portKey]error{}
+	for key, p := range told {
+		if failed[key] = err; err == nil {
+			o.registry.markDeclared(key.network, p)
+			o.saver.touch(key.network)
+		}
+	}
+	return failed
+}

@@ -1,0 +1,143 @@
+package dhcp
+
+import (
+	"net/netip"
+	"path/filepath"
+	"slices"
+	"strconv"
+
+	"golang.org/x/sys/unix"
+
+	"netagent/internal/metadata"
+	"netagent/pkg/netutil"
+	"netagent/pkg/neutron"
+)
+
+const (
+	namespacePrefix = "qdhcp-"
+	firewallPrefix  = "neutron-dhcp-age"
+	clientPort4     = 68
+	clientPort6     = 546
+)
+
+var linkLocal4 = netip.MustParsePrefix("169.254.0.0/16")
+
+func namespaceOf(network neutron.ID) netutil.Namespace {
+	return netutil.Namespace(namespacePrefix + network)
+}
+
+func (a *Agent) deviceOf(port neutron.ID) string {
+	if a.options.Host.UsesVeth() {
+		return port.Device("ns-")
+	}
+	return port.Device("tap")
+}
+
+func (s Settings) folderOf(network neutron.ID, at site) string {
+	switch {
+	case !at.suffixed:
+		return filepath.Join(s.ConfDir, string(network))
+	case at.segmentationID == 0:
+		return filepath.Join(s.ConfDir, "None", string(network))
+	}
+	return filepath.Join(s.ConfDir, strconv.Itoa(at.segmentationID), string(network))
+}
+
+// addresses returns the port's own, each with its subnet's length.
+func (s site) addresses() (addresses []netip.Prefix) {
+	for _, subnet := range s.subnets {
+		for _, ip := range s.port.FixedIPs {
+			// A delegated subnet is ::/64 until it has its prefix.
+			if ip.SubnetID == subnet.ID && ip.Address.IsValid() && !subnet.CIDR.Addr().IsUnspecified() {
+				addresses = append(addresses, netip.PrefixFrom(ip.Address, subnet.CIDR.Bits()))
+			}
+		}
+	}
+	return addresses
+}
+
+func hasIPv6(network *neutron.Network) bool {
+	return slices.ContainsFunc(network.Subnets, func(s neutron.Subnet) bool { return s.CIDR.Addr().Is6() })
+}
+
+// planNamespace is all that a network's namespace should hold.
+func (s Settings) planNamespace(network *neutron.Network, outlets []outlet) netutil.Plan {
+	plan := netutil.Plan{
+		Namespace: namespaceOf(network.ID),
+		Sysctls:   []netutil.Sysctl{{Path: "ipv4/ip_nonlocal_bind", Value: 1}, {Path: "ipv6/conf/default/accept_ra", Value: 0}},
+		Firewall:  netutil.Firewall{Prefix: firewallPrefix, IPv4: fillChecksums(clientPort4), IPv6: fillChecksums(clientPort6)},
+	}
+	for _, o := range outlets {
+		link := netutil.Link{
+			Name: o.device, MAC: o.port.MAC, MTU: network.MTU, Addresses: o.addresses(),
+			Port: &netutil.Port{ID: string(o.port.ID), NetworkID: string(network.ID)},
+		}
+		// Whether a router serves metadata or not, so that a router's coming and going changes no address.
+		if s.ForceMetadata || s.IsolatedMetadata {
+			if !slices.ContainsFunc(link.Addresses, func(p netip.Prefix) bool { return p.Addr() == metadata.IPv4Address }) {
+				link.Addresses = append(link.Addresses, single(metadata.IPv4Address))
+			}
+			if hasIPv6(network) {
+				link.Addresses = append(link.Addresses, single(metadata.IPv6Address))
+			}
+		}
+		plan.Links = append(plan.Links, link)
+	}
+	plan.Routes = append(defaultRoute(outlets, netip.IPv4Unspecified()), defaultRoute(outlets, netip.IPv6Unspecified())...)
+	return plan
+}
+
+func single(address netip.Addr) netip.Prefix { return netip.PrefixFrom(address, address.BitLen()) }
+
+// fillChecksums is for DHCP clients that read raw packets, and drop those whose checksum was left to the device.
+func fillChecksums(port uint16) []netutil.FirewallRule {
+	return []netutil.FirewallRule{{
+		Table: netutil.Mangle, Chain: "POSTROUTING", Target: netutil.FillChecksum{},
+		Match: netutil.Match{Protocol: unix.IPPROTO_UDP, Ports: netutil.Ports{First: port, Last: port}},
+	}}
+}
+
+// defaultRoute leads DNS forwarding and replies to relays through the first gateway of a family.
+func defaultRoute(outlets []outlet, anywhere netip.Addr) (routes []netutil.Route) {
+	for _, o := range outlets {
+		for _, subnet := range o.subnets {
+			gateway := subnet.GatewayIP
+			if gateway.BitLen() != anywhere.BitLen() || subnet.Delegated() || !o.reaches(subnet.ID) ||
+				gateway.Is6() && subnet.CIDR.Bits() > 126 ||
+				slices.ContainsFunc(o.port.FixedIPs, func(ip neutron.FixedIP) bool { return ip.Address == gateway }) {
+				continue
+			}
+			if !subnet.CIDR.Contains(gateway) && (gateway.Is4() || !gateway.IsLinkLocalUnicast()) {
+				routes = append(routes, netutil.Route{Destination: single(gateway), Device: o.device})
+			}
+			return append(routes, netutil.Route{Destination: netip.PrefixFrom(anywhere, 0), Via: []netip.Addr{gateway}, Device: o.device})
+		}
+	}
+	return nil
+}
+
+// reaches reports whether the port has an address in a subnet.
+func (s site) reaches(subnet neutron.ID) bool {
+	return slices.ContainsFunc(s.port.FixedIPs, func(ip neutron.FixedIP) bool { return ip.SubnetID == subnet })
+}
+
+// metadataEndpoint names a metadata network's router, for whose guests the listener then answers.
+func (s Settings) metadataEndpoint(v view, device string) metadata.Endpoint {
+	network := v.attributes
+	endpoint := metadata.Endpoint{
+		Namespace: namespaceOf(network.ID), NetworkID: network.ID, Device: device, IPv6: hasIPv6(network),
+		RateLimit: s.MetadataRateLimit,
+	}
+	isLinkLocal := func(subnet neutron.Subnet) bool {
+		return linkLocal4.Contains(subnet.CIDR.Addr()) && subnet.CIDR.Bits() >= linkLocal4.Bits()
+	}
+	if s.MetadataNetwork && slices.ContainsFunc(slices.Concat(network.Subnets, network.NonLocalSubnets), isLinkLocal) {
+		for _, p := range v.providers {
+			if router, err := neutron.ParseID(p.DeviceID); err == nil && p.IsRouterInterface() {
+				endpoint.NetworkID, endpoint.RouterID = "", router
+				break
+			}
+		}
+	}
+	return endpoint
+}

@@ -1,0 +1,256 @@
+package dhcp
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"slices"
+	"strconv"
+	"strings"
+
+	"github.com/google/uuid"
+
+	"netagent/pkg/neutron"
+)
+
+const (
+	reservedDeviceID = "reserved_dhcp_port"
+	surplusSuffix    = "-surplus"
+)
+
+// deviceID is what marks this host's DHCP port on a network, as the server and the stock agent compute it.
+func deviceID(hostName string, network neutron.ID) string {
+	short, _, _ := strings.Cut(hostName, ".")
+	return "dhcp" + uuid.NewSHA1(uuid.NameSpaceDNS, []byte(short)).String() + "-" + string(network)
+}
+
+func (a *Agent) owns(p *neutron.Port) bool {
+	return p.DeviceOwner == neutron.OwnerDHCP && strings.HasPrefix(p.DeviceID, deviceID(a.options.HostName, p.NetworkID))
+}
+
+func wantsDHCP(network *neutron.Network) bool {
+	return network.AdminStateUp && slices.ContainsFunc(network.Subnets, func(s neutron.Subnet) bool { return s.EnableDHCP })
+}
+
+// site is a layer 2 domain of a network that this host serves. Only a routed network can have more than one.
+type site struct {
+	segment        neutron.ID
+	segmentationID int
+	// subnets are those with DHCP.
+	subnets []neutron.Subnet
+	// port is nil until there is one.
+	port *neutron.Port
+	// suffixed says that the port's device_id and dnsmasq's folder name the segment, as from Neutron 22 on. The server
+	// can neither update such a port nor keep it in reserve, so we make one only where there are several sites.
+	suffixed bool
+}
+
+func (s site) deviceID(plain string) string {
+	if s.suffixed && s.segmentationID != 0 {
+		return plain + "-" + strconv.Itoa(s.segmentationID)
+	}
+	return plain
+}
+
+func (s site) holds(ip neutron.FixedIP) bool {
+	return slices.ContainsFunc(s.subnets, func(subnet neutron.Subnet) bool { return subnet.ID == ip.SubnetID })
+}
+
+// wantedIPs keeps the addresses that a port has in the site, and asks for one in each of the other subnets.
+func (s site) wantedIPs(has []neutron.FixedIP) (wanted []neutron.FixedIP) {
+	for _, subnet := range s.subnets {
+		before := len(wanted)
+		for _, ip := range has {
+			if ip.SubnetID == subnet.ID {
+				wanted = append(wanted, ip)
+			}
+		}
+		if len(wanted) == before {
+			wanted = append(wanted, neutron.FixedIP{SubnetID: subnet.ID})
+		}
+	}
+	return wanted
+}
+
+// settled ignores addresses in SLAAC subnets without DHCP, which the server adds by itself.
+func (s site) settled(network *neutron.Network) bool {
+	if s.port == nil {
+		return false
+	}
+	missing := slices.ContainsFunc(s.wantedIPs(s.port.FixedIPs), func(ip neutron.FixedIP) bool { return !ip.Address.IsValid() })
+	return !missing && !slices.ContainsFunc(s.port.FixedIPs, func(ip neutron.FixedIP) bool {
+		return !s.holds(ip) && !automatic(subnetOf(network, ip.SubnetID))
+	})
+}
+
+// automatic reports whether a subnet's addresses follow from the MAC, so that none can be asked for.
+func automatic(subnet *neutron.Subnet) bool {
+	formed := func(mode neutron.IPv6Mode) bool { return mode == neutron.SLAAC || mode == neutron.DHCPv6Stateless }
+	return subnet != nil && (formed(subnet.IPv6AddressMode) || formed(subnet.IPv6RAMode))
+}
+
+// layout is a network's sites with the ports that this host has already.
+type layout struct {
+	sites []site
+	// surplus ports are this host's, and serve no site. A create that timed out can leave one.
+	surplus []*neutron.Port
+}
+
+func (l layout) settled(network *neutron.Network) bool {
+	return len(l.surplus) == 0 && !slices.ContainsFunc(l.sites, func(s site) bool { return !s.settled(network) })
+}
+
+func sitesOf(network *neutron.Network) (sites []site) {
+	for _, subnet := range network.Subnets {
+		if !network.AdminStateUp || !subnet.EnableDHCP {
+			continue
+		}
+		at := slices.IndexFunc(sites, func(s site) bool { return s.segment == subnet.SegmentID })
+		if at < 0 {
+			at, sites = len(sites), append(sites, site{segment: subnet.SegmentID})
+			for _, segment := range network.Segments {
+				if segment.ID == subnet.SegmentID {
+					sites[at].segmentationID = segment.SegmentationID
+				}
+			}
+		}
+		sites[at].subnets = append(sites[at].subnets, subnet)
+	}
+	return sites
+}
+
+func (a *Agent) layOut(v view) layout {
+	l, plain := layout{sites: sitesOf(v.attributes)}, deviceID(a.options.HostName, v.attributes.ID)
+	for i := range v.providers {
+		if a.owns(&v.providers[i]) {
+			l.surplus = append(l.surplus, &v.providers[i])
+		}
+	}
+	if len(l.surplus) > 1 {
+		// Of two candidates, the one that guests know wins.
+		plugged := func(p *neutron.Port) int {
+			if _, err := namespaceOf(p.NetworkID).Device(a.deviceOf(p.ID)); err != nil {
+				return 1
+			}
+			return 0
+		}
+		slices.SortStableFunc(l.surplus, func(p, q *neutron.Port) int { return plugged(p) - plugged(q) })
+	}
+	for i := range l.sites {
+		s := &l.sites[i]
+		s.suffixed = true
+		at := slices.IndexFunc(l.surplus, func(p *neutron.Port) bool {
+			if p.DeviceID == plain {
+				return len(l.sites) == 1 || slices.ContainsFunc(p.FixedIPs, s.holds)
+			}
+			return p.DeviceID == s.deviceID(plain)
+		})
+		if s.suffixed = len(l.sites) > 1; at >= 0 {
+			s.port = l.surplus[at]
+			s.suffixed = s.suffixed || s.port.DeviceID != plain
+			l.surplus = slices.Delete(l.surplus, at, at+1)
+		}
+	}
+	return l
+}
+
+// resolve gives each site its port. It must follow a fetch, since an earlier create may have run although it timed
+// out. A site keeps the port that it had if that cannot be put right.
+func (a *Agent) resolve(ctx context.Context, v view, l *layout) error {
+	var errs []error
+	for _, extra := range l.surplus {
+		errs = append(errs, a.releaseSurplus(ctx, extra, l.sites))
+	}
+	for i := range l.sites {
+		if s := &l.sites[i]; !s.settled(v.attributes) {
+			errs = append(errs, a.settle(ctx, v, s))
+		}
+	}
+	return errors.Join(errs...)
+}
+
+func (a *Agent) settle(ctx context.Context, v view, s *site) error {
+	server, network := a.options.Server, v.attributes
+	plain := deviceID(a.options.HostName, network.ID)
+	if s.port == nil && s.deviceID(plain) == plain {
+		if err := a.claim(ctx, v, s, plain); err != nil || s.settled(network) {
+			return err
+		}
+	}
+	request := neutron.DHCPPortRequest{NetworkID: network.ID, FixedIPs: s.wantedIPs(nil)}
+	if s.port != nil {
+		request.FixedIPs = s.wantedIPs(s.port.FixedIPs)
+		if s.port.DeviceID == plain {
+			updated, err := server.UpdateDHCPPort(ctx, s.port.ID, request)
+			return a.take(s, network, updated, err, "update the addresses of")
+		}
+		if err := a.release(ctx, s.port); err != nil {
+			return err
+		}
+		s.port = nil
+		for i, ip := range request.FixedIPs {
+			if automatic(subnetOf(network, ip.SubnetID)) {
+				request.FixedIPs[i] = neutron.FixedIP{SubnetID: ip.SubnetID}
+			}
+		}
+	}
+	request.ProjectID, request.DeviceID = network.ProjectID, s.deviceID(plain)
+	created, err := server.CreateDHCPPort(ctx, request)
+	return a.take(s, network, created, err, "create")
+}
+
+// claim takes a port that an agent left in reserve, so that guests keep their resolver's address.
+func (a *Agent) claim(ctx context.Context, v view, s *site, deviceID string) error {
+	for _, reserved := range v.providers {
+		if reserved.DeviceOwner != neutron.OwnerDHCP || reserved.DeviceID != reservedDeviceID ||
+			s.segment != "" && !slices.ContainsFunc(reserved.FixedIPs, s.holds) {
+			continue
+		}
+		claimed, err := a.options.Server.UpdateDHCPPort(ctx, reserved.ID,
+			neutron.DHCPPortRequest{NetworkID: v.attributes.ID, DeviceID: deviceID})
+		if errors.Is(err, neutron.ErrNotFound) {
+			continue // another agent was quicker
+		} else if err != nil {
+			return fmt.Errorf("claim the reserved DHCP port %s: %w", reserved.ID, err)
+		}
+		a.registry.putPort(&claimed)
+		s.port = &claimed
+		break
+	}
+	return nil
+}
+
+func (a *Agent) take(s *site, network *neutron.Network, answer neutron.Port, err error, action string) error {
+	if err != nil {
+		return fmt.Errorf("%s the DHCP port: %w", action, err)
+	}
+	a.registry.putPort(&answer)
+	if s.port = &answer; !s.settled(network) {
+		return fmt.Errorf("%s the DHCP port: the server gave it other subnets than were asked for", action)
+	}
+	return nil
+}
+
+// releaseSurplus first renames a port that shares its device_id, because the server releases by that.
+func (a *Agent) releaseSurplus(ctx context.Context, extra *neutron.Port, sites []site) error {
+	if slices.ContainsFunc(sites, func(s site) bool { return s.port != nil && s.port.DeviceID == extra.DeviceID }) {
+		renamed, err := a.options.Server.UpdateDHCPPort(ctx, extra.ID,
+			neutron.DHCPPortRequest{NetworkID: extra.NetworkID, DeviceID: extra.DeviceID + surplusSuffix})
+		if err != nil {
+			return fmt.Errorf("set the second DHCP port %s apart: %w", extra.ID, err)
+		}
+		extra = &renamed
+	}
+	return a.release(ctx, extra)
+}
+
+func (a *Agent) release(ctx context.Context, own *neutron.Port) error {
+	err := a.options.Server.ReleaseDHCPPort(ctx, own.NetworkID, own.DeviceID)
+	if err != nil && !errors.Is(err, neutron.ErrNotFound) {
+		return fmt.Errorf("release the DHCP port: %w", err)
+	}
+	if own.ID != "" {
+		a.registry.removePort(own.NetworkID, own.ID)
+	}
+	return nil
+}

@@ -1,0 +1,141 @@
+package dhcp
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"io/fs"
+	"runtime"
+	"slices"
+
+	"golang.org/x/sync/errgroup"
+
+	"netagent/internal/queue"
+	"netagent/internal/state"
+	"netagent/pkg/dhcp/internal/dnsmasq"
+	"netagent/pkg/neutron"
+)
+
+const savedNetworks = "networks"
+
+// savedNetwork is the format of a network's saved state. See docs/dhcp.md.
+type savedNetwork struct {
+	Network neutron.Network `json:"network"`
+	// Declared names the ports that were declared ready with the MAC and the addresses that Network shows.
+	Declared []neutron.ID `json:"declared"`
+}
+
+// record is what the saver should write for a network.
+func (r *registry) record(id neutron.ID) (record any, decided bool) {
+	r.mutex.Lock()
+	n := r.networks[id]
+	if n == nil || n.attributes == nil {
+		defer r.mutex.Unlock()
+		return nil, n == nil || !n.scheduled
+	}
+	saved, ports := savedNetwork{Network: *n.attributes, Declared: []neutron.ID{}}, make([]port, 0, len(n.ports))
+	for _, p := range n.ports {
+		ports = append(ports, *p)
+	}
+	r.mutex.Unlock()
+
+	slices.SortFunc(ports, func(a, b port) int { return cmp.Compare(a.ID, b.ID) })
+	saved.Network.Ports = make([]neutron.Port, len(ports))
+	for i, p := range ports {
+		if saved.Network.Ports[i] = essentials(*p.Port); p.declared {
+			saved.Declared = append(saved.Declared, p.ID)
+		}
+	}
+	return saved, true
+}
+
+// essentials leaves out what no answer to a guest depends on.
+func essentials(p neutron.Port) neutron.Port {
+	p.ProjectID, p.Status, p.BindingHost, p.AllowedAddressPairs = "", "", "", nil
+	if !provides(&p) {
+		p.DeviceID = ""
+	}
+	return p
+}
+
+func (r *registry) restore(saved savedNetwork) *network {
+	r.mutex.Lock()
+	defer r.mutex.Unlock()
+	n := r.entry(saved.Network.ID)
+	for _, p := range saved.Network.Ports {
+		n.ports[p.ID] = &port{Port: &p}
+	}
+	for _, id := range saved.Declared {
+		if p := n.ports[id]; p != nil {
+			p.declared = true
+		}
+	}
+	saved.Network.Ports = nil
+	n.scheduled, n.attributes = true, &saved.Network
+	return n
+}
+
+// restore answers again on the devices that are still there. It plugs, changes and ends nothing.
+func (a *Agent) restore(ctx context.Context) {
+	all := state.Load[savedNetwork](a.options.Store, savedNetworks)
+	a.listFolders()
+	var group errgroup.Group
+	group.SetLimit(2 * runtime.GOMAXPROCS(0))
+	for id, saved := range all {
+		if saved.Network.ID != id {
+			a.options.Logger.Warn("saved state is ignored: it is another network's", kindNetwork, id)
+			a.saver.touch(id)
+			continue
+		}
+		group.Go(func() error {
+			n := a.registry.restore(saved)
+			a.ledger.Restored(id)
+			if err := queue.Contain(func() error { return a.resume(ctx, n) }); err != nil && !errors.Is(err, fs.ErrNotExist) {
+				a.options.Logger.Warn("the network waits for the server: saved state cannot serve it", kindNetwork, id, "error", err)
+			}
+			return nil
+		})
+	}
+	_ = group.Wait()
+	for id, saved := range all {
+		a.saver.loaded(id, saved)
+	}
+	if len(all) > 0 {
+		a.options.Logger.Info("serving from saved state", "networks", len(all))
+	}
+}
+
+func (a *Agent) resume(ctx context.Context, n *network) (err error) {
+	n.publishing.Lock()
+	defer n.publishing.Unlock()
+	v := a.registry.view(n)
+	outlets := slices.DeleteFunc(a.outletsOf(n.id, a.layOut(v)), func(o outlet) bool {
+		_, err := o.namespace.Device(o.device)
+		return err != nil
+	})
+	if len(outlets) == 0 {
+		return nil
+	}
+	next := a.options.describe(v, outlets, a.registry.portsOf(n))
+	if first := next.outlets[0]; a.options.Metadata != nil && first.model.ServesMetadata() {
+		endpoint := a.options.metadataEndpoint(v, first.device)
+		if _, taken := a.options.haproxy(cmp.Or(endpoint.RouterID, n.id)).PID(); !taken {
+			err = a.options.Metadata.Serve(endpoint)
+		}
+	}
+	for _, folder := range a.foldersOf(n.id) {
+		ours := a.native == nil && slices.ContainsFunc(outlets, func(o outlet) bool { return o.folder == folder })
+		if _, running := dnsmasq.Process(folder, n.id).PID(); running && !ours {
+			return err // it holds the sockets, and may know more
+		}
+	}
+	n.serving.Store(next)
+	for _, o := range next.outlets {
+		if a.native != nil {
+			err = errors.Join(err, a.native.serve(o, false))
+		} else {
+			err = errors.Join(err, a.dnsmasq.Adopt(ctx, next.instance(o)))
+		}
+	}
+	return err
+}

@@ -1,0 +1,273 @@
+package dhcp
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"os"
+	"path/filepath"
+	"slices"
+
+	"netagent/internal/queue"
+	"netagent/pkg/dhcp/internal/dns"
+	"netagent/pkg/dhcp/internal/dnsmasq"
+	"netagent/pkg/dhcp/internal/model"
+	"netagent/pkg/dhcp/internal/native"
+	"netagent/pkg/netutil"
+	"netagent/pkg/neutron"
+)
+
+// errBehind means that a pass must come before a port can be declared.
+var errBehind = errors.New("the network is not served as it was last fetched")
+
+// outlet is a site that has its port: one device, with the servers on it.
+type outlet struct {
+	site
+	namespace netutil.Namespace
+	device    string
+	folder    string
+	model     *model.Network
+}
+
+// serving is what a network's servers answer. It is never changed in place.
+type serving struct {
+	outlets []outlet
+	// fetchedAt names the answer that gave the subnets. It is zero for saved state.
+	fetchedAt moment
+	// unreached are the subnets with DHCP in which this host has no address.
+	unreached []neutron.Subnet
+	mtu       int
+}
+
+func (a *Agent) outletsOf(id neutron.ID, l layout) (outlets []outlet) {
+	for _, s := range l.sites {
+		if s.port != nil {
+			outlets = append(outlets, outlet{
+				site: s, namespace: namespaceOf(id), device: a.deviceOf(s.port.ID), folder: a.options.folderOf(id, s),
+			})
+		}
+	}
+	return outlets
+}
+
+// describe builds each outlet's model, in which the subnets of other sites count as out of reach.
+func (s Settings) describe(v view, outlets []outlet, ports []*neutron.Port) *serving {
+	next := &serving{outlets: slices.Clone(outlets), fetchedAt: v.fetchedAt, mtu: v.attributes.MTU}
+	network := *v.attributes
+	network.Ports = make([]neutron.Port, len(ports))
+	for i, p := range ports {
+		network.Ports[i] = *p
+	}
+	for i, o := range outlets {
+		network.Subnets, network.NonLocalSubnets = nil, slices.Clone(v.attributes.NonLocalSubnets)
+		for _, subnet := range v.attributes.Subnets {
+			if subnet.SegmentID == o.segment {
+				network.Subnets = append(network.Subnets, subnet)
+			} else {
+				network.NonLocalSubnets = append(network.NonLocalSubnets, subnet)
+			}
+		}
+		next.outlets[i].model = model.New(network, *o.port, s.forModel())
+	}
+	for _, subnet := range v.attributes.Subnets {
+		if subnet.EnableDHCP && !slices.ContainsFunc(outlets, func(o outlet) bool { return o.reaches(subnet.ID) }) {
+			next.unreached = append(next.unreached, subnet)
+		}
+	}
+	return next
+}
+
+func (s *serving) answers(p *neutron.Port) bool {
+	return !slices.ContainsFunc(p.FixedIPs, site{subnets: s.unreached}.holds)
+}
+
+func (s *serving) instance(o outlet) dnsmasq.Instance {
+	return dnsmasq.Instance{Namespace: o.namespace, Device: o.device, Folder: o.folder, MTU: s.mtu, Network: o.model}
+}
+
+// withdraw keeps port notices from reaching the servers, and returns what they answered.
+func (p *presence) withdraw() *serving {
+	p.publishing.Lock()
+	defer p.publishing.Unlock()
+	return p.serving.Swap(nil)
+}
+
+// serve has the outlets answer for the ports as they are now, and then queues those to be declared.
+func (a *Agent) serve(ctx context.Context, n *network, v view, outlets []outlet, priority queue.Priority) ([]netutil.Change, error) {
+	changes, err := a.endStrayDnsmasqs(ctx, n, outlets)
+	if err != nil {
+		return changes, err
+	}
+	next, versions, started, err := a.publish(ctx, n, v, outlets)
+	if changes = append(changes, started...); err != nil {
+		return changes, err
+	}
+	ended, metadataErr := a.serveMetadata(ctx, v, next.outlets[0])
+	owed, behind := a.registry.markServed(n, v.fetchedAt, slices.DeleteFunc(versions, func(p *neutron.Port) bool { return !next.answers(p) }))
+	a.outbox.add(n.id, owed, priority)
+	if behind {
+		a.queue.Add(n.id, priority)
+	}
+	a.logProblems(n, next.outlets[0].model.Problems())
+	return append(changes, ended...), errors.Join(metadataErr, a.noteDevices(next.outlets))
+}
+
+func (a *Agent) publish(
+	ctx context.Context, n *network, v view, outlets []outlet,
+) (next *serving, versions []*neutron.Port, changes []netutil.Change, err error) {
+	n.publishing.Lock()
+	defer n.publishing.Unlock()
+	versions = a.registry.portsOf(n)
+	next = a.options.describe(v, outlets, versions)
+	if was := n.serving.Swap(next); was != nil && a.native != nil {
+		for _, old := range was.outlets {
+			if !slices.ContainsFunc(outlets, func(o outlet) bool { return o.device == old.device }) {
+				a.native.stop(old)
+			}
+		}
+	}
+	for _, o := range next.outlets {
+		if a.native != nil {
+			err = errors.Join(err, a.native.serve(o, v.confirmed()))
+			continue
+		}
+		started, failure := a.dnsmasq.Serve(ctx, next.instance(o))
+		changes, err = append(changes, started...), errors.Join(err, failure)
+	}
+	return next, versions, changes, err
+}
+
+// servePort is the native back end's way for one port's news. Its cost does not depend on the size of the network.
+func (a *Agent) servePort(n *network, id neutron.ID) error {
+	n.publishing.Lock()
+	defer n.publishing.Unlock()
+	was := n.serving.Load()
+	if was == nil {
+		return errBehind
+	}
+	next, now := *was, a.registry.portOf(n.id, id).Port
+	next.outlets = slices.Clone(was.outlets)
+	var errs []error
+	for i := range next.outlets {
+		o := &next.outlets[i]
+		if o.port.ID == id {
+			continue // it changes along with its device
+		} else if now == nil {
+			o.model = o.model.WithoutPort(id)
+		} else {
+			o.model = o.model.WithPort(*now)
+		}
+		errs = append(errs, a.native.serve(*o, next.fetchedAt != 0))
+	}
+	n.serving.Store(&next)
+	if err := errors.Join(errs...); err != nil || now == nil || !next.answers(now) {
+		return err
+	}
+	for _, problem := range next.outlets[0].model.PortProblems(id) {
+		a.logProblem(n.id, problem)
+	}
+	owed, behind := a.registry.markServed(n, next.fetchedAt, []*neutron.Port{now})
+	if a.outbox.add(n.id, owed, queue.Live); behind {
+		return errBehind
+	}
+	return nil
+}
+
+// logProblems logs each problem once.
+func (a *Agent) logProblems(n *network, problems []model.Problem) {
+	var logged map[string]bool
+	for _, problem := range problems {
+		key := fmt.Sprint(problem.PortID, problem.Err)
+		if !n.problems[key] {
+			a.logProblem(n.id, problem)
+		}
+		if logged == nil {
+			logged = map[string]bool{}
+		}
+		logged[key] = true
+	}
+	n.problems = logged
+}
+
+func (a *Agent) logProblem(network neutron.ID, problem model.Problem) {
+	a.options.Logger.Warn("a DHCP setting is skipped", kindNetwork, network, "port", problem.PortID, "reason", problem.Err)
+}
+
+// endStrayDnsmasqs ends those that an earlier agent, back end or set of segments left.
+func (a *Agent) endStrayDnsmasqs(ctx context.Context, n *network, outlets []outlet) (changes []netutil.Change, err error) {
+	folders := a.foldersOf(n.id)
+	if was := n.serving.Load(); was != nil {
+		for _, o := range was.outlets {
+			folders = append(folders, o.folder)
+		}
+	}
+	slices.Sort(folders)
+	for _, folder := range slices.Compact(folders) {
+		if a.native == nil && slices.ContainsFunc(outlets, func(o outlet) bool { return o.folder == folder }) {
+			continue
+		}
+		stopped, failure := a.dnsmasq.Stop(ctx, folder, n.id)
+		if err = errors.Join(err, failure); stopped {
+			changes = append(changes, ended("dnsmasq"))
+		}
+	}
+	return changes, err
+}
+
+func ended(program string) netutil.Change {
+	return netutil.Change{Kind: "process", Action: "remove", Detail: program}
+}
+
+// noteDevices writes the file by which a stock agent knows what to unplug.
+func (a *Agent) noteDevices(outlets []outlet) (err error) {
+	for _, o := range outlets {
+		path := filepath.Join(o.folder, "interface")
+		if found, _ := os.ReadFile(path); string(found) != o.device {
+			err = errors.Join(err, a.options.Store.WriteFile(path, []byte(o.device), 0o644))
+		}
+	}
+	return err
+}
+
+func (a *Agent) serveMetadata(ctx context.Context, v view, first outlet) ([]netutil.Change, error) {
+	service := a.options.Metadata
+	if service == nil {
+		return nil, nil
+	}
+	changes, err := a.options.endHaproxy(ctx, v.attributes.ID)
+	if !first.model.ServesMetadata() {
+		service.Stop(first.namespace)
+		return changes, err
+	}
+	endpoint := a.options.metadataEndpoint(v, first.device)
+	if endpoint.RouterID != "" {
+		more, failure := a.options.endHaproxy(ctx, endpoint.RouterID)
+		changes, err = append(changes, more...), errors.Join(err, failure)
+	}
+	return changes, errors.Join(err, service.Serve(endpoint))
+}
+
+// nativeServers are the native back end.
+type nativeServers struct {
+	dhcp *native.Service
+	dns  *dns.Resolver
+}
+
+func newNativeServers(options Options) *nativeServers {
+	upstreams, _ := options.upstreams() // Run refuses bad ones
+	return &nativeServers{
+		dhcp: native.New(native.Options{Logger: options.Logger}),
+		dns:  dns.New(dns.Options{Upstreams: upstreams, LocalResolv: options.LocalResolver, Logger: options.Logger}),
+	}
+}
+
+func (s *nativeServers) serve(o outlet, confirmed bool) error {
+	return errors.Join(
+		s.dhcp.Serve(native.Endpoint{Namespace: o.namespace, Device: o.device, Network: o.model, Unconfirmed: !confirmed}),
+		s.dns.Serve(dns.Endpoint{Namespace: o.namespace, Device: o.device, Addresses: o.addresses(), Names: o.model}))
+}
+
+func (s *nativeServers) stop(o outlet) {
+	s.dhcp.Stop(o.namespace, o.device)
+	s.dns.Stop(o.namespace, o.device)
+}
