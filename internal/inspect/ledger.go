@@ -27,13 +27,14 @@ type Ledger struct {
 	// Synced, if set before the first sync, is called when a full sync has tried every resource.
 	Synced func()
 
-	mutex     sync.Mutex
-	accounts  map[neutron.ID]*account
-	repairs   uint64
-	sync      Sync
-	untried   map[neutron.ID]bool
-	syncBegan time.Time
-	loggedAt  time.Time
+	mutex        sync.Mutex
+	accounts     map[neutron.ID]*account
+	sharedErrors map[string]string
+	repairs      uint64
+	sync         Sync
+	untried      map[neutron.ID]bool
+	syncBegan    time.Time
+	loggedAt     time.Time
 }
 
 type account struct {
@@ -43,7 +44,7 @@ type account struct {
 
 // NewLedger returns the ledger of a role ("l3") whose resources are of one kind ("router").
 func NewLedger(role, kind string, log *slog.Logger) *Ledger {
-	return &Ledger{role: role, kind: kind, log: log, accounts: map[neutron.ID]*account{}}
+	return &Ledger{role: role, kind: kind, log: log, accounts: map[neutron.ID]*account{}, sharedErrors: map[string]string{}}
 }
 
 func (l *Ledger) account(id neutron.ID) *account {
@@ -112,7 +113,10 @@ func (l *Ledger) recordChanges(a *account, pass Pass, now time.Time) {
 		a.events = append(a.events, Event{At: now, Change: change.String(), Repair: pass.Repair})
 	}
 	a.events = slices.Clone(a.events[max(0, len(a.events)-eventsKept):])
+	l.logChanges(l.kind, string(a.ID), pass)
+}
 
+func (l *Ledger) logChanges(kind, name string, pass Pass) {
 	first := make([]string, min(len(pass.Changes), changesLogged))
 	for i := range first {
 		first[i] = pass.Changes[i].String()
@@ -124,8 +128,23 @@ func (l *Ledger) recordChanges(a *account, pass Pass, now time.Time) {
 		level, verb = slog.LevelWarn, " repaired"
 		l.repairs++
 	}
-	l.log.Log(context.Background(), level, l.kind+verb, l.kind, a.ID,
-		"took", now.Sub(pass.Began).Round(time.Millisecond), "changes", len(pass.Changes), "first", first)
+	l.log.Log(context.Background(), level, kind+verb, kind, name,
+		"took", time.Since(pass.Began).Round(time.Millisecond), "changes", len(pass.Changes), "first", first)
+}
+
+// RecordShared logs and counts a pass over a namespace that several resources share.
+func (l *Ledger) RecordShared(namespace string, pass Pass) {
+	l.mutex.Lock()
+	defer l.mutex.Unlock()
+	if len(pass.Changes) > 0 {
+		l.logChanges("namespace", namespace, pass)
+	}
+	if pass.Err == nil || errors.Is(pass.Err, context.Canceled) {
+		delete(l.sharedErrors, namespace)
+	} else if text := pass.Err.Error(); l.sharedErrors[namespace] != text {
+		l.sharedErrors[namespace] = text
+		l.log.Error("namespace failed, and will be retried", "namespace", namespace, "error", text)
+	}
 }
 
 // SyncAsking notes that a full sync has begun to ask the server.
@@ -142,8 +161,15 @@ func (l *Ledger) SyncFailed(err error) {
 	defer l.mutex.Unlock()
 	if l.sync.Error != err.Error() && !errors.Is(err, context.Canceled) {
 		l.sync.Error = err.Error()
-		l.log.Error("full sync failed, and will be retried; nothing is removed meanwhile", "error", err)
+		l.log.Error("the server gave no usable answer and will be asked again; nothing is removed meanwhile", "error", err)
 	}
+}
+
+// Answered ends what SyncFailed noted.
+func (l *Ledger) Answered() {
+	l.mutex.Lock()
+	defer l.mutex.Unlock()
+	l.sync.Error = ""
 }
 
 // SyncListed gives the resources of the running sync, before they are queued. It ends when each has had a Record.

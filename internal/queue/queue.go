@@ -61,20 +61,25 @@ func New[K comparable]() *Queue[K] {
 }
 
 // Add marks a key dirty. If a worker has the key, it is handed out again once that worker is done.
-func (q *Queue[K]) Add(key K, priority Priority) {
+func (q *Queue[K]) Add(key K, priority Priority) { q.AddAll([]K{key}, priority) }
+
+// AddAll adds keys at once, so that a worker finds whole batches.
+func (q *Queue[K]) AddAll(keys []K, priority Priority) {
 	q.mutex.Lock()
 	defer q.mutex.Unlock()
-	e := q.entries[key]
-	if e == nil {
-		e = &entry{}
-		q.entries[key] = e
+	for _, key := range keys {
+		e := q.entries[key]
+		if e == nil {
+			e = &entry{}
+			q.entries[key] = e
+		}
+		if e.retry != nil && priority != Repair {
+			e.retry.Stop()
+			e.retry = nil
+		}
+		q.want(e, priority)
+		q.offer(key, e)
 	}
-	if e.retry != nil && priority != Repair {
-		e.retry.Stop()
-		e.retry = nil
-	}
-	q.want(e, priority)
-	q.offer(key, e)
 }
 
 func (q *Queue[K]) want(e *entry, priority Priority) {

@@ -20,15 +20,19 @@ func (n Neighbour) describe() string {
 }
 
 // readNeighbours lists the permanent and proxy entries on the plan's devices.
-func (p *pass) readNeighbours() (held []Neighbour, err error) {
+func (p *pass) readNeighbours() ([]Neighbour, error) {
 	names := map[int]string{}
 	for _, link := range p.plan.Links {
 		if device := p.links[link.Name]; device != nil {
 			names[device.Attrs().Index] = link.Name
 		}
 	}
-	for _, list := range []func(int, int) ([]netlink.Neigh, error){p.kernel.NeighList, p.kernel.NeighProxyList} {
-		entries, err := dump(p.kernel, "neighbours", func() ([]netlink.Neigh, error) { return list(0, netlink.FAMILY_ALL) })
+	return permanentNeighbours(p.kernel, names, p.kernel.NeighList, p.kernel.NeighProxyList)
+}
+
+func permanentNeighbours(kernel *netlink.Handle, names map[int]string, lists ...func(int, int) ([]netlink.Neigh, error)) (held []Neighbour, err error) {
+	for _, list := range lists {
+		entries, err := dump(kernel, "neighbours", func() ([]netlink.Neigh, error) { return list(0, netlink.FAMILY_ALL) })
 		if err != nil {
 			return nil, err
 		}

@@ -18,6 +18,8 @@ type Observed struct {
 	Routes []Route
 	// Rules are all but those that every namespace starts with.
 	Rules []Rule
+	// Neighbours are the permanent entries.
+	Neighbours []Neighbour
 	// Flows and MaxFlows are the use and the size of the connection tracking table.
 	Flows, MaxFlows int
 }
@@ -51,8 +53,9 @@ func (n Namespace) Observe() (observed Observed, err error) {
 	defer kernel.Close()
 	links, linksErr := dumpLinks(kernel)
 	addresses, addressesErr := dumpAddresses(kernel)
-	byName := make(map[string]netlink.Link, len(links))
+	byName, names := make(map[string]netlink.Link, len(links)), make(map[int]string, len(links))
 	for _, link := range links {
+		names[link.Attrs().Index] = link.Attrs().Name
 		if byName[link.Attrs().Name] = link; link.Attrs().Name != "lo" {
 			observed.Links = append(observed.Links, observeLink(link, addresses))
 		}
@@ -63,13 +66,15 @@ func (n Namespace) Observe() (observed Observed, err error) {
 			observed.Routes = append(observed.Routes, route.exported())
 		}
 	}
+	var neighboursErr error
+	observed.Neighbours, neighboursErr = permanentNeighbours(kernel, names, kernel.NeighList)
 	rules, rulesErr := dumpRules(kernel)
 	for _, raw := range rules {
 		if rule, _ := ruleOf(raw); isIPFamily(raw.Family) && !slices.Contains(builtinRules, rule) {
 			observed.Rules = append(observed.Rules, rule)
 		}
 	}
-	if err := errors.Join(linksErr, addressesErr, routesErr, rulesErr); err != nil {
+	if err := errors.Join(linksErr, addressesErr, routesErr, neighboursErr, rulesErr); err != nil {
 		return Observed{}, err
 	}
 	return observed, nil

@@ -1,0 +1,215 @@
+// Package l3 runs the routers that Neutron schedules to a host: legacy, HA and distributed.
+//
+// A notice marks a router dirty. It is then fetched, resolved, planned, applied and reported; creation, update,
+// restart, takeover and repair are all that one path.
+package l3
+
+import (
+	"cmp"
+	"context"
+	"log/slog"
+	"net/netip"
+	"slices"
+	"sync"
+	"sync/atomic"
+	"time"
+
+	"netagent/internal/inspect"
+	"netagent/internal/queue"
+	"netagent/pkg/l3/internal/alloc"
+	"netagent/pkg/l3/internal/extension"
+	"netagent/pkg/l3/internal/ha"
+	"netagent/pkg/l3/internal/pd"
+	"netagent/pkg/l3/internal/plan"
+	"netagent/pkg/l3/internal/ra"
+	"netagent/pkg/neutron"
+)
+
+const (
+	applyWorkers = 8
+	liveFetchers = 3
+)
+
+// Extensions lists the L3 extensions that Options may name.
+func Extensions() []string { return extension.Names() }
+
+// Agent is the L3 role. Its methods may be called from any goroutine.
+type Agent struct {
+	options    Options
+	settings   plan.Settings
+	haSettings ha.Settings
+	log        *slog.Logger
+	ledger     *inspect.Ledger
+	adverts    *ra.Server
+	delegation *pd.Client
+	uplinks    *alloc.Pool[neutron.ID, netip.Prefix]
+	priorities *alloc.Pool[netip.Addr, uint32]
+	externals  *externals
+	outbox     *outbox
+
+	syncs *queue.Queue[struct{}]
+	// A full sync has a fetch queue of its own, so that a router in a slow chunk can still be fetched live.
+	liveFetches, syncFetches, applies *queue.Queue[neutron.ID]
+	chunkSize                         atomic.Int64
+	// listed is closed once the server has listed this host's routers. Nothing is fetched before.
+	listed  chan struct{}
+	drained atomic.Bool
+
+	mutex   sync.Mutex
+	routers map[neutron.ID]*router
+}
+
+// New returns an agent that does nothing until Run.
+func New(options Options) *Agent {
+	options = withDefaults(options)
+	log := options.Logger
+	a := &Agent{
+		options: options, log: log, ledger: inspect.NewLedger("l3", "router", log),
+		settings: plan.Settings{
+			HostName: options.HostName, CentralSNAT: options.Mode == DVRSNAT, RandomFully: options.RandomFully,
+			MetadataAccessMark: options.MetadataAccessMark, ExternalIngressMark: options.ExternalIngressMark,
+			IPv6Gateway: options.IPv6Gateway,
+		},
+		haSettings: ha.Settings{
+			Store: options.Store, Folder: options.HA.ConfsPath,
+			AdvertInterval: options.HA.AdvertInterval, HealthCheckInterval: options.HA.HealthCheckInterval,
+			AuthType: options.HA.AuthType, AuthPassword: options.HA.AuthPassword,
+			Conntrackd: options.HA.Conntrackd, Multicast: options.HA.ConntrackdMulticast, Group: options.HA.ConntrackdGroup,
+			HashSize: options.HA.ConntrackdHashSize, HashLimit: options.HA.ConntrackdHashLimit,
+		},
+		adverts: ra.New(ra.Options{MinInterval: options.MinAdvertInterval, MaxInterval: options.MaxAdvertInterval, Logger: log}),
+		uplinks: alloc.Uplinks(options.Store), priorities: alloc.Priorities(options.Store),
+		outbox: newOutbox(options.Server, log),
+		syncs:  queue.New[struct{}](), liveFetches: queue.New[neutron.ID](), syncFetches: queue.New[neutron.ID](),
+		applies: queue.New[neutron.ID](), listed: make(chan struct{}), routers: map[neutron.ID]*router{},
+	}
+	if options.Metadata != nil {
+		a.settings.MetadataPort = options.MetadataPort
+	}
+	a.delegation = pd.New(pd.Options{VendorPEN: options.VendorPEN, Logger: log, Changed: a.outbox.prefixDelegated})
+	a.externals = newExternals(a)
+	a.chunkSize.Store(largestChunk)
+	a.ledger.Synced = func() {
+		a.externals.sweep()
+		if options.Synced != nil {
+			options.Synced()
+		}
+	}
+	return a
+}
+
+func withDefaults(o Options) Options {
+	o.Logger = cmp.Or(o.Logger, slog.Default())
+	o.Mode = cmp.Or(o.Mode, Legacy)
+	o.MetadataPort = cmp.Or(o.MetadataPort, 9697)
+	o.MetadataAccessMark = cmp.Or(o.MetadataAccessMark, 0x1)
+	o.ExternalIngressMark = cmp.Or(o.ExternalIngressMark, 0x2)
+	o.MinAdvertInterval = cmp.Or(o.MinAdvertInterval, 30*time.Second)
+	o.MaxAdvertInterval = cmp.Or(o.MaxAdvertInterval, 100*time.Second)
+	o.VendorPEN = cmp.Or(o.VendorPEN, 8888)
+	o.ExternalPIDs = cmp.Or(o.ExternalPIDs, o.Store.Path("external", "pids"))
+	o.RAConfs = cmp.Or(o.RAConfs, o.Store.Path("ra"))
+	o.PDConfs = cmp.Or(o.PDConfs, o.Store.Path("pd"))
+	o.HA.ConfsPath = cmp.Or(o.HA.ConfsPath, o.Store.Path("ha_confs"))
+	o.HA.AdvertInterval = cmp.Or(o.HA.AdvertInterval, 2*time.Second)
+	o.HA.AuthType = cmp.Or(o.HA.AuthType, "PASS")
+	o.HA.ConntrackdMulticast = cmp.Or(o.HA.ConntrackdMulticast, netip.AddrFrom4([4]byte{225, 0, 0, 50}))
+	o.HA.ConntrackdGroup = cmp.Or(o.HA.ConntrackdGroup, 3780)
+	o.HA.ConntrackdHashSize = cmp.Or(o.HA.ConntrackdHashSize, 32768)
+	o.HA.ConntrackdHashLimit = cmp.Or(o.HA.ConntrackdHashLimit, 131072)
+	return o
+}
+
+// Run serves from saved state at once, and builds and deletes nothing before the first neutron.ResyncNeeded.
+// When ctx ends it returns, and leaves every router forwarding.
+func (a *Agent) Run(ctx context.Context) error {
+	defer a.adverts.Close()
+	defer a.delegation.Close()
+	a.loadDrained()
+	a.restore(ctx)
+
+	var loops sync.WaitGroup
+	loops.Go(func() { a.syncs.Work(ctx, 1, 1, a.fullSync) })
+	loops.Go(func() { a.applies.Work(ctx, applyWorkers, 1, a.pass) })
+	loops.Go(func() { a.externals.run(ctx) })
+	loops.Go(func() { a.outbox.run(ctx) })
+	loops.Go(func() { a.announcePeriodically(ctx) })
+	select {
+	case <-a.listed:
+		loops.Go(func() { a.syncFetches.Work(ctx, 1, largestChunk, a.fetch) })
+		loops.Go(func() { a.liveFetches.Work(ctx, liveFetchers, largestChunk, a.fetch) })
+	case <-ctx.Done():
+	}
+	loops.Wait()
+	return nil
+}
+
+// Notify takes news from the server, and returns at once.
+//
+// Even a removal only prompts a fetch: the notice may have waited in the broker while the router came back.
+func (a *Agent) Notify(notice neutron.Notice) {
+	switch notice := notice.(type) {
+	case neutron.ResyncNeeded:
+		a.syncs.Add(struct{}{}, queue.Live)
+	case neutron.RoutersChanged:
+		a.liveFetches.AddAll(notice.IDs, queue.Live)
+	case neutron.RouterRemoved:
+		a.refetchIfKnown(notice.ID)
+	case neutron.RouterObjectsChanged:
+		a.refetchIfKnown(notice.RouterID)
+	case neutron.NeighbourChanged:
+		a.neighbourChanged(notice)
+	case neutron.NetworkTouched:
+		a.refetchWhere(func(router *neutron.Router) bool { return usesNetwork(router, notice.ID) })
+	case neutron.ExternalNetworkUnused:
+		a.refetchWhere(func(router *neutron.Router) bool { return router.Distributed && usesNetwork(router, notice.ID) })
+	case neutron.QoSPolicyChanged:
+		a.refetchWhere(func(router *neutron.Router) bool { return usesPolicy(router, notice.Policy.ID) })
+	}
+}
+
+func (a *Agent) refetchIfKnown(id neutron.ID) {
+	if a.find(id) != nil {
+		a.liveFetches.Add(id, queue.Live)
+	}
+}
+
+// refetchWhere also takes the routers with a fetch in flight, whose answer may be older than the notice.
+func (a *Agent) refetchWhere(concerned func(*neutron.Router) bool) {
+	a.mutex.Lock()
+	defer a.mutex.Unlock()
+	for id, r := range a.routers {
+		if r.fetches > 0 || r.wanted() != nil && concerned(r.wanted()) {
+			a.liveFetches.Add(id, queue.Live)
+		}
+	}
+}
+
+func usesNetwork(router *neutron.Router, network neutron.ID) bool {
+	on := func(port *neutron.RouterPort) bool { return port != nil && port.NetworkID == network }
+	return on(router.GatewayPort) || on(router.HAInterface) ||
+		slices.ContainsFunc(router.Interfaces, func(port neutron.RouterPort) bool { return on(&port) })
+}
+
+func usesPolicy(router *neutron.Router, policy neutron.ID) bool {
+	uses := func(floating neutron.FloatingIP) bool { return floating.QoSPolicyID == policy }
+	return router.GatewayQoSPolicyID == policy ||
+		slices.ContainsFunc(router.FloatingIPs, uses) || slices.ContainsFunc(router.PortForwardingIPs, uses)
+}
+
+// Load counts what the agent carries.
+func (a *Agent) Load() (load Load) {
+	a.mutex.Lock()
+	defer a.mutex.Unlock()
+	for _, r := range a.routers {
+		if router := r.wanted(); router != nil {
+			load.Routers++
+			load.Interfaces += len(router.Interfaces)
+			load.FloatingIPs += len(router.FloatingIPs)
+			if router.GatewayPort != nil {
+				load.GatewayPorts++
+			}
+		}
+	}
+	return load
+}

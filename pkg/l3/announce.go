@@ -1,0 +1,73 @@
+package l3
+
+import (
+	"context"
+	"math/rand/v2"
+	"net/netip"
+	"slices"
+	"time"
+
+	"netagent/pkg/l3/internal/plan"
+	"netagent/pkg/netutil"
+)
+
+// announcePeriodically refreshes the tables of switches and neighbours that missed an announcement. Each router
+// has its own jittered turn, so that a host's routers do not all speak at once.
+func (a *Agent) announcePeriodically(ctx context.Context) {
+	interval := a.options.AnnounceInterval
+	if interval <= 0 {
+		return
+	}
+	const turnsPerInterval = 36
+	ticker := time.NewTicker(max(interval/turnsPerInterval, 100*time.Millisecond))
+	defer ticker.Stop()
+	for {
+		select {
+		case <-ctx.Done():
+			return
+		case now := <-ticker.C:
+			for _, planned := range a.dueToAnnounce(now, interval) {
+				a.announce(planned)
+			}
+		}
+	}
+}
+
+func (a *Agent) dueToAnnounce(now time.Time, interval time.Duration) (due []*plan.Router) {
+	a.mutex.Lock()
+	defer a.mutex.Unlock()
+	for _, r := range a.routers {
+		if r.planned == nil || now.Before(r.announceAt) {
+			continue
+		}
+		if !r.announceAt.IsZero() {
+			due = append(due, r.planned)
+		}
+		r.announceAt = now.Add(interval*3/4 + rand.N(interval/2+1))
+	}
+	return due
+}
+
+func (a *Agent) announce(planned *plan.Router) {
+	announce := func(namespace netutil.Namespace, device string, prefixes []netip.Prefix, addresses ...netip.Addr) {
+		for _, prefix := range prefixes {
+			if prefix.Addr().Is4() {
+				addresses = append(addresses, prefix.Addr())
+			}
+		}
+		if len(addresses) > 0 {
+			a.options.Host.Announce(namespace, device, addresses...)
+		}
+	}
+	for _, namespace := range planned.Namespaces() {
+		for _, link := range namespace.Links {
+			if link.Announce {
+				announce(namespace.Namespace, link.Name, link.Addresses)
+			}
+		}
+	}
+	if attachment := planned.Attachment; attachment != nil {
+		outer := plan.ExternalLink(attachment.Port)
+		announce(plan.ExternalNamespace(attachment.Port.NetworkID), outer.Name, outer.Addresses, slices.Clone(attachment.FloatingIPs)...)
+	}
+}

@@ -1,0 +1,172 @@
+package l3
+
+import (
+	"context"
+	"errors"
+	"slices"
+	"time"
+
+	"netagent/internal/inspect"
+	"netagent/internal/queue"
+	"netagent/pkg/l3/internal/plan"
+	"netagent/pkg/netutil"
+	"netagent/pkg/neutron"
+)
+
+// outcome gathers the changes and errors of steps that do not depend on each other.
+type outcome struct {
+	changes []netutil.Change
+	err     error
+}
+
+func (o *outcome) add(changes []netutil.Change, err error) {
+	o.changes = append(o.changes, changes...)
+	o.fail(err)
+}
+
+func (o *outcome) fail(err error) {
+	if err != nil {
+		o.err = errors.Join(o.err, err)
+	}
+}
+
+func (o *outcome) has(kind, action string) bool {
+	return slices.ContainsFunc(o.changes, func(change netutil.Change) bool { return change.Kind == kind && change.Action == action })
+}
+
+// pass makes one router what the server last said. It asks the server nothing, so repairs go on during an outage.
+func (a *Agent) pass(ctx context.Context, ids []neutron.ID, priority queue.Priority) map[neutron.ID]error {
+	r := a.find(ids[0])
+	if r == nil {
+		return nil
+	}
+	r.work.Lock()
+	defer r.work.Unlock()
+	fetched := a.view(r).answer
+	if fetched == nil {
+		a.serveSaved(ctx, r)
+		return nil
+	}
+	began := time.Now()
+	var done outcome
+	done.fail(queue.Contain(func() error {
+		if fetched.router == nil {
+			a.remove(ctx, r, fetched, &done)
+		} else {
+			a.apply(ctx, r, fetched, &done)
+		}
+		return nil
+	}))
+	a.ledger.Record(r.id, inspect.Pass{
+		Began: began, Changes: done.changes, Repair: priority == queue.Repair, Removed: fetched.router == nil, Err: done.err,
+	})
+	return map[neutron.ID]error{r.id: done.err}
+}
+
+func (a *Agent) apply(ctx context.Context, r *router, fetched *answer, done *outcome) {
+	host, before := a.options.Host, a.view(r).planned
+	resolved, err := a.resolve(r, fetched)
+	if err == nil {
+		err = a.resolveRole(ctx, r, fetched.router, &resolved, done)
+	}
+	if err != nil {
+		done.fail(err)
+		return
+	}
+	planned := plan.Build(fetched.router, a.settings, resolved, fetched.additions...)
+	a.mutex.Lock()
+	r.planned = planned
+	a.mutex.Unlock()
+
+	// What speaks through a device that is about to go says its farewell first.
+	done.fail(a.withdrawDeparting(r, before, planned))
+	// The gateway port may be on its way from one namespace to the other.
+	if planned.SNAT == nil && (!r.adopted || before != nil && before.SNAT != nil) {
+		changes, err := host.Remove(ctx, plan.SNATNamespace(r.id))
+		done.add(changes, err)
+		r.adopted = r.adopted && err == nil
+	}
+	if planned.Attachment != nil {
+		done.add(a.externals.prepare(ctx, r.id, planned.Attachment))
+	}
+	for _, namespace := range planned.Namespaces() {
+		host.Watch(namespace.Namespace, func() { a.applies.Add(r.id, queue.Repair) })
+		done.add(host.Apply(ctx, *namespace))
+	}
+	a.attach(ctx, r, planned.Attachment, done)
+	if planned.VRRP != nil {
+		a.runDaemons(ctx, r, fetched, planned.VRRP, done)
+	}
+	a.reportFloatingIPs(r, fetched, planned, done)
+
+	if !r.adopted {
+		done.add(a.endStockChildren(ctx, r.id))
+	}
+	done.fail(a.serve(ctx, r, a.servicesOf(fetched.router, planned)))
+	done.fail(a.delegate(r, planned))
+	if fetched.router.Distributed {
+		a.tellLocalInterfaces(r.id, plan.Interfaces(fetched.router))
+	}
+	r.adopted = r.adopted || done.err == nil
+}
+
+// attach gives the router's share to the namespace of its external network, and takes it from any other.
+func (a *Agent) attach(ctx context.Context, r *router, attachment *plan.Attachment, done *outcome) {
+	var network neutron.ID
+	if attachment != nil {
+		network = attachment.Port.NetworkID
+		done.add(a.externals.attach(ctx, network, done.has("link", "add") || done.has("port", "add")))
+	}
+	if r.attachedTo != "" && r.attachedTo != network {
+		a.externals.detach(r.id, r.attachedTo)
+	}
+	if r.attachedTo != "" || network != "" {
+		// A full disk fails the pass, and is retried, but keeps no floating IP from working.
+		done.fail(asItem(a.saveAllocations()))
+	}
+	r.attachedTo = network
+}
+
+func asItem(err error) error {
+	if err == nil {
+		return nil
+	}
+	return &netutil.ItemError{Kind: "file", Err: err}
+}
+
+func (a *Agent) tellLocalInterfaces(id neutron.ID, ports []neutron.RouterPort) {
+	if a.options.LocalInterfaces != nil {
+		a.options.LocalInterfaces(id, ports)
+	}
+}
+
+// remove takes all that a router may have had off this host, whichever agent made it.
+func (a *Agent) remove(ctx context.Context, r *router, fetched *answer, done *outcome) {
+	a.stopServices(ctx, r)
+	a.tellLocalInterfaces(r.id, nil)
+	a.dismantle(ctx, r.id, done)
+	a.attach(ctx, r, nil, done)
+	if done.err != nil {
+		return
+	}
+	a.outbox.forget(r.id)
+	a.externals.sweep()
+	r.built = built{}
+
+	a.mutex.Lock()
+	defer a.mutex.Unlock()
+	r.planned, r.statuses = nil, nil
+	if r.answer == fetched {
+		r.removed = true
+		a.forgetIfDone(r)
+	}
+}
+
+// dismantle needs no memory of the router.
+func (a *Agent) dismantle(ctx context.Context, id neutron.ID, done *outcome) {
+	done.add(a.endStockChildren(ctx, id))
+	done.add(a.newDaemons(id).Remove(ctx))
+	done.add(a.options.Host.Remove(ctx, plan.SNATNamespace(id)))
+	done.add(a.options.Host.Remove(ctx, plan.RouterNamespace(id)))
+	done.fail(a.options.Store.Delete(savedKind, id))
+}

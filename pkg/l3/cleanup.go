@@ -1,0 +1,45 @@
+package l3
+
+import (
+	"context"
+	"os"
+	"slices"
+
+	"netagent/pkg/l3/internal/plan"
+)
+
+// Cleanup takes every router off the host, with its ports, daemons and files, and lists the namespaces that it
+// removed, or with dryRun would remove. No Agent may be running, and Options.Host must be.
+func Cleanup(ctx context.Context, options Options, dryRun bool) (removed []string, err error) {
+	a := New(options)
+	namespaces, err := options.Host.Namespaces(ctx)
+	if err != nil {
+		return nil, err
+	}
+	routers, central := owners(namespaces, plan.RouterPrefix), owners(namespaces, plan.SNATPrefix)
+	externals := owners(namespaces, plan.ExternalPrefix)
+	for _, id := range routers {
+		removed = append(removed, "namespace "+string(plan.RouterNamespace(id)))
+	}
+	for _, id := range central {
+		removed = append(removed, "namespace "+string(plan.SNATNamespace(id)))
+	}
+	for _, id := range externals {
+		removed = append(removed, "namespace "+string(plan.ExternalNamespace(id)))
+	}
+	if dryRun {
+		return removed, nil
+	}
+
+	var done outcome
+	for _, id := range slices.Concat(routers, central) {
+		a.dismantle(ctx, id, &done)
+	}
+	for _, id := range externals {
+		done.add(options.Host.Remove(ctx, plan.ExternalNamespace(id)))
+	}
+	done.fail(a.saveAllocations())
+	done.fail(os.RemoveAll(options.Store.Path("netagent", savedKind)))
+	done.fail(unlessMissing(os.Remove(a.drainedFile())))
+	return removed, done.err
+}

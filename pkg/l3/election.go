@@ -1,0 +1,135 @@
+package l3
+
+import (
+	"context"
+	"net/netip"
+	"slices"
+	"time"
+
+	"netagent/internal/queue"
+	"netagent/pkg/l3/internal/ha"
+	"netagent/pkg/l3/internal/plan"
+	"netagent/pkg/netutil"
+	"netagent/pkg/neutron"
+)
+
+// token is the address that an HA router's active host holds.
+type token struct {
+	Namespace netutil.Namespace `json:"namespace"`
+	Device    string            `json:"device"`
+	Address   netip.Prefix      `json:"address"`
+}
+
+func tokenOf(vrrp *plan.VRRP) token { return token{vrrp.Namespace, vrrp.Device, vrrp.Token} }
+
+func (t token) held() (bool, error) {
+	observed, err := t.Namespace.Observe()
+	link, _ := observedLink(observed, t.Device)
+	return slices.Contains(link.Addresses, t.Address), unlessMissing(err)
+}
+
+// watchToken has the router applied again whenever its token comes or goes. The zero token ends the watch.
+func (a *Agent) watchToken(ctx context.Context, r *router, t token) {
+	if r.watched == t {
+		return
+	}
+	if r.stopWatch != nil {
+		r.stopWatch()
+	}
+	if r.watched, r.stopWatch = t, nil; t == (token{}) {
+		return
+	}
+	ctx, r.stopWatch = context.WithCancel(ctx)
+	go func() {
+		if err := a.options.Host.WatchAddress(ctx, t.Namespace, t.Device, t.Address.Addr(), func(bool) { a.applies.Add(r.id, queue.Live) }); err != nil {
+			a.log.Error("the HA state is no longer watched", "router", r.id, "error", err)
+		}
+	}()
+}
+
+func (a *Agent) newDaemons(id neutron.ID) *ha.Instance {
+	daemons := ha.New(a.haSettings, id)
+	daemons.Ended = func() { a.applies.Add(id, queue.Repair) }
+	return daemons
+}
+
+// resolveRole finds this host's part in an HA router, and stops the daemons where it has none.
+func (a *Agent) resolveRole(ctx context.Context, r *router, router *neutron.Router, resolved *plan.Resolved, done *outcome) error {
+	namespace := plan.HANamespace(router, a.settings)
+	if namespace == "" {
+		if r.daemons == nil && r.adopted {
+			return nil
+		}
+		changes, err := a.newDaemons(r.id).Remove(ctx)
+		done.add(changes, nil)
+		if err == nil {
+			r.daemons = nil
+			a.ledger.SetHAState(r.id, "")
+		}
+		return err
+	}
+	if r.daemons == nil {
+		r.daemons = a.newDaemons(r.id)
+	}
+	held, err := token{namespace, router.HAInterface.ID.Device("ha-"), plan.Token(router)}.held()
+	if err != nil {
+		return err
+	}
+	running := r.daemons.RunsIn(namespace)
+	r.alone = r.alone && a.drained.Load()
+	// An active router leaves a drained host only by Drain, which makes sure of a peer.
+	resolved.Drained = a.drained.Load() && !r.alone && (!running || !held)
+	switch {
+	case resolved.Drained || !running:
+		// One may still run in a namespace that was deleted.
+		changes, err := r.daemons.Stop(ctx)
+		done.add(changes, nil)
+		if err != nil {
+			return err
+		}
+		r.role = plan.Stopped
+	case held:
+		r.role = plan.Active
+	case r.role == plan.Active:
+		r.role = plan.Demoted
+	default:
+		r.role = plan.Standby
+	}
+	resolved.Role = r.role
+	return nil
+}
+
+// runDaemons starts keepalived only on a wired HA port: one that hears no peer takes the router over.
+func (a *Agent) runDaemons(ctx context.Context, r *router, fetched *answer, vrrp *plan.VRRP, done *outcome) {
+	state, shown := neutron.HAStandby, "standby"
+	switch {
+	case r.role == plan.Active:
+		state, shown = neutron.HAActive, "active"
+	case r.role == plan.Stopped && a.drained.Load() && !r.alone:
+		shown = "drained"
+	}
+	mayStart := shown != "drained" && fetched.router.HAInterface.Status == "ACTIVE"
+	if r.role == plan.Stopped && mayStart && !a.wired(ctx, vrrp) {
+		mayStart = false
+		time.AfterFunc(wiringPause, func() { a.applies.Add(r.id, queue.Resync) })
+	}
+	if r.role != plan.Stopped || mayStart {
+		changes, err := r.daemons.Run(ctx, vrrp, done.has("port", "add"))
+		done.add(changes, err)
+		if err == nil && (r.role == plan.Stopped || r.role == plan.Demoted) {
+			// The plan that was applied would call keepalived's addresses drift.
+			a.applies.Add(r.id, queue.Live)
+		}
+	}
+	done.fail(asItem(r.daemons.Entered(ctx, r.role == plan.Active)))
+	a.ledger.SetHAState(r.id, shown)
+	a.outbox.haState(r.id, state, fetched)
+}
+
+// wiringPause is between looks at an HA port that the server calls ACTIVE, and that was plugged again since.
+const wiringPause = 2 * time.Second
+
+func (a *Agent) wired(ctx context.Context, vrrp *plan.VRRP) bool {
+	state, err := a.options.Host.PortState(ctx, vrrp.Namespace, vrrp.Device)
+	return err == nil && state == netutil.PortWired
+}

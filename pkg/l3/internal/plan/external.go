@@ -1,0 +1,103 @@
+package plan
+
+import (
+	"net/netip"
+	"slices"
+	"strings"
+
+	"netagent/pkg/netutil"
+	"netagent/pkg/neutron"
+)
+
+const attachedPrefix = "fpr-"
+
+// ExternalNamespace is shared by this host's distributed routers on one external network.
+func ExternalNamespace(network neutron.ID) netutil.Namespace {
+	return netutil.Namespace(ExternalPrefix + network)
+}
+
+// Attachment is one router's share of the namespace of an external network.
+type Attachment struct {
+	// Port is nil in an attachment that Found made.
+	Port        *neutron.RouterPort
+	Link        netutil.Link
+	Routes      []netutil.Route
+	Rules       []netutil.Rule
+	Neighbours  []netutil.Neighbour
+	FloatingIPs []netip.Addr
+}
+
+// Found describes each router's share as it stands in the kernel, by device. The share of a router that has no
+// plan, because its turn has not come or its data is bad, is kept like this.
+func Found(observed netutil.Observed) map[string]*Attachment {
+	found, byTable := map[string]*Attachment{}, map[uint32]*Attachment{}
+	for _, link := range observed.Links {
+		if strings.HasPrefix(link.Name, attachedPrefix) {
+			found[link.Name] = &Attachment{Link: netutil.Link{Name: link.Name, MTU: link.MTU, KeptAddresses: link.Addresses}}
+		}
+	}
+	for _, rule := range observed.Rules {
+		if owner := found[rule.InputDevice]; owner != nil {
+			owner.Rules, byTable[rule.Table] = append(owner.Rules, rule), owner
+		}
+	}
+	for _, route := range observed.Routes {
+		owner := byTable[route.Table]
+		if owner == nil {
+			owner = found[route.Device]
+		}
+		if owner != nil {
+			owner.Routes = append(owner.Routes, route)
+		}
+	}
+	for _, neighbour := range observed.Neighbours {
+		if owner := found[neighbour.Device]; owner != nil {
+			owner.Neighbours = append(owner.Neighbours, neighbour)
+		}
+	}
+	return found
+}
+
+// ExternalLink is this host's device on an external network.
+func ExternalLink(port *neutron.RouterPort) netutil.Link {
+	link := portLink("fg-", port)
+	link.Sysctls = []netutil.Sysctl{
+		deviceSysctl("ipv4", link.Name, "proxy_arp", 1),
+		deviceSysctl("ipv4", link.Name, "rp_filter", 0),
+		{Path: "ipv4/neigh/" + link.Name + "/proxy_delay", Value: 1},
+	}
+	return link
+}
+
+// External plans the namespace of an external network. It holds no floating IP: it answers for them by proxy ARP.
+func External(port *neutron.RouterPort, attachments []*Attachment) netutil.Plan {
+	outer := ExternalLink(port)
+	namespace := netutil.Plan{
+		Namespace: ExternalNamespace(port.NetworkID),
+		Sysctls: append(routerSysctls(), netutil.Sysctl{Path: "ipv4/ip_nonlocal_bind", Value: 1},
+			deviceSysctl("ipv4", "all", "rp_filter", 0), deviceSysctl("ipv4", "default", "rp_filter", 0)),
+		Routes: onLinkRoutes(port, outer.Name),
+		Firewall: netutil.Firewall{
+			Prefix: ChainPrefix,
+			IPv4:   []netutil.FirewallRule{Rule(netutil.Raw, "PREROUTING", netutil.Match{}, netutil.NoTrack{})},
+		},
+	}
+	// For a moment two routers may claim a floating IP that moves between them. The later attachment has it.
+	claimed := map[netip.Prefix]bool{}
+	for _, attachment := range slices.Backward(attachments) {
+		link := attachment.Link
+		link.Sysctls = []netutil.Sysctl{deviceSysctl("ipv4", link.Name, "rp_filter", 0)}
+		namespace.Links = append(namespace.Links, link)
+		for _, route := range attachment.Routes {
+			if route.Table != 0 || !claimed[route.Destination] {
+				namespace.Routes = append(namespace.Routes, route)
+			}
+			claimed[route.Destination] = claimed[route.Destination] || route.Table == 0
+		}
+		namespace.Rules = append(namespace.Rules, attachment.Rules...)
+		namespace.Neighbours = append(namespace.Neighbours, attachment.Neighbours...)
+		outer.Proxied = append(outer.Proxied, attachment.FloatingIPs...)
+	}
+	namespace.Links = append(namespace.Links, outer)
+	return namespace
+}

@@ -1,0 +1,165 @@
+package l3
+
+import (
+	"crypto/sha256"
+	"errors"
+	"fmt"
+	"io/fs"
+	"maps"
+	"net/netip"
+	"slices"
+
+	"netagent/pkg/l3/internal/plan"
+	"netagent/pkg/netutil"
+	"netagent/pkg/neutron"
+)
+
+// resolve does the stateful work that a plan needs. Numbers that live traffic depends on come from the kernel
+// first, then from the files, and only then are new.
+func (a *Agent) resolve(r *router, fetched *answer) (resolved plan.Resolved, err error) {
+	if resolved.ScopeMarks, err = r.resolveScopeMarks(fetched.router); err != nil {
+		return resolved, fmt.Errorf("read the scope marks: %w", err)
+	}
+	if fetched.router.Distributed {
+		resolved.Neighbours = a.neighboursOf(r)
+	}
+	if fetched.externalPort != nil {
+		if resolved.Uplink, err = a.resolveUplink(r, fetched); err != nil {
+			return resolved, fmt.Errorf("number the link to the external network: %w", err)
+		}
+	}
+	r.uplink = resolved.Uplink
+	return resolved, nil
+}
+
+func (r *router) resolveScopeMarks(router *neutron.Router) (map[neutron.ID]uint32, error) {
+	scopes := plan.Scopes(router)
+	if len(scopes) == 0 {
+		return nil, nil
+	}
+	marks := r.scopeMarks
+	assign := func(scope neutron.ID, mark uint32) {
+		if scope != "" && marks[scope] == 0 && mark > plan.NoScopeMark && !slices.Contains(slices.Collect(maps.Values(marks)), mark) {
+			marks[scope] = mark
+		}
+	}
+	if marks == nil {
+		marks = map[neutron.ID]uint32{}
+		for _, namespace := range []netutil.Namespace{plan.RouterNamespace(r.id), plan.SNATNamespace(r.id)} {
+			ipv4, ipv6, err := namespace.ScopeMarks(plan.ChainPrefix)
+			if err != nil {
+				return nil, err
+			}
+			for device, port := range plan.ScopedPorts(router) {
+				assign(port.AddressScopes.IPv4, ipv4[device])
+				assign(port.AddressScopes.IPv6, ipv6[device])
+			}
+		}
+	}
+	// A scope that left keeps its mark, which its connections may still carry.
+	for _, scope := range scopes {
+		for mark := plan.NoScopeMark; marks[scope] == 0; mark += plan.ScopeMarkStep {
+			if mark == 0 {
+				return nil, errors.New("the router has run out of marks")
+			}
+			assign(scope, mark)
+		}
+	}
+	r.scopeMarks = marks
+	return marks, nil
+}
+
+func (a *Agent) resolveUplink(r *router, fetched *answer) (uplink *plan.Uplink, err error) {
+	uplink = &plan.Uplink{Port: fetched.externalPort, Priorities: map[netip.Addr]uint32{}}
+	local := plan.LocalFloatingIPs(fetched.router, a.options.HostName)
+	var inUse plan.Uplink
+	if r.uplink != nil {
+		inUse = *r.uplink
+	} else if inUse, err = observeUplink(r.id, fetched.externalPort.NetworkID, local); err != nil {
+		return nil, err
+	}
+	uplink.NearMAC, uplink.FarMAC = inUse.NearMAC, inUse.FarMAC
+	if uplink.Subnet, err = a.uplinks.Get(r.id, inUse.Subnet); err != nil {
+		return nil, err
+	}
+	for _, floating := range local {
+		if uplink.Priorities[floating.Address], err = a.priorities.Get(floating.Address, inUse.Priorities[floating.Address]); err != nil {
+			return nil, err
+		}
+	}
+	return uplink, nil
+}
+
+// observeUplink gives a veth that does not exist yet MACs of its own.
+func observeUplink(router, network neutron.ID, local []neutron.FloatingIP) (plan.Uplink, error) {
+	inUse := plan.Uplink{
+		NearMAC: derivedMAC(plan.UplinkDevice(router)), FarMAC: derivedMAC(plan.AttachedDevice(router)),
+		Priorities: map[netip.Addr]uint32{},
+	}
+	inner, err := plan.RouterNamespace(router).Observe()
+	near, exists := observedLink(inner, plan.UplinkDevice(router))
+	if !exists {
+		return inUse, unlessMissing(err)
+	}
+	outer, err := plan.ExternalNamespace(network).Observe()
+	if far, exists := observedLink(outer, plan.AttachedDevice(router)); exists {
+		inUse.NearMAC, inUse.FarMAC = near.MAC, far.MAC
+	}
+	for _, address := range near.Addresses {
+		if address.Bits() == 31 && plan.UplinkRange.Contains(address.Addr()) {
+			inUse.Subnet = address.Masked()
+		}
+	}
+	bySource := map[netip.Prefix]uint32{}
+	for _, rule := range inner.Rules {
+		if rule.Table == plan.UplinkTable {
+			bySource[rule.Source] = rule.Priority
+		}
+	}
+	for _, floating := range local {
+		inUse.Priorities[floating.Address] = bySource[plan.Single(floating.FixedAddress)]
+	}
+	return inUse, unlessMissing(err)
+}
+
+func derivedMAC(device string) [6]byte {
+	sum := sha256.Sum256([]byte(device))
+	const locallyAdministered = 0x02
+	return [6]byte{locallyAdministered, sum[0], sum[1], sum[2], sum[3], sum[4]}
+}
+
+func observedLink(observed netutil.Observed, name string) (netutil.ObservedLink, bool) {
+	for _, link := range observed.Links {
+		if link.Name == name {
+			return link, true
+		}
+	}
+	return netutil.ObservedLink{}, false
+}
+
+func unlessMissing(err error) error {
+	if errors.Is(err, fs.ErrNotExist) {
+		return nil
+	}
+	return err
+}
+
+// saveAllocations writes the files that a stock agent would need after a hand-back. It releases only what no router
+// may claim, so nothing while one is still unplanned.
+func (a *Agent) saveAllocations() error {
+	routers, floatingIPs, unplanned := map[neutron.ID]bool{}, map[netip.Addr]bool{}, false
+	a.mutex.Lock()
+	for id, r := range a.routers {
+		unplanned = unplanned || r.answer == nil
+		if r.wanted() != nil && r.answer.externalPort != nil {
+			routers[id] = true
+			for _, floating := range r.wanted().FloatingIPs {
+				floatingIPs[floating.Address] = true
+			}
+		}
+	}
+	a.mutex.Unlock()
+	return errors.Join(
+		a.uplinks.Keep(func(id neutron.ID) bool { return unplanned || routers[id] }),
+		a.priorities.Keep(func(address netip.Addr) bool { return unplanned || floatingIPs[address] }))
+}

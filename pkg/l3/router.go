@@ -1,0 +1,118 @@
+package l3
+
+import (
+	"context"
+	"maps"
+	"slices"
+	"sync"
+	"time"
+
+	"netagent/pkg/l3/internal/ha"
+	"netagent/pkg/l3/internal/plan"
+	"netagent/pkg/neutron"
+)
+
+// answer is what the server said of a router, with all that its plan needs from the server. It never changes.
+type answer struct {
+	askedAt time.Time
+	// router is nil if it does not belong on this host.
+	router    *neutron.Router
+	additions []plan.Addition
+	// externalPort is this host's on the external network of a distributed router.
+	externalPort *neutron.RouterPort
+}
+
+// router is all that the agent knows of one. It is entered before it is first fetched, and stays after its removal
+// until no older fetch is in flight, so that no late answer can revive it.
+type router struct {
+	id neutron.ID
+
+	// Under Agent.mutex.
+	answer     *answer
+	fetches    int
+	neighbours map[neutron.ID]*subnetNeighbours
+	planned    *plan.Router
+	statuses   map[neutron.ID]neutron.FloatingIPStatus
+	announceAt time.Time
+	removed    bool
+
+	// work is held through each pass, and through a hand-over.
+	work sync.Mutex
+	built
+}
+
+// built is what passes remember. It is empty before the first and after a removal.
+type built struct {
+	// adopted is set once whatever another agent left has been dealt with.
+	adopted    bool
+	services   services
+	unsaved    bool
+	scopeMarks map[neutron.ID]uint32
+	uplink     *plan.Uplink
+	// attachedTo is the external network in whose namespace the router has a share.
+	attachedTo neutron.ID
+	// reported is the answer against which statuses were last reported.
+	reported *answer
+
+	daemons *ha.Instance
+	role    plan.Role
+	// alone keeps the router running on a drained host, because no peer took it.
+	alone     bool
+	watched   token
+	stopWatch context.CancelFunc
+}
+
+// wanted needs Agent.mutex.
+func (r *router) wanted() *neutron.Router {
+	if r.answer == nil {
+		return nil
+	}
+	return r.answer.router
+}
+
+func (a *Agent) find(id neutron.ID) *router {
+	a.mutex.Lock()
+	defer a.mutex.Unlock()
+	return a.routers[id]
+}
+
+// enter needs Agent.mutex.
+func (a *Agent) enter(id neutron.ID) *router {
+	if a.routers[id] == nil {
+		a.routers[id] = &router{id: id}
+	}
+	return a.routers[id]
+}
+
+// forgetIfDone needs Agent.mutex.
+func (a *Agent) forgetIfDone(r *router) {
+	if r.removed && r.fetches == 0 && a.routers[r.id] == r {
+		delete(a.routers, r.id)
+	}
+}
+
+// view is a router at one moment. Its parts never change.
+type view struct {
+	*router
+	answer   *answer
+	planned  *plan.Router
+	statuses map[neutron.ID]neutron.FloatingIPStatus
+}
+
+func (a *Agent) view(r *router) view {
+	a.mutex.Lock()
+	defer a.mutex.Unlock()
+	return view{r, r.answer, r.planned, r.statuses}
+}
+
+// views lists all routers, in order.
+func (a *Agent) views() []view {
+	a.mutex.Lock()
+	defer a.mutex.Unlock()
+	views := make([]view, 0, len(a.routers))
+	for _, id := range slices.Sorted(maps.Keys(a.routers)) {
+		r := a.routers[id]
+		views = append(views, view{r, r.answer, r.planned, r.statuses})
+	}
+	return views
+}

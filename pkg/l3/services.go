@@ -1,0 +1,160 @@
+package l3
+
+import (
+	"context"
+	"errors"
+	"reflect"
+	"slices"
+
+	"netagent/internal/metadata"
+	"netagent/internal/state"
+	"netagent/pkg/l3/internal/pd"
+	"netagent/pkg/l3/internal/plan"
+	"netagent/pkg/l3/internal/ra"
+	"netagent/pkg/neutron"
+)
+
+const savedKind = "routers"
+
+// services is what this process itself answers for a router. It is the router's saved state.
+type services struct {
+	Adverts      []ra.Interface `json:"adverts,omitempty"`
+	MetadataPort uint16         `json:"metadata_port,omitempty"`
+	MetadataIPv6 bool           `json:"metadata_ipv6,omitempty"`
+	// Token is set for an HA router. Unless the router is distributed, only the host that holds it advertises.
+	Token       token `json:"ha_token,omitzero"`
+	Distributed bool  `json:"distributed,omitempty"`
+}
+
+func (a *Agent) servicesOf(router *neutron.Router, planned *plan.Router) services {
+	wanted := services{
+		Adverts: planned.Adverts, MetadataPort: a.settings.MetadataPort, MetadataIPv6: plan.HasIPv6(planned.Main),
+		Distributed: router.Distributed,
+	}
+	if planned.VRRP != nil {
+		wanted.Token = tokenOf(planned.VRRP)
+	}
+	return wanted
+}
+
+// restore reopens sockets on devices that still exist. Saved state never builds: after a reboot or a long stop, the
+// router may live elsewhere.
+func (a *Agent) restore(ctx context.Context) {
+	for id, saved := range state.Load[services](a.options.Store, savedKind) {
+		a.mutex.Lock()
+		r := a.enter(id)
+		a.mutex.Unlock()
+		a.ledger.Restored(id)
+		r.work.Lock()
+		r.services = saved
+		a.serveSaved(ctx, r)
+		r.work.Unlock()
+	}
+}
+
+func (a *Agent) serveSaved(ctx context.Context, r *router) {
+	if a.stockChildrenRun(r.id) {
+		return
+	}
+	if r.role = plan.Standby; r.services.Token != (token{}) {
+		if held, _ := r.services.Token.held(); held {
+			r.role = plan.Active
+		}
+	}
+	if err := unlessMissing(a.listen(ctx, r)); err != nil {
+		a.log.Warn("saved state is not served", "router", r.id, "error", err)
+	}
+}
+
+// serve makes the services those wanted, and saves them.
+func (a *Agent) serve(ctx context.Context, r *router, wanted services) error {
+	r.unsaved = r.unsaved || !reflect.DeepEqual(r.services, wanted)
+	r.services = wanted
+	err := a.listen(ctx, r)
+	if r.unsaved {
+		saveErr := state.Save(a.options.Store, savedKind, r.id, wanted)
+		r.unsaved, err = saveErr != nil, errors.Join(err, saveErr)
+	}
+	return err
+}
+
+// listen keeps the metadata listener open on a standby too: no request reaches it until the host is active.
+func (a *Agent) listen(ctx context.Context, r *router) (err error) {
+	namespace, wanted := plan.RouterNamespace(r.id), r.services
+	a.watchToken(ctx, r, wanted.Token)
+	if r.advertises() {
+		err = a.adverts.Serve(namespace, wanted.Adverts)
+	} else {
+		a.adverts.Stop(namespace)
+	}
+	if a.options.Metadata != nil && wanted.MetadataPort != 0 {
+		err = errors.Join(err, a.options.Metadata.Serve(metadata.Endpoint{
+			Namespace: namespace, RouterID: r.id, Port: wanted.MetadataPort, IPv6: wanted.MetadataIPv6, RateLimit: a.options.MetadataRateLimit,
+		}))
+	}
+	return err
+}
+
+func (r *router) advertises() bool {
+	return r.services.Token == (token{}) || r.services.Distributed || r.role == plan.Active
+}
+
+// withdrawDeparting withdraws the adverts of interfaces that are about to go, and releases the prefixes of subnets
+// that are.
+func (a *Agent) withdrawDeparting(r *router, before, planned *plan.Router) (err error) {
+	staying := slices.DeleteFunc(slices.Clone(r.services.Adverts), func(advert ra.Interface) bool {
+		return plan.Link(planned.Main, advert.Device) == nil
+	})
+	if len(staying) < len(r.services.Adverts) && r.advertises() {
+		err = unlessMissing(a.adverts.Serve(planned.Main.Namespace, staying))
+	}
+	if before == nil || len(before.Delegations) == 0 {
+		return err
+	}
+	var kept []pd.Request
+	for _, old := range before.Delegations {
+		if slices.ContainsFunc(planned.Delegations, func(now pd.Request) bool { return now.Subnet == old.Subnet && now.Device == old.Device }) {
+			kept = append(kept, old)
+		} else if r.delegates(before) {
+			a.outbox.prefixDelegated(old.Subnet, plan.Undelegated)
+		}
+	}
+	if len(kept) < len(before.Delegations) && r.delegates(before) {
+		err = errors.Join(err, unlessMissing(a.delegation.Want(before.Edge.Namespace, kept)))
+	}
+	return err
+}
+
+func (r *router) delegates(planned *plan.Router) bool {
+	return planned.VRRP == nil || r.role == plan.Active
+}
+
+func (a *Agent) delegate(r *router, planned *plan.Router) error {
+	if len(planned.Delegations) == 0 {
+		return nil
+	}
+	if !r.delegates(planned) {
+		a.delegation.Stop(planned.Edge.Namespace)
+		return nil
+	}
+	for _, request := range planned.Delegations {
+		a.outbox.prefixSeen(request.Subnet, request.Current)
+	}
+	return a.delegation.Want(planned.Edge.Namespace, planned.Delegations)
+}
+
+// stopServices says no farewell for an HA or distributed router, which other hosts go on advertising. Prefixes are
+// not released either: a router is deleted only after its subnets have left it, so this one has moved or is down.
+func (a *Agent) stopServices(ctx context.Context, r *router) {
+	namespace := plan.RouterNamespace(r.id)
+	if r.services.Token == (token{}) && !r.services.Distributed {
+		a.adverts.Withdraw(namespace)
+	}
+	a.adverts.Stop(namespace)
+	a.delegation.Stop(namespace)
+	a.delegation.Stop(plan.SNATNamespace(r.id))
+	a.watchToken(ctx, r, token{})
+	if a.options.Metadata != nil {
+		a.options.Metadata.Stop(namespace)
+	}
+}
