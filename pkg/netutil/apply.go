@@ -195,11 +195,7 @@ func onlyItemErrors(err error) bool {
 }
 
 func (p *pass) limitRates() error {
-	if p.kernel == nil {
-		return nil
-	}
-	present := slices.DeleteFunc(slices.Clone(p.plan.Links), func(link Link) bool { return p.links[link.Name] == nil })
-	changes, err := reconcileLimits(p.plan.Namespace, p.kernel, present, p.write)
+	changes, err := reconcileLimits(p.plan.Namespace, p.kernel, p.plan.Links, p.write)
 	p.changes = append(p.changes, changes...)
 	p.fail(err)
 	return nil
