@@ -65,6 +65,10 @@ func (d *switchDriver) rowOf(ns Namespace, device netlink.Link) (ovsdb.Port, boo
 	return row, found && (row.Owner == "" || row.Owner == string(ns))
 }
 
+func identifies(row ovsdb.Port, link Link) bool {
+	return row.ID == link.Port.ID && strings.EqualFold(row.MAC, hardwareOfMAC(link.MAC).String())
+}
+
 func (d *switchDriver) plug(p *pass, link Link, device netlink.Link) (steps []step, err error) {
 	ctx, ns := p.ctx, p.plan.Namespace
 	plugAnew := func(action, detail string) []step {
@@ -85,7 +89,7 @@ func (d *switchDriver) plug(p *pass, link Link, device netlink.Link) (steps []st
 		return steps, nil //nolint:nilerr // the device works without the database, and is compared when that is back
 	}
 	row, found := d.rowOf(ns, device)
-	switch mac := hardwareOfMAC(link.MAC).String(); {
+	switch {
 	case !found && arePair(device, onHost) && row.Owner == "":
 		return append(steps, step{Change{"port", "add", link.Name + " to " + d.bridge}, func() error {
 			return d.addRow(ctx, ns, link, false)
@@ -95,9 +99,9 @@ func (d *switchDriver) plug(p *pass, link Link, device netlink.Link) (steps []st
 	case row.Internal && onHost != nil:
 		// The userspace datapath makes new devices when it restarts, and the old ones lead nowhere.
 		return plugAnew("change", link.Name+", which ovs-vswitchd had left behind"), nil
-	case row.ID != link.Port.ID || !strings.EqualFold(row.MAC, mac):
+	case !identifies(row, link):
 		steps = append(steps, step{Change{"port", "change", "the external_ids of " + row.Name}, func() error {
-			return d.db.SetIdentity(ctx, row, link.Port.ID, mac)
+			return d.db.SetIdentity(ctx, row, link.Port.ID, hardwareOfMAC(link.MAC).String())
 		}})
 	}
 	if row.Owner == "" {
@@ -171,7 +175,7 @@ func (d *switchDriver) clearRows(ctx context.Context, ns Namespace, link Link, h
 		if err != nil {
 			return false, err
 		}
-		if !d.useVeth && row.Internal && waiting != nil && name == link.Name && row.ID == link.Port.ID {
+		if !d.useVeth && row.Internal && waiting != nil && name == link.Name && identifies(row, link) {
 			reusable, err = true, d.db.SetOwner(ctx, row, string(ns))
 		} else if err = d.db.Delete(ctx, row); err == nil && !row.Internal {
 			err = deleteOuterEnd(name)

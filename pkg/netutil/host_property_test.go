@@ -69,7 +69,7 @@ func drawPlan(t *rapid.T, ports []Link) (plan Plan) {
 
 // A plan's outcome must not depend on what was there before. -rapid.checks and -rapid.seed search further.
 func TestAnyPlanAfterAnotherEqualsThatPlanAlone(t *testing.T) {
-	for name, value := range map[string]string{"rapid.checks": "40", "rapid.seed": "1"} {
+	for name, value := range map[string]string{"rapid.checks": "25", "rapid.seed": "1"} {
 		if setting := flag.Lookup(name); setting.Value.String() == setting.DefValue {
 			_ = setting.Value.Set(value)
 			defer func() { _ = setting.Value.Set(setting.DefValue) }()

@@ -190,12 +190,14 @@ func TestOVSDBOutage(t *testing.T) {
 	for _, err := range []error{plugErr, unplugErr, removeErr, diffErr} {
 		wantText(t, fmt.Sprint(err), "OVSDB is unreachable")
 	}
-	mustPing(t, b.Namespace, "10.0.0.3")
+	// Packets cannot be the judge: the userspace datapath stops while it has no database.
+	wantText(t, describe(t, a.Namespace)+describe(t, b.Namespace), "10.0.0.3/24", "!10.0.0.1/24", "10.0.0.2/24")
 
 	_, await := h.watch(a.Namespace)
 	ovs.startServer()
 	await("a port that can now be plugged")
 	h.apply(a)
+	mustPing(t, b.Namespace, "10.0.0.3")
 }
 
 func TestInternalPortsComeBackAfterASwitchRestart(t *testing.T) {
@@ -227,6 +229,9 @@ func TestInternalPortsComeBackAfterASwitchRestart(t *testing.T) {
 	// Neither has lost its VLAN.
 	h.wantState(b.Namespace, b.Links[0].Name, PortWired)
 	mustPing(t, a.Namespace, "10.0.0.2")
+	// Before the new daemon ends with the test.
+	h.apply(Plan{Namespace: a.Namespace})
+	h.apply(Plan{Namespace: b.Namespace})
 }
 
 func TestConcurrentPlugsShareTransactions(t *testing.T) {
