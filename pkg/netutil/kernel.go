@@ -48,6 +48,14 @@ func dumpRules(kernel *netlink.Handle) ([]netlink.Rule, error) {
 	return dump(kernel, "rules", func() ([]netlink.Rule, error) { return kernel.RuleList(netlink.FAMILY_ALL) })
 }
 
+func namesByIndex(links map[string]netlink.Link) map[int]string {
+	names := make(map[int]string, len(links))
+	for name, link := range links {
+		names[link.Attrs().Index] = name
+	}
+	return names
+}
+
 func isIPFamily(family int) bool { return family == unix.AF_INET || family == unix.AF_INET6 }
 
 // foundLink turns "not found" into a nil link.

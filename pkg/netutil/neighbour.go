@@ -19,19 +19,10 @@ func (n Neighbour) describe() string {
 	return fmt.Sprintf("%s at %s on %s", n.Address, hardwareOfMAC(n.MAC), n.Device)
 }
 
-// readNeighbours lists the permanent and proxy entries on the plan's devices.
-func (p *pass) readNeighbours() ([]Neighbour, error) {
-	names := map[int]string{}
-	for _, link := range p.plan.Links {
-		if device := p.links[link.Name]; device != nil {
-			names[device.Attrs().Index] = link.Name
-		}
-	}
-	return permanentNeighbours(p.kernel, names, p.kernel.NeighList, p.kernel.NeighProxyList)
-}
-
-func permanentNeighbours(kernel *netlink.Handle, names map[int]string, lists ...func(int, int) ([]netlink.Neigh, error)) (held []Neighbour, err error) {
-	for _, list := range lists {
+// readNeighbours lists the permanent and proxy entries on these devices.
+func readNeighbours(kernel *netlink.Handle, links map[string]netlink.Link) (held []Neighbour, err error) {
+	names := namesByIndex(links)
+	for _, list := range []func(int, int) ([]netlink.Neigh, error){kernel.NeighList, kernel.NeighProxyList} {
 		entries, err := dump(kernel, "neighbours", func() ([]netlink.Neigh, error) { return list(0, netlink.FAMILY_ALL) })
 		if err != nil {
 			return nil, err
@@ -47,7 +38,7 @@ func permanentNeighbours(kernel *netlink.Handle, names map[int]string, lists ...
 }
 
 func (p *pass) reconcileNeighbours() error {
-	held, err := p.readNeighbours()
+	held, err := readNeighbours(p.kernel, p.links)
 	if err != nil {
 		return err
 	}
@@ -67,7 +58,7 @@ func (p *pass) reconcileNeighbours() error {
 		wanted[neighbour.key()] = true
 	}
 	for _, neighbour := range held {
-		if !wanted[neighbour.key()] {
+		if !wanted[neighbour.key()] && p.plan.lists(neighbour.Device) {
 			p.writeNeighbour("remove", neighbour, func(entry *netlink.Neigh) error { return unless(p.kernel.NeighDel(entry), unix.ENOENT) })
 		}
 	}

@@ -18,7 +18,7 @@ type Observed struct {
 	Routes []Route
 	// Rules are all but those that every namespace starts with.
 	Rules []Rule
-	// Neighbours are the permanent entries.
+	// Neighbours are the permanent and the proxy entries.
 	Neighbours []Neighbour
 	// Flows and MaxFlows are the use and the size of the connection tracking table.
 	Flows, MaxFlows int
@@ -53,9 +53,8 @@ func (n Namespace) Observe() (observed Observed, err error) {
 	defer kernel.Close()
 	links, linksErr := dumpLinks(kernel)
 	addresses, addressesErr := dumpAddresses(kernel)
-	byName, names := make(map[string]netlink.Link, len(links)), make(map[int]string, len(links))
+	byName := make(map[string]netlink.Link, len(links))
 	for _, link := range links {
-		names[link.Attrs().Index] = link.Attrs().Name
 		if byName[link.Attrs().Name] = link; link.Attrs().Name != "lo" {
 			observed.Links = append(observed.Links, observeLink(link, addresses))
 		}
@@ -66,15 +65,14 @@ func (n Namespace) Observe() (observed Observed, err error) {
 			observed.Routes = append(observed.Routes, route.exported())
 		}
 	}
-	var neighboursErr error
-	observed.Neighbours, neighboursErr = permanentNeighbours(kernel, names, kernel.NeighList)
 	rules, rulesErr := dumpRules(kernel)
 	for _, raw := range rules {
 		if rule, _ := ruleOf(raw); isIPFamily(raw.Family) && !slices.Contains(builtinRules, rule) {
 			observed.Rules = append(observed.Rules, rule)
 		}
 	}
-	if err := errors.Join(linksErr, addressesErr, routesErr, neighboursErr, rulesErr); err != nil {
+	observed.Neighbours, err = readNeighbours(kernel, byName)
+	if err := errors.Join(linksErr, addressesErr, routesErr, rulesErr, err); err != nil {
 		return Observed{}, err
 	}
 	return observed, nil

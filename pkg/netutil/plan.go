@@ -4,7 +4,8 @@ import "net/netip"
 
 // Plan is all that one namespace should hold. Whatever else is found there goes, except what a plan never owns:
 // devices that no interface driver or plan made, the MAC-derived link-local addresses, what the kernel learned
-// (connected and advertised routes, dynamic neighbours), foreign firewall chains and an OVS port's tag.
+// (connected and advertised routes, SLAAC addresses, dynamic neighbours), foreign firewall chains and an OVS port's
+// tag. Every plan implies a loopback device that is up, promote_secondaries and the kernel's own policy rules.
 type Plan struct {
 	Namespace Namespace
 	// Sysctls are written before any link comes up. Those that are left out keep their value.
@@ -73,7 +74,7 @@ type RateLimit struct {
 	BurstKbit uint64
 }
 
-// Route is a static route.
+// Route is a static route. Those with the same destination and table are merged into one.
 type Route struct {
 	Destination netip.Prefix
 	// Via holds the next hops; several share the traffic. With none, the destination is on the link of Device.
@@ -112,7 +113,8 @@ type Change struct {
 
 func (c Change) String() string { return c.Action + " " + c.Kind + " " + c.Detail }
 
-// ItemError is a failure of one address, route or limit. Apply carries on past it, and joins it to its other errors.
+// ItemError is a failure of one address, route, neighbour, firewall rule or limit.
+// Apply carries on past it, and joins it to its other errors.
 type ItemError struct {
 	// Kind is as in Change.
 	Kind string

@@ -77,10 +77,7 @@ func (r heldRoute) matches(wanted routeEntry) bool {
 }
 
 func readRoutes(kernel *netlink.Handle, links map[string]netlink.Link) ([]heldRoute, error) {
-	names := make(map[int]string, len(links))
-	for name, link := range links {
-		names[link.Attrs().Index] = name
-	}
+	names := namesByIndex(links)
 	routes, err := dumpRoutes(kernel)
 	held := make([]heldRoute, len(routes))
 	for i, route := range routes {
