@@ -1,0 +1,83 @@
+# Sample Prometheus alert rules. They expect a scrape job named netagent; docs/operating.md lists the metrics.
+groups:
+  - name: netagent
+    rules:
+      - alert: NetagentDown
+        expr: up{job="netagent"} == 0
+        for: 1m
+        labels: {severity: critical}
+        annotations:
+          summary: netagent on {{ $labels.instance }} does not answer
+          description: Routers still forward, but native DHCP, DNS, router advertisements and metadata are silent.
+
+      - alert: NetagentBrokerDown
+        expr: netagent_broker_up == 0
+        for: 2m
+        labels: {severity: warning}
+        annotations:
+          summary: netagent on {{ $labels.instance }} cannot use RabbitMQ
+          description: What exists is still served, but no change arrives. `netagent status` names the cause.
+
+      - alert: NetagentNotSynced
+        expr: netagent_sync_ready == 0 or netagent_sync_failing == 1
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: The {{ $labels.role }} role on {{ $labels.instance }} cannot finish a full sync
+          description: "`netagent status` shows its progress and the server's error."
+
+      - alert: NetagentLagging
+        expr: netagent_sync_lag_seconds > 60
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: Changes wait over a minute for the {{ $labels.role }} role on {{ $labels.instance }}
+          description: Compare with netagent_rpc_duration_seconds; a slow neutron-server is the usual cause.
+
+      - alert: NetagentResourcesFailing
+        expr: netagent_resources{state="failing"} > 0
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: The {{ $labels.role }} role on {{ $labels.instance }} has failing routers or networks
+          description: "`netagent status` lists each with its error."
+
+      - alert: NetagentRPCErrors
+        expr: rate(netagent_rpc_errors_total[10m]) / rate(netagent_rpc_duration_seconds_count[10m]) > 0.5
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: Most {{ $labels.method }} calls from {{ $labels.instance }} fail
+          description: See netagent's log and neutron-server's.
+
+      - alert: NetagentKeepsRepairing
+        expr: increase(netagent_repairs_total[30m]) > 5
+        labels: {severity: warning}
+        annotations:
+          summary: Something on {{ $labels.instance }} keeps undoing the {{ $labels.role }} role's work
+          description: The log's "repaired" lines say what was changed.
+
+      - alert: NetagentConntrackNearlyFull
+        expr: netagent_router_conntrack_entries / netagent_router_conntrack_limit > 0.8
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: Router {{ $labels.router }} on {{ $labels.instance }} is close to dropping new connections
+          description: Raise net.netfilter.nf_conntrack_max, or find the guest that opens them.
+
+      - alert: NetagentHASplitBrain
+        expr: sum by (router) (netagent_router_ha_active) > 1
+        for: 1m
+        labels: {severity: critical}
+        annotations:
+          summary: HA router {{ $labels.router }} is active on several hosts
+          description: The hosts do not hear each other's VRRP; check the HA network.
+
+      - alert: NetagentHANoActive
+        # In a cluster where stock agents still run, the active host may be one of theirs.
+        expr: sum by (router) (netagent_router_ha_active) == 0
+        for: 1m
+        labels: {severity: critical}
+        annotations:
+          summary: HA router {{ $labels.router }} is active on no host
+          description: Check that its HA ports are ACTIVE, and that not every host is drained.

@@ -1,0 +1,182 @@
+// Package config reads Neutron's configuration files as oslo.config does, into one typed view for each role.
+package config
+
+import (
+	"cmp"
+	"errors"
+	"fmt"
+	"os"
+	"slices"
+	"strings"
+
+	"netagent/pkg/dhcp"
+)
+
+// Request says what to read.
+type Request struct {
+	// Roles must not be empty.
+	Roles []Role
+	// Sources are in command-line order: the later one wins.
+	Sources []Source
+	// Environment, in the form of os.Environ, beats the files.
+	Environment []string
+	// StatePath, if set, beats both.
+	StatePath string
+	// Standalone reads no file that is not named, and has defaults that need no other software.
+	Standalone bool
+	// UsualDirectory defaults to the constant of that name.
+	UsualDirectory string
+}
+
+// Config is the settings of the roles that run.
+type Config struct {
+	Roles []Role
+	// Remarks name the settings that netagent does not honour.
+	Remarks []Remark
+	views   map[Role]*Settings
+}
+
+// Of returns a role's settings, or nil if the role does not run. Those of other roles' options are zero.
+func (c *Config) Of(role Role) *Settings { return c.views[role] }
+
+// Shared returns a view from which to take the settings that are one for the process.
+func (c *Config) Shared() *Settings { return c.views[c.Roles[0]] }
+
+// Leases returns the DHCP role's settings. Without that role it returns what the first role has read of them.
+func (c *Config) Leases() dhcp.Settings { return cmp.Or(c.Of(DHCP), c.Shared()).DHCP }
+
+// Err joins the remarks that stop the start.
+func (c *Config) Err() error {
+	var refusals []error
+	for _, remark := range c.Remarks {
+		if remark.Severity == Refused {
+			refusals = append(refusals, errors.New(remark.String()))
+		}
+	}
+	return errors.Join(refusals...)
+}
+
+// Load reads everything, and finds every fault in one go. The result is fit to run on only if its Err is nil.
+func Load(request Request) *Config {
+	request.UsualDirectory = cmp.Or(request.UsualDirectory, UsualDirectory)
+	config := &Config{Roles: request.Roles, views: map[Role]*Settings{}}
+	usual, remarks := request.usualSources()
+	config.remark(remarks...)
+
+	views := map[Role]*view{}
+	for _, role := range request.Roles {
+		views[role] = defaultView(request.Standalone)
+	}
+	for _, source := range slices.Concat(usual, request.Sources) {
+		if source.Role != "" && views[source.Role] == nil {
+			continue
+		}
+		entries, err := source.read()
+		if err != nil {
+			config.remark(Remark{Severity: Refused, Text: err.Error()})
+		}
+		config.remark(misspellings(entries, source.Role != "")...)
+		for role, v := range views {
+			if source.Role == "" || source.Role == role {
+				v.assign(entries...)
+			}
+		}
+	}
+	for _, role := range request.Roles {
+		v := views[role]
+		v.assign(environmentEntries(request.Environment)...)
+		if request.StatePath != "" {
+			v.assign(entry{statePath, strings.ReplaceAll(request.StatePath, "$", "$$"), "--state-path"})
+		}
+		config.views[role] = config.decode(role, v)
+		config.remark(unhonouredIn(v, role)...)
+	}
+	if config.Err() == nil {
+		config.reconcile(views)
+		for _, settings := range config.views {
+			settings.complete(request.Standalone)
+			shared := &config.Shared().Broker
+			shared.ResponseTimeout = max(shared.ResponseTimeout, settings.Broker.ResponseTimeout)
+			shared.MaxResponseTimeout = max(shared.MaxResponseTimeout, settings.Broker.MaxResponseTimeout)
+		}
+		for _, role := range request.Roles {
+			config.contradictions(role, views[role])
+		}
+	}
+	return config
+}
+
+// remark drops repeats: a fault in a file that all roles read is one fault.
+func (c *Config) remark(remarks ...Remark) {
+	for _, remark := range remarks {
+		if !slices.Contains(c.Remarks, remark) {
+			c.Remarks = append(c.Remarks, remark)
+		}
+	}
+}
+
+func defaultView(standalone bool) *view {
+	v := &view{entries: map[name]entry{}, expanded: map[name]string{}}
+	for _, o := range new(Settings).options() {
+		v.assign(entry{o.name, o.fallback, builtIn})
+	}
+	hostName, _ := os.Hostname()
+	v.assign(entry{name{general, "host"}, hostName, builtIn})
+	if standalone {
+		v.assign(entry{statePath, StandaloneStatePath, builtIn}, entry{name{general, "dhcp_driver"}, "native", builtIn})
+	}
+	return v
+}
+
+func (c *Config) decode(role Role, v *view) *Settings {
+	settings := new(Settings)
+	for _, o := range settings.options() {
+		if !slices.Contains(o.roles, role) {
+			continue
+		}
+		value, err := v.expand(o.name)
+		if err == nil {
+			if value == "" && o.emptyIsDefault {
+				value = o.fallback
+			}
+			err = o.set(value)
+		}
+		if err != nil {
+			c.remark(v.entries[o.name].remark(Refused, err.Error()))
+		}
+	}
+	return settings
+}
+
+// reconcile makes the options that are one for the process equal in every view, or refuses them.
+func (c *Config) reconcile(views map[Role]*view) {
+	tables := map[Role][]option{}
+	for _, role := range c.Roles {
+		tables[role] = c.views[role].options()
+	}
+	for i, o := range tables[c.Roles[0]] {
+		if o.scope == perRole {
+			continue
+		}
+		var leader Role
+		for _, role := range c.Roles {
+			own := views[role].entries[o.name]
+			switch {
+			case o.scope == anyRole && own.origin == builtIn:
+			case leader == "":
+				leader = role
+			case tables[role][i].show() != tables[leader][i].show():
+				c.remark(Remark{Severity: Refused, Origin: own.origin, Setting: o.name.String(), Text: fmt.Sprintf(
+					"differs between the roles %s (%s) and %s (%s), but one process has only one: set it in neutron.conf alone",
+					leader, views[leader].entries[o.name].origin, role, own.origin)})
+			}
+		}
+		if o.scope == anyRole && leader != "" {
+			value, _ := views[leader].expand(o.name)
+			for _, role := range c.Roles {
+				// The leader's view has accepted this value, or its default in the place of an empty one.
+				_ = tables[role][i].set(cmp.Or(value, o.fallback))
+			}
+		}
+	}
+}

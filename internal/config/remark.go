@@ -1,0 +1,97 @@
+package config
+
+import (
+	"fmt"
+	"slices"
+	"strings"
+	"sync"
+)
+
+// Severity is what follows from a Remark.
+type Severity int
+
+// The severities.
+const (
+	// Needless is a setting for machinery that netagent does not have. Nothing is lost with it.
+	Needless Severity = iota
+	// Warning is a setting whose effect the operator loses.
+	Warning
+	// Refused stops the start.
+	Refused
+)
+
+// Remark is a fault in the configuration, or a setting that is not honoured. It holds no secret.
+type Remark struct {
+	Severity Severity
+	// Origin is "file:line", or the name of an environment variable. Origin and Setting may be empty.
+	Origin, Setting, Text string
+}
+
+func (r Remark) String() string {
+	return strings.Join(slices.DeleteFunc([]string{r.Origin, r.Setting, r.Text}, func(s string) bool { return s == "" }), ": ")
+}
+
+// remark quotes the first line of the value as it was written, since substitution or a stray indent could bring a
+// secret into it. It quotes nothing of a secret, or of an option that we do not know to be none.
+func (e entry) remark(severity Severity, text string) Remark {
+	setting := e.name.String()
+	if catalog()[e.name].quotable {
+		firstLine, _, _ := strings.Cut(e.value, "\n")
+		setting += fmt.Sprintf(" = %.80q", firstLine)
+	}
+	return Remark{Severity: severity, Origin: e.origin, Setting: setting, Text: text}
+}
+
+type catalogEntry struct{ read, quotable bool }
+
+// catalog holds every name that means something to a stock agent or to netagent.
+var catalog = sync.OnceValue(func() map[name]catalogEntry {
+	known := map[name]catalogEntry{}
+	for _, group := range unhonoured {
+		for _, n := range group.names() {
+			known[n] = catalogEntry{}
+		}
+	}
+	for _, o := range new(Settings).options() {
+		known[o.name] = catalogEntry{read: true, quotable: !o.secret}
+	}
+	for former := range formerNames {
+		known[former] = catalogEntry{read: true}
+	}
+	return known
+})
+
+// misspellings finds assignments that oslo.config would pass over in silence, though they were surely meant to count.
+// In a file of one role every unknown key is such a case, while neutron.conf is full of the server's.
+func misspellings(entries []entry, roleFile bool) (remarks []Remark) {
+	for _, e := range entries {
+		meant := name{strings.ToLower(strings.TrimSpace(e.section)), strings.ReplaceAll(strings.ToLower(e.key), "-", "_")}
+		if meant.section == strings.ToLower(general) {
+			meant.section = general
+		}
+		_, known := catalog()[e.name]
+		switch {
+		case known:
+		case catalog()[meant].read:
+			remarks = append(remarks, e.remark(Warning, "is ignored, as by the stock agents: write "+meant.String()))
+		case roleFile:
+			remarks = append(remarks, e.remark(Warning, "is no option that netagent knows, and is ignored"+sectionHint(meant.key)))
+		}
+		for _, line := range strings.Split(e.value, "\n")[1:] {
+			key, _, _ := strings.Cut(line, "=")
+			if swallowed := (name{e.section, strings.TrimSpace(key)}); catalog()[swallowed].read {
+				remarks = append(remarks, e.remark(Warning, swallowed.key+" below it is indented, and so only a part of this value"))
+			}
+		}
+	}
+	return remarks
+}
+
+func sectionHint(key string) string {
+	for _, o := range new(Settings).options() {
+		if o.key == key {
+			return "; it belongs in [" + o.section + "]"
+		}
+	}
+	return ""
+}

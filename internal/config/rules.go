@@ -1,0 +1,35 @@
+package config
+
+import (
+	"strings"
+
+	"netagent/pkg/l3"
+)
+
+// contradictions refuses values that are each valid, but not together.
+func (c *Config) contradictions(role Role, v *view) {
+	s := c.views[role]
+	refuse := func(broken bool, section, key, why string) {
+		if broken {
+			c.remark(v.entries[name{section, key}].remark(Refused, why))
+		}
+	}
+	i := s.Interface
+	refuse(strings.HasPrefix(i.OVSDB, "ssl:") && (i.OVSDBKeyFile == "" || i.OVSDBCertFile == "" || i.OVSDBCAFile == ""),
+		ovs, "ovsdb_connection", "needs ssl_key_file, ssl_cert_file and ssl_ca_cert_file")
+	routing := c.views[L3]
+	refuse(s.DistributedDHCP && (routing == nil || routing.L3.Mode == l3.Legacy),
+		general, "distributed_dhcp", "needs the l3 role, with a DVR agent_mode")
+	switch role {
+	case L3:
+		refuse(s.skipFIPNamespace && s.L3.Mode != l3.DVRNoExternal,
+			general, "enable_inat_enat", "means dvr_no_external, and so does not go with agent_mode = "+string(s.L3.Mode))
+		refuse(s.L3.MinAdvertInterval > s.L3.MaxAdvertInterval,
+			general, "min_rtr_adv_interval", "must not be above max_rtr_adv_interval")
+		refuse(s.L3.MetadataAccessMark == s.L3.ExternalIngressMark,
+			general, "metadata_access_mark", "must differ from external_ingress_mark")
+	case Metadata:
+		refuse((s.Nova.CertFile == "") != (s.Nova.KeyFile == "") && s.Nova.HTTPS,
+			general, "nova_client_cert", "goes together with nova_client_priv_key")
+	}
+}

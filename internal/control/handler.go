@@ -1,0 +1,139 @@
+package control
+
+import (
+	"context"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"net/http"
+	"net/http/pprof"
+	"net/netip"
+	"regexp"
+	"strings"
+
+	"netagent/internal/inspect"
+	"netagent/pkg/neutron"
+)
+
+// Daemon is what the socket gives access to.
+type Daemon interface {
+	Status() Status
+	Roles() []inspect.Role
+	Resync() error
+	Drain(ctx context.Context) error
+	Undrain(ctx context.Context) error
+}
+
+// ErrNotFound means that no role has the resource.
+var ErrNotFound = errors.New("not on this host")
+
+// Explanation is the answer to `netagent explain`.
+type Explanation struct {
+	// Known is false if no role has heard of the subject.
+	Known    bool              `json:"known"`
+	Findings []inspect.Finding `json:"findings"`
+}
+
+// Handler answers a Client, and Go's profiler under /debug/pprof/.
+func Handler(daemon Daemon) http.Handler {
+	mux := http.NewServeMux()
+	answer(mux, "GET /status", func(*http.Request) (Status, error) { return daemon.Status(), nil })
+	answer(mux, "GET /show", func(r *http.Request) (inspect.Detail, error) {
+		return show(r.Context(), daemon, r.FormValue("kind"), r.FormValue("id"))
+	})
+	answer(mux, "GET /diff", func(r *http.Request) ([]inspect.Difference, error) {
+		differences := []inspect.Difference{}
+		for _, role := range daemon.Roles() {
+			differences = append(differences, role.Diff(r.Context())...)
+		}
+		return differences, nil
+	})
+	answer(mux, "GET /explain", func(r *http.Request) (Explanation, error) {
+		return explain(r.Context(), daemon, r.FormValue("subject"))
+	})
+	answer(mux, "POST /resync", func(*http.Request) (done struct{}, _ error) { return done, daemon.Resync() })
+	answer(mux, "POST /drain", func(r *http.Request) (done struct{}, _ error) { return done, daemon.Drain(r.Context()) })
+	answer(mux, "POST /undrain", func(r *http.Request) (done struct{}, _ error) { return done, daemon.Undrain(r.Context()) })
+	mux.HandleFunc("/debug/pprof/", pprof.Index)
+	mux.HandleFunc("/debug/pprof/profile", pprof.Profile)
+	mux.HandleFunc("/debug/pprof/symbol", pprof.Symbol)
+	mux.HandleFunc("/debug/pprof/trace", pprof.Trace)
+	return mux
+}
+
+func answer[T any](mux *http.ServeMux, pattern string, handle func(*http.Request) (T, error)) {
+	mux.HandleFunc(pattern, func(w http.ResponseWriter, r *http.Request) {
+		switch result, err := handle(r); {
+		case errors.Is(err, ErrNotFound):
+			http.Error(w, err.Error(), http.StatusGone)
+		case err != nil:
+			http.Error(w, err.Error(), http.StatusConflict)
+		default:
+			w.Header().Set("Content-Type", "application/json")
+			_ = json.NewEncoder(w).Encode(result)
+		}
+	})
+}
+
+func show(ctx context.Context, daemon Daemon, kind, prefix string) (inspect.Detail, error) {
+	var matches []string
+	var owner inspect.Role
+	for _, role := range daemon.Roles() {
+		for _, resource := range role.Status().Resources {
+			if resource.Kind == kind && strings.HasPrefix(string(resource.ID), strings.ToLower(prefix)) {
+				matches, owner = append(matches, string(resource.ID)), role
+			}
+		}
+	}
+	if len(matches) > 1 {
+		return inspect.Detail{}, fmt.Errorf("%q fits %d %ss, such as %s and %s", prefix, len(matches), kind, matches[0], matches[1])
+	}
+	if len(matches) == 1 {
+		if detail, found := owner.Show(ctx, neutron.ID(matches[0])); found {
+			return detail, nil
+		}
+	}
+	return inspect.Detail{}, fmt.Errorf("%s %q is %w", kind, prefix, ErrNotFound)
+}
+
+var idPrefix = regexp.MustCompile(`^[0-9a-f][0-9a-f-]{0,35}$`)
+
+// ParseSubject tells an address, a MAC and the start of a port's ID apart.
+func ParseSubject(text string) (inspect.Subject, error) {
+	text = strings.ToLower(strings.TrimSpace(text))
+	if address, err := netip.ParseAddr(text); err == nil {
+		return inspect.Subject{Address: address.Unmap().WithZone("")}, nil
+	}
+	// Twelve digits with no separator could be a MAC, but not the start of an ID, which has a hyphen after eight.
+	if mac, err := neutron.ParseMAC(text); err == nil {
+		return inspect.Subject{MAC: mac}, nil
+	}
+	if idPrefix.MatchString(text) {
+		return inspect.Subject{Port: text}, nil
+	}
+	return inspect.Subject{}, fmt.Errorf("%.64q is no IP address, MAC address or start of a port's ID", text)
+}
+
+func explain(ctx context.Context, daemon Daemon, text string) (explanation Explanation, _ error) {
+	subject, err := ParseSubject(text)
+	if err != nil {
+		return explanation, err
+	}
+	for _, role := range daemon.Roles() {
+		explanation.Findings = append(explanation.Findings, role.Explain(ctx, subject)...)
+	}
+	if explanation.Known = len(explanation.Findings) > 0; !explanation.Known {
+		explanation.Findings = []inspect.Finding{{Kind: "port", Text: text + " is unknown here: no port of this " +
+			"host's networks and no floating IP of its routers has it, so it gets no answer from this host"}}
+	}
+	status := daemon.Status()
+	if trouble, troubled := status.sourceTrouble(); troubled {
+		trouble.Text += "; changes made since then have not reached this host"
+		explanation.Findings = append(explanation.Findings, trouble)
+		return explanation, nil
+	}
+	for _, reason := range status.Unready() {
+		explanation.Findings = append(explanation.Findings, inspect.Finding{Kind: "sync", Text: reason})
+	}
+	return explanation, nil
+}

@@ -1,0 +1,47 @@
+package daemon
+
+import (
+	"context"
+	"errors"
+
+	"golang.org/x/sync/errgroup"
+
+	"netagent/internal/config"
+	"netagent/pkg/dhcp"
+	"netagent/pkg/l3"
+)
+
+// Cleanup removes what the roles made, and names each thing. It holds the daemon's lock, so the two exclude each other.
+func Cleanup(ctx context.Context, options Options, dryRun bool) (removed []string, err error) {
+	d, err := prepare(options)
+	if err != nil {
+		return nil, err
+	}
+	var steps []func() ([]string, error)
+	if d.Config.Of(config.L3) != nil {
+		routers, err := d.l3Options()
+		if err != nil {
+			return nil, err
+		}
+		steps = append(steps, func() ([]string, error) { return l3.Cleanup(ctx, routers, dryRun) })
+	}
+	if d.Config.Of(config.DHCP) != nil {
+		networks, err := d.dhcpOptions(config.DHCP)
+		if err != nil {
+			return nil, err
+		}
+		steps = append(steps, func() ([]string, error) { return dhcp.Cleanup(ctx, networks, dryRun) })
+	}
+
+	var hosts errgroup.Group
+	running, stop := context.WithCancel(ctx)
+	for _, host := range d.hosts {
+		hosts.Go(func() error { return host.Run(running) })
+	}
+	for _, step := range steps {
+		items, stepErr := step()
+		removed, err = append(removed, items...), errors.Join(err, stepErr)
+	}
+	stop()
+	return removed, errors.Join(err, hosts.Wait())
+}

@@ -1,0 +1,75 @@
+package daemon
+
+import (
+	"cmp"
+	"io"
+	"log/slog"
+	"os"
+	"path/filepath"
+	"syscall"
+
+	"netagent/internal/config"
+)
+
+// newLogger logs where oslo.log would: to log_file or log_dir if either is set, and otherwise to standard error.
+func newLogger(settings config.Log, stderr io.Writer) (*slog.Logger, error) {
+	out := stderr
+	if settings.File != "" || settings.Directory != "" {
+		file := &logFile{path: cmp.Or(settings.File, "netagent.log"), stderr: stderr, alsoStderr: settings.Stderr}
+		if !filepath.IsAbs(file.path) {
+			file.path = filepath.Join(settings.Directory, file.path)
+		}
+		if _, err := file.append(nil); err != nil {
+			return nil, err
+		}
+		out = file
+	}
+	options := &slog.HandlerOptions{}
+	if settings.Debug {
+		options.Level = slog.LevelDebug
+	}
+	if settings.JSON {
+		return slog.New(slog.NewJSONHandler(out, options)), nil
+	}
+	return slog.New(slog.NewTextHandler(out, options)), nil
+}
+
+// logFile opens its file for each line. Lines are few, and so any kind of rotation works without a signal.
+type logFile struct {
+	path       string
+	stderr     io.Writer
+	alsoStderr bool
+}
+
+// Write falls back on standard error, so that a full disk can still be reported.
+func (l *logFile) Write(line []byte) (int, error) {
+	if n, err := l.append(line); err == nil && !l.alsoStderr {
+		return n, nil
+	}
+	return l.stderr.Write(line)
+}
+
+func (l *logFile) append(line []byte) (int, error) {
+	file, err := os.OpenFile(l.path, os.O_WRONLY|os.O_APPEND, 0)
+	if os.IsNotExist(err) {
+		file, err = l.create()
+	}
+	if err != nil {
+		return 0, err
+	}
+	defer file.Close()
+	return file.Write(line)
+}
+
+// create gives the file to its directory's owner: after a hand-back a stock agent must be able to write it.
+func (l *logFile) create() (*os.File, error) {
+	file, err := os.OpenFile(l.path, os.O_WRONLY|os.O_APPEND|os.O_CREATE|os.O_EXCL, 0o640)
+	if err != nil {
+		return nil, err
+	}
+	if directory, err := os.Stat(filepath.Dir(l.path)); err == nil {
+		owner := directory.Sys().(*syscall.Stat_t)
+		_ = file.Chown(int(owner.Uid), int(owner.Gid))
+	}
+	return file, nil
+}

@@ -1,0 +1,88 @@
+// Package metrics serves Prometheus metrics and health checks. Nearly all of it is read when it is asked for, so it
+// costs nothing in between.
+package metrics
+
+import (
+	"fmt"
+	"net"
+	"net/http"
+	"strings"
+	"time"
+
+	"github.com/prometheus/client_golang/prometheus"
+	"github.com/prometheus/client_golang/prometheus/collectors"
+	"github.com/prometheus/client_golang/prometheus/promhttp"
+	xnetutil "golang.org/x/net/netutil"
+
+	"netagent/internal/control"
+)
+
+const (
+	// Scrapes past this number are refused, since each one enters every router's namespace.
+	concurrentScrapes = 3
+	maxConnections    = 32
+)
+
+// Limit keeps the listener's clients from using up the descriptors that tenants need.
+func Limit(listener net.Listener) net.Listener {
+	return xnetutil.LimitListener(listener, maxConnections)
+}
+
+// Calls records the RPC calls, which cannot be read afterwards.
+type Calls struct {
+	durations *prometheus.HistogramVec
+	failures  *prometheus.CounterVec
+}
+
+// NewCalls returns an empty record.
+func NewCalls() *Calls {
+	return &Calls{
+		durations: prometheus.NewHistogramVec(prometheus.HistogramOpts{
+			Name:    "netagent_rpc_duration_seconds",
+			Help:    "Time from an RPC call to its answer or failure.",
+			Buckets: []float64{.01, .03, .1, .3, 1, 3, 10, 30, 100},
+		}, []string{"method"}),
+		failures: prometheus.NewCounterVec(prometheus.CounterOpts{
+			Name: "netagent_rpc_errors_total",
+			Help: "RPC calls that timed out, lost the broker or were answered with an error.",
+		}, []string{"method"}),
+	}
+}
+
+// Observe records one call.
+func (c *Calls) Observe(method string, took time.Duration, err error) {
+	c.durations.WithLabelValues(method).Observe(took.Seconds())
+	// The series must exist at zero, or rate() would miss the first error.
+	if failures := c.failures.WithLabelValues(method); err != nil {
+		failures.Inc()
+	}
+}
+
+// Handler serves /metrics, /healthz and /readyz.
+func Handler(status func() control.Status, calls *Calls) http.Handler {
+	registry := prometheus.NewRegistry()
+	registry.MustRegister(
+		collector{status}, calls.durations, calls.failures,
+		collectors.NewGoCollector(), collectors.NewProcessCollector(collectors.ProcessCollectorOpts{}),
+	)
+	mux := http.NewServeMux()
+	mux.Handle("GET /metrics", promhttp.HandlerFor(registry, promhttp.HandlerOpts{
+		MaxRequestsInFlight: concurrentScrapes,
+		ErrorHandling:       promhttp.ContinueOnError,
+		// A compressor takes a megabyte.
+		DisableCompression: true,
+	}))
+	// Health is only that every role answers: a restart would not mend a broker or a router.
+	mux.HandleFunc("GET /healthz", func(w http.ResponseWriter, _ *http.Request) {
+		status()
+		fmt.Fprintln(w, "ok")
+	})
+	mux.HandleFunc("GET /readyz", func(w http.ResponseWriter, _ *http.Request) {
+		if reasons := status().Unready(); len(reasons) > 0 {
+			http.Error(w, strings.Join(reasons, "\n"), http.StatusServiceUnavailable)
+			return
+		}
+		fmt.Fprintln(w, "ok")
+	})
+	return mux
+}
