@@ -103,7 +103,8 @@ func diffCommand(f *flags) *cobra.Command {
 	return f.printing(f.asking(&cobra.Command{
 		Use:   "diff",
 		Short: "List where the kernel differs from what Neutron wants",
-		Long:  "Lists the changes that would make the host match what Neutron wants, and makes none. Exits with 1 if there are any.",
+		Long: "Lists the changes that would make the host match what Neutron wants, and makes none. Exits with 1\n" +
+			"if there are any, or if the host does not know what Neutron wants now.",
 	}, func(ctx context.Context, daemon control.Client, out output, _ []string) error {
 		differences, err := daemon.Diff(ctx)
 		if err != nil {

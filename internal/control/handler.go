@@ -43,6 +43,10 @@ func Handler(daemon Daemon) http.Handler {
 	})
 	answer(mux, "GET /diff", func(r *http.Request) ([]inspect.Difference, error) {
 		differences := []inspect.Difference{}
+		// Without this, a host that has never heard from the server would seem to be as the server wants.
+		for _, reason := range daemon.Status().Unready() {
+			differences = append(differences, inspect.Difference{Kind: "sync", Change: "this comparison may be out of date: " + reason})
+		}
 		for _, role := range daemon.Roles() {
 			differences = append(differences, role.Diff(r.Context())...)
 		}
