@@ -9,6 +9,7 @@ import (
 	"netagent/internal/control"
 	"netagent/internal/inspect"
 	"netagent/pkg/netutil"
+	"netagent/pkg/neutron"
 )
 
 type family struct {
@@ -113,7 +114,7 @@ func (s scrape) role(role inspect.RoleStatus) {
 func (s scrape) router(router inspect.Resource) {
 	id := string(router.ID)
 	if router.HAState != "" {
-		s.add(haActive, truth(router.HAState == "active"), id)
+		s.add(haActive, truth(router.HAState == string(neutron.HAActive)), id)
 	}
 	for _, kind := range []string{"qrouter", "snat"} {
 		observed, err := netutil.Namespace(kind + "-" + id).Observe()

@@ -4,17 +4,20 @@ package preflight
 import (
 	"context"
 	"errors"
+	"fmt"
 	"io/fs"
 	"maps"
 	"os/exec"
 	"path/filepath"
 	"slices"
+	"strings"
 	"time"
 
 	"golang.org/x/sync/errgroup"
 	"golang.org/x/sys/unix"
 
 	"netagent/internal/config"
+	"netagent/internal/topology"
 	"netagent/pkg/l3"
 	"netagent/pkg/netutil"
 	"netagent/pkg/rpcclient"
@@ -38,7 +41,7 @@ const (
 // Result is one line of `netagent check`.
 type Result struct {
 	Verdict Verdict `json:"verdict"`
-	// Kind is setting, program, kernel, socket, broker or file.
+	// Kind is setting, program, kernel, socket, broker or file; with a topology also network or port.
 	Kind    string `json:"kind"`
 	Subject string `json:"subject"`
 	Detail  string `json:"detail"`
@@ -92,7 +95,7 @@ func Check(ctx context.Context, loaded *config.Config, topologyFile string) []Re
 		results = append(results, checkKernel(ctx, n.features())...)
 	}
 	if n.standalone {
-		return append(results, checkTopology(topologyFile))
+		return append(results, checkTopology(topologyFile, loaded.Leases().Domain)...)
 	}
 	return slices.Concat(results, checkSwitches(ctx, loaded), checkMetadataSocket(loaded), checkBroker(ctx, loaded.Shared().Broker))
 }
@@ -182,6 +185,19 @@ func checkBroker(ctx context.Context, options rpcclient.Options) (results []Resu
 	return results
 }
 
-func checkTopology(file string) Result {
-	return judge("file", file, "--topology", errors.New("not available in this build"))
+// checkTopology also lists the bridges, MACs and addresses, which a file may leave to netagent.
+func checkTopology(file, domain string) []Result {
+	server, err := topology.Open(topology.Options{Path: file, DNSDomain: domain})
+	results := []Result{judge("file", file, "--topology", err)}
+	if err != nil {
+		return results
+	}
+	for _, network := range server.Wiring() {
+		results = append(results, Result{Passed, "network", network.Name, fmt.Sprintf("bridge %s, ID %s", network.Bridge, network.ID)})
+		for _, port := range network.Ports {
+			detail := strings.TrimSpace(fmt.Sprintf("%s %s %s", port.MAC, port.Addresses, port.Owner))
+			results = append(results, Result{Passed, "port", network.Name + "/" + port.Name, detail})
+		}
+	}
+	return results
 }
