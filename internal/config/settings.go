@@ -76,6 +76,5 @@ func (s *Settings) complete(standalone bool) {
 		s.L3.HA.Conntrackd = err == nil
 	}
 
-	s.DHCP.StatePath, s.DHCP.PIDDir = s.StatePath, s.externalPIDs
-	s.DHCP.Veth = s.Interface.UseVeth || s.Interface.Driver != netutil.OpenVSwitch
+	s.DHCP.StatePath, s.DHCP.PIDDir, s.DHCP.MetadataRateLimit = s.StatePath, s.externalPIDs, s.RateLimit
 }

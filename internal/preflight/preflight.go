@@ -84,10 +84,10 @@ func Check(ctx context.Context, loaded *config.Config, topologyFile string) []Re
 	n := needs{standalone: topologyFile != "", veth: topologyFile != ""}
 	if settings := loaded.Of(config.L3); settings != nil {
 		n.l3, n.dvr, n.extensions = true, settings.L3.Mode != l3.Legacy, settings.L3.Extensions
-		n.veth = n.dvr || settings.DHCP.Veth
+		n.veth = n.dvr || plugsVeths(settings)
 	}
 	if settings := loaded.Of(config.DHCP); settings != nil {
-		n.dhcp, n.veth = true, n.veth || settings.DHCP.Veth
+		n.dhcp, n.veth = true, n.veth || plugsVeths(settings)
 	}
 	results = append(results, checkRoles(loaded, n)...)
 	results = append(results, judge("file", loaded.Shared().StatePath, "state_path", writable(loaded.Shared().StatePath)))
@@ -200,4 +200,8 @@ func checkTopology(file, domain string) []Result {
 		}
 	}
 	return results
+}
+
+func plugsVeths(settings *config.Settings) bool {
+	return netutil.NewHost(settings.Interface).UsesVeth()
 }
