@@ -5,6 +5,7 @@ import (
 	"errors"
 	"fmt"
 	"net/netip"
+	"regexp"
 	"strconv"
 	"strings"
 
@@ -108,6 +109,9 @@ func (o *Option) Dnsmasq() (string, error) {
 	return line, nil
 }
 
+// Even in quotes, dnsmasq drops such a letter as a number's size, and can crash on the empty value that is left.
+var sizeSuffixAlone = regexp.MustCompile(`^"-*[si]"$`)
+
 // ParseOption reads one of a port's extra_dhcp_opts, other than its client id, as dnsmasq would.
 func ParseOption(given neutron.DHCPOption) (option Option, err error) {
 	name, text := firstLine(given.Name), firstLine(given.Value)
@@ -134,6 +138,9 @@ func ParseOption(given neutron.DHCPOption) (option Option, err error) {
 	option.Code = known.code
 	if option.value, err = parseValue(text, known, option.IPv6); err != nil {
 		return Option{}, err
+	}
+	if sizeSuffixAlone.MatchString(option.value.text) {
+		return Option{}, errors.New("dnsmasq would read its value as a number without digits")
 	}
 	if _, err := option.Dnsmasq(); err != nil {
 		return Option{}, err

@@ -224,7 +224,7 @@ func parseRoutes(fields []string) (value, error) {
 func parseNames(fields []string) ([]string, error) {
 	names := make([]string, len(fields))
 	for i, field := range fields {
-		if names[i] = strings.TrimSuffix(field, "."); !validName(names[i]) {
+		if names[i] = canonicalName(field); !validName(names[i]) {
 			return nil, fmt.Errorf("%.64q is not a domain name", field)
 		}
 	}

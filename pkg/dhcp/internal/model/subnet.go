@@ -176,11 +176,9 @@ func (n *Network) metadataNextHop(at int) netip.Addr {
 	if ovn := n.providerAddresses(ovnMetadata, at); len(ovn) > 0 {
 		return ovn[0]
 	}
-	if n.Settings.ForceMetadata || n.Settings.IsolatedMetadata && subnet.Isolated {
-		// Distributed DHCP has no port, and its router serves metadata.
-		if n.ownPort != "" {
-			return subnet.Self
-		}
+	// Distributed DHCP has no port, and leaves metadata to its router.
+	if n.ownPort != "" && (n.Settings.ForceMetadata || n.Settings.IsolatedMetadata && subnet.Isolated) {
+		return subnet.Self
 	}
 	if !subnet.Isolated {
 		return subnet.GatewayIP

@@ -68,8 +68,9 @@ func routesValue(routes []neutron.Route) value {
 		wire = append(wire, route.NextHop.AsSlice()...)
 	}
 	text := joined(routes, func(r neutron.Route) string { return r.Destination.Masked().String() + "," + r.NextHop.String() })
-	if hex := formatHex(wire); len(text) > 3*maxValue4 {
-		text = hex
+	if len(text) > 3*maxValue4 {
+		// Hex is shorter, and keeps the longest option within one line of dnsmasq's.
+		text = formatHex(wire)
 	}
 	return value{wire: wire, text: text}
 }

@@ -4,11 +4,13 @@ import (
 	"errors"
 	"fmt"
 	"net/netip"
+	"slices"
 	"unsafe"
 
 	"github.com/insomniacslk/dhcp/dhcpv4"
 	"golang.org/x/sys/unix"
 
+	"netagent/pkg/dhcp/internal/model"
 	"netagent/pkg/neutron"
 )
 
@@ -72,11 +74,8 @@ func (s *server) deliver4(socket int, endpoint *Endpoint, reply *reply4) result 
 		if reply.route == byRelay {
 			port = dhcpv4.ServerPort
 		}
-		if subnet := endpoint.Network.SubnetContaining(to); subnet != nil && subnet.Local {
-			// The kernel may have to resolve an address that the tenant chose.
-			if _, flags := table.get(to); flags&arpComplete == 0 && !s.newRelays.Allow() {
-				return rateLimited
-			}
+		if _, flags := table.get(to); flags&arpComplete == 0 && endpoint.resolves(to) && !s.newRelays.Allow() {
+			return rateLimited
 		}
 	}
 	source := unix.PktInfo4(&unix.Inet4Pktinfo{Ifindex: int32(s.device.Index), Spec_dst: reply.from.As4()})
@@ -84,6 +83,15 @@ func (s *server) deliver4(socket int, endpoint *Endpoint, reply *reply4) result 
 		return sendFailed
 	}
 	return ""
+}
+
+// resolves reports whether a packet to an address makes a neighbour entry for that address, rather than use a
+// gateway's. Without a route, the kernel takes every IPv4 address to be on the link of a bound socket.
+func (e *Endpoint) resolves(to netip.Addr) bool {
+	if subnet := e.Network.SubnetContaining(to); subnet != nil && subnet.Local {
+		return true
+	}
+	return !slices.ContainsFunc(e.Network.Subnets, func(s model.Subnet) bool { return s.Self.Is4() && s.GatewayIP.IsValid() })
 }
 
 // The flags of an ARP entry, from linux/if_arp.h.

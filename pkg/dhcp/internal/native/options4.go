@@ -73,6 +73,9 @@ func (x *exchange4) describe(w *writer4, subnet *model.Subnet, address *model.Ad
 			d.put(w, byte(code))
 		}
 	}
+	// A name that is too long for the header is better sent unasked than cut short.
+	d.put(w, model.CodeBootFile)
+	d.put(w, model.CodeTFTPServer)
 	d.putFQDN(w)
 }
 
