@@ -12,6 +12,7 @@ import (
 	"strings"
 
 	"github.com/vishvananda/netlink"
+	"golang.org/x/sys/unix"
 )
 
 // Outbound limits are classes of an HTB at the device's root. Inbound packets cannot be queued where they arrive, so
@@ -232,11 +233,13 @@ func (p *limitPass) redirect(name string, device netlink.Link, ifbIndex int, lim
 	}
 
 	foreign := qdisc.Type() != "ingress"
-	inPlace := map[netip.Addr]bool{}
+	inPlace, hadOurs := map[netip.Addr]bool{}, false
 	for _, filter := range filters {
 		u32, address := addressFilter(filter, true)
 		_, wanted := limits[address]
-		switch ours := u32 != nil && u32.Priority == limitMajor; {
+		ours := u32 != nil && u32.Priority == limitMajor
+		hadOurs = hadOurs || ours
+		switch {
 		case ours && wanted && u32.RedirIndex == ifbIndex && !inPlace[address]:
 			inPlace[address] = true
 		case ours || isStockFilter(filter):
@@ -254,6 +257,9 @@ func (p *limitPass) redirect(name string, device netlink.Link, ifbIndex int, lim
 	}
 	if len(limits) == 0 && !foreign {
 		p.do("remove", "ingress qdisc on "+name, netip.Addr{}, func() error { return p.handle.QdiscDel(qdisc) })
+	} else if len(limits) == 0 && hadOurs && p.write {
+		// The kernel may keep the emptied priority, which does nothing.
+		_ = p.deleteFilter(&netlink.U32{FilterAttrs: netlink.FilterAttrs{LinkIndex: index, Priority: limitMajor, Protocol: unix.ETH_P_IP}}, parent)
 	}
 	return nil
 }

@@ -120,7 +120,7 @@ func (t *htbTree) reach(filters []netlink.Filter, limits limitSet) {
 		limit := limits[address]
 		if id := classOf[address]; id != 0 {
 			found, wanted := t.classes[id], t.class(id, limit)
-			if found.Rate != wanted.Rate || found.Ceil != wanted.Ceil || found.Buffer != wanted.Buffer || found.Leaf == 0 {
+			if found.Rate != wanted.Rate || found.Ceil != wanted.Ceil || found.Buffer != wanted.Buffer || p.qdiscAt(t.device, id) == nil {
 				p.do("change", limit.describe(t.name), address, func() error { return t.setClass(wanted) })
 			}
 			continue

@@ -1,0 +1,206 @@
+package ra
+
+import (
+	"errors"
+	"io/fs"
+	"net/netip"
+	"strings"
+	"testing"
+	"time"
+
+	"github.com/mdlayher/ndp"
+	"golang.org/x/sys/unix"
+
+	"netagent/internal/nettest"
+	"netagent/pkg/netutil"
+)
+
+func TestMain(m *testing.M) { nettest.Main(m) }
+
+var routerMAC = [6]byte{2, 0, 0, 0, 0, 1}
+
+const routerAddress = "fe80::ff:fe00:1"
+
+type link struct {
+	router, guest nettest.Place
+	ns            netutil.Namespace
+	server        *Server
+}
+
+func newLink(t *testing.T, options Options) link {
+	l := link{router: nettest.NewPlace(t), guest: nettest.NewPlace(t), server: New(options)}
+	l.ns = netutil.Namespace(l.router)
+	t.Cleanup(l.server.Close)
+	l.router.Sh(t, "cd /proc/sys/net/ipv6/conf; echo 1 >all/forwarding; echo 1 >default/addr_gen_mode")
+	l.guest.Sh(t, "echo 0 >/proc/sys/net/ipv6/conf/default/router_solicitations")
+	l.plug(t)
+	return l
+}
+
+func (l link) plug(t *testing.T) {
+	nettest.Join(t, l.router, "qr-1", l.guest, "eth0")
+	l.router.Sh(t, "ip link set qr-1 address 02:00:00:00:00:01; ip address add %s/64 dev qr-1 nodad", routerAddress)
+	l.await(t, "ip -6 address show dev eth0 -tentative", "fe80::", true)
+}
+
+func (l link) serve(t *testing.T, interfaces ...Interface) {
+	t.Helper()
+	if err := l.server.Serve(l.ns, interfaces); err != nil {
+		t.Fatal(err)
+	}
+}
+
+func (l link) await(t *testing.T, command, text string, present bool) {
+	t.Helper()
+	nettest.Eventually(t, command+": "+text, func() bool { return strings.Contains(l.guest.Sh(t, "%s", command), text) == present })
+}
+
+func (l link) expect(t *testing.T, lines ...string) {
+	t.Helper()
+	heard := strings.ReplaceAll(strings.Join(strings.Fields(l.guest.Sh(t, "rdisc6 -1 -n -w 5000 eth0")), " "), " :", ":")
+	for _, line := range lines {
+		if !strings.Contains(heard, line) {
+			t.Errorf("no %q in %s", line, heard)
+		}
+	}
+}
+
+func (l link) sent(t *testing.T) string {
+	return l.router.Sh(t, "awk '/Icmp6OutRouterAdvertisements/ { print $2 }' /proc/net/snmp6")
+}
+
+func slaac(prefixes ...string) Interface {
+	i := Interface{Device: "qr-1", MAC: routerMAC, MTU: 1400}
+	for _, prefix := range prefixes {
+		i.Prefixes = append(i.Prefixes, Prefix{netip.MustParsePrefix(prefix), true})
+	}
+	return i
+}
+
+func TestAdvertsFollowTheInterface(t *testing.T) {
+	l := newLink(t, Options{})
+	first := slaac("2001:db8:1::/64", "::/64")
+	first.Other, first.Resolvers = true, []netip.Addr{netip.MustParseAddr("192.0.2.53"), netip.MustParseAddr("2001:db8::53")}
+	l.serve(t, first)
+	l.await(t, "ip -6 address", "2001:db8:1:", true)
+	l.await(t, "ip -6 route", "default via "+routerAddress, true)
+	l.expect(t, "Stateful address conf.: No", "Stateful other conf.: Yes", "Router lifetime: 300 ", "MTU: 1400 ",
+		"Prefix: 2001:db8:1::/64 On-link: Yes Autonomous address conf.: Yes Valid time: 86400 ", "Route: fe80::a9fe:a9fe/128",
+		"Recursive DNS server: 2001:db8::53 DNS server lifetime: 300 ", "02:00:00:00:00:01 from "+routerAddress)
+
+	l.serve(t, Interface{Device: "qr-1", MAC: routerMAC, MTU: 1350, Managed: true, Prefixes: []Prefix{{Prefix: netip.MustParsePrefix("2001:db8:2::/64")}}})
+	l.await(t, "cat /proc/sys/net/ipv6/conf/eth0/mtu", "1350", true)
+	l.await(t, "ip -6 address show deprecated", "2001:db8:1:", true)
+	l.await(t, "ip -6 route", "2001:db8:1::/64", false)
+	l.expect(t, "Stateful address conf.: Yes", "Prefix: 2001:db8:2::/64 On-link: Yes Autonomous address conf.: No",
+		"2001:db8::53 DNS server lifetime: 0 ")
+}
+
+func TestOnlyARemovalSaysFarewell(t *testing.T) {
+	l := newLink(t, Options{})
+	for name, end := range map[string]func(){"Withdraw": func() { l.server.Withdraw(l.ns) }, "Serve": func() { l.serve(t) }} {
+		t.Log(name)
+		l.serve(t, slaac("2001:db8:1::/64"))
+		l.await(t, "ip -6 route", "default", true)
+		end()
+		l.await(t, "ip -6 route", "default", false)
+		l.await(t, "ip -6 address show deprecated", "2001:db8:1:", true)
+	}
+	for _, end := range []func(){func() { l.server.Stop(l.ns) }, l.server.Close} {
+		l.serve(t, slaac("2001:db8:1::/64"))
+		l.await(t, "ip -6 route", "default", true)
+		end()
+		if heard, err := l.guest.Try("rdisc6 -1 -r 1 -w 200 eth0"); err == nil {
+			t.Errorf("a stopped server answers: %s", heard)
+		}
+		if routes := l.guest.Sh(t, "ip -6 route"); !strings.Contains(routes, "default") {
+			t.Errorf("the guest lost its route: %s", routes)
+		}
+	}
+}
+
+func TestAdvertsArePeriodic(t *testing.T) {
+	l := newLink(t, Options{MaxInterval: 400 * time.Millisecond})
+	l.serve(t, slaac())
+	nettest.Eventually(t, "ten adverts", func() bool { return len(l.sent(t)) > 1 })
+}
+
+func TestServerWaitsForItsAddressAndFollowsItsDevice(t *testing.T) {
+	l := newLink(t, Options{})
+	l.router.Sh(t, "ip -6 address flush dev qr-1")
+	l.serve(t, slaac("2001:db8:1::/64"))
+	if sent := l.sent(t); sent != "0" {
+		t.Errorf("%s adverts without an address", sent)
+	}
+	l.router.Sh(t, "ip address add %s/64 dev qr-1 nodad", routerAddress)
+	l.await(t, "ip -6 route", "default", true)
+
+	l.router.Sh(t, "ip link delete qr-1")
+	l.plug(t)
+	if err := l.server.Serve(l.ns, []Interface{{Device: "missing"}, slaac("2001:db8:1::/64")}); !errors.Is(err, fs.ErrNotExist) {
+		t.Errorf("a missing device gave %v", err)
+	}
+	l.expect(t, "2001:db8:1::/64")
+}
+
+func TestManyPrefixesReachTheGuest(t *testing.T) {
+	l := newLink(t, Options{})
+	many := slaac()
+	for n := range byte(100) {
+		many.Prefixes = append(many.Prefixes, Prefix{Prefix: netip.PrefixFrom(netip.AddrFrom16([16]byte{0x20, 1, 0xd, 0xb8, 5: n}), 64)})
+	}
+	l.serve(t, many)
+	l.await(t, "ip -6 route | grep -c ^2001 || :", "100", true)
+}
+
+func TestSolicitationsAreCheckedAndLimited(t *testing.T) {
+	l := newLink(t, Options{})
+	l.serve(t, slaac())
+	device, err := netutil.Namespace(l.guest).Device("eth0")
+	if err != nil {
+		t.Fatal(err)
+	}
+	guest, err := openSocket(netutil.Namespace(l.guest), device.Index)
+	if err != nil {
+		t.Fatal(err)
+	}
+	defer guest.close()
+	count := func(of result) uint64 {
+		for _, outcome := range l.server.Outcomes() {
+			if outcome.Result == string(of) {
+				return outcome.Count
+			}
+		}
+		return 0
+	}
+	solicit := func() {
+		if err := guest.send([]byte{133, 7: 0}, netip.IPv6Unspecified(), netip.IPv6LinkLocalAllRouters()); err != nil {
+			t.Fatal(err)
+		}
+	}
+	nettest.Eventually(t, "a flood is deferred to one multicast", func() bool {
+		for range 50 {
+			solicit()
+		}
+		return count(deferred) > 0
+	})
+	_ = guest.raw.Control(func(fd uintptr) { _ = unix.SetsockoptInt(int(fd), unix.IPPROTO_IPV6, unix.IPV6_MULTICAST_HOPS, 254) })
+	nettest.Eventually(t, "a routed solicitation is refused", func() bool { solicit(); return count(malformed) > 0 })
+	l.expect(t, "MTU: 1400 ")
+}
+
+func FuzzSolicitation(f *testing.F) {
+	f.Add([]byte{133, 7: 0})
+	f.Add([]byte{133, 8: 1, 1, 15: 1})
+	f.Add([]byte{133, 8: 1, 0, 15: 1})
+	f.Fuzz(func(t *testing.T, packet []byte) {
+		valid := isSolicitation(packet, netip.MustParseAddr(routerAddress), ndp.HopLimit)
+		message, err := ndp.ParseMessage(packet[:min(len(packet), maxSolicitation)])
+		if _, parsed := message.(*ndp.RouterSolicitation); err == nil && parsed && len(packet) <= maxSolicitation && packet[1] == 0 && !valid {
+			t.Error("refused what package ndp accepts")
+		}
+		if valid && (len(packet)%8 != 0 || packet[0] != 133) {
+			t.Error("accepted what is no solicitation")
+		}
+	})
+}

@@ -1,0 +1,93 @@
+package netutil
+
+import (
+	"context"
+	"fmt"
+	"net/netip"
+	"slices"
+	"strings"
+	"sync"
+	"testing"
+	"time"
+
+	"netagent/internal/nettest"
+)
+
+func runPending(t *testing.T, pause time.Duration) *pending {
+	p := newPending(nil)
+	p.pauses = slices.Repeat([]time.Duration{pause}, len(announcePauses))
+	ctx, cancel := context.WithCancel(context.Background())
+	var running sync.WaitGroup
+	running.Go(func() { p.run(ctx) })
+	t.Cleanup(func() { cancel(); running.Wait() })
+	return p
+}
+
+func (p *pending) idle() bool {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	return len(p.work) == 0
+}
+
+func TestNeighboursLearnAnnouncedAddresses(t *testing.T) {
+	router, neighbour := nettest.NewPlace(t), nettest.NewPlace(t)
+	nettest.Join(t, router, "qg-1", neighbour, "eth0")
+	router.Sh(t, `ip link set qg-1 address 02:00:00:00:00:01
+		ip address add 203.0.113.2/24 dev qg-1; ip address add 2001:db8::2/64 dev qg-1 nodad
+		ip route add 203.0.113.3 dev lo; ip neighbour add proxy 2001:db8::3 dev qg-1`)
+	neighbour.Sh(t, "ip address add 203.0.113.1/24 dev eth0; ip address add 2001:db8::1/64 dev eth0 nodad")
+	const old, learned = "lladdr 02:00:00:00:00:99", "lladdr 02:00:00:00:00:01"
+	want := map[string]string{
+		"203.0.113.2": learned, "203.0.113.3": learned, "203.0.113.4": old,
+		"2001:db8::2": learned + " router", "2001:db8::3": learned + " router", "2001:db8::4": old,
+	}
+	var addresses []netip.Addr
+	for address := range want {
+		neighbour.Sh(t, "ip neighbour add %s dev eth0 %s nud stale", address, old)
+		addresses = append(addresses, netip.MustParseAddr(address))
+	}
+	p := runPending(t, 10*time.Millisecond)
+	p.announce(Namespace(router), "qg-1", addresses)
+	p.announce(Namespace(router), "missing", addresses)
+	p.announce("missing", "qg-1", addresses)
+	nettest.Eventually(t, "the announcements end", p.idle)
+	for address, entry := range want {
+		if got := neighbour.Sh(t, "ip neighbour show %s", address); !strings.Contains(got, entry) {
+			t.Errorf("got %q, want %q", got, entry)
+		}
+	}
+	if sockets := router.Sh(t, "wc -l </proc/net/packet"); sockets != "1" {
+		t.Errorf("/proc/net/packet has %s lines", sockets)
+	}
+}
+
+func TestAnnouncementsAreRepeatedLongerOnASilentPort(t *testing.T) {
+	const count = 1000
+	router, neighbour := nettest.NewPlace(t), nettest.NewPlace(t)
+	for _, place := range []nettest.Place{router, neighbour} {
+		place.Sh(t, "echo 1 >/proc/sys/net/ipv6/conf/default/disable_ipv6")
+	}
+	nettest.Join(t, router, "qg-1", neighbour, "eth0")
+	var addresses []netip.Addr
+	var script strings.Builder
+	for address := netip.MustParseAddr("198.18.0.1"); len(addresses) < count; address = address.Next() {
+		addresses = append(addresses, address)
+		fmt.Fprintf(&script, "address add %s/32 dev qg-1\n", address)
+	}
+	router.Sh(t, "ip -batch - <<END\n%sEND", &script)
+	p := runPending(t, 10*time.Millisecond)
+	expect := func(rounds int) {
+		t.Helper()
+		p.announce(Namespace(router), "qg-1", addresses)
+		nettest.Eventually(t, "the announcements end", p.idle)
+		if got := neighbour.Sh(t, "cat /sys/class/net/eth0/statistics/rx_packets"); got != fmt.Sprint(2*count*rounds) {
+			t.Fatalf("%s packets so far, want %d rounds", got, rounds)
+		}
+	}
+	expect(6)
+	neighbour.Sh(t, "ip address add 192.0.2.1/24 dev eth0; ip neighbour add 192.0.2.2 dev eth0 lladdr 02:00:00:00:00:02")
+	if _, err := udpIn(t, neighbour, "192.0.2.1:1").WriteToUDPAddrPort(nil, netip.MustParseAddrPort("192.0.2.2:1")); err != nil {
+		t.Fatal(err)
+	}
+	expect(6 + 3)
+}

@@ -1,0 +1,123 @@
+package netutil
+
+import (
+	"errors"
+	"net"
+	"net/netip"
+	"slices"
+	"strings"
+	"testing"
+
+	"golang.org/x/sys/unix"
+
+	"netagent/internal/nettest"
+)
+
+func TestOnlyTheFlowsOfALostMappingEnd(t *testing.T) {
+	f, router, inside, outside := firewallOn(t, ""), nettest.NewPlace(t), nettest.NewPlace(t), nettest.NewPlace(t)
+	nettest.Join(t, router, "qr-1", inside, "eth0")
+	nettest.Join(t, router, "qg-1", outside, "eth0")
+	router.Sh(t, `echo 1 >/proc/sys/net/ipv4/ip_forward; ip address add 10.0.0.1/24 dev qr-1
+		for i in 2 10 11; do ip address add 203.0.113.$i/24 dev qg-1; done`)
+	inside.Sh(t, "for i in 10 11 12; do ip address add 10.0.0.$i/24 dev eth0; done; ip route add default via 10.0.0.1")
+	outside.Sh(t, "ip address add 203.0.113.1/24 dev eth0")
+
+	// Each flow is known by its source port.
+	flows := []struct {
+		name     string
+		place    nettest.Place
+		from, to string
+	}{
+		{"floating in", outside, "203.0.113.1:1001", "203.0.113.10:7"},
+		{"floating out", inside, "10.0.0.10:1002", "203.0.113.1:7"},
+		{"snat", inside, "10.0.0.12:1003", "203.0.113.1:7"},
+		{"hairpin", inside, "10.0.0.12:1004", "203.0.113.10:7"},
+		{"router's own", router, "203.0.113.2:1005", "203.0.113.1:7"},
+		{"port 22", outside, "203.0.113.1:1006", "203.0.113.11:22"},
+		{"port 3001", outside, "203.0.113.1:1007", "203.0.113.11:3001"},
+		{"port 3003", outside, "203.0.113.1:1008", "203.0.113.11:3003"},
+	}
+	ended := func() (names []string) {
+		table := router.Sh(t, "conntrack -L -p udp")
+		for _, flow := range flows {
+			from, to := netip.MustParseAddrPort(flow.from), netip.MustParseAddrPort(flow.to)
+			if !strings.Contains(table, "dst="+to.Addr().String()+" sport="+flow.from[len(from.Addr().String())+1:]+" ") {
+				names = append(names, flow.name)
+			}
+		}
+		return names
+	}
+	forward := func(outer, inner Ports) []FirewallRule {
+		return forwardingRule(unix.IPPROTO_UDP, "203.0.113.11", outer, "10.0.0.11", inner)
+	}
+	floating, ssh, span := floatingRules("203.0.113.10", "10.0.0.10"), forward(Ports{22, 22}, Ports{22, 22}), forward(Ports{3001, 3003}, Ports{4005, 4007})
+	outer := slices.Concat(floatJump, gatewaySNAT, hairpinSNAT)
+	for name, test := range map[string]struct {
+		plan    Firewall
+		address string
+		want    []string
+	}{
+		"floating IP moved":  {plan: l3Firewall(outer, floatingRules("203.0.113.10", "10.0.0.11"), ssh, span), want: []string{"floating in", "floating out", "hairpin"}},
+		"SNAT off":           {plan: l3Firewall(floatJump, hairpinSNAT, floating, ssh, span), want: []string{"snat"}},
+		"forwarding removed": {plan: l3Firewall(outer, floating, span), want: []string{"port 22"}},
+		"range narrowed":     {plan: l3Firewall(outer, floating, ssh, forward(Ports{3001, 3002}, Ports{4005, 4006})), want: []string{"port 3003"}},
+		"range shifted":      {plan: l3Firewall(outer, floating, ssh, forward(Ports{3001, 3003}, Ports{4004, 4006})), want: []string{"port 3001", "port 3003"}},
+		"address removed":    {plan: l3Firewall(outer, floating, ssh, span), address: "203.0.113.2", want: []string{"snat", "hairpin", "router's own"}},
+	} {
+		t.Run(name, func(t *testing.T) {
+			writeFirewall(t, f, router, l3Firewall(outer, floating, ssh, span))
+			router.Sh(t, "conntrack -F")
+			for _, flow := range flows {
+				conn := udpIn(t, flow.place, flow.from)
+				if _, err := conn.WriteToUDPAddrPort([]byte("."), netip.MustParseAddrPort(flow.to)); err != nil {
+					t.Fatal(err)
+				}
+			}
+			nettest.Eventually(t, "every flow is tracked", func() bool { return len(ended()) == 0 })
+			_, filters := writeFirewall(t, f, router, test.plan)
+			if test.address != "" {
+				filters = append(filters, flowsOfAddress(netip.MustParseAddr(test.address))...)
+			}
+			if err := newPending(nil).endFlows(Namespace(router), filters); err != nil {
+				t.Fatal(err)
+			}
+			if got := ended(); !slices.Equal(got, test.want) {
+				t.Errorf("ended %q, want %q", got, test.want)
+			}
+		})
+	}
+}
+
+func udpIn(t testing.TB, place nettest.Place, address string) (conn *net.UDPConn) {
+	t.Helper()
+	err := Namespace(place).Do(func() (err error) {
+		conn, err = net.ListenUDP("udp4", net.UDPAddrFromAddrPort(netip.MustParseAddrPort(address)))
+		return err
+	})
+	if err != nil {
+		t.Fatal(err)
+	}
+	t.Cleanup(func() { _ = conn.Close() })
+	return conn
+}
+
+func TestEndingFlowsIsRetried(t *testing.T) {
+	place := nettest.NewPlace(t)
+	place.Sh(t, `conntrack -I -p udp -s 2001:db8::1 -d 2001:db8::2 --sport 1 --dport 2 -t 600
+		for i in $(seq 100); do conntrack -I -p udp -s 10.0.0.1 -d 10.0.0.2 --sport $i --dport 2 -t 600; done
+		conntrack -I -p udp -s 10.0.0.1 -d 10.0.0.3 --sport 1 --dport 2 -t 600`)
+	var limit unix.Rlimit
+	if err := unix.Getrlimit(unix.RLIMIT_NOFILE, &limit); err != nil {
+		t.Fatal(err)
+	}
+	p := newPending(nil)
+	filters := slices.Concat(flowsOfAddress(netip.MustParseAddr("10.0.0.2")), flowsOfAddress(netip.MustParseAddr("2001:db8::2")))
+	_ = unix.Setrlimit(unix.RLIMIT_NOFILE, &unix.Rlimit{Max: limit.Max})
+	err := p.endFlows(Namespace(place), filters)
+	_ = unix.Setrlimit(unix.RLIMIT_NOFILE, &limit)
+	if !errors.Is(err, unix.EMFILE) {
+		t.Fatalf("without descriptors: %v", err)
+	}
+	go p.run(t.Context())
+	nettest.Eventually(t, "only the bystander is left", func() bool { return place.Sh(t, "conntrack -C") == "1" })
+}

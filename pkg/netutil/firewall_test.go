@@ -1,0 +1,429 @@
+package netutil
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"net/netip"
+	"os"
+	"os/exec"
+	"path/filepath"
+	"slices"
+	"strings"
+	"testing"
+	"time"
+
+	"github.com/google/go-cmp/cmp"
+	"golang.org/x/sys/unix"
+	"pgregory.net/rapid"
+
+	"netagent/internal/nettest"
+)
+
+const l3Chains = "neutron-l3-agent"
+
+func singleAddress(text string) netip.Prefix {
+	address := netip.MustParseAddr(text)
+	return netip.PrefixFrom(address, address.BitLen())
+}
+
+func floatingRules(floating, fixed string) []FirewallRule {
+	return []FirewallRule{
+		{NAT, "PREROUTING", Match{Destination: singleAddress(floating)}, DNAT{To: netip.MustParseAddr(fixed)}},
+		{NAT, "OUTPUT", Match{Destination: singleAddress(floating)}, DNAT{To: netip.MustParseAddr(fixed)}},
+		{NAT, "float-snat", Match{Source: singleAddress(fixed)}, SNAT{To: netip.MustParseAddr(floating), RandomFully: true}},
+	}
+}
+
+func forwardingRule(protocol uint8, floating string, outer Ports, fixed string, inner Ports) []FirewallRule {
+	match := Match{Destination: singleAddress(floating), Protocol: protocol, Ports: outer}
+	return []FirewallRule{{NAT, "PREROUTING", match, DNAT{netip.MustParseAddr(fixed), inner}}}
+}
+
+var (
+	testGateway = netip.MustParseAddr("203.0.113.2")
+	floatJump   = []FirewallRule{{NAT, "snat", Match{}, Jump{"float-snat"}}}
+	gatewaySNAT = []FirewallRule{{NAT, "snat", Match{Out: "qg-1"}, SNAT{testGateway, true}}}
+	hairpinSNAT = []FirewallRule{
+		{Mangle, "PREROUTING", Match{In: "qg-1"}, SetMark{2, 0xffff}},
+		{NAT, "snat", Match{NotMark: Mark{2, 0xffff}, DNATed: true}, SNAT{testGateway, true}},
+	}
+)
+
+func l3Firewall(rules ...[]FirewallRule) Firewall {
+	return Firewall{Prefix: l3Chains, IPv4: slices.Concat(rules...)}
+}
+
+func firewallOn(t testing.TB, variant string) *firewall {
+	nettest.NeedRoot(t)
+	tools, err := probeIptables(t.Context(), variant)
+	if err != nil {
+		t.Fatal(err)
+	}
+	f := newFirewall()
+	f.tools = func(context.Context) (iptablesTools, error) { return tools, nil }
+	return f
+}
+
+func onBothBackEnds(t *testing.T, test func(t *testing.T, f *firewall, place nettest.Place, variant string)) {
+	for _, variant := range []string{"-nft", "-legacy"} {
+		t.Run(variant[1:], func(t *testing.T) { test(t, firewallOn(t, variant), nettest.NewPlace(t), variant) })
+	}
+}
+
+type fataler interface {
+	Helper()
+	Fatalf(format string, args ...any)
+}
+
+func writeFirewall(t fataler, f *firewall, place nettest.Place, plan Firewall) ([]Change, []flowFilter) {
+	t.Helper()
+	changes, flows, err := f.reconcile(context.Background(), Namespace(place), plan, true)
+	if err != nil {
+		t.Fatalf("reconcile: %v", err)
+	}
+	return changes, flows
+}
+
+// expectFirewall asks iptables-save, and not the snapshot.
+func expectFirewall(t fataler, f *firewall, place nettest.Place, plan Firewall) {
+	t.Helper()
+	_ = os.Remove(snapshotPath(Namespace(place)))
+	if changes, _, err := f.reconcile(context.Background(), Namespace(place), plan, false); err != nil || len(changes) > 0 {
+		t.Fatalf("still differs: %v, error %v", changes, err)
+	}
+}
+
+func loadRules(t *testing.T, place nettest.Place, variant, rules string) {
+	t.Helper()
+	place.Sh(t, "iptables%s-restore --noflush <<'END'\n%s\nEND", variant, rules)
+}
+
+func drawFirewallRules(t *rapid.T, ipv6 bool) []FirewallRule {
+	address := rapid.Custom(func(t *rapid.T) netip.Addr {
+		if last := rapid.ByteRange(1, 9).Draw(t, "byte"); ipv6 {
+			return netip.AddrFrom16([16]byte{0x20, 1, 0xd, 0xb8, 7: last % 2, 15: last})
+		} else {
+			return netip.AddrFrom4([4]byte{10, last % 2, 0, last})
+		}
+	})
+	sometimes := func(t *rapid.T) bool { return rapid.IntRange(0, 3).Draw(t, "set") == 3 }
+	network := rapid.Custom(func(t *rapid.T) (network netip.Prefix) {
+		if a := address.Draw(t, "address"); sometimes(t) {
+			return netip.PrefixFrom(a, rapid.IntRange(0, a.BitLen()).Draw(t, "bits"))
+		}
+		return network
+	})
+	bits := rapid.OneOf(rapid.SampledFrom([]uint32{0, 0xffff, 0xffff0000, 0xffffffff}), rapid.Uint32())
+	mark := rapid.Custom(func(t *rapid.T) (mark Mark) {
+		if sometimes(t) {
+			return Mark{bits.Draw(t, "value"), bits.Draw(t, "mask")}
+		}
+		return mark
+	})
+	ports := rapid.Custom(func(t *rapid.T) Ports {
+		first := rapid.Uint16Min(1).Draw(t, "first")
+		return Ports{first, rapid.Uint16Min(first).Draw(t, "last")}
+	})
+	device := rapid.SampledFrom([]string{"", "", "qr-+", "qg-0123456789a"})
+	rule := rapid.Custom(func(t *rapid.T) FirewallRule {
+		m := Match{
+			Source: network.Draw(t, "source"), Destination: network.Draw(t, "destination"),
+			Protocol: rapid.SampledFrom([]uint8{0, 1, 2, 6, 6, 17, 33, 47, 112, 132, 200}).Draw(t, "protocol"),
+			Mark:     mark.Draw(t, "mark"), NotMark: mark.Draw(t, "not mark"),
+			ConnMark: mark.Draw(t, "connmark"), NotConnMark: mark.Draw(t, "not connmark"),
+			DNATed: sometimes(t), NotDNATed: sometimes(t),
+		}
+		if sometimes(t) {
+			m.NotIn, m.NotOut = device.Draw(t, "in"), device.Draw(t, "out")
+		} else {
+			m.In, m.Out = device.Draw(t, "in"), device.Draw(t, "out")
+		}
+		var inner Ports
+		if slices.Contains([]uint8{6, 17, 33, 132}, m.Protocol) {
+			m.Ports, inner = ports.Draw(t, "ports"), ports.Draw(t, "inner")
+		}
+		udp := Match{Protocol: unix.IPPROTO_UDP, Ports: ports.Draw(t, "udp")}
+		return rapid.SampledFrom([]FirewallRule{
+			{Filter, "INPUT", m, Accept{}}, {Filter, "scope", m, Drop{}}, {Filter, "scope", m, Accept{}},
+			{Filter, "FORWARD", m, Jump{"scope"}}, {Filter, "FORWARD", m, Jump{"a-name-that-is-cut"}},
+			{Mangle, "mark", m, SetMark{bits.Draw(t, "value"), bits.Draw(t, "mask")}},
+			{Mangle, "mark", m, SaveMark{bits.Draw(t, "mask")}}, {Mangle, "mark", m, RestoreMark{bits.Draw(t, "mask")}},
+			{Mangle, "POSTROUTING", udp, FillChecksum{}},
+			{NAT, "snat", m, SNAT{address.Draw(t, "to"), sometimes(t)}},
+			{NAT, "PREROUTING", m, DNAT{address.Draw(t, "to"), inner}}, {NAT, "PREROUTING", udp, Redirect{9697}},
+			{Raw, "PREROUTING", udp, Helper{"tftp"}}, {Raw, "OUTPUT", m, NoTrack{}},
+		}).Draw(t, "rule")
+	})
+	return rapid.SliceOfN(rule, 0, 30).Draw(t, "rules")
+}
+
+// TestFirewallFollowsAnyPlan has iptables-save judge both the spelling of rules and the edits between plans.
+func TestFirewallFollowsAnyPlan(t *testing.T) {
+	onBothBackEnds(t, func(t *testing.T, f *firewall, place nettest.Place, variant string) {
+		const foreign = "-A FORWARD -s 192.0.2.1/32 -j DROP"
+		place.Sh(t, "iptables%s %s", variant, foreign)
+		plans := rapid.Custom(func(t *rapid.T) [2]Firewall {
+			first := Firewall{l3Chains, drawFirewallRules(t, false), drawFirewallRules(t, true)}
+			mixed := slices.Concat(first.IPv4, drawFirewallRules(t, false))
+			kept := rapid.Permutation(mixed).Draw(t, "order")[:rapid.IntRange(0, len(mixed)).Draw(t, "kept")]
+			return [2]Firewall{first, {Prefix: l3Chains, IPv4: kept}}
+		})
+		for seed := range 15 {
+			for _, plan := range plans.Example(seed) {
+				planned, _, _ := f.reconcile(t.Context(), Namespace(place), plan, false)
+				if made, _ := writeFirewall(t, f, place, plan); !slices.Equal(planned, made) {
+					t.Fatalf("seed %d: diff and apply disagree:\n%s", seed, cmp.Diff(planned, made))
+				}
+				if again, flows := writeFirewall(t, f, place, plan); len(again)+len(flows) > 0 {
+					t.Fatalf("seed %d: a second apply changed %v", seed, again)
+				}
+				expectFirewall(t, f, place, plan)
+			}
+		}
+		writeFirewall(t, f, place, Firewall{Prefix: l3Chains})
+		if left := place.Sh(t, "(iptables%[1]s-save; ip6tables%[1]s-save) | grep -e ^-A -e neutron", variant); left != foreign {
+			t.Errorf("an empty plan left:\n%s", left)
+		}
+	})
+}
+
+// stockNAT is the nat table of a router under the stock agent.
+const stockNAT = `*nat
+:neutron-l3-agent-OUTPUT - [0:0]
+:neutron-l3-agent-POSTROUTING - [0:0]
+:neutron-l3-agent-PREROUTING - [0:0]
+:neutron-l3-agent-float-snat - [0:0]
+:neutron-l3-agent-snat - [0:0]
+:neutron-postrouting-bottom - [0:0]
+-A PREROUTING -j neutron-l3-agent-PREROUTING
+-A OUTPUT -j neutron-l3-agent-OUTPUT
+-A POSTROUTING -j neutron-l3-agent-POSTROUTING
+-A POSTROUTING -j neutron-postrouting-bottom
+-A neutron-l3-agent-OUTPUT -d 203.0.113.10/32 -j DNAT --to-destination 10.0.0.10
+-A neutron-l3-agent-PREROUTING -d 203.0.113.10/32 -j DNAT --to-destination 10.0.0.10
+-A neutron-l3-agent-float-snat -s 10.0.0.10/32 -j SNAT --to-source 203.0.113.10 --random-fully
+-A neutron-l3-agent-snat -j neutron-l3-agent-float-snat
+-A neutron-l3-agent-snat -o qg-1 -m comment --comment "a \"quoted\" -j word" -j SNAT --to-source 203.0.113.2 --random-fully
+-A neutron-postrouting-bottom -m comment --comment "Perform source NAT on outgoing traffic." -j neutron-l3-agent-snat
+COMMIT`
+
+func TestFirewallTakesOverInPlace(t *testing.T) {
+	onBothBackEnds(t, func(t *testing.T, f *firewall, place nettest.Place, variant string) {
+		loadRules(t, place, variant, stockNAT)
+		plan := l3Firewall(floatJump, gatewaySNAT, floatingRules("203.0.113.10", "10.0.0.10"))
+		if changes, _ := writeFirewall(t, f, place, plan); len(changes) > 0 {
+			t.Errorf("the takeover changed %v", changes)
+		}
+		plan.IPv4[1].Target = SNAT{To: testGateway}
+		plan.IPv4[2].Match.In = "qg-1"
+		if changes, flows := writeFirewall(t, f, place, plan); len(changes) != 4 || len(flows) > 0 {
+			t.Errorf("respelling two rules changed %v and ended %v", changes, flows)
+		}
+	})
+}
+
+func TestFirewallLeavesForeignRules(t *testing.T) {
+	onBothBackEnds(t, func(t *testing.T, f *firewall, place nettest.Place, variant string) {
+		loadRules(t, place, variant, `*filter
+:neutron-filter-top - [0:0]
+:neutron-vpn-local - [0:0]
+:neutron-l3-agent-stale - [0:0]
+:neutron-l3-agent-pinned - [0:0]
+:site - [0:0]
+-A FORWARD -j neutron-filter-top
+-A FORWARD -j site
+-A INPUT -j neutron-l3-agent-stale
+-A neutron-filter-top -j neutron-vpn-local
+-A neutron-l3-agent-pinned -j DROP
+-A site -j neutron-l3-agent-pinned
+COMMIT`)
+		list := func() string { return place.Sh(t, "iptables%s -S | grep -v ^-P | LC_ALL=C sort -s -k1,2", variant) }
+		plan := l3Firewall([]FirewallRule{{Filter, "FORWARD", Match{Out: "qr-1"}, Drop{}}})
+		writeFirewall(t, f, place, plan)
+		expectFirewall(t, f, place, plan)
+		want := "-A FORWARD -j neutron-filter-top\n-A FORWARD -j neutron-l3-agent-FORWARD\n-A FORWARD -j site\n"
+		if got := list(); !strings.HasPrefix(got, want) || strings.Contains(got, "stale") {
+			t.Errorf("got:\n%s", got)
+		}
+		writeFirewall(t, f, place, l3Firewall())
+		expectFirewall(t, f, place, l3Firewall())
+		got := list()
+		for _, line := range []string{"-A FORWARD -j neutron-filter-top", "-j neutron-vpn-local", "-A site -j neutron-l3-agent-pinned"} {
+			if !strings.Contains(got, line) || strings.Contains(got, "DROP") {
+				t.Errorf("want %q and no DROP in:\n%s", line, got)
+			}
+		}
+	})
+}
+
+func TestFirewallNoticesAndRepairsDamage(t *testing.T) {
+	onBothBackEnds(t, func(t *testing.T, f *firewall, place nettest.Place, variant string) {
+		ns, plan := Namespace(place), l3Firewall(floatJump, gatewaySNAT, hairpinSNAT)
+		changed := func() bool {
+			if record := f.records[ns]; !record.nextCheck.IsZero() {
+				record.nextCheck = time.Unix(1, 0)
+				f.records[ns] = record
+			}
+			return f.changed(ns)
+		}
+		writeFirewall(t, f, place, plan)
+		for _, damage := range []string{"-D neutron-l3-agent-snat 2", "-D POSTROUTING 1", "-A POSTROUTING -j neutron-l3-agent-snat", "-F"} {
+			if changed() {
+				t.Fatalf("changed before %s", damage)
+			}
+			place.Sh(t, "iptables%s -t nat %s", variant, damage)
+			if _, _, err := f.reconcile(t.Context(), ns, plan, false); err != nil || !changed() {
+				t.Fatalf("%s went unnoticed (%v)", damage, err)
+			}
+			if changes, _ := writeFirewall(t, f, place, plan); len(changes) == 0 {
+				t.Fatalf("%s was not repaired", damage)
+			}
+			expectFirewall(t, f, place, plan)
+		}
+	})
+}
+
+func TestFirewallGoesOnPastBadRules(t *testing.T) {
+	onBothBackEnds(t, func(t *testing.T, f *firewall, place nettest.Place, _ string) {
+		helper := func(name string) []FirewallRule {
+			return []FirewallRule{{Raw, "PREROUTING", Match{Protocol: unix.IPPROTO_UDP, Ports: Ports{69, 69}}, Helper{name}}}
+		}
+		good := slices.Concat(helper("tftp"), floatingRules("203.0.113.10", "10.0.0.10"))
+		bad := slices.Concat(helper("nosuch"), helper("x\n-F"), helper("--notrack"),
+			forwardingRule(unix.IPPROTO_ICMP, "203.0.113.11", Ports{1, 1}, "10.0.0.11", Ports{1, 1}),
+			forwardingRule(unix.IPPROTO_TCP, "203.0.113.11", Ports{1, 1}, "2001:db8::1", Ports{1, 1}),
+			[]FirewallRule{{Filter, "a b", Match{}, Accept{}}, {Filter, "INPUT", Match{In: "x -j DROP"}, Accept{}}})
+		for _, wantChanges := range []bool{true, false} {
+			changes, _, err := f.reconcile(t.Context(), Namespace(place), l3Firewall(bad, good), true)
+			joined, _ := err.(interface{ Unwrap() []error })
+			if joined == nil || len(joined.Unwrap()) != len(bad) || !strings.Contains(err.Error(), "nosuch") || len(changes) > 0 != wantChanges {
+				t.Fatalf("changes %v, error %v", changes, err)
+			}
+			for _, one := range joined.Unwrap() {
+				if !errors.As(one, new(*ItemError)) {
+					t.Errorf("not an ItemError: %v", one)
+				}
+			}
+			expectFirewall(t, f, place, l3Firewall(good))
+		}
+	})
+}
+
+// countForks puts scripts before the real programs, and returns what reads and clears their log.
+func countForks(t *testing.T) func() string {
+	dir := t.TempDir()
+	log := filepath.Join(dir, "log")
+	for _, name := range []string{"iptables-nft-save", "ip6tables-nft-save", "iptables-nft-restore", "ip6tables-nft-restore"} {
+		program, err := exec.LookPath(name)
+		script := fmt.Sprintf("#!/bin/sh\necho %s >>%s\ntee -a %[2]s | %s \"$@\"\n", name, log, program)
+		if err = errors.Join(err, os.WriteFile(filepath.Join(dir, name), []byte(script), 0o755)); err != nil {
+			t.Fatal(err)
+		}
+	}
+	t.Setenv("PATH", dir+":"+os.Getenv("PATH"))
+	return func() string {
+		text, _ := os.ReadFile(log)
+		_ = os.Remove(log)
+		return string(text)
+	}
+}
+
+func manyFloatingIPs(count int) Firewall {
+	plan := l3Firewall(floatJump, gatewaySNAT)
+	for i := range count {
+		plan.IPv4 = append(plan.IPv4, floatingRules(fmt.Sprintf("198.18.%d.%d", i/256, i%256), fmt.Sprintf("10.0.%d.%d", i/256, i%256))...)
+	}
+	return plan
+}
+
+func TestFirewallForksNoMoreThanItMust(t *testing.T) {
+	f, place, forks := firewallOn(t, "-nft"), nettest.NewPlace(t), countForks(t)
+	writeFirewall(t, f, place, manyFloatingIPs(200))
+	if log := forks(); strings.Count(log, "tables-nft") != 1 {
+		t.Errorf("a new namespace took:\n%.200s", log)
+	}
+	f = firewallOn(t, "-nft")
+	if writeFirewall(t, f, place, manyFloatingIPs(200)); forks() != "" {
+		t.Error("a restart forked")
+	}
+	writeFirewall(t, f, place, manyFloatingIPs(201))
+	if log := forks(); strings.Count(log, "\n") != 6 {
+		t.Errorf("one more floating IP took:\n%.900s", log)
+	}
+	for _, damaged := range []string{"", "nonsense", f.records[Namespace(place)].version.header() + "\x00*nat\n"} {
+		if err := os.WriteFile(snapshotPath(Namespace(place)), []byte(damaged), 0o600); err != nil {
+			t.Fatal(err)
+		}
+		if writeFirewall(t, f, place, manyFloatingIPs(201)); forks() != "iptables-nft-save\n" {
+			t.Errorf("the snapshot %q did not lead to just one save", damaged)
+		}
+	}
+	// A namespace of the same name and generation is not the same namespace.
+	nettest.Place("").Sh(t, "ip netns delete %[1]s; ip netns add %[1]s", place)
+	place.Sh(t, "iptables-nft -N one; iptables-nft -N two")
+	writeFirewall(t, f, place, manyFloatingIPs(201))
+	expectFirewall(t, f, place, manyFloatingIPs(201))
+}
+
+func TestScopeMarksAreReadBack(t *testing.T) {
+	place := nettest.NewPlace(t)
+	scope := func(device string, mark uint32) FirewallRule {
+		return FirewallRule{Mangle, "scope", Match{In: device}, SetMark{mark, 0xffff0000}}
+	}
+	plan := Firewall{l3Chains, []FirewallRule{scope("qr-1", 0x4000000), scope("qg-1", 0x4010000)}, []FirewallRule{scope("qr-1", 0x4020000)}}
+	writeFirewall(t, newFirewall(), place, plan)
+	expectFirewall(t, newFirewall(), place, plan)
+	ipv4, ipv6, err := Namespace(place).ScopeMarks(l3Chains)
+	want := []map[string]uint32{{"qr-1": 0x4000000, "qg-1": 0x4010000}, {"qr-1": 0x4020000}}
+	if diff := cmp.Diff(want, []map[string]uint32{ipv4, ipv6}); err != nil || diff != "" {
+		t.Error(err, diff)
+	}
+	if ipv4, _, err := Namespace("missing").ScopeMarks(l3Chains); err != nil || len(ipv4) > 0 {
+		t.Errorf("a missing namespace has %v, %v", ipv4, err)
+	}
+}
+
+func FuzzParseRuleset(f *testing.F) {
+	f.Add(stockNAT)
+	f.Add("*nat\n-A neutron-l3-agent-x -p gre -m comment --comment \"\\\n-A x -j DNAT --to-destination [::1]:5-9/1\nCOMMIT")
+	f.Add("# Table `nat' is incompatible, use 'nft' tool.")
+	f.Fuzz(func(t *testing.T, saved string) {
+		found, err := parseRuleset(saved)
+		if err != nil {
+			return
+		}
+		if _, err := parseRuleset(found.String()); err != nil {
+			t.Fatalf("its own text is refused: %v", err)
+		}
+		wanted := layOut(l3Chains, false, new(firewallPass{prefix: l3Chains}).render(false, floatJump))
+		edit := editRuleset(l3Chains, false, found, wanted)
+		if again := editRuleset(l3Chains, false, edit.result, wanted); again.script != "" {
+			t.Fatalf("a second edit is not empty:\n%s", again.script)
+		}
+		for _, filter := range endedFlows(l3Chains, found[NAT], edit.result[NAT]) {
+			to := netip.AddrPortFrom(filter.address, 7)
+			filter.matches(trackedFlow{replySource: to, replyDestination: to})
+		}
+		scopeMarks(found, l3Chains)
+	})
+}
+
+func BenchmarkFirewall(b *testing.B) {
+	for _, count := range []int{1, 100, 1000} {
+		f, place := firewallOn(b, "-nft"), nettest.NewPlace(b)
+		plans := []Firewall{manyFloatingIPs(count), manyFloatingIPs(count + 1), manyFloatingIPs(count + 1)}
+		middle := 2 + count/2*3
+		plans[2].IPv4 = slices.Insert(slices.Clone(plans[0].IPv4), middle, floatingRules("198.19.0.1", "10.1.0.1")...)
+		for i, name := range []string{"unchanged", "append", "insert"} {
+			b.Run(fmt.Sprintf("%s/%d", name, count), func(b *testing.B) {
+				for b.Loop() {
+					b.StopTimer()
+					writeFirewall(b, f, place, plans[0])
+					b.StartTimer()
+					writeFirewall(b, f, place, plans[i])
+				}
+			})
+		}
+	}
+}
