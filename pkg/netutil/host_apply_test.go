@@ -11,6 +11,8 @@ import (
 	"strings"
 	"testing"
 
+	"github.com/vishvananda/netlink"
+
 	"netagent/internal/nettest"
 	. "netagent/pkg/netutil"
 )
@@ -18,7 +20,7 @@ import (
 func TestApplyBuildsARouter(t *testing.T) {
 	h := startHost(t, Options{Driver: LinuxBridge})
 	inner, outer := newPort("qr-", "a", "10.0.0.1/24", "2001:db8::1/64"), newPort("qg-", "b", "203.0.113.5/24", "203.0.113.9/32")
-	outer.Sysctls = []Sysctl{{"ipv6/conf/" + outer.Name + "/accept_ra", 2}}
+	outer.Sysctls = []Sysctl{{"ipv6/conf/" + outer.Name + "/accept_ra", 2}, {"ipv4/neigh/" + outer.Name + "/proxy_delay", 1}}
 	beyondInt32 := via("0.0.0.0/0", "203.0.113.1")
 	beyondInt32.Table = 2852012033
 	plan := Plan{
@@ -243,6 +245,52 @@ func TestOwnBridges(t *testing.T) {
 		t.Fatal(err)
 	}
 	wantText(t, box.Sh(t, "ip link"), "!brq0123456789a", "!"+outerEnd(b.Links[0]))
+}
+
+func TestNewAddressesAreAnnouncedAndFlowsEndWithOldOnes(t *testing.T) {
+	h := startHost(t, Options{Driver: OwnBridges})
+	gateway, neighbour := newPort("qg-", "announced", "10.0.0.1/24"), newPort("ns-", "announced", "10.0.0.2/24")
+	gateway.Announce, gateway.Proxied = true, []netip.Addr{ip("10.0.0.8")}
+	router := Plan{Namespace: h.namespace(), Links: []Link{gateway, newPort("qr-", "inner", "10.1.0.1/24")}}
+	router.Firewall = Firewall{Prefix: "neutron-l3-agent", IPv4: []FirewallRule{
+		{Table: Filter, Chain: "INPUT", Match: Match{DNATed: true}, Target: Accept{}}, // turns tracking on
+	}}
+	outside := Plan{Namespace: h.namespace(), Links: []Link{neighbour}}
+	h.apply(router)
+	h.apply(outside)
+	mustPing(t, outside.Namespace, "10.0.0.1")
+	in(outside.Namespace).Sh(t, "for host in 8 9; do ip neigh add 10.0.0.$host lladdr 2:0:0:0:0:1 dev %s nud stale; done", neighbour.Name)
+
+	grown := router
+	grown.Links = slices.Clone(router.Links)
+	grown.Links[0].Addresses = cidrs("10.0.0.1/24", "10.0.0.9/32")
+	grown.Routes = []Route{via("10.0.0.8/32", "10.1.0.2")}
+	h.apply(grown)
+	nettest.Eventually(t, "the neighbour has learned both", func() bool {
+		return !strings.Contains(in(outside.Namespace).Sh(t, "ip neigh"), "02:00:00:00:00:01")
+	})
+	mustPing(t, outside.Namespace, "10.0.0.9")
+	flows := func() string {
+		var all []*netlink.ConntrackFlow
+		if err := router.Namespace.Do(func() (err error) {
+			all, err = netlink.ConntrackTableList(netlink.ConntrackTable, netlink.FAMILY_V4)
+			return err
+		}); err != nil {
+			t.Fatal(err)
+		}
+		return fmt.Sprint(all)
+	}
+	for _, to := range []string{"10.0.0.1:9", "10.0.0.9:9"} {
+		conn, err := outside.Namespace.Dial(t.Context(), "udp", netip.MustParseAddrPort(to))
+		if err != nil {
+			t.Fatal(err)
+		}
+		_, _ = conn.Write(nil)
+		_ = conn.Close()
+	}
+	nettest.Eventually(t, "both flows are tracked", func() bool { return strings.Count(flows(), "udp") == 2 })
+	h.apply(router)
+	wantText(t, flows(), "!dst=10.0.0.9", "dst=10.0.0.1")
 }
 
 func TestABackupsLinksAreSilent(t *testing.T) {

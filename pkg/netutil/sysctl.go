@@ -47,6 +47,11 @@ func (s Sysctl) mayBeAbsent() bool {
 	return strings.HasPrefix(s.Path, "netfilter/") || strings.HasPrefix(s.Path, "ipv6/")
 }
 
+// metBy allows for proxy_delay, which is kept in clock ticks: at 250 or 300 a second, it can read back one lower.
+func (s Sysctl) metBy(value int) bool {
+	return value == s.Value || value == s.Value-1 && strings.HasSuffix(s.Path, "/proxy_delay")
+}
+
 func (p *pass) reconcileSysctls() error {
 	p.setSysctls(append([]Sysctl{promoteSecondaries}, p.plan.Sysctls...))
 	return nil
@@ -64,7 +69,7 @@ func (p *pass) setSysctls(sysctls []Sysctl) (ok bool) {
 			case errors.Is(err, fs.ErrNotExist) && sysctl.mayBeAbsent():
 			case err != nil:
 				p.fail(fmt.Errorf("read sysctl %s: %w", sysctl.Path, err))
-			case value != sysctl.Value:
+			case !sysctl.metBy(value):
 				detail := fmt.Sprintf("%s from %d to %d", sysctl.Path, value, sysctl.Value)
 				p.do(step{Change{"sysctl", "change", detail}, sysctl.store})
 			}
