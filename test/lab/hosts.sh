@@ -48,6 +48,7 @@ start_ovsdb() {
     --remote=db:Open_vSwitch,Open_vSwitch,manager_options --pidfile
   await 30 ovsdb-server on "$1" ovs-vsctl --no-wait init
   on "$1" chgrp neutron /run/openvswitch/db.sock
+  on "$1" chmod g+w /run/openvswitch/db.sock
 }
 
 start_vswitchd() {

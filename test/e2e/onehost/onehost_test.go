@@ -1,0 +1,96 @@
+//go:build e2e
+
+// Package onehost tests one host with legacy routers, on Neutron 26 unless LAB_SUITE says otherwise.
+package onehost
+
+import (
+	"net/http"
+	"net/netip"
+	"os"
+	"path/filepath"
+	"strings"
+	"testing"
+
+	"github.com/gophercloud/gophercloud/v2/openstack/networking/v2/extensions/layer3/portforwarding"
+
+	"netagent/test/kit"
+)
+
+func TestMain(m *testing.M) { kit.Main(m, kit.Lab{}) }
+
+func TestFirstPacket(t *testing.T) { kit.EachBackEnd(t, kit.FirstPacket) }
+
+func TestOneProcessAndOneConnection(t *testing.T) {
+	kit.BeyondStock(t)
+	host := kit.Begin(t, kit.Netagent, kit.Native)
+	kit.NewSite(t, kit.RouterKind{}, host, "10.2.0.0/24", "2001:db8:2::/64")
+
+	kit.Await(t, "netagent has no child", func() error {
+		programs := host.Programs(t)
+		tasks, err := filepath.Glob(host.Process("task/*/children"))
+		kit.Check(t, err)
+		for _, task := range tasks {
+			children, _ := os.ReadFile(task) // a thread may have ended
+			programs = append(programs, strings.Fields(string(children))...)
+		}
+		return kit.Expect(strings.Join(programs, " "), "")
+	})
+
+	// The host's other client is the L2 agent, so the broker's list is matched with netagent's own sockets.
+	listed := kit.Run(t, "rabbitmqctl", "-s", "list_connections", "peer_host", "peer_port")
+	own := host.Sh(t, `ss -Htnp state established dport 5672 | awk '/pid=%d,/ {print $3}'`, kit.PID("host1-netagent"))
+	if len(strings.Fields(own)) != 1 || !strings.Contains(listed+"\n", strings.Replace(own, ":", "\t", 1)+"\n") {
+		t.Errorf("netagent's connections are %q, and the broker lists:\n%s", own, listed)
+	}
+}
+
+func TestMetadata(t *testing.T) {
+	host := kit.Begin(t, kit.UnderTest(), kit.Native)
+	kit.Nova(t)
+	routed, isolated := kit.NewNetwork(t, "10.3.0.0/24"), kit.NewNetwork(t, "10.3.0.0/24")
+	kit.NewRouter(t, kit.RouterKind{}, routed)
+	guest, neighbour, alone := kit.NewGuest(t, routed, host), kit.NewGuest(t, routed, host), kit.NewGuest(t, isolated, host)
+
+	guest.Boot(t).Sh(t, "ip route replace %s via %s", kit.MetadataAddress.Addr(), routed.Gateway())
+	guest.AwaitIdentified(t)
+	alone.Boot(t).AwaitIdentified(t)
+
+	t.Run("a guest's own headers do not change who it is", func(t *testing.T) {
+		kit.BeyondStock(t) // they refuse the request
+		kit.Await(t, "metadata answers", func() error {
+			return guest.Identified(http.Header{
+				"X-Forwarded-For": {neighbour.Address.String()}, "X-Instance-Id": {neighbour.Port.DeviceID},
+			})
+		})
+	})
+}
+
+func TestPortForwarding(t *testing.T) {
+	host := kit.Begin(t, kit.UnderTest(), kit.Native)
+	network := kit.NewNetwork(t, "10.4.0.0/24")
+	kit.NewRouter(t, kit.RouterKind{}, network)
+	guest := kit.NewGuest(t, network, host).Boot(t)
+	guest.Mirror(t)
+	floating := kit.NewFloatingIP(t, "")
+	at := func(port uint16) error {
+		return kit.Outside.Reaches(netip.AddrPortFrom(floating.Address, port), kit.OutsideAddress)
+	}
+
+	rule, err := portforwarding.Create(t.Context(), kit.API, floating.ID, portforwarding.CreateOpts{
+		InternalPortID: guest.Port.ID, InternalIPAddress: guest.Address.String(),
+		Protocol: "tcp", InternalPort: kit.MirrorPort, ExternalPort: 2222,
+	}).Extract()
+	kit.Check(t, err)
+	kit.Await(t, "port 2222 leads to the guest", func() error { return at(2222) })
+	floating.AwaitStatus(t, "ACTIVE")
+	if at(kit.MirrorPort) == nil {
+		t.Error("a port without a rule leads to the guest")
+	}
+
+	kit.Check(t, portforwarding.Update(t.Context(), kit.API, floating.ID, rule.ID, portforwarding.UpdateOpts{ExternalPort: 2223}).Err)
+	kit.Await(t, "port 2223 leads to the guest", func() error { return at(2223) })
+	kit.Await(t, "port 2222 is closed", func() error { return kit.Expect(at(2222) == nil, false) })
+
+	kit.Check(t, portforwarding.Delete(t.Context(), kit.API, floating.ID, rule.ID).Err)
+	kit.Await(t, "port 2223 is closed", func() error { return kit.Expect(at(2223) == nil, false) })
+}

@@ -1,0 +1,130 @@
+//go:build e2e
+
+package onehost
+
+import (
+	"errors"
+	"strings"
+	"syscall"
+	"testing"
+	"time"
+
+	"netagent/test/kit"
+)
+
+// awaitCause waits until a subcommand fails and names a cause.
+func awaitCause(t *testing.T, host kit.Host, cause string, args ...string) {
+	t.Helper()
+	kit.Await(t, "netagent "+args[0]+" names the cause: "+cause, func() error {
+		output, code := host.Ask(t, args...)
+		if code == 0 || !strings.Contains(output, cause) {
+			return errors.New(output)
+		}
+		return nil
+	})
+}
+
+func TestRestartWithBrokerAndServerDown(t *testing.T) {
+	const prefix6 = "2001:db8:20::/64"
+	host := kit.Begin(t, kit.UnderTest(), kit.Native)
+	site := kit.NewSite(t, kit.RouterKind{}, host, "10.20.0.0/24", prefix6)
+	awaitServed(t, site, prefix6)
+	pings := kit.Outside.Watch(t, site.Floating.Address)
+
+	endOutage := kit.Outage(t, "broker", "server")
+	for signal, stop := range map[string]func(testing.TB){"SIGKILL": host.Kill, "SIGTERM": host.Stop} {
+		stop(t)
+		start := time.Now()
+		host.Start(t, kit.UnderTest(), kit.Native)
+		kit.Await(t, "DNS answers", site.Guest.ResolvesItself)
+		t.Logf("after %s, DNS answers %s from the start", signal, time.Since(start).Round(time.Millisecond))
+		awaitServed(t, site, prefix6)
+	}
+	if kit.UnderTest() == kit.Netagent {
+		awaitCause(t, host, "broker", "status")
+		awaitCause(t, host, "broker", "explain", site.Guest.Address.String())
+	}
+
+	endOutage()
+	site.Grow(t)
+	pings.NoneLost(t, "the outage")
+}
+
+func TestOpenVSwitchRestarts(t *testing.T) {
+	host := kit.Begin(t, kit.UnderTest(), kit.Native)
+	site := kit.NewSite(t, kit.RouterKind{}, host, "10.21.0.0/24")
+
+	t.Run("ovsdb-server", func(t *testing.T) {
+		pings := kit.Outside.Watch(t, site.Floating.Address)
+		endOutage := kit.Outage(t, "host1-ovsdb")
+		late := kit.NewNetwork(t, "10.22.0.0/24")
+		site.Guest.AwaitLease(t)
+		pings.NoneLost(t, "without ovsdb-server")
+		endOutage()
+		kit.NewGuest(t, late, host).Boot(t)
+		site.Grow(t)
+	})
+
+	// On the userspace datapath all traffic stops with ovs-vswitchd, and internal ports have to be plugged anew.
+	t.Run("ovs-vswitchd", func(t *testing.T) {
+		kit.BeyondStock(t)
+		kit.Outage(t, "host1-vswitchd")()
+		kit.Outside.AwaitReach(t, site.Floating.Address, kit.OutsideAddress)
+		site.Guest.AwaitLease(t)
+		kit.Await(t, "DNS answers", site.Guest.ResolvesItself)
+		site.Grow(t)
+		host.AwaitNoDiff(t)
+	})
+}
+
+func TestFullDisk(t *testing.T) {
+	kit.BeyondStock(t)
+	host := kit.Begin(t, kit.Netagent, kit.Native)
+	state := kit.Path(host.Name, "state")
+	host.Stop(t)
+	host.Sh(t, "mount -t tmpfs -o size=1m,mode=755,uid=$(id -u neutron),gid=$(id -g neutron) tmpfs %s", state)
+	t.Cleanup(func() {
+		host.Stop(t)
+		host.Sh(t, "umount %s", state)
+	})
+	host.Switch(t, kit.Netagent, kit.Native)
+	site := kit.NewSite(t, kit.RouterKind{}, host, "10.23.0.0/24")
+	pings := kit.Outside.Watch(t, site.Floating.Address)
+
+	log := kit.Follow("host1-netagent")
+	host.Sh(t, "! head -c 2M /dev/zero >%s/filler", state)
+	guest := site.Grow(t)
+	late := kit.NewSite(t, kit.RouterKind{}, host, "10.24.0.0/24")
+	kit.Await(t, "the log names the cause", func() error { return log.Says("no space left") })
+	// At most once for each of two networks and two routers.
+	if lines := log.Lines("no space left"); len(lines) > 4 {
+		t.Errorf("the log repeats itself:\n%s", strings.Join(lines, "\n"))
+	}
+	site.Guest.AwaitLease(t)
+
+	host.Sh(t, "rm %s/filler", state)
+	for _, news := range []string{guest.Port.ID, late.Guest.Port.ID, late.Router.ID} {
+		kit.Await(t, "saved state catches up", func() error {
+			_, err := host.Try("grep -rq %s %s/netagent", news, state)
+			return err
+		})
+	}
+	host.AwaitIdle(t)
+	pings.NoneLost(t, "with the disk full")
+}
+
+func TestExplainsAPortOnTheDeadVLAN(t *testing.T) {
+	kit.BeyondStock(t)
+	host := kit.Begin(t, kit.Netagent, kit.Native)
+	// Only the L2 agent takes a port off the dead VLAN.
+	l2Agent := kit.PID("host1-l2")
+	kit.Check(t, syscall.Kill(l2Agent, syscall.SIGSTOP))
+	resume := func() { kit.Check(t, syscall.Kill(l2Agent, syscall.SIGCONT)) }
+	t.Cleanup(resume)
+	guest := kit.NewGuest(t, kit.NewNetwork(t, "10.25.0.0/24"), host)
+	awaitCause(t, host, "dead VLAN", "explain", guest.Port.MACAddress)
+
+	resume()
+	guest.Boot(t)
+	host.Order(t, "explain", guest.Port.MACAddress)
+}

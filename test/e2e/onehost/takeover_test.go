@@ -1,0 +1,126 @@
+//go:build e2e
+
+package onehost
+
+import (
+	"fmt"
+	"slices"
+	"strings"
+	"testing"
+	"time"
+
+	"github.com/gophercloud/gophercloud/v2/openstack/networking/v2/ports"
+
+	"netagent/test/kit"
+)
+
+func dhcpPorts(t *testing.T, network *kit.Network) (ids string) {
+	options := ports.ListOpts{NetworkID: network.ID, DeviceOwner: "network:dhcp"}
+	for _, port := range kit.All(t, ports.List(kit.API, options), ports.ExtractPorts) {
+		ids += port.ID + " "
+	}
+	return ids
+}
+
+func awaitPrograms(t *testing.T, host kit.Host, want string) {
+	t.Helper()
+	kit.Await(t, "the programs in the host's namespaces", func() error {
+		return kit.Expect(strings.Join(slices.Compact(host.Programs(t)), " "), want)
+	})
+}
+
+// awaitServed waits for every service of a site whose IPv6 prefix is given.
+func awaitServed(t *testing.T, site *kit.Site, prefix6 string) {
+	t.Helper()
+	site.Guest.AwaitLease(t)
+	kit.Await(t, "DNS answers", site.Guest.ResolvesItself)
+	kit.Await(t, "the router advertises", func() error { return site.Guest.HearsPrefix(prefix6) })
+}
+
+// The stock agents run as the user neutron, and so must be able to write whatever netagent leaves.
+func TestTakeoverAndHandBack(t *testing.T) {
+	const prefix6 = "2001:db8:10::/64"
+	host := kit.Begin(t, kit.Stock)
+	kit.Nova(t)
+	kit.Outside.Mirror(t)
+	site := kit.NewSite(t, kit.RouterKind{}, host, "10.10.0.0/24", prefix6)
+	plain, mover := kit.NewGuest(t, site.Network, host), kit.NewGuest(t, site.Network, host)
+	moving := kit.NewFloatingIP(t, mover.Port.ID)
+	plain.Boot(t)
+	mover.Boot(t).AwaitReach(t, kit.OutsideAddress, moving.Address)
+	awaitPrograms(t, host, "dnsmasq haproxy radvd")
+	ownPorts := dhcpPorts(t, site.Network)
+
+	inbound, outbound := kit.Outside.Watch(t, site.Floating.Address), plain.Watch(t, kit.OutsideAddress)
+	uncutInbound, uncutOutbound := kit.Outside.Flow(t, site.Floating.Address), plain.Flow(t, kit.OutsideAddress)
+
+	var young *kit.Site
+	for _, step := range []struct {
+		name, setting, programs string
+		agents                  kit.Agents
+	}{
+		{"takeover", kit.Dnsmasq, "dnsmasq", kit.Netagent},
+		{"switch to native", kit.Native, "", kit.Netagent},
+		{"switch to dnsmasq", kit.Dnsmasq, "dnsmasq", kit.Netagent},
+		{"switch to native again", kit.Native, "", kit.Netagent},
+		{"hand-back", "", "dnsmasq haproxy radvd", kit.Stock},
+	} {
+		if step.agents == kit.Netagent && kit.UnderTest() == kit.Stock {
+			continue
+		}
+		host.Switch(t, step.agents, step.setting)
+		if step.name == "takeover" || step.name == "hand-back" {
+			// Each side must be able to undo what the other set up.
+			moving.MoveTo(t, "")
+			mover.AwaitReach(t, kit.OutsideAddress, site.Router.Address)
+			moving.MoveTo(t, mover.Port.ID)
+			mover.AwaitReach(t, kit.OutsideAddress, moving.Address)
+			site.Grow(t)
+		}
+		if young == nil {
+			// All files of this one are netagent's work.
+			young = kit.NewSite(t, kit.RouterKind{}, host, "10.11.0.0/24", "2001:db8:11::/64")
+		}
+		awaitPrograms(t, host, step.programs)
+		awaitServed(t, site, prefix6)
+		awaitServed(t, young, "2001:db8:11::/64")
+		site.Guest.AwaitIdentified(t)
+		young.Guest.AwaitIdentified(t)
+		inbound.NoneLost(t, step.name)
+		outbound.NoneLost(t, step.name)
+	}
+	young.Grow(t)
+	uncutInbound()
+	uncutOutbound()
+	kit.Check(t, kit.Expect(dhcpPorts(t, site.Network), ownPorts))
+	kit.Check(t, kit.Expect(host.Sh(t, "find %s -type d ! -user neutron", kit.Path(host.Name, "state")), ""))
+}
+
+func TestWaitsForTheStockAgents(t *testing.T) {
+	kit.BeyondStock(t)
+	host := kit.Begin(t, kit.Stock)
+	site := kit.NewSite(t, kit.RouterKind{}, host, "10.12.0.0/24")
+	awaitPrograms(t, host, "dnsmasq haproxy")
+	children := func() string {
+		return host.Sh(t, "ip netns pids qdhcp-%s; ip netns pids qrouter-%s", site.Network.ID, site.Router.ID)
+	}
+	before := children()
+	pings := kit.Outside.Watch(t, site.Floating.Address)
+
+	log := kit.Follow("host1-netagent")
+	host.Start(t, kit.Netagent, kit.Native)
+	kit.Await(t, "netagent says that it waits", func() error { return log.Says("stock") })
+	kit.Holds(t, "the stock agents' children are left alone", 3*time.Second, func() error { return kit.Expect(children(), before) })
+	// Had netagent joined the queues, it would swallow half of these notices.
+	site.Grow(t)
+	if output, code := host.Ask(t, "status"); code == 0 || !strings.Contains(output, "stock") {
+		t.Errorf("status does not tell of the wait: exit code %d\n%s", code, output)
+	}
+
+	since := time.Now()
+	kit.Controller.Sh(t, "kill %s", fmt.Sprint(kit.PID("host1-l3"), kit.PID("host1-dhcp"), kit.PID("host1-metadata")))
+	host.AwaitAgents(t, kit.Netagent, since)
+	awaitPrograms(t, host, "")
+	site.Grow(t)
+	pings.NoneLost(t, "waiting and taking over")
+}

@@ -1,0 +1,202 @@
+//go:build e2e
+
+// Package threehosts tests HA routers, distributed routers and distributed DHCP on two network hosts and a compute host.
+package threehosts
+
+import (
+	"errors"
+	"fmt"
+	"net/netip"
+	"slices"
+	"strings"
+	"testing"
+	"time"
+
+	"github.com/gophercloud/gophercloud/v2/openstack/networking/v2/extensions/agents"
+	"github.com/gophercloud/gophercloud/v2/openstack/networking/v2/ports"
+
+	"netagent/test/kit"
+)
+
+func TestMain(m *testing.M) { kit.Main(m, kit.Lab{Modes: []string{"dvr_snat", "dvr_snat", "dvr"}}) }
+
+// vrrpSilence is longer than a standby waits before it takes over: three adverts, 2 s apart.
+const vrrpSilence = 8 * time.Second
+
+func networkHosts() []kit.Host { return kit.Hosts()[:2] }
+
+func computeHost() kit.Host { return kit.Hosts()[2] }
+
+// holders returns the hosts whose router has an address.
+func holders(t *testing.T, router *kit.Router, address netip.Addr) string {
+	var names []string
+	for _, host := range networkHosts() {
+		if slices.Contains(host.Namespaces(t), "qrouter-"+router.ID) && host.Sh(t, "ip -n qrouter-%s -br address show to %s", router.ID, address) != "" {
+			names = append(names, host.Name)
+		}
+	}
+	return strings.Join(names, " ")
+}
+
+// awaitPair waits until an HA router has an active and a standby host, on which the API and the kernels agree.
+func awaitPair(t *testing.T, router *kit.Router) (active, standby kit.Host) {
+	t.Helper()
+	kit.Await(t, "one host is active and one stands by", func() error {
+		states, hosts := router.HAStates(t), networkHosts()
+		if active, standby = hosts[0], hosts[1]; states[standby.Name] == "active" {
+			active, standby = standby, active
+		}
+		options := ports.ListOpts{DeviceID: router.ID, DeviceOwner: "network:router_ha_interface", Status: "ACTIVE"}
+		return errors.Join(
+			kit.Expect(states[active.Name]+" "+states[standby.Name], "active standby"),
+			kit.Expect(holders(t, router, router.Address), active.Name),
+			kit.Expect(len(kit.All(t, ports.List(kit.API, options), ports.ExtractPorts)), 2),
+			kit.Expect(slices.Contains(standby.Programs(t), "keepalived"), true))
+	})
+	return active, standby
+}
+
+func awaitActive(t *testing.T, router *kit.Router, host kit.Host) {
+	t.Helper()
+	kit.Await(t, "the API calls "+host.Name+" active", func() error { return kit.Expect(router.HAStates(t)[host.Name], "active") })
+}
+
+func TestDrainAndFailover(t *testing.T) {
+	kit.Begin(t, kit.UnderTest(), kit.Native)
+	kit.Outside.Mirror(t)
+	site := kit.NewSite(t, kit.RouterKind{HA: true}, computeHost(), "10.60.0.0/24")
+	plain := kit.NewGuest(t, site.Network, computeHost()).Boot(t)
+	awaitPair(t, site.Router)
+
+	// The second drain can only succeed if the first undrain made its host a candidate again.
+	for _, name := range []string{"drain", "drain the other host"} {
+		t.Run(name, func(t *testing.T) {
+			kit.BeyondStock(t)
+			active, standby := awaitPair(t, site.Router)
+			inbound, outbound := kit.Outside.Watch(t, site.Floating.Address), plain.Watch(t, kit.OutsideAddress)
+			uncut := plain.Flow(t, kit.OutsideAddress)
+
+			start := time.Now()
+			active.Order(t, "drain")
+			took := time.Since(start).Round(time.Millisecond)
+			awaitActive(t, site.Router, standby)
+			kit.Check(t, kit.Expect(holders(t, site.Router, site.Router.Address), standby.Name))
+			active.Order(t, "undrain")
+			kit.Holds(t, "the router stays where it went", vrrpSilence, func() error {
+				return kit.Expect(holders(t, site.Router, site.Router.Address), standby.Name)
+			})
+
+			in, out := inbound.Loss(t), outbound.Loss(t)
+			t.Logf("drain took %s; traffic stopped for %s inbound and %s outbound", took, in.Outage, out.Outage)
+			if max(in.Outage, out.Outage) >= time.Second {
+				t.Errorf("a second or more was lost: %+v inbound, %+v outbound", in, out)
+			}
+			uncut()
+		})
+	}
+
+	t.Run("failover", func(t *testing.T) {
+		active, standby := awaitPair(t, site.Router)
+		pings := kit.Outside.Watch(t, site.Floating.Address)
+		uncut := plain.Flow(t, kit.OutsideAddress)
+		if kit.UnderTest() == kit.Netagent {
+			kit.Await(t, "the standby has heard of the connection", func() error {
+				_, err := standby.Try("conntrackd -C %s -e | grep dport=%d",
+					kit.Path(standby.Name, "state/ha_confs", site.Router.ID, "conntrackd.conf"), kit.MirrorPort)
+				return err
+			})
+		}
+		kit.Cut(t, active)
+		awaitActive(t, site.Router, standby)
+		t.Logf("in a failover, traffic stopped for %s", pings.Loss(t).Outage)
+		plain.AwaitReach(t, kit.OutsideAddress, site.Router.Address)
+		if kit.UnderTest() == kit.Netagent {
+			uncut()
+		}
+	})
+}
+
+// serveCentrally moves a network's DHCP service to the network hosts.
+func serveCentrally(t *testing.T, network *kit.Network) {
+	bound := func() string {
+		var hosts []string
+		for _, host := range kit.Hosts() {
+			if slices.Contains(host.Namespaces(t), "qdhcp-"+network.ID) {
+				hosts = append(hosts, host.Name)
+			}
+		}
+		return strings.Join(hosts, " ")
+	}
+	kit.Await(t, "two hosts serve the network", func() error { return kit.Expect(len(strings.Fields(bound())), 2) })
+	if first, found := strings.CutSuffix(bound(), " "+computeHost().Name); found {
+		spare := slices.DeleteFunc(networkHosts(), func(host kit.Host) bool { return host.Name == first })[0]
+		kit.Check(t, agents.RemoveDHCPNetwork(t.Context(), kit.API, computeHost().AgentID(t, "DHCP agent"), network.ID).Err)
+		kit.Check(t, agents.ScheduleDHCPNetwork(t.Context(), kit.API, spare.AgentID(t, "DHCP agent"),
+			agents.ScheduleDHCPNetworkOpts{NetworkID: network.ID}).Err)
+	}
+	kit.Await(t, "the network hosts serve the network", func() error { return kit.Expect(bound(), "host1 host2") })
+}
+
+func TestDistributedDHCP(t *testing.T) {
+	kit.BeyondStock(t)
+	kit.Begin(t, kit.Netagent, kit.Native)
+	compute := computeHost()
+	compute.Switch(t, kit.Netagent, kit.Native, "distributed_dhcp = true")
+	site := kit.NewSite(t, kit.RouterKind{Distributed: true}, compute, "10.61.0.0/24")
+	serveCentrally(t, site.Network)
+
+	kit.Cut(t, networkHosts()...)
+	newcomer := kit.NewGuest(t, site.Network, compute).Boot(t)
+	kit.Check(t, kit.Expect(newcomer.Lease["serverid"], site.Network.Gateway().String()))
+	kit.Check(t, kit.Expect(newcomer.Lease["router"], site.Network.Gateway().String()))
+
+	// A renewal is a unicast to the server, which udhcpc sends on SIGUSR1.
+	log := kit.Path("log", "renewal.log")
+	site.Guest.Background(t, "sh", "-c", fmt.Sprintf("exec busybox udhcpc -i eth0 -f -T1 -s /bin/true -p %[1]s.pid >%[1]s 2>&1", log))
+	leases := func(want int) func() error {
+		return func() error {
+			text, _ := site.Guest.Try("cat %s", log)
+			obtained := fmt.Sprintf("lease of %s obtained from %s", site.Guest.Address, site.Network.Gateway())
+			if strings.Count(text, obtained) != want || want > 1 && strings.Contains(text[strings.Index(text, obtained):], "broadcasting") {
+				return errors.New(text)
+			}
+			return nil
+		}
+	}
+	kit.Await(t, "a lease from the local router", leases(1))
+	site.Guest.Sh(t, "kill -USR1 $(cat %s.pid)", log)
+	kit.Await(t, "a renewal by unicast", leases(2))
+}
+
+// One host after the other, as operators would, with an HA router and a distributed one both carrying traffic.
+func TestRollingTakeoverAndHandBack(t *testing.T) {
+	kit.Begin(t, kit.Stock)
+	kit.Outside.Mirror(t)
+	ha := kit.NewSite(t, kit.RouterKind{HA: true}, computeHost(), "10.62.0.0/24")
+	distributed := kit.NewSite(t, kit.RouterKind{Distributed: true}, computeHost(), "10.63.0.0/24")
+	plain := kit.NewGuest(t, distributed.Network, computeHost()).Boot(t)
+	active, standby := awaitPair(t, ha.Router)
+
+	pingers := []*kit.Pinger{
+		kit.Outside.Watch(t, ha.Floating.Address),
+		kit.Outside.Watch(t, distributed.Floating.Address),
+		plain.Watch(t, kit.OutsideAddress),
+	}
+	flows := []func(){ha.Guest.Flow(t, kit.OutsideAddress), distributed.Guest.Flow(t, kit.OutsideAddress), plain.Flow(t, kit.OutsideAddress)}
+
+	for _, successor := range slices.Compact([]kit.Agents{kit.UnderTest(), kit.Stock}) {
+		for _, host := range []kit.Host{standby, active, computeHost()} {
+			host.Switch(t, successor, kit.Native)
+		}
+		ha.Grow(t)
+		distributed.Grow(t)
+		now, _ := awaitPair(t, ha.Router)
+		kit.Check(t, kit.Expect(now.Name, active.Name))
+		for _, pinger := range pingers {
+			pinger.NoneLost(t, "switching to "+string(successor))
+		}
+	}
+	for _, uncut := range flows {
+		uncut()
+	}
+}

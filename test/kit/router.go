@@ -1,0 +1,115 @@
+package kit
+
+import (
+	"context"
+	"net/netip"
+	"strings"
+	"testing"
+
+	"github.com/gophercloud/gophercloud/v2"
+	"github.com/gophercloud/gophercloud/v2/openstack/networking/v2/extensions/layer3/floatingips"
+	"github.com/gophercloud/gophercloud/v2/openstack/networking/v2/extensions/layer3/routers"
+	"github.com/gophercloud/gophercloud/v2/openstack/networking/v2/ports"
+)
+
+// RouterKind says how a router is spread over hosts. The zero value is a legacy router.
+type RouterKind struct {
+	HA          bool `json:"ha"`
+	Distributed bool `json:"distributed"`
+}
+
+// gophercloud's own options lack "ha".
+type routerOptions struct {
+	RouterKind
+	Project string              `json:"project_id"`
+	Gateway routers.GatewayInfo `json:"external_gateway_info"`
+}
+
+func (o routerOptions) ToRouterCreateMap() (map[string]any, error) {
+	return gophercloud.BuildRequestBody(o, "router")
+}
+
+// Router is a router with a gateway on the external network.
+type Router struct {
+	ID string
+	// Address and Address6 are those of its gateway port.
+	Address, Address6 netip.Addr
+}
+
+// NewRouter makes a router that joins all subnets of the networks to the outside.
+func NewRouter(t testing.TB, kind RouterKind, networks ...*Network) *Router {
+	t.Helper()
+	made, err := routers.Create(t.Context(), API, routerOptions{kind, Project, routers.GatewayInfo{NetworkID: External(t)}}).Extract()
+	Check(t, err)
+	router := &Router{ID: made.ID}
+	undo(t, func(ctx context.Context) error {
+		for _, port := range All(t, ports.List(API, ports.ListOpts{DeviceID: made.ID}), ports.ExtractPorts) {
+			if strings.Contains(port.DeviceOwner, "router_interface") || strings.HasSuffix(port.DeviceOwner, "replicated_interface") {
+				Check(t, routers.RemoveInterface(ctx, API, made.ID, routers.RemoveInterfaceOpts{PortID: port.ID}).Err)
+			}
+		}
+		return routers.Delete(ctx, API, made.ID).Err
+	})
+	for _, fixed := range made.GatewayInfo.ExternalFixedIPs {
+		if address := netip.MustParseAddr(fixed.IPAddress); address.Is4() {
+			router.Address = address
+		} else {
+			router.Address6 = address
+		}
+	}
+	for _, network := range networks {
+		for _, subnet := range network.Subnets {
+			Check(t, routers.AddInterface(t.Context(), API, made.ID, routers.AddInterfaceOpts{SubnetID: subnet.ID}).Err)
+		}
+	}
+	return router
+}
+
+// HAStates returns, by host, the state that the API reports for the router.
+func (r *Router) HAStates(t testing.TB) map[string]string {
+	t.Helper()
+	states := map[string]string{}
+	for _, agent := range All(t, routers.ListL3Agents(API, r.ID), routers.ExtractL3Agents) {
+		states[agent.Host] = agent.HAState
+	}
+	return states
+}
+
+// FloatingIP is an address on the external network.
+type FloatingIP struct {
+	ID      string
+	Address netip.Addr
+}
+
+// NewFloatingIP makes a floating IP for a port. With an empty ID it leads nowhere yet.
+func NewFloatingIP(t testing.TB, portID string) *FloatingIP {
+	t.Helper()
+	made, err := floatingips.Create(t.Context(), API, floatingips.CreateOpts{
+		ProjectID: Project, FloatingNetworkID: External(t), PortID: portID,
+	}).Extract()
+	Check(t, err)
+	undo(t, func(ctx context.Context) error { return floatingips.Delete(ctx, API, made.ID).Err })
+	return &FloatingIP{made.ID, netip.MustParseAddr(made.FloatingIP)}
+}
+
+// MoveTo leads the floating IP to another port or, with an empty ID, to none.
+func (f *FloatingIP) MoveTo(t testing.TB, portID string) {
+	t.Helper()
+	Check(t, floatingips.Update(t.Context(), API, f.ID, floatingips.UpdateOpts{PortID: &portID}).Err)
+}
+
+// Delete deletes the floating IP before the test ends.
+func (f *FloatingIP) Delete(t testing.TB) {
+	t.Helper()
+	Check(t, floatingips.Delete(t.Context(), API, f.ID).Err)
+}
+
+// AwaitStatus waits for a status in the API.
+func (f *FloatingIP) AwaitStatus(t testing.TB, status string) {
+	t.Helper()
+	Await(t, "the status of floating IP "+f.Address.String(), func() error {
+		shown, err := floatingips.Get(t.Context(), API, f.ID).Extract()
+		Check(t, err)
+		return Expect(shown.Status, status)
+	})
+}

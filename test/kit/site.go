@@ -1,0 +1,85 @@
+package kit
+
+import (
+	"errors"
+	"strconv"
+	"testing"
+)
+
+// Site is a tenant at work: a network behind a router, and a booted guest with a floating IP that answers.
+type Site struct {
+	Host     Host
+	Network  *Network
+	Router   *Router
+	Guest    *Guest
+	Floating *FloatingIP
+}
+
+// NewSite builds a site whose guest lives on the host, and runs a mirror.
+func NewSite(t testing.TB, kind RouterKind, host Host, prefixes ...string) *Site {
+	t.Helper()
+	site := &Site{Host: host, Network: NewNetwork(t, prefixes...)}
+	site.Router = NewRouter(t, kind, site.Network)
+	site.Guest = NewGuest(t, site.Network, host)
+	site.Floating = NewFloatingIP(t, site.Guest.Port.ID)
+	site.Guest.Boot(t).Mirror(t)
+	Outside.AwaitReach(t, site.Floating.Address, OutsideAddress)
+	return site
+}
+
+// Grow proves that the agents act on news: a new guest gets a lease and a floating IP, which then goes again.
+func (s *Site) Grow(t testing.TB) *Guest {
+	t.Helper()
+	guest := NewGuest(t, s.Network, s.Host)
+	floating := NewFloatingIP(t, guest.Port.ID)
+	guest.Boot(t)
+	Outside.AwaitPing(t, floating.Address)
+	floating.Delete(t)
+	floating.AwaitSilence(t)
+	return guest
+}
+
+// AwaitSilence waits until the floating IP no longer answers.
+func (f *FloatingIP) AwaitSilence(t testing.TB) {
+	t.Helper()
+	Await(t, f.Address.String()+" is gone", func() error {
+		if Outside.Pings(f.Address) == nil {
+			return errors.New("it answers")
+		}
+		return nil
+	})
+}
+
+// FirstPacket is the main job, which every kind of lab must do: a machine boots, takes a lease, and reaches the outside
+// through its router, by SNAT and by a floating IP.
+func FirstPacket(t *testing.T, host Host) {
+	network := NewNetwork(t, "10.1.0.0/24")
+	router := NewRouter(t, RouterKind{}, network)
+	guest := NewGuest(t, network, host).Boot(t)
+	Check(t, Expect(guest.Lease["router"], "10.1.0.1"))
+	Check(t, Expect(guest.Lease["mtu"], strconv.Itoa(MTU)))
+	Await(t, "the guest's name resolves", guest.ResolvesItself)
+
+	Outside.Mirror(t)
+	guest.AwaitReach(t, OutsideAddress, router.Address)
+
+	guest.Mirror(t)
+	floating := NewFloatingIP(t, guest.Port.ID)
+	Outside.AwaitReach(t, floating.Address, OutsideAddress)
+	guest.AwaitReach(t, OutsideAddress, floating.Address)
+	floating.AwaitStatus(t, "ACTIVE")
+
+	floating.MoveTo(t, "")
+	floating.AwaitSilence(t)
+	floating.AwaitStatus(t, "DOWN")
+	guest.AwaitReach(t, OutsideAddress, router.Address)
+}
+
+// EachBackEnd runs a subtest with each DHCP back end of the agents under test.
+func EachBackEnd(t *testing.T, test func(*testing.T, Host)) {
+	t.Run("dnsmasq", func(t *testing.T) { test(t, Begin(t, UnderTest(), Dnsmasq)) })
+	t.Run("native", func(t *testing.T) {
+		BeyondStock(t)
+		test(t, Begin(t, Netagent, Native))
+	})
+}
