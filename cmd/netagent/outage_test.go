@@ -93,14 +93,16 @@ func TestCheckNamesWhatIsMissing(t *testing.T) {
 	}
 }
 
-func TestOneDaemonAStatePath(t *testing.T) {
+func TestOneDaemonAStatePathAndRole(t *testing.T) {
 	flags, directory := unreachableCloud(t, "")
+	flags = strings.Replace(flags, "l3,dhcp", "dhcp", 1)
 	first := start(t, flags)
+	expect(t, flags+" --state-path "+t.TempDir(), 1, "another netagent", "runs the dhcp role")
 	expect(t, flags, 1, "another netagent", directory)
 	expect(t, flags+" cleanup", 1, "another netagent")
 	expect(t, "status", 1, "ROLE")
 
-	other := start(t, flags+" --role=l3 --state-path "+t.TempDir())
+	other := start(t, strings.Replace(flags, "dhcp,metadata", "l3", 1)+" --state-path "+t.TempDir())
 	expect(t, "status", 1, "several daemons run")
 	expect(t, flags+" status", 1, "ROLE")
 	other.stop(t)

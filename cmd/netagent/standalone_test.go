@@ -151,11 +151,15 @@ func TestReload(t *testing.T) {
 	if !c.pings("203.0.113.77") || lease(t, c.web) != webAddress {
 		t.Error("a bad file has changed what runs")
 	}
-	expect(t, "--topology "+c.topology+" --state-path "+t.TempDir(), 2, "cloud.yaml:", "198.51.100.77")
+	expect(t, "check "+c.flags, 1, "FAILED", "cloud.yaml:", "198.51.100.77")
 
 	c.edit(t, "198.51.100.77", webFloating)
 	c.awaitPing(t, webFloating)
 	await(t, "status", 0)
+
+	c.stop(t)
+	write(t, c.topology, "networks: [{nmae: a}]")
+	expect(t, c.flags, 2, "cloud.yaml:1", "nmae")
 }
 
 func TestAStopLeavesForwardingUpAndCleanupRemovesOnlyOurs(t *testing.T) {
@@ -220,4 +224,22 @@ func TestExplainNamesWhyAGuestGetsNoLease(t *testing.T) {
 
 	c.edit(t, "cidr: 10.0.0.0/24", "cidr: 10.0.0.0/24\n    enable_dhcp: false")
 	await(t, "explain "+webMAC, 1, "PROBLEM", "DHCP")
+}
+
+func TestATrialOrACleanupNeverRemovesACloudsNamespaces(t *testing.T) {
+	neutron, _ := unreachableCloud(t, "")
+	trial := "--topology " + samplePath + " --state-path " + t.TempDir()
+	const theirs = "qrouter-11111111-1111-4111-8111-111111111111"
+	box.Sh(t, "rm -f /run/netagent/*.source; ip netns add %s", theirs)
+	defer box.Sh(t, "ip netns delete %s", theirs)
+	for _, line := range []string{trial, trial + " cleanup", neutron + " cleanup"} {
+		expect(t, line, 1, "would remove the namespace "+theirs)
+	}
+
+	start(t, neutron).stop(t)
+	expect(t, trial, 1, "would remove the namespace "+theirs)
+
+	// After a hand-back, what netagent had adopted is the stock agent's again.
+	box.Start(t, "exec %s", write(t, filepath.Join(t.TempDir(), "neutron-l3-agent"), "#!/bin/sh\nsleep 600\n"))
+	await(t, neutron+" cleanup --dry-run", 1, "neutron-l3-agent runs on this host")
 }

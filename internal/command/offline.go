@@ -39,7 +39,7 @@ func cleanupCommand(f *flags) *cobra.Command {
 		Use:   "cleanup",
 		Short: "Remove what netagent made on this host",
 		Long: "Removes the namespaces, ports, child processes and files of the roles' routers and networks, which\n" +
-			"cuts their traffic. Give it the daemon's flags. It refuses while the daemon runs.",
+			"cuts their traffic. Give it the daemon's flags. It refuses while the daemon or a stock agent runs.",
 		RunE: action(func(command *cobra.Command, _ []string) error {
 			options, err := f.daemonOptions(command)
 			if err != nil {

@@ -13,10 +13,10 @@ import (
 	"golang.org/x/sys/unix"
 )
 
-const (
-	socketDirectory = "/run/netagent"
-	maxSocketPath   = len(unix.RawSockaddrUnix{}.Path) - 1
-)
+// RunDirectory holds the sockets, and whatever else lasts until the next boot.
+const RunDirectory = "/run/netagent"
+
+const maxSocketPath = len(unix.RawSockaddrUnix{}.Path) - 1
 
 // ErrNoDaemon means that nothing answers on the socket.
 var ErrNoDaemon = errors.New("no netagent is running")
@@ -25,24 +25,24 @@ var ErrNoDaemon = errors.New("no netagent is running")
 // than a socket's name can be, and which belongs to another user.
 func SocketFor(statePath string) string {
 	sum := sha256.Sum256([]byte(statePath))
-	return filepath.Join(socketDirectory, fmt.Sprintf("%x.sock", sum[:6]))
+	return filepath.Join(RunDirectory, fmt.Sprintf("%x.sock", sum[:6]))
 }
 
 // FindSocket returns the socket of the host's only daemon.
 func FindSocket() (string, error) {
-	entries, err := os.ReadDir(socketDirectory)
+	entries, err := os.ReadDir(RunDirectory)
 	if err != nil && !errors.Is(err, fs.ErrNotExist) {
-		return "", explainDial(socketDirectory, err)
+		return "", explainDial(RunDirectory, err)
 	}
 	var live []string
 	for _, entry := range entries {
-		if path := filepath.Join(socketDirectory, entry.Name()); answers(path) {
+		if path := filepath.Join(RunDirectory, entry.Name()); entry.Type() == fs.ModeSocket && answers(path) {
 			live = append(live, path)
 		}
 	}
 	switch len(live) {
 	case 0:
-		return "", fmt.Errorf("%w: no socket in %s answers", ErrNoDaemon, socketDirectory)
+		return "", fmt.Errorf("%w: no socket in %s answers", ErrNoDaemon, RunDirectory)
 	case 1:
 		return live[0], nil
 	}

@@ -11,10 +11,13 @@ import (
 	"netagent/pkg/l3"
 )
 
-// Cleanup removes what the roles made, and names each thing. It holds the daemon's lock, so the two exclude each other.
+// Cleanup removes what the roles made, and names each thing. It holds the daemon's locks, so the two exclude each other.
 func Cleanup(ctx context.Context, options Options, dryRun bool) (removed []string, err error) {
 	d, err := prepare(options)
 	if err != nil {
+		return nil, err
+	}
+	if err := d.claimHost(true); err != nil {
 		return nil, err
 	}
 	var steps []func() ([]string, error)

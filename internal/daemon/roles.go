@@ -55,7 +55,7 @@ type daemon struct {
 	distributed *dhcp.Distributed
 }
 
-// prepare takes the lock, and makes what the roles share.
+// prepare makes what the roles share.
 func prepare(options Options) (*daemon, error) {
 	if os.Geteuid() != 0 {
 		return nil, errors.New("this needs root, to make network namespaces")
@@ -73,12 +73,15 @@ func prepare(options Options) (*daemon, error) {
 			d.log = log
 		}
 	}
-	return d, lockStatePath(options.Config.Shared().StatePath)
+	return d, nil
 }
 
 func assemble(options Options) (*daemon, error) {
 	d, err := prepare(options)
 	if err != nil {
+		return nil, err
+	}
+	if err := d.claimHost(false); err != nil {
 		return nil, err
 	}
 	if options.Topology != "" {
