@@ -151,6 +151,11 @@ func (a *Agent) fetchChunk(ctx context.Context, ids []neutron.ID, priority queue
 		if router.GatewayPort == nil && a.options.SkipInternalOnlyRouters {
 			continue
 		}
+		if a.find(router.ID) == nil {
+			// It may have been removed while this answer was on its way.
+			a.liveFetches.Add(router.ID, priority)
+			continue
+		}
 		present[router.ID] = true
 		fetched := &answer{askedAt: askedAt, router: &router, additions: additions[router.ID]}
 		if err := a.complete(ctx, fetched, priority); err == nil {

@@ -18,6 +18,7 @@ func (a *Agent) Status() inspect.RoleStatus {
 	status := a.ledger.Status()
 	status.QueueDepth = a.liveFetches.Len() + a.syncFetches.Len() + a.applies.Len()
 	status.LagSeconds = max(a.liveFetches.Lag(), a.syncFetches.Lag(), a.applies.Lag()).Seconds()
+	status.Outcomes = a.adverts.Outcomes()
 	return status
 }
 

@@ -32,7 +32,7 @@ func publish(to *plan.Router, router *neutron.Router, proxies []neutron.NDPProxy
 	}
 	const chain = "NDP"
 	gateway, rules := plan.Link(to.Edge, to.GatewayDevice), &to.Edge.Firewall.IPv6
-	gateway.Sysctls = append(gateway.Sysctls, netutil.Sysctl{Path: "ipv6/conf/" + gateway.Name + "/proxy_ndp", Value: 1})
+	plan.SetIPv6Sysctl(gateway, "proxy_ndp", 1)
 	for _, proxy := range proxies {
 		to.Edge.Neighbours = append(to.Edge.Neighbours, netutil.Neighbour{Device: gateway.Name, Address: proxy.Address, Proxy: true})
 		*rules = append(*rules,

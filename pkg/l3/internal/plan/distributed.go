@@ -49,13 +49,15 @@ func LocalFloatingIPs(router *neutron.Router, host string) []neutron.FloatingIP 
 
 func (b *builder) distribute(interfaces []neutron.RouterPort) {
 	router, main := b.router, b.plan.Main
+	// The way to the SNAT host leads back onto the guest's own subnet.
+	main.Sysctls = append(main.Sysctls, deviceSysctl("ipv4", "all", "send_redirects", 0))
 	for i := range interfaces {
+		main.Links[i].Sysctls = []netutil.Sysctl{deviceSysctl("ipv4", main.Links[i].Name, "send_redirects", 0)}
 		// Every host has these addresses, on the same MAC.
 		main.Links[i].Announce = false
 		b.neighbours(&interfaces[i], main.Links[i].Name)
 	}
 	if router.GatewayPort != nil {
-		main.Sysctls = append(main.Sysctls, deviceSysctl("ipv4", "all", "send_redirects", 0))
 		if b.Uplink != nil {
 			b.uplink()
 		}
@@ -104,7 +106,6 @@ func (b *builder) centralAddress(subnet neutron.ID) (netip.Addr, neutron.MAC, bo
 // wayOut sends an interface's subnets to the SNAT host or, if they need no translation, out by the uplink.
 func (b *builder) wayOut(port *neutron.RouterPort, link *netutil.Link) {
 	main, scope := b.plan.Main, port.AddressScopes.IPv4
-	link.Sysctls = append(link.Sysctls, deviceSysctl("ipv4", link.Name, "send_redirects", 0))
 	direct := b.Uplink != nil && scope != "" && scope == b.router.GatewayPort.AddressScopes.IPv4
 	for _, fixed := range port.FixedIPs {
 		own := netip.PrefixFrom(fixed.Address, fixed.PrefixLen)

@@ -46,7 +46,8 @@ func Found(observed netutil.Observed) map[string]*Attachment {
 		if owner == nil {
 			owner = found[route.Device]
 		}
-		if owner != nil {
+		// A route without a next hop is the kernel's own.
+		if owner != nil && len(route.Via) > 0 {
 			owner.Routes = append(owner.Routes, route)
 		}
 	}
@@ -64,7 +65,7 @@ func ExternalLink(port *neutron.RouterPort) netutil.Link {
 	link.Sysctls = []netutil.Sysctl{
 		deviceSysctl("ipv4", link.Name, "proxy_arp", 1),
 		deviceSysctl("ipv4", link.Name, "rp_filter", 0),
-		{Path: "ipv4/neigh/" + link.Name + "/proxy_delay", Value: 1},
+		{Path: "ipv4/neigh/" + link.Name + "/proxy_delay", Value: 0},
 	}
 	return link
 }

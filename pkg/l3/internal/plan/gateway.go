@@ -29,6 +29,7 @@ func (b *builder) gateway(namespace *netutil.Plan, floatingIPs []neutron.Floatin
 		// Neutron assigns every address. One that the kernel formed from an advert would be removed again.
 		deviceSysctl("ipv6", link.Name, "autoconf", 0),
 		deviceSysctl("ipv6", link.Name, "accept_ra", adverts),
+		deviceSysctl("ipv6", link.Name, "proxy_ndp", 0),
 	}
 
 	b.scope(namespace, link.Name, port, b.router.EnableSNAT)

@@ -95,6 +95,16 @@ func Link(in *netutil.Plan, name string) *netutil.Link {
 	return nil
 }
 
+// SetIPv6Sysctl changes a setting that a link's plan has already.
+func SetIPv6Sysctl(link *netutil.Link, name string, value int) {
+	wanted := deviceSysctl("ipv6", link.Name, name, value)
+	for i := range link.Sysctls {
+		if link.Sysctls[i].Path == wanted.Path {
+			link.Sysctls[i] = wanted
+		}
+	}
+}
+
 // Single is the prefix that holds one address.
 func Single(address netip.Addr) netip.Prefix { return netip.PrefixFrom(address, address.BitLen()) }
 

@@ -136,11 +136,7 @@ func (b *builder) shareLink(link *netutil.Link, linkLocal netip.Prefix) {
 	}
 	link.Addresses, link.Proxied, link.Announce = nil, nil, false
 	// A standby that learned a default route could answer what a switch floods to it.
-	for i, sysctl := range link.Sysctls {
-		if off := deviceSysctl("ipv6", link.Name, "accept_ra", 0); sysctl.Path == off.Path {
-			link.Sysctls[i] = off
-		}
-	}
+	SetIPv6Sysctl(link, "accept_ra", 0)
 }
 
 func linkLocalZone(route netutil.Route) string {

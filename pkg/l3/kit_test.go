@@ -1,0 +1,251 @@
+package l3
+
+import (
+	"context"
+	"fmt"
+	"log/slog"
+	"maps"
+	"net/netip"
+	"slices"
+	"sync"
+	"testing"
+
+	"netagent/internal/nettest"
+	"netagent/internal/state"
+	"netagent/pkg/netutil"
+	"netagent/pkg/neutron"
+)
+
+func TestMain(m *testing.M) { nettest.Main(m) }
+
+const (
+	box      = nettest.Place("")
+	thisHost = "here"
+)
+
+var (
+	addr   = netip.MustParseAddr
+	prefix = netip.MustParsePrefix
+)
+
+// id differs early, since device names keep only the start.
+func id(n int) neutron.ID { return neutron.ID(fmt.Sprintf("%07x0-0000-4000-8000-000000000000", n)) }
+
+// port is on the network of the same number, with one subnet for each address. Its gateways are the first hosts.
+func port(n, network int, addresses ...string) neutron.RouterPort {
+	made := neutron.RouterPort{
+		Port:         neutron.Port{ID: id(n), NetworkID: id(network), MAC: neutron.MAC{0xfa, 0x16, 0x3e, 0, byte(n >> 8), byte(n)}, Status: "ACTIVE"},
+		AdminStateUp: true, MTU: 1500,
+	}
+	for _, text := range addresses {
+		address := prefix(text)
+		subnet := neutron.Subnet{ID: id(network<<8 + address.Addr().BitLen()), CIDR: address.Masked(), GatewayIP: address.Masked().Addr().Next()}
+		if address.Addr().Is6() {
+			subnet.IPv6RAMode = neutron.SLAAC
+		}
+		made.Subnets = append(made.Subnets, subnet)
+		made.FixedIPs = append(made.FixedIPs, neutron.FixedIP{SubnetID: subnet.ID, Address: address.Addr(), PrefixLen: address.Bits()})
+	}
+	return made
+}
+
+const outerNetwork, innerNetwork = 900, 901
+
+// plainRouter has a gateway, and one interface.
+func plainRouter(n int) neutron.Router {
+	return neutron.Router{
+		ID: id(n), EnableSNAT: true,
+		GatewayPort: new(port(n+100, outerNetwork, fmt.Sprintf("203.0.113.%d/24", n+100))),
+		Interfaces:  []neutron.RouterPort{port(n+200, innerNetwork+n-1, "10.0.0.1/24", "2001:db8:1::1/64")},
+	}
+}
+
+func floating(n int, fixed string) neutron.FloatingIP {
+	return neutron.FloatingIP{
+		ID: id(n + 500), Address: addr(fmt.Sprintf("203.0.113.%d", n)), FixedAddress: addr(fixed), Status: neutron.FloatingIPDown, Host: thisHost,
+	}
+}
+
+// cloud stands for neutron-server.
+type cloud struct {
+	neutron.L3Server
+
+	mutex       sync.Mutex
+	routers     map[neutron.ID]neutron.Router
+	invalid     map[neutron.ID]error
+	statuses    map[neutron.ID]neutron.FloatingIPStatus
+	haStates    map[neutron.ID]neutron.HAState
+	ports       []neutron.Port
+	forwardings []neutron.PortForwarding
+	helpers     []neutron.ConntrackHelper
+	proxies     []neutron.NDPProxy
+	// intercept runs when an answer to Routers is ready, and can hold it up or fail it.
+	intercept func(ids []neutron.ID) error
+}
+
+func newCloud(routers ...neutron.Router) *cloud {
+	c := &cloud{
+		routers: map[neutron.ID]neutron.Router{}, invalid: map[neutron.ID]error{},
+		statuses: map[neutron.ID]neutron.FloatingIPStatus{}, haStates: map[neutron.ID]neutron.HAState{},
+	}
+	for _, router := range routers {
+		c.routers[router.ID] = router
+	}
+	return c
+}
+
+func locked[T any](c *cloud, read func() T) T {
+	c.mutex.Lock()
+	defer c.mutex.Unlock()
+	return read()
+}
+
+func (c *cloud) change(write func()) {
+	c.mutex.Lock()
+	defer c.mutex.Unlock()
+	write()
+}
+
+func (c *cloud) RouterIDs(context.Context) ([]neutron.ID, error) {
+	return locked(c, func() []neutron.ID { return slices.Collect(maps.Keys(c.routers)) }), nil
+}
+
+func (c *cloud) Routers(_ context.Context, ids []neutron.ID) (batch neutron.Batch[neutron.Router], err error) {
+	batch.Invalid = map[neutron.ID]error{}
+	c.change(func() {
+		for _, id := range ids {
+			if c.invalid[id] != nil {
+				batch.Invalid[id] = c.invalid[id]
+			} else if router, ok := c.routers[id]; ok {
+				batch.Items = append(batch.Items, router)
+			}
+		}
+	})
+	if intercept := locked(c, func() func([]neutron.ID) error { return c.intercept }); intercept != nil {
+		err = intercept(ids)
+	}
+	return batch, err
+}
+
+func (c *cloud) SetFloatingIPStatuses(_ context.Context, _ neutron.ID, statuses map[neutron.ID]neutron.FloatingIPStatus) error {
+	c.change(func() { maps.Copy(c.statuses, statuses) })
+	return nil
+}
+
+func (c *cloud) SetHAStates(_ context.Context, states map[neutron.ID]neutron.HAState) error {
+	c.change(func() { maps.Copy(c.haStates, states) })
+	return nil
+}
+
+func (*cloud) ResetHAPorts(context.Context) error { return nil }
+
+func (c *cloud) SubnetPorts(context.Context, neutron.ID) ([]neutron.Port, error) {
+	return locked(c, func() []neutron.Port { return c.ports }), nil
+}
+
+func (*cloud) AgentGatewayPort(context.Context, neutron.ID) (*neutron.RouterPort, error) {
+	return new(port(99, outerNetwork, "203.0.113.99/24", "2001:db8:ffff::99/64")), nil
+}
+
+func (c *cloud) PortForwardings(context.Context, []neutron.ID) ([]neutron.PortForwarding, error) {
+	return c.forwardings, nil
+}
+
+func (c *cloud) ConntrackHelpers(context.Context, []neutron.ID) ([]neutron.ConntrackHelper, error) {
+	return c.helpers, nil
+}
+
+func (c *cloud) NDPProxies(context.Context, []neutron.ID) ([]neutron.NDPProxy, error) {
+	return c.proxies, nil
+}
+
+// QoSPolicy has a rate for any id.
+func (*cloud) QoSPolicy(_ context.Context, id neutron.ID) (neutron.QoSPolicy, error) {
+	rate := neutron.BandwidthLimit{MaxKbps: 100 * uint64(id[6])}
+	return neutron.QoSPolicy{ID: id, Ingress: rate, Egress: rate}, nil
+}
+
+// background runs until stop is called, or the test ends.
+func background(t *testing.T, run func(context.Context) error) (stop func()) {
+	ctx, cancel := context.WithCancel(context.Background())
+	ended := make(chan error, 1)
+	go func() { ended <- run(ctx) }()
+	stop = sync.OnceFunc(func() {
+		cancel()
+		if err := <-ended; err != nil {
+			t.Error(err)
+		}
+	})
+	t.Cleanup(stop)
+	return stop
+}
+
+// newOptions gives a host whose networks are Linux bridges, and which is cleaned up after the test.
+func newOptions(t *testing.T, server *cloud) Options {
+	t.Helper()
+	nettest.NeedRoot(t)
+	log := slog.New(slog.NewTextHandler(t.Output(), &slog.HandlerOptions{Level: slog.LevelWarn}))
+	store, err := state.Open(t.TempDir(), thisHost, log)
+	if err != nil {
+		t.Fatal(err)
+	}
+	options := Options{
+		Server: server, HostName: thisHost, Store: store, Logger: log, Extensions: Extensions(), Mode: DVRSNAT, RandomFully: true,
+		Host: netutil.NewHost(netutil.Options{Driver: netutil.OwnBridges, Logger: log}),
+	}
+	background(t, options.Host.Run)
+	t.Cleanup(func() {
+		if _, err := Cleanup(context.Background(), options, false); err != nil {
+			t.Error(err)
+		}
+	})
+	return options
+}
+
+// start runs an agent, and waits for its first sync.
+func start(t *testing.T, options Options) (agent *Agent, stop func()) {
+	t.Helper()
+	agent = New(options)
+	stop = background(t, agent.Run)
+	agent.Notify(neutron.ResyncNeeded{})
+	nettest.Eventually(t, "the first sync ends", func() bool { return agent.Status().Sync.Ready })
+	return agent, stop
+}
+
+// put changes a router on the server, and tells the agent.
+func (c *cloud) put(agent *Agent, router neutron.Router) {
+	c.change(func() { c.routers[router.ID] = router })
+	agent.Notify(neutron.RoutersChanged{IDs: []neutron.ID{router.ID}})
+}
+
+// guest is a machine on a network, whose gateway is the subnet's first host.
+func guest(t *testing.T, network int, address string) nettest.Place {
+	t.Helper()
+	place, bridge := nettest.NewPlace(t), id(network).Device("brq")
+	box.Sh(t, `ip link show %[1]s || ip link add %[1]s up type bridge
+		ip link add %[2]s up master %[1]s type veth peer name eth0 netns %[2]s`, bridge, place)
+	place.Sh(t, `echo 0 >/proc/sys/net/ipv6/conf/eth0/accept_dad; ip link set eth0 up
+		ip address add %s dev eth0; ip route add default via %s`, address, prefix(address).Masked().Addr().Next())
+	t.Cleanup(func() { _, _ = box.Try("ip link delete %s", place) })
+	return place
+}
+
+func succeeds(place nettest.Place, format string, args ...any) func() bool {
+	return func() bool {
+		_, err := place.Try(format, args...)
+		return err == nil
+	}
+}
+
+func pings(place nettest.Place, address string) func() bool {
+	return succeeds(place, "ping -n -c1 -W0.3 %s", address)
+}
+
+func not(condition func() bool) func() bool { return func() bool { return !condition() } }
+
+func exists(namespace netutil.Namespace) func() bool {
+	return func() bool {
+		_, err := namespace.Device("lo")
+		return err == nil
+	}
+}

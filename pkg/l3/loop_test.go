@@ -1,0 +1,154 @@
+package l3
+
+import (
+	"errors"
+	"fmt"
+	"slices"
+	"sync/atomic"
+	"testing"
+	"time"
+
+	"netagent/internal/inspect"
+	"netagent/internal/nettest"
+	"netagent/pkg/l3/internal/plan"
+	"netagent/pkg/neutron"
+)
+
+func idle(agent *Agent) func() bool { return func() bool { return agent.Status().QueueDepth == 0 } }
+
+func TestALateAnswerRevivesNothing(t *testing.T) {
+	server := newCloud(plainRouter(1))
+	agent, _ := start(t, newOptions(t, server))
+
+	asked, release := make(chan struct{}), make(chan struct{})
+	server.change(func() { server.intercept = func([]neutron.ID) error { close(asked); <-release; return nil } })
+	agent.Notify(neutron.ResyncNeeded{})
+	<-asked
+	server.change(func() { server.intercept = nil; delete(server.routers, id(1)) })
+	agent.Notify(neutron.RouterRemoved{ID: id(1)})
+	nettest.Eventually(t, "the router goes while the sync hangs", not(exists(plan.RouterNamespace(id(1)))))
+
+	close(release)
+	nettest.Eventually(t, "the late answer is dealt with", idle(agent))
+	if exists(plan.RouterNamespace(id(1)))() || len(agent.views()) != 0 {
+		t.Errorf("the router is back: %+v", agent.Status())
+	}
+}
+
+func TestAStaleRemovalRemovesNothing(t *testing.T) {
+	agent, _ := start(t, newOptions(t, newCloud(plainRouter(1))))
+	before, _ := plan.RouterNamespace(id(1)).Device("lo")
+	agent.Notify(neutron.RouterRemoved{ID: id(1)})
+	nettest.Eventually(t, "the notice is dealt with", idle(agent))
+	if after, err := plan.RouterNamespace(id(1)).Device("lo"); err != nil || after != before {
+		t.Errorf("the namespace was removed: %v", err)
+	}
+}
+
+func TestOnlyACompleteAnswerSweeps(t *testing.T) {
+	server := newCloud(plainRouter(1), plainRouter(2), plainRouter(3))
+	options := newOptions(t, server)
+	_, stop := start(t, options)
+	stop()
+	foreign := nettest.NewPlace(t)
+
+	var failures atomic.Int32
+	delete(server.routers, id(2))
+	server.invalid[id(3)] = errors.New("nonsense")
+	server.intercept = func([]neutron.ID) error { failures.Add(1); return neutron.ErrTimeout }
+	agent := New(options)
+	background(t, agent.Run)
+	agent.Notify(neutron.ResyncNeeded{})
+	nettest.Eventually(t, "the fetch is retried", func() bool { return failures.Load() > 2 })
+	if !exists(plan.RouterNamespace(id(2)))() || agent.Status().Sync.Error == "" {
+		t.Fatalf("silence removed a router, or is not shown: %+v", agent.Status())
+	}
+
+	server.change(func() { server.intercept = nil })
+	nettest.Eventually(t, "the sync ends", func() bool { return agent.Status().Sync.Ready })
+	for n, want := range map[int]bool{1: true, 2: false, 3: true} {
+		if got := exists(plan.RouterNamespace(id(n)))(); got != want {
+			t.Errorf("router %d exists: %v", n, got)
+		}
+	}
+	foreign.Sh(t, "true")
+}
+
+func TestChunksShrinkOnATimeoutAndSplitOnAnError(t *testing.T) {
+	server := newCloud()
+	for n := 1; n <= 12; n++ {
+		server.routers[id(n)] = neutron.Router{ID: id(n)}
+	}
+	server.intercept = func(ids []neutron.ID) error {
+		if len(ids) > 3 {
+			return neutron.ErrTimeout
+		} else if slices.Contains(ids, id(5)) {
+			return fmt.Errorf("KeyError: %w", neutron.ErrRefused)
+		}
+		return nil
+	}
+	agent, _ := start(t, newOptions(t, server))
+	resources := agent.Status().Resources
+	for _, resource := range resources {
+		if failing := resource.State == inspect.Failing; failing != (resource.ID == id(5)) {
+			t.Errorf("%+v", resource)
+		}
+	}
+	if len(resources) != 12 {
+		t.Errorf("%d routers", len(resources))
+	}
+	server.change(func() { server.intercept = nil })
+	nettest.Eventually(t, "the failed router is retried", exists(plan.RouterNamespace(id(5))))
+}
+
+func TestABrokenFloatingIPHarmsNoOther(t *testing.T) {
+	router := plainRouter(1)
+	broken := floating(11, "10.0.0.11")
+	broken.FixedAddress = addr("2001:db8:1::11")
+	router.FloatingIPs = []neutron.FloatingIP{broken, floating(10, "10.0.0.10")}
+	server := newCloud(router)
+	start(t, newOptions(t, server))
+	guest(t, innerNetwork, "10.0.0.10/24")
+	nettest.Eventually(t, "the good one answers", pings(guest(t, outerNetwork, "203.0.113.7/24"), "203.0.113.10"))
+	nettest.Eventually(t, "both are reported", func() bool {
+		return locked(server, func() bool {
+			return server.statuses[id(510)] == neutron.FloatingIPActive && server.statuses[broken.ID] == neutron.FloatingIPError
+		})
+	})
+}
+
+func TestDamageIsShownRepairedAndCounted(t *testing.T) {
+	router := plainRouter(1)
+	router.FloatingIPs = []neutron.FloatingIP{floating(10, "10.0.0.10")}
+	server := newCloud(router)
+	agent, _ := start(t, newOptions(t, server))
+	guest(t, innerNetwork, "10.0.0.10/24")
+	outside, namespace := guest(t, outerNetwork, "203.0.113.7/24"), plan.RouterNamespace(id(1))
+	server.change(func() { server.intercept = func([]neutron.ID) error { return neutron.ErrTimeout } })
+
+	for _, damage := range []string{"ip -n %s address flush scope global", "ip -n %s route del default", "ip netns delete %s"} {
+		before, r := agent.Status().Repairs, agent.find(id(1))
+		r.work.Lock()
+		box.Sh(t, damage, namespace)
+		differences := agent.Diff(t.Context())
+		r.work.Unlock()
+		if len(differences) == 0 {
+			t.Errorf("diff does not show: %s", damage)
+		}
+		nettest.Eventually(t, "a repair of: "+damage, func() bool { return agent.Status().Repairs > before && len(agent.Diff(t.Context())) == 0 })
+		nettest.Eventually(t, "the floating IP answers", pings(outside, "203.0.113.10"))
+	}
+}
+
+func TestAddressesAreAnnouncedAgainAndAgain(t *testing.T) {
+	options := newOptions(t, newCloud(plainRouter(1)))
+	_, stop := start(t, options)
+	stop()
+	// A host of its own has none of the first announcements left to repeat.
+	options.Host, options.AnnounceInterval = newOptions(t, newCloud()).Host, 300*time.Millisecond
+	start(t, options)
+	for network, address := range map[int]string{innerNetwork: "10.0.0.1", outerNetwork: "203.0.113.101"} {
+		// More than a new address's own announcements would give.
+		box.Sh(t, "timeout 50 tcpdump -n -c 20 -i %s 'arp src host %[2]s and arp dst host %[2]s'", id(network).Device("brq"), address)
+	}
+}

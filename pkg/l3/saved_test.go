@@ -1,0 +1,54 @@
+package l3
+
+import (
+	"os"
+	"strings"
+	"testing"
+
+	"netagent/internal/inspect"
+	"netagent/internal/nettest"
+	"netagent/pkg/l3/internal/plan"
+	"netagent/pkg/neutron"
+)
+
+const advertised = "rdisc6 -1 -r1 -w300 eth0 | grep -q 2001:db8:1::/64"
+
+// The sample is what format 1 wrote, and must open in every release.
+func TestTheSampleOfSavedStateServesAndNeverBuilds(t *testing.T) {
+	options := newOptions(t, newCloud(plainRouter(1)))
+	_, stop := start(t, options)
+	machine := guest(t, innerNetwork, "10.0.0.10/24")
+	nettest.Eventually(t, "an advert", succeeds(machine, advertised))
+	stop()
+	machine.Sh(t, "ip -6 route show default | grep -q 'proto ra'")
+
+	sample, err := os.ReadFile("testdata/saved-router-v1.json")
+	if err != nil {
+		t.Fatal(err)
+	}
+	text := strings.ReplaceAll(string(sample), "THIS-BOOT", box.Sh(t, "cat /proc/sys/kernel/random/boot_id"))
+	for _, router := range []neutron.ID{id(1), id(2)} {
+		if err := os.WriteFile(options.Store.Path("netagent", savedKind, string(router)+".json"), []byte(text), 0o600); err != nil {
+			t.Fatal(err)
+		}
+	}
+	agent := New(options)
+	background(t, agent.Run)
+	nettest.Eventually(t, "an advert, with no word from the server", succeeds(machine, advertised))
+	if state := agent.Status().Resources[0].State; state != inspect.Saved || exists(plan.RouterNamespace(id(2)))() {
+		t.Errorf("the router is %s, or saved state has built another", state)
+	}
+}
+
+func TestAnInterfaceThatGoesWithdrawsItsRoute(t *testing.T) {
+	router := plainRouter(1)
+	server := newCloud(router)
+	agent, _ := start(t, newOptions(t, server))
+	machine := guest(t, innerNetwork, "10.0.0.10/24")
+	routed := succeeds(machine, "ip -6 route show default | grep -q 'proto ra'")
+	nettest.Eventually(t, "an advert", succeeds(machine, advertised))
+	nettest.Eventually(t, "a default route", routed)
+	router.Interfaces = nil
+	server.put(agent, router)
+	nettest.Eventually(t, "the default route is withdrawn", not(routed))
+}
