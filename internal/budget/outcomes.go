@@ -7,6 +7,8 @@ import (
 	"sync/atomic"
 	"time"
 
+	"golang.org/x/time/rate"
+
 	"netagent/internal/inspect"
 )
 
@@ -16,7 +18,7 @@ type Counters[R ~string] struct {
 	results  []R
 	counts   map[R]*atomic.Uint64
 	panics   atomic.Uint64
-	panicLog bucket
+	panicLog rate.Sometimes
 }
 
 // NewCounters takes every result that Count will be given. The result "panic" is added for Recover.
@@ -25,7 +27,7 @@ func NewCounters[R ~string](service string, results ...R) *Counters[R] {
 	for _, result := range results {
 		counts[result] = new(atomic.Uint64)
 	}
-	return &Counters[R]{service: service, results: results, counts: counts}
+	return &Counters[R]{service: service, results: results, counts: counts, panicLog: rate.Sometimes{Interval: time.Second}}
 }
 
 // Count records one request.
@@ -48,7 +50,7 @@ func (c *Counters[R]) Recover(log *slog.Logger) {
 		return
 	}
 	c.panics.Add(1)
-	if c.panicLog.take(time.Since(epoch), time.Second) {
+	c.panicLog.Do(func() {
 		log.Error("a request caused a panic", "service", c.service, "cause", fmt.Sprint(cause), "stack", string(debug.Stack()))
-	}
+	})
 }

@@ -23,6 +23,7 @@ type Rates struct {
 
 // RatePool is a rate that tenants share.
 type RatePool struct {
+	epoch                           time.Time
 	assuredCost, eachCost, halfCost time.Duration
 	assured, surplus                bucket
 }
@@ -30,6 +31,7 @@ type RatePool struct {
 // NewRatePool returns a pool with its whole burst unspent.
 func NewRatePool(rates Rates) *RatePool {
 	return &RatePool{
+		epoch:       time.Now(),
 		assuredCost: time.Second / time.Duration(rates.Assured),
 		eachCost:    time.Second / time.Duration(rates.Each),
 		halfCost:    2 * time.Second / time.Duration(rates.Total),
@@ -45,10 +47,8 @@ type Rate struct {
 // Tenant adds a tenant to the pool.
 func (p *RatePool) Tenant() *Rate { return &Rate{pool: p} }
 
-var epoch = time.Now()
-
 // Allow reports whether one more event may happen now, and counts it if so.
-func (r *Rate) Allow() bool { return r.allowAt(time.Since(epoch)) }
+func (r *Rate) Allow() bool { return r.allowAt(time.Since(r.pool.epoch)) }
 
 func (r *Rate) allowAt(now time.Duration) bool {
 	pool := r.pool
