@@ -48,3 +48,13 @@ soak: build
 
 clean:
 	rm -rf bin dist
+
+.PHONY: demo demo-neutron
+
+demo: build
+	@demo/standalone.sh
+
+demo-neutron: build
+	@demo/neutron.sh
+
+include packaging/packaging.mk

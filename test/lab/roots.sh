@@ -6,7 +6,7 @@ packages=(python3-neutron neutron-common python3-pymysql rabbitmq-server mariadb
   iproute2 iptables nftables conntrack ipset ethtool iputils-ping iputils-arping ndisc6 isc-dhcp-client
   busybox bind9-dnsutils tcpdump kea-dhcp6-server curl jq openssl procps sudo tini)
 # Package tests and benchmarks run in this root.
-[[ $LAB_SUITE != trixie ]] || packages+=(python3-openstackclient iperf3 kea-dhcp4-server dnsperf promtool)
+[[ $LAB_SUITE != trixie ]] || packages+=(python3-openstackclient iperf3 kea-dhcp4-server dnsperf promtool systemd)
 
 # Run under a lock: two roots may be installed at once, and apt allows one user.
 install_debootstrap() {

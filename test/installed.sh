@@ -1,0 +1,21 @@
+#!/bin/bash
+# installed.sh PACKAGE.deb, under `lab exec`: the package installs, its unit is valid, and its program does the main
+# job with no more than the unit's capabilities.
+set -euo pipefail
+
+root=$(mktemp -d)
+trap 'rm -rf "$root"' EXIT
+dpkg --root="$root" --force-depends --log=/dev/null --install "$1"
+[[ -z $(dpkg --ctrl-tarfile "$1" | tar -t | grep -E '(pre|post)(inst|rm)' || true) ]] || { echo "the package runs scripts"; exit 1; }
+grep -q '^\.TH' "$root/usr/share/man/man8/netagent.8"
+bash -n "$root/usr/share/bash-completion/completions/netagent"
+
+unit=$root/netagent.service
+sed "s|^ExecStart=|&$root|" "$root/usr/lib/systemd/system/netagent.service" >"$unit"
+complaints=$(systemd-analyze verify --man=no "$unit" 2>&1)
+[[ -z $complaints ]] || { echo "$complaints"; exit 1; }
+
+allowed=$(sed -n 's/^CapabilityBoundingSet=//p' "$unit" | xargs | sed 's/CAP_/+/g; y/ /,/' | tr '[:upper:]' '[:lower:]')
+printf '#!/bin/sh\nexec setpriv --bounding-set=-all,%s %s "$@"\n' "$allowed" "$root/usr/bin/netagent" >"$root/bounded"
+chmod +x "$root/bounded"
+NETAGENT=$root/bounded TOPOLOGY=$root/usr/share/doc/netagent/examples/topology.yaml "$(dirname "$0")/../demo/standalone.sh"
