@@ -11,6 +11,7 @@ import (
 	"os"
 	"sync"
 	"time"
+	"unsafe"
 
 	"golang.org/x/sys/unix"
 )
@@ -100,9 +101,19 @@ func (p *Poller) Run(ctx context.Context) error {
 	defer context.AfterFunc(ctx, func() { _ = p.epoll.SetReadDeadline(time.Now()) })()
 
 	var events [64]unix.EpollEvent
-	var ready int
+	var ready, busyRounds int
 	poll := func(fd uintptr) bool {
-		ready, _ = unix.EpollWait(int(fd), events[:], 0)
+		// An ordinary system call wakes the runtime's monitor thread, which costs more than a query. A long busy
+		// stretch needs that thread, so that other goroutines get their turn.
+		if busyRounds++; busyRounds%16 == 0 {
+			ready, _ = unix.EpollWait(int(fd), events[:], 0)
+		} else {
+			n, _, _ := unix.RawSyscall6(unix.SYS_EPOLL_PWAIT, fd, uintptr(unsafe.Pointer(&events)), uintptr(len(events)), 0, 0, 0)
+			ready = int(n)
+		}
+		if ready == 0 {
+			busyRounds = 0
+		}
 		return ready != 0
 	}
 	for {

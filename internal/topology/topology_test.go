@@ -130,6 +130,7 @@ func TestSpellingChangesNothing(t *testing.T) {
 		"BOM":              "\ufeff" + sample,
 		"UTF-16":           must(unicode.UTF16(unicode.LittleEndian, unicode.UseBOM).NewEncoder().String(sample)),
 		"trailing space":   replace("\n", " \t\u00a0\n"),
+		"no-break spaces":  replace(" ", "\u00a0"),
 		"empty lines":      replace("\n", "\n\n\t\n"),
 		"no last newline":  strings.TrimSpace(sample),
 		"letter case":      replace("true", "tRUE", "false", "No", "fa:16:3e", "FA:16:3E"),

@@ -59,6 +59,8 @@ func (v *verdict) parseYAML(file []byte) *yaml.Node {
 		v.fail(0, "%v", err)
 		return nil
 	}
+	// Text that is pasted from a web page has no-break spaces.
+	decoded = bytes.ReplaceAll(decoded, []byte("\u00a0"), []byte(" "))
 	text, separators, number := make([]byte, 0, len(decoded)+1), 0, 0
 	for line := range bytes.Lines(decoded) {
 		// YAML takes a tab at a line's end for indentation.

@@ -32,7 +32,7 @@ const (
 
 var (
 	queryRates      = budget.Rates{Assured: 500, Each: 20_000, Total: 100_000}
-	forwardRates    = budget.Rates{Assured: 50, Each: 1000, Total: 4000}
+	forwardRates    = budget.Rates{Assured: 50, Each: 500, Total: 2000}
 	connectionRates = budget.Rates{Assured: 20, Each: 200, Total: 2000}
 	forwardSizes    = budget.Sizes{Assured: 8, Each: 128, Total: 512}
 	connectionSizes = budget.Sizes{Assured: 2, Each: 32, Total: 256}
