@@ -3,7 +3,6 @@ package rpcclient
 import (
 	"cmp"
 	"context"
-	"errors"
 	"fmt"
 	"slices"
 	"sync"
@@ -44,7 +43,7 @@ func newSession(ctx context.Context, client *Client, link *link) *session {
 	s.ctx, s.fail = context.WithCancelCause(ctx)
 	s.declarer.session = s
 	s.outbox = newOutbox(s)
-	if !s.options.StreamFanout && slices.ContainsFunc(client.listeners, func(l listener) bool { return l.target.Fanout }) {
+	if slices.ContainsFunc(client.listeners, func(l listener) bool { return l.target.Fanout }) {
 		s.leftovers.fanoutQueue = "netagent_fanout_" + id
 	}
 
@@ -265,81 +264,4 @@ func (s *session) watch() error {
 			return fmt.Errorf("another agent began to consume %s", taken)
 		}
 	}
-}
-
-type consumer struct {
-	queue     string
-	autoAck   bool
-	arguments amqp.Table
-	handle    func(*amqp.Delivery)
-}
-
-func (s *session) declareListeners() ([]consumer, error) {
-	var consumers []consumer
-	o, d := s.options, &s.declarer
-	byExchange := make(map[string]listener)
-	if name := s.leftovers.fanoutQueue; name != "" {
-		if err := d.queue(o.fanoutQueue(name)); err != nil {
-			return nil, err
-		}
-		inbox := &inbox{session: s}
-		consumers = append(consumers, consumer{queue: name, handle: func(delivery *amqp.Delivery) {
-			if l, bound := byExchange[delivery.Exchange]; bound {
-				inbox.take(l, delivery)
-			} else {
-				s.client.complain.about(name, errors.New("it came through no exchange that the queue is bound to"))
-			}
-		}})
-	}
-	for _, l := range s.client.listeners {
-		target, inbox := l.target, &inbox{session: s}
-		own := consumer{handle: func(delivery *amqp.Delivery) { inbox.take(l, delivery) }}
-		exchange := target.fanoutExchange()
-		var err error
-		switch {
-		case !target.Fanout:
-			own.queue, exchange = target.key(), o.Exchange
-			err = d.queue(o.sharedQueue(own.queue))
-		case o.StreamFanout:
-			// A resync follows each connection, so older news is of no use.
-			own.queue, own.arguments = exchange, amqp.Table{"x-stream-offset": "next"}
-			err = cmp.Or(d.queue(o.stream(own.queue)), d.fanoutExchange(target))
-		default:
-			byExchange[exchange] = l
-			err = d.fanoutExchange(target)
-		}
-		if err == nil {
-			err = d.bind(cmp.Or(own.queue, s.leftovers.fanoutQueue), target.key(), exchange)
-		}
-		if err != nil {
-			return nil, err
-		}
-		if own.queue != "" {
-			consumers = append(consumers, own)
-		}
-	}
-	return consumers, nil
-}
-
-func (s *session) consume(channel *amqp.Channel, c consumer) error {
-	var deliveries <-chan amqp.Delivery
-	err := s.promptly(func() (err error) {
-		deliveries, err = channel.Consume(c.queue, c.queue, c.autoAck, false, false, false, c.arguments)
-		return err
-	})
-	if err != nil {
-		return fmt.Errorf("consume %s: %w", c.queue, err)
-	}
-	s.group.Go(func() {
-		for delivery := range deliveries {
-			// The acknowledgement comes first, so that no message can come back to do harm twice.
-			if s.ctx.Err() == nil && (c.autoAck || delivery.Ack(false) == nil) {
-				c.handle(&delivery)
-			}
-		}
-		if !channel.IsClosed() {
-			s.fail(fmt.Errorf("the broker cancelled the consumer of %s", c.queue))
-		}
-	})
-	return nil
 }

@@ -127,6 +127,19 @@ func (d *declarer) bind(queue, key, exchange string) error {
 	return nil
 }
 
+// bindFanout tries again when the exchange vanishes in between, as it does when its last other listener leaves.
+func (d *declarer) bindFanout(queue string, target Target) (err error) {
+	for range 3 {
+		if err = d.fanoutExchange(target); err == nil {
+			err = d.bind(queue, target.Topic, target.fanoutExchange())
+		}
+		if !hasCode(err, amqp.NotFound) {
+			break
+		}
+	}
+	return err
+}
+
 // consumers counts a queue's consumers. A missing queue has none.
 func (d *declarer) consumers(queue string) (count int, err error) {
 	err = d.try(func(c *amqp.Channel) error {

@@ -1,0 +1,186 @@
+// Package rabbittest runs one real RabbitMQ for all tests of a package, inside the box of nettest.Main. It listens
+// on every loopback address, so that 127.0.0.2 and 127.0.0.3 can stand for the hosts of a cluster.
+package rabbittest
+
+import (
+	"bytes"
+	"context"
+	"log/slog"
+	"os"
+	"os/exec"
+	"strings"
+	"sync"
+	"syscall"
+	"testing"
+	"time"
+
+	amqp "github.com/rabbitmq/amqp091-go"
+
+	"netagent/internal/nettest"
+)
+
+// What a client needs to know. The password holds characters that a URL must escape.
+const (
+	Password    = "s3cr3t/,?@:+"
+	Credentials = "agent:s3cr3t%2F%2C%3F%40%3A+"
+	URL         = "rabbit://" + Credentials + "@127.0.0.1/cloud"
+
+	// Dir holds ca.pem, which signed the broker's certificate for localhost and client.pem, and other-ca.pem.
+	// Port 5671 speaks TLS and demands a client certificate, whose key is key.pem.
+	Dir = "/run/rabbittest"
+)
+
+// The programs on PATH are wrappers that switch to the user rabbitmq.
+const programs = "/usr/lib/rabbitmq/bin/"
+
+const setup = `mkdir -p ` + Dir + `; cd ` + Dir + `
+openssl ecparam -name prime256v1 -genkey -noout -out key.pem
+openssl ecparam -name prime256v1 -genkey -noout -out ca-key.pem
+openssl req -x509 -key ca-key.pem -subj /CN=ca -out ca.pem
+openssl req -x509 -key key.pem -subj /CN=other -out other-ca.pem
+sign="openssl req -x509 -key key.pem -CA ca.pem -CAkey ca-key.pem -addext basicConstraints=CA:FALSE"
+$sign -subj /CN=localhost -addext subjectAltName=DNS:localhost -out server.pem
+$sign -subj /CN=agent -out client.pem
+echo '[rabbitmq_auth_mechanism_ssl].' >plugins
+cat >rabbitmq.conf <<END
+default_user = agent
+default_pass = ` + Password + `
+default_vhost = cloud
+loopback_users = none
+disk_free_limit.absolute = 1MB
+listeners.ssl.default = 5671
+ssl_options.cacertfile = $PWD/ca.pem
+ssl_options.certfile = $PWD/server.pem
+ssl_options.keyfile = $PWD/key.pem
+ssl_options.verify = verify_peer
+ssl_options.fail_if_no_peer_cert = true
+ssl_cert_login_from = common_name
+auth_mechanisms.1 = PLAIN
+auth_mechanisms.2 = AMQPLAIN
+auth_mechanisms.3 = EXTERNAL
+END`
+
+const environment = `cd ` + Dir + `; export HOME=$PWD RABBITMQ_NODENAME=rabbit@localhost RABBITMQ_MNESIA_BASE=$PWD/data \
+RABBITMQ_LOG_BASE=$PWD RABBITMQ_CONFIG_FILE=$PWD/rabbitmq.conf RABBITMQ_ENABLED_PLUGINS_FILE=$PWD/plugins \
+RABBITMQ_SERVER_ADDITIONAL_ERL_ARGS="+sbwt none +sbwtdcpu none +sbwtdio none" LANG=C.UTF-8; `
+
+var (
+	mu     sync.Mutex
+	server *exec.Cmd
+)
+
+// Start makes sure that the broker runs. It ends with the box.
+func Start(t testing.TB) {
+	t.Helper()
+	nettest.NeedRoot(t)
+	mu.Lock()
+	defer mu.Unlock()
+	if server != nil {
+		return
+	}
+	if _, err := os.Stat(Dir); err != nil {
+		nettest.Place("").Sh(t, "%s", setup)
+	}
+	command := nettest.Place("").Command("%s", environment+"exec "+programs+"rabbitmq-server >output 2>&1")
+	command.SysProcAttr = &syscall.SysProcAttr{Setpgid: true}
+	if err := command.Start(); err != nil {
+		t.Fatal(err)
+	}
+	server = command
+	// On a crowded machine it needs more than the minute that nettest.Eventually allows.
+	for deadline := time.Now().Add(5 * time.Minute); ; time.Sleep(100 * time.Millisecond) {
+		connection, err := dial()
+		if err == nil {
+			connection.Close()
+			return
+		}
+		if time.Now().After(deadline) {
+			output, _ := os.ReadFile(Dir + "/output")
+			t.Fatalf("RabbitMQ takes no login: %v\n%s", err, output)
+		}
+	}
+}
+
+// Kill ends the broker as a crash would.
+func Kill(t testing.TB) {
+	t.Helper()
+	mu.Lock()
+	defer mu.Unlock()
+	if err := syscall.Kill(-server.Process.Pid, syscall.SIGKILL); err != nil {
+		t.Fatal(err)
+	}
+	_ = server.Wait()
+	server = nil
+}
+
+// Control runs rabbitmqctl.
+func Control(t testing.TB, arguments string) string {
+	t.Helper()
+	return nettest.Place("").Sh(t, "%s", environment+programs+"rabbitmqctl --silent "+arguments)
+}
+
+func dial() (*amqp.Connection, error) {
+	return amqp.DialConfig("amqp://127.0.0.1/cloud", amqp.Config{
+		SASL: []amqp.Authentication{&amqp.PlainAuth{Username: "agent", Password: Password}},
+	})
+}
+
+// Channel opens a plain AMQP channel, on a connection of its own that goes with the test.
+func Channel(t testing.TB) *amqp.Channel {
+	t.Helper()
+	Start(t)
+	connection, err := dial()
+	if err != nil {
+		t.Fatal(err)
+	}
+	t.Cleanup(func() { connection.Close() })
+	channel, err := connection.Channel()
+	if err != nil {
+		t.Fatal(err)
+	}
+	return channel
+}
+
+// Background runs a task until stop is called or the test ends, and waits for it then.
+func Background(t testing.TB, run func(context.Context) error) (stop func()) {
+	ctx, cancel := context.WithCancel(context.Background())
+	done := make(chan error, 1)
+	go func() { done <- run(ctx) }()
+	stop = sync.OnceFunc(func() {
+		cancel()
+		if err := <-done; err != nil {
+			t.Errorf("Run: %v", err)
+		}
+	})
+	t.Cleanup(stop)
+	return stop
+}
+
+// Log collects what is logged. The zero value is ready.
+type Log struct {
+	mu   sync.Mutex
+	text bytes.Buffer
+}
+
+// Logger returns a logger that writes to l.
+func (l *Log) Logger() *slog.Logger { return slog.New(slog.NewTextHandler(l, nil)) }
+
+func (l *Log) Write(line []byte) (int, error) {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	return l.text.Write(line)
+}
+
+func (l *Log) String() string {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	return l.text.String()
+}
+
+// Want fails the test unless text was logged exactly so many times.
+func (l *Log) Want(t testing.TB, times int, text string) {
+	t.Helper()
+	if got := strings.Count(l.String(), text); got != times {
+		t.Errorf("%q was logged %d times, want %d:\n%s", text, got, times, l)
+	}
+}
