@@ -283,7 +283,7 @@ func TestRemotes(t *testing.T) {
 		{ssl("client", "other"), "unknown authority"},
 		{ssl("other", "ca"), "OVSDB is unreachable"},
 		{ssl("missing", "ca"), "missing.pem"},
-		{Options{OVSDB: "ptcp:6640"}, "none of unix:, tcp: and ssl:"},
+		{Options{OVSDB: "ptcp:6640"}, "not a unix:, tcp: or ssl: address"},
 		{Options{OVSDB: ovs.options().OVSDB, Bridge: "br-other"}, "bridge br-other does not exist"},
 	} {
 		h := startHost(t, test.options)

@@ -77,6 +77,8 @@ func TestTheSweepFindsSilentDamage(t *testing.T) {
 	checkRepairs(t, h, func(plan *Plan) {
 		plan.Firewall = Firewall{Prefix: "neutron-l3-agent", IPv4: []FirewallRule{{Table: Filter, Chain: "FORWARD", Target: Drop{}}}}
 	}, "ip netns exec NS iptables -F", "ip netns exec NS sh -c 'echo 0 >/proc/sys/net/ipv4/conf/all/arp_ignore'")
+	// Each sweep suspects such a namespace, so leave it time to be quiet in between.
+	h = startHost(t, Options{Driver: LinuxBridge}, func(h *Host) { h.SweepEvery(2 * time.Second) })
 	checkRepairs(t, h, func(plan *Plan) {
 		plan.Neighbours = []Neighbour{{Device: plan.Links[0].Name, Address: ip("2001:db8::7"), Proxy: true}}
 	}, "ip -n NS neigh del proxy 2001:db8::7 dev DEV")

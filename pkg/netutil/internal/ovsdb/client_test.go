@@ -55,14 +55,17 @@ func FuzzUpdate(f *testing.F) {
 		for _, data := range [][]byte{first, second} {
 			_, _ = decodeOutcomes(data)
 			if changes, err := decodeUpdate(data); err == nil {
+				for uuid := range changes.Port {
+					delete(changes.Interface, uuid) // no server gives two rows one UUID
+				}
 				c.apply(changes)
 			}
 		}
 		for uuid := range c.byUUID {
 			all.Port[uuid] = all.Port[""]
 		}
-		if c.apply(all); len(c.byUUID) > 0 {
-			t.Errorf("rows stay: %v", c.byUUID)
+		if c.apply(all); len(c.byUUID)+len(c.ports)+len(c.owned)+len(c.macs) > 0 {
+			t.Errorf("entries stay: %+v", c)
 		}
 	})
 }

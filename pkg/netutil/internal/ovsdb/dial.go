@@ -41,7 +41,7 @@ func (o Options) dialOne(ctx context.Context, remote string) (net.Conn, error) {
 		}
 		return (&tls.Dialer{NetDialer: dialer, Config: config}).DialContext(ctx, "tcp", withPort(address))
 	}
-	return nil, fmt.Errorf("%q starts with none of unix:, tcp: and ssl:", remote)
+	return nil, fmt.Errorf("%q is not a unix:, tcp: or ssl: address", remote)
 }
 
 func withPort(address string) string {
