@@ -65,13 +65,15 @@ func oneOf[T any](t *rapid.T, choices ...T) T {
 
 func maybe(t *rapid.T) bool { return rapid.Bool().Draw(t, "maybe") }
 
+func seldom(t *rapid.T) bool { return !slices.Contains(rapid.SliceOfN(rapid.Bool(), 2, 2).Draw(t, "seldom"), false) }
+
 func someOf[T any](t *rapid.T, all []T) []T {
-	return slices.DeleteFunc(slices.Clone(all), func(T) bool { return maybe(t) && maybe(t) })
+	return slices.DeleteFunc(slices.Clone(all), func(T) bool { return seldom(t) })
 }
 
 func drawOptions(t *rapid.T, p neutron.Port, version int, choices map[string][]string) neutron.Port {
 	for _, name := range rapid.Permutation(slices.Sorted(maps.Keys(choices))).Draw(t, "names") {
-		if maybe(t) && maybe(t) {
+		if seldom(t) {
 			p = withOptions(p, version, name, oneOf(t, choices[name]...))
 		}
 	}
@@ -82,7 +84,7 @@ func drawScenario(t *rapid.T) (s scenario) {
 	s.settings = model.Settings{
 		Domain: oneOf(t, "lab.test", "openstacklocal", ""), LeaseDuration: oneOf(t, 24*time.Hour, 601*time.Second, time.Minute, -1),
 		RenewalTime: oneOf(t, 0, 100*time.Second), RebindingTime: oneOf(t, 0, time.Hour),
-		BroadcastReply: maybe(t) && maybe(t), ForceMetadata: maybe(t) && maybe(t), IsolatedMetadata: maybe(t),
+		BroadcastReply: seldom(t), ForceMetadata: seldom(t), IsolatedMetadata: maybe(t),
 	}
 	s.network, s.own = baseNetwork(), port(2, "10.0.0.2", "2001:db8::2", "10.2.0.2", "2001:db8:2::2")
 	s.own.DeviceOwner, s.network.MTU, s.network.Subnets[2].EnableDHCP = neutron.OwnerDHCP, oneOf(t, 1500, 1450, 0), true
@@ -95,7 +97,7 @@ func drawScenario(t *rapid.T) (s scenario) {
 	s.network.Subnets[1].DNSNameservers = oneOf(t, nil, []netip.Addr{ip("::")}, []netip.Addr{ip("2001:db8::53")})
 	s.network.Subnets[3].DNSNameservers = s.network.Subnets[1].DNSNameservers
 	// With two IPv6 ranges on a link, dnsmasq gives an INFORMATION-REQUEST the options of neither.
-	s.stateless = maybe(t) && maybe(t)
+	s.stateless = seldom(t)
 	s.network.Subnets[1].EnableDHCP, s.network.Subnets[3].EnableDHCP = !s.stateless, s.stateless
 	router, peer := port(1, "10.0.0.1"), port(3, "10.0.0.3", "2001:db8::3")
 	router.DeviceOwner, peer.DeviceOwner = neutron.OwnerRouterInterface, neutron.OwnerDHCP
@@ -127,11 +129,11 @@ func drawScenario(t *rapid.T) (s scenario) {
 				modifiers = append(modifiers, optional)
 			}
 		}
-		if maybe(t) || maybe(t) {
+		if !seldom(t) {
 			modifiers = append(modifiers, with(optRequestList, append(someOf(t, allWishes4), 1, 28)...))
 		}
 		options := []dhcpv6.Option{dhcpv6.OptClientID(&dhcpv6.DUIDEN{EnterpriseIdentifier: []byte{1, byte(i)}})}
-		if maybe(t) || maybe(t) {
+		if !seldom(t) {
 			options = append(options, dhcpv6.OptRequestedOption(append(someOf(t, allWishes6), 23, 32)...))
 		}
 		if maybe(t) {
@@ -185,7 +187,7 @@ func view6(t *testing.T, request *dhcpv6.Message, reply frame) map[string]string
 		case code == dhcpv6.OptionFQDN && (request.MessageType == information || request.MessageType == solicit):
 		case code == dhcpv6.OptionStatusCode:
 			if !bytes.HasPrefix(value, []byte{0, 0}) {
-				view["status"] = fmt.Sprint(value[:2])
+				view["status"] = fmt.Sprintf("%x", value[:2])
 			}
 		case code == dhcpv6.OptionIANA && dhcpv6.MessageType(reply.payload[0]) == dhcpv6.MessageTypeReply:
 			view[code.String()] = fmt.Sprintf("%x without timers %x", value[:4], value[associationHeader:])

@@ -178,7 +178,7 @@ func (s *server) stop() { _ = s.listen(false, false) } // Only opening can fail.
 func (e *Endpoint) distributed() bool { return len(e.Gateways) > 0 }
 
 func (e *Endpoint) serves(ipv6 bool) bool {
-	return !(ipv6 && e.distributed()) && slices.ContainsFunc(e.Network.Subnets, func(subnet model.Subnet) bool {
+	return (!ipv6 || !e.distributed()) && slices.ContainsFunc(e.Network.Subnets, func(subnet model.Subnet) bool {
 		return subnet.Served() && subnet.CIDR.Addr().Is6() == ipv6
 	})
 }
