@@ -243,9 +243,11 @@ func (a *Agent) sync(ctx context.Context) error {
 	if err != nil {
 		return err
 	}
+	a.ledger.Answered()
 	kept, swept, unsure := a.registry.absorbSync(answer, began, found)
-	a.ledger.SyncListed(append(kept, swept...))
-	for _, id := range append(kept, swept...) {
+	ids := append(kept, swept...)
+	a.ledger.SyncListed(ids)
+	for _, id := range ids {
 		if n := a.registry.find(id); n != nil {
 			n.drifted.Store(true)
 		}

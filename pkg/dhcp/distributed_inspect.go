@@ -60,7 +60,7 @@ func (d *Distributed) Explain(ctx context.Context, subject inspect.Subject) (fin
 			continue
 		}
 		for i := range n.data.Ports {
-			if p := &n.data.Ports[i]; isSubject(subject, p) {
+			if p := &n.data.Ports[i]; isSubject(subject, p) && isGuest(p) {
 				d.explainPort(ctx, story, n, p)
 			}
 		}

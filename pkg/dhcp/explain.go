@@ -33,27 +33,34 @@ func isSubject(subject inspect.Subject, p *neutron.Port) bool {
 	return p.MAC == subject.MAC
 }
 
+// isGuest is false for floating IPs and the ports of routers and DHCP agents, which ask for no lease.
+func isGuest(p *neutron.Port) bool { return !slices.Contains(serviceOwners, p.DeviceOwner) }
+
 // Explain tells why a guest does or does not get its lease, on each network here that it may belong to.
 func (a *Agent) Explain(ctx context.Context, subject inspect.Subject) []inspect.Finding {
 	var known, unknown []inspect.Finding
+	matched := false
 	for _, n := range a.registry.all() {
 		v := a.registry.view(n)
 		if v.attributes == nil {
 			continue
 		}
 		story := &account{network: n.id}
-		for _, p := range a.registry.portsOf(n) {
-			if isSubject(subject, p) {
+		matches := slices.DeleteFunc(a.registry.portsOf(n), func(p *neutron.Port) bool { return !isSubject(subject, p) })
+		if len(matches) == 0 {
+			a.explainStranger(story, n, v, subject)
+			unknown = append(unknown, story.findings...)
+			continue
+		}
+		for _, p := range matches {
+			if isGuest(p) {
 				a.explainPort(ctx, story, n, v, p)
 			}
 		}
-		if known = append(known, story.findings...); len(story.findings) == 0 {
-			a.explainStranger(story, n, v, subject)
-			unknown = append(unknown, story.findings...)
-		}
+		known, matched = append(known, story.findings...), true
 	}
 	// Tenants reuse addresses, so that another's subnet holds this one says nothing.
-	if subject.Address.IsValid() && len(known) > 0 {
+	if subject.Address.IsValid() && matched {
 		return known
 	}
 	return append(known, unknown...)
@@ -61,7 +68,7 @@ func (a *Agent) Explain(ctx context.Context, subject inspect.Subject) []inspect.
 
 func (a *Agent) explainStranger(story *account, n *network, v view, subject inspect.Subject) {
 	for _, subnet := range slices.Concat(v.attributes.Subnets, v.attributes.NonLocalSubnets) {
-		if subnet.CIDR.Contains(subject.Address) {
+		if subnet.EnableDHCP && subnet.CIDR.Contains(subject.Address) {
 			story.say(false, "unknown address: %s lies in the subnet %s, and no port has it", subject.Address, subnet.CIDR)
 		}
 	}
@@ -107,8 +114,8 @@ func (a *Agent) explainPort(ctx context.Context, story *account, n *network, v v
 	for _, problem := range o.model.PortProblems(p.ID) {
 		story.say(false, "skipped: %v", problem.Err)
 	}
-	if _, running := dnsmasq.Process(o.folder, n.id).PID(); running {
-		explainDnsmasq(story, o, p)
+	if _, running := dnsmasq.Process(outlets[0].folder, n.id).PID(); running {
+		explainDnsmasq(story, outlets[0].folder, o, p)
 	} else if a.native == nil {
 		story.say(false, "dnsmasq is not running")
 	} else {
@@ -116,7 +123,7 @@ func (a *Agent) explainPort(ctx context.Context, story *account, n *network, v v
 	}
 	if entry := a.registry.portOf(n.id, p.ID); entry.declared {
 		story.say(true, "the port has been declared ready")
-	} else if p.DeviceOwner != "" && !slices.Contains(neverBlocked, p.DeviceOwner) {
+	} else if p.DeviceOwner != "" {
 		story.say(false, "the port has not been declared ready yet, so the server may keep it DOWN")
 	}
 }
@@ -150,7 +157,7 @@ func explainSubnets(story *account, network *neutron.Network, p *neutron.Port) (
 	return served
 }
 
-func explainDnsmasq(story *account, o outlet, p *neutron.Port) {
+func explainDnsmasq(story *account, folder string, o outlet, p *neutron.Port) {
 	host := o.model.Host(p.ID)
 	if host == nil || !host.Guest() {
 		story.say(true, "DHCP does not answer a port that %s owns", p.DeviceOwner)
@@ -158,7 +165,7 @@ func explainDnsmasq(story *account, o outlet, p *neutron.Port) {
 	}
 	for _, address := range slices.DeleteFunc(slices.Clone(host.Addresses), func(a model.Address) bool { return !o.model.SubnetOf(a).Leases() }) {
 		lease := "it holds no lease of it, so the guest has not asked lately"
-		if expiry, found := dnsmasq.LeaseExpiry(o.folder, address.IP); found && expiry.IsZero() {
+		if expiry, found := dnsmasq.LeaseExpiry(folder, address.IP); found && expiry.IsZero() {
 			lease = "its lease never ends"
 		} else if found {
 			lease = "its lease dates from " + expiry.Add(-o.model.Settings.LeaseDuration).Format(time.RFC3339) +

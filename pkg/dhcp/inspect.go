@@ -77,14 +77,13 @@ func (a *Agent) diff(ctx context.Context, n *network) (lines []string) {
 		return lines
 	}
 	changes, err := a.options.Host.Diff(ctx, plan)
-	for i, o := range outlets {
+	for _, o := range outlets {
 		if unwired := wiringFault(ctx, a.options.Host, o.namespace, o.device); unwired != "" && len(changes) == 0 {
 			lines = append(lines, unwired)
 		}
-		if a.native == nil {
-			wanted := a.options.describe(v, outlets, a.registry.portsOf(n))
-			changes = append(changes, a.dnsmasq.Diff(wanted.instance(wanted.outlets[i]))...)
-		}
+	}
+	if a.native == nil {
+		changes = append(changes, a.dnsmasq.Diff(a.options.describe(v, outlets, a.registry.portsOf(n)).instance)...)
 	}
 	for _, change := range changes {
 		lines = append(lines, change.String())

@@ -3,7 +3,6 @@ package dhcp
 import (
 	"context"
 	"log/slog"
-	"slices"
 	"sync"
 	"sync/atomic"
 
@@ -13,8 +12,8 @@ import (
 
 const statusActive = "ACTIVE"
 
-// neverBlocked are the owners whose ports the server does not hold back for DHCP.
-var neverBlocked = []string{
+// serviceOwners own Neutron's own ports, which the server does not hold back for DHCP.
+var serviceOwners = []string{
 	neutron.OwnerDHCP, neutron.OwnerFloatingIP, neutron.OwnerRouterInterface, neutron.OwnerHAReplicatedInterface,
 	neutron.OwnerDistributedInterface, neutron.OwnerRouterHAInterface, "network:router_gateway",
 	"network:router_centralized_snat", "network:floatingip_agent_gateway",
@@ -58,7 +57,7 @@ func (o *outbox) add(network neutron.ID, ports []port, priority queue.Priority) 
 		key, news := portKey{network, p.ID}, p.heardAt != 0
 		awaited := news || priority == queue.Live && p.Status != statusActive
 		switch {
-		case slices.Contains(neverBlocked, p.DeviceOwner):
+		case !isGuest(p.Port):
 		case p.BindingHost != "" && awaited:
 			o.newBound.Add(key, queue.Live)
 		case p.BindingHost != "" && p.Status != statusActive:

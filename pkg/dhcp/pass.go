@@ -40,6 +40,9 @@ func (a *Agent) work(ctx context.Context, ids []neutron.ID, priority queue.Prior
 	for _, id := range ids {
 		pass := inspect.Pass{Began: time.Now(), Removed: true}
 		if n := a.registry.find(id); n != nil {
+			if a.registry.onlySaved(n) {
+				continue // the full sync that is under way will queue it
+			}
 			pass.Removed = false
 			pass.Err = queue.Contain(func() error { return a.reconcile(ctx, n, priority, &pass) })
 		}

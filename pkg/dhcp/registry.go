@@ -311,7 +311,7 @@ func (r *registry) absorbSync(
 	early := r.earlyPorts
 	r.syncing, r.earlyPorts = false, nil
 	for _, changed := range early {
-		if listed[changed.NetworkID] && r.networks[changed.NetworkID].fetchedAt <= began {
+		if listed[changed.NetworkID] && r.networks[changed.NetworkID].fetchedAt == began {
 			r.putPortLocked(changed)
 		}
 	}

@@ -124,18 +124,17 @@ func (a *Agent) resume(ctx context.Context, n *network) (err error) {
 		}
 	}
 	for _, folder := range a.foldersOf(n.id) {
-		ours := a.native == nil && slices.ContainsFunc(outlets, func(o outlet) bool { return o.folder == folder })
+		ours := a.native == nil && folder == outlets[0].folder
 		if _, running := dnsmasq.Process(folder, n.id).PID(); running && !ours {
 			return err // it holds the sockets, and may know more
 		}
 	}
 	n.serving.Store(next)
+	if a.native == nil {
+		return errors.Join(err, a.dnsmasq.Adopt(ctx, next.instance))
+	}
 	for _, o := range next.outlets {
-		if a.native != nil {
-			err = errors.Join(err, a.native.serve(o, false))
-		} else {
-			err = errors.Join(err, a.dnsmasq.Adopt(ctx, next.instance(o)))
-		}
+		err = errors.Join(err, a.native.serve(o, false))
 	}
 	return err
 }

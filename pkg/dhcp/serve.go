@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"net/netip"
 	"os"
 	"path/filepath"
 	"slices"
@@ -36,7 +37,8 @@ type serving struct {
 	fetchedAt moment
 	// unreached are the subnets with DHCP in which this host has no address.
 	unreached []neutron.Subnet
-	mtu       int
+	// instance is for the dnsmasq back end. One process serves all outlets, since two could not share the namespace.
+	instance dnsmasq.Instance
 }
 
 func (a *Agent) outletsOf(id neutron.ID, l layout) (outlets []outlet) {
@@ -52,7 +54,7 @@ func (a *Agent) outletsOf(id neutron.ID, l layout) (outlets []outlet) {
 
 // describe builds each outlet's model, in which the subnets of other sites count as out of reach.
 func (s Settings) describe(v view, outlets []outlet, ports []*neutron.Port) *serving {
-	next := &serving{outlets: slices.Clone(outlets), fetchedAt: v.fetchedAt, mtu: v.attributes.MTU}
+	next := &serving{outlets: slices.Clone(outlets), fetchedAt: v.fetchedAt}
 	network := *v.attributes
 	network.Ports = make([]neutron.Port, len(ports))
 	for i, p := range ports {
@@ -69,6 +71,10 @@ func (s Settings) describe(v view, outlets []outlet, ports []*neutron.Port) *ser
 		}
 		next.outlets[i].model = model.New(network, *o.port, s.forModel())
 	}
+	if s.Backend == Dnsmasq {
+		network.Subnets, network.NonLocalSubnets = v.attributes.Subnets, v.attributes.NonLocalSubnets
+		next.instance = s.dnsmasqInstance(network, next.outlets)
+	}
 	for _, subnet := range v.attributes.Subnets {
 		if subnet.EnableDHCP && !slices.ContainsFunc(outlets, func(o outlet) bool { return o.reaches(subnet.ID) }) {
 			next.unreached = append(next.unreached, subnet)
@@ -81,8 +87,26 @@ func (s *serving) answers(p *neutron.Port) bool {
 	return !slices.ContainsFunc(p.FixedIPs, site{subnets: s.unreached}.holds)
 }
 
-func (s *serving) instance(o outlet) dnsmasq.Instance {
-	return dnsmasq.Instance{Namespace: o.namespace, Device: o.device, Folder: o.folder, MTU: s.mtu, Network: o.model}
+func (s Settings) dnsmasqInstance(network neutron.Network, outlets []outlet) dnsmasq.Instance {
+	first := outlets[0]
+	instance := dnsmasq.Instance{
+		Namespace: first.namespace, Folder: first.folder, MTU: network.MTU, Network: first.model, Devices: map[netip.Prefix]string{},
+	}
+	merged := *first.port
+	merged.FixedIPs = nil
+	for _, o := range outlets {
+		merged.FixedIPs = append(merged.FixedIPs, o.port.FixedIPs...)
+		for _, subnet := range o.subnets {
+			instance.Devices[subnet.CIDR] = o.device
+		}
+	}
+	if len(outlets) > 1 {
+		network.Ports = slices.DeleteFunc(network.Ports, func(p neutron.Port) bool {
+			return slices.ContainsFunc(outlets, func(o outlet) bool { return o.port.ID == p.ID })
+		})
+		instance.Network = model.New(network, merged, s.forModel())
+	}
+	return instance
 }
 
 // withdraw keeps port notices from reaching the servers, and returns what they answered.
@@ -119,7 +143,12 @@ func (a *Agent) publish(
 	defer n.publishing.Unlock()
 	versions = a.registry.portsOf(n)
 	next = a.options.describe(v, outlets, versions)
-	if was := n.serving.Swap(next); was != nil && a.native != nil {
+	was := n.serving.Swap(next)
+	if a.native == nil {
+		changes, err = a.dnsmasq.Serve(ctx, next.instance)
+		return next, versions, changes, err
+	}
+	if was != nil {
 		for _, old := range was.outlets {
 			if !slices.ContainsFunc(outlets, func(o outlet) bool { return o.device == old.device }) {
 				a.native.stop(old)
@@ -127,14 +156,9 @@ func (a *Agent) publish(
 		}
 	}
 	for _, o := range next.outlets {
-		if a.native != nil {
-			err = errors.Join(err, a.native.serve(o, v.confirmed()))
-			continue
-		}
-		started, failure := a.dnsmasq.Serve(ctx, next.instance(o))
-		changes, err = append(changes, started...), errors.Join(err, failure)
+		err = errors.Join(err, a.native.serve(o, true))
 	}
-	return next, versions, changes, err
+	return next, versions, nil, err
 }
 
 // servePort is the native back end's way for one port's news. Its cost does not depend on the size of the network.
@@ -203,7 +227,7 @@ func (a *Agent) endStrayDnsmasqs(ctx context.Context, n *network, outlets []outl
 	}
 	slices.Sort(folders)
 	for _, folder := range slices.Compact(folders) {
-		if a.native == nil && slices.ContainsFunc(outlets, func(o outlet) bool { return o.folder == folder }) {
+		if a.native == nil && folder == outlets[0].folder {
 			continue
 		}
 		stopped, failure := a.dnsmasq.Stop(ctx, folder, n.id)

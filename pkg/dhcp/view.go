@@ -54,6 +54,14 @@ func (n *network) view() view {
 	return v
 }
 
+// onlySaved reports whether nothing but saved state says that a network belongs here. A fetch of it would not tell,
+// since the server describes any network to any host.
+func (r *registry) onlySaved(n *network) bool {
+	r.mutex.Lock()
+	defer r.mutex.Unlock()
+	return n.scheduled && n.scheduledAt == 0
+}
+
 // portsOf lists the present version of each port, in no order.
 func (r *registry) portsOf(n *network) []*neutron.Port {
 	r.mutex.Lock()

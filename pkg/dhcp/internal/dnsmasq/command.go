@@ -42,13 +42,24 @@ type Settings struct {
 // Instance is what one dnsmasq should serve.
 type Instance struct {
 	Namespace netutil.Namespace
-	Device    string
-	Folder    string
-	MTU       int
-	Network   *model.Network
+	// Devices names the device of each local subnet.
+	Devices map[netip.Prefix]string
+	Folder  string
+	MTU     int
+	Network *model.Network
 }
 
 func (i Instance) path(name string) string { return filepath.Join(i.Folder, name) }
+
+// deviceFor is empty for an address that is leased through a relay.
+func (i Instance) deviceFor(address netip.Addr) string {
+	for subnet, device := range i.Devices {
+		if subnet.Contains(address) {
+			return device
+		}
+	}
+	return ""
+}
 
 func (s Settings) logFolder(instance Instance) string {
 	return filepath.Join(s.LogDir, string(instance.Network.ID))

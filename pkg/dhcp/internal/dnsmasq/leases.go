@@ -118,9 +118,10 @@ func releaseStale(ctx context.Context, instance Instance, before, now map[netip.
 	ctx, cancel := context.WithTimeout(ctx, releaseWait+time.Duration(len(stale))*50*time.Millisecond)
 	defer cancel()
 	for _, l := range stale {
-		argv := l.releaseCommand(instance.Device, table.serverID)
+		device := instance.deviceFor(l.address)
+		argv := l.releaseCommand(device, table.serverID)
 		command := exec.CommandContext(ctx, argv[0], argv[1:]...)
-		if instance.Namespace.Do(command.Start) != nil || command.Wait() != nil {
+		if device == "" || instance.Namespace.Do(command.Start) != nil || command.Wait() != nil {
 			return false
 		}
 	}

@@ -1,0 +1,74 @@
+package dhcp
+
+import (
+	"context"
+	"testing"
+
+	"netagent/internal/inspect"
+	"netagent/internal/nettest"
+	"netagent/pkg/netutil"
+	"netagent/pkg/neutron"
+)
+
+func TestDistributed(t *testing.T) {
+	r, network, router := newRig(t, Native), newNetwork("10.0.0.0/24"), newID()
+	gateway, central := newPort(network, "10.0.0.1"), newPort(network, "10.0.0.2")
+	gateway.DeviceOwner, central.DeviceOwner = neutron.OwnerDistributedInterface, neutron.OwnerDHCP
+	local, remote := newPort(network, "10.0.0.50"), newPort(network, "10.0.0.51")
+	r.server.put(network, gateway, central, local, remote)
+	here, elsewhere := newGuest(t, local), newGuest(t, remote)
+
+	// Packets take a Linux bridge. Open vSwitch's database only says which MACs are this host's.
+	database := t.TempDir()
+	box.Sh(t, "ovsdb-tool create %s/conf.db /usr/share/openvswitch/vswitch.ovsschema", database)
+	box.Start(t, "OVS_RUNDIR=%[1]s exec ovsdb-server %[1]s/conf.db --remote=punix:%[1]s/db.sock", database)
+	box.Sh(t, "ovs-vsctl --retry --timeout=60 --no-wait --db=unix:%s/db.sock init -- add-br br-int -- add-port br-int vm "+
+		`-- set interface vm external_ids:iface-id=%s 'external_ids:attached-mac="%s"'`, database, local.ID, local.MAC)
+	routerHost, namespace := r.options().Host, netutil.Namespace("qrouter-"+router)
+	own := site{subnets: network.Subnets, port: &gateway}
+	_, err := routerHost.Apply(t.Context(), netutil.Plan{Namespace: namespace, Links: []netutil.Link{{
+		Name: gateway.ID.Device("qr-"), MAC: gateway.MAC, MTU: network.MTU, Addresses: own.addresses(),
+		Port: &netutil.Port{ID: string(gateway.ID), NetworkID: string(network.ID)},
+	}}})
+	check(t, err)
+	t.Cleanup(func() { _, _ = routerHost.Remove(context.Background(), namespace) })
+
+	var d *Distributed
+	start := func() {
+		r.stop()
+		options := r.options()
+		options.Host = netutil.NewHost(netutil.Options{OVSDB: "unix:" + database + "/db.sock", Logger: options.Logger})
+		d = NewDistributed(options)
+		r.run(d.Run, options.Host.Run)
+	}
+	rest := func() { nettest.Eventually(t, "the service rests", func() bool { return d.queue.Len() == 0 }) }
+	interfaces := []neutron.RouterPort{{Port: gateway}}
+
+	start()
+	d.SetInterfaces(router, interfaces)
+	lease := here.boot("10.0.0.50")
+	equal(t, "the server", lease["serverid"], "10.0.0.1")
+	equal(t, "the resolver", lease["dns"], "10.0.0.2")
+	equal(t, "the routes", lease["staticroutes"], "169.254.169.254/32 10.0.0.1 0.0.0.0/0 10.0.0.1")
+	equal(t, "the lease of another host's guest", elsewhere.ask(1)["ip"], "")
+	wantFinding(t, d.Explain(t.Context(), inspect.Subject{MAC: remote.MAC}), true, "not plugged in here")
+	d.SetInterfaces(router, interfaces)
+	rest()
+	equal(t, "the fetches", r.server.count("fetch"), 1)
+
+	local.FixedIPs = newPort(network, "10.0.0.60").FixedIPs
+	r.server.put(network, local)
+	d.Notify(neutron.PortTouched{ID: local.ID})
+	nettest.Eventually(t, "the new address is leased", func() bool { return here.ask(1)["ip"] == "10.0.0.60" })
+
+	rest()
+	start()
+	here.boot("10.0.0.60")
+	equal(t, "the fetches after a restart with no server", r.server.count("fetch"), 2)
+
+	d.SetInterfaces(router, nil)
+	rest()
+	equal(t, "the lease without a router", here.ask(1)["ip"], "")
+	r.stop()
+	equal(t, "the saved state", box.Sh(t, "find %s -name '*.json'", r.settings.StatePath), "")
+}

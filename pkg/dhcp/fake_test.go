@@ -1,0 +1,237 @@
+package dhcp
+
+import (
+	"context"
+	"fmt"
+	"net/netip"
+	"slices"
+	"sync"
+	"sync/atomic"
+
+	"netagent/pkg/neutron"
+)
+
+const testHost = "net1.example.org"
+
+var serial atomic.Uint32
+
+// newID differs from all others in the part that names a device.
+func newID() neutron.ID {
+	return neutron.ID(fmt.Sprintf("%08x-0000-4000-8000-000000000000", serial.Add(1)))
+}
+
+func newMAC() neutron.MAC {
+	n := serial.Add(1)
+	return neutron.MAC{0xfa, 0x16, 0x3e, byte(n >> 16), byte(n >> 8), byte(n)}
+}
+
+func newSubnet(cidr string) neutron.Subnet {
+	prefix := netip.MustParsePrefix(cidr)
+	return neutron.Subnet{ID: newID(), CIDR: prefix, EnableDHCP: true, GatewayIP: prefix.Addr().Next()}
+}
+
+func newNetwork(cidrs ...string) neutron.Network {
+	network := neutron.Network{ID: newID(), AdminStateUp: true, MTU: 1450}
+	for _, cidr := range cidrs {
+		network.Subnets = append(network.Subnets, newSubnet(cidr))
+	}
+	return network
+}
+
+// newPort is a bound machine's port.
+func newPort(network neutron.Network, addresses ...string) neutron.Port {
+	p := neutron.Port{
+		ID: newID(), NetworkID: network.ID, MAC: newMAC(), RevisionNumber: 1,
+		DeviceID: string(newID()), DeviceOwner: "compute:nova", BindingHost: "compute1", Status: "DOWN",
+	}
+	for _, text := range addresses {
+		for _, subnet := range slices.Concat(network.Subnets, network.NonLocalSubnets) {
+			if address := netip.MustParseAddr(text); subnet.CIDR.Contains(address) {
+				p.FixedIPs = append(p.FixedIPs, neutron.FixedIP{SubnetID: subnet.ID, Address: address})
+			}
+		}
+	}
+	return p
+}
+
+// fakeServer keeps the rules of Neutron's DHCP calls. Every network in it is scheduled to testHost.
+type fakeServer struct {
+	mutex    sync.Mutex
+	networks map[neutron.ID]neutron.Network
+	ports    map[neutron.ID]neutron.Port
+	invalid  map[neutron.ID]error
+	calls    map[string]int
+	declared map[neutron.ID]int
+	// before and after run around each call, unlocked. An error from after is that of a call that has run.
+	before, after func(ctx context.Context, call string, ids []neutron.ID) error
+}
+
+func newFakeServer() *fakeServer {
+	return &fakeServer{
+		networks: map[neutron.ID]neutron.Network{}, ports: map[neutron.ID]neutron.Port{}, invalid: map[neutron.ID]error{},
+		calls: map[string]int{}, declared: map[neutron.ID]int{},
+	}
+}
+
+func (f *fakeServer) edit(change func()) {
+	f.mutex.Lock()
+	defer f.mutex.Unlock()
+	change()
+}
+
+func (f *fakeServer) put(network neutron.Network, ports ...neutron.Port) {
+	f.edit(func() {
+		network.Subnets = slices.Clone(network.Subnets)
+		f.networks[network.ID] = network
+		for _, p := range ports {
+			f.ports[p.ID] = p
+		}
+	})
+}
+
+func (f *fakeServer) count(call string) (n int) {
+	f.edit(func() { n = f.calls[call] })
+	return n
+}
+
+func (f *fakeServer) timesDeclared(id neutron.ID) (n int) {
+	f.edit(func() { n = f.declared[id] })
+	return n
+}
+
+func (f *fakeServer) dhcpPorts(network neutron.ID) (ports []neutron.Port) {
+	f.edit(func() { ports = f.describe(network).Ports })
+	return slices.DeleteFunc(ports, func(p neutron.Port) bool { return p.DeviceOwner != neutron.OwnerDHCP })
+}
+
+func (f *fakeServer) describe(id neutron.ID) neutron.Network {
+	network := f.networks[id]
+	for _, p := range f.ports {
+		if p.NetworkID == id {
+			network.Ports = append(network.Ports, p)
+		}
+	}
+	return network
+}
+
+func (f *fakeServer) call(ctx context.Context, name string, ids []neutron.ID, work func() error) (err error) {
+	var before, after func(context.Context, string, []neutron.ID) error
+	f.edit(func() { f.calls[name]++; before, after = f.before, f.after })
+	if before != nil {
+		if err := before(ctx, name, ids); err != nil {
+			return err
+		}
+	}
+	if f.edit(func() { err = work() }); err == nil && after != nil {
+		return after(ctx, name, ids)
+	}
+	return err
+}
+
+func (f *fakeServer) ActiveNetworks(ctx context.Context) (batch neutron.Batch[neutron.Network], err error) {
+	batch.Invalid = map[neutron.ID]error{}
+	err = f.call(ctx, "sync", nil, func() error {
+		for id, network := range f.networks {
+			if f.invalid[id] != nil {
+				batch.Invalid[id] = f.invalid[id]
+			} else if network.AdminStateUp {
+				batch.Items = append(batch.Items, f.describe(id))
+			}
+		}
+		return nil
+	})
+	return batch, err
+}
+
+func (f *fakeServer) Network(ctx context.Context, id neutron.ID) (network neutron.Network, err error) {
+	err = f.call(ctx, "fetch", []neutron.ID{id}, func() error {
+		if network = f.describe(id); network.ID == "" {
+			return neutron.ErrNotFound
+		}
+		return f.invalid[id]
+	})
+	return network, err
+}
+
+func (f *fakeServer) allocate(request neutron.DHCPPortRequest) []neutron.FixedIP {
+	network, ips := f.describe(request.NetworkID), slices.Clone(request.FixedIPs)
+	for i := range ips {
+		ip := ips[i]
+		for ip.Address = subnetOf(&network, ip.SubnetID).GatewayIP.Next(); !ips[i].Address.IsValid(); ip.Address = ip.Address.Next() {
+			if !slices.ContainsFunc(network.Ports, func(p neutron.Port) bool { return slices.Contains(p.FixedIPs, ip) }) {
+				ips[i] = ip
+			}
+		}
+	}
+	return ips
+}
+
+func (f *fakeServer) CreateDHCPPort(ctx context.Context, request neutron.DHCPPortRequest) (p neutron.Port, err error) {
+	err = f.call(ctx, "create", []neutron.ID{request.NetworkID}, func() error {
+		if f.networks[request.NetworkID].ID == "" {
+			return neutron.ErrNotFound
+		}
+		p = neutron.Port{
+			ID: newID(), NetworkID: request.NetworkID, MAC: newMAC(), FixedIPs: f.allocate(request),
+			DeviceID: request.DeviceID, DeviceOwner: neutron.OwnerDHCP, RevisionNumber: 1,
+		}
+		f.ports[p.ID] = p
+		return nil
+	})
+	return p, err
+}
+
+func (f *fakeServer) UpdateDHCPPort(ctx context.Context, id neutron.ID, request neutron.DHCPPortRequest) (p neutron.Port, err error) {
+	err = f.call(ctx, "update", []neutron.ID{id}, func() error {
+		if p = f.ports[id]; p.DeviceID != reservedDeviceID && p.DeviceID != deviceID(testHost, request.NetworkID) {
+			return neutron.ErrNotFound
+		}
+		if request.DeviceID != "" {
+			p.DeviceID = request.DeviceID
+		}
+		if request.FixedIPs != nil {
+			p.FixedIPs = f.allocate(request)
+		}
+		p.RevisionNumber++
+		f.ports[id] = p
+		return nil
+	})
+	return p, err
+}
+
+func (f *fakeServer) ReleaseDHCPPort(ctx context.Context, network neutron.ID, deviceID string) error {
+	return f.call(ctx, "release", []neutron.ID{network}, func() error {
+		for id, p := range f.ports {
+			if p.NetworkID == network && p.DeviceID == deviceID {
+				delete(f.ports, id)
+			}
+		}
+		return nil
+	})
+}
+
+func (f *fakeServer) DeclarePortsReady(ctx context.Context, ids []neutron.ID) error {
+	return f.call(ctx, "declare", ids, func() error {
+		for _, id := range ids {
+			f.declared[id]++
+			if p := f.ports[id]; p.BindingHost != "" {
+				p.Status, p.RevisionNumber = statusActive, p.RevisionNumber+1
+				f.ports[id] = p
+			}
+		}
+		return nil
+	})
+}
+
+// Ports serves the metadata look-up.
+func (f *fakeServer) Ports(_ context.Context, filter neutron.PortFilter) (found []neutron.Port, err error) {
+	f.edit(func() {
+		for _, p := range f.ports {
+			if slices.Contains(filter.NetworkIDs, p.NetworkID) &&
+				slices.ContainsFunc(p.FixedIPs, func(ip neutron.FixedIP) bool { return ip.Address == filter.Address }) {
+				found = append(found, p)
+			}
+		}
+	})
+	return found, nil
+}

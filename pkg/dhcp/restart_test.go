@@ -1,0 +1,189 @@
+package dhcp
+
+import (
+	"context"
+	"encoding/json"
+	"fmt"
+	"os"
+	"path/filepath"
+	"strings"
+	"syscall"
+	"testing"
+
+	"github.com/google/go-cmp/cmp"
+
+	"netagent/internal/inspect"
+	"netagent/internal/nettest"
+	"netagent/internal/state"
+	"netagent/pkg/neutron"
+)
+
+func TestSavedStateServesAndNeverBuilds(t *testing.T) {
+	bothBackends(t, func(t *testing.T, r *rig) {
+		lost := newNetwork("10.0.0.0/24")
+		r.server.put(lost)
+		network, p, g := r.served()
+		moved := newPort(network, "10.0.0.51")
+		r.putPort(moved)
+		r.settle()
+		r.stop()
+		box.Sh(t, "ip netns delete %s", namespaceOf(lost.ID))
+		pid := r.dnsmasqPID(network.ID)
+		r.server.edit(func() {
+			clear(r.server.calls)
+			moved = r.server.ports[moved.ID]
+			moved.FixedIPs = newPort(network, "10.0.0.52").FixedIPs
+			r.server.ports[moved.ID] = moved
+		})
+
+		r.startAlone()
+		r.Notify(neutron.NetworkRemoved{ID: network.ID})
+		r.Notify(neutron.NetworkScheduled{ID: lost.ID})
+		g.boot("10.0.0.50")
+		equal(t, "the guest's name", g.lookUp("10.0.0.2", "host-10-0-0-50.example.test"), "10.0.0.50")
+		nettest.Eventually(t, "metadata answers", func() bool { return g.instanceID() == p.DeviceID })
+		equal(t, "the state", r.state(network.ID), inspect.Saved)
+		equal(t, "the lost namespace's presence", exists(lost.ID), false)
+		equal(t, "dnsmasq's pid", r.dnsmasqPID(network.ID), pid)
+		if pid != 0 {
+			check(t, syscall.Kill(pid, syscall.SIGKILL))
+			g.boot("10.0.0.50")
+		}
+
+		r.resync()
+		r.settle()
+		equal(t, "the lost namespace's presence", exists(lost.ID), true)
+		equal(t, "the declarations of the unchanged port", r.server.timesDeclared(p.ID), 1)
+		equal(t, "the declarations of the ACTIVE port that moved", r.server.timesDeclared(moved.ID), 2)
+		r.stop()
+		equal(t, "the calls", fmt.Sprint(r.server.calls), "map[declare:1 sync:1]")
+	})
+}
+
+func TestNoticeDoesNotConfirmSavedState(t *testing.T) {
+	r := newRig(t, Native)
+	network, _, _ := r.served()
+	r.stop()
+	box.Sh(t, "ip netns delete %s", namespaceOf(network.ID))
+	r.server.before = func(ctx context.Context, call string, _ []neutron.ID) error {
+		if call == "sync" {
+			<-ctx.Done()
+		}
+		return ctx.Err()
+	}
+	r.startAlone()
+	r.Notify(neutron.ResyncNeeded{})
+	nettest.Eventually(t, "the sync is asked for", func() bool { return r.server.count("sync") == 2 })
+	r.change(network)
+	equal(t, "the namespace's presence", exists(network.ID), false)
+	equal(t, "the state", r.state(network.ID), inspect.Saved)
+}
+
+// BenchmarkRestore runs from a new agent until DHCP and DNS answer on 50 networks.
+func BenchmarkRestore(b *testing.B) {
+	r := newRig(b, Native)
+	for range 50 {
+		network := newNetwork("10.0.0.0/24")
+		r.server.put(network, newPort(network, "10.0.0.50"))
+	}
+	r.start()
+	r.settle()
+	r.stop()
+	options := r.options()
+	for b.Loop() {
+		agent := New(options)
+		agent.restore(b.Context())
+		b.StopTimer()
+		for _, n := range agent.registry.all() {
+			agent.native.stop(n.withdraw().outlets[0])
+		}
+		agent.native.dhcp.Close()
+		b.StartTimer()
+	}
+}
+
+func TestSwitchingBackendsIsARestart(t *testing.T) {
+	r := newRig(t, Dnsmasq)
+	network, _, g := r.served()
+	pid := r.dnsmasqPID(network.ID)
+	r.settings.Backend = Native
+	r.startAlone()
+	g.boot("10.0.0.50")
+	equal(t, "dnsmasq's pid before the server answers", r.dnsmasqPID(network.ID), pid)
+	r.resync()
+	equal(t, "dnsmasq's pid", r.dnsmasqPID(network.ID), 0)
+	g.boot("10.0.0.50")
+
+	r.settings.Backend = Dnsmasq
+	r.start()
+	equal(t, "the state", r.state(network.ID), inspect.OK)
+	g.boot("10.0.0.50")
+}
+
+// stockFlags is a stock agent's command line for a network of one subnet, with its empty argument.
+const stockFlags = `--no-hosts '' --pid-file=%[1]s/pid --dhcp-hostsfile=%[1]s/host --addn-hosts=%[1]s/addn_hosts ` +
+	`--dhcp-optsfile=%[1]s/opts --dhcp-leasefile=%[1]s/leases --dhcp-match=set:ipxe,175 --dhcp-userclass=set:ipxe6,iPXE ` +
+	`--local-service --bind-dynamic --dhcp-range=set:subnet-%[2]s,10.0.0.0,static,255.255.255.0,86400s ` +
+	`--dhcp-option-force=option:mtu,1450 --dhcp-lease-max=256 --conf-file=/dev/null --domain=example.test`
+
+func TestTakeoverAndHandBack(t *testing.T) {
+	const neutronUser = 4321
+	r := newRig(t, Dnsmasq)
+	check(t, os.Chown(r.settings.StatePath, neutronUser, neutronUser))
+	r.settings.LocalResolver, r.settings.DnsmasqConfigFile = true, os.DevNull
+	network, p, g := r.served()
+	r.stop()
+	folder, inside := r.folder(network.ID), nettest.Place(namespaceOf(network.ID))
+	equal(t, "what the stock agent could not replace", box.Sh(t, "find %s ! -uid %d ! -name pid ! -name leases", filepath.Dir(folder), neutronUser), "")
+	equal(t, "the interface file", box.Sh(t, "cat %s/interface", folder), r.server.dhcpPorts(network.ID)[0].ID.Device("ns-"))
+
+	check(t, syscall.Kill(r.dnsmasqPID(network.ID), syscall.SIGKILL))
+	nettest.Eventually(t, "dnsmasq ends", func() bool { return r.dnsmasqPID(network.ID) == 0 })
+	box.Sh(t, "rm -r %s/netagent; : >%s/host; mkdir -p %[1]s/external/pids %[1]s/ns-metadata-proxy", r.settings.StatePath, folder)
+	inside.Sh(t, "dnsmasq "+stockFlags, folder, network.Subnets[0].ID)
+	stock, proxy := r.dnsmasqPID(network.ID), r.settings.withDefaults().haproxy(network.ID)
+	inside.Sh(t, `printf 'defaults\n mode http\n timeout client 1s\nfrontend f\n bind 169.254.169.254:80\n' >%[1]s; haproxy -q -D -f %[1]s -p %[2]s`,
+		filepath.Join(r.settings.StatePath, "ns-metadata-proxy", string(network.ID)+".conf"), proxy.PIDFile)
+
+	r.start()
+	if !strings.Contains(r.log.String(), "dnsmasq died") { // 2.90 can crash on a reload
+		equal(t, "dnsmasq's pid", r.dnsmasqPID(network.ID), stock)
+	}
+	g.boot("10.0.0.50")
+	equal(t, "the instance id", g.instanceID(), p.DeviceID)
+	equal(t, "what is left of haproxy", box.Sh(t, "find %s/external %[1]s/ns-metadata-proxy -type f", r.settings.StatePath), "")
+
+	r.settings.Domain = "other.test"
+	r.start()
+	equal(t, "the domain after a change of the command line", g.boot("10.0.0.50")["domain"], "other.test")
+}
+
+func TestSampleOfSavedState(t *testing.T) {
+	const id = neutron.ID("5e1f0c52-7b0a-4c5e-9d53-0a1b2c3d4e5f")
+	text, err := os.ReadFile("testdata/saved-network.json")
+	check(t, err)
+	bootID, err := os.ReadFile("/proc/sys/kernel/random/boot_id")
+	check(t, err)
+	text = []byte(strings.Replace(string(text), "00000000-0000-0000-0000-000000000000", strings.TrimSpace(string(bootID)), 1))
+
+	options := Options{HostName: testHost, Settings: Settings{StatePath: t.TempDir()}}.withDefaults()
+	store, err := state.Open(options.StatePath, testHost, options.Logger)
+	check(t, err)
+	path := store.Path("netagent", savedNetworks, string(id)+".json")
+	check(t, store.WriteFile(path, text, 0o600))
+	r := newRegistry()
+	r.restore(state.Load[savedNetwork](store, savedNetworks)[id])
+	guest := r.portOf(id, "a3c2d8f4-1111-4a6b-8c7d-9e0f1a2b3c4d")
+	equal(t, "the guest", fmt.Sprint(guest.MAC, guest.FixedIPs[0].Address, guest.declared), "fa:16:3e:00:00:10 10.0.0.10 true")
+
+	record, _ := r.record(id)
+	check(t, state.Save(store, savedNetworks, id, record))
+	written, err := os.ReadFile(path)
+	check(t, err)
+	var want, got any
+	check(t, json.Unmarshal(text, &want))
+	check(t, json.Unmarshal(written, &got))
+	if diff := cmp.Diff(want, got); diff != "" {
+		t.Fatalf("the format has changed:\n%s", diff)
+	}
+}

@@ -1,0 +1,277 @@
+package dhcp
+
+import (
+	"bytes"
+	"context"
+	"fmt"
+	"io"
+	"log/slog"
+	"net/http"
+	"net/http/httptest"
+	"net/netip"
+	"os"
+	"path/filepath"
+	"slices"
+	"strings"
+	"sync"
+	"testing"
+	"time"
+
+	"netagent/internal/inspect"
+	"netagent/internal/metadata"
+	"netagent/internal/nettest"
+	"netagent/internal/state"
+	"netagent/pkg/dhcp/internal/dnsmasq"
+	"netagent/pkg/netutil"
+	"netagent/pkg/neutron"
+)
+
+func TestMain(m *testing.M) { nettest.Main(m) }
+
+const box = nettest.Place("")
+
+func check(t testing.TB, err error) {
+	t.Helper()
+	if err != nil {
+		t.Fatal(err)
+	}
+}
+
+func equal[T comparable](t testing.TB, what string, got, want T) {
+	t.Helper()
+	if got != want {
+		t.Fatalf("%s is %v, want %v", what, got, want)
+	}
+}
+
+type logBuffer struct {
+	mutex sync.Mutex
+	text  bytes.Buffer
+}
+
+func (l *logBuffer) Write(p []byte) (int, error) {
+	l.mutex.Lock()
+	defer l.mutex.Unlock()
+	return l.text.Write(p)
+}
+
+func (l *logBuffer) String() string {
+	l.mutex.Lock()
+	defer l.mutex.Unlock()
+	return l.text.String()
+}
+
+// rig is a host with a fake server, on which one agent after another may run.
+type rig struct {
+	*Agent
+	t        testing.TB
+	server   *fakeServer
+	settings Settings
+	log      logBuffer
+	nova     netip.AddrPort
+	stop     func()
+}
+
+func newRig(t testing.TB, backend Backend) *rig {
+	t.Helper()
+	nettest.NeedRoot(t)
+	// Not t.TempDir, into which dnsmasq's own user cannot look.
+	path, err := os.MkdirTemp("/run", "state")
+	check(t, err)
+	check(t, os.Chmod(path, 0o755))
+	nova := httptest.NewServer(http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
+		_, _ = io.WriteString(w, r.Header.Get("X-Instance-ID"))
+	}))
+	r := &rig{
+		t: t, server: newFakeServer(), stop: func() {}, nova: netip.MustParseAddrPort(nova.Listener.Addr().String()),
+		settings: Settings{
+			Backend: backend, StatePath: path, Domain: "example.test", IsolatedMetadata: true, ResyncInterval: 50 * time.Millisecond,
+		},
+	}
+	t.Cleanup(func() {
+		r.stop()
+		nova.Close()
+		_, err := Cleanup(context.Background(), r.options(), false)
+		if check(t, err); t.Failed() {
+			t.Log(r.log.String())
+		}
+	})
+	return r
+}
+
+func bothBackends(t *testing.T, test func(*testing.T, *rig)) {
+	for _, backend := range []Backend{Native, Dnsmasq} {
+		t.Run(string(backend), func(t *testing.T) { test(t, newRig(t, backend)) })
+	}
+}
+
+func (r *rig) options() Options {
+	log := slog.New(slog.NewTextHandler(&r.log, nil))
+	store, err := state.Open(r.settings.StatePath, testHost, log)
+	check(r.t, err)
+	return Options{
+		Server: r.server, HostName: testHost, Store: store, Logger: log, Settings: r.settings,
+		Host: netutil.NewHost(netutil.Options{Driver: netutil.OwnBridges, Logger: log}),
+	}
+}
+
+func (r *rig) run(parts ...func(context.Context) error) {
+	ctx, cancel := context.WithCancel(context.Background())
+	var running sync.WaitGroup
+	for _, part := range parts {
+		running.Go(func() {
+			if err := part(ctx); err != nil && ctx.Err() == nil {
+				r.t.Error(err)
+			}
+		})
+	}
+	r.stop = func() { cancel(); running.Wait() }
+}
+
+// startAlone starts an agent that the server does not know yet.
+func (r *rig) startAlone() {
+	r.stop()
+	options := r.options()
+	options.Metadata = metadata.New(metadata.Options{
+		Server: r.server, Logger: options.Logger, Nova: metadata.Nova{Host: r.nova.Addr().String(), Port: r.nova.Port()},
+		Socket: metadata.Socket{Path: filepath.Join(r.settings.StatePath, "metadata_proxy")},
+	})
+	r.Agent = New(options)
+	r.run(r.Run, options.Host.Run, options.Metadata.Run)
+}
+
+func (r *rig) start() {
+	r.t.Helper()
+	r.startAlone()
+	r.resync()
+}
+
+func (r *rig) resync() {
+	r.t.Helper()
+	last := r.Status().Sync.Finished
+	r.Notify(neutron.ResyncNeeded{})
+	nettest.Eventually(r.t, "the sync ends", func() bool { return r.Status().Sync.Finished.After(last) })
+}
+
+// settle waits until the agent has nothing left to do.
+func (r *rig) settle() {
+	r.t.Helper()
+	nettest.Eventually(r.t, "the agent rests", func() bool {
+		return r.queue.Len() == 0 && !slices.ContainsFunc(r.outbox.lanes(), func(l lane) bool { return l.Len() > 0 })
+	})
+}
+
+func (r *rig) state(id neutron.ID) inspect.State {
+	detail, _ := r.ledger.Detail(id)
+	return detail.State
+}
+
+// putPort returns once the port has been declared ready.
+func (r *rig) putPort(p neutron.Port) {
+	r.t.Helper()
+	declared := r.server.timesDeclared(p.ID)
+	r.server.edit(func() {
+		p.RevisionNumber = r.server.ports[p.ID].RevisionNumber + 1
+		r.server.ports[p.ID] = p
+	})
+	r.Notify(neutron.PortChanged{Port: p})
+	if !provides(&p) {
+		nettest.Eventually(r.t, "the port is declared", func() bool { return r.server.timesDeclared(p.ID) > declared })
+	}
+}
+
+func (r *rig) removePort(p neutron.Port) {
+	r.server.edit(func() { delete(r.server.ports, p.ID) })
+	r.Notify(neutron.PortRemoved{ID: p.ID, NetworkID: p.NetworkID})
+}
+
+func (r *rig) change(network neutron.Network) {
+	r.t.Helper()
+	r.server.put(network)
+	r.Notify(neutron.SubnetsChanged{NetworkID: network.ID})
+	r.settle()
+}
+
+func (r *rig) folder(id neutron.ID) string {
+	return filepath.Join(r.settings.StatePath, "dhcp", string(id))
+}
+
+func (r *rig) dnsmasqPID(id neutron.ID) int {
+	pid, _ := dnsmasq.Process(r.folder(id), id).PID()
+	return pid
+}
+
+func exists(id neutron.ID) bool {
+	_, err := namespaceOf(id).Device("lo")
+	return err == nil
+}
+
+// guest is a machine with busybox's DHCP client.
+type guest struct {
+	nettest.Place
+	t      testing.TB
+	script string
+}
+
+func newGuest(t testing.TB, p neutron.Port) guest {
+	t.Helper()
+	g := guest{nettest.NewPlace(t), t, filepath.Join(t.TempDir(), "script")}
+	check(t, os.WriteFile(g.script, []byte("#!/bin/sh\n[ $1 != bound ] || env\n"), 0o755))
+	box.Sh(t, "ip link show brq%.11[1]s >/dev/null 2>&1 || ip link add brq%.11[1]s up type bridge; "+
+		"ip link add %[2]s up master brq%.11[1]s type veth peer name eth0 address %[3]s netns %[2]s", p.NetworkID, g.Place, p.MAC)
+	g.Sh(t, "echo 0 >/proc/sys/net/ipv6/conf/eth0/accept_dad; ethtool -K eth0 tx off; ip link set eth0 up")
+	nettest.Eventually(t, "the bridge forwards", func() bool {
+		return strings.Contains(box.Sh(t, "bridge link show dev %s", g.Place), "forwarding")
+	})
+	return g
+}
+
+// ask makes a number of attempts, of a second each, and returns the lease's fields.
+func (g guest) ask(tries int) map[string]string {
+	output, _ := g.Try("busybox udhcpc -i eth0 -f -q -n -t %d -T 1 -O mtu -O staticroutes -O tftp -s %s", tries, g.script)
+	lease := map[string]string{}
+	for line := range strings.Lines(output) {
+		if name, value, ok := strings.Cut(strings.TrimSpace(line), "="); ok {
+			lease[name] = value
+		}
+	}
+	return lease
+}
+
+// boot takes a lease, which must be of this address, and sets it.
+func (g guest) boot(address string) map[string]string {
+	g.t.Helper()
+	lease := g.ask(30)
+	equal(g.t, "the leased address", lease["ip"], address)
+	g.Sh(g.t, "ip -4 address flush dev eth0; ip address add %s/%s dev eth0; ip route replace %s via %s",
+		address, lease["mask"], metadata.IPv4Address, lease["serverid"])
+	return lease
+}
+
+func (g guest) lookUp(server, name string) string {
+	output, _ := g.Try("dig +short +time=2 +tries=5 @%s %s", server, name)
+	return output
+}
+
+// instanceID asks the agent's own listener, which is all that the guest's namespace can reach.
+func (g guest) instanceID() string {
+	ctx, cancel := context.WithTimeout(context.Background(), 10*time.Second)
+	defer cancel()
+	conn, err := netutil.Namespace(g.Place).Dial(ctx, "tcp", netip.AddrPortFrom(metadata.IPv4Address, 80))
+	if err != nil {
+		return ""
+	}
+	defer conn.Close()
+	_ = conn.SetDeadline(time.Now().Add(10 * time.Second))
+	_, _ = fmt.Fprint(conn, "GET /latest/meta-data/instance-id HTTP/1.0\r\n\r\n")
+	answer, _ := io.ReadAll(conn)
+	_, body, _ := strings.Cut(string(answer), "\r\n\r\n")
+	return body
+}
+
+func wantFinding(t *testing.T, findings []inspect.Finding, ok bool, words string) {
+	t.Helper()
+	if !slices.ContainsFunc(findings, func(f inspect.Finding) bool { return f.OK == ok && strings.Contains(f.Text, words) }) {
+		t.Fatalf("no finding with ok=%v says %q: %+v", ok, words, findings)
+	}
+}
