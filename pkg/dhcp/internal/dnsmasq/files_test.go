@@ -69,9 +69,9 @@ fa:16:3e:00:00:10,tag:dhcpv6,host-2001-db8--10.example.test,[2001:db8::10],[2001
 2001:db8:1::10	host-2001-db8-1--10.example.test host-2001-db8-1--10
 `)
 	same(t, "opts", f.opts.String(), `tag:subnet-`+subnet4+`,3,10.0.0.1
-tag:subnet-`+stateful+`,option6:24,example.test
-tag:subnet-`+stateless+`,option6:24,example.test
-tag:port-`+guestID+",tag:!ipxe,26,1300\n")
+tag:subnet-`+stateful+`,option6:24,"example.test"
+tag:subnet-`+stateless+`,option6:24,"example.test"
+tag:port-`+guestID+",tag:!ipxe,26,1300s\n")
 }
 
 func TestTenantTextAddsNoFieldOrLine(t *testing.T) {
