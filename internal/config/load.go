@@ -6,6 +6,7 @@ import (
 	"errors"
 	"fmt"
 	"os"
+	"regexp"
 	"slices"
 	"strings"
 
@@ -128,6 +129,10 @@ func defaultView(standalone bool) *view {
 	return v
 }
 
+var trailingComment = regexp.MustCompile(`\s[#;]`)
+
+const commentAdvice = "a comment needs a line of its own"
+
 func (c *Config) decode(role Role, v *view) *Settings {
 	settings := new(Settings)
 	for _, o := range settings.options() {
@@ -141,8 +146,13 @@ func (c *Config) decode(role Role, v *view) *Settings {
 			}
 			err = o.set(value)
 		}
-		if err != nil {
-			c.remark(v.entries[o.name].remark(Refused, err.Error()))
+		switch e := v.entries[o.name]; {
+		case err != nil && trailingComment.MatchString(e.value):
+			c.remark(e.remark(Refused, err.Error()+"; "+commentAdvice))
+		case err != nil:
+			c.remark(e.remark(Refused, err.Error()))
+		case trailingComment.MatchString(e.value):
+			c.remark(e.remark(Warning, "all of it is the value, as for the stock agents; "+commentAdvice))
 		}
 	}
 	return settings

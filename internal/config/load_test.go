@@ -222,6 +222,7 @@ func TestWhatIsNotHonouredIsNamed(t *testing.T) {
 		{"", "[default]\nhost = h", "write [DEFAULT] host", Warning},
 		{"", "Debug = true", "write [DEFAULT] debug", Warning},
 		{"", "core_plugin = ml2\n host = h", "host below it is indented", Warning},
+		{"", "metadata_proxy_shared_secret = hunter2 # new", "a comment needs a line of its own", Warning},
 		{L3, "agent_mod = hunter2", "[DEFAULT] agent_mod: is no option", Warning},
 		{L3, "extensions = fwaas_v2", "it belongs in [agent]", Warning},
 		{role: "", text: "cleanup_on_shutdown = no\ncore_plugin = ml2\napi_workers = 2\n[database]\nconnection = $x"},

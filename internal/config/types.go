@@ -45,7 +45,7 @@ func text(place *string) field { return bind(place, parseText) }
 func word(place *string) field {
 	return bind(place, func(text string) (string, error) {
 		if text == "" || strings.ContainsAny(text, " \t") {
-			return "", errors.New("must be one word (a comment needs a line of its own)")
+			return "", errors.New("must be one word")
 		}
 		return text, nil
 	})

@@ -72,7 +72,7 @@ func (d *daemon) logRemarks() {
 		if remark.Severity == config.Needless {
 			level = slog.LevelInfo
 		}
-		d.log.Log(context.Background(), level, "a setting has no effect", "setting", remark.Setting, "at", remark.Origin, "reason", remark.Text)
+		d.log.Log(context.Background(), level, "configuration", "setting", remark.Setting, "at", remark.Origin, "remark", remark.Text)
 	}
 }
 
