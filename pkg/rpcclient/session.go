@@ -194,15 +194,15 @@ func (s *session) clearAway(previous *leftovers) error {
 	}
 	// One try only: a queue on a failed cluster node may never answer.
 	*previous = leftovers{}
-	lingering, err := s.declarer.consumers(old.replyQueue)
-	if err != nil {
-		return err
-	}
-	if lingering > 0 {
-		for _, name := range s.hostQueues() {
-			if count, err := s.declarer.consumers(name); err == nil && count == 1 {
-				_ = s.declarer.delete(name) // Failing that, awaitHostQueues waits it out.
-			}
+	for _, name := range s.hostQueues() {
+		// In this order, or the old connection could end in between and another agent be taken for it.
+		count, countErr := s.declarer.consumers(name)
+		lingering, lingerErr := s.declarer.consumers(old.replyQueue)
+		if err := cmp.Or(countErr, lingerErr); err != nil {
+			return err
+		}
+		if count == 1 && lingering > 0 {
+			_ = s.declarer.delete(name) // Failing that, awaitHostQueues waits it out.
 		}
 	}
 	if old.fanoutQueue != "" {

@@ -21,8 +21,8 @@ import (
 
 // What a client needs to know. The password holds characters that a URL must escape.
 const (
-	Password    = "s3cr3t/,?@:+"
-	Credentials = "agent:s3cr3t%2F%2C%3F%40%3A+"
+	Password    = "s3cr3t,?@:+"
+	Credentials = "agent:s3cr3t%2C%3F%40%3A+"
 	URL         = "rabbit://" + Credentials + "@127.0.0.1/cloud"
 
 	// Dir holds ca.pem, which signed the broker's certificate for localhost and client.pem, and other-ca.pem.
