@@ -201,7 +201,7 @@ func (c *Client) Run(ctx context.Context) error {
 		for _, host := range c.brokers {
 			steady, err := c.connect(ctx, host, &previous, log)
 			if ctx.Err() != nil {
-				return nil
+				return nil //nolint:nilerr // Being told to stop is no fault.
 			}
 			if steady {
 				pause = firstPause
