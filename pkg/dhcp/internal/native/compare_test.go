@@ -48,6 +48,9 @@ var (
 	allWishes6 = []dhcpv6.OptionCode{24, 32, 42, 56, 59, 60, 200}
 )
 
+// roomy lets every option fit, since the back ends choose differently what to leave out.
+var roomy = dhcpv4.WithOption(dhcpv4.OptMaxMessageSize(1400))
+
 type scenario struct {
 	network   neutron.Network
 	own       neutron.Port
@@ -120,7 +123,7 @@ func drawScenario(t *rapid.T) (s scenario) {
 		if maybe(t) {
 			guest = withOptions(guest, 4, "client-id", oneOf(t, fmt.Sprint("id", i), "01:"+guestPort.MAC.String(), "x,10.0.0.10"))
 		}
-		modifiers := []dhcpv4.Modifier{dhcpv4.WithBroadcast(maybe(t)), dhcpv4.WithOption(dhcpv4.OptMaxMessageSize(1400))}
+		modifiers := []dhcpv4.Modifier{dhcpv4.WithBroadcast(maybe(t)), roomy}
 		for _, optional := range []dhcpv4.Modifier{
 			with(optIPXE, 1), with(optUserClass, []byte("iPXE")...), with(optClientID, append([]byte{1}, guest.MAC[:]...)...),
 			with(optLeaseTime, 0, 0, 1, 0), oneOf(t, with(optFQDN, 0, 0, 0, 'a'), with(optFQDN, 5, 0, 0, 1, 'a', 0), with(optHostname, 'a', 0)),
@@ -251,7 +254,7 @@ func (s scenario) converse(t *testing.T, w wire) map[string]map[string]string {
 	stranger := message4(discover, strangerMAC)
 	replies["stranger"] = view4(t, stranger, w.answerTo(frame4(stranger)))
 	for i := range s.guests {
-		message := message4(discover, neutron.MAC{2, 5: byte(i)}, dhcpv4.WithBroadcast(true), with(optClientID, fmt.Append(nil, "\x00id", i)...))
+		message := message4(discover, neutron.MAC{2, 5: byte(i)}, dhcpv4.WithBroadcast(true), roomy, with(optClientID, fmt.Append(nil, "\x00id", i)...))
 		replies[fmt.Sprint("client id ", i)] = view4(t, message, w.answerTo(frame4(message)))
 	}
 	return replies
