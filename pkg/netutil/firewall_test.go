@@ -409,20 +409,33 @@ func FuzzParseRuleset(f *testing.F) {
 	})
 }
 
+func cpuWithChildren() (total time.Duration) {
+	for _, who := range []int{unix.RUSAGE_SELF, unix.RUSAGE_CHILDREN} {
+		var usage unix.Rusage
+		_ = unix.Getrusage(who, &usage)
+		total += time.Duration(usage.Utime.Nano() + usage.Stime.Nano())
+	}
+	return total
+}
+
 func BenchmarkFirewall(b *testing.B) {
 	for _, count := range []int{1, 100, 1000} {
 		f, place := firewallOn(b, "-nft"), nettest.NewPlace(b)
-		plans := []Firewall{manyFloatingIPs(count), manyFloatingIPs(count + 1), manyFloatingIPs(count + 1)}
+		plans := []Firewall{manyFloatingIPs(count), manyFloatingIPs(count + 1), {Prefix: l3Chains}}
 		middle := 2 + count/2*3
 		plans[2].IPv4 = slices.Insert(slices.Clone(plans[0].IPv4), middle, floatingRules("198.19.0.1", "10.1.0.1")...)
 		for i, name := range []string{"unchanged", "append", "insert"} {
 			b.Run(fmt.Sprintf("%s/%d", name, count), func(b *testing.B) {
+				var spent time.Duration
 				for b.Loop() {
 					b.StopTimer()
 					writeFirewall(b, f, place, plans[0])
 					b.StartTimer()
+					spent -= cpuWithChildren()
 					writeFirewall(b, f, place, plans[i])
+					spent += cpuWithChildren()
 				}
+				b.ReportMetric(spent.Seconds()*1000/float64(b.N), "cpu-ms/op")
 			})
 		}
 	}
