@@ -103,7 +103,7 @@ func answeredAddresses(handle *netlink.Handle, link netlink.Link, wanted []netip
 			answered[address.Unmap()] = ready
 		}
 	}
-	held, err := handle.AddrList(link, netlink.FAMILY_ALL)
+	held, err := wholeDump(func() ([]netlink.Addr, error) { return handle.AddrList(link, netlink.FAMILY_ALL) })
 	if err != nil {
 		return nil, err
 	}
@@ -113,7 +113,7 @@ func answeredAddresses(handle *netlink.Handle, link netlink.Link, wanted []netip
 	if !slices.ContainsFunc(wanted, func(address netip.Addr) bool { _, found := answered[address]; return !found }) {
 		return answered, nil
 	}
-	routes, err := handle.RouteList(nil, netlink.FAMILY_ALL)
+	routes, err := wholeDump(func() ([]netlink.Route, error) { return handle.RouteList(nil, netlink.FAMILY_ALL) })
 	if err != nil {
 		return nil, err
 	}

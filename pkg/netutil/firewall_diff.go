@@ -20,7 +20,7 @@ const maxChainEdits = 64
 // stockHooks are the built-in chains that get a prefixed twin in a table that is in use.
 var stockHooks = map[Table][]string{
 	Raw:    {"PREROUTING", "OUTPUT"},
-	Mangle: {"PREROUTING", "INPUT", "FORWARD", "OUTPUT", "POSTROUTING"},
+	Mangle: builtinChains,
 	Filter: {"INPUT", "FORWARD", "OUTPUT"},
 	NAT:    {"PREROUTING", "OUTPUT", "POSTROUTING"},
 }
@@ -58,9 +58,9 @@ func layOut(prefix string, ipv6 bool, rules []renderedRule) ruleset {
 		}
 		// For IPv6 the stock agents hook nat PREROUTING alone.
 		sparse := name == NAT && ipv6
-		for _, hook := range stockHooks[Mangle] {
+		for _, hook := range builtinChains {
 			_, used := table[prefix+"-"+hook]
-			if usual := slices.Contains(stockHooks[name], hook); usual && (used || !sparse) || used && name == NAT && hook == "INPUT" {
+			if slices.Contains(stockHooks[name], hook) && (used || !sparse) || used && name == NAT && hook == "INPUT" {
 				table.addJump(hook, prefix+"-"+hook)
 			}
 		}
@@ -152,7 +152,7 @@ func (e *tableEdit) reach(wanted chainSet) {
 			e.editJumps(chain, wanted[chain])
 		}
 	}
-	for _, hook := range stockHooks[Mangle] {
+	for _, hook := range builtinChains {
 		e.editJumps(hook, wanted[hook])
 	}
 	for _, chain := range chains {

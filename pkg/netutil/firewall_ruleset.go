@@ -22,9 +22,9 @@ type savedRule string
 // tableOrder is the order of writing: what isolates comes before what translates.
 var tableOrder = []Table{Raw, Mangle, Filter, NAT}
 
-func isBuiltinChain(chain string) bool {
-	return slices.Contains(stockHooks[Mangle], chain)
-}
+var builtinChains = []string{"PREROUTING", "INPUT", "FORWARD", "OUTPUT", "POSTROUTING"}
+
+func isBuiltinChain(chain string) bool { return slices.Contains(builtinChains, chain) }
 
 func parseRuleset(saved string) (ruleset, error) {
 	rules := ruleset{}

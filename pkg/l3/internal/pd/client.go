@@ -53,7 +53,11 @@ func New(options Options) *Client {
 	if options.Changed == nil {
 		options.Changed = func(neutron.ID, netip.Prefix) {}
 	}
-	return &Client{options: options, ports: portPool{open: map[portKey]*port{}}, sessions: map[netutil.Namespace][]*session{}}
+	return &Client{
+		options:  options,
+		ports:    portPool{log: options.Logger, open: map[portKey]*port{}},
+		sessions: map[netutil.Namespace][]*session{},
+	}
 }
 
 // Want makes these the namespace's requests. The prefix of a subnet that is no longer listed is released first, which

@@ -209,6 +209,8 @@ func FuzzAnswer(f *testing.F) {
 	f.Add(granted)
 	// A domain search list that is all compression pointers.
 	f.Add(slices.Concat(granted, []byte{0, 24, 5, 0}, slices.Repeat([]byte{0xc0, 0}, 640)))
+	// An option that is longer than its packet.
+	f.Add(slices.Concat(granted, []byte{0, 24, 9, 0}, slices.Repeat([]byte{0xc0, 0}, 640)))
 	f.Fuzz(func(t *testing.T, packet []byte) {
 		if allocations := testing.AllocsPerRun(1, func() { _, _ = parseAnswer(packet) }); allocations > float64(50+len(packet)/4) {
 			t.Errorf("%v allocations", allocations)

@@ -20,7 +20,7 @@ const (
 	subnetBits = 64
 	maxElapsed = 0xffff * 10 * time.Millisecond
 
-	headerLength, iaHeaderLength, prefixHeaderLength = 4, 12, 25
+	headerLength, optionHeaderLength, iaHeaderLength, prefixHeaderLength = 4, 4, 12, 25
 )
 
 // iaid and clientID are what the stock agent's dibbler sends, so a server knows the subnet after a takeover.
@@ -73,13 +73,23 @@ type offeredPrefix struct {
 	preferred, valid time.Duration
 }
 
-// eachOption splits options without decoding them. The library's own decoders expand compressed domain names, at a
-// cost that a forged packet can make cubic.
+// eachOption splits options without decoding them. The library's decoders expand compressed domain names, at a cost
+// that a forged packet can make cubic, and its splitter reads on into an option that is cut short.
 func eachOption(data []byte, visit func(code dhcpv6.OptionCode, value []byte) error) error {
-	var options dhcpv6.Options
-	return options.FromBytesWithParser(data, func(code dhcpv6.OptionCode, value []byte) (dhcpv6.Option, error) {
-		return nil, visit(code, value)
-	})
+	for len(data) >= optionHeaderLength {
+		end := optionHeaderLength + int(binary.BigEndian.Uint16(data[2:]))
+		if end > len(data) {
+			break
+		}
+		if err := visit(dhcpv6.OptionCode(binary.BigEndian.Uint16(data)), data[optionHeaderLength:end]); err != nil {
+			return err
+		}
+		data = data[end:]
+	}
+	if len(data) > 0 {
+		return errMalformed
+	}
+	return nil
 }
 
 var errMalformed = errors.New("malformed DHCPv6 message")

@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"log/slog"
 	"net/netip"
 	"os"
 	"sync"
@@ -12,6 +13,7 @@ import (
 	"golang.org/x/sys/unix"
 	"golang.org/x/time/rate"
 
+	"netagent/internal/budget"
 	"netagent/pkg/netutil"
 )
 
@@ -27,6 +29,8 @@ var allServers = netip.MustParseAddr("ff02::1:2")
 // portPool opens the client port of an address only while an answer is awaited there. The subnets of one router
 // interface have the same address, and so share the socket.
 type portPool struct {
+	log *slog.Logger
+
 	mu   sync.Mutex
 	open map[portKey]*port
 }
@@ -57,7 +61,7 @@ func (p *portPool) join(ns netutil.Namespace, device string, source netip.Addr, 
 	defer p.mu.Unlock()
 	joined := p.open[key]
 	if joined == nil {
-		if joined, err = openPort(ns, key); err != nil {
+		if joined, err = openPort(ns, key, p.log); err != nil {
 			return nil, fmt.Errorf("bind port %d of %s: %w", dhcpv6.DefaultClientPort, source, err)
 		}
 		p.open[key] = joined
@@ -82,7 +86,7 @@ func (p *portPool) leave(joined *port, id dhcpv6.TransactionID) {
 }
 
 // openPort fails until the device holds the address, so a backup router sends nothing.
-func openPort(ns netutil.Namespace, key portKey) (*port, error) {
+func openPort(ns netutil.Namespace, key portKey, log *slog.Logger) (*port, error) {
 	var fd int
 	err := ns.Do(func() (err error) {
 		fd, err = unix.Socket(unix.AF_INET6, unix.SOCK_DGRAM|unix.SOCK_NONBLOCK|unix.SOCK_CLOEXEC, 0)
@@ -97,7 +101,7 @@ func openPort(ns netutil.Namespace, key portKey) (*port, error) {
 	p := &port{key: key, file: os.NewFile(uintptr(fd), "dhcpv6"), waiting: map[dhcpv6.TransactionID]chan<- answer{}}
 	ctx, cancel := context.WithCancel(context.Background())
 	var reader sync.WaitGroup
-	reader.Go(func() { p.read(ctx) })
+	reader.Go(func() { p.read(ctx, log) })
 	p.stop = func() {
 		cancel()
 		_ = p.file.Close()
@@ -122,11 +126,15 @@ func (p *port) send(packet []byte) error {
 	return errors.Join(err, sendErr)
 }
 
-func (p *port) read(ctx context.Context) {
+func (p *port) read(ctx context.Context, log *slog.Logger) {
+	panics := budget.NewCounters[string]("pd")
 	buffer := make([]byte, maxAnswer)
 	for reads := rate.NewLimiter(readsPerSecond, readsPerSecond); reads.Wait(ctx) == nil; {
 		if n, err := p.file.Read(buffer); err == nil && n >= headerLength {
-			p.deliver(buffer[:n])
+			func() {
+				defer panics.Recover(log)
+				p.deliver(buffer[:n])
+			}()
 		}
 	}
 }
