@@ -3,6 +3,7 @@ package dhcp
 import (
 	"context"
 	"errors"
+	"slices"
 	"sync"
 	"sync/atomic"
 	"time"
@@ -167,6 +168,10 @@ func (a *Agent) networkChanged(id neutron.ID, mayBeUp bool) {
 
 func (a *Agent) portChanged(id neutron.ID, news portNews) {
 	n := news.network
+	if news.after != nil && a.addressTaken(n, news.after) {
+		// The other port's notice is late or lost.
+		a.networkChanged(n.id, false)
+	}
 	switch {
 	case news.lost:
 		a.requestSync()
@@ -186,6 +191,19 @@ func (a *Agent) portChanged(id neutron.ID, news portNews) {
 			a.enqueue(n.id, queue.Live)
 		}
 	}
+}
+
+// addressTaken reports whether another port is still believed to have one of a port's addresses.
+func (a *Agent) addressTaken(n *network, p *neutron.Port) bool {
+	now := n.serving.Load()
+	return now != nil && slices.ContainsFunc(p.FixedIPs, func(ip neutron.FixedIP) bool {
+		holder := now.outlets[0].model.ByAddress(ip.Address)
+		if holder == nil || holder.PortID == p.ID {
+			return false
+		}
+		other := a.registry.portOf(n.id, holder.PortID).Port
+		return other != nil && slices.Contains(other.FixedIPs, ip)
+	})
 }
 
 // reloadSoon holds a dnsmasq to bulk_reload_interval. The queue merges the changes that come during a reload.

@@ -101,6 +101,16 @@ func TestAddressIsReusedAtOnce(t *testing.T) {
 	})
 }
 
+func TestLostRemovalIsNoticed(t *testing.T) {
+	r := newRig(t, Dnsmasq)
+	network, first, _ := r.served()
+	r.server.edit(func() { delete(r.server.ports, first.ID) })
+	second := newPort(network, "10.0.0.50")
+	r.putPort(second)
+	equal(t, "the ports", r.Load().Ports, 2)
+	newGuest(t, second).boot("10.0.0.50")
+}
+
 func TestPortIsAnsweredWhenNotifyReturns(t *testing.T) {
 	r := newRig(t, Native)
 	network, _, _ := r.served()

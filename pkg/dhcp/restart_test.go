@@ -4,6 +4,8 @@ import (
 	"context"
 	"encoding/json"
 	"fmt"
+	"net"
+	"net/netip"
 	"os"
 	"path/filepath"
 	"strings"
@@ -11,10 +13,12 @@ import (
 	"testing"
 
 	"github.com/google/go-cmp/cmp"
+	"github.com/insomniacslk/dhcp/dhcpv4"
 
 	"netagent/internal/inspect"
 	"netagent/internal/nettest"
 	"netagent/internal/state"
+	"netagent/pkg/netutil"
 	"netagent/pkg/neutron"
 )
 
@@ -58,6 +62,33 @@ func TestSavedStateServesAndNeverBuilds(t *testing.T) {
 		r.stop()
 		equal(t, "the calls", fmt.Sprint(r.server.calls), "map[declare:1 sync:1]")
 	})
+}
+
+func TestNoNAKUntilConfirmed(t *testing.T) {
+	r := newRig(t, Native)
+	_, p, g := r.served()
+	r.startAlone()
+	g.boot("10.0.0.50")
+	request, err := dhcpv4.New(dhcpv4.WithHwAddr(p.MAC.HardwareAddr()), dhcpv4.WithMessageType(dhcpv4.MessageTypeRequest),
+		dhcpv4.WithOption(dhcpv4.OptRequestedIPAddress(net.IPv4(10, 0, 0, 99))))
+	check(t, err)
+	conn, err := netutil.Namespace(g.Place).Dial(t.Context(), "udp", netip.MustParseAddrPort("10.0.0.2:67"))
+	check(t, err)
+	defer conn.Close()
+	naksAfterRequest := func() (naks uint64) {
+		_, err := conn.Write(request.ToBytes())
+		check(t, err)
+		g.boot("10.0.0.50") // requests are answered in order
+		for _, outcome := range r.Status().Outcomes {
+			if outcome.Result == "nak" {
+				naks += outcome.Count
+			}
+		}
+		return naks
+	}
+	equal(t, "the NAKs from saved state", naksAfterRequest(), 0)
+	r.resync()
+	equal(t, "the NAKs once confirmed", naksAfterRequest(), 1)
 }
 
 func TestNoticeDoesNotConfirmSavedState(t *testing.T) {
