@@ -302,7 +302,7 @@ func TestBothBackEndsAnswerAlike(t *testing.T) {
 		if err := store.MkdirAll(folder); err != nil {
 			t.Fatal(err)
 		}
-		instance := dnsmasq.Instance{Namespace: theirs.namespace(), Device: "tap0", Folder: folder, MTU: s.network.MTU, Network: network}
+		instance := dnsmasq.Instance{Namespace: theirs.namespace(), Folder: folder, MTU: s.network.MTU, Network: network}
 		if _, err := supervisor.Serve(t.Context(), instance); err != nil {
 			t.Fatalf("seed %d: %v", seed, err)
 		}
