@@ -158,8 +158,8 @@ func TestReload(t *testing.T) {
 	await(t, "status", 0)
 
 	c.stop(t)
-	write(t, c.topology, "networks: [{nmae: a}]")
-	expect(t, c.flags, 2, "cloud.yaml:1", "nmae")
+	write(t, c.topology, "networks: [{title: a}]")
+	expect(t, c.flags, 2, "cloud.yaml:1", "title")
 }
 
 func TestAStopLeavesForwardingUpAndCleanupRemovesOnlyOurs(t *testing.T) {

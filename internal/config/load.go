@@ -176,7 +176,7 @@ func (c *Config) reconcile(views map[Role]*view) {
 			case leader == "":
 				leader = role
 			case tables[role][i].show() != tables[leader][i].show():
-				c.remark(Remark{Severity: Refused, Origin: own.origin, Setting: o.name.String(), Text: fmt.Sprintf(
+				c.remark(Remark{Severity: Refused, Origin: own.origin, Setting: o.String(), Text: fmt.Sprintf(
 					"differs between the roles %s (%s) and %s (%s), but one process has only one: set it in neutron.conf alone",
 					leader, views[leader].entries[o.name].origin, role, own.origin)})
 			}

@@ -34,7 +34,7 @@ func (r Remark) String() string {
 // remark quotes the first line of the value as it was written, since substitution or a stray indent could bring a
 // secret into it. It quotes nothing of a secret, or of an option that we do not know to be none.
 func (e entry) remark(severity Severity, text string) Remark {
-	setting := e.name.String()
+	setting := e.String()
 	if catalog()[e.name].quotable {
 		firstLine, _, _ := strings.Cut(e.value, "\n")
 		setting += fmt.Sprintf(" = %.80q", firstLine)

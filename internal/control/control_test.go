@@ -57,12 +57,13 @@ type routers struct {
 	ids []neutron.ID
 }
 
+// routersDaemon has each router in two roles.
 type routersDaemon struct {
 	Daemon
 	role routers
 }
 
-func (d routersDaemon) Roles() []inspect.Role { return []inspect.Role{d.role} }
+func (d routersDaemon) Roles() []inspect.Role { return []inspect.Role{d.role, d.role} }
 
 func (r routers) Status() (status inspect.RoleStatus) {
 	for _, id := range r.ids {
@@ -72,12 +73,12 @@ func (r routers) Status() (status inspect.RoleStatus) {
 }
 
 func (r routers) Show(_ context.Context, id neutron.ID) (inspect.Detail, bool) {
-	return inspect.Detail{Resource: inspect.Resource{ID: id}}, true
+	return inspect.Detail{Resource: inspect.Resource{ID: id}, Interfaces: make([]inspect.Interface, 1)}, true
 }
 
 func TestShowNeedsAPrefixThatFitsOneResource(t *testing.T) {
 	daemon := routersDaemon{role: routers{ids: []neutron.ID{"ab1", "ab2"}}}
-	if detail, err := show(t.Context(), daemon, "router", "AB2"); err != nil || detail.ID != "ab2" {
+	if detail, err := show(t.Context(), daemon, "router", "AB2"); err != nil || detail.ID != "ab2" || len(detail.Interfaces) != 2 {
 		t.Errorf("AB2 gives %v, %v", detail.ID, err)
 	}
 	if _, err := show(t.Context(), daemon, "router", "ab"); err == nil || !strings.Contains(err.Error(), "fits 2 routers") {

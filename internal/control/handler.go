@@ -5,10 +5,12 @@ import (
 	"encoding/json"
 	"errors"
 	"fmt"
+	"maps"
 	"net/http"
 	"net/http/pprof"
 	"net/netip"
 	"regexp"
+	"slices"
 	"strings"
 
 	"netagent/internal/inspect"
@@ -79,25 +81,32 @@ func answer[T any](mux *http.ServeMux, pattern string, handle func(*http.Request
 	})
 }
 
-func show(ctx context.Context, daemon Daemon, kind, prefix string) (inspect.Detail, error) {
-	var matches []string
-	var owner inspect.Role
+// show joins the roles' accounts, since central and distributed DHCP may both serve one network.
+func show(ctx context.Context, daemon Daemon, kind, prefix string) (whole inspect.Detail, _ error) {
+	owners := map[neutron.ID][]inspect.Role{}
 	for _, role := range daemon.Roles() {
 		for _, resource := range role.Status().Resources {
 			if resource.Kind == kind && strings.HasPrefix(string(resource.ID), strings.ToLower(prefix)) {
-				matches, owner = append(matches, string(resource.ID)), role
+				owners[resource.ID] = append(owners[resource.ID], role)
 			}
 		}
 	}
-	if len(matches) > 1 {
-		return inspect.Detail{}, fmt.Errorf("%q fits %d %ss, such as %s and %s", prefix, len(matches), kind, matches[0], matches[1])
+	if ids := slices.Sorted(maps.Keys(owners)); len(ids) > 1 {
+		return whole, fmt.Errorf("%q fits %d %ss, such as %s and %s", prefix, len(ids), kind, ids[0], ids[1])
 	}
-	if len(matches) == 1 {
-		if detail, found := owner.Show(ctx, neutron.ID(matches[0])); found {
-			return detail, nil
+	for id, roles := range owners {
+		for _, role := range roles {
+			if detail, found := role.Show(ctx, id); found && whole.ID == "" {
+				whole = detail
+			} else if found {
+				whole.Interfaces = append(whole.Interfaces, detail.Interfaces...)
+			}
 		}
 	}
-	return inspect.Detail{}, fmt.Errorf("%s %q is %w", kind, prefix, ErrNotFound)
+	if whole.ID == "" {
+		return whole, fmt.Errorf("%s %q is %w", kind, prefix, ErrNotFound)
+	}
+	return whole, nil
 }
 
 var idPrefix = regexp.MustCompile(`^[0-9a-f][0-9a-f-]{0,35}$`)

@@ -59,7 +59,11 @@ func (collector) Describe(chan<- *prometheus.Desc) {}
 type scrape chan<- prometheus.Metric
 
 func (s scrape) add(f family, value float64, labels ...string) {
-	s <- prometheus.MustNewConstMetric(f.desc, f.kind, value, labels...)
+	metric, err := prometheus.NewConstMetric(f.desc, f.kind, value, labels...)
+	if err != nil {
+		metric = prometheus.NewInvalidMetric(f.desc, err)
+	}
+	s <- metric
 }
 
 func truth(holds bool) float64 {
