@@ -58,3 +58,4 @@ demo-neutron: build
 	@demo/neutron.sh
 
 include packaging/packaging.mk
+include test/bench/bench.mk
