@@ -41,6 +41,7 @@ func TestEachKindOfQueue(t *testing.T) {
 
 			a.wantEcho(t, two)
 			b.wantEcho(t, Target{Topic: topic})
+			b.log.Want(t, 0, "WARN")
 			for number := range 100 { // more than the prefetch
 				a.cast(t, all, number)
 			}
@@ -91,7 +92,7 @@ func TestAgainstOsloMessaging(t *testing.T) {
 			}
 
 			p := connectedPeer(t, Options{TransportURL: url}, Target{Topic: topic, Server: "go"}, Target{Topic: topic, Fanout: true}, Target{Topic: topic + "-idle"})
-			p.log.Want(t, 0, "differs")
+			p.log.Want(t, 0, "WARN")
 			request := Request{Target: Target{Topic: topic, Server: "python"}, Method: "add", Version: "1.1", Args: map[string]int{"a": 2, "b": 3}}
 			if result, err := p.Call(t.Context(), request); err != nil || string(result) != `[5, true]` {
 				t.Errorf("add gave %s, %v", result, err)

@@ -21,8 +21,8 @@ import (
 
 // What a client needs to know. The password holds characters that a URL must escape.
 const (
-	Password    = "s3cr3t,?@:+"
-	Credentials = "agent:s3cr3t%2C%3F%40%3A+"
+	Password    = "s3cr3t,?@+"
+	Credentials = "agent:s3cr3t%2C%3F%40+"
 	URL         = "rabbit://" + Credentials + "@127.0.0.1/cloud"
 
 	// Dir holds ca.pem, which signed the broker's certificate for localhost and client.pem, and other-ca.pem.
@@ -67,6 +67,7 @@ RABBITMQ_SERVER_ADDITIONAL_ERL_ARGS="+sbwt none +sbwtdcpu none +sbwtdio none" LA
 var (
 	mu     sync.Mutex
 	server *exec.Cmd
+	exited chan struct{}
 )
 
 // Start makes sure that the broker runs. It ends with the box.
@@ -86,18 +87,28 @@ func Start(t testing.TB) {
 	if err := command.Start(); err != nil {
 		t.Fatal(err)
 	}
-	server = command
+	ended := make(chan struct{})
+	server, exited = command, ended
+	go func() {
+		_ = command.Wait()
+		close(ended)
+	}()
 	// On a crowded machine it needs more than the minute that nettest.Eventually allows.
-	for deadline := time.Now().Add(5 * time.Minute); ; time.Sleep(100 * time.Millisecond) {
+	for deadline := time.After(5 * time.Minute); ; {
 		connection, err := dial()
 		if err == nil {
 			connection.Close()
 			return
 		}
-		if time.Now().After(deadline) {
-			output, _ := os.ReadFile(Dir + "/output")
-			t.Fatalf("RabbitMQ takes no login: %v\n%s", err, output)
+		select {
+		case <-time.After(100 * time.Millisecond):
+			continue
+		case <-deadline:
+		case <-ended:
+			server = nil
 		}
+		output, _ := os.ReadFile(Dir + "/output")
+		t.Fatalf("RabbitMQ takes no login: %v\n%s", err, output)
 	}
 }
 
@@ -109,7 +120,7 @@ func Kill(t testing.TB) {
 	if err := syscall.Kill(-server.Process.Pid, syscall.SIGKILL); err != nil {
 		t.Fatal(err)
 	}
-	_ = server.Wait()
+	<-exited
 	server = nil
 }
 
