@@ -55,8 +55,9 @@ type Agent struct {
 	listed  chan struct{}
 	drained atomic.Bool
 
-	mutex   sync.Mutex
-	routers map[neutron.ID]*router
+	mutex    sync.Mutex
+	routers  map[neutron.ID]*router
+	schedule map[neutron.ID]scheduling
 }
 
 // New returns an agent that does nothing until Run.
@@ -82,6 +83,7 @@ func New(options Options) *Agent {
 		outbox: newOutbox(options.Server, log),
 		syncs:  queue.New[struct{}](), liveFetches: queue.New[neutron.ID](), syncFetches: queue.New[neutron.ID](),
 		applies: queue.New[neutron.ID](), listed: make(chan struct{}), routers: map[neutron.ID]*router{},
+		schedule: map[neutron.ID]scheduling{},
 	}
 	if options.Metadata != nil {
 		a.settings.MetadataPort = options.MetadataPort
@@ -89,12 +91,7 @@ func New(options Options) *Agent {
 	a.delegation = pd.New(pd.Options{VendorPEN: options.VendorPEN, Logger: log, Changed: a.outbox.prefixDelegated})
 	a.externals = newExternals(a)
 	a.chunkSize.Store(largestChunk)
-	a.ledger.Synced = func() {
-		a.externals.sweep()
-		if options.Synced != nil {
-			options.Synced()
-		}
-	}
+	a.ledger.Synced = a.externals.sweep
 	return a
 }
 
@@ -145,15 +142,15 @@ func (a *Agent) Run(ctx context.Context) error {
 }
 
 // Notify takes news from the server, and returns at once.
-//
-// Even a removal only prompts a fetch: the notice may have waited in the broker while the router came back.
 func (a *Agent) Notify(notice neutron.Notice) {
 	switch notice := notice.(type) {
 	case neutron.ResyncNeeded:
 		a.syncs.Add(struct{}{}, queue.Live)
 	case neutron.RoutersChanged:
+		a.noteScheduled(notice.IDs...)
 		a.liveFetches.AddAll(notice.IDs, queue.Live)
 	case neutron.RouterRemoved:
+		a.noteUnscheduled(notice.ID)
 		a.refetchIfKnown(notice.ID)
 	case neutron.RouterObjectsChanged:
 		a.refetchIfKnown(notice.RouterID)

@@ -68,6 +68,34 @@ func (a *Agent) announce(planned *plan.Router) {
 	}
 	if attachment := planned.Attachment; attachment != nil {
 		outer := plan.ExternalLink(attachment.Port)
-		announce(plan.ExternalNamespace(attachment.Port.NetworkID), outer.Name, outer.Addresses, slices.Clone(attachment.FloatingIPs)...)
+		announce(plan.ExternalNamespace(attachment.Port.NetworkID), outer.Name, outer.Addresses, settledHere(planned)...)
+	}
+}
+
+// settledHere lists the local floating IPs but for those of migrating machines, which two hosts answer for.
+func settledHere(planned *plan.Router) (addresses []netip.Addr) {
+	for _, floating := range planned.FloatingIPs {
+		if !floating.SNATBound && floating.FixedAddress.IsValid() && (floating.DestHost == "" || floating.DestHost == floating.Host) {
+			addresses = append(addresses, floating.Address)
+		}
+	}
+	return addresses
+}
+
+// announceArrivals speaks for the floating IPs whose migration has ended or failed, which changes nothing in the plan.
+func (a *Agent) announceArrivals(before, planned *plan.Router) {
+	if before == nil || before.Attachment == nil || planned.Attachment == nil {
+		return
+	}
+	migrating := map[netip.Addr]bool{}
+	for _, address := range before.Attachment.FloatingIPs {
+		migrating[address] = true
+	}
+	for _, address := range settledHere(before) {
+		delete(migrating, address)
+	}
+	arrived := slices.DeleteFunc(settledHere(planned), func(address netip.Addr) bool { return !migrating[address] })
+	if port := planned.Attachment.Port; len(arrived) > 0 {
+		a.options.Host.Announce(plan.ExternalNamespace(port.NetworkID), plan.ExternalLink(port).Name, arrived...)
 	}
 }

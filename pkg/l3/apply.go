@@ -79,21 +79,28 @@ func (a *Agent) apply(ctx context.Context, r *router, fetched *answer, done *out
 	a.mutex.Unlock()
 
 	// What speaks through a device that is about to go says its farewell first.
-	done.fail(a.withdrawDeparting(r, before, planned))
+	done.fail(a.withdrawDeparting(r, fetched.router, before, planned))
 	// The gateway port may be on its way from one namespace to the other.
 	if planned.SNAT == nil && (!r.adopted || before != nil && before.SNAT != nil) {
 		changes, err := host.Remove(ctx, plan.SNATNamespace(r.id))
 		done.add(changes, err)
 		r.adopted = r.adopted && err == nil
 	}
-	if planned.Attachment != nil {
-		done.add(a.externals.prepare(ctx, r.id, planned.Attachment))
-	}
-	for _, namespace := range planned.Namespaces() {
+	applyNamespace := func(namespace *netutil.Plan) {
 		host.Watch(namespace.Namespace, func() { a.applies.Add(r.id, queue.Repair) })
 		done.add(host.Apply(ctx, *namespace))
 	}
+	if planned.Attachment != nil {
+		a.externals.join(ctx, r.id, planned.Attachment, func() { applyNamespace(planned.Main) }, done)
+	} else {
+		applyNamespace(planned.Main)
+	}
+	if planned.SNAT != nil {
+		applyNamespace(planned.SNAT)
+	}
 	a.attach(ctx, r, planned.Attachment, done)
+	a.announceArrivals(before, planned)
+	done.fail(asItem(fetched.lack))
 	if planned.VRRP != nil {
 		a.runDaemons(ctx, r, fetched, planned.VRRP, done)
 	}
@@ -125,8 +132,12 @@ func (a *Agent) attach(ctx context.Context, r *router, attachment *plan.Attachme
 		done.fail(asItem(a.saveAllocations()))
 	}
 	r.attachedTo = network
+	a.mutex.Lock()
+	defer a.mutex.Unlock()
+	r.attached = true
 }
 
+// asItem marks an error as one that leaves the router's floating IPs working.
 func asItem(err error) error {
 	if err == nil {
 		return nil

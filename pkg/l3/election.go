@@ -90,7 +90,7 @@ func (a *Agent) resolveRole(ctx context.Context, r *router, router *neutron.Rout
 		r.role = plan.Stopped
 	case held:
 		r.role = plan.Active
-	case r.role == plan.Active:
+	case r.wasActive:
 		r.role = plan.Demoted
 	default:
 		r.role = plan.Standby
@@ -115,15 +115,20 @@ func (a *Agent) runDaemons(ctx context.Context, r *router, fetched *answer, vrrp
 	}
 	if r.role != plan.Stopped || mayStart {
 		changes, err := r.daemons.Run(ctx, vrrp, done.has("port", "add"))
-		done.add(changes, err)
-		if err == nil && (r.role == plan.Stopped || r.role == plan.Demoted) {
+		done.add(changes, asItem(err))
+		if r.daemons.RunsIn(vrrp.Namespace) && (r.role == plan.Stopped || r.role == plan.Demoted) {
 			// The plan that was applied would call keepalived's addresses drift.
 			a.applies.Add(r.id, queue.Live)
 		}
 	}
+	if edge := a.view(r).planned; r.role == plan.Active && !r.wasActive && edge.Edge != nil {
+		go solicitRouters(ctx, edge.Edge.Namespace, edge.GatewayDevice)
+	}
+	r.wasActive = r.role == plan.Active
 	done.fail(asItem(r.daemons.Entered(ctx, r.role == plan.Active)))
 	a.ledger.SetHAState(r.id, shown)
-	a.outbox.haState(r.id, state, fetched)
+	gateway := fetched.router.GatewayPort
+	a.outbox.haState(r.id, state, fetched, r.role == plan.Active && gateway != nil && gateway.BindingHost != a.options.HostName)
 }
 
 // wiringPause is between looks at an HA port that the server calls ACTIVE, and that was plugged again since.

@@ -72,26 +72,32 @@ func (e *externals) found(ids []neutron.ID) {
 // sweep has each namespace looked at, and removed if its last user has gone.
 func (e *externals) sweep() { e.queue.AddAll(e.all(), queue.Resync) }
 
-// prepare enters a router's share, and makes the namespace if there is none for the router's veth to end in.
-func (e *externals) prepare(ctx context.Context, router neutron.ID, attachment *plan.Attachment) ([]netutil.Change, error) {
+// join enters a router's share, and runs the apply that has the router's veth end in the namespace. While a veth
+// is being made, no other apply may run that would take it for a stray.
+func (e *externals) join(ctx context.Context, router neutron.ID, attachment *plan.Attachment, applyRouter func(), done *outcome) {
 	network := e.lock(attachment.Port.NetworkID)
-	defer network.mutex.Unlock()
+	unlock := sync.OnceFunc(network.mutex.Unlock)
+	defer unlock()
 	unchanged := func(s share) bool { return s.router == router && reflect.DeepEqual(s.Attachment, attachment) }
 	if !slices.ContainsFunc(network.shares, unchanged) {
 		network.drop(router)
 		network.shares = append(network.shares, share{router, attachment})
 	}
-	if _, err := plan.ExternalNamespace(network.id).Device("lo"); err == nil {
-		return nil, nil
+	namespace := plan.ExternalNamespace(network.id)
+	if _, err := namespace.Device("lo"); err != nil {
+		done.add(e.apply(ctx, network))
 	}
-	return e.apply(ctx, network)
+	if _, err := namespace.Device(attachment.Link.Name); err == nil {
+		unlock()
+	}
+	applyRouter()
 }
 
 func (n *external) drop(router neutron.ID) {
 	n.shares, n.settled = slices.DeleteFunc(n.shares, func(s share) bool { return s.router == router }), false
 }
 
-// attach follows prepare, once the router's veth exists. Set replugged if that veth may be new.
+// attach follows join, once the router's veth exists. Set replugged if that veth may be new.
 func (e *externals) attach(ctx context.Context, id neutron.ID, replugged bool) ([]netutil.Change, error) {
 	network := e.lock(id)
 	defer network.mutex.Unlock()
@@ -123,11 +129,9 @@ func (e *externals) plan(network *external) (planned *netutil.Plan, complete, us
 			delete(found, s.Link.Name)
 		}
 	}
-	if len(found) > 0 {
-		for _, v := range e.agent.views() {
-			if standing := found[plan.AttachedDevice(v.id)]; standing != nil && v.planned == nil {
-				attachments = append(attachments, standing)
-			}
+	for _, id := range e.agent.unattached() {
+		if standing := found[plan.AttachedDevice(id)]; standing != nil {
+			attachments = append(attachments, standing)
 		}
 	}
 	if len(network.shares) == 0 {

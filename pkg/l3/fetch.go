@@ -20,8 +20,8 @@ import (
 // largestChunk is small enough that the first routers are built while the server gathers the next.
 const largestChunk = 32
 
-// fullSync queues every router that is scheduled here, and every one that has left a trace here. The latter go only
-// when the server, asked for them by id, leaves them out.
+// fullSync queues every router that is scheduled here, and every one that has left a trace here. The latter go,
+// unless a notice has brought them back meanwhile.
 func (a *Agent) fullSync(ctx context.Context, _ []struct{}, _ queue.Priority) map[struct{}]error {
 	a.ledger.SyncAsking()
 	ids, err := a.list(ctx)
@@ -29,7 +29,6 @@ func (a *Agent) fullSync(ctx context.Context, _ []struct{}, _ queue.Priority) ma
 		a.ledger.SyncFailed(err)
 		return map[struct{}]error{{}: err}
 	}
-	a.chunkSize.Store(min(2*a.chunkSize.Load(), largestChunk))
 	a.ledger.SyncListed(ids)
 	a.syncFetches.AddAll(ids, queue.Resync)
 	if !a.hasListed() {
@@ -52,6 +51,7 @@ func (a *Agent) list(ctx context.Context) ([]neutron.ID, error) {
 	if err != nil {
 		return nil, err
 	}
+	askedAt := time.Now()
 	ids, err := a.options.Server.RouterIDs(ctx)
 	if err != nil {
 		return nil, fmt.Errorf("list routers: %w", err)
@@ -66,6 +66,7 @@ func (a *Agent) list(ctx context.Context) ([]neutron.ID, error) {
 
 	a.mutex.Lock()
 	defer a.mutex.Unlock()
+	a.noteListing(ids, askedAt)
 	for _, id := range slices.Concat(ids, owners(namespaces, plan.RouterPrefix), owners(namespaces, plan.SNATPrefix)) {
 		a.enter(id)
 	}
@@ -93,9 +94,20 @@ func owners(namespaces []netutil.Namespace, prefix string) (ids []neutron.ID) {
 func (a *Agent) fetch(ctx context.Context, ids []neutron.ID, priority queue.Priority) map[neutron.ID]error {
 	a.countFetches(ids, +1)
 	defer a.countFetches(ids, -1)
-	failed := map[neutron.ID]error{}
-	for chunk := range slices.Chunk(ids, int(a.chunkSize.Load())) {
-		a.fetchChunk(ctx, chunk, priority, failed)
+	// A queue's Repair is only its way to keep a backoff.
+	failed, priority := map[neutron.ID]error{}, min(priority, queue.Resync)
+	for rest := ids; len(rest) > 0; {
+		var chunk []neutron.ID
+		for ; len(rest) > 0 && len(chunk) < int(a.chunkSize.Load()); rest = rest[1:] {
+			if askedAt := time.Now(); a.mayAsk(rest[0]) {
+				chunk = append(chunk, rest[0])
+			} else {
+				a.accept(rest[0], &answer{askedAt: askedAt}, priority)
+			}
+		}
+		if len(chunk) > 0 {
+			a.fetchChunk(ctx, chunk, priority, failed)
+		}
 	}
 	return failed
 }
@@ -105,8 +117,10 @@ func (a *Agent) countFetches(ids []neutron.ID, step int) {
 	defer a.mutex.Unlock()
 	for _, id := range ids {
 		r := a.enter(id)
-		r.fetches += step
-		a.forgetIfDone(r)
+		if r.fetches += step; r.fetches == 0 {
+			r.pruneNeighbours()
+			a.forgetIfDone(r)
+		}
 	}
 }
 
@@ -138,38 +152,35 @@ func (a *Agent) fetchChunk(ctx context.Context, ids []neutron.ID, priority queue
 		return
 	}
 	a.ledger.Answered()
-
-	present := map[neutron.ID]bool{}
-	for id, err := range batch.Invalid {
-		present[id] = true
-		if slices.Contains(ids, id) {
-			fail(id, fmt.Errorf("it stays as it is, because the server's data is unusable: %w", err))
-		}
+	if size := a.chunkSize.Load(); len(ids) == int(size) {
+		a.chunkSize.CompareAndSwap(size, min(size+1, largestChunk))
 	}
-	// The answer may hold more than was asked for: distributed routers that share a network with those.
-	for _, router := range batch.Items {
-		if router.GatewayPort == nil && a.options.SkipInternalOnlyRouters {
-			continue
-		}
-		if a.find(router.ID) == nil {
-			// It may have been removed while this answer was on its way.
-			a.liveFetches.Add(router.ID, priority)
-			continue
-		}
-		present[router.ID] = true
-		fetched := &answer{askedAt: askedAt, router: &router, additions: additions[router.ID]}
-		if err := a.complete(ctx, fetched, priority); err == nil {
-			a.accept(router.ID, fetched, priority)
-		} else if slices.Contains(ids, router.ID) {
-			fail(router.ID, err)
-		} else {
-			a.liveFetches.Add(router.ID, priority)
+
+	routers := map[neutron.ID]*neutron.Router{}
+	for i, router := range batch.Items {
+		routers[router.ID] = &batch.Items[i]
+		// The answer also holds the distributed routers that share a network with those asked for. One that is
+		// known gets notices of its own.
+		if router.Distributed && a.find(router.ID) == nil {
+			a.noteScheduled(router.ID)
+			a.liveFetches.Add(router.ID, queue.Repair)
 		}
 	}
 	for _, id := range ids {
-		if !present[id] {
-			a.accept(id, &answer{askedAt: askedAt}, priority)
+		fetched := &answer{askedAt: askedAt}
+		if err := batch.Invalid[id]; err != nil {
+			fail(id, fmt.Errorf("it stays as it is, because the server's data is unusable: %w", err))
+			continue
 		}
+		if router := routers[id]; router != nil && a.belongsHere(router) {
+			fetched.router, fetched.additions = router, additions[id]
+			if err := a.complete(ctx, fetched, priority); err != nil {
+				fail(id, err)
+				continue
+			}
+			failed[id] = fetched.lack
+		}
+		a.accept(id, fetched, priority)
 	}
 }
 
@@ -190,8 +201,6 @@ func (a *Agent) ask(ctx context.Context, ids []neutron.ID) (neutron.Batch[neutro
 func (a *Agent) complete(ctx context.Context, fetched *answer, priority queue.Priority) (err error) {
 	router, mode := fetched.router, a.options.Mode
 	switch {
-	case !router.Distributed && router.HA && router.HAInterface == nil:
-		return errors.New("it is an HA router, but has no HA port on this host")
 	case !router.Distributed:
 		return nil
 	case mode == Legacy:
@@ -203,7 +212,7 @@ func (a *Agent) complete(ctx context.Context, fetched *answer, priority queue.Pr
 			fetched.externalPort = &router.AgentGatewayPorts[i]
 		} else if fetched.externalPort, err = a.options.Server.AgentGatewayPort(ctx, gateway.NetworkID); errors.Is(err, neutron.ErrRefused) {
 			// The external network may be out of addresses. All but local floating IPs work without the port.
-			a.log.Warn("no port on the external network; this host serves no floating IP of it", "router", router.ID, "error", err)
+			fetched.lack = fmt.Errorf("this host has no port on the external network: %w", err)
 		} else if err != nil {
 			return fmt.Errorf("get this host's port on the external network: %w", err)
 		}
@@ -214,10 +223,11 @@ func (a *Agent) complete(ctx context.Context, fetched *answer, priority queue.Pr
 // accept drops an answer that a newer one has overtaken. The router is applied either way, for a sync to count it.
 func (a *Agent) accept(id neutron.ID, fetched *answer, priority queue.Priority) {
 	a.mutex.Lock()
-	if r := a.enter(id); r.answer == nil || !fetched.askedAt.Before(r.answer.askedAt) {
+	r := a.routers[id]
+	if r.answer == nil || !fetched.askedAt.Before(r.answer.askedAt) {
 		r.answer = fetched
 	}
-	a.routers[id].removed = false
+	r.removed = false
 	a.mutex.Unlock()
 	a.applies.Add(id, priority)
 }

@@ -36,7 +36,9 @@ func TestALateAnswerRevivesNothing(t *testing.T) {
 }
 
 func TestAStaleRemovalRemovesNothing(t *testing.T) {
-	agent, _ := start(t, newOptions(t, newCloud(plainRouter(1))))
+	options := newOptions(t, newCloud(plainRouter(1)))
+	options.Mode = Legacy
+	agent, _ := start(t, options)
 	before, _ := plan.RouterNamespace(id(1)).Device("lo")
 	agent.Notify(neutron.RouterRemoved{ID: id(1)})
 	nettest.Eventually(t, "the notice is dealt with", idle(agent))
@@ -45,9 +47,24 @@ func TestAStaleRemovalRemovesNothing(t *testing.T) {
 	}
 }
 
+// The server goes on returning a router that has a DHCP port on a host of distributed routers.
+func TestAnUnscheduledRouterGoesThoughTheServerStillReturnsIt(t *testing.T) {
+	server := newCloud(plainRouter(1))
+	agent, _ := start(t, newOptions(t, server))
+	agent.Notify(neutron.RouterRemoved{ID: id(1)})
+	agent.Notify(neutron.RouterObjectsChanged{RouterID: id(1)})
+	nettest.Eventually(t, "the notices are dealt with", idle(agent))
+	if exists(plan.RouterNamespace(id(1)))() {
+		t.Fatal("the router has stayed")
+	}
+	agent.Notify(neutron.RoutersChanged{IDs: []neutron.ID{id(1)}})
+	nettest.Eventually(t, "the router is scheduled here again", exists(plan.RouterNamespace(id(1))))
+}
+
 func TestOnlyACompleteAnswerSweeps(t *testing.T) {
 	server := newCloud(plainRouter(1), plainRouter(2), plainRouter(3))
 	options := newOptions(t, server)
+	options.Mode = Legacy
 	_, stop := start(t, options)
 	stop()
 	foreign := nettest.NewPlace(t)

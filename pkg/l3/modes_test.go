@@ -1,6 +1,7 @@
 package l3
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"strings"
@@ -116,6 +117,24 @@ func TestDistributedRoutersShareTheExternalNamespace(t *testing.T) {
 		nettest.Eventually(t, "the router goes", not(exists(plan.RouterNamespace(id(n)))))
 	}
 	nettest.Eventually(t, "the namespace goes with its last router", not(exists(external)))
+}
+
+func TestARestartReplugsNoDistributedRouter(t *testing.T) {
+	server := newCloud()
+	for n := 1; n <= 10; n++ {
+		server.routers[id(n)] = distributedRouter(n)
+	}
+	options, external := newOptions(t, server), nettest.Place(plan.ExternalNamespace(id(outerNetwork)))
+	var first string
+	for range 4 {
+		agent, stop := start(t, options)
+		nettest.Eventually(t, "all is applied", idle(agent))
+		stop()
+		indexes := external.Sh(t, "cat /sys/class/net/fpr-*/ifindex")
+		if first = cmp.Or(first, indexes); indexes != first || len(strings.Fields(indexes)) != 10 {
+			t.Fatalf("the veths were %q, and are %q", first, indexes)
+		}
+	}
 }
 
 func TestNeighboursFollowNoticesAlsoDuringAFetch(t *testing.T) {

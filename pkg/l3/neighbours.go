@@ -46,20 +46,38 @@ func (a *Agent) neighbourChanged(notice neutron.NeighbourChanged) {
 	}
 }
 
-// fetchNeighbours fetches the subnets that are new to a router or, afresh, all of them.
-func (a *Agent) fetchNeighbours(ctx context.Context, router *neutron.Router, afresh bool) error {
-	var subnets []neutron.Subnet
-	for _, port := range router.Interfaces {
-		subnets = append(subnets, port.Subnets...)
-	}
-	a.mutex.Lock()
-	r, known := a.enter(router.ID), map[neutron.ID]*subnetNeighbours{}
-	for _, subnet := range subnets {
-		if known[subnet.ID] = r.neighbours[subnet.ID]; known[subnet.ID] == nil {
-			known[subnet.ID] = &subnetNeighbours{}
+func subnetsOf(router *neutron.Router) (subnets []neutron.Subnet) {
+	if router != nil {
+		for _, port := range router.Interfaces {
+			subnets = append(subnets, port.Subnets...)
 		}
 	}
-	r.neighbours = known
+	return subnets
+}
+
+func hasSubnet(router *neutron.Router, id neutron.ID) bool {
+	return slices.ContainsFunc(subnetsOf(router), func(subnet neutron.Subnet) bool { return subnet.ID == id })
+}
+
+// pruneNeighbours needs Agent.mutex, and no fetch in flight.
+func (r *router) pruneNeighbours() {
+	maps.DeleteFunc(r.neighbours, func(id neutron.ID, _ *subnetNeighbours) bool { return !hasSubnet(r.wanted(), id) })
+}
+
+// fetchNeighbours fetches the subnets that are new to a router or, afresh, all of them.
+func (a *Agent) fetchNeighbours(ctx context.Context, router *neutron.Router, afresh bool) error {
+	subnets := subnetsOf(router)
+	a.mutex.Lock()
+	r := a.routers[router.ID]
+	if r.neighbours == nil {
+		r.neighbours = map[neutron.ID]*subnetNeighbours{}
+	}
+	for _, subnet := range subnets {
+		if r.neighbours[subnet.ID] == nil {
+			r.neighbours[subnet.ID] = &subnetNeighbours{}
+		}
+	}
+	known := maps.Clone(r.neighbours)
 	subnets = slices.DeleteFunc(subnets, func(subnet neutron.Subnet) bool { return !afresh && known[subnet.ID].entries != nil })
 	a.mutex.Unlock()
 
@@ -91,19 +109,16 @@ func (a *Agent) fetchSubnet(ctx context.Context, subnet neutron.Subnet, into *su
 	return err
 }
 
-// neighboursOn lets no allowed address pair take an address that is a port's own. A pair that several ports share
-// is a virtual address: it is left to ARP, which finds the port that holds it now.
+// neighboursOn lets no allowed address pair take an address that is another bound port's own.
 func neighboursOn(subnet neutron.Subnet, ports []neutron.Port) map[netip.Addr]neutron.MAC {
-	entries, shared := map[netip.Addr]neutron.MAC{}, map[netip.Addr]bool{}
+	entries := map[netip.Addr]neutron.MAC{}
 	for _, port := range ports {
 		for _, pair := range port.AllowedAddressPairs {
 			if address := pair.Prefix.Addr(); pair.Prefix.IsSingleIP() && subnet.CIDR.Contains(address) {
-				other, taken := entries[address]
-				entries[address], shared[address] = pair.MAC, shared[address] || taken && other != pair.MAC
+				entries[address] = pair.MAC
 			}
 		}
 	}
-	maps.DeleteFunc(entries, func(address netip.Addr, _ neutron.MAC) bool { return shared[address] })
 	for _, port := range ports {
 		for _, fixed := range port.FixedIPs {
 			switch {

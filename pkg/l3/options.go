@@ -37,8 +37,6 @@ type Options struct {
 
 	// LocalInterfaces is told of a distributed router's interfaces after each apply, and of none when it goes.
 	LocalInterfaces func(router neutron.ID, ports []neutron.RouterPort)
-	// Synced is called at the end of each full sync.
-	Synced func()
 
 	Mode Mode
 	// Extensions are names that Extensions lists.

@@ -125,8 +125,9 @@ func kernelState(t *testing.T) map[netutil.Namespace][]string {
 func settle(t *rapid.T, agent *Agent, server *cloud) (changes []netutil.Change) {
 	ctx := context.Background()
 	agent.options.Server = server
-	if failed := agent.fetch(ctx, []neutron.ID{id(1)}, queue.Resync); len(failed) > 0 {
-		t.Fatal(failed)
+	agent.noteScheduled(id(1))
+	if err := agent.fetch(ctx, []neutron.ID{id(1)}, queue.Resync)[id(1)]; err != nil {
+		t.Fatal(err)
 	}
 	var done outcome
 	r := agent.find(id(1))

@@ -24,14 +24,24 @@ func (a *Agent) reportFloatingIPs(r *router, fetched *answer, planned *plan.Rout
 	wholly := !itemFailures(done.err, broken)
 	before, statuses := a.view(r).statuses, make(map[neutron.ID]neutron.FloatingIPStatus, len(planned.FloatingIPs))
 	news := map[neutron.ID]neutron.FloatingIPStatus{}
-	for _, floating := range planned.FloatingIPs {
+	served := planned.FloatingIPs
+	if fetched.lack != nil {
+		for _, floating := range plan.LocalFloatingIPs(fetched.router, a.options.HostName) {
+			served, broken[floating.Address] = append(slices.Clip(served), floating), true
+		}
+	}
+	// A standby's trouble is not the floating IP's.
+	standby := planned.VRRP != nil && planned.SNAT == nil && r.role != plan.Active
+	for _, floating := range served {
 		believed, status := floating.Status, neutron.FloatingIPActive
 		if r.reported == fetched {
 			believed = before[floating.ID]
 		}
 		// Trouble with the whole router, such as OVSDB being away, does not stop what already works.
 		if broken[floating.Address] || wholly && believed != neutron.FloatingIPActive {
-			status = neutron.FloatingIPError
+			if status = neutron.FloatingIPError; standby {
+				status = believed
+			}
 		}
 		if statuses[floating.ID] = status; status != believed {
 			news[floating.ID] = status
@@ -174,13 +184,14 @@ func (o *outbox) sendStatuses(ctx context.Context, routers []neutron.ID) error {
 	return nil
 }
 
-// haState reports each change, and corrects each answer in which the server believes otherwise.
-func (o *outbox) haState(router neutron.ID, state neutron.HAState, against *answer) {
+// haState reports each change, and corrects each answer in which the server believes otherwise. Saying
+// "active" again also has the server bind the router's ports to this host.
+func (o *outbox) haState(router neutron.ID, state neutron.HAState, against *answer, misbound bool) {
 	o.mutex.Lock()
 	defer o.mutex.Unlock()
 	last, known := o.haStates[router]
 	o.haStates[router] = haReport{state, against}
-	if known && last.state != state || last.against != against && against.router.HAState != state {
+	if known && last.state != state || last.against != against && (against.router.HAState != state || misbound) {
 		o.haQueue.Add(router, queue.Live)
 	}
 }
@@ -209,6 +220,12 @@ func (o *outbox) prefixDelegated(subnet neutron.ID, prefix netip.Prefix) {
 	defer o.mutex.Unlock()
 	o.delegated[subnet] = prefix
 	o.prefixes.Add(subnet, queue.Live)
+}
+
+func (o *outbox) forgetPrefix(subnet neutron.ID) {
+	o.mutex.Lock()
+	defer o.mutex.Unlock()
+	delete(o.delegated, subnet)
 }
 
 // prefixSeen corrects a server that has lost a prefix which we still hold.

@@ -20,6 +20,8 @@ type answer struct {
 	additions []plan.Addition
 	// externalPort is this host's on the external network of a distributed router.
 	externalPort *neutron.RouterPort
+	// lack is why there is no such port.
+	lack error
 }
 
 // router is all that the agent knows of one. It is entered before it is first fetched, and stays after its removal
@@ -34,7 +36,9 @@ type router struct {
 	planned    *plan.Router
 	statuses   map[neutron.ID]neutron.FloatingIPStatus
 	announceAt time.Time
-	removed    bool
+	// attached is set once a pass has given the router its share of an external network, or found that it has none.
+	attached bool
+	removed  bool
 
 	// work is held through each pass, and through a hand-over.
 	work sync.Mutex
@@ -54,8 +58,9 @@ type built struct {
 	// reported is the answer against which statuses were last reported.
 	reported *answer
 
-	daemons *ha.Instance
-	role    plan.Role
+	daemons   *ha.Instance
+	role      plan.Role
+	wasActive bool
 	// alone keeps the router running on a drained host, because no peer took it.
 	alone     bool
 	watched   token
@@ -89,6 +94,17 @@ func (a *Agent) forgetIfDone(r *router) {
 	if r.removed && r.fetches == 0 && a.routers[r.id] == r {
 		delete(a.routers, r.id)
 	}
+}
+
+func (a *Agent) unattached() (ids []neutron.ID) {
+	a.mutex.Lock()
+	defer a.mutex.Unlock()
+	for id, r := range a.routers {
+		if !r.attached {
+			ids = append(ids, id)
+		}
+	}
+	return ids
 }
 
 // view is a router at one moment. Its parts never change.

@@ -101,7 +101,7 @@ func (r *router) advertises() bool {
 
 // withdrawDeparting withdraws the adverts of interfaces that are about to go, and releases the prefixes of subnets
 // that are.
-func (a *Agent) withdrawDeparting(r *router, before, planned *plan.Router) (err error) {
+func (a *Agent) withdrawDeparting(r *router, router *neutron.Router, before, planned *plan.Router) (err error) {
 	staying := slices.DeleteFunc(slices.Clone(r.services.Adverts), func(advert ra.Interface) bool {
 		return plan.Link(planned.Main, advert.Device) == nil
 	})
@@ -109,6 +109,10 @@ func (a *Agent) withdrawDeparting(r *router, before, planned *plan.Router) (err 
 		err = unlessMissing(a.adverts.Serve(planned.Main.Namespace, staying))
 	}
 	if before == nil || len(before.Delegations) == 0 {
+		return err
+	}
+	if planned.Edge == nil && router.GatewayPort != nil { // the gateway has moved to another host, with its prefixes
+		a.stopDelegating(before)
 		return err
 	}
 	var kept []pd.Request
@@ -134,13 +138,24 @@ func (a *Agent) delegate(r *router, planned *plan.Router) error {
 		return nil
 	}
 	if !r.delegates(planned) {
-		a.delegation.Stop(planned.Edge.Namespace)
+		a.stopDelegating(planned)
 		return nil
 	}
 	for _, request := range planned.Delegations {
 		a.outbox.prefixSeen(request.Subnet, request.Current)
 	}
 	return a.delegation.Want(planned.Edge.Namespace, planned.Delegations)
+}
+
+// stopDelegating leaves a router's prefixes to another host.
+func (a *Agent) stopDelegating(planned *plan.Router) {
+	if planned == nil || len(planned.Delegations) == 0 {
+		return
+	}
+	a.delegation.Stop(planned.Edge.Namespace)
+	for _, request := range planned.Delegations {
+		a.outbox.forgetPrefix(request.Subnet)
+	}
 }
 
 // stopServices says no farewell for an HA or distributed router, which other hosts go on advertising. Prefixes are
@@ -151,8 +166,7 @@ func (a *Agent) stopServices(ctx context.Context, r *router) {
 		a.adverts.Withdraw(namespace)
 	}
 	a.adverts.Stop(namespace)
-	a.delegation.Stop(namespace)
-	a.delegation.Stop(plan.SNATNamespace(r.id))
+	a.stopDelegating(a.view(r).planned)
 	a.watchToken(ctx, r, token{})
 	if a.options.Metadata != nil {
 		a.options.Metadata.Stop(namespace)

@@ -24,7 +24,8 @@ const (
 	conntrackdLock   = "conntrackd.lock"
 	conntrackdSocket = "conntrackd.ctl"
 	// keepalived may miss, or die of, a reload that comes while it starts or reloads.
-	reloadPause = 700 * time.Millisecond
+	reloadPause  = 700 * time.Millisecond
+	shortestLife = 2 * time.Second
 )
 
 // Settings are the same for every router.
@@ -47,13 +48,14 @@ type Instance struct {
 	loadedAt      time.Time
 	reloadPending bool
 	// Ended is called, from another goroutine, when a daemon ends.
-	Ended    func()
-	watching map[string]int
+	Ended     func()
+	watching  map[string]int
+	startedAt map[string]time.Time
 }
 
 // New returns a router's instance. It starts nothing.
 func New(settings Settings, router neutron.ID) *Instance {
-	return &Instance{Settings: settings, router: router, watching: map[string]int{}}
+	return &Instance{Settings: settings, router: router, watching: map[string]int{}, startedAt: map[string]time.Time{}}
 }
 
 func (i *Instance) path(name string) string { return filepath.Join(i.Folder, string(i.router), name) }
@@ -150,7 +152,7 @@ func (i *Instance) runKeepalived(ctx context.Context, vrrp *plan.VRRP, replugged
 			return nil, err
 		}
 		argv := []string{"keepalived", "-P", "-f", config, "-p", daemon.PIDFile, "-r", i.vrrpChild().PIDFile}
-		if err := daemon.Start(ctx, vrrp.Namespace, argv); err != nil {
+		if err := i.start(ctx, daemon, vrrp, argv); err != nil {
 			return nil, err
 		}
 		i.loadedAt, i.reloadPending = time.Now(), false
@@ -189,7 +191,22 @@ func (i *Instance) runConntrackd(ctx context.Context, vrrp *plan.VRRP) ([]netuti
 	}
 	// One that was killed leaves these behind, and they would keep the next from starting.
 	_, _ = os.Remove(i.path(conntrackdLock)), os.Remove(i.path(conntrackdSocket))
-	return []netutil.Change{daemonChange("add", "conntrackd")}, daemon.Start(ctx, vrrp.Namespace, []string{"conntrackd", "-C", config})
+	if err := i.start(ctx, daemon, vrrp, []string{"conntrackd", "-C", config}); err != nil {
+		return nil, err
+	}
+	return []netutil.Change{daemonChange("add", "conntrackd")}, nil
+}
+
+// start fails for a daemon that has only just been started, so that one which cannot run is not forked in a loop.
+func (i *Instance) start(ctx context.Context, daemon child.Process, vrrp *plan.VRRP, argv []string) error {
+	if time.Since(i.startedAt[daemon.PIDFile]) < shortestLife {
+		return fmt.Errorf("%s ended right after its start; the system log says why", argv[0])
+	}
+	err := daemon.Start(ctx, vrrp.Namespace, argv)
+	if err == nil {
+		i.startedAt[daemon.PIDFile] = time.Now()
+	}
+	return err
 }
 
 // Entered notes this host's new state where a stock agent would look for it. A host that has become active takes

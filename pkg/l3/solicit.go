@@ -1,0 +1,44 @@
+package l3
+
+import (
+	"context"
+	"net"
+	"time"
+
+	"golang.org/x/net/ipv6"
+
+	"netagent/pkg/netutil"
+)
+
+// solicitRouters asks upstream for an advert, from which the kernel learns its default route. A host that has just
+// become active would otherwise wait for the next periodic one. The first try may come before the device has its
+// link-local address.
+func solicitRouters(ctx context.Context, namespace netutil.Namespace, device string) {
+	for _, pause := range []time.Duration{0, 250 * time.Millisecond, 4 * time.Second} {
+		select {
+		case <-time.After(pause):
+			_ = solicit(namespace, device) // periodic adverts remain
+		case <-ctx.Done():
+			return
+		}
+	}
+}
+
+func solicit(namespace netutil.Namespace, name string) error {
+	device, err := namespace.Device(name)
+	if err != nil {
+		return err
+	}
+	return namespace.Do(func() error {
+		conn, err := net.ListenPacket("ip6:58", "::")
+		if err != nil {
+			return err
+		}
+		defer conn.Close()
+		// RFC 4861, section 4.1. The kernel fills in the checksum.
+		message := []byte{byte(ipv6.ICMPTypeRouterSolicitation), 7: 0}
+		control := &ipv6.ControlMessage{HopLimit: 255, IfIndex: device.Index}
+		_, err = ipv6.NewPacketConn(conn).WriteTo(message, control, &net.IPAddr{IP: net.IPv6linklocalallrouters})
+		return err
+	})
+}
