@@ -6,6 +6,7 @@ import (
 	"errors"
 	"log/slog"
 	"slices"
+	"strings"
 	"sync"
 	"time"
 
@@ -109,17 +110,33 @@ func (l *Ledger) Record(id neutron.ID, pass Pass) {
 }
 
 func (l *Ledger) recordChanges(a *account, pass Pass, now time.Time) {
-	for _, change := range pass.Changes[max(0, len(pass.Changes)-eventsKept):] {
+	for _, change := range telling(pass.Changes, eventsKept) {
 		a.events = append(a.events, Event{At: now, Change: change.String(), Repair: pass.Repair})
 	}
 	a.events = slices.Clone(a.events[max(0, len(a.events)-eventsKept):])
 	l.logChanges(l.kind, string(a.ID), pass)
 }
 
+// telling picks a few changes. A new namespace's many rules and sysctls would crowd out its ports and addresses.
+func telling(changes []netutil.Change, most int) []netutil.Change {
+	if len(changes) <= most {
+		return changes
+	}
+	var main, routine []netutil.Change
+	for _, change := range changes {
+		if change.Kind == "firewall" || change.Kind == "sysctl" {
+			routine = append(routine, change)
+		} else {
+			main = append(main, change)
+		}
+	}
+	return append(main, routine...)[:most]
+}
+
 func (l *Ledger) logChanges(kind, name string, pass Pass) {
-	first := make([]string, min(len(pass.Changes), changesLogged))
-	for i := range first {
-		first[i] = pass.Changes[i].String()
+	var first []string
+	for _, change := range telling(pass.Changes, changesLogged) {
+		first = append(first, change.String())
 	}
 	level, verb := slog.LevelInfo, " changed"
 	if pass.Removed {
@@ -129,7 +146,7 @@ func (l *Ledger) logChanges(kind, name string, pass Pass) {
 		l.repairs++
 	}
 	l.log.Log(context.Background(), level, kind+verb, kind, name,
-		"took", time.Since(pass.Began).Round(time.Millisecond), "changes", len(pass.Changes), "first", first)
+		"took", time.Since(pass.Began).Round(time.Millisecond), "changes", len(pass.Changes), "first", strings.Join(first, "; "))
 }
 
 // RecordShared logs and counts a pass over a namespace that several resources share.

@@ -86,6 +86,7 @@ func (a *Agent) apply(ctx context.Context, r *router, fetched *answer, done *out
 		done.add(changes, err)
 		r.adopted = r.adopted && err == nil
 	}
+	a.detach(r, planned.Attachment)
 	applyNamespace := func(namespace *netutil.Plan) {
 		host.Watch(namespace.Namespace, func() { a.applies.Add(r.id, queue.Repair) })
 		done.add(host.Apply(ctx, *namespace))
@@ -117,21 +118,24 @@ func (a *Agent) apply(ctx context.Context, r *router, fetched *answer, done *out
 	r.adopted = r.adopted || done.err == nil
 }
 
-// attach gives the router's share to the namespace of its external network, and takes it from any other.
-func (a *Agent) attach(ctx context.Context, r *router, attachment *plan.Attachment, done *outcome) {
-	var network neutron.ID
-	if attachment != nil {
-		network = attachment.Port.NetworkID
-		done.add(a.externals.attach(ctx, network, done.has("link", "add") || done.has("port", "add")))
-	}
-	if r.attachedTo != "" && r.attachedTo != network {
+// detach takes the router's share from an external network that it leaves. That comes before its veth goes, which
+// would look like damage.
+func (a *Agent) detach(r *router, staying *plan.Attachment) {
+	if r.attachedTo != "" && (staying == nil || staying.Port.NetworkID != r.attachedTo) {
 		a.externals.detach(r.id, r.attachedTo)
+		r.attachedTo = ""
 	}
-	if r.attachedTo != "" || network != "" {
-		// A full disk fails the pass, and is retried, but keeps no floating IP from working.
+}
+
+// attach gives the router's share, if it has one, to the namespace of its external network.
+func (a *Agent) attach(ctx context.Context, r *router, attachment *plan.Attachment, done *outcome) {
+	if attachment != nil {
+		r.attachedTo = attachment.Port.NetworkID
+		done.add(a.externals.attach(ctx, r.attachedTo, done.has("link", "add") || done.has("port", "add")))
+	}
+	if a.options.Mode != Legacy {
 		done.fail(asItem(a.saveAllocations()))
 	}
-	r.attachedTo = network
 	a.mutex.Lock()
 	defer a.mutex.Unlock()
 	r.attached = true
@@ -155,6 +159,7 @@ func (a *Agent) tellLocalInterfaces(id neutron.ID, ports []neutron.RouterPort) {
 func (a *Agent) remove(ctx context.Context, r *router, fetched *answer, done *outcome) {
 	a.stopServices(ctx, r)
 	a.tellLocalInterfaces(r.id, nil)
+	a.detach(r, nil)
 	a.dismantle(ctx, r.id, done)
 	a.attach(ctx, r, nil, done)
 	if done.err != nil {

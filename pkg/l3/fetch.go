@@ -197,9 +197,15 @@ func (a *Agent) ask(ctx context.Context, ids []neutron.ID) (neutron.Batch[neutro
 	return batch, additions, err
 }
 
-// complete checks that this host can run a router, and fetches what a distributed one needs besides.
+// complete sets aside what cannot be served, and fetches what a distributed one needs besides.
 func (a *Agent) complete(ctx context.Context, fetched *answer, priority queue.Priority) (err error) {
 	router, mode := fetched.router, a.options.Mode
+	router.FloatingIPs = slices.DeleteFunc(slices.Clone(router.FloatingIPs), func(floating neutron.FloatingIP) bool {
+		if !floating.FixedAddress.IsValid() {
+			fetched.unusable = append(fetched.unusable, floating)
+		}
+		return !floating.FixedAddress.IsValid()
+	})
 	switch {
 	case !router.Distributed:
 		return nil
@@ -212,6 +218,7 @@ func (a *Agent) complete(ctx context.Context, fetched *answer, priority queue.Pr
 			fetched.externalPort = &router.AgentGatewayPorts[i]
 		} else if fetched.externalPort, err = a.options.Server.AgentGatewayPort(ctx, gateway.NetworkID); errors.Is(err, neutron.ErrRefused) {
 			// The external network may be out of addresses. All but local floating IPs work without the port.
+			fetched.unusable = append(fetched.unusable, plan.LocalFloatingIPs(router, a.options.HostName)...)
 			fetched.lack = fmt.Errorf("this host has no port on the external network: %w", err)
 		} else if err != nil {
 			return fmt.Errorf("get this host's port on the external network: %w", err)

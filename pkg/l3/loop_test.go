@@ -3,6 +3,7 @@ package l3
 import (
 	"errors"
 	"fmt"
+	"net/netip"
 	"slices"
 	"sync/atomic"
 	"testing"
@@ -122,14 +123,17 @@ func TestABrokenFloatingIPHarmsNoOther(t *testing.T) {
 	router := plainRouter(1)
 	broken := floating(11, "10.0.0.11")
 	broken.FixedAddress = addr("2001:db8:1::11")
-	router.FloatingIPs = []neutron.FloatingIP{broken, floating(10, "10.0.0.10")}
+	loose := floating(12, "10.0.0.12")
+	loose.FixedAddress = netip.Addr{}
+	router.FloatingIPs = []neutron.FloatingIP{broken, loose, floating(10, "10.0.0.10")}
 	server := newCloud(router)
 	start(t, newOptions(t, server))
 	guest(t, innerNetwork, "10.0.0.10/24")
 	nettest.Eventually(t, "the good one answers", pings(guest(t, outerNetwork, "203.0.113.7/24"), "203.0.113.10"))
-	nettest.Eventually(t, "both are reported", func() bool {
+	nettest.Eventually(t, "each is reported", func() bool {
 		return locked(server, func() bool {
-			return server.statuses[id(510)] == neutron.FloatingIPActive && server.statuses[broken.ID] == neutron.FloatingIPError
+			return server.statuses[id(510)] == neutron.FloatingIPActive && server.statuses[broken.ID] == neutron.FloatingIPError &&
+				server.statuses[loose.ID] == neutron.FloatingIPError
 		})
 	})
 }

@@ -24,15 +24,12 @@ func (a *Agent) reportFloatingIPs(r *router, fetched *answer, planned *plan.Rout
 	wholly := !itemFailures(done.err, broken)
 	before, statuses := a.view(r).statuses, make(map[neutron.ID]neutron.FloatingIPStatus, len(planned.FloatingIPs))
 	news := map[neutron.ID]neutron.FloatingIPStatus{}
-	served := planned.FloatingIPs
-	if fetched.lack != nil {
-		for _, floating := range plan.LocalFloatingIPs(fetched.router, a.options.HostName) {
-			served, broken[floating.Address] = append(slices.Clip(served), floating), true
-		}
+	for _, floating := range fetched.unusable {
+		broken[floating.Address] = true
 	}
 	// A standby's trouble is not the floating IP's.
 	standby := planned.VRRP != nil && planned.SNAT == nil && r.role != plan.Active
-	for _, floating := range served {
+	for _, floating := range slices.Concat(planned.FloatingIPs, fetched.unusable) {
 		believed, status := floating.Status, neutron.FloatingIPActive
 		if r.reported == fetched {
 			believed = before[floating.ID]

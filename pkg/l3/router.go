@@ -22,6 +22,8 @@ type answer struct {
 	externalPort *neutron.RouterPort
 	// lack is why there is no such port.
 	lack error
+	// unusable are the floating IPs that cannot be planned, and are reported ERROR.
+	unusable []neutron.FloatingIP
 }
 
 // router is all that the agent knows of one. It is entered before it is first fetched, and stays after its removal

@@ -28,13 +28,8 @@ type wireRouter struct {
 	SNATInterfaces    []json.RawMessage `json:"_snat_router_interfaces"`
 	AgentGatewayPorts []json.RawMessage `json:"_floatingip_agent_interfaces"`
 
-	FloatingIPs       []wireFloatingIP `json:"_floatingips"`
-	PortForwardingIPs []wireFloatingIP `json:"_pf_floatingips"`
-}
-
-type wireFloatingIP struct {
-	FloatingIP
-	NetworkQoSPolicyID ID `json:"qos_network_policy_id"`
+	FloatingIPs       []FloatingIP `json:"_floatingips"`
+	PortForwardingIPs []FloatingIP `json:"_pf_floatingips"`
 }
 
 type wireRouterPort struct {
@@ -106,13 +101,14 @@ func (d *decoder) router(text json.RawMessage) (Router, error) {
 	r.SNATInterfaces = all("_snat_router_interfaces", wire.SNATInterfaces)
 	r.AgentGatewayPorts = all("_floatingip_agent_interfaces", wire.AgentGatewayPorts)
 
-	for _, floating := range wire.FloatingIPs {
-		fault = cmp.Or(fault, floating.check(), within("floating IP "+string(floating.ID), checkIPv4(floating.FixedAddress)))
-		r.FloatingIPs = append(r.FloatingIPs, floating.convert())
-	}
-	for _, floating := range wire.PortForwardingIPs {
+	r.FloatingIPs, r.PortForwardingIPs = wire.FloatingIPs, wire.PortForwardingIPs
+	for _, floating := range slices.Concat(r.FloatingIPs, r.PortForwardingIPs) {
 		fault = cmp.Or(fault, floating.check())
-		r.PortForwardingIPs = append(r.PortForwardingIPs, floating.convert())
+	}
+	for _, floating := range r.FloatingIPs {
+		if floating.FixedAddress.IsValid() {
+			fault = cmp.Or(fault, within("floating IP "+string(floating.ID), checkIPv4(floating.FixedAddress)))
+		}
 	}
 
 	// A host that only holds the local part of a distributed HA router gets no HA interface, and needs no VRID.
@@ -125,13 +121,8 @@ func (d *decoder) router(text json.RawMessage) (Router, error) {
 	return r, fault
 }
 
-func (f wireFloatingIP) check() error {
+func (f FloatingIP) check() error {
 	return within("floating IP "+string(f.ID), cmp.Or(checkIDs(f.ID), checkIPv4(f.Address)))
-}
-
-func (f wireFloatingIP) convert() FloatingIP {
-	f.QoSPolicyID = cmp.Or(f.QoSPolicyID, f.NetworkQoSPolicyID)
-	return f.FloatingIP
 }
 
 // routerPort returns nil for no port, which the server writes as null, {} or [].

@@ -40,7 +40,7 @@ func TestOneBadRouterHarmsNoOther(t *testing.T) {
 		{"gw_port.fixed_ips.0.ip_address", `"10.0.0.1"`, "families"},
 		{"gw_port.fixed_ips.1.prefixlen", `33`, "prefix length"},
 		{"_interfaces.1.fixed_ips.0.ip_address", `"10.0.0.1 -j ACCEPT"`, "_interfaces"},
-		{"_floatingips.0.fixed_ip_address", `null`, "floating IP"},
+		{"_floatingips.0.fixed_ip_address", `"2001:db8::1"`, "floating IP"},
 		{"_pf_floatingips.0.floating_ip_address", `"2001:db8::1"`, "no IPv4"},
 	} {
 		bad := edit(edit(good, "id", quote(idB)), test.path, test.value)

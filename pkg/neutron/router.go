@@ -56,7 +56,7 @@ type AddressScopes struct {
 	IPv6 ID `json:"6"`
 }
 
-// FloatingIP is an external address that stands for a fixed one.
+// FloatingIP is an external address that stands for a fixed one. FixedAddress may be missing.
 type FloatingIP struct {
 	ID           ID               `json:"id"`
 	Address      netip.Addr       `json:"floating_ip_address"`
@@ -64,8 +64,7 @@ type FloatingIP struct {
 	FixedScope   ID               `json:"fixed_ip_address_scope"`
 	PortID       ID               `json:"port_id"`
 	Status       FloatingIPStatus `json:"status"`
-	// QoSPolicyID is the floating IP's own policy, or else its network's.
-	QoSPolicyID ID `json:"qos_policy_id"`
+	QoSPolicyID  ID               `json:"qos_policy_id"`
 	// Host runs the machine behind a distributed router's floating IP; DestHost is where it migrates to.
 	Host     string `json:"host"`
 	DestHost string `json:"dest_host"`
