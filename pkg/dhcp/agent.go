@@ -179,8 +179,11 @@ func (a *Agent) portChanged(id neutron.ID, news portNews) {
 	case news.doubtful:
 		a.networkChanged(n.id, false)
 	case news.before != nil && a.owns(news.before) && (news.after == nil || !sameAddresses(news.before, news.after)):
-		a.registry.outdate(n.id)
-		time.AfterFunc(ownPortGrace, func() { a.enqueue(n.id, queue.Live) })
+		n.graces.Add(1)
+		time.AfterFunc(ownPortGrace, func() {
+			n.graces.Add(-1)
+			a.networkChanged(n.id, false)
+		})
 	case a.native == nil:
 		a.saver.touch(n.id)
 		a.reloadSoon(n)

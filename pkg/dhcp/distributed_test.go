@@ -62,8 +62,9 @@ func TestDistributed(t *testing.T) {
 	nettest.Eventually(t, "the new address is leased", func() bool { return here.ask(1)["ip"] == "10.0.0.60" })
 
 	rest()
+	r.settings.ForceMetadata = true
 	start()
-	here.boot("10.0.0.60")
+	equal(t, "the routes with force_metadata", here.boot("10.0.0.60")["staticroutes"], "169.254.169.254/32 10.0.0.2 0.0.0.0/0 10.0.0.1")
 	equal(t, "the fetches after a restart with no server", r.server.count("fetch"), 2)
 
 	d.SetInterfaces(router, nil)

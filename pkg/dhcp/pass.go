@@ -20,6 +20,8 @@ import (
 type presence struct {
 	// drifted asks the next pass to compare the namespace, even if the plan is the same.
 	drifted, reloadDue atomic.Bool
+	// graces counts the waits of ownPortGrace that are running.
+	graces atomic.Int32
 	// serving is replaced only with publishing held, and may be read without.
 	serving    atomic.Pointer[serving]
 	publishing sync.Mutex
@@ -73,8 +75,10 @@ func (a *Agent) reconcile(ctx context.Context, n *network, priority queue.Priori
 	defer a.saver.touch(n.id)
 	l := a.layOut(v)
 	var resolveErr error
-	if v.fresh {
-		resolveErr = a.resolve(ctx, v, &l)
+	if v.fresh && n.graces.Load() == 0 {
+		if resolveErr = a.resolve(ctx, v, &l); resolveErr != nil && !a.registry.view(n).scheduled {
+			return nil // it went meanwhile, and is queued for that
+		}
 	}
 	outlets := a.outletsOf(n.id, l)
 	if len(outlets) == 0 {

@@ -105,11 +105,12 @@ func (d *daemon) write(wanted *files) error {
 
 // reload returns why the process must be restarted instead, if it must.
 func (d *daemon) reload(ctx context.Context, wanted *files) (fault string) {
+	leases := readLeases(d.instance.Folder)
 	if err := d.untilRead(ctx, func() error { return d.process.Signal(syscall.SIGHUP) }); err != nil {
 		return "its reload failed: " + err.Error()
 	}
 	// Only now, or the guest could renew its lease between the release and the reload.
-	if !releaseStale(ctx, d.instance, d.holders, wanted.holders) {
+	if !releaseStale(ctx, d.instance, leases, d.holders, wanted.holders) {
 		return "it held leases of ports that went"
 	}
 	return ""

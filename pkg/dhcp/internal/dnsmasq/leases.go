@@ -2,6 +2,7 @@ package dnsmasq
 
 import (
 	"bytes"
+	"cmp"
 	"context"
 	"fmt"
 	"maps"
@@ -18,7 +19,7 @@ import (
 const (
 	// maxReleases is how many leases are worth a process each. Past that, a restart is cheaper.
 	maxReleases = 16
-	releaseWait = 500 * time.Millisecond
+	releaseWait = time.Second
 )
 
 // lease is a line of dnsmasq's lease file.
@@ -106,28 +107,46 @@ func (t leaseTable) seed(before, now map[netip.Addr]holder, duration time.Durati
 	return text.Bytes()
 }
 
-// releaseStale ends the leases that no longer hold, and reports whether dnsmasq has dropped them all.
-func releaseStale(ctx context.Context, instance Instance, before, now map[netip.Addr]holder) bool {
-	table := readLeases(instance.Folder)
-	stale := slices.DeleteFunc(table.leases, func(l lease) bool { return !l.stale(before, now) })
-	if len(stale) == 0 {
-		return true
-	} else if len(stale) > maxReleases {
+// releaseStale ends the leases that no longer hold, and reports whether dnsmasq has dropped them all. It takes a
+// reading of the lease file from before the reload too, since dnsmasq may be rewriting the file just after one.
+func releaseStale(ctx context.Context, instance Instance, earlier leaseTable, before, now map[netip.Addr]holder) bool {
+	table, stale := readLeases(instance.Folder), map[netip.Addr]lease{}
+	for _, l := range slices.Concat(earlier.leases, table.leases) {
+		if l.stale(before, now) {
+			stale[l.address] = l
+		}
+	}
+	if len(stale) > maxReleases {
 		return false
 	}
-	ctx, cancel := context.WithTimeout(ctx, releaseWait+time.Duration(len(stale))*50*time.Millisecond)
-	defer cancel()
 	for _, l := range stale {
-		device := instance.deviceFor(l.address)
-		argv := l.releaseCommand(device, table.serverID)
-		command := exec.CommandContext(ctx, argv[0], argv[1:]...)
-		if device == "" || instance.Namespace.Do(command.Start) != nil || command.Wait() != nil {
+		if !l.release(ctx, instance, cmp.Or(table.serverID, earlier.serverID)) {
 			return false
 		}
 	}
-	for pause := time.Millisecond; ctx.Err() == nil; pause *= 2 {
+	return true
+}
+
+func (l lease) release(ctx context.Context, instance Instance, serverID string) bool {
+	ctx, cancel := context.WithTimeout(ctx, releaseWait)
+	defer cancel()
+	device := instance.deviceFor(l.address)
+	argv := l.releaseCommand(device, serverID)
+	command := exec.CommandContext(ctx, argv[0], argv[1:]...)
+	if device == "" || instance.Namespace.Do(command.Start) != nil {
+		return false
+	}
+	if l.address.Is6() {
+		// dhcp_release6 sleeps a second before it looks for the answer again, so it is not waited for.
+		defer func() { cancel(); _ = command.Wait() }()
+	} else if command.Wait() != nil {
+		return false
+	}
+	for pause := time.Millisecond; ctx.Err() == nil; pause = min(2*pause, 50*time.Millisecond) {
 		time.Sleep(pause)
-		if !slices.ContainsFunc(readLeases(instance.Folder).leases, func(l lease) bool { return slices.Contains(stale, l) }) {
+		table := readLeases(instance.Folder)
+		rewriting := l.address.Is6() && table.serverID == ""
+		if !rewriting && !slices.ContainsFunc(table.leases, func(held lease) bool { return held.address == l.address && held.owner == l.owner }) {
 			return true
 		}
 	}

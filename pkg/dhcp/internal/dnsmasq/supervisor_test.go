@@ -67,7 +67,7 @@ func TestLeasesOfBothFamiliesAreReleased(t *testing.T) {
 	nettest.Eventually(t, "the guest has both leases", func() bool { return len(readLeases(instance.Folder).leases) == 2 })
 
 	// Serve would hide a release that does not work behind a restart.
-	nettest.Eventually(t, "both leases are released", func() bool { return releaseStale(t.Context(), instance, nil, nil) })
+	nettest.Eventually(t, "both leases are released", func() bool { return releaseStale(t.Context(), instance, leaseTable{}, nil, nil) })
 	same(t, "the leases left", len(readLeases(instance.Folder).leases), 0)
 }
 

@@ -176,9 +176,14 @@ func (n *Network) metadataNextHop(at int) netip.Addr {
 	if ovn := n.providerAddresses(ovnMetadata, at); len(ovn) > 0 {
 		return ovn[0]
 	}
-	// Distributed DHCP has no port, and leaves metadata to its router.
-	if n.ownPort != "" && (n.Settings.ForceMetadata || n.Settings.IsolatedMetadata && subnet.Isolated) {
-		return subnet.Self
+	if n.Settings.ForceMetadata || n.Settings.IsolatedMetadata && subnet.Isolated {
+		if n.ownPort != "" {
+			return subnet.Self
+		}
+		// Distributed DHCP has no port, and answers as a central agent would.
+		if central := n.providerAddresses(dhcpPort, at); len(central) > 0 {
+			return central[0]
+		}
 	}
 	if !subnet.Isolated {
 		return subnet.GatewayIP
