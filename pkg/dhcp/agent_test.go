@@ -52,6 +52,7 @@ func TestNetworkFromBirthToDeath(t *testing.T) {
 			equal(t, field, lease[field], want)
 		}
 		equal(t, "the guest's name", g.lookUp("10.0.0.2", "host-10-0-0-50.example.test"), "10.0.0.50")
+		g.Sh(t, "dig +time=2 +tries=5 @10.0.0.2 host-10-0-0-50.example.test AAAA | grep 'status: NOERROR'")
 		equal(t, "the instance id", g.instanceID(), p.DeviceID)
 		inside := nettest.Place(namespaceOf(network.ID))
 		inside.Sh(t, "ip route | grep 'default via 10.0.0.1'; iptables-save -t mangle | grep 'neutron-dhcp-age-POSTROUTING.*68.*checksum-fill'")

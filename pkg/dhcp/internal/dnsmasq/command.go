@@ -9,6 +9,7 @@ import (
 	"net/netip"
 	"os"
 	"path/filepath"
+	"regexp"
 	"slices"
 	"strings"
 	"time"
@@ -24,7 +25,12 @@ const (
 	optsFile   = "opts"
 	leasesFile = "leases"
 	pidFile    = "pid"
+	// serversFile is ours alone. It keeps questions about the ports' names from going upstream, which a network
+	// without a router cannot reach.
+	serversFile = "servers"
 )
+
+const serversFlag = "--servers-file="
 
 // Settings are those that only dnsmasq's command line and files depend on.
 type Settings struct {
@@ -107,8 +113,13 @@ func (s Settings) commandLine(instance Instance) []string {
 	if s.LogDir != "" {
 		argv = append(argv, "--log-queries", "--log-dhcp", "--log-facility="+filepath.Join(s.logFolder(instance), "dhcp_dns_log"))
 	}
+	// dnsmasq takes one such file only, and the operator's comes first.
+	config, _ := os.ReadFile(s.ConfigFile)
+	add(!setsServersFile.Match(config), "%s%s", serversFlag, instance.path(serversFile))
 	return argv
 }
+
+var setsServersFile = regexp.MustCompile(`(?m)^\s*servers-file\b`)
 
 func rangeFlag(subnet model.Subnet, duration time.Duration) string {
 	lease := "infinite"
@@ -122,12 +133,14 @@ func rangeFlag(subnet model.Subnet, duration time.Duration) string {
 	return fmt.Sprintf("--dhcp-range=set:subnet-%s,%s,static,%s,%s", subnet.ID, subnet.CIDR.Addr(), size, lease)
 }
 
-// equivalent ignores the program's path, the empty argument that a stock agent passes, and the order of all flags
-// but the upstream servers.
+// equivalent ignores the program's path, the order of all flags but the upstream servers, and how a stock agent's
+// command line differs: by an empty argument, and by lacking the servers file.
 func equivalent(a, b []string) bool { return slices.Equal(canonical(a), canonical(b)) }
 
 func canonical(argv []string) []string {
-	flags := slices.DeleteFunc(slices.Clone(argv[min(1, len(argv)):]), func(flag string) bool { return flag == "" })
+	flags := slices.DeleteFunc(slices.Clone(argv[min(1, len(argv)):]), func(flag string) bool {
+		return flag == "" || strings.HasPrefix(flag, serversFlag)
+	})
 	key := func(flag string) string {
 		if strings.HasPrefix(flag, "--server=") {
 			return "--server="

@@ -82,7 +82,9 @@ type namedFile struct {
 }
 
 func (f *files) list() []namedFile {
-	return []namedFile{{namesFile, f.names.Bytes()}, {optsFile, f.opts.Bytes()}, {hostFile, f.host.Bytes()}}
+	return []namedFile{
+		{serversFile, f.servers.Bytes()}, {namesFile, f.names.Bytes()}, {optsFile, f.opts.Bytes()}, {hostFile, f.host.Bytes()},
+	}
 }
 
 func (f namedFile) current(instance Instance) bool {

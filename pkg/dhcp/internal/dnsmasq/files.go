@@ -14,7 +14,7 @@ import (
 // files holds what dnsmasq reads at each reload. No text of a tenant's is copied into it: the model has parsed
 // names, client ids and options, and spells them anew.
 type files struct {
-	host, names, opts bytes.Buffer
+	host, names, opts, servers bytes.Buffer
 	// holders says who may hold a lease of each address.
 	holders map[netip.Addr]holder
 	// skipped holds the subnets' options that dnsmasq cannot read.
@@ -38,6 +38,10 @@ func (s Settings) render(network *model.Network) *files {
 		for _, address := range host.Addresses {
 			name := network.NameOf(address)
 			fmt.Fprintf(&f.names, "%s\t%s %s\n", address.IP, name.FQDN, name.Hostname)
+			// A line covers all names below it, so a port called "com" gets none.
+			if strings.Contains(name.FQDN, ".") {
+				fmt.Fprintf(&f.servers, "server=/%s/\n", name.FQDN)
+			}
 		}
 		f.addHost(network, host, s.Addr6List)
 		f.addOptions("port-"+string(host.PortID), host.Options())

@@ -118,11 +118,11 @@ func TestCommandLine(t *testing.T) {
 		"--dhcp-range=set:subnet-" + stateless + ",2001:db8:1::,static,64,86400s",
 		"--dhcp-option-force=option:mtu,1450", "--dhcp-lease-max=16777216", "--dhcp-option-force=option:T1,60s",
 		"--conf-file=/dev/null", "--server=192.0.2.2", "--server=192.0.2.1", "--domain=example.test.",
-		"--log-queries", "--log-dhcp", "--log-facility=/log/" + networkID + "/dhcp_dns_log",
+		"--log-queries", "--log-dhcp", "--log-facility=/log/" + networkID + "/dhcp_dns_log", "--servers-file=/f/servers",
 	})
 	reordered := slices.Concat([]string{"/usr/sbin/dnsmasq", ""}, argv[12:], argv[1:12])
 	same(t, "equivalence in another order", equivalent(argv, reordered), true)
-	same(t, "equivalence with a flag less", equivalent(argv, argv[:len(argv)-1]), false)
+	same(t, "equivalence with a flag less", equivalent(argv, argv[:len(argv)-2]), false)
 	slices.Reverse(reordered[2:])
 	same(t, "equivalence with the servers swapped", equivalent(argv, reordered), false)
 }
