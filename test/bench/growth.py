@@ -79,8 +79,11 @@ def tenants(count):
     with cloud(tenants=count) as site:
         found = cold_start(site)
         before = agents_cpu()
-        time.sleep(20)
-        return found | {"at rest: CPU ms in 20 s": 1000 * (agents_cpu() - before)} | warm_restart(site, count)
+        time.sleep(30)  # addresses on a port that hears nothing are announced again for half a minute
+        rested = agents_cpu()
+        time.sleep(40)  # one sweep for drift
+        return found | {"the next 30 s: CPU ms a second": 1000 * (rested - before) / 30,
+                        "at rest: CPU ms a second": 1000 * (agents_cpu() - rested) / 40} | warm_restart(site, count)
 
 
 def ports(count):

@@ -51,11 +51,10 @@ class Place:
 here = Place([])
 
 
-def stop(process, sig=signal.SIGTERM):
-    """End a background command and return what it printed."""
+def stop(process):
     if process.poll() is None:
-        os.killpg(process.pid, sig)
-    return process.communicate()[0]
+        os.killpg(process.pid, signal.SIGTERM)
+    process.wait()
 
 
 @contextlib.contextmanager
