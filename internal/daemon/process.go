@@ -22,7 +22,9 @@ const (
 	wantedDescriptors = 1 << 17
 	// Each processor has caches of its own, and the work would not fill more than these.
 	maxProcessors = 8
-	gcPercent     = 50
+	// The heap may grow by gcPercent, or by gcHeadroomBytes if that is more, before it is collected.
+	gcPercent       = 50
+	gcHeadroomBytes = 12 << 20
 	// releaseAfterBytes is how much must have been allocated before memory is returned to the system again.
 	releaseAfterBytes = 2 << 20
 
@@ -33,7 +35,7 @@ const (
 // tuneProcess trades a little CPU for a small resident size, unless Go's own variables say otherwise.
 func tuneProcess(log *slog.Logger) {
 	if os.Getenv("GOGC") == "" {
-		debug.SetGCPercent(gcPercent)
+		paceCollector()
 	}
 	if os.Getenv("GOMAXPROCS") == "" && runtime.GOMAXPROCS(0) > maxProcessors {
 		runtime.GOMAXPROCS(maxProcessors)
@@ -45,6 +47,16 @@ func tuneProcess(log *slog.Logger) {
 			log.Info("cannot raise the limit on open files", "limit", limit.Max, "error", err)
 		}
 	}
+}
+
+// paceCollector sets the next collection's goal, and runs again after each. At a fixed percentage, a small heap would
+// be collected hundreds of times during a start.
+func paceCollector() {
+	const smallestHeap = 4 << 20 // the runtime's own floor, which it scales by the percentage
+	live := max(readBytes("/gc/heap/live:bytes"), smallestHeap)
+	debug.SetGCPercent(int(max(gcPercent, 100*gcHeadroomBytes/live)))
+	// An object with a pointer shares its block with no other, and so goes in the next collection.
+	runtime.AddCleanup(new(*byte), func(struct{}) { paceCollector() }, struct{}{})
 }
 
 // supervise keeps systemd informed, and returns memory once a burst of work is over. The watchdog is fed only after
@@ -86,8 +98,10 @@ func (d *daemon) supervise(ctx context.Context) error {
 	}
 }
 
-func allocated() uint64 {
-	sample := []runtimemetrics.Sample{{Name: "/gc/heap/allocs:bytes"}}
+func allocated() uint64 { return readBytes("/gc/heap/allocs:bytes") }
+
+func readBytes(metric string) uint64 {
+	sample := []runtimemetrics.Sample{{Name: metric}}
 	runtimemetrics.Read(sample)
 	return sample[0].Value.Uint64()
 }
