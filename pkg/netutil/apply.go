@@ -92,6 +92,8 @@ type pass struct {
 	// kernel is nil if the namespace is missing, and all lists are then empty.
 	kernel *netlink.Handle
 	links  map[string]netlink.Link
+	// created is set if this pass made the namespace.
+	created bool
 	// connected are the addresses that the kernel should have a route for.
 	connected []deviceAddress
 
@@ -157,7 +159,7 @@ func (p *pass) ensureNamespace() error {
 	if errors.Is(err, fs.ErrNotExist) {
 		if err = p.try(step{Change{"namespace", "add", string(ns)}, ns.create}); err == nil && p.write {
 			p.host.firewall.forget(ns)
-			err = p.open()
+			p.created, err = true, p.open()
 		}
 	}
 	if err != nil || !p.write {

@@ -18,7 +18,7 @@ import (
 
 const (
 	// legacyCheckInterval, plus up to as much again, passes between two looks at an iptables-legacy ruleset.
-	legacyCheckInterval = 15 * time.Second
+	legacyCheckInterval = 8 * time.Second
 	// refusalLifetime is how long a refused rule is not offered again: its module may have been installed since.
 	refusalLifetime = 10 * time.Minute
 )

@@ -84,7 +84,7 @@ func inScratchNamespace(work func() error) error {
 func runIptables(ctx context.Context, enter func(func() error) error, input, program string, args ...string) (string, error) {
 	ctx, cancel := context.WithTimeout(ctx, iptablesTimeout)
 	defer cancel()
-	var stdout, stderr strings.Builder
+	var stdout, stderr bytes.Buffer // a strings.Builder would cost a copy buffer of 32 KiB each
 	command := exec.CommandContext(ctx, program, args...)
 	command.Stdout, command.Stderr = &stdout, &stderr
 	if input != "" {

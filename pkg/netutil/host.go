@@ -102,7 +102,7 @@ func NewHost(options Options) *Host {
 	log := cmp.Or(options.Logger, slog.New(slog.DiscardHandler))
 	h := &Host{
 		log: log, usesVeth: true, firewall: newFirewall(), pending: newPending(log), registry: newRegistry(),
-		sweepEvery: 20 * time.Second,
+		sweepEvery: 40 * time.Second,
 	}
 	switch options.Driver {
 	case OpenVSwitch, "":

@@ -38,6 +38,10 @@ func readNeighbours(kernel *netlink.Handle, links map[string]netlink.Link) (held
 }
 
 func (p *pass) reconcileNeighbours() error {
+	// To list one namespace's neighbours, the kernel walks those of all.
+	if p.created && len(p.plan.Neighbours) == 0 {
+		return nil
+	}
 	held, err := readNeighbours(p.kernel, p.links)
 	if err != nil {
 		return err

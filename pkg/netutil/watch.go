@@ -4,7 +4,6 @@ import (
 	"context"
 	"errors"
 	"io/fs"
-	"math/rand/v2"
 	"net/netip"
 	"slices"
 	"time"
@@ -16,7 +15,9 @@ const (
 	// settleTime merges a burst of notices, and bounds how often a namespace is compared.
 	settleTime = 500 * time.Millisecond
 	// sweepsPerRound is how many sweeps it takes until every namespace has been compared in full.
-	sweepsPerRound = 15
+	sweepsPerRound = 8
+	// sweepShares is the number of steps that a sweep is spread over, so that it is no burst of work.
+	sweepShares = 8
 )
 
 // Watch has drifted called when the namespace no longer matches the plan that was last applied. It replaces an
@@ -32,17 +33,15 @@ func (h *Host) Watch(ns Namespace, drifted func()) {
 }
 
 func (h *Host) lookForDrift(ctx context.Context) {
-	jittered := func() time.Duration { return h.sweepEvery - rand.N(h.sweepEvery/4) }
-	sweep := time.NewTimer(jittered())
+	sweep := time.NewTicker(h.sweepEvery / sweepShares)
 	defer sweep.Stop()
-	for round := 0; ; {
+	for step := 0; ; {
 		select {
 		case <-ctx.Done():
 			return
 		case <-sweep.C:
-			round++
-			h.sweep(round)
-			sweep.Reset(jittered())
+			h.sweep(step/sweepShares, step%sweepShares)
+			step++
 		case <-h.registry.suspects:
 			select {
 			case <-ctx.Done():
@@ -93,9 +92,9 @@ func (h *Host) differs(ctx context.Context, rec *record, retry bool) bool {
 	return retry && p.unmarked || slices.ContainsFunc(p.changes, func(change Change) bool { return !known[change] })
 }
 
-// sweep finds what sends no notice: changes to the firewall and to proxy entries each time, and to sysctls in a
-// share of the namespaces.
-func (h *Host) sweep(round int) {
+// sweep looks at a share of the namespaces for what sends no notice: for changes to the firewall and to proxy entries
+// each time, and to sysctls in turns.
+func (h *Host) sweep(round, share int) {
 	r := h.registry
 	for _, rec := range r.records() {
 		if !rec.turn.TryLock() {
@@ -103,8 +102,8 @@ func (h *Host) sweep(round int) {
 		}
 		r.mu.Lock()
 		drifted, plan := rec.drifted, rec.plan
-		watched := drifted != nil && plan != nil
-		if watched && ((rec.id+round)%sweepsPerRound == 0 || slices.ContainsFunc(plan.Neighbours, func(n Neighbour) bool { return n.Proxy })) {
+		watched := drifted != nil && plan != nil && rec.id%sweepShares == share
+		if watched && ((rec.id/sweepShares+round)%sweepsPerRound == 0 || slices.ContainsFunc(plan.Neighbours, func(n Neighbour) bool { return n.Proxy })) {
 			r.suspect(rec)
 		}
 		r.mu.Unlock()
