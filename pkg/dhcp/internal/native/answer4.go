@@ -19,7 +19,7 @@ const (
 	byBroadcast route4 = iota
 	// byMAC reaches a client on our link, which may not have its address yet.
 	byMAC
-	// byRouting reaches a client on another segment.
+	// byRouting reaches a client on another segment, or one that must answer ARP for its address.
 	byRouting
 	byRelay
 )
@@ -30,7 +30,7 @@ type reply4 struct {
 	message  []byte
 	route    route4
 	from, to netip.Addr
-	// toMAC is the client's own, which is not the port's if a client id found the port.
+	// toMAC counts only byMAC, where it is that of the port that has the address.
 	toMAC neutron.MAC
 }
 
@@ -232,8 +232,10 @@ func (x *exchange4) grant(kind dhcpv4.MessageType, outcome result, subnet *model
 		reply.route, reply.to = byRelay, x.relayIP
 	case configured && !subnet.Local && !x.distributed():
 		reply.route = byRouting
-	case x.mac == neutron.MAC{} || x.mac[0]&1 != 0:
-		if configured && address != nil {
+	case address == nil || x.mac != x.host.MAC:
+		// Port security does not check a request's fields. Were the kernel lent a MAC that is not the address's own,
+		// a guest could draw a neighbour's packets, with its metadata in them.
+		if configured {
 			reply.route = byRouting
 		}
 	case configured || w.message[atFlags]&broadcastFlag == 0:
