@@ -132,7 +132,8 @@ func (d *daemon) restart(ctx context.Context, wanted *files, argv []string) erro
 		}
 	}
 	// Before the stop, so that a full disk leaves the old process running. That one keeps the old file open.
-	leases := readLeases(d.instance.Folder).seed(d.holders, wanted.holders, d.instance.Network.Settings.LeaseDuration)
+	leases := readLeases(d.instance.Folder).servedBy(d.instance.Network.Own()).
+		seed(d.holders, wanted.holders, d.instance.Network.Settings.LeaseDuration)
 	if err := store.WriteFile(d.instance.path(leasesFile), leases, 0o644); err != nil {
 		if _, running := d.process.PID(); running {
 			return err

@@ -134,6 +134,13 @@ func TestSeed(t *testing.T) {
 	same(t, "the leases", string(table.seed(nil, holders, -1)), "0 fa:16:3e:00:00:10 10.0.0.10 * *\n"+kept)
 }
 
+func TestDnsmasqTakesOverTheNativeDUID(t *testing.T) {
+	own := &model.Host{MAC: neutron.MAC{0xfa, 0x16, 0x3e, 0, 0, 2}, Addresses: []model.Address{{IP: netip.MustParseAddr("2001:db8::2")}}}
+	for found, want := range map[string]string{"": "duid 00:03:00:01:fa:16:3e:00:00:02\n", "duid 00:01\n": "duid 00:01\n"} {
+		same(t, "the leases", string(parseLeases(found).servedBy(own).seed(nil, nil, -1)), want)
+	}
+}
+
 func FuzzLeases(f *testing.F) {
 	f.Add("99 fa:16:3e:00:00:10 10.0.0.10 * *\nduid 00:01\n99 7 2001:db8::10 web 00:03\n")
 	holders := Settings{}.render(sampleNetwork(guestPort())).holders

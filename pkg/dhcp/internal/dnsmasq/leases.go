@@ -14,6 +14,8 @@ import (
 	"strconv"
 	"strings"
 	"time"
+
+	"netagent/pkg/dhcp/internal/model"
 )
 
 const (
@@ -81,6 +83,14 @@ func (l lease) stale(before, now map[netip.Addr]holder) bool {
 	}
 	sameClient := wanted.clientID != "" && strings.EqualFold(l.clientID, wanted.clientID.Dnsmasq())
 	return l.address.Is4() && l.owner != wanted.mac.String() && !sameClient
+}
+
+// servedBy gives a table without a DUID the native back end's, so that guests can renew after a switch from it.
+func (t leaseTable) servedBy(own *model.Host) leaseTable {
+	if t.serverID == "" && own != nil && slices.ContainsFunc(own.Addresses, func(a model.Address) bool { return a.IP.Is6() }) {
+		t.serverID = model.ClientID(own.ServerDUID()).Dnsmasq()
+	}
+	return t
 }
 
 // seed returns a lease file in which every IPv4 port has its lease, since dnsmasq does not renew one that it does

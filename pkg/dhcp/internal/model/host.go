@@ -117,6 +117,12 @@ func (e *extras) add(host *Host, given neutron.DHCPOption) (err error) {
 // Guest reports whether DHCP answers the port. DHCP ports, floating IPs and the like only have names.
 func (h *Host) Guest() bool { return h.role == guest || h.role == routerInterface }
 
+// ServerDUID is the DUID-LL of the server on a DHCP port (RFC 8415, section 11.4).
+func (h *Host) ServerDUID() []byte {
+	const linkLayer, ethernet = 3, 1
+	return append([]byte{0, linkLayer, 0, ethernet}, h.MAC[:]...)
+}
+
 // Options returns the port's own options of both families. Of two that apply, the later wins.
 func (h *Host) Options() []Option {
 	if h == nil || h.extras == nil {

@@ -55,9 +55,16 @@ func answer6(endpoint *Endpoint, request *request6, mac neutron.MAC) reply6 {
 
 func silence6(why result) reply6 { return reply6{verdict: verdict{result: why}} }
 
-// serverID is a DUID-LL, so it is the same after every restart with nothing saved.
+// serverID needs nothing saved. A dnsmasq on this port made its DUID from the same MAC and the time of its start
+// (DUID-LLT), and we go by that one with the clients that still know it.
 func (x *exchange6) serverID() []byte {
-	return (&dhcpv6.DUIDLL{HWType: iana.HWTypeEthernet, LinkLayerAddr: x.own.MAC.HardwareAddr()}).ToBytes()
+	const timeLength = 4
+	chosen, _ := x.options.get(dhcpv6.OptionServerID)
+	rest, timed := bytes.CutPrefix(chosen, []byte{0, byte(dhcpv6.DUID_LLT), 0, ethernet})
+	if timed && len(rest) > timeLength && bytes.Equal(rest[timeLength:], x.own.MAC[:]) {
+		return chosen
+	}
+	return x.own.ServerDUID()
 }
 
 // screen applies the rules on which messages name a server (RFC 8415, section 16).

@@ -126,6 +126,21 @@ func TestDecisions6(t *testing.T) {
 	}
 }
 
+func TestARenewalWithDnsmasqsDUIDIsAnswered(t *testing.T) {
+	renewAt := func(server neutron.Port) (reply6, dhcpv6.DUID) {
+		duid := &dhcpv6.DUIDLLT{HWType: ethernet, Time: 800_000_000, LinkLayerAddr: server.MAC.HardwareAddr()}
+		message := message6(renew, dhcpv6.OptServerID(duid), associationOf(1, "2001:db8::10"))
+		return ask6(endpointWith(), guestPort.MAC, message.ToBytes()), duid
+	}
+	reply, duid := renewAt(ownPort)
+	if got := summary6(t, reply); got != "reply 1: 2001:db8::10/24h" || !duid.Equal(decode6(t, reply.message).Options.ServerID()) {
+		t.Errorf("got %q in %x", got, reply.message)
+	}
+	if reply, _ := renewAt(port(3)); reply.result != otherServer {
+		t.Errorf("another agent's dnsmasq was named, and the result is %s", reply.result)
+	}
+}
+
 func TestOptions6(t *testing.T) {
 	endpoint := endpointWith(withOptions(guestPort, 6, "tag:!ipxe6,59", "tftp://a/ipxe.efi", "tag:ipxe6,bootfile-url", "http://a/script"))
 	wishes := dhcpv6.OptRequestedOption(23, 24, 59)
