@@ -61,6 +61,7 @@ func (s *server) answer(request []byte, transport sockets.Transport, buffer []by
 		return q.emptyReply(buffer, 0, mdns.RcodeRefused), nil
 	}
 	pending := &pendingQuery{query: q, key: string(key), upstreams: upstreams, inOwnZone: inOwnZone}
+	pending.deniable = inOwnZone && (!s.publicDomain.Load() || !inDomain(endpoint.Names, name))
 	pending.question = bytes.Clone(q.question)
 	return nil, pending
 }
@@ -164,8 +165,12 @@ func ownZone(names *model.Network, name string) bool {
 	if address, reverse := addressOfReverse(name); reverse {
 		return names.SubnetContaining(address) != nil
 	}
+	return bare(name) || inDomain(names, name)
+}
+
+func inDomain(names *model.Network, name string) bool {
 	domain := names.Settings.Domain
-	return bare(name) || domain != "" && name != domain && within(name, domain)
+	return domain != "" && name != domain && within(name, domain)
 }
 
 func bare(name string) bool { return name != "" && !strings.Contains(name, ".") }

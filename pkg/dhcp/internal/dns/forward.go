@@ -29,8 +29,13 @@ const (
 )
 
 // patience is how long a name in the network's own zone waits for upstreams before it is denied. On a network with
-// no way out, looking up a neighbour must not take a timeout for each search domain.
-var patience = [...]time.Duration{reachUnknown: 500 * time.Millisecond, reachGood: 2 * forwardTimeout, reachLost: 50 * time.Millisecond}
+// no way out, looking up a neighbour must not take a timeout for each search domain. The first wait outlasts the start
+// of every attempt, or one dead upstream would have real names denied after each restart.
+var patience = [...]time.Duration{
+	reachUnknown: (maxAttempts-1)*attemptInterval + attemptInterval/2,
+	reachGood:    2 * forwardTimeout,
+	reachLost:    50 * time.Millisecond,
+}
 
 // pendingQuery holds one of its server's forward slots.
 type pendingQuery struct {
@@ -38,6 +43,8 @@ type pendingQuery struct {
 	key       string
 	upstreams []netip.AddrPort
 	inOwnZone bool
+	// deniable names get NXDOMAIN if no upstream answers.
+	deniable bool
 }
 
 // forward calls send once. It returns when the upstreams have answered or timed out, which may be later.
@@ -57,8 +64,8 @@ func (s *server) forward(q *pendingQuery, send func(reply []byte)) {
 			case answer != nil:
 				outcomes.Count(failed)
 				send(answer.replyTo(&q.query, 0, nil))
-			case q.inOwnZone:
-				// Without an SOA record, no guest caches this denial.
+			case q.deniable:
+				// Without an SOA record, this denial is not to be cached (RFC 2308, section 5).
 				outcomes.Count(failed)
 				send(q.emptyReply(nil, 0, mdns.RcodeNameError))
 			default:
@@ -67,7 +74,7 @@ func (s *server) forward(q *pendingQuery, send func(reply []byte)) {
 			}
 		})
 	}
-	if q.inOwnZone {
+	if q.deniable {
 		defer time.AfterFunc(patience[s.reach.Load()], func() { reply(nil) }).Stop()
 	}
 	// One exchange serves all who ask the same, which also denies a forger many ids to hit (RFC 5452, section 5).
@@ -118,13 +125,16 @@ func (s *server) askUpstreams(q *pendingQuery) (last *response) {
 			s.reach.Store(reachGood)
 			if last = this.answer; last.usable() {
 				s.preferred.Store(&this.upstream)
+				if q.inOwnZone && last.hasRecords() && inDomain(s.endpoint.Load().Names, q.name()) {
+					s.publicDomain.Store(true)
+				}
 				return last
 			}
 		}
 	}
 	s.rotation.Add(maxAttempts - 1)
 	// One name whose servers are slow says nothing about the way to the upstreams.
-	if last == nil && (q.inOwnZone || s.reach.Load() != reachGood) {
+	if last == nil && (q.deniable || s.reach.Load() != reachGood) {
 		s.reach.Store(reachLost)
 	}
 	return last

@@ -118,6 +118,8 @@ type server struct {
 	preferred atomic.Pointer[netip.AddrPort]
 	rotation  atomic.Uint32
 	reach     atomic.Int32
+	// publicDomain is set once an upstream has known a name in dns_domain. Its silence then denies nothing there.
+	publicDomain atomic.Bool
 }
 
 // New returns a resolver that answers once Run is called. Serve may come first.

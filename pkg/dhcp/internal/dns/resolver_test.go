@@ -222,6 +222,26 @@ func TestWithNoWayOutOwnNamesAreDeniedFirst(t *testing.T) {
 	}
 }
 
+func TestADeadFirstUpstreamDeniesNoRealName(t *testing.T) {
+	if lastAttempt := (maxAttempts - 1) * attemptInterval; patience[reachUnknown] <= lastAttempt {
+		t.Fatalf("names are denied after %s, but the last upstream is asked after %s", patience[reachUnknown], lastAttempt)
+	}
+	n := newTenant(t, run(t, New(upstreams("10.0.0.53", "10.0.0.54"))))
+	newUpstream(t, n.guest, "10.0.0.53:53", silent)
+	newUpstream(t, n.guest, "10.0.0.54:53", always("60 A 192.0.2.1"))
+	n.expect(t, "www.cloud.test", "NOERROR 192.0.2.1")
+}
+
+func TestAnOutageDeniesNoNameOfAPublicDomain(t *testing.T) {
+	n := newTenant(t, run(t, New(upstreams("10.0.0.53"))))
+	newUpstream(t, n.guest, "10.0.0.53:53", always("60 A 192.0.2.1"))
+	n.expect(t, "example.org", "NOERROR 192.0.2.1")
+	n.expect(t, "www.cloud.test", "NOERROR 192.0.2.1")
+	n.port.Sh(t, "ip route add unreachable 10.0.0.53")
+	n.expect(t, "mail.cloud.test", "SERVFAIL")
+	n.expect(t, "nobody.", "NXDOMAIN")
+}
+
 func TestHostResolver(t *testing.T) {
 	r := New(Options{LocalResolv: true})
 	r.host.path = filepath.Join(t.TempDir(), "resolv.conf")

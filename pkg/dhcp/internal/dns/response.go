@@ -27,6 +27,8 @@ type response struct {
 func (r *response) flags() uint16 { return be.Uint16(r.message[flagsAt:]) }
 func (r *response) rcode() int    { return int(r.flags() & rcodeMask) }
 
+func (r *response) hasRecords() bool { return be.Uint16(r.message[answersAt:]) > 0 }
+
 // usable is false for an answer that another upstream might better.
 func (r *response) usable() bool {
 	return r.rcode() == mdns.RcodeSuccess || r.rcode() == mdns.RcodeNameError
