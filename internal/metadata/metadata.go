@@ -126,10 +126,18 @@ func (s *Service) serveHTTP(ctx context.Context, from net.Listener, answer func(
 		// The request's own context is not used: a guest that hangs up must not free its slot while Neutron or Nova
 		// still works for it.
 		Handler: http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
+			returned := false
+			// After a panic, the server would send an empty 200, which a guest takes for its data.
+			defer func() {
+				if !returned {
+					panic(http.ErrAbortHandler)
+				}
+			}()
 			defer s.outcomes.Recover(s.log)
 			ctx, cancel := context.WithTimeout(ctx, upstreamTimeout)
 			defer cancel()
 			s.outcomes.Count(answer(ctx, w, r))
+			returned = true
 		}),
 		ConnContext: func(ctx context.Context, conn net.Conn) context.Context {
 			return context.WithValue(ctx, connKey{}, conn)

@@ -3,6 +3,7 @@ package metadata
 import (
 	"bufio"
 	"bytes"
+	"context"
 	"crypto/tls"
 	"crypto/x509"
 	"encoding/pem"
@@ -96,6 +97,18 @@ func TestStatusesAndLimits(t *testing.T) {
 	expect(t, n.guest, "-H 'Transfer-Encoding: chunked' -d "+big+" "+url4, "status=413")
 	expect(t, n.guest, "-H 'Long: "+big[:2*maxHeaderBytes]+"' "+url4, "status=431")
 	expect(t, n.guest, "-X CONNECT --request-target other.test:80 "+url4, "status=400")
+}
+
+func TestAPanicIsNoEmptyAnswer(t *testing.T) {
+	nettest.NeedRoot(t)
+	s, listener := New(Options{}), must(net.Listen("tcp", "127.0.0.1:0"))
+	go func() {
+		_ = s.serveHTTP(t.Context(), listener, func(context.Context, http.ResponseWriter, *http.Request) result { panic("boom") })
+	}()
+	expect(t, "", "http://"+listener.Addr().String(), "status=000")
+	if panics := count(s, "panic"); panics != 1 {
+		t.Errorf("%d panics are counted", panics)
+	}
 }
 
 func TestRateLimitIsPerSource(t *testing.T) {
