@@ -130,7 +130,7 @@ type tenant struct {
 
 func newTenant(t testing.TB, s *Service, endpoint Endpoint) *tenant {
 	n := &tenant{inside: nettest.NewPlace(t), guest: nettest.NewPlace(t), endpoint: endpoint}
-	n.endpoint.Namespace, n.endpoint.Device = netutil.Namespace(n.inside), "tap0"
+	n.endpoint.Namespace, n.endpoint.Devices = netutil.Namespace(n.inside), []string{"tap0"}
 	n.wire(t, s)
 	return n
 }

@@ -20,9 +20,9 @@ type Endpoint struct {
 	// RouterID listens on every IPv4 address and, with IPv6, every IPv6 one, at Port,
 	// to which the router's firewall redirects.
 	RouterID neutron.ID
-	// NetworkID listens on IPv4Address and, with IPv6, on IPv6Address on Device. The addresses may come later.
+	// NetworkID listens on IPv4Address and, with IPv6, on IPv6Address on each of Devices. The addresses may come later.
 	NetworkID neutron.ID
-	Device    string
+	Devices   []string
 	IPv6      bool
 	// Port is 80 when zero.
 	Port      uint16
@@ -54,22 +54,23 @@ func (s *Service) Serve(endpoint Endpoint) error {
 	if (endpoint.RouterID == "") == (endpoint.NetworkID == "") {
 		return fmt.Errorf("serve metadata in %s: need either a router or a network", endpoint.Namespace)
 	}
-	device, err := endpoint.Namespace.Device(cmp.Or(endpoint.Device, "lo"))
+	devices, err := endpoint.devices()
 	if err != nil {
 		return fmt.Errorf("serve metadata: %w", err)
 	}
+	cookie := devices[0].NamespaceCookie
 	from := origin{router: endpoint.RouterID, network: endpoint.NetworkID}
 
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	l := s.listeners[endpoint.Namespace]
-	if l != nil && (l.origin != from || l.cookie != device.NamespaceCookie) {
+	if l != nil && (l.origin != from || l.cookie != cookie) {
 		l.close()
 		l = nil
 	}
 	if l == nil {
 		l = &listener{
-			service: s, origin: from, cookie: device.NamespaceCookie,
+			service: s, origin: from, cookie: cookie,
 			rate: s.rates.Tenant(), connections: s.connections.Tenant(), lookups: s.lookups.Tenant(),
 			sockets: map[sockets.Binding]*sockets.Socket{}, bySource: map[netip.Addr]int{},
 		}
@@ -79,7 +80,7 @@ func (s *Service) Serve(endpoint Endpoint) error {
 	l.mu.Lock()
 	l.limiter.configure(endpoint.RateLimit)
 	l.mu.Unlock()
-	if err := l.bind(endpoint.Namespace, endpoint.bindings(device)); err != nil {
+	if err := l.bind(endpoint.Namespace, endpoint.bindings(devices)); err != nil {
 		return fmt.Errorf("serve metadata: %w", err)
 	}
 	return nil
@@ -95,7 +96,23 @@ func (s *Service) Stop(namespace netutil.Namespace) {
 	}
 }
 
-func (e Endpoint) bindings(device netutil.Device) map[sockets.Binding]bool {
+// devices returns one at least, since a device tells which life of the namespace this is.
+func (e Endpoint) devices() (devices []netutil.Device, err error) {
+	names := e.Devices
+	if len(names) == 0 {
+		names = []string{"lo"}
+	}
+	for _, name := range names {
+		device, err := e.Namespace.Device(name)
+		if err != nil {
+			return nil, err
+		}
+		devices = append(devices, device)
+	}
+	return devices, nil
+}
+
+func (e Endpoint) bindings(devices []netutil.Device) map[sockets.Binding]bool {
 	at := func(address netip.Addr, deviceIndex int) sockets.Binding {
 		return sockets.Binding{Transport: sockets.TCP, Address: netip.AddrPortFrom(address, cmp.Or(e.Port, 80)), DeviceIndex: deviceIndex}
 	}
@@ -105,7 +122,11 @@ func (e Endpoint) bindings(device netutil.Device) map[sockets.Binding]bool {
 	case e.RouterID != "":
 		return map[sockets.Binding]bool{at(netip.IPv4Unspecified(), 0): true}
 	case e.IPv6:
-		return map[sockets.Binding]bool{at(IPv4Address, 0): true, at(IPv6Address, device.Index): true}
+		wanted := map[sockets.Binding]bool{at(IPv4Address, 0): true}
+		for _, device := range devices {
+			wanted[at(IPv6Address, device.Index)] = true
+		}
+		return wanted
 	default:
 		return map[sockets.Binding]bool{at(IPv4Address, 0): true}
 	}

@@ -67,6 +67,18 @@ func TestRouters(t *testing.T) {
 	expect(t, n.guest, "--interface 10.0.0.11 http://10.0.0.1:9697", "status=404")
 }
 
+func TestEverySegmentHasIPv6Metadata(t *testing.T) {
+	s := run(t, Options{Server: new(cloud), Nova: newNova(t)})
+	n, second := newTenant(t, s, Endpoint{NetworkID: red, IPv6: true}), nettest.NewPlace(t)
+	nettest.Join(t, n.inside, "tap1", second, "eth0")
+	n.inside.Sh(t, "ip address add %s/64 dev tap1", IPv6Address)
+	second.Sh(t, "ip address flush dev eth0; ip address add %s/64 dev eth0", netutil.LinkLocal(must(neutron.ParseMAC(guestMAC))))
+	n.endpoint.Devices = []string{"tap0", "tap1"}
+	n.serve(t, s)
+	expect(t, n.guest, url6, "red-vm")
+	expect(t, second, url6, "red-vm")
+}
+
 func TestServeFollowsDeviceAndNamespace(t *testing.T) {
 	s := run(t, Options{Server: new(cloud), Nova: newNova(t)})
 	n := newTenant(t, s, Endpoint{NetworkID: red, IPv6: true})

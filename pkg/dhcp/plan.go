@@ -122,11 +122,13 @@ func (s site) reaches(subnet neutron.ID) bool {
 }
 
 // metadataEndpoint names a metadata network's router, for whose guests the listener then answers.
-func (s Settings) metadataEndpoint(v view, device string) metadata.Endpoint {
+func (s Settings) metadataEndpoint(v view, outlets []outlet) metadata.Endpoint {
 	network := v.attributes
 	endpoint := metadata.Endpoint{
-		Namespace: namespaceOf(network.ID), NetworkID: network.ID, Device: device, IPv6: hasIPv6(network),
-		RateLimit: s.MetadataRateLimit,
+		Namespace: namespaceOf(network.ID), NetworkID: network.ID, IPv6: hasIPv6(network), RateLimit: s.MetadataRateLimit,
+	}
+	for _, o := range outlets {
+		endpoint.Devices = append(endpoint.Devices, o.device)
 	}
 	isLinkLocal := func(subnet neutron.Subnet) bool {
 		return linkLocal4.Contains(subnet.CIDR.Addr()) && subnet.CIDR.Bits() >= linkLocal4.Bits()

@@ -28,7 +28,7 @@ func TestMetadataNetworkAnswersForItsRouter(t *testing.T) {
 		network := newNetwork(cidr)
 		router := newPort(network)
 		router.DeviceOwner = neutron.OwnerRouterInterface
-		endpoint := Settings{MetadataNetwork: true}.metadataEndpoint(view{attributes: &network, providers: []neutron.Port{router}}, "tap0")
+		endpoint := Settings{MetadataNetwork: true}.metadataEndpoint(view{attributes: &network, providers: []neutron.Port{router}}, []outlet{{device: "tap0"}})
 		equal(t, "naming the router", string(endpoint.RouterID) == router.DeviceID, forRouter)
 		equal(t, "naming the network", endpoint.NetworkID == network.ID, !forRouter)
 	}

@@ -117,8 +117,8 @@ func (a *Agent) resume(ctx context.Context, n *network) (err error) {
 		return nil
 	}
 	next := a.options.describe(v, outlets, a.registry.portsOf(n))
-	if first := next.outlets[0]; a.options.Metadata != nil && first.model.ServesMetadata() {
-		endpoint := a.options.metadataEndpoint(v, first.device)
+	if a.options.Metadata != nil && next.outlets[0].model.ServesMetadata() {
+		endpoint := a.options.metadataEndpoint(v, outlets)
 		if _, taken := a.options.haproxy(cmp.Or(endpoint.RouterID, n.id)).PID(); !taken {
 			err = a.options.Metadata.Serve(endpoint)
 		}

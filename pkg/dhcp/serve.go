@@ -126,7 +126,7 @@ func (a *Agent) serve(ctx context.Context, n *network, v view, outlets []outlet,
 	if changes = append(changes, started...); err != nil {
 		return changes, err
 	}
-	ended, metadataErr := a.serveMetadata(ctx, v, next.outlets[0])
+	ended, metadataErr := a.serveMetadata(ctx, v, next.outlets)
 	owed, behind := a.registry.markServed(n, v.fetchedAt, slices.DeleteFunc(versions, func(p *neutron.Port) bool { return !next.answers(p) }))
 	a.outbox.add(n.id, owed, priority)
 	if behind {
@@ -253,8 +253,8 @@ func (a *Agent) noteDevices(outlets []outlet) (err error) {
 	return err
 }
 
-func (a *Agent) serveMetadata(ctx context.Context, v view, first outlet) ([]netutil.Change, error) {
-	service := a.options.Metadata
+func (a *Agent) serveMetadata(ctx context.Context, v view, outlets []outlet) ([]netutil.Change, error) {
+	service, first := a.options.Metadata, outlets[0]
 	if service == nil {
 		return nil, nil
 	}
@@ -263,7 +263,7 @@ func (a *Agent) serveMetadata(ctx context.Context, v view, first outlet) ([]netu
 		service.Stop(first.namespace)
 		return changes, err
 	}
-	endpoint := a.options.metadataEndpoint(v, first.device)
+	endpoint := a.options.metadataEndpoint(v, outlets)
 	if endpoint.RouterID != "" {
 		more, failure := a.options.endHaproxy(ctx, endpoint.RouterID)
 		changes, err = append(changes, more...), errors.Join(err, failure)
