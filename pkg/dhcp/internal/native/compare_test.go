@@ -186,7 +186,7 @@ func view6(t *testing.T, request *dhcpv6.Message, reply frame) map[string]string
 		switch code, value := option.Code(), option.ToBytes(); {
 		case code == dhcpv6.OptionRapidCommit:
 			view[code.String()] = "yes"
-		case len(value) == 0, code == dhcpv6.OptionServerID, code == dhcpv6.OptionPreference:
+		case len(value) == 0, code == dhcpv6.OptionPreference:
 		case code == dhcpv6.OptionFQDN && (request.MessageType == information || request.MessageType == solicit):
 		case code == dhcpv6.OptionStatusCode:
 			if !bytes.HasPrefix(value, []byte{0, 0}) {
