@@ -194,7 +194,10 @@ func FuzzSolicitation(f *testing.F) {
 	f.Add([]byte{133, 8: 1, 1, 15: 1})
 	f.Add([]byte{133, 8: 1, 0, 15: 1})
 	f.Fuzz(func(t *testing.T, packet []byte) {
-		valid := isSolicitation(packet, netip.MustParseAddr(routerAddress), ndp.HopLimit)
+		source, valid := netip.MustParseAddr(routerAddress), false
+		if allocations := testing.AllocsPerRun(100, func() { valid = isSolicitation(packet, source, ndp.HopLimit) }); allocations > 0 {
+			t.Errorf("%v allocations", allocations)
+		}
 		message, err := ndp.ParseMessage(packet[:min(len(packet), maxSolicitation)])
 		if _, parsed := message.(*ndp.RouterSolicitation); err == nil && parsed && len(packet) <= maxSolicitation && packet[1] == 0 && !valid {
 			t.Error("refused what package ndp accepts")
