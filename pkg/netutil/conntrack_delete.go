@@ -14,12 +14,21 @@ import (
 // deleteFlows walks the conntrack table once for all filters. The library's own call would hold the whole table in
 // memory, try every filter on every flow, and miss the ports of SCTP and DCCP.
 func deleteFlows(ns Namespace, filters []flowFilter) error {
+	// The table is the whole host's, and walking it takes 12 ms even for a namespace that has nothing in it.
+	var count int
+	err := ns.Do(func() (err error) {
+		count, err = loadSysctl("netfilter/nf_conntrack_count")
+		return err
+	})
+	if err == nil && count == 0 {
+		return nil
+	}
 	byAddress := map[netip.Addr][]flowFilter{}
 	for _, filter := range filters {
 		byAddress[filter.address] = append(byAddress[filter.address], filter)
 	}
 	selected := func(flow trackedFlow) bool {
-		for _, end := range [...]netip.AddrPort{flow.destination, flow.replySource, flow.replyDestination} {
+		for _, end := range [...]netip.AddrPort{flow.destination, flow.replySource, flow.replyDestination, {}} {
 			if slices.ContainsFunc(byAddress[end.Addr()], func(f flowFilter) bool { return f.matches(flow) }) {
 				return true
 			}
@@ -64,6 +73,10 @@ func parseFlow(attributes []byte) (flow trackedFlow) {
 	}
 	flow.source, flow.destination = parseTuple(original)
 	flow.replySource, flow.replyDestination = parseTuple(netfilterAttribute(attributes, nl.CTA_TUPLE_REPLY))
+	if status := netfilterAttribute(attributes, nl.CTA_STATUS); len(status) == 4 {
+		const seenReply = 1 << 1 // IPS_SEEN_REPLY
+		flow.answered = binary.BigEndian.Uint32(status)&seenReply != 0
+	}
 	return flow
 }
 

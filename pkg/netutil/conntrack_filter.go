@@ -1,10 +1,13 @@
 package netutil
 
 import (
+	"maps"
 	"net/netip"
 	"slices"
 	"strconv"
 	"strings"
+
+	"golang.org/x/sys/unix"
 )
 
 // trackedFlow is a conntrack entry: its first packet, and the reply that it expects.
@@ -12,13 +15,16 @@ type trackedFlow struct {
 	protocol                      uint8
 	source, destination           netip.AddrPort
 	replySource, replyDestination netip.AddrPort
+	answered                      bool
 }
 
-// flowFilter selects flows to end: all those of an address, or those that only a NAT mapping that has gone explains.
+// flowFilter selects flows to end: all those of an address, those that only a NAT mapping that has gone explains, or
+// those that a new mapping came too late for.
 type flowFilter struct {
-	// address is the removed address, or what gone translated to.
-	address netip.Addr
-	gone    *natMapping
+	// address is the removed address, what gone translated to, or what came translates. It is invalid if that is
+	// more than one address.
+	address    netip.Addr
+	gone, came *natMapping
 	// kept are the mappings to the same address that remain.
 	kept []natMapping
 }
@@ -27,6 +33,9 @@ type flowFilter struct {
 func flowsOfAddress(address netip.Addr) []flowFilter { return []flowFilter{{address: address}} }
 
 func (f flowFilter) matches(flow trackedFlow) bool {
+	if f.came != nil {
+		return f.came.missed(flow)
+	}
 	if f.gone == nil {
 		return flow.destination.Addr() == f.address || flow.replyDestination.Addr() == f.address
 	}
@@ -50,15 +59,32 @@ type natMapping struct {
 
 func (p Ports) admits(port uint16) bool { return p == Ports{} || p.First <= port && port <= p.Last }
 
-func (m natMapping) explains(flow trackedFlow) bool {
+// selects reports whether the mapping's rule is for the flow, as far as addresses and ports tell.
+func (m natMapping) selects(flow trackedFlow) bool {
 	// SNAT rules see a packet after DNAT.
 	destination := flow.destination
 	if m.snat {
 		destination = flow.replySource
 	}
-	if m.source.IsValid() && !m.source.Contains(flow.source.Addr()) ||
-		m.destination.IsValid() && !m.destination.Contains(destination.Addr()) ||
-		m.protocol != 0 && m.protocol != flow.protocol || !m.ports.admits(destination.Port()) {
+	return (!m.source.IsValid() || m.source.Contains(flow.source.Addr())) &&
+		(!m.destination.IsValid() || m.destination.Contains(destination.Addr())) &&
+		(m.protocol == 0 || m.protocol == flow.protocol) && m.ports.admits(destination.Port())
+}
+
+// missed reports whether a flow goes untranslated because it is older than the mapping. Only a flow's first packet
+// meets the nat table, so a tunnel or a ping that keeps sending would never be translated.
+func (m natMapping) missed(flow trackedFlow) bool {
+	untranslated := flow.replySource == flow.destination && flow.replyDestination == flow.source
+	if flow.protocol == unix.IPPROTO_ICMP || flow.protocol == unix.IPPROTO_ICMPV6 {
+		// A ping loses nothing with its entry, and on a distributed router a floating IP gives it another way out.
+		flow.answered = flow.answered && !m.source.IsValid()
+	}
+	// An entry does not tell by which device its flow leaves. One that gets answers needs no SNAT.
+	return untranslated && flow.source.Addr().Is4() == m.to.Is4() && m.selects(flow) && (!m.snat || !flow.answered)
+}
+
+func (m natMapping) explains(flow trackedFlow) bool {
+	if !m.selects(flow) {
 		return false
 	}
 	dnated := flow.replySource != flow.destination
@@ -70,9 +96,9 @@ func (m natMapping) explains(flow trackedFlow) bool {
 	}
 	switch port := flow.replySource.Port(); {
 	case m.toPorts == Ports{}:
-		return port == destination.Port()
+		return port == flow.destination.Port()
 	case m.base != 0:
-		return int(port-m.toPorts.First) == int(destination.Port()-m.base)%(int(m.toPorts.Last-m.toPorts.First)+1)
+		return int(port-m.toPorts.First) == int(flow.destination.Port()-m.base)%(int(m.toPorts.Last-m.toPorts.First)+1)
 	default:
 		return m.toPorts.admits(port)
 	}
@@ -129,44 +155,65 @@ func (m *natMapping) parseTarget(text string) {
 	}
 }
 
-// endedFlows compares two states of a nat table.
-func endedFlows(prefix string, before, after chainSet) []flowFilter {
-	// Most changes only add, and then no rule needs parsing.
-	var gone []natMapping
-	for chain, rules := range before {
-		if !ownsChain(prefix, chain) || slices.Equal(rules, after[chain]) {
+// mappingsOnlyIn parses the rules of our chains that one state of a nat table has and another lacks.
+func mappingsOnlyIn(prefix string, table, other chainSet) map[natMapping]bool {
+	mappings := map[natMapping]bool{}
+	for chain, rules := range table {
+		if !ownsChain(prefix, chain) || slices.Equal(rules, other[chain]) {
 			continue
 		}
-		remains := make(map[savedRule]bool, len(after[chain]))
-		for _, rule := range after[chain] {
-			remains[rule] = true
+		common := make(map[savedRule]bool, len(other[chain]))
+		for _, rule := range other[chain] {
+			common[rule] = true
 		}
 		for _, rule := range rules {
-			if !remains[rule] {
-				if mapping, translates := parseMapping(rule); translates {
-					gone = append(gone, mapping)
-				}
+			if common[rule] {
+				continue
+			}
+			if mapping, translates := parseMapping(rule); translates {
+				mappings[mapping] = true
 			}
 		}
 	}
-	if len(gone) == 0 {
-		return nil
-	}
-	kept := map[netip.Addr][]natMapping{}
-	for chain, rules := range after {
-		for _, rule := range rules {
-			if mapping, translates := parseMapping(rule); translates && ownsChain(prefix, chain) {
-				kept[mapping.to] = append(kept[mapping.to], mapping)
-			}
+	return mappings
+}
+
+// endedFlows compares two states of a nat table.
+func endedFlows(prefix string, before, after chainSet) []flowFilter {
+	gone, came := mappingsOnlyIn(prefix, before, after), mappingsOnlyIn(prefix, after, before)
+	maps.DeleteFunc(came, func(mapping natMapping, _ bool) bool { return gone[mapping] })
+	// While a jump to our chains was missing, none of their rules counted.
+	for _, hook := range []string{"PREROUTING", "POSTROUTING", postroutingBottomChain} {
+		if len(after[hook]) > len(before[hook]) {
+			came = mappingsOnlyIn(prefix, after, nil)
+			break
 		}
 	}
 	var filters []flowFilter
-	seen := map[natMapping]bool{}
-	for _, mapping := range gone {
-		if !seen[mapping] && !slices.Contains(kept[mapping.to], mapping) {
+	for mapping := range came {
+		filter, translated := flowFilter{came: &mapping}, mapping.destination
+		if mapping.snat {
+			translated = mapping.source
+		}
+		if translated.IsSingleIP() {
+			filter.address = translated.Addr()
+		}
+		if !mapping.hairpin {
+			filters = append(filters, filter)
+		}
+	}
+	// Most changes only add, and then the other rules need no parsing.
+	if len(gone) == 0 {
+		return filters
+	}
+	kept := map[netip.Addr][]natMapping{}
+	for mapping := range mappingsOnlyIn(prefix, after, nil) {
+		kept[mapping.to] = append(kept[mapping.to], mapping)
+	}
+	for mapping := range gone {
+		if !slices.Contains(kept[mapping.to], mapping) {
 			filters = append(filters, flowFilter{address: mapping.to, gone: &mapping, kept: kept[mapping.to]})
 		}
-		seen[mapping] = true
 	}
 	return filters
 }

@@ -2,6 +2,7 @@ package netutil
 
 import (
 	"errors"
+	"fmt"
 	"net"
 	"net/netip"
 	"slices"
@@ -83,6 +84,60 @@ func TestOnlyTheFlowsOfALostMappingEnd(t *testing.T) {
 			}
 			if got := ended(); !slices.Equal(got, test.want) {
 				t.Errorf("ended %q, want %q", got, test.want)
+			}
+		})
+	}
+}
+
+func TestFlowsThatAMappingCameTooLateForEnd(t *testing.T) {
+	floating := floatingRules("203.0.113.10", "10.0.0.10")
+	tunnel := forwardingRule(unix.IPPROTO_UDP, "203.0.113.11", Ports{500, 500}, "10.0.0.11", Ports{500, 500})
+	whole := l3Firewall(floatJump, gatewaySNAT, hairpinSNAT, floating, tunnel)
+	// Each flow is known by its mark, which is its place here.
+	flows := []struct{ name, entry string }{
+		{"floating in", "-p udp -s 203.0.113.1 -d 203.0.113.10 --sport 1 --dport 7 -u SEEN_REPLY"},
+		{"floating out", "-p udp -s 10.0.0.10 -d 203.0.113.1 --sport 1 --dport 7"},
+		{"ping", "-p icmp -s 10.0.0.10 -d 203.0.113.1 --icmp-type 8 --icmp-code 0 --icmp-id 1 -u SEEN_REPLY"},
+		{"tunnel", "-p udp -s 203.0.113.1 -d 203.0.113.11 --sport 1 --dport 500"},
+		{"snat", "-p udp -s 10.0.0.12 -d 203.0.113.1 --sport 1 --dport 7"},
+		{"between subnets", "-p udp -s 10.0.0.10 -d 10.0.1.10 --sport 1 --dport 7 -u SEEN_REPLY"},
+		{"by the gateway's address", "-p udp -s 10.0.0.10 -d 203.0.113.1 --sport 2 --dport 7 -r 203.0.113.1 -q 203.0.113.2 --reply-port-src 7 --reply-port-dst 2"},
+		{"IPv6", "-p udp -s 2001:db8::1 -d 2001:db8::2 --sport 1 --dport 7"},
+	}
+	untranslated := []string{"floating in", "floating out", "ping", "tunnel", "snat"}
+	for name, test := range map[string]struct {
+		before Firewall
+		damage string
+		want   []string
+	}{
+		"nothing new":      {before: whole},
+		"floating IP":      {before: l3Firewall(floatJump, gatewaySNAT, hairpinSNAT, tunnel), want: []string{"floating in", "floating out", "ping"}},
+		"forwarding":       {before: l3Firewall(floatJump, gatewaySNAT, hairpinSNAT, floating), want: []string{"tunnel"}},
+		"SNAT on":          {before: l3Firewall(floatJump, hairpinSNAT, floating, tunnel), want: []string{"floating out", "tunnel", "snat"}},
+		"table flushed":    {before: whole, damage: "iptables -t nat -F", want: untranslated},
+		"our jump deleted": {before: whole, damage: "iptables -t nat -F PREROUTING", want: untranslated},
+	} {
+		t.Run(name, func(t *testing.T) {
+			f, router := firewallOn(t, ""), nettest.NewPlace(t)
+			writeFirewall(t, f, router, test.before)
+			script := "set -e\n" + test.damage
+			for i, flow := range flows {
+				script += fmt.Sprintf("\nconntrack -I %s -t 600 -m %d", flow.entry, i+1)
+			}
+			router.Sh(t, "%s", script)
+			_, filters := writeFirewall(t, f, router, whole)
+			if err := newPending(nil).endFlows(Namespace(router), filters); err != nil {
+				t.Fatal(err)
+			}
+			table := router.Sh(t, "conntrack -L -f ipv4; conntrack -L -f ipv6")
+			var ended []string
+			for i, flow := range flows {
+				if !strings.Contains(table, fmt.Sprintf("mark=%d ", i+1)) {
+					ended = append(ended, flow.name)
+				}
+			}
+			if !slices.Equal(ended, test.want) {
+				t.Errorf("ended %q, want %q", ended, test.want)
 			}
 		})
 	}

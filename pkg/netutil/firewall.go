@@ -62,7 +62,7 @@ func (f *firewall) record(ns Namespace) (firewallRecord, bool) {
 }
 
 // reconcile returns how the namespace differs from the plan and, with write, ends the difference. The filters select
-// the flows of the NAT mappings that went, and count even beside an error. A rule that is invalid or refused is left
+// the flows of the NAT mappings that changed, and count even beside an error. A rule that is invalid or refused is left
 // out, and reported as an *ItemError unless isolation depends on it.
 func (f *firewall) reconcile(ctx context.Context, ns Namespace, plan Firewall, write bool) ([]Change, []flowFilter, error) {
 	if plan.Prefix == "" {

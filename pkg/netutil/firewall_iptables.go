@@ -4,6 +4,7 @@ import (
 	"bytes"
 	"context"
 	"fmt"
+	"os"
 	"os/exec"
 	"strings"
 	"sync/atomic"
@@ -62,12 +63,17 @@ func (t iptablesTools) save(ctx context.Context, ns Namespace, ipv6 bool) (rules
 	return parseRuleset(saved)
 }
 
+// restore runs to its end once it has begun, also if this process exits: it commits table by table, and the marks of
+// one table mean nothing without the filters of the next.
 func (t iptablesTools) restore(ctx context.Context, enter func(func() error) error, ipv6 bool, script string) error {
+	if err := ctx.Err(); err != nil {
+		return err
+	}
 	args := []string{"--noflush"}
 	if !t.nftables {
 		args = append(args, "--wait", "30")
 	}
-	_, err := runIptables(ctx, enter, script, iptablesName(ipv6)+t.variant+"-restore", args...)
+	_, err := runIptables(context.WithoutCancel(ctx), enter, script, iptablesName(ipv6)+t.variant+"-restore", args...)
 	return err
 }
 
@@ -88,7 +94,12 @@ func runIptables(ctx context.Context, enter func(func() error) error, input, pro
 	command := exec.CommandContext(ctx, program, args...)
 	command.Stdout, command.Stderr = &stdout, &stderr
 	if input != "" {
-		command.Stdin = strings.NewReader(input)
+		file, err := fileInMemory(input)
+		if err != nil {
+			return "", fmt.Errorf("run %s: %w", program, err)
+		}
+		defer file.Close()
+		command.Stdin = file
 	}
 	if err := enter(command.Start); err != nil {
 		return "", fmt.Errorf("run %s: %w", program, err)
@@ -97,4 +108,18 @@ func runIptables(ctx context.Context, enter func(func() error) error, input, pro
 		return "", fmt.Errorf("%s: %w: %.300s", program, err, strings.Join(strings.Fields(stderr.String()), " "))
 	}
 	return stdout.String(), nil
+}
+
+// fileInMemory holds a child's whole input. A pipe takes 64 KiB, and the rest would be lost with this process.
+func fileInMemory(text string) (*os.File, error) {
+	descriptor, err := unix.MemfdCreate("rules", unix.MFD_CLOEXEC)
+	if err != nil {
+		return nil, err
+	}
+	file := os.NewFile(uintptr(descriptor), "rules")
+	if _, err := file.WriteAt([]byte(text), 0); err != nil {
+		_ = file.Close()
+		return nil, err
+	}
+	return file, nil
 }

@@ -5,7 +5,8 @@ import "net/netip"
 // Firewall is the iptables rules under one chain prefix, laid out as Neutron's agents do: each built-in chain jumps
 // to its prefixed twin, and the chain "snat" comes last in nat POSTROUTING. Chains under other prefixes stay.
 //
-// When an apply takes a NAT mapping away, or points it elsewhere, the flows that it translated end.
+// When an apply takes a NAT mapping away, or points it elsewhere, the flows that it translated end. When it
+// adds one, so do those that got past untranslated.
 type Firewall struct {
 	// Prefix is such as "neutron-l3-agent". If it is empty, the firewall is not looked at.
 	Prefix string

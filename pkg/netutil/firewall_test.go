@@ -329,6 +329,22 @@ func countForks(t *testing.T) func() string {
 	}
 }
 
+func TestAWriteThatHasBegunOutlastsItsContext(t *testing.T) {
+	f, place := firewallOn(t, "-nft"), nettest.NewPlace(t)
+	tools, _ := f.tools(t.Context())
+	ctx, cancel := context.WithCancel(t.Context())
+	defer cancel()
+	cancelOnceStarted := func(start func() error) error {
+		defer cancel()
+		return Namespace(place).Do(start)
+	}
+	script := "*mangle\n" + strings.Repeat("-A FORWARD -s 192.0.2.1/32 -j ACCEPT\n", 2000) + "COMMIT\n*filter\n-A FORWARD -j DROP\nCOMMIT\n"
+	if err := tools.restore(ctx, cancelOnceStarted, false, script); err != nil {
+		t.Fatal(err)
+	}
+	place.Sh(t, "iptables-nft -C FORWARD -j DROP")
+}
+
 func manyFloatingIPs(count int) Firewall {
 	plan := l3Firewall(floatJump, gatewaySNAT)
 	for i := range count {
