@@ -148,6 +148,15 @@ extensions = FIP_QOS, ndp_proxy`)))
 	equal(t, "dnsmasq_dns_servers", leases.DNSServers, []string{"192.0.2.1", "192.0.2.2#5353"})
 }
 
+func TestZeroForOffIsAcceptedWithAWarning(t *testing.T) {
+	for _, key := range []string{"heartbeat_timeout_threshold", "rabbit_transient_queues_ttl"} {
+		config := accepted(t, load(t, source(t, "", "[oslo_messaging_rabbit]\n"+key+" = 0")))
+		if len(config.Remarks) != 1 || !strings.Contains(config.Remarks[0].String(), key+` = "0": is not honoured`) {
+			t.Errorf("%s = 0 gives the remarks %v", key, config.Remarks)
+		}
+	}
+}
+
 func TestRefusalsNameFileKeyAndCauseAndNoSecret(t *testing.T) {
 	var bomb strings.Builder
 	for i := range 10 {

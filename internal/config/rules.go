@@ -2,11 +2,12 @@ package config
 
 import (
 	"strings"
+	"time"
 
 	"netagent/pkg/l3"
 )
 
-// contradictions refuses values that are each valid, but not together.
+// contradictions refuses values that are each valid, but not together, and warns of those that are overruled.
 func (c *Config) contradictions(role Role, v *view) {
 	s := c.views[role]
 	refuse := func(broken bool, section, key, why string) {
@@ -14,6 +15,13 @@ func (c *Config) contradictions(role Role, v *view) {
 			c.remark(v.entries[name{section, key}].remark(Refused, why))
 		}
 	}
+	alwaysOn := func(key string, value time.Duration) {
+		if value == 0 {
+			c.remark(v.entries[name{rabbit, key}].remark(Warning, "is not honoured: this cannot be turned off, so the default counts"))
+		}
+	}
+	alwaysOn("heartbeat_timeout_threshold", s.Broker.Heartbeat)
+	alwaysOn("rabbit_transient_queues_ttl", s.Broker.TransientQueueTTL)
 	i := s.Interface
 	refuse(strings.HasPrefix(i.OVSDB, "ssl:") && (i.OVSDBKeyFile == "" || i.OVSDBCertFile == "" || i.OVSDBCAFile == ""),
 		ovs, "ovsdb_connection", "needs ssl_key_file, ssl_cert_file and ssl_ca_cert_file")
