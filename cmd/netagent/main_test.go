@@ -114,8 +114,14 @@ type process struct {
 // start runs a daemon in the sealed box until the test ends, and waits for its socket.
 func start(t *testing.T, line string, environment ...string) process {
 	t.Helper()
+	return startAs(t, program(t, strings.Fields(line)...), line, environment...)
+}
+
+// startAs is start for a command that wraps the daemon.
+func startAs(t *testing.T, command *exec.Cmd, line string, environment ...string) process {
+	t.Helper()
 	nettest.NeedRoot(t)
-	p := process{program(t, strings.Fields(line)...), filepath.Join(t.TempDir(), "log")}
+	p := process{command, filepath.Join(t.TempDir(), "log")}
 	log, err := os.Create(p.logPath)
 	if err != nil {
 		t.Fatal(err)

@@ -11,6 +11,7 @@ import (
 	"net/http"
 	"os"
 	"os/signal"
+	"runtime/debug"
 	"time"
 
 	"golang.org/x/sync/errgroup"
@@ -42,6 +43,9 @@ func (b BadInput) Unwrap() error { return b.error }
 // Run serves until ctx ends or a part fails, and leaves the host as it is. Nothing that comes before the roles'
 // start waits for another program, so that saved state is served at once. The caller must exit when it returns.
 func Run(ctx context.Context, options Options) error {
+	// Go ends a panic, and the watchdog's SIGABRT, with exit code 2. That is our code for a bad setting, after which
+	// systemd does not restart us.
+	debug.SetTraceback("crash")
 	hangups := make(chan os.Signal, 1)
 	signal.Notify(hangups, unix.SIGHUP)
 	// Unless it is asked for, a write to a closed standard error would end the process.

@@ -107,7 +107,7 @@ func program(name, purpose string) Result {
 
 func checkRoles(loaded *config.Config, n needs) (results []Result) {
 	if n.l3 || n.dhcp {
-		for _, name := range []string{"iptables-save", "iptables-restore", "ip6tables-save", "ip6tables-restore"} {
+		for _, name := range []string{"iptables", "iptables-save", "iptables-restore", "ip6tables-save", "ip6tables-restore"} {
 			results = append(results, program(name, "the firewall"))
 		}
 	}

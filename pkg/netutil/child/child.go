@@ -18,8 +18,8 @@ import (
 // termGrace is how long a daemon has to act on SIGTERM. keepalived takes a second to say goodbye.
 const termGrace = 5 * time.Second
 
-// ErrNotRunning means that the pid file names no process that has the marker.
-var ErrNotRunning = errors.New("not running")
+// errNotRunning means that the pid file names no process that has the marker.
+var errNotRunning = errors.New("not running")
 
 // Process is a daemon, whoever started it. It runs if PIDFile names a process whose command line contains Marker.
 // No other process is ever signalled, even if the number is reused meanwhile.
@@ -53,7 +53,7 @@ func (p Process) marks(pid int) bool {
 func (p Process) open() (pidFD, error) {
 	pid, running := p.PID()
 	if !running {
-		return pidFD{}, ErrNotRunning
+		return pidFD{}, errNotRunning
 	}
 	process, err := openPID(pid)
 	if err != nil {
@@ -62,12 +62,12 @@ func (p Process) open() (pidFD, error) {
 	// The number may have passed to another process before the descriptor pinned it.
 	if !p.marks(pid) {
 		process.close()
-		return pidFD{}, ErrNotRunning
+		return pidFD{}, errNotRunning
 	}
 	return process, nil
 }
 
-// Signal sends a signal to the daemon. The error matches ErrNotRunning if there is none.
+// Signal sends a signal to the daemon. It is an error if there is none.
 func (p Process) Signal(signal syscall.Signal) error {
 	process, err := p.open()
 	if err == nil {
@@ -84,7 +84,7 @@ func (p Process) Signal(signal syscall.Signal) error {
 // It neither polls nor holds a thread.
 func (p Process) Wait(ctx context.Context) error {
 	process, err := p.open()
-	if errors.Is(err, ErrNotRunning) {
+	if errors.Is(err, errNotRunning) {
 		return nil
 	} else if err != nil {
 		return err
@@ -101,7 +101,7 @@ func (p Process) Stop(ctx context.Context) error {
 		defer process.close()
 		err = process.end(ctx, termGrace)
 	}
-	if err != nil && !errors.Is(err, ErrNotRunning) {
+	if err != nil && !errors.Is(err, errNotRunning) {
 		return fmt.Errorf("stop the process of %s: %w", p.PIDFile, err)
 	}
 	return p.removePIDFile()

@@ -140,7 +140,7 @@ func TestAStrangerIsNeverSignalled(t *testing.T) {
 		if err := os.WriteFile(p.PIDFile, []byte(text), 0o644); err != nil {
 			t.Fatal(err)
 		}
-		if err := p.Signal(unix.SIGKILL); !errors.Is(err, child.ErrNotRunning) {
+		if err := p.Signal(unix.SIGKILL); !strings.Contains(fmt.Sprint(err), "not running") {
 			t.Errorf("pid file %q: %v", text, err)
 		}
 		if err := errors.Join(p.Wait(t.Context()), p.Stop(t.Context())); err != nil {

@@ -18,7 +18,7 @@ func openPID(pid int) (pidFD, error) {
 	fd, err := unix.PidfdOpen(pid, 0)
 	// EINVAL and ENOENT: the number is a thread's.
 	if errors.Is(err, unix.ESRCH) || errors.Is(err, unix.EINVAL) || errors.Is(err, unix.ENOENT) {
-		return pidFD{}, ErrNotRunning
+		return pidFD{}, errNotRunning
 	} else if err != nil {
 		return pidFD{}, fmt.Errorf("open process %d: %w", pid, err)
 	}
@@ -39,7 +39,7 @@ func (p pidFD) signal(signal syscall.Signal) error {
 	var sendErr error
 	err = raw.Control(func(fd uintptr) { sendErr = unix.PidfdSendSignal(int(fd), signal, nil, 0) })
 	if errors.Is(sendErr, unix.ESRCH) {
-		return ErrNotRunning
+		return errNotRunning
 	}
 	return errors.Join(err, sendErr)
 }
