@@ -3,7 +3,6 @@
 package onehost
 
 import (
-	"fmt"
 	"slices"
 	"strings"
 	"testing"
@@ -109,16 +108,16 @@ func TestWaitsForTheStockAgents(t *testing.T) {
 
 	log := kit.Follow("host1-netagent")
 	host.Start(t, kit.Netagent, kit.Native)
-	kit.Await(t, "netagent says that it waits", func() error { return log.Says("stock") })
+	kit.Await(t, "netagent says that it waits", func() error { return log.Says("another agent") })
 	kit.Holds(t, "the stock agents' children are left alone", 3*time.Second, func() error { return kit.Expect(children(), before) })
 	// Had netagent joined the queues, it would swallow half of these notices.
 	site.Grow(t)
-	if output, code := host.Ask(t, "status"); code == 0 || !strings.Contains(output, "stock") {
+	if output, code := host.Ask(t, "status"); code == 0 || !strings.Contains(output, "another agent") {
 		t.Errorf("status does not tell of the wait: exit code %d\n%s", code, output)
 	}
 
 	since := time.Now()
-	kit.Controller.Sh(t, "kill %s", fmt.Sprint(kit.PID("host1-l3"), kit.PID("host1-dhcp"), kit.PID("host1-metadata")))
+	kit.Controller.Sh(t, "kill %d %d %d", kit.PID("host1-l3"), kit.PID("host1-dhcp"), kit.PID("host1-metadata"))
 	host.AwaitAgents(t, kit.Netagent, since)
 	awaitPrograms(t, host, "")
 	site.Grow(t)
