@@ -168,11 +168,14 @@ func (h Host) Namespaces(t testing.TB) []string {
 	return names
 }
 
-// Programs returns the sorted names of the processes in the host's namespaces.
-func (h Host) Programs(t testing.TB) []string {
+// Programs returns the sorted names of the processes in those of the host's namespaces whose names have a prefix.
+func (h Host) Programs(t testing.TB, prefix string) []string {
 	t.Helper()
 	var names []string
 	for _, namespace := range h.Namespaces(t) {
+		if !strings.HasPrefix(namespace, prefix) {
+			continue
+		}
 		names = append(names, strings.Fields(h.Sh(t, "for p in $(ip netns pids %s); do cat /proc/$p/comm || :; done", namespace))...)
 	}
 	slices.Sort(names)

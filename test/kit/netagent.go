@@ -43,6 +43,15 @@ func (h Host) Ask(t testing.TB, args ...string) (string, int) {
 	return string(output), command.ProcessState.ExitCode()
 }
 
+// ConfigFlags names the host's config files, for the subcommands that need no daemon.
+func (h Host) ConfigFlags() []string {
+	return []string{
+		"--role=l3,dhcp,metadata", "--config-file", Path(h.Name, "neutron.conf"),
+		"--l3-config-file", Path(h.Name, "l3_agent.ini"), "--dhcp-config-file", Path(h.Name, "dhcp_agent.ini"),
+		"--metadata-config-file", Path(h.Name, "metadata_agent.ini"), "--config-file", Path(h.Name, "extra.ini"),
+	}
+}
+
 // Order runs a subcommand of netagent that must succeed.
 func (h Host) Order(t testing.TB, args ...string) {
 	t.Helper()

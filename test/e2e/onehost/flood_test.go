@@ -23,7 +23,7 @@ import (
 
 const (
 	floodTime = 10 * time.Second
-	// Well past a network's limits, and within what the lab's userspace switch carries beside the other tenant's packets.
+	// Past a network's limit on forwarded queries, and within what the lab's userspace switch carries beside the other tenant's packets.
 	floodRate      = 4000
 	floodClients   = 32
 	floodIdleConns = 300
@@ -130,12 +130,17 @@ func TestOneTenantsFloodSparesAnother(t *testing.T) {
 	}
 	status, err := host.Control().Status(t.Context())
 	kit.Check(t, err)
+	outcomes, heard := status.Metadata, map[string]uint64{}
 	for _, role := range status.Roles {
-		for _, outcome := range role.Outcomes {
-			if outcome.Count > 0 {
-				t.Logf("%s %s: %d", outcome.Service, outcome.Result, outcome.Count)
-			}
+		outcomes = append(outcomes, role.Outcomes...)
+	}
+	for _, outcome := range outcomes {
+		if heard[outcome.Service] += outcome.Count; outcome.Count > 0 {
+			t.Logf("%s %s: %d", outcome.Service, outcome.Result, outcome.Count)
 		}
+	}
+	if min(heard["dhcp4"], heard["dns"]) < floodRate || heard["metadata"] < floodIdleConns {
+		t.Errorf("the flood did not reach netagent: %v", heard)
 	}
 
 	noisy.AwaitLease(t)

@@ -20,13 +20,13 @@ func TestMain(m *testing.M) { kit.Main(m, kit.Lab{}) }
 
 func TestFirstPacket(t *testing.T) { kit.EachBackEnd(t, kit.FirstPacket) }
 
-func TestOneProcessAndOneConnection(t *testing.T) {
+func TestFootprintOnTheHost(t *testing.T) {
 	kit.BeyondStock(t)
 	host := kit.Begin(t, kit.Netagent, kit.Native)
-	kit.NewSite(t, kit.RouterKind{}, host, "10.2.0.0/24", "2001:db8:2::/64")
+	site := kit.NewSite(t, kit.RouterKind{}, host, "10.2.0.0/24", "2001:db8:2::/64")
 
 	kit.Await(t, "netagent has no child", func() error {
-		programs := host.Programs(t)
+		programs := host.Programs(t, "")
 		tasks, err := filepath.Glob(host.Process("task/*/children"))
 		kit.Check(t, err)
 		for _, task := range tasks {
@@ -42,6 +42,15 @@ func TestOneProcessAndOneConnection(t *testing.T) {
 	if len(strings.Fields(own)) != 1 || !strings.Contains(listed+"\n", strings.Replace(own, ":", "\t", 1)+"\n") {
 		t.Errorf("netagent's connections are %q, and the broker lists:\n%s", own, listed)
 	}
+
+	host.Order(t, "resync")
+	host.AwaitNoDiff(t)
+	host.Stop(t)
+	host.Order(t, append(host.ConfigFlags(), "check")...)
+	host.Order(t, append(host.ConfigFlags(), "cleanup")...)
+	kit.Check(t, kit.Expect(strings.Join(host.Namespaces(t), " "), ""))
+	kit.Check(t, kit.Expect(host.Sh(t, "ovs-vsctl list-ports br-int"), "int-br-phys\ntap"+site.Guest.Port.ID[:11]))
+	host.Switch(t, kit.Netagent, kit.Native)
 }
 
 func TestMetadata(t *testing.T) {

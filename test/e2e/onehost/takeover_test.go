@@ -24,7 +24,7 @@ func dhcpPorts(t *testing.T, network *kit.Network) (ids string) {
 func awaitPrograms(t *testing.T, host kit.Host, want string) {
 	t.Helper()
 	kit.Await(t, "the programs in the host's namespaces", func() error {
-		return kit.Expect(strings.Join(slices.Compact(host.Programs(t)), " "), want)
+		return kit.Expect(strings.Join(slices.Compact(host.Programs(t, "")), " "), want)
 	})
 }
 

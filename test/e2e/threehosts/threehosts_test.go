@@ -51,7 +51,7 @@ func awaitPair(t *testing.T, router *kit.Router) (active, standby kit.Host) {
 			kit.Expect(states[active.Name]+" "+states[standby.Name], "active standby"),
 			kit.Expect(holders(t, router, router.Address), active.Name),
 			kit.Expect(len(kit.All(t, ports.List(kit.API, options), ports.ExtractPorts)), 2),
-			kit.Expect(slices.Contains(standby.Programs(t), "keepalived"), true))
+			kit.Expect(slices.Contains(standby.Programs(t, "qrouter-"+router.ID), "keepalived"), true))
 	})
 	return active, standby
 }
