@@ -7,7 +7,7 @@ package linuxbridge
 import (
 	"testing"
 
-	"netagent/test/kit"
+	"netagent/test/internal/kit"
 )
 
 func TestMain(m *testing.M) { kit.Main(m, kit.Lab{Suite: "bookworm", L2: "linuxbridge"}) }

@@ -16,7 +16,7 @@ import (
 	"github.com/gophercloud/gophercloud/v2/openstack/networking/v2/ports"
 	"github.com/gophercloud/gophercloud/v2/openstack/networking/v2/subnets"
 
-	"netagent/test/kit"
+	"netagent/test/internal/kit"
 )
 
 func TestMain(m *testing.M) { kit.Main(m, kit.Lab{Suite: "bookworm"}) }

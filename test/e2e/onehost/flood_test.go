@@ -18,7 +18,7 @@ import (
 	"github.com/insomniacslk/dhcp/dhcpv4"
 	"github.com/miekg/dns"
 
-	"netagent/test/kit"
+	"netagent/test/internal/kit"
 )
 
 const (

@@ -13,7 +13,7 @@ import (
 
 	"github.com/gophercloud/gophercloud/v2/openstack/networking/v2/extensions/layer3/portforwarding"
 
-	"netagent/test/kit"
+	"netagent/test/internal/kit"
 )
 
 func TestMain(m *testing.M) { kit.Main(m, kit.Lab{}) }

@@ -9,7 +9,7 @@ import (
 	"testing"
 	"time"
 
-	"netagent/test/kit"
+	"netagent/test/internal/kit"
 )
 
 // awaitCause waits until a subcommand fails and names a cause.

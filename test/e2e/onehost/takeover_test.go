@@ -10,7 +10,7 @@ import (
 
 	"github.com/gophercloud/gophercloud/v2/openstack/networking/v2/ports"
 
-	"netagent/test/kit"
+	"netagent/test/internal/kit"
 )
 
 func dhcpPorts(t *testing.T, network *kit.Network) (ids string) {

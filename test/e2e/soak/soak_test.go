@@ -16,7 +16,7 @@ import (
 
 	"github.com/google/go-cmp/cmp"
 
-	"netagent/test/kit"
+	"netagent/test/internal/kit"
 )
 
 func TestMain(m *testing.M) { kit.Main(m, kit.Lab{}) }

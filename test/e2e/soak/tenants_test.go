@@ -16,7 +16,7 @@ import (
 	"github.com/gophercloud/gophercloud/v2/openstack/networking/v2/ports"
 	"github.com/gophercloud/gophercloud/v2/openstack/networking/v2/subnets"
 
-	"netagent/test/kit"
+	"netagent/test/internal/kit"
 )
 
 // tenants changes a small cloud at random. It tracks enough to choose only operations that Neutron accepts, so that a

@@ -15,7 +15,7 @@ import (
 	"github.com/gophercloud/gophercloud/v2/openstack/networking/v2/extensions/agents"
 	"github.com/gophercloud/gophercloud/v2/openstack/networking/v2/ports"
 
-	"netagent/test/kit"
+	"netagent/test/internal/kit"
 )
 
 func TestMain(m *testing.M) { kit.Main(m, kit.Lab{Modes: []string{"dvr_snat", "dvr_snat", "dvr"}}) }
