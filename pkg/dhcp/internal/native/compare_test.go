@@ -68,7 +68,9 @@ func oneOf[T any](t *rapid.T, choices ...T) T {
 
 func maybe(t *rapid.T) bool { return rapid.Bool().Draw(t, "maybe") }
 
-func seldom(t *rapid.T) bool { return !slices.Contains(rapid.SliceOfN(rapid.Bool(), 2, 2).Draw(t, "seldom"), false) }
+func seldom(t *rapid.T) bool {
+	return !slices.Contains(rapid.SliceOfN(rapid.Bool(), 2, 2).Draw(t, "seldom"), false)
+}
 
 func someOf[T any](t *rapid.T, all []T) []T {
 	return slices.DeleteFunc(slices.Clone(all), func(T) bool { return seldom(t) })
