@@ -104,7 +104,7 @@ var pythonOnlyOptions = []string{
 	"heartbeat_in_pthread", "heartbeat_rate", "kombu_reconnect_delay", "kombu_reconnect_splay",
 	"kombu_missing_consumer_retry_timeout", "rabbit_retry_interval", "rabbit_retry_backoff", "rabbit_interval_max",
 	"direct_mandatory_flag", "enable_cancel_on_failover", "use_queue_manager", "hostname", "processname",
-	"rpc_conn_pool_size", "conn_pool_min_size", "conn_pool_ttl", "ssl_enforce_fips_mode",
+	"rpc_conn_pool_size", "conn_pool_min_size", "conn_pool_ttl",
 }
 
 // override applies one pair of transport_url's query. It reports false for a key that it does not know.
