@@ -179,7 +179,9 @@ func TestAStopLeavesForwardingUpAndCleanupRemovesOnlyOurs(t *testing.T) {
 	if after := box.Sh(t, "ip netns"); after != before || !c.pings(webFloating) {
 		t.Errorf("a dry run has changed the host:\n%s", after)
 	}
-	expect(t, c.flags+" cleanup", 0, "REMOVED", router)
+	box.Sh(t, "mkdir %s/netagent/distributed-dhcp", c.statePath)
+	expect(t, c.flags+" --role=l3 cleanup", 0, "REMOVED", router, "distributed-dhcp")
+	expect(t, c.flags+" cleanup", 0, "REMOVED", "qdhcp-")
 	if left := box.Sh(t, "ip netns"); strings.Count(left, "\n") != 1 || !containsAll(left, string(c.web), string(c.outside)) {
 		t.Errorf("left after cleanup:\n%s", left)
 	}

@@ -26,7 +26,9 @@ func Cleanup(ctx context.Context, options Options, dryRun bool) (removed []strin
 		if err != nil {
 			return nil, err
 		}
-		steps = append(steps, func() ([]string, error) { return l3.Cleanup(ctx, routers, dryRun) })
+		steps = append(steps,
+			func() ([]string, error) { return l3.Cleanup(ctx, routers, dryRun) },
+			func() ([]string, error) { return dhcp.CleanupDistributed(dhcp.Options{Store: routers.Store}, dryRun) })
 	}
 	if d.Config.Of(config.DHCP) != nil {
 		networks, err := d.dhcpOptions(config.DHCP)

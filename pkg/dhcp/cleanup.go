@@ -28,12 +28,20 @@ func Cleanup(ctx context.Context, options Options, dryRun bool) (lines []string,
 			err = errors.Join(err, failure)
 		}
 	}
-	for _, kind := range []string{savedNetworks, savedDistributed} {
-		folder := a.options.Store.Path("netagent", kind)
-		if _, missing := os.Stat(folder); missing == nil {
-			if lines = append(lines, "saved state "+folder); !dryRun {
-				err = errors.Join(err, os.RemoveAll(folder))
-			}
+	saved, failure := options.removeSaved(savedNetworks, dryRun)
+	return append(lines, saved...), errors.Join(err, failure)
+}
+
+// CleanupDistributed is Cleanup for Distributed, which leaves only saved state. Of the options it reads only Store.
+func CleanupDistributed(options Options, dryRun bool) (lines []string, err error) {
+	return options.removeSaved(savedDistributed, dryRun)
+}
+
+func (o Options) removeSaved(kind string, dryRun bool) (lines []string, err error) {
+	folder := o.Store.Path("netagent", kind)
+	if _, missing := os.Stat(folder); missing == nil {
+		if lines = []string{"saved state " + folder}; !dryRun {
+			err = os.RemoveAll(folder)
 		}
 	}
 	return lines, err
