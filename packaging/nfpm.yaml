@@ -21,6 +21,8 @@ overrides:
 contents:
   - {src: dist/root/usr/bin/netagent, dst: /usr/bin/netagent}
   - {src: dist/root/usr/lib/systemd/system/netagent.service, dst: /usr/lib/systemd/system/netagent.service}
+  - {src: etc/stock-agent.dropin, dst: /usr/lib/systemd/system/neutron-l3-agent.service.d/netagent.conf}
+  - {src: etc/stock-agent.dropin, dst: /usr/lib/systemd/system/neutron-dhcp-agent.service.d/netagent.conf}
   - {src: dist/root/usr/lib/sysctl.d/60-netagent.conf, dst: /usr/lib/sysctl.d/60-netagent.conf}
   - {src: dist/root/usr/share/**/*, dst: /usr/share}
   - {src: etc/netagent.default, dst: /etc/default/netagent, type: config|noreplace}

@@ -14,6 +14,8 @@ install: build
 	install -D -m755 bin/netagent $(call to,bin/netagent)
 	install -D -m644 etc/netagent.service $(call to,lib/systemd/system/netagent.service)
 	sed -i 's|^ExecStart=/usr|ExecStart=$(PREFIX)|' $(call to,lib/systemd/system/netagent.service)
+	install -D -m644 etc/stock-agent.dropin $(call to,lib/systemd/system/neutron-l3-agent.service.d/netagent.conf)
+	install -D -m644 etc/stock-agent.dropin $(call to,lib/systemd/system/neutron-dhcp-agent.service.d/netagent.conf)
 	install -D -m644 etc/60-netagent.sysctl $(call to,lib/sysctl.d/60-netagent.conf)
 	$(call generate,man,share/man/man8/netagent.8)
 	$(call generate,completion bash,share/bash-completion/completions/netagent)

@@ -9,6 +9,7 @@ dpkg --root="$root" --force-depends --log=/dev/null --install "$1"
 [[ -z $(dpkg --ctrl-tarfile "$1" | tar -t | grep -E '(pre|post)(inst|rm)' || true) ]] || { echo "the package runs scripts"; exit 1; }
 grep -q '^\.TH' "$root/usr/share/man/man8/netagent.8"
 bash -n "$root/usr/share/bash-completion/completions/netagent"
+grep -qx KillMode=process "$root/usr/lib/systemd/system/neutron-l3-agent.service.d/netagent.conf"
 
 unit=$root/netagent.service
 sed "s|^ExecStart=|&$root|" "$root/usr/lib/systemd/system/netagent.service" >"$unit"
