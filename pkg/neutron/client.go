@@ -73,6 +73,14 @@ func classify(err error) error {
 	return classified{err, ErrRefused}
 }
 
+// inconclusive is for calls that touch many resources. An exception about one of them does not say that the rest are gone.
+func inconclusive(err error) error {
+	if raised, ok := errors.AsType[classified](err); ok && errors.Is(raised.kind, ErrNotFound) {
+		return classified{raised.error, ErrRefused}
+	}
+	return err
+}
+
 func isNull(text json.RawMessage) bool { return len(text) == 0 || string(text) == "null" }
 
 // badAnswer names the call whose answer could not be used. It passes nil through.

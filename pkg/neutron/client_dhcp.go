@@ -31,7 +31,7 @@ func (c dhcpClient) Network(ctx context.Context, id ID) (Network, error) {
 	const method = "get_network_info"
 	result, err := c.call(ctx, pluginTopic, method, "1.0", arguments{"host": c.host, "network_id": id, "enable_dhcp": nil})
 	if err != nil {
-		return Network{}, err
+		return Network{}, inconclusive(err) // The answer for a network that is gone is null.
 	}
 	if isNull(result) {
 		return Network{}, fmt.Errorf("network %s: %w", id, ErrNotFound)

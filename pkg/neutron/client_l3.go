@@ -54,7 +54,7 @@ func (c l3Client) SetHAStates(ctx context.Context, states map[ID]HAState) error 
 	if len(states) == 0 {
 		return nil
 	}
-	return c.tell(ctx, l3Topic, "update_ha_routers_states", "1.5", arguments{"host": c.host, "states": states})
+	return inconclusive(c.tell(ctx, l3Topic, "update_ha_routers_states", "1.5", arguments{"host": c.host, "states": states}))
 }
 
 func (c l3Client) ResetHAPorts(ctx context.Context) error {

@@ -230,6 +230,24 @@ func TestAnswersThatMustNotPassForEmpty(t *testing.T) {
 	}
 }
 
+func TestOneMissingResourceDoesNotStandForTheRest(t *testing.T) {
+	raise := func(json.RawMessage) (any, error) {
+		return nil, &rpcclient.RemoteError{Class: "PortNotFound", Module: "neutron_lib.exceptions", Message: "it was just deleted"}
+	}
+	methods := map[string]rpcclient.Handler{"get_network_info": raise, "update_ha_routers_states": raise}
+	client := newClient(t)
+	client.Serve(rpcclient.Target{Topic: l3Topic}, rpcclient.Endpoint{Version: "1.13", Methods: methods})
+	client.Serve(rpcclient.Target{Topic: pluginTopic}, rpcclient.Endpoint{Version: "1.10", Methods: methods})
+	connect(t, client)
+	_, networkErr := NewDHCPServer(client, "h", nil).Network(t.Context(), idA)
+	statesErr := NewL3Server(client, "h", nil).SetHAStates(t.Context(), map[ID]HAState{idA: "active", idB: "active"})
+	for _, err := range []error{networkErr, statesErr} {
+		if errors.Is(err, ErrNotFound) || !errors.Is(err, ErrRefused) {
+			t.Errorf("%v counts as %q, want a refusal", err, describe(nil, err))
+		}
+	}
+}
+
 // To the server, an empty filter means everything. The client here is not even connected.
 func TestEmptyFiltersAreNeverSent(t *testing.T) {
 	client, ctx := must(rpcclient.New(rpcclient.Options{})), t.Context()
