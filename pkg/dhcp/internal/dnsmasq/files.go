@@ -17,7 +17,7 @@ type files struct {
 	host, names, opts, servers bytes.Buffer
 	// holders says who may hold a lease of each address.
 	holders map[netip.Addr]holder
-	// skipped holds the subnets' options that dnsmasq cannot read.
+	// skipped holds the subnets' options and the client ids that dnsmasq cannot read.
 	skipped []string
 }
 
@@ -60,11 +60,7 @@ func (f *files) addOptions(tag string, options []model.Option) {
 }
 
 func (f *files) addHost(network *model.Network, host *model.Host, listIPv6 bool) {
-	var idField, tagField string
-	clientID := network.ClientID(host)
-	if clientID != "" {
-		idField = "id:" + clientID.Dnsmasq() + ","
-	}
+	var tagField string
 	if len(host.Options()) > 0 {
 		tagField = ",set:port-" + string(host.PortID)
 		// This line must come first: dnsmasq prefers the last line of a MAC, and this one has no address.
@@ -77,19 +73,35 @@ func (f *files) addHost(network *model.Network, host *model.Host, listIPv6 bool)
 	for _, group := range leaseGroups(network, host, listIPv6) {
 		familyField, addresses := "", make([]string, len(group))
 		for i, address := range group {
-			f.holders[address.IP] = holder{host.MAC, clientID}
 			addresses[i] = address.IP.String()
 			if address.IP.Is6() {
 				familyField, addresses[i] = "tag:dhcpv6,", "["+addresses[i]+"]"
 			}
 		}
-		fmt.Fprintf(&f.host, "%s,%s%s%s,%s%s\n",
-			host.MAC, familyField, idField, network.NameOf(group[0]).FQDN, strings.Join(addresses, ","), tagField)
+		head := host.MAC.String() + "," + familyField
+		tail := network.NameOf(group[0]).FQDN + "," + strings.Join(addresses, ",") + tagField + "\n"
+		clientID := network.ClientID(host)
+		if clientID != "" {
+			if withID := head + "id:" + clientID.Dnsmasq() + ","; len(withID)+len(tail) <= maxLine {
+				head = withID
+			} else {
+				clientID = ""
+				f.skipped = append(f.skipped, fmt.Sprintf("port-%s: the client id is too long for the line of %s", host.PortID, group[0].IP))
+			}
+		}
+		f.host.WriteString(head + tail)
+		for _, address := range group {
+			f.holders[address.IP] = holder{host.MAC, clientID}
+		}
 	}
 }
 
-// maxListed keeps a host line under 1,024 bytes, past which dnsmasq takes the rest for another line.
-const maxListed = 6
+const (
+	// maxLine includes the newline. dnsmasq takes the rest of a longer line for another line.
+	maxLine = 1024
+	// maxListed keeps a host line without a client id within maxLine.
+	maxListed = 6
+)
 
 // leaseGroups returns the addresses of each of a port's host lines.
 func leaseGroups(network *model.Network, host *model.Host, listIPv6 bool) (groups [][]model.Address) {

@@ -109,6 +109,25 @@ func TestTenantTextAddsNoFieldOrLine(t *testing.T) {
 	})
 }
 
+func TestClientIDThatWouldSplitALineIsSkipped(t *testing.T) {
+	// With this name, dnsmasq would end the line within the address, and read that of a neighbour.
+	name := strings.Repeat(strings.Repeat("n", 56)+".", 4) + "x"
+	for length, fits := range map[int]bool{254: true, 255: false} {
+		guest := guestPort()
+		guest.FixedIPs = []neutron.FixedIP{fixedIP(subnet4, "10.0.0.100")}
+		guest.DNSAssignments = []neutron.DNSAssignment{{Address: guest.FixedIPs[0].Address, Hostname: "web", FQDN: name}}
+		guest.ExtraDHCPOptions = []neutron.DHCPOption{{Name: "client-id", Value: strings.Repeat("a", length), IPVersion: 4}}
+		idField, skipped := "id:"+strings.Repeat("61:", length-1)+"61,", 0
+		if !fits {
+			idField, skipped = "", 1
+		}
+		f := Settings{}.render(sampleNetwork(guest))
+		same(t, "host", f.host.String(), "fa:16:3e:00:00:10,"+idField+name+",10.0.0.100\n")
+		same(t, "the count of what is skipped", len(f.skipped), skipped)
+		same(t, "whether the lease goes by the id", f.holders[guest.FixedIPs[0].Address].clientID != "", fits)
+	}
+}
+
 func TestCommandLine(t *testing.T) {
 	settings := Settings{Domain: "example.test.", DNSServers: []string{"192.0.2.2", "192.0.2.1"}, LeaseMax: 1 << 24, LogDir: "/log"}
 	argv := settings.commandLine(Instance{Folder: "/f", MTU: 1450, Network: sampleNetwork()})
