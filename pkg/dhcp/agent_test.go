@@ -145,7 +145,17 @@ func TestPortIsDeclaredOnlyAfterDnsmasqHasReadIt(t *testing.T) {
 }
 
 func TestNewPortsPassSleepingCalls(t *testing.T) {
-	r := newRig(t, Native)
+	for name, scheduledLater := range map[string]bool{"found by a sync": false, "scheduled later": true} {
+		t.Run(name, func(t *testing.T) {
+			bothBackends(t, func(_ *testing.T, r *rig) { r.passSleepingCalls(scheduledLater) })
+		})
+	}
+}
+
+func (r *rig) passSleepingCalls(scheduledLater bool) {
+	if scheduledLater {
+		r.start()
+	}
 	network := newNetwork("10.0.0.0/23")
 	slow := map[neutron.ID]bool{}
 	var late []neutron.Port
@@ -160,13 +170,22 @@ func TestNewPortsPassSleepingCalls(t *testing.T) {
 			late = append(late, p)
 		}
 	}
-	r.server.before = func(ctx context.Context, call string, ids []neutron.ID) error {
-		if call == "declare" && slices.ContainsFunc(ids, func(id neutron.ID) bool { return slow[id] }) {
-			<-ctx.Done()
+	r.server.edit(func() {
+		r.server.before = func(ctx context.Context, call string, ids []neutron.ID) error {
+			if call == "declare" && slices.ContainsFunc(ids, func(id neutron.ID) bool { return slow[id] }) {
+				<-ctx.Done()
+			}
+			return ctx.Err()
 		}
-		return ctx.Err()
+	})
+	if scheduledLater {
+		r.Notify(neutron.NetworkScheduled{ID: network.ID})
+		nettest.Eventually(r.t, "the network is served", func() bool { return r.state(network.ID) == inspect.OK })
+		// These calls never end, and would take the one worker that the old ports leave.
+		late = nil
+	} else {
+		r.start()
 	}
-	r.start()
 	for _, p := range late {
 		r.Notify(neutron.PortChanged{Port: p})
 	}

@@ -54,12 +54,16 @@ func (o *outbox) lanes() []lane { return []lane{o.newBound, o.newUnbound, o.oldB
 // add takes the priority of the pass that served the ports.
 func (o *outbox) add(network neutron.ID, ports []port, priority queue.Priority) {
 	for _, p := range ports {
-		key, news := portKey{network, p.ID}, p.heardAt != 0
-		awaited := news || priority == queue.Live && p.Status != statusActive
+		key, awaited := portKey{network, p.ID}, p.noticed || priority == queue.Live && p.Status != statusActive
+		// The fetch of a large network finds old ports by the thousand, and every other network shares the lane.
+		turn := queue.Resync
+		if p.noticed {
+			turn = queue.Live
+		}
 		switch {
 		case !isGuest(p.Port):
 		case p.BindingHost != "" && awaited:
-			o.newBound.Add(key, queue.Live)
+			o.newBound.Add(key, turn)
 		case p.BindingHost != "" && p.Status != statusActive:
 			o.oldBound.Add(key, queue.Live)
 		case p.BindingHost != "":
@@ -68,7 +72,7 @@ func (o *outbox) add(network neutron.ID, ports []port, priority queue.Priority) 
 			// It is blocked only if it once had an owner.
 			o.oldUnbound.Add(key, queue.Resync)
 		case awaited:
-			o.newUnbound.Add(key, queue.Live)
+			o.newUnbound.Add(key, turn)
 		default:
 			o.oldUnbound.Add(key, queue.Live)
 		}

@@ -60,6 +60,8 @@ type port struct {
 	heardAt moment
 	// served and declared are about this version.
 	served, declared bool
+	// noticed says that a notice told of a change that is yet to be declared, so that someone may be waiting.
+	noticed bool
 }
 
 func newRegistry() *registry { return &registry{networks: map[neutron.ID]*network{}} }
@@ -184,7 +186,7 @@ func (r *registry) putPortLocked(changed *neutron.Port) portNews {
 		}
 	}
 	// Even a late notice tells of a change that may have blocked the port again, so it is declared anew.
-	n.ports[changed.ID] = &port{Port: news.after, heardAt: r.tick()}
+	n.ports[changed.ID] = &port{Port: news.after, heardAt: r.tick(), noticed: true}
 	return news
 }
 
@@ -227,6 +229,7 @@ func (r *registry) merge(n *network, answer neutron.Network, began moment) {
 				next = known
 			} else {
 				next.declared = known.declared && stillDeclared(known.Port, &fetched)
+				next.noticed = known.noticed
 			}
 		}
 		ports[fetched.ID] = next

@@ -84,7 +84,8 @@ func (r *registry) portOf(network, id neutron.ID) port {
 }
 
 // markServed notes that these versions are answered, with the attributes that were fetched at fetchedAt. It returns
-// the ports that the server is yet to be told of, and whether any version was left unmarked for want of a newer pass.
+// the newly served ports that the server is yet to be told of, and whether any version was left unmarked for want of a
+// newer pass. Those served before wait in the outbox already, and would only get in the way of new ones.
 func (r *registry) markServed(n *network, fetchedAt moment, versions []*neutron.Port) (owed []port, behind bool) {
 	r.mutex.Lock()
 	defer r.mutex.Unlock()
@@ -93,7 +94,7 @@ func (r *registry) markServed(n *network, fetchedAt moment, versions []*neutron.
 	}
 	for _, version := range versions {
 		p := n.ports[version.ID]
-		if p == nil || p.Port != version {
+		if p == nil || p.Port != version || p.served {
 			continue
 		}
 		if p.heardAt > n.fetchedAt && !knowsSubnets(n.attributes, version) {
@@ -126,7 +127,7 @@ func (r *registry) markDeclared(network neutron.ID, told port) {
 	defer r.mutex.Unlock()
 	if n := r.networks[network]; n != nil {
 		if p := n.ports[told.ID]; p != nil && p.heardAt <= told.heardAt && sameAddresses(p.Port, told.Port) {
-			p.declared = true
+			p.declared, p.noticed = true, false
 		}
 	}
 }
