@@ -259,7 +259,28 @@ func TestRoutedSegments(t *testing.T) {
 		equal(t, "the routes", g.boot("10.0.1.50")["staticroutes"], "169.254.169.254/32 10.0.1.2 0.0.0.0/0 10.0.1.1")
 		equal(t, "the instance id", g.instanceID(), second.DeviceID)
 		box.Sh(t, "test -s %s/dhcp/200/%s/interface", r.settings.StatePath, network.ID)
+
+		r.Notify(neutron.NetworkRemoved{ID: network.ID})
+		r.settle()
+		equal(t, "the DHCP ports after a move", len(r.server.dhcpPorts(network.ID)), 0)
 	})
+}
+
+func TestPortOfATimedOutCreateIsReleasedAfterAMove(t *testing.T) {
+	r, network := newRig(t, Native), newNetwork("10.0.0.0/24")
+	r.server.after = func(_ context.Context, call string, _ []neutron.ID) error {
+		if call != "create" {
+			return nil
+		}
+		r.Notify(neutron.NetworkRemoved{ID: network.ID})
+		return neutron.ErrTimeout
+	}
+	r.start()
+	r.server.put(network)
+	r.Notify(neutron.NetworkScheduled{ID: network.ID})
+	r.settle()
+	equal(t, "the creates", r.server.count("create"), 1)
+	equal(t, "the DHCP ports", len(r.server.dhcpPorts(network.ID)), 0)
 }
 
 func TestDHCPOffAndNetworkDown(t *testing.T) {

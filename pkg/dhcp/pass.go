@@ -31,8 +31,10 @@ type presence struct {
 	// applied is the plan of the last apply, if that succeeded.
 	applied *netutil.Plan
 	watched bool
-	// bare is set while the host is known to hold nothing, and owesRelease from then until the server has been told.
-	bare, owesRelease bool
+	// bare is set while the host is known to hold nothing.
+	bare bool
+	// deviceIDs are those under which the server may hold a port of ours. They outlast the ports of a network that goes.
+	deviceIDs []string
 	// problems holds those that have been logged.
 	problems map[string]bool
 }
@@ -71,9 +73,10 @@ func (a *Agent) reconcile(ctx context.Context, n *network, priority queue.Priori
 		return errors.Join(fetchErr, a.retire(ctx, n, v, pass))
 	}
 
-	n.bare, n.owesRelease = false, false
+	n.bare = false
 	defer a.saver.touch(n.id)
 	l := a.layOut(v)
+	a.noteDeviceIDs(n, l)
 	var resolveErr error
 	if v.fresh && n.graces.Load() == 0 {
 		if resolveErr = a.resolve(ctx, v, &l); resolveErr != nil && !a.registry.view(n).scheduled {
@@ -168,8 +171,9 @@ func (a *Agent) retire(ctx context.Context, n *network, v view, pass *inspect.Pa
 	defer a.saver.touch(n.id)
 	if !n.bare {
 		var err error
-		pass.Changes, err = a.dismantle(ctx, n)
-		n.owesRelease = n.owesRelease || len(pass.Changes) > 0
+		if pass.Changes, err = a.dismantle(ctx, n); len(pass.Changes) > 0 {
+			n.noteDeviceID(deviceID(a.options.HostName, n.id))
+		}
 		if err != nil {
 			return err
 		}
@@ -183,13 +187,31 @@ func (a *Agent) retire(ctx context.Context, n *network, v view, pass *inspect.Pa
 		}
 	}
 	// The ports of a network that is no longer ours are not known.
-	if n.owesRelease && v.attributes == nil {
-		if err := a.release(ctx, &neutron.Port{NetworkID: n.id, DeviceID: deviceID(a.options.HostName, n.id)}); err != nil {
-			return err
+	if v.attributes == nil {
+		for _, id := range n.deviceIDs {
+			if err := a.release(ctx, &neutron.Port{NetworkID: n.id, DeviceID: id}); err != nil {
+				return err
+			}
 		}
 	}
-	n.owesRelease = false
+	n.deviceIDs = nil
 	return nil
+}
+
+// noteDeviceIDs includes the sites that have no port yet, since a create that times out may have run.
+func (a *Agent) noteDeviceIDs(n *network, l layout) {
+	for _, s := range l.sites {
+		n.noteDeviceID(s.deviceID(deviceID(a.options.HostName, n.id)))
+	}
+	for _, extra := range l.surplus {
+		n.noteDeviceID(extra.DeviceID)
+	}
+}
+
+func (p *presence) noteDeviceID(id string) {
+	if !slices.Contains(p.deviceIDs, id) {
+		p.deviceIDs = append(p.deviceIDs, id)
+	}
 }
 
 func (a *Agent) dismantle(ctx context.Context, n *network) ([]netutil.Change, error) {

@@ -109,7 +109,9 @@ func (a *Agent) resume(ctx context.Context, n *network) (err error) {
 	n.publishing.Lock()
 	defer n.publishing.Unlock()
 	v := a.registry.view(n)
-	outlets := slices.DeleteFunc(a.outletsOf(n.id, a.layOut(v)), func(o outlet) bool {
+	l := a.layOut(v)
+	a.noteDeviceIDs(n, l)
+	outlets := slices.DeleteFunc(a.outletsOf(n.id, l), func(o outlet) bool {
 		_, err := o.namespace.Device(o.device)
 		return err != nil
 	})
