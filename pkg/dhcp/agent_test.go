@@ -292,8 +292,16 @@ func TestDHCPOffAndNetworkDown(t *testing.T) {
 	equal(t, "the DHCP ports", len(r.server.dhcpPorts(network.ID)), 0)
 	wantFinding(t, r.Explain(t.Context(), inspect.Subject{MAC: p.MAC}), false, "DHCP off")
 
+	// A new agent knows the network from its sync, so one fetch is all that turning DHCP on takes.
+	r.start()
+	syncs := r.server.count("sync")
+	network.Subnets[0].EnableDHCP = true
+	r.change(network)
+	equal(t, "the DHCP ports with DHCP on again", len(r.server.dhcpPorts(network.ID)), 1)
+	equal(t, "the syncs", r.server.count("sync"), syncs)
+
 	// A network that is down is in no sync's answer, so the agent forgets that it is scheduled here.
-	network.Subnets[0].EnableDHCP, network.AdminStateUp = true, false
+	network.AdminStateUp = false
 	r.change(network)
 	r.resync()
 	network.AdminStateUp = true
