@@ -115,9 +115,10 @@ service() {
     "broker start") start_broker; await_broker ;;
     "server stop") halt neutron-server KILL group ;;
     "server start") start_server ;;
-    host?-ovsdb\ stop | host?-vswitchd\ stop) halt "$1" TERM ;;
+    host?-ovsdb\ stop | host?-vswitchd\ stop | host?-l2\ stop) halt "$1" TERM ;;
     host?-ovsdb\ start) start_ovsdb "${1%-*}" ;;
     host?-vswitchd\ start) start_vswitchd "${1%-*}" ;;
-    *) die "service broker|server|HOST-ovsdb|HOST-vswitchd stop|start" ;;
+    host?-l2\ start) start_l2_agent "${1%-*}" ;;
+    *) die "service broker|server|HOST-ovsdb|HOST-vswitchd|HOST-l2 stop|start" ;;
   esac
 }

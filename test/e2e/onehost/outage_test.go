@@ -5,7 +5,6 @@ package onehost
 import (
 	"errors"
 	"strings"
-	"syscall"
 	"testing"
 	"time"
 
@@ -75,7 +74,8 @@ func TestOpenVSwitchRestarts(t *testing.T) {
 	// On the userspace datapath all traffic stops with ovs-vswitchd, and internal ports have to be plugged anew.
 	t.Run("ovs-vswitchd", func(t *testing.T) {
 		kit.BeyondStock(t)
-		kit.Outage(t, "host1-vswitchd")()
+		// A running L2 agent does not always put its flows back, least of all just after ovsdb-server's restart.
+		kit.Outage(t, "host1-vswitchd", "host1-l2")()
 		kit.Outside.AwaitReach(t, site.Floating.Address, kit.OutsideAddress)
 		site.Guest.AwaitLease(t)
 		kit.Await(t, "DNS answers", site.Guest.ResolvesItself)
@@ -124,10 +124,7 @@ func TestExplainsAPortOnTheDeadVLAN(t *testing.T) {
 	kit.BeyondStock(t)
 	host := kit.Begin(t, kit.Netagent, kit.Native)
 	// Only the L2 agent takes a port off the dead VLAN.
-	l2Agent := kit.PID("host1-l2")
-	kit.Check(t, syscall.Kill(l2Agent, syscall.SIGSTOP))
-	resume := func() { kit.Check(t, syscall.Kill(l2Agent, syscall.SIGCONT)) }
-	t.Cleanup(resume)
+	resume := kit.PauseL2(t, host)
 	guest := kit.NewGuest(t, kit.NewNetwork(t, "10.25.0.0/24"), host)
 	awaitCause(t, host, "dead VLAN", "explain", guest.Port.MACAddress)
 

@@ -61,6 +61,22 @@ func awaitActive(t *testing.T, router *kit.Router, host kit.Host) {
 	kit.Await(t, "the API calls "+host.Name+" active", func() error { return kit.Expect(router.HAStates(t)[host.Name], "active") })
 }
 
+// pauseL2WhenWired keeps Neutron's own race out of a measurement. After a move the server binds the router's ports
+// anew, and an L2 agent that looks meanwhile puts them on the dead VLAN until its next round.
+func pauseL2WhenWired(t *testing.T) (resume func()) {
+	kit.Await(t, "no port is on the dead VLAN", func() (err error) {
+		resume = kit.PauseL2(t, networkHosts()...)
+		for _, host := range networkHosts() {
+			err = errors.Join(err, kit.Expect(host.Sh(t, "ovs-vsctl --bare --columns=name find port tag=4095"), ""))
+		}
+		if err != nil {
+			resume()
+		}
+		return err
+	})
+	return resume
+}
+
 func TestDrainAndFailover(t *testing.T) {
 	kit.Begin(t, kit.UnderTest(), kit.Native)
 	kit.Outside.Mirror(t)
@@ -68,6 +84,7 @@ func TestDrainAndFailover(t *testing.T) {
 	plain := kit.NewGuest(t, site.Network, computeHost()).Boot(t)
 	awaitPair(t, site.Router)
 
+	resume := pauseL2WhenWired(t)
 	// The second drain can only succeed if the first undrain made its host a candidate again.
 	for _, name := range []string{"drain", "drain the other host"} {
 		t.Run(name, func(t *testing.T) {
@@ -94,15 +111,16 @@ func TestDrainAndFailover(t *testing.T) {
 			uncut()
 		})
 	}
+	resume()
 
 	t.Run("failover", func(t *testing.T) {
 		active, standby := awaitPair(t, site.Router)
 		pings := kit.Outside.Watch(t, site.Floating.Address)
 		uncut := plain.Flow(t, kit.OutsideAddress)
 		if kit.UnderTest() == kit.Netagent {
+			port := plain.Sh(t, `ss -Htn state established dport %d | awk '{sub(/.*:/, "", $3); print $3}'`, kit.MirrorPort)
 			kit.Await(t, "the standby has heard of the connection", func() error {
-				_, err := standby.Try("conntrackd -C %s -e | grep dport=%d",
-					kit.Path(standby.Name, "state/ha_confs", site.Router.ID, "conntrackd.conf"), kit.MirrorPort)
+				_, err := standby.Namespace("qrouter-"+site.Router.ID).Try("conntrack -L -p tcp --sport %s | grep ESTABLISHED", port)
 				return err
 			})
 		}

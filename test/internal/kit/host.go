@@ -8,6 +8,7 @@ import (
 	"slices"
 	"strconv"
 	"strings"
+	"syscall"
 	"testing"
 	"time"
 
@@ -180,6 +181,20 @@ func (h Host) Programs(t testing.TB, prefix string) []string {
 	}
 	slices.Sort(names)
 	return names
+}
+
+// PauseL2 holds the hosts' L2 agents still until resume is called or the test ends.
+func PauseL2(t testing.TB, hosts ...Host) (resume func()) {
+	t.Helper()
+	send := func(signal syscall.Signal) {
+		for _, host := range hosts {
+			Check(t, syscall.Kill(PID(host.Name+"-l2"), signal))
+		}
+	}
+	send(syscall.SIGSTOP)
+	resume = func() { send(syscall.SIGCONT) }
+	t.Cleanup(resume)
+	return resume
 }
 
 // Cut pulls the hosts' uplinks, for tenant and external networks alike, until mend is called or the test ends.
