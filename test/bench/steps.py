@@ -89,8 +89,12 @@ def warm(kind):
 
 
 def big(kind):
+    net = named("bench-big")
+    if not cloud.api("GET", f"networks/{net['id']}/dhcp-agents")["agents"]:  # turning DHCP on schedules nothing
+        agent = listing("agents", agent_type="DHCP agent")[0]
+        cloud.api("POST", f"agents/{agent['id']}/dhcp-networks", {"network_id": net["id"]})
     before = settle(2)
-    cloud.update("subnets", {"id": named("bench-big")["subnets"][0]}, enable_dhcp=True)
+    cloud.update("subnets", {"id": net["subnets"][0]}, enable_dhcp=True)
     after = settle()
     return {f"big network turned on: CPU s, {who}": after[who] - before[who] for who in ("agents", "neutron-server")}
 
