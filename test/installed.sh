@@ -5,7 +5,8 @@ set -euo pipefail
 
 root=$(mktemp -d)
 trap 'rm -rf "$root"' EXIT
-dpkg --root="$root" --force-depends --log=/dev/null --install "$1"
+# The lab's own dpkg leaves documentation out.
+dpkg --root="$root" --force-depends --path-include='*' --log=/dev/null --install "$1"
 [[ -z $(dpkg --ctrl-tarfile "$1" | tar -t | grep -E '(pre|post)(inst|rm)' || true) ]] || { echo "the package runs scripts"; exit 1; }
 grep -q '^\.TH' "$root/usr/share/man/man8/netagent.8"
 bash -n "$root/usr/share/bash-completion/completions/netagent"
