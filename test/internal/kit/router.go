@@ -2,6 +2,7 @@ package kit
 
 import (
 	"context"
+	"errors"
 	"net/netip"
 	"strings"
 	"testing"
@@ -36,11 +37,32 @@ type Router struct {
 	Address, Address6 netip.Addr
 }
 
+// createRouter tries again when the server has left an HA router half made, as it does if an agent's full sync
+// schedules the router at the same moment.
+func createRouter(t testing.TB, kind RouterKind) (made *routers.Router) {
+	t.Helper()
+	Await(t, "the server makes a whole router", func() (err error) {
+		made, err = routers.Create(t.Context(), API, routerOptions{kind, Project, routers.GatewayInfo{NetworkID: External(t)}}).Extract()
+		if !kind.HA {
+			Check(t, err)
+		}
+		if !kind.HA || err != nil {
+			return err
+		}
+		options := ports.ListOpts{DeviceID: made.ID, DeviceOwner: "network:router_ha_interface"}
+		haPorts, hosts := All(t, ports.List(API, options), ports.ExtractPorts), (&Router{ID: made.ID}).HAStates(t)
+		if err = errors.Join(Expect(made.Status, "ACTIVE"), Expect(len(haPorts), 2), Expect(len(hosts), 2)); err != nil {
+			Check(t, routers.Delete(t.Context(), API, made.ID).Err)
+		}
+		return err
+	})
+	return made
+}
+
 // NewRouter makes a router that joins all subnets of the networks to the outside.
 func NewRouter(t testing.TB, kind RouterKind, networks ...*Network) *Router {
 	t.Helper()
-	made, err := routers.Create(t.Context(), API, routerOptions{kind, Project, routers.GatewayInfo{NetworkID: External(t)}}).Extract()
-	Check(t, err)
+	made := createRouter(t, kind)
 	router := &Router{ID: made.ID}
 	undo(t, func(ctx context.Context) error {
 		for _, port := range All(t, ports.List(API, ports.ListOpts{DeviceID: made.ID}), ports.ExtractPorts) {
