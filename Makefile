@@ -10,13 +10,15 @@ LAB := $(CURDIR)/test/lab/lab
 TAGS := e2e
 
 export CGO_ENABLED := 0
+# The same flags everywhere, so that the build, the tests and the tools share what is compiled.
+export GOFLAGS += -trimpath
 export PATH := $(dir $(GO)):$(PATH)
 export NETAGENT := $(CURDIR)/bin/netagent
 
 .PHONY: build lint test test-packages test-e2e soak root-trixie root-bookworm clean
 
 build:
-	$(GO) build -trimpath -ldflags '-s -w -X main.version=$(VERSION)' -o bin/netagent ./cmd/netagent
+	$(GO) build -ldflags '-s -w -X main.version=$(VERSION)' -o bin/netagent ./cmd/netagent
 
 $(GOLANGCI):
 	GOBIN=$(@D) $(GO) install github.com/golangci/golangci-lint/v2/cmd/golangci-lint@$(GOLANGCI_VERSION)
