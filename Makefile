@@ -30,14 +30,13 @@ lint: $(GOLANGCI)
 root-trixie root-bookworm: root-%:
 	LAB_SUITE=$* $(LAB) install
 
-# The installs wait on the network and the disk, so the compiler works meanwhile. Tests that time packets run alone.
+# The installs and the package tests mostly wait, so the compiler and the linters work meanwhile.
 test:
-	$(MAKE) -j3 root-trixie root-bookworm build lint
-	$(MAKE) test-packages
+	$(MAKE) -j3 --output-sync=target test-packages build lint test-install
 	$(MAKE) test-e2e
 
 test-packages: root-trixie root-bookworm
-	LAB_SUITE=trixie $(GO) test -count=1 -exec '$(LAB) exec' ./...
+	LAB_SUITE=trixie $(GO) test -count=1 -p 3 -exec '$(LAB) exec' ./...
 	LAB_SUITE=bookworm $(GO) test -count=1 -exec '$(LAB) exec' ./pkg/rpcclient/...
 
 # Each package starts a lab of its own.
