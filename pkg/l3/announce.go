@@ -56,7 +56,7 @@ func (a *Agent) announce(planned *plan.Router) {
 			}
 		}
 		if len(addresses) > 0 {
-			a.options.Host.Announce(namespace, device, addresses...)
+			a.options.Host.Remind(namespace, device, addresses...)
 		}
 	}
 	for _, namespace := range planned.Namespaces() {

@@ -101,6 +101,18 @@ func (p *pending) announce(ns Namespace, device string, addresses []netip.Addr) 
 	})
 }
 
+// remind has each address announced once, unless it is being announced already.
+func (p *pending) remind(ns Namespace, device string, addresses []netip.Addr) {
+	now := time.Now()
+	p.add(ns, func(work *pendingWork) {
+		for _, address := range addresses {
+			if key := (announcedAddress{device, address.WithZone("")}); work.announcements[key] == nil {
+				work.announcements[key] = &announcement{due: now, rounds: 1}
+			}
+		}
+	})
+}
+
 func (p *pending) forget(ns Namespace) {
 	p.mu.Lock()
 	defer p.mu.Unlock()
@@ -197,7 +209,7 @@ func (p *pending) advance(ns Namespace, work *pendingWork) {
 	p.mu.Lock()
 	defer p.mu.Unlock()
 	for key, a := range round {
-		if outcome.silent[key.device] || err != nil {
+		if a.rounds > 1 && (outcome.silent[key.device] || err != nil) {
 			a.rounds = len(p.pauses) + 1
 		}
 		if a.sent++; a.sent < a.rounds && !nsGone && !outcome.gone[key] {

@@ -76,18 +76,19 @@ func TestAnnouncementsAreRepeatedLongerOnASilentPort(t *testing.T) {
 	}
 	router.Sh(t, "ip -batch - <<END\n%sEND", &script)
 	p := runPending(t, 10*time.Millisecond)
-	expect := func(rounds int) {
+	expect := func(send func(Namespace, string, []netip.Addr), rounds int) {
 		t.Helper()
-		p.announce(Namespace(router), "qg-1", addresses)
+		send(Namespace(router), "qg-1", addresses)
 		nettest.Eventually(t, "the announcements end", p.idle)
 		if got := neighbour.Sh(t, "cat /sys/class/net/eth0/statistics/rx_packets"); got != fmt.Sprint(2*count*rounds) {
 			t.Fatalf("%s packets so far, want %d rounds", got, rounds)
 		}
 	}
-	expect(6)
+	expect(p.announce, 6)
+	expect(p.remind, 6+1)
 	neighbour.Sh(t, "ip address add 192.0.2.1/24 dev eth0; ip neighbour add 192.0.2.2 dev eth0 lladdr 02:00:00:00:00:02")
 	if _, err := udpIn(t, neighbour, "192.0.2.1:1").WriteToUDPAddrPort(nil, netip.MustParseAddrPort("192.0.2.2:1")); err != nil {
 		t.Fatal(err)
 	}
-	expect(6 + 3)
+	expect(p.announce, 6+1+3)
 }

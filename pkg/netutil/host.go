@@ -162,6 +162,11 @@ func (h *Host) Announce(ns Namespace, device string, addresses ...netip.Addr) {
 	}
 }
 
+// Remind is Announce for addresses that have not moved: it sends one round, and no repeats.
+func (h *Host) Remind(ns Namespace, device string, addresses ...netip.Addr) {
+	h.pending.remind(ns, device, addresses)
+}
+
 // Plugged reports whether this host's Open vSwitch has a port for the MAC, a machine's for one. It answers from
 // memory: as last known while OVSDB is unreachable, and false under the other drivers.
 func (h *Host) Plugged(mac [6]byte) bool {
