@@ -161,9 +161,29 @@ func (d *daemon) addDHCP() error {
 		return err
 	}
 	options.Server, options.Metadata = d.source.dhcpServer(options.HostName, options.Logger), d.metadata
+	leisure := make(chan struct{})
+	options.Leisure = leisure
 	d.networks = dhcp.New(options)
-	d.parts = append(d.parts, d.networks.Run)
+	d.parts = append(d.parts, d.networks.Run, func(ctx context.Context) error {
+		d.awaitRouters(ctx)
+		close(leisure)
+		<-ctx.Done()
+		return nil
+	})
 	return nil
+}
+
+// awaitRouters waits for the routers' first sync, but not for ever. The server shares its time among all calls, so
+// after a reboot each other call delays the routers.
+func (d *daemon) awaitRouters(ctx context.Context) {
+	ctx, cancel := context.WithTimeout(ctx, 2*time.Minute)
+	defer cancel()
+	for d.routers != nil && !d.routers.Status().Sync.Ready && ctx.Err() == nil {
+		select {
+		case <-ctx.Done():
+		case <-time.After(busyInterval):
+		}
+	}
 }
 
 func (d *daemon) addL3() error {

@@ -144,6 +144,21 @@ func TestPortIsDeclaredOnlyAfterDnsmasqHasReadIt(t *testing.T) {
 	g.boot("10.0.0.51")
 }
 
+func TestActivePortsWaitUntilTheServerIsAtLeisure(t *testing.T) {
+	r := newRig(t, Native)
+	r.leisure = make(chan struct{})
+	network := newNetwork("10.0.0.0/24")
+	active, down := newPort(network, "10.0.0.50"), newPort(network, "10.0.0.51")
+	active.Status, active.BindingHost, down.Status, down.BindingHost = statusActive, testHost, "DOWN", testHost
+	r.server.put(network, active, down)
+	r.start()
+	nettest.Eventually(t, "the waiting port is declared", func() bool { return r.server.timesDeclared(down.ID) == 1 })
+	r.putPort(newPort(network, "10.0.0.52"))
+	equal(t, "the active port's declarations", r.server.timesDeclared(active.ID), 0)
+	close(r.leisure)
+	nettest.Eventually(t, "the active port is declared", func() bool { return r.server.timesDeclared(active.ID) == 1 })
+}
+
 func TestNewPortsPassSleepingCalls(t *testing.T) {
 	for name, scheduledLater := range map[string]bool{"found by a sync": false, "scheduled later": true} {
 		t.Run(name, func(t *testing.T) {

@@ -31,6 +31,9 @@ type Options struct {
 	// Metadata may be nil, and then no network gets a metadata listener.
 	Metadata *metadata.Service
 	Logger   *slog.Logger
+	// Leisure, unless nil, is closed once the server has time for what no guest waits on. Until then, ports that are
+	// ACTIVE already are not declared ready.
+	Leisure <-chan struct{}
 	Settings
 }
 

@@ -34,22 +34,26 @@ type outbox struct {
 	log      *slog.Logger
 	registry *registry
 	saver    *saver
+	leisure  <-chan struct{}
 
-	newBound, newUnbound, oldBound, oldUnbound lane
-	failing                                    atomic.Bool
+	newBound, newUnbound, oldBound, oldUnbound, active lane
+	failing                                            atomic.Bool
 }
 
 func newOutbox(options Options, registry *registry, saver *saver) *outbox {
 	return &outbox{
-		server: options.Server, log: options.Logger, registry: registry, saver: saver,
+		server: options.Server, log: options.Logger, registry: registry, saver: saver, leisure: options.Leisure,
 		newBound:   lane{queue.New[portKey](), 4, 16},
 		newUnbound: lane{queue.New[portKey](), 16, 1},
 		oldBound:   lane{queue.New[portKey](), 1, 64},
 		oldUnbound: lane{queue.New[portKey](), 4, 1},
+		active:     lane{queue.New[portKey](), 1, 64},
 	}
 }
 
-func (o *outbox) lanes() []lane { return []lane{o.newBound, o.newUnbound, o.oldBound, o.oldUnbound} }
+func (o *outbox) lanes() []lane {
+	return []lane{o.newBound, o.newUnbound, o.oldBound, o.oldUnbound, o.active}
+}
 
 // add takes the priority of the pass that served the ports.
 func (o *outbox) add(network neutron.ID, ports []port, priority queue.Priority) {
@@ -67,7 +71,7 @@ func (o *outbox) add(network neutron.ID, ports []port, priority queue.Priority) 
 		case p.BindingHost != "" && p.Status != statusActive:
 			o.oldBound.Add(key, queue.Live)
 		case p.BindingHost != "":
-			o.oldBound.Add(key, queue.Resync)
+			o.active.Add(key, queue.Resync)
 		case p.DeviceOwner == "":
 			// It is blocked only if it once had an owner.
 			o.oldUnbound.Add(key, queue.Resync)
@@ -82,7 +86,15 @@ func (o *outbox) add(network neutron.ID, ports []port, priority queue.Priority) 
 func (o *outbox) run(ctx context.Context) {
 	var lanes sync.WaitGroup
 	for _, l := range o.lanes() {
-		lanes.Go(func() { l.Work(ctx, l.calls, l.portsPerCall, o.declare) })
+		lanes.Go(func() {
+			if l == o.active && o.leisure != nil {
+				select {
+				case <-o.leisure:
+				case <-ctx.Done():
+				}
+			}
+			l.Work(ctx, l.calls, l.portsPerCall, o.declare)
+		})
 	}
 	lanes.Wait()
 }

@@ -69,6 +69,7 @@ type rig struct {
 	settings Settings
 	log      logBuffer
 	nova     netip.AddrPort
+	leisure  chan struct{}
 	stop     func()
 }
 
@@ -110,7 +111,7 @@ func (r *rig) options() Options {
 	store, err := state.Open(r.settings.StatePath, testHost, log)
 	check(r.t, err)
 	return Options{
-		Server: r.server, HostName: testHost, Store: store, Logger: log, Settings: r.settings,
+		Server: r.server, HostName: testHost, Store: store, Logger: log, Settings: r.settings, Leisure: r.leisure,
 		Host: netutil.NewHost(netutil.Options{Driver: netutil.OwnBridges, Logger: log}),
 	}
 }
