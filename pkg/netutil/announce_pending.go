@@ -51,6 +51,8 @@ type announcedAddress struct {
 type announcement struct {
 	due          time.Time
 	sent, rounds int
+	// wired is set if the port is known to be on its network, so that its silence calls for no more rounds.
+	wired bool
 }
 
 func newPending(log *slog.Logger) *pending {
@@ -107,8 +109,18 @@ func (p *pending) remind(ns Namespace, device string, addresses []netip.Addr) {
 	p.add(ns, func(work *pendingWork) {
 		for _, address := range addresses {
 			if key := (announcedAddress{device, address.WithZone("")}); work.announcements[key] == nil {
-				work.announcements[key] = &announcement{due: now, rounds: 1}
+				work.announcements[key] = &announcement{due: now, rounds: 1, wired: true}
 			}
+		}
+	})
+}
+
+// repeat sends the usual repeats anew, for a port that has just been wired. The switch needs a moment to act on that.
+func (p *pending) repeat(ns Namespace, device string, addresses []netip.Addr) {
+	due := time.Now().Add(p.pauses[0] / 8)
+	p.add(ns, func(work *pendingWork) {
+		for _, address := range addresses {
+			work.announcements[announcedAddress{device, address.WithZone("")}] = &announcement{due: due, sent: 1, rounds: usualRounds, wired: true}
 		}
 	})
 }
@@ -209,7 +221,7 @@ func (p *pending) advance(ns Namespace, work *pendingWork) {
 	p.mu.Lock()
 	defer p.mu.Unlock()
 	for key, a := range round {
-		if a.rounds > 1 && (outcome.silent[key.device] || err != nil) {
+		if !a.wired && (outcome.silent[key.device] || err != nil) {
 			a.rounds = len(p.pauses) + 1
 		}
 		if a.sent++; a.sent < a.rounds && !nsGone && !outcome.gone[key] {

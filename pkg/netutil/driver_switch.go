@@ -5,7 +5,6 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"log/slog"
 	"strings"
 	"time"
 
@@ -22,12 +21,12 @@ type switchDriver struct {
 	useVeth bool
 }
 
-func newSwitchDriver(options Options, log *slog.Logger, registry *registry) *switchDriver {
+func newSwitchDriver(options Options, h *Host) *switchDriver {
 	return &switchDriver{bridge: cmp.Or(options.Bridge, "br-int"), useVeth: options.UseVeth, db: ovsdb.New(ovsdb.Options{
 		Remote:  cmp.Or(options.OVSDB, "tcp:127.0.0.1:6640"),
 		Timeout: cmp.Or(options.OVSDBTimeout, 10*time.Second),
 		KeyFile: options.OVSDBKeyFile, CertFile: options.OVSDBCertFile, CAFile: options.OVSDBCAFile,
-		Logger: log, Connected: registry.suspectAll, PortChanged: registry.suspectPort,
+		Logger: h.log, Connected: h.registry.suspectAll, PortChanged: h.registry.suspectPort, PortWired: h.announceWired,
 	})}
 }
 

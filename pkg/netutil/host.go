@@ -106,7 +106,7 @@ func NewHost(options Options) *Host {
 	}
 	switch options.Driver {
 	case OpenVSwitch, "":
-		h.driver, h.usesVeth = newSwitchDriver(options, log, h.registry), options.UseVeth
+		h.driver, h.usesVeth = newSwitchDriver(options, h), options.UseVeth
 	case LinuxBridge, OwnBridges:
 		h.driver = &bridgeDriver{ownBridges: options.Driver == OwnBridges}
 	default:
@@ -165,6 +165,17 @@ func (h *Host) Announce(ns Namespace, device string, addresses ...netip.Addr) {
 // Remind is Announce for addresses that have not moved: it sends one round, and no repeats.
 func (h *Host) Remind(ns Namespace, device string, addresses ...netip.Addr) {
 	h.pending.remind(ns, device, addresses)
+}
+
+// announceWired makes up for the announcements that were lost on the dead VLAN, however long the L2 agent took.
+func (h *Host) announceWired(port string) {
+	if ns, link, known := h.registry.linkOf(port); known && link.Announce && !link.Down {
+		addresses := make([]netip.Addr, len(link.Addresses))
+		for i, prefix := range link.Addresses {
+			addresses[i] = prefix.Addr()
+		}
+		h.pending.repeat(ns, link.Name, addresses)
+	}
 }
 
 // Plugged reports whether this host's Open vSwitch has a port for the MAC, a machine's for one. It answers from

@@ -32,6 +32,25 @@ func twoEnds(h rig) (a, b Plan) {
 		Plan{Namespace: h.namespace(), Links: []Link{newPort("qg-", "n", "10.0.0.2/24")}}
 }
 
+func TestAddressesAreAnnouncedWhenTheirPortIsWired(t *testing.T) {
+	bothKinds(t, func(t *testing.T, ovs *vswitch, h rig, row func(Link) string) {
+		a, b := twoEnds(h)
+		a.Links[0].Announce = false // so that no round of a new address is under way
+		h.apply(a)
+		h.apply(b)
+		a.Links = []Link{a.Links[0]}
+		a.Links[0].Announce = true
+		h.apply(a)
+		neighbour := nettest.Place(b.Namespace)
+		neighbour.Sh(t, "ip neighbour replace 10.0.0.1 dev %s lladdr 02:00:00:00:00:99 nud stale", b.Links[0].Name)
+		ovs.wire(row(b.Links[0]))
+		ovs.wire(row(a.Links[0]))
+		nettest.Eventually(t, "the neighbour learns the MAC", func() bool {
+			return strings.Contains(neighbour.Sh(t, "ip neighbour show 10.0.0.1"), macText(a.Links[0]))
+		})
+	})
+}
+
 func TestSwitchPortsFromPlugToUnplug(t *testing.T) {
 	bothKinds(t, func(t *testing.T, ovs *vswitch, h rig, row func(Link) string) {
 		a, b := twoEnds(h)

@@ -143,6 +143,21 @@ func (r *registry) holdsPort(ns Namespace, device string) bool {
 	return r.byPort[suffix] != nil && r.byPort[suffix].name == ns
 }
 
+// linkOf finds the planned link behind a device or its outer end.
+func (r *registry) linkOf(device string) (Namespace, Link, bool) {
+	suffix, ours := deviceSuffix(device)
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	if rec := r.byPort[suffix]; ours && rec != nil && rec.plan != nil {
+		for _, link := range rec.plan.Links {
+			if own, _ := deviceSuffix(link.Name); link.Port != nil && own == suffix {
+				return rec.name, link, true
+			}
+		}
+	}
+	return "", Link{}, false
+}
+
 func (r *registry) forget(rec *record) {
 	r.mu.Lock()
 	defer r.mu.Unlock()

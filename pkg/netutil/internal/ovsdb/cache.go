@@ -53,8 +53,14 @@ func newCache() *cache {
 	}
 }
 
-// apply returns the names of the ports that changed.
-func (c *cache) apply(changes update) (names []string) {
+// apply returns the names of the ports that changed in more than their tag, and of those that left the dead VLAN.
+func (c *cache) apply(changes update) (changed, wired []string) {
+	before := map[string]Port{}
+	note := func(name string) {
+		if _, noted := before[name]; !noted {
+			before[name] = c.port(name)
+		}
+	}
 	for _, change := range changes.Root {
 		if change.New != nil {
 			c.appliedEpoch = change.New.AppliedEpoch
@@ -70,29 +76,45 @@ func (c *cache) apply(changes update) (names []string) {
 	for _, table := range []tableUpdate{changes.Port, changes.Interface} {
 		for uuid := range table {
 			if port := c.byUUID[uuid]; port != nil {
-				names = append(names, port.Name)
+				note(port.Name)
 				c.drop(port, uuid)
 			}
 		}
 	}
 	for uuid, change := range changes.Port {
 		if row := change.New; row != nil && uuid != "" {
+			note(row.Name)
 			port := c.entry(row.Name, uuid)
 			port.portUUID, port.Tag = uuid, row.Tag.value
 			c.setOwner(port, row.ExternalIDs.get(ownerKey))
-			names = append(names, row.Name)
 		}
 	}
 	for uuid, change := range changes.Interface {
 		if row := change.New; row != nil && uuid != "" {
+			note(row.Name)
 			port := c.entry(row.Name, uuid)
 			port.interfaceUUID, port.Internal, port.Fault = uuid, row.Type == "internal", row.Error.value
 			port.ID = row.ExternalIDs.get(idKey)
 			c.setMAC(port, row.ExternalIDs.get(macKey))
-			names = append(names, row.Name)
 		}
 	}
-	return names
+	for name, old := range before {
+		now := c.port(name)
+		if old.Tag == DeadVLAN && now.Tag != DeadVLAN && now.portUUID == old.portUUID {
+			wired = append(wired, name)
+		}
+		if old.Tag = now.Tag; old != now {
+			changed = append(changed, name)
+		}
+	}
+	return changed, wired
+}
+
+func (c *cache) port(name string) Port {
+	if port := c.ports[name]; port != nil {
+		return *port
+	}
+	return Port{}
 }
 
 func (c *cache) entry(name, uuid string) *Port {

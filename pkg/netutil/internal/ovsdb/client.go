@@ -29,9 +29,10 @@ type Options struct {
 	// Timeout bounds each wait for ovsdb-server and for ovs-vswitchd.
 	Timeout time.Duration
 	Logger  *slog.Logger
-	// Connected and PortChanged are called once the cache shows the news. They must not block.
-	Connected   func()
-	PortChanged func(name string)
+	// These are called once the cache shows the news, and must not block. A port's tag is no change, and a port is
+	// wired when it leaves the dead VLAN.
+	Connected              func()
+	PortChanged, PortWired func(name string)
 }
 
 // Client answers questions from a cache that the server keeps current, and sends the edits of concurrent callers as

@@ -78,7 +78,8 @@ func against(t *testing.T, timeout time.Duration, script func(conn net.Conn, req
 		t.Fatal(err)
 	}
 	client := New(Options{
-		Remote: "unix:" + path, Timeout: timeout, Logger: slog.New(slog.DiscardHandler), Connected: func() {}, PortChanged: func(string) {},
+		Remote: "unix:" + path, Timeout: timeout, Logger: slog.New(slog.DiscardHandler), Connected: func() {},
+		PortChanged: func(string) {}, PortWired: func(string) {},
 	})
 	ctx, stop := context.WithCancel(context.Background())
 	var group sync.WaitGroup

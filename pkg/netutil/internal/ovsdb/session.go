@@ -128,14 +128,17 @@ func (s *session) read() error {
 				return err
 			}
 			s.mu.Lock()
-			names := s.cache.apply(changes)
+			changed, wired := s.cache.apply(changes)
 			s.mu.Unlock()
 			select {
 			case s.updated <- struct{}{}:
 			default:
 			}
-			for _, name := range names {
+			for _, name := range changed {
 				s.options.PortChanged(name)
+			}
+			for _, name := range wired {
+				s.options.PortWired(name)
 			}
 		}
 	}
