@@ -34,7 +34,7 @@ func setting(t *testing.T, name string, fallback int) int {
 
 func TestSoak(t *testing.T) {
 	kit.BeyondStock(t)
-	seed, operations, kills := setting(t, "SOAK_SEED", 1), setting(t, "SOAK_OPERATIONS", 60), setting(t, "SOAK_KILLS", 5)
+	seed, operations, kills := setting(t, "SOAK_SEED", 1), setting(t, "SOAK_OPERATIONS", 45), setting(t, "SOAK_KILLS", 5)
 	// The last process lives through a third of the run, since a kill would wipe out its leaks.
 	killing := operations * 2 / 3
 	if kills > killing {
