@@ -11,7 +11,7 @@ TAGS := e2e
 
 export CGO_ENABLED := 0
 # The same flags everywhere, so that the build, the tests and the tools share what is compiled.
-export GOFLAGS += -trimpath
+export GOFLAGS := $(sort $(shell $(GO) env GOFLAGS) -trimpath -buildvcs=false)
 export PATH := $(dir $(GO)):$(PATH)
 export NETAGENT := $(CURDIR)/bin/netagent
 
