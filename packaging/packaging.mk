@@ -28,7 +28,7 @@ install: build
 $(NFPM):
 	GOBIN=$(@D) $(GO) install github.com/goreleaser/nfpm/v2/cmd/nfpm@$(NFPM_VERSION)
 
-package: $(NFPM)
+package: build $(NFPM)
 	rm -rf dist
 	$(MAKE) install DESTDIR=dist/root PREFIX=/usr
 	for format in deb rpm; do \
