@@ -15,7 +15,7 @@ export GOFLAGS := $(sort $(shell $(GO) env GOFLAGS) -trimpath -buildvcs=false)
 export PATH := $(dir $(GO)):$(PATH)
 export NETAGENT := $(CURDIR)/bin/netagent
 
-.PHONY: build lint test test-packages test-e2e soak root-trixie root-bookworm clean
+.PHONY: build lint test test-packages packages-trixie packages-bookworm test-e2e soak root-trixie root-bookworm clean
 
 build:
 	$(GO) build -ldflags '-s -w -X main.version=$(VERSION)' -o bin/netagent ./cmd/netagent
@@ -35,8 +35,12 @@ test:
 	$(MAKE) -j3 --output-sync=target test-packages build lint test-install
 	$(MAKE) test-e2e
 
-test-packages: root-trixie root-bookworm
+test-packages: packages-trixie packages-bookworm
+
+packages-trixie: root-trixie
 	LAB_SUITE=trixie $(GO) test -count=1 -p 3 -exec '$(LAB) exec' ./...
+
+packages-bookworm: root-bookworm
 	LAB_SUITE=bookworm $(GO) test -count=1 -exec '$(LAB) exec' ./pkg/rpcclient/...
 
 # Each package starts a lab of its own. The longest begin first, and the flood, which times its answers, runs alone.
