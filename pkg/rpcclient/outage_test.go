@@ -65,8 +65,8 @@ func TestKilledBroker(t *testing.T) {
 	}
 	p := connectedPeer(t, Options{})
 	inFlight := p.callInFlight(t)
-	// RabbitMQ does not recover queues whose declaration had not reached its disk.
-	rabbittest.Control(t, "eval 'catch mnesia:sync_log().'")
+	// RabbitMQ does not recover queues whose declaration had not reached its disk. Quorum queues are listed in DETS tables.
+	rabbittest.Control(t, "eval 'catch mnesia:sync_log(), [ok = dets:sync(T) || T <- dets:all()].'")
 	rabbittest.Kill(t)
 	wantUnavailable(t, receive(t, inFlight), "connection lost")
 	nettest.Eventually(t, "the status names the cause", func() bool {

@@ -202,7 +202,10 @@ func (s *session) clearAway(previous *leftovers) error {
 			return err
 		}
 		if count == 1 && lingering > 0 {
-			_ = s.declarer.delete(name) // Failing that, awaitHostQueues waits it out.
+			// Failing that, awaitHostQueues waits it out.
+			if s.declarer.delete(name) == nil && s.options.QuorumQueues {
+				sleep(s.ctx, quorumDeletionTime)
+			}
 		}
 	}
 	if old.fanoutQueue != "" {
@@ -210,6 +213,10 @@ func (s *session) clearAway(previous *leftovers) error {
 	}
 	return nil
 }
+
+// RabbitMQ 3.10 finishes deleting a quorum queue after it has answered. One that is declared under the same name
+// meanwhile can end up delivering nothing.
+const quorumDeletionTime = time.Second
 
 // takenQueue names a host queue that has more than the given number of consumers.
 func (s *session) takenQueue(ours int) (string, error) {
