@@ -31,7 +31,7 @@ type Agent struct {
 	queue    *queue.Queue[neutron.ID]
 	ledger   *inspect.Ledger
 	outbox   *outbox
-	saver    *saver
+	saver    *saver[savedNetwork]
 	dnsmasq  *dnsmasq.Supervisor
 	// native is nil with the dnsmasq back end.
 	native *nativeServers
@@ -53,7 +53,7 @@ func New(options Options) *Agent {
 		ledger:     inspect.NewLedger("dhcp", kindNetwork, options.Logger),
 		syncWanted: make(chan struct{}, 1),
 	}
-	a.saver = newSaver(options, savedNetworks, func(id neutron.ID) (any, bool) { return a.registry.record(id) })
+	a.saver = newSaver(options, savedNetworks, a.registry.record)
 	a.outbox = newOutbox(options, a.registry, a.saver)
 	a.dnsmasq = dnsmasq.New(dnsmasq.Options{
 		Settings: dnsmasq.Settings{

@@ -35,7 +35,7 @@ type Distributed struct {
 	options Options
 	queue   *queue.Queue[neutron.ID]
 	ledger  *inspect.Ledger
-	saver   *saver
+	saver   *saver[savedRoutedNetwork]
 	dhcp    *native.Service
 
 	mutex    sync.Mutex
@@ -286,14 +286,14 @@ func (i routerInterface) same(other routerInterface) bool {
 	return i.Router == other.Router && i.Port == other.Port
 }
 
-func (d *Distributed) record(id neutron.ID) (record any, decided bool) {
+func (d *Distributed) record(id neutron.ID) (record *savedRoutedNetwork, decided bool) {
 	d.mutex.Lock()
 	defer d.mutex.Unlock()
 	n := d.networks[id]
 	if n == nil || n.data == nil {
 		return nil, true
 	}
-	return savedRoutedNetwork{*n.data, n.interfaces}, true
+	return &savedRoutedNetwork{*n.data, n.interfaces}, true
 }
 
 func (d *Distributed) restore() {
@@ -310,7 +310,7 @@ func (d *Distributed) restore() {
 		if err != nil {
 			d.options.Logger.Warn("the network waits for the server: saved state cannot serve it", kindNetwork, id, "error", err)
 		}
-		d.saver.loaded(id, saved)
+		d.saver.loaded(id, &saved)
 		d.saver.touch(id)
 	}
 	if len(all) > 0 {

@@ -33,14 +33,14 @@ type outbox struct {
 	server   neutron.DHCPServer
 	log      *slog.Logger
 	registry *registry
-	saver    *saver
+	saver    *saver[savedNetwork]
 	leisure  <-chan struct{}
 
 	newBound, newUnbound, oldBound, oldUnbound, active lane
 	failing                                            atomic.Bool
 }
 
-func newOutbox(options Options, registry *registry, saver *saver) *outbox {
+func newOutbox(options Options, registry *registry, saver *saver[savedNetwork]) *outbox {
 	return &outbox{
 		server: options.Server, log: options.Logger, registry: registry, saver: saver, leisure: options.Leisure,
 		newBound:   lane{queue.New[portKey](), 4, 16},

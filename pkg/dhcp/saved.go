@@ -26,7 +26,7 @@ type savedNetwork struct {
 }
 
 // record is what the saver should write for a network.
-func (r *registry) record(id neutron.ID) (record any, decided bool) {
+func (r *registry) record(id neutron.ID) (record *savedNetwork, decided bool) {
 	r.mutex.Lock()
 	n := r.networks[id]
 	if n == nil || n.attributes == nil {
@@ -46,7 +46,7 @@ func (r *registry) record(id neutron.ID) (record any, decided bool) {
 			saved.Declared = append(saved.Declared, p.ID)
 		}
 	}
-	return saved, true
+	return &saved, true
 }
 
 // essentials leaves out what no answer to a guest depends on.
@@ -98,7 +98,7 @@ func (a *Agent) restore(ctx context.Context) {
 	}
 	_ = group.Wait()
 	for id, saved := range all {
-		a.saver.loaded(id, saved)
+		a.saver.loaded(id, &saved)
 	}
 	if len(all) > 0 {
 		a.options.Logger.Info("serving from saved state", "networks", len(all))

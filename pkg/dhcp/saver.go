@@ -22,12 +22,12 @@ const (
 )
 
 // saver writes saved state in the background, and only where it has changed.
-type saver struct {
+type saver[Record any] struct {
 	store *state.Store
 	log   *slog.Logger
 	kind  string
 	// record returns what to save, or nil to delete the file. It reports false to leave the file as it is.
-	record func(neutron.ID) (any, bool)
+	record func(neutron.ID) (*Record, bool)
 
 	wake    chan struct{}
 	mutex   sync.Mutex
@@ -39,14 +39,14 @@ type saver struct {
 	failing bool
 }
 
-func newSaver(options Options, kind string, record func(neutron.ID) (any, bool)) *saver {
-	return &saver{
+func newSaver[Record any](options Options, kind string, record func(neutron.ID) (*Record, bool)) *saver[Record] {
+	return &saver[Record]{
 		store: options.Store, log: options.Logger, kind: kind, record: record, wake: make(chan struct{}, 1),
 		touched: map[neutron.ID]bool{}, seed: maphash.MakeSeed(), sums: map[neutron.ID]uint64{},
 	}
 }
 
-func (s *saver) touch(id neutron.ID) {
+func (s *saver[Record]) touch(id neutron.ID) {
 	s.mutex.Lock()
 	s.touched[id] = true
 	s.mutex.Unlock()
@@ -57,13 +57,13 @@ func (s *saver) touch(id neutron.ID) {
 }
 
 // loaded notes what a file holds, so that a restart rewrites nothing. Call it before run.
-func (s *saver) loaded(id neutron.ID, value any) {
+func (s *saver[Record]) loaded(id neutron.ID, value *Record) {
 	if text, err := json.Marshal(value); err == nil {
 		s.sums[id] = maphash.Bytes(s.seed, text)
 	}
 }
 
-func (s *saver) run(ctx context.Context) {
+func (s *saver[Record]) run(ctx context.Context) {
 	for {
 		select {
 		case <-ctx.Done():
@@ -80,7 +80,7 @@ func (s *saver) run(ctx context.Context) {
 	}
 }
 
-func (s *saver) flush() {
+func (s *saver[Record]) flush() {
 	s.mutex.Lock()
 	touched := s.touched
 	s.touched = map[neutron.ID]bool{}
@@ -98,7 +98,7 @@ func (s *saver) flush() {
 	s.failing = failure != nil
 }
 
-func (s *saver) save(id neutron.ID) error {
+func (s *saver[Record]) save(id neutron.ID) error {
 	value, decided := s.record(id)
 	if !decided {
 		return nil
