@@ -5,6 +5,7 @@ import (
 	"errors"
 	"io/fs"
 	"log/slog"
+	"maps"
 	"net/netip"
 	"slices"
 	"sync"
@@ -31,6 +32,8 @@ type pending struct {
 	log    *slog.Logger
 	pauses []time.Duration
 	wake   chan struct{}
+	// cutOff reports whether all that a device sends is known to be dropped.
+	cutOff func(device string) bool
 
 	mu   sync.Mutex
 	work map[Namespace]*pendingWork
@@ -59,7 +62,10 @@ func newPending(log *slog.Logger) *pending {
 	if log == nil {
 		log = slog.New(slog.DiscardHandler)
 	}
-	return &pending{log: log, pauses: announcePauses, wake: make(chan struct{}, 1), work: map[Namespace]*pendingWork{}}
+	return &pending{
+		log: log, pauses: announcePauses, wake: make(chan struct{}, 1), work: map[Namespace]*pendingWork{},
+		cutOff: func(string) bool { return false },
+	}
 }
 
 func (p *pending) add(ns Namespace, change func(*pendingWork)) {
@@ -69,10 +75,7 @@ func (p *pending) add(ns Namespace, change func(*pendingWork)) {
 	}
 	change(p.work[ns])
 	p.mu.Unlock()
-	select {
-	case p.wake <- struct{}{}:
-	default:
-	}
+	nudge(p.wake)
 }
 
 // endFlows deletes the flows now. If it returns an error, run keeps trying.
@@ -215,13 +218,14 @@ func (p *pending) advance(ns Namespace, work *pendingWork) {
 	p.mu.Unlock()
 
 	flowErr := p.endFlows(ns, flows)
+	maps.DeleteFunc(byDevice, func(device string, _ []netip.Addr) bool { return p.cutOff(device) })
 	outcome, err := sendAnnouncements(ns, byDevice)
 	nsGone := errors.Is(err, fs.ErrNotExist)
 
 	p.mu.Lock()
 	defer p.mu.Unlock()
 	for key, a := range round {
-		if !a.wired && (outcome.silent[key.device] || err != nil) {
+		if skipped := byDevice[key.device] == nil; !a.wired && (skipped || outcome.silent[key.device] || err != nil) {
 			a.rounds = len(p.pauses) + 1
 		}
 		if a.sent++; a.sent < a.rounds && !nsGone && !outcome.gone[key] {

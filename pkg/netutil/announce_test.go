@@ -92,3 +92,19 @@ func TestAnnouncementsAreRepeatedLongerOnASilentPort(t *testing.T) {
 	}
 	expect(p.announce, 6+1+3)
 }
+
+func TestNothingIsAnnouncedWhileAPortIsCutOff(t *testing.T) {
+	router, neighbour := nettest.NewPlace(t), nettest.NewPlace(t)
+	for _, place := range []nettest.Place{router, neighbour} {
+		place.Sh(t, "echo 1 >/proc/sys/net/ipv6/conf/default/disable_ipv6")
+	}
+	nettest.Join(t, router, "qg-1", neighbour, "eth0")
+	router.Sh(t, "ip address add 203.0.113.2/24 dev qg-1")
+	p, rounds := runPending(t, 10*time.Millisecond), 0
+	p.cutOff = func(string) bool { rounds++; return rounds <= 4 }
+	p.announce(Namespace(router), "qg-1", []netip.Addr{netip.MustParseAddr("203.0.113.2")})
+	nettest.Eventually(t, "the announcements end", p.idle)
+	if got := neighbour.Sh(t, "cat /sys/class/net/eth0/statistics/rx_packets"); got != "4" {
+		t.Errorf("%s packets, want the two each of the fifth and the sixth round", got)
+	}
+}

@@ -144,6 +144,8 @@ func (d *switchDriver) plugAnew(ctx context.Context, ns Namespace, link Link, de
 		return err
 	}
 	defer target.Close()
+	deviceMove.Lock()
+	defer deviceMove.Unlock()
 	// The move takes the device down, and it gets its MAC only afterwards.
 	return netlink.LinkSetNsFd(device, int(target))
 }
@@ -241,6 +243,15 @@ func (d *switchDriver) unplug(p *pass, devices []netlink.Link) (steps []step, er
 		return nil, fmt.Errorf("%s: %w", steps[0].Change, down)
 	}
 	return steps, nil
+}
+
+// onDeadVLAN is false while OVSDB is unreachable, since the port may have been wired meanwhile.
+func (d *switchDriver) onDeadVLAN(device string) bool {
+	row, found := d.db.Port(device)
+	if !found {
+		row, _ = d.db.Port(outerName(device))
+	}
+	return row.Tag == ovsdb.DeadVLAN && d.db.Ready(context.Background()) == nil
 }
 
 func (d *switchDriver) state(ctx context.Context, ns Namespace, device netlink.Link) (PortState, error) {

@@ -106,7 +106,8 @@ func NewHost(options Options) *Host {
 	}
 	switch options.Driver {
 	case OpenVSwitch, "":
-		h.driver, h.usesVeth = newSwitchDriver(options, h), options.UseVeth
+		ovs := newSwitchDriver(options, h)
+		h.driver, h.usesVeth, h.pending.cutOff = ovs, options.UseVeth, ovs.onDeadVLAN
 	case LinuxBridge, OwnBridges:
 		h.driver = &bridgeDriver{ownBridges: options.Driver == OwnBridges}
 	default:

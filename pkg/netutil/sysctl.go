@@ -7,6 +7,7 @@ import (
 	"io/fs"
 	"strconv"
 	"strings"
+	"sync"
 
 	"golang.org/x/sys/unix"
 )
@@ -15,6 +16,10 @@ const sysctlDir = "/proc/sys/net/"
 
 // Without this, removing a subnet's first address would take the others with it.
 var promoteSecondaries = Sysctl{"ipv4/conf/all/promote_secondaries", 1}
+
+// deviceMove is locked while a device moves to a namespace, which holds the kernel's RTNL lock for milliseconds.
+// A write to a setting such as ip_forward does not sleep on that lock, but spins until it is free.
+var deviceMove sync.RWMutex
 
 // loadSysctl reads a setting of the calling thread's namespace. It avoids os.File, which triples the system calls.
 func loadSysctl(path string) (int, error) {
@@ -61,6 +66,10 @@ func (p *pass) reconcileSysctls() error {
 func (p *pass) setSysctls(sysctls []Sysctl) (ok bool) {
 	if len(sysctls) == 0 || p.kernel == nil {
 		return true
+	}
+	if p.write {
+		deviceMove.RLock()
+		defer deviceMove.RUnlock()
 	}
 	failures := len(p.errs)
 	p.fail(p.plan.Namespace.Do(func() error {
