@@ -38,6 +38,12 @@ def settle(seconds=6):
     return history[-1]
 
 
+def await_wiring():
+    """The L2 agent waits 0.5 s for the server on each new port, so it can look quiet with minutes of work left."""
+    eventually(lambda: not host.sh("ovs-vsctl --bare --columns=name find Port tag=4095").strip(),
+               "the L2 agent wires all ports", PATIENCE, every=1)
+
+
 def start(kind):
     """The stock agents run as root, so that sudo is not held against them."""
     program, driver = SETS[kind]

@@ -16,6 +16,7 @@ ROWS = {
     "at rest: CPU ms in 20 s": ("Idle CPU in 20 s", "ms"),
     "cold start: CPU s until quiet, agents": ("Cold start, agents' CPU", "s"),
     "cold start: s until all addresses": ("Cold start, until all addresses are set", "s"),
+    "cold start: s until all ports are wired": ("Cold start, until the L2 agent has wired all ports", "s"),
     "warm restart: CPU s, agents": ("Warm restart, agents' CPU", "s"),
     "warm restart: CPU s, neutron-server": ("Warm restart, neutron-server's CPU", "s"),
     "warm restart: DHCP gap, ms (floor 50)": ("Warm restart, longest gap in DHCP", "ms"),

@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 from time import monotonic as now
 
 import cloud
-from agents import PATIENCE, cpu, settle, start, wipe
+from agents import PATIENCE, await_wiring, cpu, settle, start, wipe
 from cloud import HOST_NETNS, host, listing, outside
 from meter import agents_cpu, footprint
 from places import holds, say
@@ -49,8 +49,11 @@ def cold(kind):
         wanted, before, t0 = expected_addresses(), settle(2), now()
         start(kind)
         if addresses_appear(wanted):
-            wall, after = now() - t0, settle()
+            wall = now() - t0
+            await_wiring()
+            wired, after = now() - t0, settle()
             return {"cold start: tries that hung": hung, "cold start: s until all addresses": wall,
+                    "cold start: s until all ports are wired": wired,
                     **{f"cold start: CPU s until quiet, {who}": after[who] - before[who] for who in after}}
         wipe()
     raise AssertionError("three starts hung")
