@@ -61,10 +61,13 @@ func TestDelegatedPrefixReachesAGuest(t *testing.T) {
 		}
 		return nil
 	})
-	port, err := ports.Get(t.Context(), kit.API, guest.Port.ID).Extract()
-	kit.Check(t, err)
-	address := netip.MustParseAddr(port.FixedIPs[0].IPAddress)
-	kit.Check(t, kit.Expect(netip.PrefixFrom(address, 64).Masked(), prefix))
+	var address netip.Addr
+	kit.Await(t, "the port has an address of that prefix", func() error {
+		port, err := ports.Get(t.Context(), kit.API, guest.Port.ID).Extract()
+		kit.Check(t, err)
+		address = netip.MustParseAddr(port.FixedIPs[0].IPAddress)
+		return kit.Expect(netip.PrefixFrom(address, 64).Masked(), prefix)
+	})
 
 	guest.PowerOn(t)
 	kit.Await(t, "the guest has its port's address by SLAAC", func() error {
