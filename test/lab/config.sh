@@ -114,6 +114,8 @@ enable_distributed_routing = $([[ $2 == dvr* ]] && echo true || echo false)
 [ovs]
 datapath_type = netdev
 bridge_mappings = physnet:br-phys
+# Tests pause this agent, and it can hang for good if the switch drops it meanwhile.
+of_inactivity_probe = 600
 ovsdb_connection = unix:/run/openvswitch/db.sock
 
 [linux_bridge]
