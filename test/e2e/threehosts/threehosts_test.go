@@ -195,9 +195,10 @@ func TestRollingTakeoverAndHandBack(t *testing.T) {
 	plain := kit.NewGuest(t, distributed.Network, computeHost()).Boot(t)
 	active, standby := awaitPair(t, ha.Router)
 
+	toDistributed := kit.Outside.Watch(t, distributed.Floating.Address)
 	pingers := []*kit.Pinger{
 		kit.Outside.Watch(t, ha.Floating.Address),
-		kit.Outside.Watch(t, distributed.Floating.Address),
+		toDistributed,
 		plain.Watch(t, kit.OutsideAddress),
 	}
 	flows := []func(){ha.Guest.Flow(t, kit.OutsideAddress), distributed.Guest.Flow(t, kit.OutsideAddress), plain.Flow(t, kit.OutsideAddress)}
@@ -212,9 +213,11 @@ func TestRollingTakeoverAndHandBack(t *testing.T) {
 		kit.Check(t, kit.Expect(now.Name, active.Name))
 		for _, pinger := range pingers {
 			// The stock agents' first pass often costs one ping, long after netagent has stopped. Load may stretch that.
-			if loss := pinger.Loss(t); successor == kit.Stock && loss.Lost <= 3 {
-				t.Logf("switching to stock: %+v", loss)
-				continue
+			if successor == kit.Stock && pinger == toDistributed {
+				if loss := pinger.Loss(t); loss.Lost <= 3 {
+					t.Logf("switching to stock: %+v", loss)
+					continue
+				}
 			}
 			pinger.NoneLost(t, "switching to "+string(successor))
 		}
