@@ -2,7 +2,9 @@ package daemon
 
 import (
 	"cmp"
+	"errors"
 	"io"
+	"io/fs"
 	"log/slog"
 	"os"
 	"path/filepath"
@@ -51,7 +53,7 @@ func (l *logFile) Write(line []byte) (int, error) {
 
 func (l *logFile) append(line []byte) (int, error) {
 	file, err := os.OpenFile(l.path, os.O_WRONLY|os.O_APPEND, 0)
-	if os.IsNotExist(err) {
+	if errors.Is(err, fs.ErrNotExist) {
 		file, err = l.create()
 	}
 	if err != nil {

@@ -10,7 +10,6 @@ import (
 
 	"netagent/internal/config"
 	"netagent/internal/control"
-	"netagent/internal/inspect"
 	"netagent/internal/metadata"
 	"netagent/internal/metrics"
 	"netagent/internal/state"
@@ -249,65 +248,4 @@ func (d *daemon) noteSync(notice neutron.Notice) {
 		default:
 		}
 	}
-}
-
-// Roles implements control.Daemon.
-func (d *daemon) Roles() (roles []inspect.Role) {
-	if d.routers != nil {
-		roles = append(roles, d.routers)
-	}
-	if d.networks != nil {
-		roles = append(roles, d.networks)
-	}
-	if d.distributed != nil {
-		roles = append(roles, d.distributed)
-	}
-	return roles
-}
-
-// Status implements control.Daemon.
-func (d *daemon) Status() control.Status {
-	status := control.Status{
-		Version: d.Version, Host: d.Config.Shared().Host, PID: os.Getpid(), StartedAt: d.startedAt,
-		Metadata: d.metadata.Outcomes(),
-	}
-	d.source.describe(&status)
-	for _, role := range d.Roles() {
-		status.Roles = append(status.Roles, role.Status())
-	}
-	if d.Config.Of(config.Metadata) != nil {
-		// This role keeps nothing, and so has nothing to sync.
-		status.Roles = append(status.Roles, inspect.RoleStatus{
-			Role: string(config.Metadata), Sync: inspect.Sync{Ready: true}, Resources: []inspect.Resource{},
-		})
-	}
-	return status
-}
-
-// Resync implements control.Daemon. A server that does not know this host would answer that it serves nothing, and
-// the roles would act on that.
-func (d *daemon) Resync() error {
-	if err := d.source.answering(); err != nil {
-		return fmt.Errorf("no sync is possible now, and one will follow by itself when it is: %w", err)
-	}
-	d.notifyAll(neutron.ResyncNeeded{Reason: "an operator asked"})
-	return nil
-}
-
-var errNoRouters = errors.New("the l3 role does not run here")
-
-// Drain implements control.Daemon.
-func (d *daemon) Drain(ctx context.Context) error {
-	if d.routers == nil {
-		return errNoRouters
-	}
-	return d.routers.Drain(ctx)
-}
-
-// Undrain implements control.Daemon.
-func (d *daemon) Undrain(ctx context.Context) error {
-	if d.routers == nil {
-		return errNoRouters
-	}
-	return d.routers.Undrain(ctx)
 }
