@@ -94,9 +94,9 @@ func Load(request Request) *Config {
 	}
 	if config.Err() == nil {
 		config.reconcile(views)
+		shared := &config.Shared().Broker
 		for _, settings := range config.views {
 			settings.complete(request.Standalone)
-			shared := &config.Shared().Broker
 			shared.ResponseTimeout = max(shared.ResponseTimeout, settings.Broker.ResponseTimeout)
 			shared.MaxResponseTimeout = max(shared.MaxResponseTimeout, settings.Broker.MaxResponseTimeout)
 		}

@@ -25,7 +25,7 @@ var (
 	onlyL3       = []Role{L3}
 	onlyDHCP     = []Role{DHCP}
 	onlyMetadata = []Role{Metadata}
-	builders     = []Role{L3, DHCP}
+	l3AndDHCP    = []Role{L3, DHCP}
 )
 
 // scope says whether roles may differ on an option.
@@ -50,7 +50,8 @@ type option struct {
 	secret bool
 }
 
-func (o option) hidden() option { o.secret = true; return o }
+// asSecret keeps the value out of every message.
+func (o option) asSecret() option { o.secret = true; return o }
 
 // section returns a maker of options that have a section, readers and a scope in common.
 func section(section string, roles []Role, scope scope) func(key, fallback string, f field, help string) option {
@@ -96,14 +97,14 @@ func (s *Settings) commonOptions() []option {
 		own("use_json", "false", boolean(&s.Log.JSON), "Log JSON in the place of `key=value` text"),
 		reports("report_interval", "30", seconds(&s.Report.Interval, 0, maxSeconds), "Seconds between state reports; 0 for no periodic ones"),
 		reports("log_agent_heartbeats", "false", boolean(&s.Report.LogHeartbeats), "Ask the server to log each report"),
-		section(agent, builders, perRole)("availability_zone", "nova", text(&s.Report.AvailabilityZone), "The zone to report"),
+		section(agent, l3AndDHCP, perRole)("availability_zone", "nova", text(&s.Report.AvailabilityZone), "The zone to report"),
 	}
 }
 
 func (s *Settings) brokerOptions() []option {
 	own, one, r, o := section(general, Roles, perRole), section(general, Roles, everyRole), section(rabbit, Roles, everyRole), &s.Broker
 	return []option{
-		one("transport_url", "rabbit://", transportURL(&o.TransportURL), "RabbitMQ's hosts, logins and virtual host").hidden(),
+		one("transport_url", "rabbit://", transportURL(&o.TransportURL), "RabbitMQ's hosts, logins and virtual host").asSecret(),
 		one("control_exchange", "neutron", word(&o.Exchange), "The server's exchange"),
 		own("rpc_response_timeout", "60", seconds(&o.ResponseTimeout, 1, maxSeconds), "Seconds to wait for an answer; the roles' largest counts"),
 		own("rpc_response_max_timeout", "600", seconds(&o.MaxResponseTimeout, 1, maxSeconds), "How far timeouts double that; the roles' largest counts"),
@@ -137,7 +138,7 @@ var driverSynonyms = map[string]netutil.Driver{
 }
 
 func (s *Settings) interfaceOptions() []option {
-	own, switchOption, i := section(general, builders, perRole), section(ovs, builders, perRole), &s.Interface
+	own, switchOption, i := section(general, l3AndDHCP, perRole), section(ovs, l3AndDHCP, perRole), &s.Interface
 	return []option{
 		own("interface_driver", "openvswitch", choice(&i.Driver, driverSynonyms, netutil.OpenVSwitch, netutil.LinuxBridge),
 			"`openvswitch` or `linuxbridge`, or the Python class of either"),
@@ -180,7 +181,7 @@ func (s *Settings) l3Options() []option {
 		own("ha_confs_path", "$state_path/ha_confs", path(&o.HA.ConfsPath), "The files of keepalived and conntrackd"),
 		own("ha_vrrp_advert_int", "2", seconds(&o.HA.AdvertInterval, 1, 255), "Seconds between VRRP advertisements"),
 		own("ha_vrrp_auth_type", "PASS", choice(&o.HA.AuthType, nil, "PASS", "AH"), "`PASS` or `AH`"),
-		own("ha_vrrp_auth_password", "", text(&o.HA.AuthPassword), "VRRP's password; empty for none").hidden(),
+		own("ha_vrrp_auth_password", "", text(&o.HA.AuthPassword), "VRRP's password; empty for none").asSecret(),
 		own("ha_vrrp_health_check_interval", "0", seconds(&o.HA.HealthCheckInterval, 0, maxSeconds),
 			"Seconds between pings of the gateway; 0 for none"),
 		own("ha_conntrackd_enabled", "auto", booleanOrAuto(&s.conntrackd),
@@ -199,7 +200,7 @@ var backendSynonyms = map[string]dhcp.Backend{StockDHCPDriver: dhcp.Dnsmasq}
 
 func (s *Settings) dhcpOptions() []option {
 	// Distributed DHCP answers from the L3 role, which therefore reads what goes into a lease.
-	own, leases, o := section(general, onlyDHCP, perRole), section(general, builders, perRole), &s.DHCP
+	own, leases, o := section(general, onlyDHCP, perRole), section(general, l3AndDHCP, perRole), &s.DHCP
 	return []option{
 		own("dhcp_driver", "dnsmasq", choice(&o.Backend, backendSynonyms, dhcp.Dnsmasq, dhcp.Native),
 			"`dnsmasq` (or its Python class), or `native` (netagent) to answer DHCP and DNS in process"),
@@ -226,13 +227,13 @@ func (s *Settings) dhcpOptions() []option {
 }
 
 func (s *Settings) metadataOptions() []option {
-	own, all, limit := section(general, onlyMetadata, perRole), section(general, Roles, anyRole), section(rateLimiting, builders, perRole)
+	own, all, limit := section(general, onlyMetadata, perRole), section(general, Roles, anyRole), section(rateLimiting, l3AndDHCP, perRole)
 	nova, socket, rate := &s.Nova, &s.MetadataSocket, &s.RateLimit
 	return []option{
 		own("nova_metadata_host", "127.0.0.1", word(&nova.Host), "Nova's metadata API"),
 		own("nova_metadata_port", "8775", integer(&nova.Port, 1, math.MaxUint16), "Its port"),
 		own("nova_metadata_protocol", "http", choice(&s.novaProtocol, nil, "http", "https"), "`http` or `https`"),
-		own("metadata_proxy_shared_secret", "", text(&nova.SharedSecret), "The key that signs each instance's ID").hidden(),
+		own("metadata_proxy_shared_secret", "", text(&nova.SharedSecret), "The key that signs each instance's ID").asSecret(),
 		own("nova_metadata_insecure", "false", boolean(&nova.Insecure), "Do not verify Nova's certificate"),
 		own("auth_ca_cert", "", text(&nova.CAFile), "The authority of Nova's certificate; empty for the system's"),
 		own("nova_client_cert", "", text(&nova.CertFile), "Our certificate"),

@@ -20,7 +20,7 @@ const (
 	Metadata Role = "metadata"
 )
 
-// Roles lists every role, in the order in which they start.
+// Roles lists every role, in the order in which a Config holds them.
 var Roles = []Role{L3, DHCP, Metadata}
 
 // ParseRoles returns the named roles once each, in the order of Roles.

@@ -19,11 +19,11 @@ type unhonouredGroup struct {
 var unhonoured = []unhonouredGroup{
 	{agent, "root_helper root_helper_daemon use_helper_for_ns_read", Roles, Needless,
 		"netagent runs as root, and needs no helper"},
-	{agent, "kill_scripts_path=/etc/neutron/kill_scripts/", builders, Warning,
+	{agent, "kill_scripts_path=/etc/neutron/kill_scripts/", l3AndDHCP, Warning,
 		"netagent signals its children itself, and runs no kill script"},
-	{agent, "check_child_processes_interval=60 check_child_processes_action=respawn", builders, Warning,
+	{agent, "check_child_processes_interval=60 check_child_processes_action=respawn", l3AndDHCP, Warning,
 		"a child that dies is always started again, at once"},
-	{agent, "comment_iptables_rules debug_iptables_rules=false", builders, Needless,
+	{agent, "comment_iptables_rules debug_iptables_rules=false", l3AndDHCP, Needless,
 		"rules carry no comments, and `netagent diff` shows those that differ"},
 
 	{general, "cleanup_on_shutdown=false", onlyL3, Warning,
@@ -43,9 +43,9 @@ var unhonoured = []unhonouredGroup{
 	{"cache", "enabled=false", onlyMetadata, Warning, "a guest's identity is never cached: each request asks Neutron"},
 	{"network_log", "rate_limit burst_limit local_output_log_base", onlyL3, Warning, "there is no snat_log extension"},
 
-	{ovs, "datapath_type", builders, Needless, "the type is read from the bridge"},
-	{ovs, "ovsdb_debug=false", builders, Warning, "OVSDB messages are not logged"},
-	{ovs, "bridge_mac_table_size igmp_snooping_enable igmp_flood igmp_flood_reports igmp_flood_unregistered", builders,
+	{ovs, "datapath_type", l3AndDHCP, Needless, "the type is read from the bridge"},
+	{ovs, "ovsdb_debug=false", l3AndDHCP, Warning, "OVSDB messages are not logged"},
+	{ovs, "bridge_mac_table_size igmp_snooping_enable igmp_flood igmp_flood_reports igmp_flood_unregistered", l3AndDHCP,
 		Needless, "the bridge is the L2 agent's to set up"},
 
 	{general, "executor_thread_pool_size rpc_thread_pool_size rpc_conn_pool_size conn_pool_min_size conn_pool_ttl", Roles,

@@ -120,9 +120,10 @@ func checkRoles(loaded *config.Config, n needs) (results []Result) {
 	}
 	if settings := loaded.Of(config.DHCP); settings != nil {
 		warnings, err := settings.DHCP.Check()
-		results = append(results, judge("setting", "dhcp_driver = "+string(settings.DHCP.Backend), "DHCP and DNS", err))
+		driver := "dhcp_driver = " + string(settings.DHCP.Backend)
+		results = append(results, judge("setting", driver, "DHCP and DNS", err))
 		for _, warning := range warnings {
-			results = append(results, Result{Warned, "setting", "dhcp_driver = " + string(settings.DHCP.Backend), warning})
+			results = append(results, Result{Warned, "setting", driver, warning})
 		}
 	}
 	if settings := loaded.Of(config.Metadata); settings != nil && settings.Nova.HTTPS {

@@ -43,19 +43,19 @@ type Server struct {
 
 // NetworkWiring is what a user must know to join guests and an uplink to a network.
 type NetworkWiring struct {
-	Name   string       `json:"name"`
-	ID     neutron.ID   `json:"id"`
-	Bridge string       `json:"bridge"`
-	Ports  []PortWiring `json:"ports"`
+	Name   string
+	ID     neutron.ID
+	Bridge string
+	Ports  []PortWiring
 }
 
 // PortWiring is a port as it came out. One that the file only implies has the name of its network, router or
 // floating IP.
 type PortWiring struct {
-	Name      string       `json:"name"`
-	Owner     string       `json:"device_owner"`
-	MAC       neutron.MAC  `json:"mac_address"`
-	Addresses []netip.Addr `json:"addresses"`
+	Name      string
+	Owner     string
+	MAC       neutron.MAC
+	Addresses []netip.Addr
 }
 
 // Open loads the file. A fault in its content is an *Error.
