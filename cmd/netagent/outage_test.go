@@ -93,6 +93,23 @@ func TestCheckNamesWhatIsMissing(t *testing.T) {
 	}
 }
 
+func TestCheckFindsALogThatWouldStopTheStart(t *testing.T) {
+	nettest.NeedRoot(t)
+	directory := t.TempDir()
+	logs := filepath.Join(directory, "logs")
+	flags := "--role=dhcp --topology ../../etc/topology.yaml --state-path " + directory +
+		" --config-file " + write(t, filepath.Join(directory, "log.conf"), "[DEFAULT]\nlog_dir = "+logs)
+	expect(t, flags, 2, "log_file or log_dir")
+	expect(t, "check "+flags, 1, "FAILED", logs+"/netagent.log")
+	if err := os.Mkdir(logs, 0o755); err != nil {
+		t.Fatal(err)
+	}
+	expect(t, "check "+flags, 0, logs+"/netagent.log")
+	if made, _ := os.ReadDir(logs); len(made) > 0 {
+		t.Errorf("check made %v", made)
+	}
+}
+
 func TestOneDaemonAStatePathAndRole(t *testing.T) {
 	flags, directory := unreachableCloud(t, "")
 	flags = strings.Replace(flags, "l3,dhcp", "dhcp", 1)

@@ -1,7 +1,9 @@
 package config
 
 import (
+	"cmp"
 	"os/exec"
+	"path/filepath"
 	"slices"
 	"time"
 
@@ -46,6 +48,14 @@ type Settings struct {
 type Log struct {
 	File, Directory     string
 	Debug, JSON, Stderr bool
+}
+
+// Path returns the file that oslo.log would write, or nothing if the log goes to standard error alone.
+func (l Log) Path() string {
+	if l.Directory == "" || filepath.IsAbs(l.File) {
+		return l.File
+	}
+	return filepath.Join(l.Directory, cmp.Or(l.File, "netagent.log"))
 }
 
 // Report holds the settings of a role's state reports.

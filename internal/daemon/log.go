@@ -1,7 +1,6 @@
 package daemon
 
 import (
-	"cmp"
 	"errors"
 	"io"
 	"io/fs"
@@ -16,11 +15,8 @@ import (
 // newLogger logs where oslo.log would: to log_file or log_dir if either is set, and otherwise to standard error.
 func newLogger(settings config.Log, stderr io.Writer) (*slog.Logger, error) {
 	out := stderr
-	if settings.File != "" || settings.Directory != "" {
-		file := &logFile{path: cmp.Or(settings.File, "netagent.log"), stderr: stderr, alsoStderr: settings.Stderr}
-		if !filepath.IsAbs(file.path) {
-			file.path = filepath.Join(settings.Directory, file.path)
-		}
+	if path := settings.Path(); path != "" {
+		file := &logFile{path: path, stderr: stderr, alsoStderr: settings.Stderr}
 		if _, err := file.append(nil); err != nil {
 			return nil, err
 		}

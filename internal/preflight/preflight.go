@@ -91,6 +91,7 @@ func Check(ctx context.Context, loaded *config.Config, topologyFile string) []Re
 	}
 	results = append(results, checkRoles(loaded, n)...)
 	results = append(results, judge("file", loaded.Shared().StatePath, "state_path", writable(loaded.Shared().StatePath)))
+	results = append(results, checkLogs(loaded)...)
 	if n.l3 || n.dhcp {
 		results = append(results, checkKernel(ctx, n.features())...)
 	}
@@ -139,6 +140,24 @@ func writable(directory string) error {
 		return writable(filepath.Dir(directory))
 	}
 	return err
+}
+
+// checkLogs accepts a missing file but not a missing directory, since the daemon makes only the file.
+func checkLogs(loaded *config.Config) (results []Result) {
+	for _, role := range loaded.Roles {
+		path := loaded.Of(role).Log.Path()
+		if path == "" {
+			continue
+		}
+		err := unix.Access(path, unix.W_OK)
+		if errors.Is(err, fs.ErrNotExist) {
+			err = unix.Access(filepath.Dir(path), unix.W_OK)
+		}
+		if result := judge("file", path, "the log", err); !slices.Contains(results, result) {
+			results = append(results, result)
+		}
+	}
+	return results
 }
 
 func checkSwitches(ctx context.Context, loaded *config.Config) (results []Result) {
