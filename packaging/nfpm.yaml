@@ -15,9 +15,9 @@ description: |-
 depends: [iptables]
 overrides:
   deb:
-    suggests: [dnsmasq-base, keepalived, conntrackd]
+    suggests: [dnsmasq-base, dnsmasq-utils, keepalived, conntrackd]
   rpm:
-    suggests: [dnsmasq, keepalived, conntrack-tools]
+    suggests: [dnsmasq, dnsmasq-utils, keepalived, conntrack-tools]
 contents:
   - {src: dist/root/usr/bin/netagent, dst: /usr/bin/netagent}
   - {src: dist/root/usr/lib/systemd/system/netagent.service, dst: /usr/lib/systemd/system/netagent.service}
