@@ -5,20 +5,16 @@
 package l3
 
 import (
-	"cmp"
 	"context"
 	"log/slog"
 	"net/netip"
 	"slices"
 	"sync"
 	"sync/atomic"
-	"time"
 
 	"netagent/internal/inspect"
 	"netagent/internal/queue"
 	"netagent/pkg/l3/internal/alloc"
-	"netagent/pkg/l3/internal/extension"
-	"netagent/pkg/l3/internal/ha"
 	"netagent/pkg/l3/internal/pd"
 	"netagent/pkg/l3/internal/plan"
 	"netagent/pkg/l3/internal/ra"
@@ -30,14 +26,10 @@ const (
 	liveFetchers = 3
 )
 
-// Extensions lists the L3 extensions that Options may name.
-func Extensions() []string { return extension.Names() }
-
 // Agent is the L3 role. Its methods may be called from any goroutine.
 type Agent struct {
 	options    Options
 	settings   plan.Settings
-	haSettings ha.Settings
 	log        *slog.Logger
 	ledger     *inspect.Ledger
 	adverts    *ra.Server
@@ -71,13 +63,6 @@ func New(options Options) *Agent {
 			MetadataAccessMark: options.MetadataAccessMark, ExternalIngressMark: options.ExternalIngressMark,
 			IPv6Gateway: options.IPv6Gateway,
 		},
-		haSettings: ha.Settings{
-			Store: options.Store, Folder: options.HA.ConfsPath,
-			AdvertInterval: options.HA.AdvertInterval, HealthCheckInterval: options.HA.HealthCheckInterval,
-			AuthType: options.HA.AuthType, AuthPassword: options.HA.AuthPassword,
-			Conntrackd: options.HA.Conntrackd, Multicast: options.HA.ConntrackdMulticast, Group: options.HA.ConntrackdGroup,
-			HashSize: options.HA.ConntrackdHashSize, HashLimit: options.HA.ConntrackdHashLimit,
-		},
 		adverts: ra.New(ra.Options{MinInterval: options.MinAdvertInterval, MaxInterval: options.MaxAdvertInterval, Logger: log}),
 		uplinks: alloc.Uplinks(options.Store), priorities: alloc.Priorities(options.Store),
 		outbox: newOutbox(options.Server, log),
@@ -93,28 +78,6 @@ func New(options Options) *Agent {
 	a.chunkSize.Store(largestChunk)
 	a.ledger.Synced = a.externals.sweep
 	return a
-}
-
-func withDefaults(o Options) Options {
-	o.Logger = cmp.Or(o.Logger, slog.Default())
-	o.Mode = cmp.Or(o.Mode, Legacy)
-	o.MetadataPort = cmp.Or(o.MetadataPort, 9697)
-	o.MetadataAccessMark = cmp.Or(o.MetadataAccessMark, 0x1)
-	o.ExternalIngressMark = cmp.Or(o.ExternalIngressMark, 0x2)
-	o.MinAdvertInterval = cmp.Or(o.MinAdvertInterval, 30*time.Second)
-	o.MaxAdvertInterval = cmp.Or(o.MaxAdvertInterval, 100*time.Second)
-	o.VendorPEN = cmp.Or(o.VendorPEN, 8888)
-	o.ExternalPIDs = cmp.Or(o.ExternalPIDs, o.Store.Path("external", "pids"))
-	o.RAConfs = cmp.Or(o.RAConfs, o.Store.Path("ra"))
-	o.PDConfs = cmp.Or(o.PDConfs, o.Store.Path("pd"))
-	o.HA.ConfsPath = cmp.Or(o.HA.ConfsPath, o.Store.Path("ha_confs"))
-	o.HA.AdvertInterval = cmp.Or(o.HA.AdvertInterval, 2*time.Second)
-	o.HA.AuthType = cmp.Or(o.HA.AuthType, "PASS")
-	o.HA.ConntrackdMulticast = cmp.Or(o.HA.ConntrackdMulticast, netip.AddrFrom4([4]byte{225, 0, 0, 50}))
-	o.HA.ConntrackdGroup = cmp.Or(o.HA.ConntrackdGroup, 3780)
-	o.HA.ConntrackdHashSize = cmp.Or(o.HA.ConntrackdHashSize, 32768)
-	o.HA.ConntrackdHashLimit = cmp.Or(o.HA.ConntrackdHashLimit, 131072)
-	return o
 }
 
 // Run serves from saved state at once, and builds and deletes nothing before the first neutron.ResyncNeeded.
@@ -192,6 +155,11 @@ func usesPolicy(router *neutron.Router, policy neutron.ID) bool {
 	uses := func(floating neutron.FloatingIP) bool { return floating.QoSPolicyID == policy }
 	return router.GatewayQoSPolicyID == policy ||
 		slices.ContainsFunc(router.FloatingIPs, uses) || slices.ContainsFunc(router.PortForwardingIPs, uses)
+}
+
+// Load is what the agent carries, for its state report.
+type Load struct {
+	Routers, GatewayPorts, Interfaces, FloatingIPs int
 }
 
 // Load counts what the agent carries.

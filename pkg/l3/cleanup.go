@@ -9,7 +9,7 @@ import (
 )
 
 // Cleanup takes every router off the host, with its ports, daemons and files, and lists the namespaces that it
-// removed, or with dryRun would remove. No Agent may be running, and Options.Host must be.
+// removed, or with dryRun would remove. Call it while Options.Host runs, and no Agent does.
 func Cleanup(ctx context.Context, options Options, dryRun bool) (removed []string, err error) {
 	a := New(options)
 	namespaces, err := options.Host.Namespaces(ctx)

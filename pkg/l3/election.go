@@ -48,7 +48,7 @@ func (a *Agent) watchToken(ctx context.Context, r *router, t token) {
 }
 
 func (a *Agent) newDaemons(id neutron.ID) *ha.Instance {
-	daemons := ha.New(a.haSettings, id)
+	daemons := ha.New(a.options.HA, a.options.Store, id)
 	daemons.Ended = func() { a.applies.Add(id, queue.Repair) }
 	return daemons
 }

@@ -9,6 +9,7 @@ import (
 	"time"
 
 	"netagent/internal/nettest"
+	"netagent/pkg/l3/internal/ha"
 	"netagent/pkg/l3/internal/plan"
 	"netagent/pkg/neutron"
 )
@@ -22,7 +23,7 @@ func TestAnHARouterOnItsOwn(t *testing.T) {
 	}
 	server := newCloud(router)
 	options := newOptions(t, server)
-	options.HA = HAOptions{
+	options.HA = ha.Options{
 		ConfsPath: "/run/ha", AdvertInterval: time.Second, AuthPassword: "secret\n}", HealthCheckInterval: time.Second, Conntrackd: true,
 	}
 	t.Cleanup(func() { _, _ = Cleanup(context.Background(), options, false) })

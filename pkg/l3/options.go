@@ -1,12 +1,15 @@
 package l3
 
 import (
+	"cmp"
 	"log/slog"
 	"net/netip"
 	"time"
 
 	"netagent/internal/metadata"
 	"netagent/internal/state"
+	"netagent/pkg/l3/internal/extension"
+	"netagent/pkg/l3/internal/ha"
 	"netagent/pkg/netutil"
 	"netagent/pkg/neutron"
 )
@@ -14,66 +17,87 @@ import (
 // Mode is Neutron's agent_mode.
 type Mode string
 
-// The modes.
 const (
-	Legacy        Mode = "legacy"
-	DVR           Mode = "dvr"
-	DVRSNAT       Mode = "dvr_snat"
+	// Legacy runs no distributed router. It is the default.
+	Legacy Mode = "legacy"
+	// DVR runs distributed routers, with the floating IPs of this host's machines.
+	DVR Mode = "dvr"
+	// DVRSNAT is DVR, and also runs the central part of distributed routers, and routers that are not distributed.
+	DVRSNAT Mode = "dvr_snat"
+	// DVRNoExternal is DVR on a host that does not reach the external network.
 	DVRNoExternal Mode = "dvr_no_external"
 )
 
-// Options configure an Agent. Settings bear the names of the stock agent's; a zero number or path means its default.
+// Extensions lists the L3 extensions that Options may name.
+func Extensions() []string { return extension.Names() }
+
+// Options configure an Agent. Unless its comment says otherwise, a zero number or path means the stock agent's default.
 type Options struct {
-	Server   neutron.L3Server
-	Host     *netutil.Host
+	// Server says which routers belong here, and takes the reports. Cleanup needs none.
+	Server neutron.L3Server
+	// Host makes the changes to the kernel. The caller runs it.
+	Host *netutil.Host
+	// HostName is this host's name in Neutron.
 	HostName string
-	Store    *state.Store
-	Logger   *slog.Logger
+	// Store holds the saved state, and the files that are shared with the stock agent.
+	Store *state.Store
+	// Logger is slog's default if nil.
+	Logger *slog.Logger
 
 	// Metadata is nil to leave routers without a metadata listener.
-	Metadata          *metadata.Service
+	Metadata *metadata.Service
+	// MetadataRateLimit limits the requests to each router's listener.
 	MetadataRateLimit metadata.RateLimit
-	MetadataPort      uint16
+	// MetadataPort is the listener's, to which guests' requests are redirected.
+	MetadataPort uint16
 
-	// LocalInterfaces is told of a distributed router's interfaces after each apply, and of none when it goes.
+	// LocalInterfaces, if set, is told of a distributed router's interfaces after each apply, and of none when a
+	// router goes.
 	LocalInterfaces func(router neutron.ID, ports []neutron.RouterPort)
 
+	// Mode decides which kinds of router this host runs.
 	Mode Mode
 	// Extensions are names that Extensions lists.
 	Extensions []string
-	// SkipInternalOnlyRouters is the opposite of handle_internal_only_routers.
+	// SkipInternalOnlyRouters leaves out routers that have no gateway.
 	SkipInternalOnlyRouters bool
-	MetadataAccessMark      uint32
-	ExternalIngressMark     uint32
-	RandomFully             bool
+	// MetadataAccessMark marks metadata requests, and ExternalIngressMark packets from outside. Each has 16 bits.
+	MetadataAccessMark, ExternalIngressMark uint32
+	// RandomFully has SNAT pick its ports at random.
+	RandomFully bool
 	// AnnounceInterval is the mean time between periodic gratuitous ARPs. Zero sends none.
 	AnnounceInterval time.Duration
 
-	IPv6Gateway                          netip.Addr
+	// IPv6Gateway, if set, is the default route of a gateway port whose subnets give none for IPv6.
+	IPv6Gateway netip.Addr
+	// MinAdvertInterval and MaxAdvertInterval bound the time between periodic router advertisements.
 	MinAdvertInterval, MaxAdvertInterval time.Duration
-	VendorPEN                            uint32
+	// VendorPEN is the enterprise number in prefix delegation's DUID.
+	VendorPEN uint32
 
-	// The folders in which the stock agent's children left their files.
+	// ExternalPIDs, RAConfs and PDConfs are the folders in which the stock agent's children left their files.
 	ExternalPIDs, RAConfs, PDConfs string
 
-	HA HAOptions
+	// HA configures keepalived and conntrackd.
+	HA ha.Options
 }
 
-// HAOptions configure keepalived and conntrackd.
-type HAOptions struct {
-	ConfsPath           string
-	AdvertInterval      time.Duration
-	AuthType            string
-	AuthPassword        string
-	HealthCheckInterval time.Duration
-
-	Conntrackd                              bool
-	ConntrackdMulticast                     netip.Addr
-	ConntrackdGroup                         int
-	ConntrackdHashSize, ConntrackdHashLimit int
-}
-
-// Load is what the agent carries, for its state report.
-type Load struct {
-	Routers, GatewayPorts, Interfaces, FloatingIPs int
+// withDefaults leaves the advert intervals to package ra, and VendorPEN to package pd.
+func withDefaults(o Options) Options {
+	o.Logger = cmp.Or(o.Logger, slog.Default())
+	o.Mode = cmp.Or(o.Mode, Legacy)
+	o.MetadataPort = cmp.Or(o.MetadataPort, 9697)
+	o.MetadataAccessMark = cmp.Or(o.MetadataAccessMark, 0x1)
+	o.ExternalIngressMark = cmp.Or(o.ExternalIngressMark, 0x2)
+	o.ExternalPIDs = cmp.Or(o.ExternalPIDs, o.Store.Path("external", "pids"))
+	o.RAConfs = cmp.Or(o.RAConfs, o.Store.Path("ra"))
+	o.PDConfs = cmp.Or(o.PDConfs, o.Store.Path("pd"))
+	o.HA.ConfsPath = cmp.Or(o.HA.ConfsPath, o.Store.Path("ha_confs"))
+	o.HA.AdvertInterval = cmp.Or(o.HA.AdvertInterval, 2*time.Second)
+	o.HA.AuthType = cmp.Or(o.HA.AuthType, "PASS")
+	o.HA.ConntrackdMulticast = cmp.Or(o.HA.ConntrackdMulticast, netip.AddrFrom4([4]byte{225, 0, 0, 50}))
+	o.HA.ConntrackdGroup = cmp.Or(o.HA.ConntrackdGroup, 3780)
+	o.HA.ConntrackdHashSize = cmp.Or(o.HA.ConntrackdHashSize, 32768)
+	o.HA.ConntrackdHashLimit = cmp.Or(o.HA.ConntrackdHashLimit, 131072)
+	return o
 }

@@ -19,12 +19,12 @@ type text struct{ strings.Builder }
 func (t *text) line(format string, values ...any) { fmt.Fprintf(t, format+"\n", values...) }
 
 // password is the part that keepalived would read, and so what a stock peer sends.
-func (s Settings) password() string {
-	end := strings.IndexFunc(s.AuthPassword, func(r rune) bool { return r <= ' ' || strings.ContainsRune(`"#!`, r) })
+func (o Options) password() string {
+	end := strings.IndexFunc(o.AuthPassword, func(r rune) bool { return r <= ' ' || strings.ContainsRune(`"#!`, r) })
 	if end < 0 {
-		return s.AuthPassword
+		return o.AuthPassword
 	}
-	return s.AuthPassword[:end]
+	return o.AuthPassword[:end]
 }
 
 // keepalivedConfig names the instance as the stock agent does: a reload that finds another name fails over.
@@ -112,14 +112,14 @@ func healthScript(vrrp *plan.VRRP) string {
 func (i *Instance) conntrackdConfig(vrrp *plan.VRRP) string {
 	var t text
 	t.line("General {")
-	t.line("    HashSize %d\n    HashLimit %d\n    Syslog on\n    Systemd off", i.HashSize, i.HashLimit)
+	t.line("    HashSize %d\n    HashLimit %d\n    Syslog on\n    Systemd off", i.ConntrackdHashSize, i.ConntrackdHashLimit)
 	t.line("    LockFile %s\n    UNIX {\n        Path %s\n    }", i.path(conntrackdLock), i.path(conntrackdSocket))
 	t.line("    NetlinkBufferSize 2097152\n    NetlinkBufferSizeMaxGrowth 8388608")
 	t.line("    Filter From Kernelspace {\n        Address Ignore {")
 	t.line("            IPv4_address 127.0.0.1\n            IPv4_address 169.254.0.0/16\n            IPv4_address %s", vrrp.Self)
 	t.line("            IPv6_address ::1\n        }\n    }\n}")
 	t.line("Sync {\n    Mode FTFW {\n        DisableExternalCache on\n        StartupResync on\n    }")
-	t.line("    Multicast {\n        IPv4_address %s\n        Group %d", i.Multicast, i.Group+vrrp.ID)
+	t.line("    Multicast {\n        IPv4_address %s\n        Group %d", i.ConntrackdMulticast, i.ConntrackdGroup+vrrp.ID)
 	t.line("        IPv4_interface %s\n        Interface %s", vrrp.Self, vrrp.Device)
 	t.line("        SndSocketBuffer 1249280\n        RcvSocketBuffer 1249280\n        Checksum on\n    }\n}")
 	return t.String()

@@ -28,21 +28,27 @@ const (
 	shortestLife = 2 * time.Second
 )
 
-// Settings are the same for every router.
-type Settings struct {
-	Store                               *state.Store
-	Folder                              string
-	AdvertInterval, HealthCheckInterval time.Duration
-	AuthType, AuthPassword              string
+// Options are the same for every router.
+type Options struct {
+	// ConfsPath is the folder of the daemons' files.
+	ConfsPath              string
+	AdvertInterval         time.Duration
+	AuthType, AuthPassword string
+	// HealthCheckInterval is zero for no pings of the gateway.
+	HealthCheckInterval time.Duration
 
-	Conntrackd                 bool
-	Multicast                  netip.Addr
-	Group, HashSize, HashLimit int
+	// Conntrackd keeps connections over a failover.
+	Conntrackd          bool
+	ConntrackdMulticast netip.Addr
+	// ConntrackdGroup, plus a router's VRRP id, is that router's UDP port.
+	ConntrackdGroup                         int
+	ConntrackdHashSize, ConntrackdHashLimit int
 }
 
 // Instance is one router's daemons, whoever started them. One goroutine at a time may use it.
 type Instance struct {
-	Settings
+	Options
+	store  *state.Store
 	router neutron.ID
 	// loadedAt is zero until this process has had keepalived read its file.
 	loadedAt      time.Time
@@ -54,14 +60,16 @@ type Instance struct {
 }
 
 // New returns a router's instance. It starts nothing.
-func New(settings Settings, router neutron.ID) *Instance {
-	return &Instance{Settings: settings, router: router, watching: map[string]int{}, startedAt: map[string]time.Time{}}
+func New(options Options, store *state.Store, router neutron.ID) *Instance {
+	return &Instance{Options: options, store: store, router: router, watching: map[string]int{}, startedAt: map[string]time.Time{}}
 }
 
-func (i *Instance) path(name string) string { return filepath.Join(i.Folder, string(i.router), name) }
+func (i *Instance) path(name string) string {
+	return filepath.Join(i.ConfsPath, string(i.router), name)
+}
 
 func (i *Instance) keepalived() child.Process {
-	return child.Process{PIDFile: filepath.Join(i.Folder, string(i.router)+".pid.keepalived"), Marker: string(i.router)}
+	return child.Process{PIDFile: filepath.Join(i.ConfsPath, string(i.router)+".pid.keepalived"), Marker: string(i.router)}
 }
 
 func (i *Instance) vrrpChild() child.Process {
@@ -111,7 +119,7 @@ func (i *Instance) write(path, content string, permissions fs.FileMode) (changed
 	if holds(path, content) {
 		return false, nil
 	}
-	return true, i.Store.WriteFile(path, []byte(content), permissions)
+	return true, i.store.WriteFile(path, []byte(content), permissions)
 }
 
 // Run starts or reloads the daemons. Set replugged when a device is new, which keepalived must look up again.
