@@ -68,7 +68,7 @@ type Resource struct {
 	AppliedAt   time.Time `json:"applied_at,omitzero"`
 }
 
-// Outcome counts the requests to one service (dhcp4, dhcp6, dns, metadata) that ended one way.
+// Outcome counts the requests to one service (such as dhcp4, dns, metadata or ra) that ended one way.
 type Outcome struct {
 	Service string `json:"service"`
 	Result  string `json:"result"`

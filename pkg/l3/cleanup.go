@@ -17,14 +17,14 @@ func Cleanup(ctx context.Context, options Options, dryRun bool) (removed []strin
 		return nil, err
 	}
 	routers, central := owners(namespaces, plan.RouterPrefix), owners(namespaces, plan.SNATPrefix)
-	externals := owners(namespaces, plan.ExternalPrefix)
+	networks := owners(namespaces, plan.ExternalPrefix)
 	for _, id := range routers {
 		removed = append(removed, "namespace "+string(plan.RouterNamespace(id)))
 	}
 	for _, id := range central {
 		removed = append(removed, "namespace "+string(plan.SNATNamespace(id)))
 	}
-	for _, id := range externals {
+	for _, id := range networks {
 		removed = append(removed, "namespace "+string(plan.ExternalNamespace(id)))
 	}
 	if dryRun {
@@ -35,7 +35,7 @@ func Cleanup(ctx context.Context, options Options, dryRun bool) (removed []strin
 	for _, id := range slices.Concat(routers, central) {
 		a.dismantle(ctx, id, &done)
 	}
-	for _, id := range externals {
+	for _, id := range networks {
 		done.add(options.Host.Remove(ctx, plan.ExternalNamespace(id)))
 	}
 	done.fail(a.saveAllocations())

@@ -6,7 +6,6 @@ import (
 	"fmt"
 	"os"
 	"slices"
-	"sync"
 	"time"
 
 	"golang.org/x/sync/errgroup"
@@ -38,23 +37,19 @@ func (a *Agent) Drain(ctx context.Context) error {
 		return err
 	}
 	a.drained.Store(true)
-	var (
-		group  errgroup.Group
-		mutex  sync.Mutex
-		failed error
-	)
+	views := a.views()
+	failures := make([]error, len(views))
+	var group errgroup.Group
 	group.SetLimit(handOversAtOnce)
-	for _, v := range a.views() {
+	for i, v := range views {
 		group.Go(func() error {
 			if err := a.handOver(ctx, v.router); err != nil {
-				mutex.Lock()
-				defer mutex.Unlock()
-				failed = errors.Join(failed, fmt.Errorf("router %s stays here: %w", v.id, err))
+				failures[i] = fmt.Errorf("router %s stays here: %w", v.id, err)
 			}
 			return nil
 		})
 	}
-	return errors.Join(group.Wait(), failed)
+	return errors.Join(group.Wait(), errors.Join(failures...))
 }
 
 func (a *Agent) handOver(ctx context.Context, r *router) error {

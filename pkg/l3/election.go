@@ -102,13 +102,14 @@ func (a *Agent) resolveRole(ctx context.Context, r *router, router *neutron.Rout
 // runDaemons starts keepalived only on a wired HA port: one that hears no peer takes the router over.
 func (a *Agent) runDaemons(ctx context.Context, r *router, fetched *answer, vrrp *plan.VRRP, done *outcome) {
 	state, shown := neutron.HAStandby, "standby"
+	drained := r.role == plan.Stopped && a.drained.Load() && !r.alone
 	switch {
 	case r.role == plan.Active:
 		state, shown = neutron.HAActive, "active"
-	case r.role == plan.Stopped && a.drained.Load() && !r.alone:
+	case drained:
 		shown = "drained"
 	}
-	mayStart := shown != "drained" && fetched.router.HAInterface.Status == "ACTIVE"
+	mayStart := !drained && fetched.router.HAInterface.Status == "ACTIVE"
 	if r.role == plan.Stopped && mayStart && !a.wired(ctx, vrrp) {
 		mayStart = false
 		time.AfterFunc(wiringPause, func() { a.applies.Add(r.id, queue.Resync) })
@@ -121,8 +122,8 @@ func (a *Agent) runDaemons(ctx context.Context, r *router, fetched *answer, vrrp
 			a.applies.Add(r.id, queue.Live)
 		}
 	}
-	if edge := a.view(r).planned; r.role == plan.Active && !r.wasActive && edge.Edge != nil {
-		go solicitRouters(ctx, edge.Edge.Namespace, edge.GatewayDevice)
+	if planned := a.view(r).planned; r.role == plan.Active && !r.wasActive && planned.Edge != nil {
+		go solicitRouters(ctx, planned.Edge.Namespace, planned.GatewayDevice)
 	}
 	r.wasActive = r.role == plan.Active
 	done.fail(asItem(r.daemons.Entered(ctx, r.role == plan.Active)))

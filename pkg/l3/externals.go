@@ -114,7 +114,8 @@ func (e *externals) detach(router, id neutron.ID) {
 	e.queue.Add(id, queue.Live)
 }
 
-// plan returns nil if there is nothing to apply, and then says whether the namespace is still in use.
+// plan returns nil if there is nothing to apply, and then says whether the namespace is still in use. A plan is
+// complete if it has every share.
 func (e *externals) plan(network *external) (planned *netutil.Plan, complete, used bool, err error) {
 	observed, err := plan.ExternalNamespace(network.id).Observe()
 	if err = unlessMissing(err); err != nil {

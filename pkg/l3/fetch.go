@@ -73,6 +73,7 @@ func (a *Agent) list(ctx context.Context) ([]neutron.ID, error) {
 	return slices.Sorted(maps.Keys(a.routers)), nil
 }
 
+// freshlyBooted takes a host without any router namespace for one that has just booted.
 func freshlyBooted() bool {
 	namespaces, err := netutil.Namespaces()
 	return err == nil && len(owners(namespaces, plan.RouterPrefix)) == 0
@@ -197,7 +198,7 @@ func (a *Agent) ask(ctx context.Context, ids []neutron.ID) (neutron.Batch[neutro
 	return batch, additions, err
 }
 
-// complete sets aside what cannot be served, and fetches what a distributed one needs besides.
+// complete sets aside the floating IPs that cannot be served, and fetches what a distributed router needs besides.
 func (a *Agent) complete(ctx context.Context, fetched *answer, priority queue.Priority) (err error) {
 	router, mode := fetched.router, a.options.Mode
 	router.FloatingIPs = slices.DeleteFunc(slices.Clone(router.FloatingIPs), func(floating neutron.FloatingIP) bool {

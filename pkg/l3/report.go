@@ -85,9 +85,9 @@ func itemFailures(err error, broken map[netip.Addr]bool) (onlyItems bool) {
 
 // outbox holds what the server has yet to hear, and retries until it has. Only the latest word on a thing is sent.
 type outbox struct {
-	server                         neutron.L3Server
-	log                            *slog.Logger
-	statusQueue, haQueue, prefixes *queue.Queue[neutron.ID]
+	server                            neutron.L3Server
+	log                               *slog.Logger
+	statusQueue, haQueue, prefixQueue *queue.Queue[neutron.ID]
 
 	mutex       sync.Mutex
 	statuses    map[neutron.ID]map[neutron.ID]neutron.FloatingIPStatus
@@ -105,7 +105,7 @@ type haReport struct {
 func newOutbox(server neutron.L3Server, log *slog.Logger) *outbox {
 	return &outbox{
 		server: server, log: log,
-		statusQueue: queue.New[neutron.ID](), haQueue: queue.New[neutron.ID](), prefixes: queue.New[neutron.ID](),
+		statusQueue: queue.New[neutron.ID](), haQueue: queue.New[neutron.ID](), prefixQueue: queue.New[neutron.ID](),
 		statuses: map[neutron.ID]map[neutron.ID]neutron.FloatingIPStatus{}, haStates: map[neutron.ID]haReport{},
 		delegated: map[neutron.ID]netip.Prefix{},
 	}
@@ -115,7 +115,7 @@ func (o *outbox) run(ctx context.Context) {
 	var senders sync.WaitGroup
 	senders.Go(func() { o.statusQueue.Work(ctx, 1, 1, o.sender(o.sendStatuses)) })
 	senders.Go(func() { o.haQueue.Work(ctx, 1, largestChunk, o.sender(o.sendHAStates)) })
-	senders.Go(func() { o.prefixes.Work(ctx, 1, 1, o.sender(o.sendPrefix)) })
+	senders.Go(func() { o.prefixQueue.Work(ctx, 1, 1, o.sender(o.sendPrefix)) })
 	senders.Wait()
 }
 
@@ -196,8 +196,8 @@ func (o *outbox) haState(router neutron.ID, state neutron.HAState, against *answ
 func (o *outbox) sendHAStates(ctx context.Context, routers []neutron.ID) error {
 	states := map[neutron.ID]neutron.HAState{}
 	o.mutex.Lock()
-	for id, report := range o.haStates {
-		if slices.Contains(routers, id) {
+	for _, id := range routers {
+		if report, known := o.haStates[id]; known {
 			states[id] = report.state
 		}
 	}
@@ -216,7 +216,7 @@ func (o *outbox) prefixDelegated(subnet neutron.ID, prefix netip.Prefix) {
 	o.mutex.Lock()
 	defer o.mutex.Unlock()
 	o.delegated[subnet] = prefix
-	o.prefixes.Add(subnet, queue.Live)
+	o.prefixQueue.Add(subnet, queue.Live)
 }
 
 func (o *outbox) forgetPrefix(subnet neutron.ID) {
@@ -230,7 +230,7 @@ func (o *outbox) prefixSeen(subnet neutron.ID, believed netip.Prefix) {
 	o.mutex.Lock()
 	defer o.mutex.Unlock()
 	if held, ok := o.delegated[subnet]; ok && held != believed && held != plan.Undelegated {
-		o.prefixes.Add(subnet, queue.Live)
+		o.prefixQueue.Add(subnet, queue.Live)
 	}
 }
 

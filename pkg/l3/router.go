@@ -69,7 +69,7 @@ type built struct {
 	stopWatch context.CancelFunc
 }
 
-// wanted needs Agent.mutex.
+// wanted is nil for a router that is not fetched yet, or does not belong here. It needs Agent.mutex.
 func (r *router) wanted() *neutron.Router {
 	if r.answer == nil {
 		return nil
@@ -83,7 +83,7 @@ func (a *Agent) find(id neutron.ID) *router {
 	return a.routers[id]
 }
 
-// enter needs Agent.mutex.
+// enter returns a router, and adds it if it is new. It needs Agent.mutex.
 func (a *Agent) enter(id neutron.ID) *router {
 	if a.routers[id] == nil {
 		a.routers[id] = &router{id: id}
@@ -98,6 +98,7 @@ func (a *Agent) forgetIfDone(r *router) {
 	}
 }
 
+// unattached lists the routers whose share of an external network is not known yet.
 func (a *Agent) unattached() (ids []neutron.ID) {
 	a.mutex.Lock()
 	defer a.mutex.Unlock()

@@ -6,7 +6,6 @@ import (
 	"errors"
 	"fmt"
 	"io/fs"
-	"maps"
 	"net/netip"
 	"os"
 	"slices"
@@ -139,7 +138,7 @@ func (p *Pool[K, V]) Keep(inUse func(K) bool) error {
 	if err := p.load(); err != nil {
 		return err
 	}
-	for _, key := range slices.Collect(maps.Keys(p.values)) {
+	for key := range p.values {
 		if !inUse(key) {
 			p.drop(key)
 		}

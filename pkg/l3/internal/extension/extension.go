@@ -3,6 +3,7 @@ package extension
 
 import (
 	"context"
+	"fmt"
 	"maps"
 	"slices"
 
@@ -44,7 +45,7 @@ func Fetch(ctx context.Context, server neutron.L3Server, names []string, routers
 		}
 		additions, err := entry.extension(ctx, server, routers)
 		if err != nil {
-			return nil, &Error{entry.name, err}
+			return nil, fmt.Errorf("extension %s: %w", entry.name, err)
 		}
 		for id, addition := range additions {
 			all[id] = append(all[id], addition)
@@ -52,16 +53,6 @@ func Fetch(ctx context.Context, server neutron.L3Server, names []string, routers
 	}
 	return all, nil
 }
-
-// Error names the extension that failed.
-type Error struct {
-	Name string
-	Err  error
-}
-
-func (e *Error) Error() string { return "extension " + e.Name + ": " + e.Err.Error() }
-
-func (e *Error) Unwrap() error { return e.Err }
 
 // pull asks for the objects of some owners, unless there are none: to the server, no filter means everything.
 // It groups them by owner, in an order that does not depend on the server's.

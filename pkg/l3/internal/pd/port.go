@@ -51,12 +51,12 @@ type port struct {
 }
 
 // join has a transaction's answers sent to a channel until leave.
-func (p *portPool) join(ns netutil.Namespace, device string, source netip.Addr, id dhcpv6.TransactionID, answers chan<- answer) (*port, error) {
-	life, err := ns.Device(device)
+func (p *portPool) join(ns netutil.Namespace, name string, source netip.Addr, id dhcpv6.TransactionID, answers chan<- answer) (*port, error) {
+	device, err := ns.Device(name)
 	if err != nil {
 		return nil, err
 	}
-	key := portKey{life, source}
+	key := portKey{device, source}
 	p.mu.Lock()
 	defer p.mu.Unlock()
 	joined := p.open[key]
@@ -85,7 +85,7 @@ func (p *portPool) leave(joined *port, id dhcpv6.TransactionID) {
 	}
 }
 
-// openPort fails until the device holds the address, so a backup router sends nothing.
+// openPort fails until the device holds the address, so an HA standby sends nothing.
 func openPort(ns netutil.Namespace, key portKey, log *slog.Logger) (*port, error) {
 	var fd int
 	err := ns.Do(func() (err error) {

@@ -107,8 +107,8 @@ func (b *builder) scope(namespace *netutil.Plan, device string, port *neutron.Ro
 	add(&namespace.Firewall.IPv6, netip.Addr.Is6, port.AddressScopes.IPv6, false)
 }
 
-// SNATAddress is the address that a gateway port translates to, if it has one of IPv4.
-func SNATAddress(port *neutron.RouterPort) (netip.Addr, bool) {
+// snatAddress is the address that a gateway port translates to, if it has one of IPv4.
+func snatAddress(port *neutron.RouterPort) (netip.Addr, bool) {
 	for _, fixed := range port.FixedIPs {
 		if fixed.Address.Is4() {
 			return fixed.Address, true
@@ -126,7 +126,7 @@ func untranslated(outerDevice string) netutil.FirewallRule {
 func (b *builder) translate(namespace *netutil.Plan, gateway netutil.Link) {
 	port, device, rules := b.router.GatewayPort, gateway.Name, &namespace.Firewall.IPv4
 	*rules = append(*rules, untranslated(device))
-	address, ok := SNATAddress(port)
+	address, ok := snatAddress(port)
 	if !ok {
 		return
 	}

@@ -21,14 +21,14 @@ func (b *builder) gateway(namespace *netutil.Plan, floatingIPs []neutron.Floatin
 	defaults := b.defaultRoutes(port, link.Name)
 	namespace.Routes = slices.Concat(namespace.Routes, onLinkRoutes(port, link.Name), defaults)
 	const ignoreAdverts, acceptWhileForwarding = 0, 2
-	adverts := acceptWhileForwarding
+	acceptRA := acceptWhileForwarding
 	if slices.ContainsFunc(defaults, func(route netutil.Route) bool { return route.Destination.Addr().Is6() }) {
-		adverts = ignoreAdverts
+		acceptRA = ignoreAdverts
 	}
 	link.Sysctls = []netutil.Sysctl{
 		// Neutron assigns every address. One that the kernel formed from an advert would be removed again.
 		deviceSysctl("ipv6", link.Name, "autoconf", 0),
-		deviceSysctl("ipv6", link.Name, "accept_ra", adverts),
+		deviceSysctl("ipv6", link.Name, "accept_ra", acceptRA),
 		deviceSysctl("ipv6", link.Name, "proxy_ndp", 0),
 	}
 

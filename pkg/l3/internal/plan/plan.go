@@ -137,7 +137,8 @@ func Build(router *neutron.Router, settings Settings, resolved Resolved, additio
 		b.share(namespace)
 	}
 	for _, namespace := range b.plan.Namespaces() {
-		// No rule could match, and each family with rules costs two programs to run.
+		// No forwarded packet could match, and each family with rules costs two programs to run. The rules in OUTPUT
+		// stay, because they keep an HA standby silent.
 		if !HasIPv6(namespace) {
 			namespace.Firewall.IPv6 = slices.DeleteFunc(namespace.Firewall.IPv6, func(rule netutil.FirewallRule) bool {
 				return rule.Chain != "OUTPUT"

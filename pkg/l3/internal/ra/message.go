@@ -7,6 +7,8 @@ import (
 
 	"github.com/mdlayher/ndp"
 	"golang.org/x/net/ipv6"
+
+	"netagent/internal/metadata"
 )
 
 const (
@@ -21,8 +23,6 @@ const (
 	// prefixesPerAdvert keeps an advert within the minimum MTU, since hosts drop fragmented ones (RFC 6980).
 	prefixesPerAdvert = 30
 )
-
-var metadataAddress = netip.MustParseAddr("fe80::a9fe:a9fe")
 
 // normalised returns a copy without what cannot be advertised.
 func (i Interface) normalised() Interface {
@@ -86,7 +86,7 @@ func adverts(i Interface, gone withdrawal, lifetime time.Duration) ([][]byte, er
 		}
 		prefixes = append(prefixes, option)
 	}
-	common := []ndp.Option{&ndp.RouteInformation{Prefix: metadataAddress, PrefixLength: 128, RouteLifetime: lifetime}}
+	common := []ndp.Option{&ndp.RouteInformation{Prefix: metadata.IPv6Address, PrefixLength: 128, RouteLifetime: lifetime}}
 	if len(i.Resolvers) > 0 {
 		common = append(common, &ndp.RecursiveDNSServer{Servers: i.Resolvers, Lifetime: lifetime})
 	}

@@ -67,7 +67,7 @@ func openSocket(ns netutil.Namespace, index int) (*socket, error) {
 
 func (s *socket) close() { _ = s.file.Close() }
 
-// send never waits. It fails while the device lacks the source address, as on a backup router.
+// send never waits. It fails while the device lacks the source address, as on an HA standby.
 func (s *socket) send(packet []byte, source, destination netip.Addr) error {
 	from := unix.PktInfo6(&unix.Inet6Pktinfo{Addr: source.As16(), Ifindex: uint32(s.index)})
 	to := &unix.SockaddrInet6{Addr: destination.As16(), ZoneId: uint32(s.index)}
