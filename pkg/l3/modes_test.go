@@ -10,6 +10,7 @@ import (
 
 	"netagent/internal/nettest"
 	"netagent/pkg/l3/internal/ha"
+	"netagent/pkg/l3/internal/pd"
 	"netagent/pkg/l3/internal/plan"
 	"netagent/pkg/neutron"
 )
@@ -174,5 +175,31 @@ func TestNeighboursFollowNoticesAlsoDuringAFetch(t *testing.T) {
 	nettest.Eventually(t, "all is applied", idle(agent))
 	if knows(first)() || !knows(second)() {
 		t.Error(inside.Sh(t, "ip neighbour"))
+	}
+}
+
+// Otherwise the client would outlive the subnet here, and report the loss of a prefix that another router may hold.
+func TestAHostThatStandsDownAsASubnetLeavesForgetsItsPrefix(t *testing.T) {
+	agent := New(newOptions(t, newCloud()))
+	t.Cleanup(agent.delegation.Close)
+	router := plainRouter(1)
+	router.HA, router.VRID, router.HAInterface = true, 7, new(port(50, 950, "169.254.192.5/18"))
+	subnet, held := id(700), prefix("2001:db8:7::/64")
+	before := plan.Build(&router, agent.settings, plan.Resolved{Role: plan.Active})
+	before.Delegations = []pd.Request{{Subnet: subnet, Device: before.GatewayDevice, Source: addr("fe80::1"), Current: held}}
+	r := agent.enter(router.ID)
+	r.role = plan.Active
+	if err := agent.delegate(r, before); err != nil {
+		t.Fatal(err)
+	}
+	agent.outbox.prefixDelegated(subnet, held)
+
+	r.role = plan.Standby
+	after := plan.Build(&router, agent.settings, plan.Resolved{Role: plan.Standby})
+	if err := errors.Join(agent.withdrawDeparting(r, &router, before, after), agent.delegate(r, after)); err != nil {
+		t.Fatal(err)
+	}
+	if kept, ok := agent.outbox.delegated[subnet]; ok {
+		t.Errorf("the standby still speaks for the subnet, with %s", kept)
 	}
 }

@@ -111,7 +111,8 @@ func (a *Agent) withdrawDeparting(r *router, router *neutron.Router, before, pla
 	if before == nil || len(before.Delegations) == 0 {
 		return err
 	}
-	if planned.Edge == nil && router.GatewayPort != nil { // the gateway has moved to another host, with its prefixes
+	// The gateway is on another host, which has the say over its prefixes.
+	if planned.Edge == nil && router.GatewayPort != nil || !r.delegates(before) {
 		a.stopDelegating(before)
 		return err
 	}
@@ -119,11 +120,11 @@ func (a *Agent) withdrawDeparting(r *router, router *neutron.Router, before, pla
 	for _, old := range before.Delegations {
 		if slices.ContainsFunc(planned.Delegations, func(now pd.Request) bool { return now.Subnet == old.Subnet && now.Device == old.Device }) {
 			kept = append(kept, old)
-		} else if r.delegates(before) {
+		} else {
 			a.outbox.prefixDelegated(old.Subnet, plan.Undelegated)
 		}
 	}
-	if len(kept) < len(before.Delegations) && r.delegates(before) {
+	if len(kept) < len(before.Delegations) {
 		err = errors.Join(err, unlessMissing(a.delegation.Want(before.Edge.Namespace, kept)))
 	}
 	return err
