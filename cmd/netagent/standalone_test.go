@@ -238,6 +238,19 @@ func TestATrialOrACleanupNeverRemovesACloudsNamespaces(t *testing.T) {
 		expect(t, line, 1, "would remove the namespace "+theirs)
 	}
 
+	// Neither a trial that did not start nor one that was cleaned up has a claim on what comes later.
+	for _, earlier := range []func(){
+		func() {
+			expect(t, "--topology "+write(t, filepath.Join(t.TempDir(), "bad.yaml"), "title: a")+" --state-path "+t.TempDir(), 2)
+		},
+		func() { start(t, trial).stop(t); expect(t, trial+" cleanup", 0) },
+	} {
+		box.Sh(t, "ip netns delete %s", theirs)
+		earlier()
+		box.Sh(t, "ip netns add %s", theirs)
+		expect(t, trial, 1, "would remove the namespace "+theirs)
+	}
+
 	start(t, neutron).stop(t)
 	expect(t, trial, 1, "would remove the namespace "+theirs)
 

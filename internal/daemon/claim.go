@@ -20,6 +20,9 @@ import (
 // lockPatience covers a predecessor that has been killed and is still closing its files.
 const lockPatience = time.Second
 
+// claimSuffix names the link that holds the kind of the last daemon to serve a role.
+const claimSuffix = ".source"
+
 // namespacePrefixes are what a role takes for its own, whoever made them.
 var namespacePrefixes = map[config.Role][]string{config.L3: {"qrouter-", "snat-", "fip-"}, config.DHCP: {"qdhcp-"}}
 
@@ -32,35 +35,53 @@ func (d *daemon) claimHost(cleaning bool) error {
 	if err := lock(filepath.Join(statePath, "netagent.lock"), 0o755, "on state_path "+statePath); err != nil {
 		return err
 	}
-	kind := "neutron"
-	if d.Topology != "" {
-		kind = "topology"
-	}
-	for _, role := range d.Config.Roles {
-		if namespacePrefixes[role] == nil {
-			continue
-		}
-		path := filepath.Join(control.RunDirectory, string(role))
-		if err := lock(path+".lock", 0o700, "the "+string(role)+" role on this host"); err != nil {
+	for _, role := range d.namespaceRoles() {
+		if err := lock(runFile(role, ".lock"), 0o700, "the "+string(role)+" role on this host"); err != nil {
 			return err
 		}
 		if cleaning || d.Topology != "" {
-			claimant, _ := os.Readlink(path + ".source")
-			if err := refuseOthersWork(role, claimant == kind); err != nil {
-				return err
-			}
-		}
-		if !cleaning {
-			// A short link takes no block, so this works on a full file system too.
-			if err := os.Remove(path + ".source"); err != nil && !errors.Is(err, fs.ErrNotExist) {
-				return err
-			}
-			if err := os.Symlink(kind, path+".source"); err != nil {
+			claimant, _ := os.Readlink(runFile(role, claimSuffix))
+			if err := refuseOthersWork(role, claimant == d.sourceKind()); err != nil {
 				return err
 			}
 		}
 	}
 	return nil
+}
+
+// recordClaim notes whose the roles' namespaces are from now on.
+func (d *daemon) recordClaim() error {
+	err := d.dropClaim()
+	for _, role := range d.namespaceRoles() {
+		// A short link takes no block, so this works on a full file system too.
+		err = errors.Join(err, os.Symlink(d.sourceKind(), runFile(role, claimSuffix)))
+	}
+	return err
+}
+
+// dropClaim keeps the namespaces that others make later from being taken for ours.
+func (d *daemon) dropClaim() error {
+	for _, role := range d.namespaceRoles() {
+		if err := os.Remove(runFile(role, claimSuffix)); err != nil && !errors.Is(err, fs.ErrNotExist) {
+			return err
+		}
+	}
+	return nil
+}
+
+func (d *daemon) namespaceRoles() []config.Role {
+	return slices.DeleteFunc(slices.Clone(d.Config.Roles), func(role config.Role) bool { return namespacePrefixes[role] == nil })
+}
+
+func (d *daemon) sourceKind() string {
+	if d.Topology != "" {
+		return "topology"
+	}
+	return "neutron"
+}
+
+func runFile(role config.Role, suffix string) string {
+	return filepath.Join(control.RunDirectory, string(role)+suffix)
 }
 
 func refuseOthersWork(role config.Role, claimed bool) error {

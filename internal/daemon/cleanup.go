@@ -48,5 +48,8 @@ func Cleanup(ctx context.Context, options Options, dryRun bool) (removed []strin
 		removed, err = append(removed, items...), errors.Join(err, stepErr)
 	}
 	stop()
-	return removed, errors.Join(err, hosts.Wait())
+	if err = errors.Join(err, hosts.Wait()); err == nil && !dryRun {
+		err = d.dropClaim()
+	}
+	return removed, err
 }

@@ -58,6 +58,9 @@ func Run(ctx context.Context, options Options) error {
 	if err := d.checkSettings(); err != nil {
 		return BadInput{err}
 	}
+	if err := d.recordClaim(); err != nil {
+		return err
+	}
 	tuneProcess(d.log)
 	d.log.Info("starting", "version", options.Version, "roles", options.Config.Roles, "host", options.Config.Shared().Host)
 	d.logRemarks()

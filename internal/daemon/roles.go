@@ -72,6 +72,7 @@ func prepare(options Options) (*daemon, error) {
 			d.log = log
 		}
 	}
+	slog.SetDefault(d.log)
 	return d, nil
 }
 
@@ -89,7 +90,7 @@ func assemble(options Options) (*daemon, error) {
 		d.source, err = newNeutronSource(d)
 	}
 	if err != nil {
-		return nil, BadInput{err}
+		return nil, err
 	}
 	d.addMetadata()
 	if d.Config.Of(config.DHCP) != nil {

@@ -29,7 +29,10 @@ func newFileSource(d *daemon) (source, error) {
 	f := &fileSource{log: d.log}
 	f.status.Store(&control.Topology{File: d.Topology, LoadedAt: time.Now()})
 	f.server, err = topology.Open(topology.Options{Path: d.Topology, DNSDomain: d.Config.Leases().Domain, Store: store, Logger: d.log})
-	return f, err
+	if err != nil {
+		return nil, BadInput{err}
+	}
+	return f, nil
 }
 
 func (f *fileSource) l3Server(string, *slog.Logger) neutron.L3Server { return f.server }

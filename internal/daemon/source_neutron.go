@@ -29,7 +29,10 @@ func newNeutronSource(d *daemon) (source, error) {
 	options := shared.Broker
 	options.ConnectionName, options.Logger, options.Observe = "netagent on "+shared.Host, d.log, d.calls.Observe
 	rpc, err := rpcclient.New(options)
-	return &neutronSource{rpc: rpc, log: d.log}, err
+	if err != nil {
+		return nil, BadInput{err}
+	}
+	return &neutronSource{rpc: rpc, log: d.log}, nil
 }
 
 func (n *neutronSource) l3Server(host string, log *slog.Logger) neutron.L3Server {
