@@ -6,6 +6,7 @@ import (
 	"container/list"
 	"context"
 	"fmt"
+	"log/slog"
 	"math/rand/v2"
 	"runtime/debug"
 	"sync"
@@ -103,7 +104,8 @@ func (q *Queue[K]) offer(key K, e *entry) {
 }
 
 // Work runs workers until ctx ends. Each call of work gets up to batchMax keys of one priority, and returns the
-// errors of those that must be retried; a panic fails them all. Of several workers, one is kept for live changes.
+// errors of those that must be retried; a panic fails them all, and goes to the default logger. Of several workers,
+// one is kept for live changes.
 func (q *Queue[K]) Work(ctx context.Context, workers, batchMax int, work func(context.Context, []K, Priority) map[K]error) {
 	defer context.AfterFunc(ctx, func() {
 		q.mutex.Lock()
@@ -120,6 +122,9 @@ func (q *Queue[K]) Work(ctx context.Context, workers, batchMax int, work func(co
 				}
 				var failed map[K]error
 				panicked := Contain(func() error { failed = work(ctx, keys, priority); return nil })
+				if panicked != nil {
+					slog.Error("a worker panicked; its work will be tried again", "keys", keys, "error", panicked)
+				}
 				q.finish(keys, priority, func(key K) bool { return panicked != nil || failed[key] != nil })
 			}
 		})

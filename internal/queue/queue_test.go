@@ -3,7 +3,9 @@ package queue
 import (
 	"context"
 	"errors"
+	"log/slog"
 	"slices"
+	"strings"
 	"sync"
 	"testing"
 	"testing/synctest"
@@ -65,6 +67,9 @@ func TestALiveChangePassesAStuckResync(t *testing.T) {
 }
 
 func TestFailuresAndPanicsAreRetriedWithBackoff(t *testing.T) {
+	var logged strings.Builder
+	defer slog.SetDefault(slog.Default())
+	slog.SetDefault(slog.New(slog.NewTextHandler(&logged, nil)))
 	synctest.Test(t, func(t *testing.T) {
 		q := New[int]()
 		tries := make(chan time.Time, 9)
@@ -89,6 +94,9 @@ func TestFailuresAndPanicsAreRetriedWithBackoff(t *testing.T) {
 			t.Fatalf("pauses of %v and %v do not grow", second.Sub(first), third.Sub(second))
 		}
 	})
+	if strings.Count(logged.String(), "panic: broken") != 1 {
+		t.Errorf("the panic is not logged once: %s", &logged)
+	}
 }
 
 func TestEveryAddIsFollowedByWorkAndNoKeyIsShared(t *testing.T) {
