@@ -166,6 +166,7 @@ func TestRefusalsNameFileKeyAndCauseAndNoSecret(t *testing.T) {
 		"debug = maybe":                          `test.conf:2: [DEFAULT] debug = "maybe": must be true or false`,
 		"debug =":                                "must be true or false",
 		"metadata_port = 70000":                  "metadata_port = \"70000\": must be a whole number from 1 to 65535",
+		"ha_conntrackd_group = 65281":            "from 1 to 65280",
 		"[agent]\nreport_interval = nan":         "report_interval = \"nan\": must be a number of seconds",
 		"host = h # ours":                        "a comment needs a line of its own",
 		"interface_driver = ivs":                 "openvswitch",

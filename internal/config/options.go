@@ -187,7 +187,7 @@ func (s *Settings) l3Options() []option {
 		own("ha_conntrackd_enabled", "auto", booleanOrAuto(&s.conntrackd),
 			"Keep connections over a failover; `auto` (netagent) is true where conntrackd is installed"),
 		own("ha_conntrackd_ipv4_mcast_addr", "225.0.0.50", multicastAddress(&o.HA.ConntrackdMulticast), "conntrackd's multicast address"),
-		own("ha_conntrackd_group", "3780", integer(&o.HA.ConntrackdGroup, 1, math.MaxUint16), "conntrackd's multicast group"),
+		own("ha_conntrackd_group", "3780", integer(&o.HA.ConntrackdGroup, 1, math.MaxUint16-math.MaxUint8), "conntrackd's multicast group, to which each router adds its VRRP id"),
 		own("ha_conntrackd_hashsize", "32768", integer(&o.HA.ConntrackdHashSize, 1, math.MaxInt32), "Buckets in conntrackd's cache"),
 		own("ha_conntrackd_hashlimit", "131072", integer(&o.HA.ConntrackdHashLimit, 1, math.MaxInt32), "Most entries in it"),
 	}

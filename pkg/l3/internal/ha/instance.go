@@ -53,6 +53,8 @@ type Instance struct {
 	// loadedAt is zero until this process has had keepalived read its file.
 	loadedAt      time.Time
 	reloadPending bool
+	// flowsPending is set from becoming active until conntrackd has taken the peer's flows as its own.
+	flowsPending bool
 	// Ended is called, from another goroutine, when a daemon ends.
 	Ended     func()
 	watching  map[string]int
@@ -225,7 +227,8 @@ func (i *Instance) Entered(ctx context.Context, active bool) error {
 		word = "primary"
 	}
 	changed, err := i.write(i.path("state"), word, 0o644)
-	if _, running := i.conntrackd().PID(); changed && active && running {
+	_, running := i.conntrackd().PID()
+	if i.flowsPending = (i.flowsPending || changed) && active && running; i.flowsPending {
 		ctx, cancel := context.WithTimeout(ctx, 5*time.Second)
 		defer cancel()
 		for _, order := range []string{"-R", "-B"} {
@@ -233,6 +236,7 @@ func (i *Instance) Entered(ctx context.Context, active bool) error {
 				return errors.Join(err, fmt.Errorf("conntrackd %s: %w: %s", order, failed, output))
 			}
 		}
+		i.flowsPending = false
 	}
 	return err
 }
