@@ -99,11 +99,16 @@ func TestWaitsForTheStockAgents(t *testing.T) {
 	kit.BeyondStock(t)
 	host := kit.Begin(t, kit.Stock)
 	site := kit.NewSite(t, kit.RouterKind{}, host, "10.12.0.0/24")
-	awaitPrograms(t, host, "dnsmasq haproxy")
+	// By name, because the stock agents' short commands, such as arping, come and go in the same namespaces.
 	children := func() string {
-		return host.Sh(t, "ip netns pids qdhcp-%s; ip netns pids qrouter-%s", site.Network.ID, site.Router.ID)
+		return host.Sh(t, `named() { for p in $(ip netns pids $2); do ! grep -qsx $1 /proc/$p/comm || echo $1=$p; done; }
+			named dnsmasq qdhcp-%s; named haproxy qrouter-%s`, site.Network.ID, site.Router.ID)
 	}
-	before := children()
+	var before string
+	kit.Await(t, "the stock agents run one dnsmasq and one haproxy", func() error {
+		before = children()
+		return kit.Expect([2]int{strings.Count(before, "dnsmasq"), strings.Count(before, "haproxy")}, [2]int{1, 1})
+	})
 	pings := kit.Outside.Watch(t, site.Floating.Address)
 
 	log := kit.Follow("host1-netagent")
