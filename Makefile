@@ -45,8 +45,8 @@ packages-bookworm: root-bookworm
 
 # Each package starts a lab of its own. The longest begin first, and the flood, which times its answers, runs alone.
 test-e2e: build
-	$(GO) test -count=1 -tags e2e -p 2 -timeout 20m -v -skip Flood ./test/e2e/threehosts ./test/e2e/onehost ./test/e2e/...
-	$(GO) test -count=1 -tags e2e -v -run Flood ./test/e2e/onehost
+	$(GO) test -count=1 -tags e2e -p 2 -timeout 20m $(ARGS) -skip Flood ./test/e2e/threehosts ./test/e2e/onehost ./test/e2e/...
+	$(GO) test -count=1 -tags e2e $(ARGS) -run Flood ./test/e2e/onehost
 
 soak: build
 	SOAK_OPERATIONS=$(or $(OPERATIONS),500) SOAK_KILLS=$(or $(KILLS),30) SOAK_SEED=$(or $(SEED),$(shell date +%s)) \

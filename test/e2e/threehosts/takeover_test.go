@@ -1,0 +1,79 @@
+//go:build e2e
+
+package threehosts
+
+import (
+	"slices"
+	"strconv"
+	"strings"
+	"testing"
+
+	"netagent/test/internal/kit"
+)
+
+// droppedByScope counts the packets that a router's address scope rules have dropped since they were written.
+//
+// At every start, whatever ran before it, the stock L3 agent removes these rules and writes them again: first the
+// filter table, which drops unmarked packets, and some milliseconds later the mangle table, which marks them.
+func droppedByScope(t *testing.T, router *kit.Router) (packets int) {
+	for _, host := range kit.Hosts() {
+		for _, namespace := range host.Namespaces(t) {
+			if !strings.HasSuffix(namespace, router.ID) {
+				continue
+			}
+			counters := host.Namespace(namespace).Sh(t, `iptables -nvxL neutron-l3-agent-scope | awk '$3 == "DROP" {print $1}'`)
+			for counter := range strings.FieldsSeq(counters) {
+				n, err := strconv.Atoi(counter)
+				kit.Check(t, err)
+				packets += n
+			}
+		}
+	}
+	return packets
+}
+
+// One host after the other, as operators would, with an HA router and a distributed one both carrying traffic.
+func TestRollingTakeoverAndHandBack(t *testing.T) {
+	kit.Begin(t, kit.Stock)
+	kit.Outside.Mirror(t)
+	ha := kit.NewSite(t, kit.RouterKind{HA: true}, computeHost(), "10.62.0.0/24")
+	distributed := kit.NewSite(t, kit.RouterKind{Distributed: true}, computeHost(), "10.63.0.0/24")
+	plain := kit.NewGuest(t, distributed.Network, computeHost()).Boot(t)
+	active, standby := awaitPair(t, ha.Router)
+	kit.Await(t, "the stock agent has finished the distributed router", func() error {
+		return kit.Expect(slices.Contains(computeHost().Programs(t, "qrouter-"+distributed.Router.ID), "haproxy"), true)
+	})
+
+	toHA, toDistributed := kit.Outside.Watch(t, ha.Floating.Address), kit.Outside.Watch(t, distributed.Floating.Address)
+	bySNAT := plain.Watch(t, kit.OutsideAddress)
+	flows := []func(){ha.Guest.Flow(t, kit.OutsideAddress), distributed.Guest.Flow(t, kit.OutsideAddress), plain.Flow(t, kit.OutsideAddress)}
+	roll := func(successor kit.Agents) {
+		for _, host := range []kit.Host{standby, active, computeHost()} {
+			host.Switch(t, successor, kit.Native)
+		}
+		ha.Grow(t)
+		distributed.Grow(t)
+		now, _ := awaitPair(t, ha.Router)
+		kit.Check(t, kit.Expect(now.Name, active.Name))
+	}
+
+	if kit.UnderTest() == kit.Netagent {
+		roll(kit.Netagent)
+		for _, pinger := range []*kit.Pinger{toHA, toDistributed, bySNAT} {
+			pinger.NoneLost(t, "the takeover")
+		}
+	}
+
+	roll(kit.Stock)
+	toHA.NoneLost(t, "the hand-back")
+	inbound, outbound := toDistributed.Loss(t), bySNAT.Loss(t)
+	lost, dropped := inbound.Lost+outbound.Lost, droppedByScope(t, distributed.Router)
+	t.Logf("the hand-back: %d of %d pings through the distributed router lost; the stock agent's rules dropped %d packets",
+		lost, inbound.Sent+outbound.Sent, dropped)
+	if lost > dropped {
+		t.Errorf("pings were lost for another reason: %+v inbound, %+v outbound", inbound, outbound)
+	}
+	for _, uncut := range flows {
+		uncut()
+	}
+}
