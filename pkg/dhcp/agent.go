@@ -1,3 +1,5 @@
+// Package dhcp is the DHCP agent: it gives each network that Neutron schedules to this host a namespace with DHCP,
+// DNS and metadata service, either in process or by dnsmasq. Distributed answers DHCPv4 on distributed routers.
 package dhcp
 
 import (
@@ -109,6 +111,10 @@ func (a *Agent) Run(ctx context.Context) error {
 	}
 	return err
 }
+
+// Load is what the agent serves, by which the server's scheduler weighs it: the networks that are up and have DHCP on,
+// with all their subnets and ports.
+type Load struct{ Networks, Subnets, Ports int }
 
 // Load counts what the agent serves, for its state report.
 func (a *Agent) Load() Load { return a.registry.load() }

@@ -77,8 +77,8 @@ type savedRoutedNetwork struct {
 	Interfaces []routerInterface `json:"interfaces"`
 }
 
-// NewDistributed returns a service that does nothing until Run. Of the server it asks only Network, and of the settings
-// it reads those that guests can see, which should be the central DHCP agents'.
+// NewDistributed returns a service that does nothing until Run. Of the server it asks only Network. Of the settings it
+// reads Workers and those that guests can see, which should be the central DHCP agents'.
 func NewDistributed(options Options) *Distributed {
 	options = options.withDefaults()
 	d := &Distributed{

@@ -1,5 +1,3 @@
-// Package dhcp is the DHCP agent: it gives each network that Neutron schedules to this host a namespace with DHCP,
-// DNS and metadata service, either in process or by dnsmasq.
 package dhcp
 
 import (
@@ -21,16 +19,20 @@ import (
 	"netagent/pkg/neutron"
 )
 
-// Options are what an Agent works with.
+// Options are what an Agent or a Distributed works with.
 type Options struct {
+	// Server describes the networks, and holds this host's DHCP ports.
 	Server neutron.DHCPServer
-	Host   *netutil.Host
+	// Host makes the namespaces and plugs the ports. The caller runs it.
+	Host *netutil.Host
 	// HostName is Neutron's name for this host.
 	HostName string
-	Store    *state.Store
-	// Metadata may be nil, and then no network gets a metadata listener.
+	// Store holds saved state, and writes dnsmasq's files.
+	Store *state.Store
+	// Metadata may be nil, and then no network gets a metadata listener. The caller runs it.
 	Metadata *metadata.Service
-	Logger   *slog.Logger
+	// Logger is slog.Default if nil.
+	Logger *slog.Logger
 	// Leisure, unless nil, is closed once the server has time for what no guest waits on. Until then, ports that are
 	// ACTIVE already are not declared ready.
 	Leisure <-chan struct{}
@@ -40,10 +42,11 @@ type Options struct {
 // Backend is what answers DHCP and DNS.
 type Backend string
 
-// The back ends.
 const (
+	// Dnsmasq runs one dnsmasq for each network. It is the default.
 	Dnsmasq Backend = "dnsmasq"
-	Native  Backend = "native"
+	// Native answers in process.
+	Native Backend = "native"
 )
 
 // InfiniteLease is the LeaseDuration that dhcp_lease_duration spells -1.
@@ -59,7 +62,7 @@ type Settings struct {
 
 	// Domain is dns_domain. Empty means none.
 	Domain string
-	// LeaseDuration is dhcp_lease_duration.
+	// LeaseDuration is dhcp_lease_duration: a positive time, or InfiniteLease.
 	LeaseDuration time.Duration
 	// RenewalTime is dhcp_renewal_time, and RebindingTime is dhcp_rebinding_time.
 	RenewalTime, RebindingTime time.Duration
@@ -77,7 +80,7 @@ type Settings struct {
 	DNSServers []string
 	// LocalResolver is dnsmasq_local_resolv.
 	LocalResolver bool
-	// TXTRecord is dnsmasq_txt_record.
+	// TXTRecord is dnsmasq_txt_record. The native back end ignores it, and all from here to ReloadInterval.
 	TXTRecord string
 	// DnsmasqConfigFile is dnsmasq_config_file, and DnsmasqLogDir is dnsmasq_base_log_dir.
 	DnsmasqConfigFile, DnsmasqLogDir string
@@ -88,7 +91,7 @@ type Settings struct {
 	// ReloadInterval is bulk_reload_interval: the least time between two reloads of one dnsmasq.
 	ReloadInterval time.Duration
 
-	// Workers is num_sync_threads.
+	// Workers is num_sync_threads: how many networks a full sync works on at once.
 	Workers int
 	// ResyncInterval is resync_interval: the pause before a failed full sync is tried again.
 	ResyncInterval time.Duration

@@ -132,9 +132,6 @@ func (r *registry) markDeclared(network neutron.ID, told port) {
 	}
 }
 
-// Load is what the agent serves, by which the server's scheduler weighs it.
-type Load struct{ Networks, Subnets, Ports int }
-
 func (r *registry) load() (load Load) {
 	r.mutex.Lock()
 	defer r.mutex.Unlock()
