@@ -101,20 +101,29 @@ func (a *Agent) foldersOf(id neutron.ID) []string {
 // removeFromHost leaves the folders to the last, since a stock agent finds a network by them.
 func (a *Agent) removeFromHost(ctx context.Context, id neutron.ID, folders []string) ([]netutil.Change, error) {
 	changes, err := a.options.endHaproxy(ctx, id)
-	for _, folder := range folders {
-		stopped, failure := a.dnsmasq.Stop(ctx, folder, id)
-		if err = errors.Join(err, failure); stopped {
-			changes = append(changes, ended("dnsmasq"))
-		}
-	}
-	removed, failure := a.options.Host.Remove(ctx, namespaceOf(id))
-	if changes, err = append(changes, removed...), errors.Join(err, failure); err != nil {
+	stopped, stopErr := a.endDnsmasqs(ctx, id, folders)
+	removed, removeErr := a.options.Host.Remove(ctx, namespaceOf(id))
+	if changes, err = slices.Concat(changes, stopped, removed), errors.Join(err, stopErr, removeErr); err != nil {
 		return changes, err
 	}
 	for _, folder := range folders {
 		err = errors.Join(err, os.RemoveAll(folder))
 	}
 	return changes, err
+}
+
+func (a *Agent) endDnsmasqs(ctx context.Context, id neutron.ID, folders []string) (changes []netutil.Change, err error) {
+	for _, folder := range folders {
+		stopped, failure := a.dnsmasq.Stop(ctx, folder, id)
+		if err = errors.Join(err, failure); stopped {
+			changes = append(changes, ended("dnsmasq"))
+		}
+	}
+	return changes, err
+}
+
+func ended(program string) netutil.Change {
+	return netutil.Change{Kind: "process", Action: "remove", Detail: program}
 }
 
 // haproxy is a stock agent's metadata proxy for a network or a router.

@@ -6,6 +6,7 @@ import (
 	"errors"
 	"fmt"
 	"io/fs"
+	"maps"
 	"net/netip"
 	"slices"
 	"sync"
@@ -35,17 +36,17 @@ type Distributed struct {
 	options Options
 	queue   *queue.Queue[neutron.ID]
 	ledger  *inspect.Ledger
-	saver   *saver[savedRoutedNetwork]
+	saver   *saver[savedDistributedNetwork]
 	dhcp    *native.Service
 
 	mutex    sync.Mutex
-	networks map[neutron.ID]*routedNetwork
+	networks map[neutron.ID]*distributedNetwork
 	// networksOf lists the networks on which each router has an interface.
 	networksOf map[neutron.ID][]neutron.ID
 }
 
-// routedNetwork is a network with a local router on it. The slices and the models are replaced, never changed.
-type routedNetwork struct {
+// distributedNetwork is a network with a local router on it. Its slices, data and model are replaced, never changed.
+type distributedNetwork struct {
 	interfaces []routerInterface
 	// data is nil before the first answer, and confirmed is false while it is saved state.
 	data      *neutron.Network
@@ -71,8 +72,8 @@ func (i routerInterface) namespace() netutil.Namespace {
 
 func (i routerInterface) device() string { return i.Port.Device("qr-") }
 
-// savedRoutedNetwork is the format of distributed DHCP's saved state. See docs/dhcp.md.
-type savedRoutedNetwork struct {
+// savedDistributedNetwork is the format of distributed DHCP's saved state. See docs/dhcp.md.
+type savedDistributedNetwork struct {
 	Network    neutron.Network   `json:"network"`
 	Interfaces []routerInterface `json:"interfaces"`
 }
@@ -84,7 +85,7 @@ func NewDistributed(options Options) *Distributed {
 	d := &Distributed{
 		options: options, queue: queue.New[neutron.ID](), dhcp: native.New(native.Options{Logger: options.Logger}),
 		ledger:   inspect.NewLedger("distributed-dhcp", kindNetwork, options.Logger),
-		networks: map[neutron.ID]*routedNetwork{}, networksOf: map[neutron.ID][]neutron.ID{},
+		networks: map[neutron.ID]*distributedNetwork{}, networksOf: map[neutron.ID][]neutron.ID{},
 	}
 	d.saver = newSaver(options, savedDistributed, d.record)
 	return d
@@ -133,8 +134,8 @@ func (d *Distributed) SetInterfaces(router neutron.ID, ports []neutron.RouterPor
 	}
 }
 
-func (d *Distributed) attach(id neutron.ID, added routerInterface) *routedNetwork {
-	n := cmp.Or(d.networks[id], &routedNetwork{})
+func (d *Distributed) attach(id neutron.ID, added routerInterface) *distributedNetwork {
+	n := cmp.Or(d.networks[id], &distributedNetwork{})
 	n.interfaces = append(slices.Clone(n.interfaces), added)
 	slices.SortFunc(n.interfaces, func(a, b routerInterface) int { return cmp.Compare(a.Port, b.Port) })
 	d.networks[id], d.networksOf[added.Router] = n, append(d.networksOf[added.Router], id)
@@ -147,10 +148,7 @@ func (d *Distributed) Notify(notice neutron.Notice) {
 	defer d.mutex.Unlock()
 	switch notice := notice.(type) {
 	case neutron.ResyncNeeded:
-		ids := make([]neutron.ID, 0, len(d.networks))
-		for id := range d.networks {
-			ids = append(ids, id)
-		}
+		ids := slices.Collect(maps.Keys(d.networks))
 		d.ledger.SyncAsking()
 		d.ledger.SyncListed(ids)
 		for _, id := range ids {
@@ -286,18 +284,18 @@ func (i routerInterface) same(other routerInterface) bool {
 	return i.Router == other.Router && i.Port == other.Port
 }
 
-func (d *Distributed) record(id neutron.ID) (record *savedRoutedNetwork, decided bool) {
+func (d *Distributed) record(id neutron.ID) (record *savedDistributedNetwork, decided bool) {
 	d.mutex.Lock()
 	defer d.mutex.Unlock()
 	n := d.networks[id]
 	if n == nil || n.data == nil {
 		return nil, true
 	}
-	return &savedRoutedNetwork{*n.data, n.interfaces}, true
+	return &savedDistributedNetwork{*n.data, n.interfaces}, true
 }
 
 func (d *Distributed) restore() {
-	all := state.Load[savedRoutedNetwork](d.options.Store, savedDistributed)
+	all := state.Load[savedDistributedNetwork](d.options.Store, savedDistributed)
 	for id, saved := range all {
 		err := queue.Contain(func() error {
 			d.enter(id, saved)
@@ -318,7 +316,7 @@ func (d *Distributed) restore() {
 	}
 }
 
-func (d *Distributed) enter(id neutron.ID, saved savedRoutedNetwork) {
+func (d *Distributed) enter(id neutron.ID, saved savedDistributedNetwork) {
 	built := model.New(saved.Network, neutron.Port{}, d.options.forModel())
 	d.mutex.Lock()
 	defer d.mutex.Unlock()

@@ -19,10 +19,10 @@ func (d *Distributed) Status() inspect.RoleStatus {
 	return status
 }
 
-func (d *Distributed) snapshot() map[neutron.ID]routedNetwork {
+func (d *Distributed) snapshot() map[neutron.ID]distributedNetwork {
 	d.mutex.Lock()
 	defer d.mutex.Unlock()
-	networks := make(map[neutron.ID]routedNetwork, len(d.networks))
+	networks := make(map[neutron.ID]distributedNetwork, len(d.networks))
 	for id, n := range d.networks {
 		networks[id] = *n
 	}
@@ -66,7 +66,7 @@ func (d *Distributed) Explain(ctx context.Context, subject inspect.Subject) (fin
 		}
 		for _, i := range n.open {
 			if len(story.findings) == 0 && d.dhcp.Heard(i.namespace(), i.device(), subject.MAC) {
-				story.say(false, "unknown MAC: %s has asked on this network, and no port of the network has it", subject.MAC)
+				story.sayUnknown(subject.MAC)
 			}
 		}
 		findings = append(findings, story.findings...)
@@ -74,7 +74,7 @@ func (d *Distributed) Explain(ctx context.Context, subject inspect.Subject) (fin
 	return findings
 }
 
-func (d *Distributed) explainPort(ctx context.Context, story *account, n routedNetwork, p *neutron.Port) {
+func (d *Distributed) explainPort(ctx context.Context, story *account, n distributedNetwork, p *neutron.Port) {
 	if !d.options.Host.Plugged(p.MAC) {
 		story.say(true, "distributed DHCP leaves port %s to other hosts: its MAC %s is not plugged in here", p.ID, p.MAC)
 		return

@@ -23,6 +23,10 @@ func (a *account) say(ok bool, format string, args ...any) {
 	a.findings = append(a.findings, inspect.Finding{Kind: kindNetwork, ID: a.network, OK: ok, Text: fmt.Sprintf(format, args...)})
 }
 
+func (a *account) sayUnknown(mac neutron.MAC) {
+	a.say(false, "unknown MAC: %s has asked on this network, and no port of the network has it", mac)
+}
+
 func isSubject(subject inspect.Subject, p *neutron.Port) bool {
 	switch {
 	case subject.Port != "":
@@ -32,9 +36,6 @@ func isSubject(subject inspect.Subject, p *neutron.Port) bool {
 	}
 	return p.MAC == subject.MAC
 }
-
-// isGuest is false for floating IPs and the ports of routers and DHCP agents, which ask for no lease.
-func isGuest(p *neutron.Port) bool { return !slices.Contains(serviceOwners, p.DeviceOwner) }
 
 // Explain tells why a guest does or does not get its lease, on each network here that it may belong to.
 func (a *Agent) Explain(ctx context.Context, subject inspect.Subject) []inspect.Finding {
@@ -75,7 +76,7 @@ func (a *Agent) explainStranger(story *account, n *network, v view, subject insp
 	if now := n.serving.Load(); now != nil && a.native != nil && subject.MAC != (neutron.MAC{}) {
 		for _, o := range now.outlets {
 			if a.native.dhcp.Heard(o.namespace, o.device, subject.MAC) {
-				story.say(false, "unknown MAC: %s has asked on this network, and no port of the network has it", subject.MAC)
+				story.sayUnknown(subject.MAC)
 				story.findings = append(story.findings, a.native.dhcp.Explain(o.namespace, o.device, subject.MAC)...)
 			}
 		}

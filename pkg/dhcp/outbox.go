@@ -3,6 +3,7 @@ package dhcp
 import (
 	"context"
 	"log/slog"
+	"slices"
 	"sync"
 	"sync/atomic"
 
@@ -18,6 +19,9 @@ var serviceOwners = []string{
 	neutron.OwnerDistributedInterface, neutron.OwnerRouterHAInterface, "network:router_gateway",
 	"network:router_centralized_snat", "network:floatingip_agent_gateway",
 }
+
+// isGuest is false for floating IPs and the ports of routers and DHCP agents, which ask for no lease.
+func isGuest(p *neutron.Port) bool { return !slices.Contains(serviceOwners, p.DeviceOwner) }
 
 type portKey struct{ network, port neutron.ID }
 

@@ -9,6 +9,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"netagent/internal/metadata"
+	"netagent/pkg/dhcp/internal/model"
 	"netagent/pkg/netutil"
 	"netagent/pkg/neutron"
 )
@@ -19,8 +20,6 @@ const (
 	clientPort4     = 68
 	clientPort6     = 546
 )
-
-var linkLocal4 = netip.MustParsePrefix("169.254.0.0/16")
 
 func namespaceOf(network neutron.ID) netutil.Namespace {
 	return netutil.Namespace(namespacePrefix + network)
@@ -33,6 +32,7 @@ func (a *Agent) deviceOf(port neutron.ID) string {
 	return port.Device("tap")
 }
 
+// folderOf is the stock agent's folder for a site. It spells a missing segmentation id as Python does.
 func (s Settings) folderOf(network neutron.ID, at site) string {
 	switch {
 	case !at.suffixed:
@@ -130,10 +130,7 @@ func (s Settings) metadataEndpoint(v view, outlets []outlet) metadata.Endpoint {
 	for _, o := range outlets {
 		endpoint.Devices = append(endpoint.Devices, o.device)
 	}
-	isLinkLocal := func(subnet neutron.Subnet) bool {
-		return linkLocal4.Contains(subnet.CIDR.Addr()) && subnet.CIDR.Bits() >= linkLocal4.Bits()
-	}
-	if s.MetadataNetwork && slices.ContainsFunc(slices.Concat(network.Subnets, network.NonLocalSubnets), isLinkLocal) {
+	if s.MetadataNetwork && slices.ContainsFunc(slices.Concat(network.Subnets, network.NonLocalSubnets), model.IsMetadataSubnet) {
 		for _, p := range v.providers {
 			if router, err := neutron.ParseID(p.DeviceID); err == nil && p.IsRouterInterface() {
 				endpoint.NetworkID, endpoint.RouterID = "", router

@@ -2,6 +2,7 @@ package dhcp
 
 import (
 	"cmp"
+	"maps"
 	"slices"
 	"sync"
 	"time"
@@ -91,15 +92,11 @@ func (r *registry) find(id neutron.ID) *network {
 	return r.networks[id]
 }
 
+// all returns the entries in order of ID.
 func (r *registry) all() []*network {
 	r.mutex.Lock()
 	defer r.mutex.Unlock()
-	all := make([]*network, 0, len(r.networks))
-	for _, n := range r.networks {
-		all = append(all, n)
-	}
-	slices.SortFunc(all, func(a, b *network) int { return cmp.Compare(a.id, b.id) })
-	return all
+	return slices.SortedFunc(maps.Values(r.networks), func(a, b *network) int { return cmp.Compare(a.id, b.id) })
 }
 
 // schedule notes that the server gave a network to this host.
@@ -151,7 +148,7 @@ func (r *registry) outdate(id neutron.ID) (scheduled, removed bool) {
 	return false, r.removedNetworks.at(id) != 0
 }
 
-// portNews is what a port's notice did. Network is nil if it did not concern this host.
+// portNews is what a port's notice did. Its network is nil if it did not concern this host.
 type portNews struct {
 	network *network
 	// before and after are nil for a port that is new, or gone.

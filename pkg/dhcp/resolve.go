@@ -119,6 +119,7 @@ func sitesOf(network *neutron.Network) (sites []site) {
 	return sites
 }
 
+// layOut gives each site one of this host's ports, if one fits. The rest are surplus.
 func (a *Agent) layOut(v view) layout {
 	l, plain := layout{sites: sitesOf(v.attributes)}, deviceID(a.options.HostName, v.attributes.ID)
 	for i := range v.providers {
@@ -138,7 +139,7 @@ func (a *Agent) layOut(v view) layout {
 	}
 	for i := range l.sites {
 		s := &l.sites[i]
-		s.suffixed = true
+		s.suffixed = true // for the search, which takes a port with either kind of device_id
 		at := slices.IndexFunc(l.surplus, func(p *neutron.Port) bool {
 			if p.DeviceID == plain {
 				return len(l.sites) == 1 || slices.ContainsFunc(p.FixedIPs, s.holds)
@@ -200,14 +201,14 @@ func (a *Agent) settle(ctx context.Context, v view, s *site) error {
 }
 
 // claim takes a port that an agent left in reserve, so that guests keep their resolver's address.
-func (a *Agent) claim(ctx context.Context, v view, s *site, deviceID string) error {
+func (a *Agent) claim(ctx context.Context, v view, s *site, plain string) error {
 	for _, reserved := range v.providers {
 		if reserved.DeviceOwner != neutron.OwnerDHCP || reserved.DeviceID != reservedDeviceID ||
 			s.segment != "" && !slices.ContainsFunc(reserved.FixedIPs, s.holds) {
 			continue
 		}
 		claimed, err := a.options.Server.UpdateDHCPPort(ctx, reserved.ID,
-			neutron.DHCPPortRequest{NetworkID: v.attributes.ID, DeviceID: deviceID})
+			neutron.DHCPPortRequest{NetworkID: v.attributes.ID, DeviceID: plain})
 		if errors.Is(err, neutron.ErrNotFound) {
 			continue // another agent was quicker
 		} else if err != nil {
@@ -220,6 +221,7 @@ func (a *Agent) claim(ctx context.Context, v view, s *site, deviceID string) err
 	return nil
 }
 
+// take makes the server's answer to a create or update the site's port.
 func (a *Agent) take(s *site, network *neutron.Network, answer neutron.Port, err error, action string) error {
 	if err != nil {
 		return fmt.Errorf("%s the DHCP port: %w", action, err)

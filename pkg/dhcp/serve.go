@@ -126,14 +126,14 @@ func (a *Agent) serve(ctx context.Context, n *network, v view, outlets []outlet,
 	if changes = append(changes, started...); err != nil {
 		return changes, err
 	}
-	ended, metadataErr := a.serveMetadata(ctx, v, next.outlets)
+	proxies, metadataErr := a.serveMetadata(ctx, v, next.outlets)
 	owed, behind := a.registry.markServed(n, v.fetchedAt, slices.DeleteFunc(versions, func(p *neutron.Port) bool { return !next.answers(p) }))
 	a.outbox.add(n.id, owed, priority)
 	if behind {
 		a.queue.Add(n.id, priority)
 	}
 	a.logProblems(n, next.outlets[0].model.Problems())
-	return append(changes, ended...), errors.Join(metadataErr, a.noteDevices(next.outlets))
+	return append(changes, proxies...), errors.Join(metadataErr, a.noteDevices(next.outlets))
 }
 
 func (a *Agent) publish(
@@ -218,7 +218,7 @@ func (a *Agent) logProblem(network neutron.ID, problem model.Problem) {
 }
 
 // endStrayDnsmasqs ends those that an earlier agent, back end or set of segments left.
-func (a *Agent) endStrayDnsmasqs(ctx context.Context, n *network, outlets []outlet) (changes []netutil.Change, err error) {
+func (a *Agent) endStrayDnsmasqs(ctx context.Context, n *network, outlets []outlet) ([]netutil.Change, error) {
 	folders := a.foldersOf(n.id)
 	if was := n.serving.Load(); was != nil {
 		for _, o := range was.outlets {
@@ -226,20 +226,8 @@ func (a *Agent) endStrayDnsmasqs(ctx context.Context, n *network, outlets []outl
 		}
 	}
 	slices.Sort(folders)
-	for _, folder := range slices.Compact(folders) {
-		if a.native == nil && folder == outlets[0].folder {
-			continue
-		}
-		stopped, failure := a.dnsmasq.Stop(ctx, folder, n.id)
-		if err = errors.Join(err, failure); stopped {
-			changes = append(changes, ended("dnsmasq"))
-		}
-	}
-	return changes, err
-}
-
-func ended(program string) netutil.Change {
-	return netutil.Change{Kind: "process", Action: "remove", Detail: program}
+	inUse := func(folder string) bool { return a.native == nil && folder == outlets[0].folder }
+	return a.endDnsmasqs(ctx, n.id, slices.DeleteFunc(slices.Compact(folders), inUse))
 }
 
 // noteDevices writes the file by which a stock agent knows what to unplug.
@@ -281,7 +269,7 @@ func newNativeServers(options Options) *nativeServers {
 	upstreams, _ := options.upstreams() // Run refuses bad ones
 	return &nativeServers{
 		dhcp: native.New(native.Options{Logger: options.Logger}),
-		dns:  dns.New(dns.Options{Upstreams: upstreams, LocalResolv: options.LocalResolver, Logger: options.Logger}),
+		dns:  dns.New(dns.Options{Upstreams: upstreams, LocalResolver: options.LocalResolver, Logger: options.Logger}),
 	}
 }
 

@@ -89,7 +89,7 @@ func answerLocally(names *model.Network, q *query, name string, buffer []byte) [
 		}
 		if reply = q.begin(buffer, flagAuthoritative); wants(mdns.TypePTR) {
 			var wire [maxName]byte
-			reply = appendAnswer(reply, mdns.TypePTR, appendName(wire[:0], owner.FQDN))
+			reply = appendAnswer(reply, mdns.TypePTR, model.AppendName(wire[:0], owner.FQDN))
 		}
 	} else if generatedHere(names, name) {
 		return q.emptyReply(buffer, flagAuthoritative, mdns.RcodeNameError)
@@ -108,13 +108,6 @@ func appendAnswer(reply []byte, rtype uint16, data []byte) []byte {
 	increment(reply, answersAt)
 	reply = be.AppendUint16(be.AppendUint16(be.AppendUint16(reply, pointerToQuestion), rtype), mdns.ClassINET)
 	return append(be.AppendUint16(be.AppendUint32(reply, 0), uint16(len(data))), data...)
-}
-
-func appendName(wire []byte, name string) []byte {
-	for label := range strings.SplitSeq(name, ".") {
-		wire = append(append(wire, byte(len(label))), label...)
-	}
-	return append(wire, 0)
 }
 
 // addressOfReverse reads a whole address from a name under in-addr.arpa or ip6.arpa.

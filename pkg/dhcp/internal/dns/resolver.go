@@ -57,9 +57,9 @@ const (
 type Options struct {
 	// Upstreams are asked from inside each network's namespace.
 	Upstreams []Upstream
-	// LocalResolv, when there are no Upstreams, has the servers in the host's resolv.conf asked, from the host.
-	LocalResolv bool
-	Logger      *slog.Logger
+	// LocalResolver, when there are no Upstreams, has the servers in the host's resolv.conf asked, from the host.
+	LocalResolver bool
+	Logger        *slog.Logger
 }
 
 // Endpoint is one DHCP port.
@@ -116,8 +116,10 @@ type server struct {
 	flights singleflight.Group
 	// preferred is the upstream that answered last.
 	preferred atomic.Pointer[netip.AddrPort]
-	rotation  atomic.Uint32
-	reach     atomic.Int32
+	// rotation is where in a list of upstreams the attempts begin.
+	rotation atomic.Uint32
+	// reach is reachUnknown, reachGood or reachLost.
+	reach atomic.Int32
 	// publicDomain is set once an upstream has known a name in dns_domain. Its silence then denies nothing there.
 	publicDomain atomic.Bool
 }
@@ -141,7 +143,7 @@ func New(options Options) *Resolver {
 		cache:          budget.NewSlotPool(cacheSizes),
 		servers:        map[place]*server{},
 	}
-	if options.LocalResolv && len(options.Upstreams) == 0 {
+	if options.LocalResolver && len(options.Upstreams) == 0 {
 		r.host = &hostResolver{path: "/etc/resolv.conf"}
 	}
 	return r

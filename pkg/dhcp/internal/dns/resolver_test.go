@@ -249,7 +249,7 @@ func TestAnOutageDeniesNoNameOfAPublicDomain(t *testing.T) {
 }
 
 func TestHostResolver(t *testing.T) {
-	r := New(Options{LocalResolv: true})
+	r := New(Options{LocalResolver: true})
 	r.host.path = filepath.Join(t.TempDir(), "resolv.conf")
 	if err := os.WriteFile(r.host.path, []byte("# stub\r\nnameserver 127.0.0.53 \r\n"), 0o600); err != nil {
 		t.Fatal(err)

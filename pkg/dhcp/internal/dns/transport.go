@@ -2,7 +2,6 @@ package dns
 
 import (
 	"context"
-	"encoding/binary"
 	"io"
 	"math"
 	"net/netip"
@@ -106,7 +105,7 @@ func readFrame(from io.Reader, limit int) ([]byte, error) {
 	if _, err := io.ReadFull(from, prefix[:]); err != nil {
 		return nil, err
 	}
-	length := int(binary.BigEndian.Uint16(prefix[:]))
+	length := int(be.Uint16(prefix[:]))
 	if length > limit {
 		return nil, io.ErrShortBuffer
 	}
@@ -117,7 +116,7 @@ func readFrame(from io.Reader, limit int) ([]byte, error) {
 
 // writeFrame writes once, so that the frames of several goroutines do not mix.
 func writeFrame(to io.Writer, message []byte) error {
-	frame := binary.BigEndian.AppendUint16(make([]byte, 0, 2+len(message)), uint16(len(message)))
+	frame := be.AppendUint16(make([]byte, 0, 2+len(message)), uint16(len(message)))
 	_, err := to.Write(append(frame, message...))
 	return err
 }

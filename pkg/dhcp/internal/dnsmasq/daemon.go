@@ -19,7 +19,12 @@ import (
 	"netagent/pkg/neutron"
 )
 
-const readTimeout = 10 * time.Second
+const (
+	// readTimeout is how long dnsmasq has to read its files.
+	readTimeout = 10 * time.Second
+	// restartTimeout bounds a stop and start, which go on when the agent exits.
+	restartTimeout = 30 * time.Second
+)
 
 // daemon is the dnsmasq of one folder.
 type daemon struct {
@@ -123,7 +128,7 @@ func (d *daemon) restart(ctx context.Context, wanted *files, argv []string) erro
 	if err := ctx.Err(); err != nil {
 		return err
 	}
-	lasting, cancel := context.WithTimeout(context.WithoutCancel(ctx), 30*time.Second)
+	lasting, cancel := context.WithTimeout(context.WithoutCancel(ctx), restartTimeout)
 	defer cancel()
 	store, settings := d.supervisor.Store, d.supervisor.Settings
 	if settings.LogDir != "" {

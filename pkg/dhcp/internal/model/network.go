@@ -183,7 +183,7 @@ func (n *Network) ServesMetadata() bool {
 		subnet := &n.Subnets[i]
 		enabled = enabled || subnet.EnableDHCP
 		isolated = isolated || subnet.EnableDHCP && subnet.Isolated
-		linkLocal = linkLocal || metadataSubnet.Contains(subnet.CIDR.Addr()) && subnet.CIDR.Bits() >= metadataSubnet.Bits()
+		linkLocal = linkLocal || IsMetadataSubnet(subnet.Subnet)
 	}
 	settings := n.Settings
 	return enabled && (settings.ForceMetadata || settings.IsolatedMetadata && (isolated || settings.MetadataNetwork && linkLocal))

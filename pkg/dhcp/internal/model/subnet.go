@@ -53,6 +53,11 @@ func (s *Subnet) Served() bool {
 // Leases reports whether DHCP hands out the subnet's addresses.
 func (s *Subnet) Leases() bool { return s.Served() && s.IPv6AddressMode != neutron.DHCPv6Stateless }
 
+// IsMetadataSubnet reports whether a subnet lies in 169.254.0.0/16, by which enable_metadata_network knows its networks.
+func IsMetadataSubnet(subnet neutron.Subnet) bool {
+	return metadataSubnet.Contains(subnet.CIDR.Addr()) && subnet.CIDR.Bits() >= metadataSubnet.Bits()
+}
+
 func networkOptions(mtu int, settings Settings) (options []Option) {
 	if mtu > 0 {
 		options = append(options, Option{Code: CodeMTU, value: numberValue(int64(min(mtu, math.MaxUint16)), 2)})

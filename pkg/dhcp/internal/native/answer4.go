@@ -30,7 +30,7 @@ type reply4 struct {
 	message  []byte
 	route    route4
 	from, to netip.Addr
-	// toMAC counts only byMAC, where it is that of the port that has the address.
+	// toMAC matters only on the route byMAC, where it is the MAC of the port that has the address.
 	toMAC neutron.MAC
 }
 
