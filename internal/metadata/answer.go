@@ -116,7 +116,7 @@ var routerInterfaceOwners = []string{
 }
 
 // findPort returns the zero Port unless exactly one port is the guest's. It caches nothing: an address that moves to
-// another machine must never fetch the former one's secrets.
+// another machine must never fetch the former one's secrets. It releases the caller's slot in lookups.
 func (s *Service) findPort(ctx context.Context, who guest, lookups *budget.Slots) (neutron.Port, error) {
 	defer lookups.Release(1)
 	filter := neutron.PortFilter{Address: who.address}
@@ -146,6 +146,7 @@ func (s *Service) findPort(ctx context.Context, who guest, lookups *budget.Slots
 	return ports[0], nil
 }
 
+// askStockAgent releases the caller's slot in lookups once the agent has begun to answer.
 func (s *Service) askStockAgent(w http.ResponseWriter, request *http.Request, who guest, lookups *budget.Slots) result {
 	request.URL.Scheme, request.URL.Host = "http", "localhost"
 	// The spelling is kept as the stock proxies send it.

@@ -121,15 +121,14 @@ func (e Endpoint) bindings(devices []netutil.Device) map[sockets.Binding]bool {
 		return map[sockets.Binding]bool{at(netip.IPv6Unspecified(), 0): true}
 	case e.RouterID != "":
 		return map[sockets.Binding]bool{at(netip.IPv4Unspecified(), 0): true}
-	case e.IPv6:
-		wanted := map[sockets.Binding]bool{at(IPv4Address, 0): true}
+	}
+	wanted := map[sockets.Binding]bool{at(IPv4Address, 0): true}
+	if e.IPv6 {
 		for _, device := range devices {
 			wanted[at(IPv6Address, device.Index)] = true
 		}
-		return wanted
-	default:
-		return map[sockets.Binding]bool{at(IPv4Address, 0): true}
 	}
+	return wanted
 }
 
 func (l *listener) bind(namespace netutil.Namespace, wanted map[sockets.Binding]bool) error {

@@ -47,13 +47,15 @@ func (c *Conn) Read(buffer []byte) (int, error) {
 	return n, err
 }
 
-// CloseWrite ends the sending side.
+// CloseWrite ends the sending side. Package http calls it, so that a refusal reaches a peer that is still sending.
 func (c *Conn) CloseWrite() error {
 	raw, err := c.SyscallConn()
 	if err != nil {
 		return err
 	}
-	return errors.Join(raw.Control(func(fd uintptr) { err = unix.Shutdown(int(fd), unix.SHUT_WR) }), err)
+	var shutdownErr error
+	err = raw.Control(func(fd uintptr) { shutdownErr = unix.Shutdown(int(fd), unix.SHUT_WR) })
+	return errors.Join(err, shutdownErr)
 }
 
 // LocalAddr is not tracked: it returns an empty address.
