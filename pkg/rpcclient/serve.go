@@ -16,12 +16,12 @@ import (
 // a time and in order, so it must return at once. A [*RemoteError] reaches a caller with its class.
 type Handler func(args json.RawMessage) (result any, err error)
 
-// Endpoint is a set of methods.
+// Endpoint is a set of methods, in oslo.messaging's default namespace.
 type Endpoint struct {
 	// Version is the highest that is served, and covers the lower ones of the same major number; 1.0 by default.
-	Version   string
-	Namespace string
-	Methods   map[string]Handler
+	Version string
+	// Methods are keyed by name.
+	Methods map[string]Handler
 }
 
 type listener struct {
@@ -105,7 +105,7 @@ func (l listener) dispatch(r request) (json.RawMessage, error) {
 	}
 	versionFits := false
 	for _, endpoint := range l.endpoints {
-		if endpoint.Namespace != r.Namespace || !compatible(endpoint.Version, r.Version) {
+		if r.Namespace != "" || !compatible(endpoint.Version, r.Version) {
 			continue
 		}
 		versionFits = true
