@@ -61,21 +61,22 @@ func sendAnnouncements(ns Namespace, byDevice map[string][]netip.Addr) (announce
 }
 
 func (o announceOutcome) announceOn(handle *netlink.Handle, socket int, device string, addresses []netip.Addr) error {
-	link, err := handle.LinkByName(device)
-	if errors.As(err, new(netlink.LinkNotFoundError)) {
+	link, err := foundLink(handle.LinkByName(device))
+	if err != nil {
+		return err
+	}
+	if link == nil {
 		for _, address := range addresses {
 			o.gone[announcedAddress{device, address}] = true
 		}
 		return nil
-	} else if err != nil {
-		return err
 	}
 	attrs := link.Attrs()
 	usable, err := answeredAddresses(handle, link, addresses)
 	if err != nil {
 		return err
 	}
-	down := attrs.Flags&net.FlagUp == 0 || len(attrs.HardwareAddr) != 6
+	down := !isUp(link) || len(attrs.HardwareAddr) != 6
 	o.silent[device] = down || attrs.Statistics != nil && attrs.Statistics.RxPackets == 0
 	for i, address := range addresses {
 		ready, answered := usable[address]
@@ -99,8 +100,8 @@ func (o announceOutcome) announceOn(handle *netlink.Handle, socket int, device s
 func answeredAddresses(handle *netlink.Handle, link netlink.Link, wanted []netip.Addr) (map[netip.Addr]bool, error) {
 	answered := map[netip.Addr]bool{}
 	add := func(ip net.IP, ready bool) {
-		if address, valid := netip.AddrFromSlice(ip); valid {
-			answered[address.Unmap()] = ready
+		if address := addressOfIP(ip); address.IsValid() {
+			answered[address] = ready
 		}
 	}
 	held, err := wholeDump(func() ([]netlink.Addr, error) { return handle.AddrList(link, netlink.FAMILY_ALL) })

@@ -1,6 +1,7 @@
 package netutil
 
 import (
+	"errors"
 	"fmt"
 	"maps"
 	"os"
@@ -44,8 +45,8 @@ func parseRuleset(saved string) (ruleset, error) {
 		case table != nil && line == "COMMIT":
 			table = nil
 		case table != nil && line[0] == ':':
-			if chain, _, _ := strings.Cut(line[1:], " "); !isBuiltinChain(chain) && table[chain] == nil {
-				table[chain] = nil
+			if chain, _, _ := strings.Cut(line[1:], " "); !isBuiltinChain(chain) {
+				table.declare(chain)
 			}
 		case table != nil && strings.HasPrefix(line, "-A "):
 			chain, rule, _ := strings.Cut(line[len("-A "):], " ")
@@ -57,7 +58,7 @@ func parseRuleset(saved string) (ruleset, error) {
 		}
 	}
 	if table != nil {
-		return nil, fmt.Errorf("the output of iptables-save ends inside a table")
+		return nil, errors.New("the output of iptables-save ends inside a table")
 	}
 	return rules, nil
 }

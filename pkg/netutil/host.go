@@ -158,9 +158,7 @@ func (h *Host) Namespaces(ctx context.Context) ([]Namespace, error) {
 
 // Announce tells the device's neighbours of these addresses, in the background.
 func (h *Host) Announce(ns Namespace, device string, addresses ...netip.Addr) {
-	if len(addresses) > 0 {
-		h.pending.announce(ns, device, addresses)
-	}
+	h.pending.announce(ns, device, addresses)
 }
 
 // Remind is Announce for addresses that have not moved: it sends one round, and no repeats.

@@ -11,6 +11,16 @@ import (
 	"golang.org/x/sys/unix"
 )
 
+// wholeDump repeats a dump that a concurrent change interrupted.
+func wholeDump[T any](list func() ([]T, error)) (items []T, err error) {
+	for range 5 {
+		if items, err = list(); !errors.Is(err, netlink.ErrDumpInterrupted) {
+			break
+		}
+	}
+	return items, err
+}
+
 // dump lists one kind of object. A nil handle, for a missing namespace, lists nothing.
 func dump[T any](kernel *netlink.Handle, what string, list func() ([]T, error)) (items []T, err error) {
 	if kernel == nil {

@@ -5,9 +5,7 @@ import (
 	"fmt"
 	"hash/crc32"
 	"maps"
-	"net"
 	"net/netip"
-	"os"
 	"slices"
 	"strings"
 
@@ -68,16 +66,6 @@ func reconcileLimits(ns Namespace, handle *netlink.Handle, links []Link, write b
 		}
 	}
 	return pass.changes, errors.Join(pass.errs...)
-}
-
-// wholeDump repeats a dump that a concurrent change interrupted.
-func wholeDump[T any](list func() ([]T, error)) (items []T, err error) {
-	for range 5 {
-		if items, err = list(); !errors.Is(err, netlink.ErrDumpInterrupted) {
-			break
-		}
-	}
-	return items, err
 }
 
 func (p *limitPass) observe(anyWanted bool) error {
@@ -181,7 +169,7 @@ func (p *limitPass) limitInbound(name string, device netlink.Link, limits limitS
 		}
 		ifbIndex = ifb.Attrs().Index
 		p.shape(name, ifb, true, limits)
-		if ifb.Attrs().Flags&net.FlagUp == 0 && !p.do("change", "device "+ifbName(name)+" up", netip.Addr{}, func() error { return p.raiseIFB(ifb) }) {
+		if !isUp(ifb) && !p.do("change", "device "+ifbName(name)+" up", netip.Addr{}, func() error { return p.raiseIFB(ifb) }) {
 			return
 		}
 	}
@@ -207,9 +195,7 @@ func (p *limitPass) ensureIFB(device string) (netlink.Link, error) {
 
 func (p *limitPass) raiseIFB(ifb netlink.Link) error {
 	// It needs no link-local address. A kernel without IPv6 has no such file.
-	_ = p.ns.Do(func() error {
-		return os.WriteFile("/proc/sys/net/ipv6/conf/"+ifb.Attrs().Name+"/disable_ipv6", []byte("1"), 0)
-	})
+	_ = p.ns.Do(disableIPv6(ifb.Attrs().Name).store)
 	return p.handle.LinkSetUp(ifb)
 }
 

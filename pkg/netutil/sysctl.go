@@ -17,6 +17,8 @@ const sysctlDir = "/proc/sys/net/"
 // Without this, removing a subnet's first address would take the others with it.
 var promoteSecondaries = Sysctl{"ipv4/conf/all/promote_secondaries", 1}
 
+func disableIPv6(device string) Sysctl { return Sysctl{"ipv6/conf/" + device + "/disable_ipv6", 1} }
+
 // deviceMove is locked while a device moves to a namespace, which holds the kernel's RTNL lock for milliseconds.
 // A write to a setting such as ip_forward does not sleep on that lock, but spins until it is free.
 var deviceMove sync.RWMutex
@@ -92,7 +94,7 @@ func (p *pass) setSysctls(sysctls []Sysctl) (ok bool) {
 func (n Namespace) hasIPv6(device string) bool {
 	var disabled int
 	err := n.Do(func() (err error) {
-		disabled, err = loadSysctl("ipv6/conf/" + device + "/disable_ipv6")
+		disabled, err = loadSysctl(disableIPv6(device).Path)
 		return err
 	})
 	return err == nil && disabled == 0

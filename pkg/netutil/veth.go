@@ -60,7 +60,7 @@ func deleteOuterEnd(name string) error {
 
 // raiseSilently brings a device of the host up without IPv6, through which tenants could reach the host itself.
 func raiseSilently(device netlink.Link) error {
-	if err := unless(Sysctl{"ipv6/conf/" + device.Attrs().Name + "/disable_ipv6", 1}.store(), fs.ErrNotExist); err != nil {
+	if err := unless(disableIPv6(device.Attrs().Name).store(), fs.ErrNotExist); err != nil {
 		return err
 	}
 	return netlink.LinkSetUp(device)

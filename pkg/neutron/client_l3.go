@@ -1,12 +1,12 @@
 package neutron
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
 	"log/slog"
 	"net/netip"
-	"slices"
 
 	"netagent/pkg/rpcclient"
 )
@@ -24,10 +24,10 @@ func (c l3Client) RouterIDs(ctx context.Context) ([]ID, error) {
 		return nil, err
 	}
 	ids, err := decodeList[ID](result)
-	if err == nil && slices.Contains(ids, "") {
-		return nil, badAnswer("get_router_ids", errNoID)
+	if err = cmp.Or(err, checkIDs(ids...)); err != nil {
+		return nil, badAnswer("get_router_ids", err)
 	}
-	return ids, badAnswer("get_router_ids", err)
+	return ids, nil
 }
 
 func (c l3Client) Routers(ctx context.Context, ids []ID) (Batch[Router], error) {

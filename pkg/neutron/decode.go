@@ -7,6 +7,7 @@ import (
 	"fmt"
 	"log/slog"
 	"net/netip"
+	"slices"
 	"sync"
 )
 
@@ -177,10 +178,8 @@ func checkMTU(mtu int) error {
 }
 
 func checkIDs(ids ...ID) error {
-	for _, id := range ids {
-		if id == "" {
-			return errNoID
-		}
+	if slices.Contains(ids, "") {
+		return errNoID
 	}
 	return nil
 }

@@ -98,8 +98,6 @@ func (c *Client) send(ctx context.Context, r Request, cast bool, timeout time.Du
 	return s.outbox.send(ctx, message, r.Urgent)
 }
 
-func (o *Options) compresses() bool { return o.Compression == "gzip" || o.Compression == "zlib" }
-
 // timeouts holds the response timeout of each method that has needed more than the base.
 type timeouts struct {
 	base, limit time.Duration

@@ -92,6 +92,8 @@ func (o *Options) complete() error {
 	)
 }
 
+func (o *Options) compresses() bool { return o.Compression == "gzip" || o.Compression == "zlib" }
+
 func oneOf(key, value string, choices ...string) error {
 	if slices.Contains(choices, value) {
 		return nil
