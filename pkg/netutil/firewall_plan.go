@@ -8,7 +8,7 @@ import "net/netip"
 // When an apply takes a NAT mapping away, or points it elsewhere, the flows that it translated end. When it
 // adds one, so do those that got past untranslated.
 type Firewall struct {
-	// Prefix is such as "neutron-l3-agent". If it is empty, the firewall is not looked at.
+	// Prefix is such as "neutron-l3-agent", and at most that long. If it is empty, the firewall is not looked at.
 	Prefix string
 	// IPv4 and IPv6 keep their order within a chain. A chain exists if a rule is in it or jumps to it.
 	IPv4, IPv6 []FirewallRule
@@ -25,7 +25,8 @@ const (
 	Filter Table = "filter"
 )
 
-// FirewallRule is one rule. Chain is without the prefix: "PREROUTING" or "float-snat".
+// FirewallRule is one rule. Chain is without the prefix: "PREROUTING" or "float-snat". As by Neutron's agents, it
+// is cut to 11 characters.
 type FirewallRule struct {
 	Table  Table
 	Chain  string
@@ -36,7 +37,7 @@ type FirewallRule struct {
 // Match selects the packets that meet every field that is set.
 type Match struct {
 	Source, Destination netip.Prefix
-	// In and Out are device names, in which a last "+" matches any ending.
+	// In and Out are device names, in which a last "+" matches any ending. Neither goes with its negation.
 	In, Out, NotIn, NotOut string
 	// Protocol is an IP protocol number.
 	Protocol uint8
@@ -48,13 +49,14 @@ type Match struct {
 	DNATed, NotDNATed bool
 }
 
-// Ports is a range of transport ports, both ends included.
+// Ports is a range of transport ports, both ends included. A Last of zero stands for First alone.
 type Ports struct{ First, Last uint16 }
 
 // Mark is a packet's or connection's mark. It is unset while Mask is zero.
 type Mark struct{ Value, Mask uint32 }
 
-// Target is what a rule does: one of the types below.
+// Target is what a rule does: [Accept], [Drop], [Jump], [SetMark], [SaveMark], [RestoreMark], [SNAT], [DNAT],
+// [Redirect], [FillChecksum], [Helper] or [NoTrack], as a value.
 type Target interface{ target() }
 
 type (

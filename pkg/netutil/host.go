@@ -32,7 +32,8 @@ type Options struct {
 	Driver Driver
 	// Bridge is the integration bridge, "br-int" if empty.
 	Bridge string
-	// OVSDB is unix:PATH, tcp:HOST:PORT or ssl:HOST:PORT, and "tcp:127.0.0.1:6640" if empty.
+	// OVSDB is unix:PATH, tcp:HOST:PORT or ssl:HOST:PORT, or several with commas between. It is
+	// "tcp:127.0.0.1:6640" if empty.
 	OVSDB string
 	// OVSDBTimeout bounds each wait for ovsdb-server or ovs-vswitchd, and is 10 s if zero.
 	OVSDBTimeout time.Duration
@@ -40,7 +41,8 @@ type Options struct {
 	OVSDBKeyFile, OVSDBCertFile, OVSDBCAFile string
 	// UseVeth plugs new ports by a veth instead of an internal port.
 	UseVeth bool
-	Logger  *slog.Logger
+	// Logger may be nil.
+	Logger *slog.Logger
 }
 
 // PortState is how far a port is connected to its network.
@@ -56,6 +58,7 @@ const (
 	PortWired
 )
 
+// String describes the state to an operator.
 func (s PortState) String() string {
 	switch s {
 	case PortWired:
@@ -83,7 +86,7 @@ type driver interface {
 // Host makes this machine's namespaces match plans. It is safe for concurrent use: calls for different namespaces
 // run side by side, and those for one namespace take turns.
 //
-// Run must be running for the OpenVSwitch driver to plug or unplug, and for Watch, WatchAddress and Announce.
+// Run must be running for the OpenVSwitch driver to plug or unplug, and for Watch, WatchAddress, Announce and Remind.
 type Host struct {
 	log      *slog.Logger
 	driver   driver
@@ -116,7 +119,8 @@ func NewHost(options Options) *Host {
 	return h
 }
 
-// Run does the host's background work until the context ends, and then returns nil. It leaves all as it is.
+// Run does the host's background work until the context ends, and then returns nil. It leaves all as it is. It
+// fails if the driver is unknown, or if the kernel's notices cannot be read.
 func (h *Host) Run(ctx context.Context) error {
 	if h.fault != nil {
 		return h.fault
@@ -177,7 +181,7 @@ func (h *Host) announceWired(port string) {
 	}
 }
 
-// Plugged reports whether this host's Open vSwitch has a port for the MAC, a machine's for one. It answers from
+// Plugged reports whether this host's Open vSwitch has a port, such as a guest's, with this MAC. It answers from
 // memory: as last known while OVSDB is unreachable, and false under the other drivers.
 func (h *Host) Plugged(mac [6]byte) bool {
 	ovs, ok := h.driver.(*switchDriver)

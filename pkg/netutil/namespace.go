@@ -1,5 +1,7 @@
 // Package netutil makes network namespaces match a Plan: their ports, addresses, routes, firewall and limits.
 // It knows Linux and Open vSwitch, and nothing of Neutron.
+//
+// Importing it locks the main goroutine to the main thread, which then never enters a namespace.
 package netutil
 
 import (

@@ -20,7 +20,7 @@ type Observed struct {
 	Rules []Rule
 	// Neighbours are the permanent and the proxy entries.
 	Neighbours []Neighbour
-	// Flows and MaxFlows are the use and the size of the connection tracking table.
+	// Flows counts the namespace's tracked connections, and MaxFlows is the limit on them.
 	Flows, MaxFlows int
 }
 

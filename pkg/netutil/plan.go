@@ -3,7 +3,7 @@ package netutil
 import "net/netip"
 
 // Plan is all that one namespace should hold. Whatever else is found there goes, except what a plan never owns:
-// devices that no interface driver or plan made, the MAC-derived link-local addresses, what the kernel learned
+// unlisted devices with foreign names (see [Link]), the MAC-derived link-local addresses, what the kernel learned
 // (connected and advertised routes, SLAAC addresses, dynamic neighbours), foreign firewall chains and an OVS port's
 // tag. Every plan implies a loopback device that is up, promote_secondaries and the kernel's own policy rules.
 type Plan struct {
@@ -28,11 +28,13 @@ type Sysctl struct {
 // Link is a device. With neither Port nor Peer it is the far end of another plan's veth: it is configured here once
 // it exists, and is an error until then.
 type Link struct {
+	// Name marks a device as ours if it starts with tap, ns-, qr-, qg-, ha-, sg-, fg-, rfp- or fpr-. Only such a
+	// device is removed when a plan no longer lists it.
 	Name string
-	// MAC is left to the kernel when zero.
+	// MAC and MTU are left to the kernel when zero.
 	MAC [6]byte
 	MTU int
-	// Port has the interface driver plug the device into a network.
+	// Port has the interface driver plug the device into a network. It needs a MAC, and a name that is ours.
 	Port *Port
 	// Peer makes the device one end of a veth.
 	Peer *Peer
@@ -46,7 +48,8 @@ type Link struct {
 	KeptAddresses []netip.Prefix
 	// Announce has each address that is added told to the neighbours, by gratuitous ARP or neighbour advertisement.
 	Announce bool
-	// Proxied addresses are answered for by proxy on this device. Each is announced when the route to it is added.
+	// Proxied addresses are answered for by proxy on this device. Each is announced when the route to it is added,
+	// and when the device comes up.
 	Proxied []netip.Addr
 	Limits  []RateLimit
 }
@@ -69,7 +72,8 @@ type RateLimit struct {
 	Address netip.Addr
 	// Inbound limits what the device receives for Address. Otherwise it limits what the device sends from Address.
 	Inbound bool
-	Kbps    uint64
+	// Kbps of zero means no limit.
+	Kbps uint64
 	// BurstKbit of zero means 80% of Kbps.
 	BurstKbit uint64
 }
@@ -91,7 +95,8 @@ type Rule struct {
 	Source      netip.Prefix
 	InputDevice string
 	IPv6        bool
-	Table       uint32
+	// Table of zero means the main table.
+	Table uint32
 }
 
 // Neighbour is a permanent ARP or NDP entry or, with Proxy, an address that the device answers solicitations for.
@@ -111,6 +116,7 @@ type Change struct {
 	Detail string
 }
 
+// String joins action, kind and detail, as in "add address 10.0.0.1/24 on qr-1".
 func (c Change) String() string { return c.Action + " " + c.Kind + " " + c.Detail }
 
 // ItemError is a failure of one address, route, neighbour, firewall rule or limit.
@@ -118,11 +124,14 @@ func (c Change) String() string { return c.Action + " " + c.Kind + " " + c.Detai
 type ItemError struct {
 	// Kind is as in Change.
 	Kind string
-	// Address is the address itself, the route's destination or the limited address.
+	// Address is the address itself, the neighbour's, the limited one, a route's or rule's destination, or what an
+	// SNAT rule translates to. It is invalid if the item has none.
 	Address netip.Addr
 	Err     error
 }
 
+// Error returns the text of Err.
 func (e *ItemError) Error() string { return e.Err.Error() }
 
+// Unwrap returns Err.
 func (e *ItemError) Unwrap() error { return e.Err }

@@ -117,6 +117,7 @@ func (h *Host) sweep(round, share int) {
 
 // WatchAddress reports whether a device holds an address, at once and then on each change, until the context ends.
 // It then returns nil. A missing device or namespace holds nothing, and the watch carries on when it is made.
+// Only a failure of the first look is returned; later ones are retried.
 func (h *Host) WatchAddress(ctx context.Context, ns Namespace, device string, address netip.Addr, report func(present bool)) error {
 	watch := &addressWatch{address: address, wake: make(chan struct{}, 1)}
 	h.registry.update(ns, func(rec *record) { rec.addressWatches = append(rec.addressWatches, watch) })

@@ -20,6 +20,7 @@ type AgentOptions struct {
 	LogHeartbeats bool
 	// Notify takes the agent's notices, from several goroutines, and must return at once. It may be nil.
 	Notify func(Notice)
+	// Logger may be nil.
 	Logger *slog.Logger
 }
 

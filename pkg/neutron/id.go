@@ -43,7 +43,7 @@ func (id ID) Device(prefix string) string {
 // MAC is an Ethernet address that can be compared and used as a map key.
 type MAC [6]byte
 
-// ParseMAC accepts either letter case.
+// ParseMAC reads a six-byte address in any form that [net.ParseMAC] takes.
 func ParseMAC(text string) (MAC, error) {
 	parsed, err := net.ParseMAC(text)
 	if err != nil || len(parsed) != len(MAC{}) {
@@ -55,6 +55,7 @@ func ParseMAC(text string) (MAC, error) {
 // HardwareAddr returns the address in the standard library's form.
 func (m MAC) HardwareAddr() net.HardwareAddr { return m[:] }
 
+// String returns the form fa:16:3e:00:00:01.
 func (m MAC) String() string { return m.HardwareAddr().String() }
 
 // MarshalText implements encoding.TextMarshaler.

@@ -2,7 +2,8 @@ package neutron
 
 import "net/netip"
 
-// Notice is news from the server: one of the types in this file. An agent ignores those that are not for its role.
+// Notice is news from the server: a value such as [RoutersChanged] or [PortChanged]. An agent ignores those that are
+// not for its role, and those that it does not know.
 type Notice interface{ notice() }
 
 type isNotice struct{}
@@ -10,8 +11,8 @@ type isNotice struct{}
 func (isNotice) notice() {}
 
 // ResyncNeeded tells an agent that the server knows it, and that it may have missed news. It follows the first
-// accepted state report, the first after each reconnect, a revival and a change of the agent's admin state.
-// An agent builds and deletes nothing before its first one.
+// accepted state report, the first after each reconnect, a revival, an outage of the server and a change of the
+// agent's admin state. An agent builds and deletes nothing before its first one.
 type ResyncNeeded struct {
 	isNotice
 	Reason string

@@ -16,13 +16,15 @@ type Router struct {
 	Routes         []Route
 
 	GatewayPort *RouterPort
-	// GatewayPortHost does the SNAT of a distributed router.
+	// GatewayPortHost is the host that does the SNAT of a distributed router.
 	GatewayPortHost    string
 	GatewayQoSPolicyID ID
 	Interfaces         []RouterPort
 	HAInterface        *RouterPort
-	SNATInterfaces     []RouterPort
-	AgentGatewayPorts  []RouterPort
+	// SNATInterfaces are a distributed router's ports on the SNAT host.
+	SNATInterfaces []RouterPort
+	// AgentGatewayPorts are this host's own ports on external networks, for distributed floating IPs.
+	AgentGatewayPorts []RouterPort
 
 	FloatingIPs []FloatingIP
 	// PortForwardingIPs are the floating IPs that port forwardings use. They are not among FloatingIPs.

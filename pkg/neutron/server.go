@@ -31,8 +31,10 @@ type L3Server interface {
 	RouterIDs(ctx context.Context) ([]ID, error)
 	// Routers leaves out those that are deleted, down or not scheduled here, and may add related ones.
 	Routers(ctx context.Context, ids []ID) (Batch[Router], error)
+	// SetFloatingIPStatuses reports on all of a router's floating IPs.
 	SetFloatingIPStatuses(ctx context.Context, router ID, statuses map[ID]FloatingIPStatus) error
 
+	// SetHAStates reports this host's role in each of the routers.
 	SetHAStates(ctx context.Context, states map[ID]HAState) error
 	// ResetHAPorts sets this host's HA ports DOWN, so that the L2 agent reports them ACTIVE once they are wired.
 	ResetHAPorts(ctx context.Context) error
@@ -45,9 +47,13 @@ type L3Server interface {
 	// SetDelegatedPrefixes gives subnets their delegated prefixes; ::/64 takes one back.
 	SetDelegatedPrefixes(ctx context.Context, prefixes map[ID]netip.Prefix) error
 
+	// PortForwardings lists those of the floating IPs.
 	PortForwardings(ctx context.Context, floatingIPs []ID) ([]PortForwarding, error)
+	// ConntrackHelpers lists those of the routers.
 	ConntrackHelpers(ctx context.Context, routers []ID) ([]ConntrackHelper, error)
+	// NDPProxies lists those of the routers.
 	NDPProxies(ctx context.Context, routers []ID) ([]NDPProxy, error)
+	// QoSPolicy returns a policy, or ErrNotFound.
 	QoSPolicy(ctx context.Context, id ID) (QoSPolicy, error)
 }
 
@@ -57,9 +63,11 @@ type DHCPServer interface {
 	ActiveNetworks(ctx context.Context) (Batch[Network], error)
 	// Network returns a network with all its subnets, scheduled here or not, or ErrNotFound.
 	Network(ctx context.Context, id ID) (Network, error)
-	// CreateDHCPPort and UpdateDHCPPort return ErrNotFound where the server answers null.
+	// CreateDHCPPort returns the new port, or ErrNotFound if its network or a subnet is gone.
 	CreateDHCPPort(ctx context.Context, port DHCPPortRequest) (Port, error)
+	// UpdateDHCPPort returns the changed port, or ErrNotFound if it, its network or a subnet is gone.
 	UpdateDHCPPort(ctx context.Context, id ID, port DHCPPortRequest) (Port, error)
+	// ReleaseDHCPPort deletes the network's ports that have this device id.
 	ReleaseDHCPPort(ctx context.Context, network ID, deviceID string) error
 	// DeclarePortsReady lifts the ports' provisioning blocks.
 	DeclarePortsReady(ctx context.Context, ports []ID) error
@@ -76,10 +84,11 @@ type DHCPPortRequest struct {
 
 // MetadataServer is what the metadata agent asks of Neutron.
 type MetadataServer interface {
+	// Ports lists the ports that match, and fails if any of them is invalid.
 	Ports(ctx context.Context, filter PortFilter) ([]Port, error)
 }
 
-// PortFilter selects the ports that match every field that is set.
+// PortFilter selects the ports that match every field that is set. It needs NetworkIDs or DeviceID.
 type PortFilter struct {
 	NetworkIDs   []ID
 	DeviceID     string

@@ -16,11 +16,12 @@ type Request struct {
 	Target Target
 	Method string
 	// Version is the lowest version of the endpoint that will do; 1.0 by default.
-	Version   string
+	Version string
+	// Namespace is that of the endpoint; most have none.
 	Namespace string
 	// Args encodes to a JSON object of keyword arguments, or is nil.
 	Args any
-	// Timeout replaces the response timeout, and does not grow.
+	// Timeout, if set, replaces the response timeout, and does not grow.
 	Timeout time.Duration
 	// Urgent sends the request ahead of those that wait.
 	Urgent bool

@@ -26,9 +26,11 @@ var (
 
 // RemoteError is an exception that the other side raised. No class hierarchy travels with it.
 type RemoteError struct {
+	// Class and Module are Python's names, such as "KeyError" and "builtins".
 	Class, Module, Message string
 }
 
+// Error returns the class and the message.
 func (e *RemoteError) Error() string { return e.Class + ": " + e.Message }
 
 // Target addresses one server of a topic by name, all of them if Fanout is set, and else any one.
@@ -179,7 +181,8 @@ const (
 	steadyAfter = 10 * time.Second
 )
 
-// Run keeps the client connected, over all hosts in turn, until ctx ends. It then returns nil. Call it once.
+// Run keeps the client connected, over all hosts in turn, until ctx ends. It then returns nil. It fails only
+// if it is called twice, or if a served target is invalid.
 func (c *Client) Run(ctx context.Context) error {
 	c.mu.Lock()
 	again := c.started

@@ -50,8 +50,9 @@ type Options struct {
 
 	// ConnectionName labels the connection in the broker's listings.
 	ConnectionName string
-	Logger         *slog.Logger
-	// Observe is told of each call as it ends. It must not block.
+	// Logger may be nil.
+	Logger *slog.Logger
+	// Observe is told of each call as it ends, unless it is nil. It must not block.
 	Observe func(method string, took time.Duration, err error)
 }
 
