@@ -40,11 +40,7 @@ func (a *Agent) watchToken(ctx context.Context, r *router, t token) {
 		return
 	}
 	ctx, r.stopWatch = context.WithCancel(ctx)
-	go func() {
-		if err := a.options.Host.WatchAddress(ctx, t.Namespace, t.Device, t.Address.Addr(), func(bool) { a.applies.Add(r.id, queue.Live) }); err != nil {
-			a.log.Error("the HA state is no longer watched", "router", r.id, "error", err)
-		}
-	}()
+	go a.options.Host.WatchAddress(ctx, t.Namespace, t.Device, t.Address.Addr(), func(bool) { a.applies.Add(r.id, queue.Live) })
 }
 
 func (a *Agent) newDaemons(id neutron.ID) *ha.Instance {

@@ -5,6 +5,14 @@ import "time"
 // SweepEvery must be called before Run.
 func (h *Host) SweepEvery(interval time.Duration) { h.sweepEvery = interval }
 
+// SweepWhileBusy sweeps once while the namespace is taken, as it is during a Diff.
+func (h *Host) SweepWhileBusy(ns Namespace) {
+	defer h.registry.unlock(h.registry.lock(ns))
+	for share := range sweepShares {
+		h.sweep(0, share)
+	}
+}
+
 // Remembers counts the host's entries about namespaces.
 func (h *Host) Remembers() int {
 	h.registry.mu.Lock()

@@ -84,6 +84,18 @@ func TestTheSweepFindsSilentDamage(t *testing.T) {
 	}, "ip -n NS neigh del proxy 2001:db8::7 dev DEV")
 }
 
+func TestASweepThatFindsANamespaceBusyIsMadeUpFor(t *testing.T) {
+	h := startHost(t, Options{Driver: LinuxBridge}, func(h *Host) { h.SweepEvery(time.Hour) })
+	plan := watchedPlan(h.namespace())
+	plan.Firewall = Firewall{Prefix: "neutron-l3-agent", IPv4: []FirewallRule{{Table: Filter, Chain: "FORWARD", Target: Drop{}}}}
+	h.apply(plan)
+	_, await := h.watch(plan.Namespace)
+	h.quiet(plan.Namespace)
+	in(plan.Namespace).Sh(t, "iptables -F")
+	h.SweepWhileBusy(plan.Namespace)
+	await("the flushed rules")
+}
+
 func TestANamespaceThatASocketHoldsIsMissedAndRebuilt(t *testing.T) {
 	h := startHost(t, Options{Driver: LinuxBridge}, func(h *Host) { h.SweepEvery(time.Hour) })
 	plan := watchedPlan(h.namespace())
@@ -133,9 +145,10 @@ func TestWatchAddress(t *testing.T) {
 	link.KeptAddresses = cidrs("169.254.0.1/24")
 	plan := Plan{Namespace: h.namespace(), Links: []Link{link}}
 	ctx, stop := context.WithCancel(t.Context())
-	reports, done := make(chan bool, 16), make(chan error)
+	reports, done := make(chan bool, 16), make(chan struct{})
 	go func() {
-		done <- h.WatchAddress(ctx, plan.Namespace, link.Name, ip("169.254.0.1"), func(present bool) { reports <- present })
+		defer close(done)
+		h.WatchAddress(ctx, plan.Namespace, link.Name, ip("169.254.0.1"), func(present bool) { reports <- present })
 	}()
 	want := func(present bool) {
 		t.Helper()
@@ -152,7 +165,8 @@ func TestWatchAddress(t *testing.T) {
 			want(false)
 		}
 	}
-	if stop(); <-done != nil || len(reports) > 0 {
-		t.Error("an error, or a report too many")
+	stop()
+	if <-done; len(reports) > 0 {
+		t.Error("a report too many")
 	}
 }

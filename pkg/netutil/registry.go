@@ -27,7 +27,9 @@ type record struct {
 	drifted func()
 	// suspected is set from a notice until the comparison. retry has that comparison count unmet differences too.
 	suspected, retry bool
-	addressWatches   []*addressWatch
+	// unswept has it look at the firewall too, because the sweep found the namespace busy.
+	unswept        bool
+	addressWatches []*addressWatch
 }
 
 type addressWatch struct {

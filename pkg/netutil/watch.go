@@ -58,19 +58,19 @@ func (h *Host) lookForDrift(ctx context.Context) {
 func (h *Host) examine(ctx context.Context, rec *record) {
 	r := h.registry
 	r.mu.Lock()
-	drifted, retry := rec.drifted, rec.retry
+	drifted, retry, unswept := rec.drifted, rec.retry, rec.unswept
 	due := rec.suspected && drifted != nil
 	if due && !rec.turn.TryLock() {
-		r.suspect(rec) // an Apply is at work: look again afterwards
+		r.suspect(rec) // an Apply or a Diff is at work: look again afterwards
 		due = false
 	} else if due {
-		rec.suspected, rec.retry = false, false
+		rec.suspected, rec.retry, rec.unswept = false, false, false
 	}
 	r.mu.Unlock()
 	if !due {
 		return
 	}
-	differs := rec.plan != nil && h.differs(ctx, rec, retry)
+	differs := rec.plan != nil && (unswept && h.firewallChanged(rec) || h.differs(ctx, rec, retry))
 	rec.turn.Unlock()
 	if differs && ctx.Err() == nil {
 		drifted()
@@ -97,17 +97,22 @@ func (h *Host) differs(ctx context.Context, rec *record, retry bool) bool {
 func (h *Host) sweep(round, share int) {
 	r := h.registry
 	for _, rec := range r.records() {
-		if !rec.turn.TryLock() {
-			continue
-		}
 		r.mu.Lock()
 		drifted, plan := rec.drifted, rec.plan
-		watched := drifted != nil && plan != nil && rec.id%sweepShares == share
-		if watched && ((rec.id/sweepShares+round)%sweepsPerRound == 0 || slices.ContainsFunc(plan.Neighbours, func(n Neighbour) bool { return n.Proxy })) {
+		due := drifted != nil && plan != nil && rec.id%sweepShares == share
+		if due && ((rec.id/sweepShares+round)%sweepsPerRound == 0 || slices.ContainsFunc(plan.Neighbours, func(n Neighbour) bool { return n.Proxy })) {
+			r.suspect(rec)
+		}
+		if due && !rec.turn.TryLock() {
+			// Whoever is at work may only be reading, and the next sweep would come too late.
+			rec.unswept, due = true, false
 			r.suspect(rec)
 		}
 		r.mu.Unlock()
-		changed := watched && rec.hasFirewall && h.firewall.changed(rec.name)
+		if !due {
+			continue
+		}
+		changed := h.firewallChanged(rec)
 		rec.turn.Unlock()
 		if changed {
 			drifted()
@@ -115,10 +120,14 @@ func (h *Host) sweep(round, share int) {
 	}
 }
 
+// firewallChanged needs the record's turn.
+func (h *Host) firewallChanged(rec *record) bool {
+	return rec.hasFirewall && h.firewall.changed(rec.name)
+}
+
 // WatchAddress reports whether a device holds an address, at once and then on each change, until the context ends.
-// It then returns nil. A missing device or namespace holds nothing, and the watch carries on when it is made.
-// Only a failure of the first look is returned; later ones are retried.
-func (h *Host) WatchAddress(ctx context.Context, ns Namespace, device string, address netip.Addr, report func(present bool)) error {
+// A missing device or namespace holds nothing, and the watch carries on when it is made. A failed look is retried.
+func (h *Host) WatchAddress(ctx context.Context, ns Namespace, device string, address netip.Addr, report func(present bool)) {
 	watch := &addressWatch{address: address, wake: make(chan struct{}, 1)}
 	h.registry.update(ns, func(rec *record) { rec.addressWatches = append(rec.addressWatches, watch) })
 	defer h.registry.update(ns, func(rec *record) {
@@ -133,8 +142,6 @@ func (h *Host) WatchAddress(ctx context.Context, ns Namespace, device string, ad
 			present, err = ns.holds(device, address)
 		}
 		switch err = unless(err, fs.ErrNotExist); {
-		case err != nil && !reported:
-			return err
 		case err != nil:
 			// Giving up would leave an HA router's state unknown for good.
 			if !failing {
@@ -148,7 +155,7 @@ func (h *Host) WatchAddress(ctx context.Context, ns Namespace, device string, ad
 		failing = err != nil
 		select {
 		case <-ctx.Done():
-			return nil
+			return
 		case <-watch.wake:
 		case <-again:
 		}
