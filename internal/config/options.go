@@ -215,14 +215,14 @@ func (s *Settings) dhcpOptions() []option {
 		own("dnsmasq_dns_servers", "", list(&o.DNSServers, parseText), "Where DNS is forwarded to: `ADDRESS` or `ADDRESS#PORT`, with commas between"),
 		own("dnsmasq_local_resolv", "false", boolean(&o.LocalResolver), "With no such servers, forward to the host's resolvers"),
 		own("num_sync_threads", "4", integer(&o.Workers, 1, 1024), "Networks that are worked on at once"),
-		own("resync_interval", "5", seconds(&o.ResyncInterval, 0, maxSeconds), "Seconds before a failed sync is tried again"),
+		own("resync_interval", "5", seconds(&o.ResyncInterval, 0, maxSeconds), "Seconds before a failed sync is tried again; 0 means 5"),
 		own("dhcp_confs", "$state_path/dhcp", path(&o.ConfDir), "dnsmasq's files"),
 		own("dnsmasq_config_file", "", text(&o.DnsmasqConfigFile), "More settings; dnsmasq only"),
 		own("dnsmasq_base_log_dir", "", text(&o.DnsmasqLogDir), "Log DHCP and DNS below this directory; dnsmasq only"),
-		own("dnsmasq_txt_record", "", text(&o.TXTRecord), "A TXT record; dnsmasq only"),
+		own("dnsmasq_txt_record", "", text(&o.DnsmasqTXTRecord), "A TXT record; dnsmasq only"),
 		own("dnsmasq_lease_max", "16777216", integer(&o.DnsmasqLeaseMax, 1, math.MaxInt32), "Most leases of a network; dnsmasq only"),
 		own("dnsmasq_enable_addr6_list", "false", boolean(&o.DnsmasqAddr6List), "Give a port's IPv6 addresses as one list; dnsmasq only"),
-		own("bulk_reload_interval", "0", seconds(&o.ReloadInterval, 0, maxSeconds), "Least seconds between reloads; dnsmasq only"),
+		own("bulk_reload_interval", "0", seconds(&o.DnsmasqReloadInterval, 0, maxSeconds), "Least seconds between reloads; dnsmasq only"),
 	}
 }
 

@@ -258,10 +258,8 @@ func listenAddress(place *string) field {
 
 func transportURL(place *string) field {
 	return bind(place, func(text string) (string, error) {
-		// The query may rely on other options, so only the faults of the URL itself count here.
-		_, err := rpcclient.New(rpcclient.Options{TransportURL: text})
-		if cause, inURL := strings.CutPrefix(fmt.Sprint(err), "transport_url: "); inURL {
-			return "", errors.New(cause)
+		if err := rpcclient.CheckTransportURL(text); err != nil {
+			return "", err
 		}
 		return text, nil
 	})

@@ -214,7 +214,7 @@ func (d *daemon) addDistributedDHCP() error {
 		return err
 	}
 	options.Settings = d.Config.Leases()
-	options.Backend, options.Server = dhcp.Native, d.source.dhcpServer(options.HostName, options.Logger)
+	options.Server = d.source.dhcpServer(options.HostName, options.Logger)
 	d.distributed = dhcp.NewDistributed(options)
 	d.parts = append(d.parts, d.distributed.Run)
 	return nil

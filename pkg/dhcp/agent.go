@@ -12,6 +12,7 @@ import (
 
 	"netagent/internal/inspect"
 	"netagent/internal/queue"
+	"netagent/internal/wait"
 	"netagent/pkg/dhcp/internal/dnsmasq"
 	"netagent/pkg/netutil"
 	"netagent/pkg/neutron"
@@ -60,7 +61,7 @@ func New(options Options) *Agent {
 	a.dnsmasq = dnsmasq.New(dnsmasq.Options{
 		Settings: dnsmasq.Settings{
 			Domain: options.Domain, DNSServers: options.DNSServers, LocalResolver: options.LocalResolver,
-			TXTRecord: options.TXTRecord, ConfigFile: options.DnsmasqConfigFile, LogDir: options.DnsmasqLogDir,
+			TXTRecord: options.DnsmasqTXTRecord, ConfigFile: options.DnsmasqConfigFile, LogDir: options.DnsmasqLogDir,
 			LeaseMax: options.DnsmasqLeaseMax, Addr6List: options.DnsmasqAddr6List,
 		},
 		Store: options.Store, Logger: options.Logger, Revived: a.recordRevival,
@@ -217,10 +218,10 @@ func (a *Agent) addressTaken(n *network, p *neutron.Port) bool {
 
 // reloadSoon holds a dnsmasq to bulk_reload_interval. The queue merges the changes that come during a reload.
 func (a *Agent) reloadSoon(n *network) {
-	if a.options.ReloadInterval <= 0 {
+	if a.options.DnsmasqReloadInterval <= 0 {
 		a.enqueue(n.id, queue.Live)
 	} else if n.reloadDue.CompareAndSwap(false, true) {
-		time.AfterFunc(a.options.ReloadInterval, func() {
+		time.AfterFunc(a.options.DnsmasqReloadInterval, func() {
 			n.reloadDue.Store(false)
 			a.enqueue(n.id, queue.Live)
 		})
@@ -255,7 +256,7 @@ func (a *Agent) syncOnDemand(ctx context.Context) {
 			a.ledger.SyncFailed(err)
 			retry = time.After(a.options.ResyncInterval)
 		}
-		sleep(ctx, min(syncThrottle, a.options.ResyncInterval))
+		wait.For(ctx, min(syncThrottle, a.options.ResyncInterval))
 	}
 }
 
@@ -287,11 +288,4 @@ func (a *Agent) sync(ctx context.Context) error {
 		a.options.Logger.Warn("orphaned networks may be left until the next full sync", "error", listErr)
 	}
 	return nil
-}
-
-func sleep(ctx context.Context, duration time.Duration) {
-	select {
-	case <-ctx.Done():
-	case <-time.After(duration):
-	}
 }

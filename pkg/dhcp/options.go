@@ -80,16 +80,16 @@ type Settings struct {
 	DNSServers []string
 	// LocalResolver is dnsmasq_local_resolv.
 	LocalResolver bool
-	// TXTRecord is dnsmasq_txt_record. The native back end ignores it, and all from here to ReloadInterval.
-	TXTRecord string
+	// DnsmasqTXTRecord is dnsmasq_txt_record. The native back end ignores all the settings that are named for dnsmasq.
+	DnsmasqTXTRecord string
 	// DnsmasqConfigFile is dnsmasq_config_file, and DnsmasqLogDir is dnsmasq_base_log_dir.
 	DnsmasqConfigFile, DnsmasqLogDir string
 	// DnsmasqLeaseMax is dnsmasq_lease_max.
 	DnsmasqLeaseMax int
 	// DnsmasqAddr6List is dnsmasq_enable_addr6_list.
 	DnsmasqAddr6List bool
-	// ReloadInterval is bulk_reload_interval: the least time between two reloads of one dnsmasq.
-	ReloadInterval time.Duration
+	// DnsmasqReloadInterval is bulk_reload_interval: the least time between two reloads of one dnsmasq.
+	DnsmasqReloadInterval time.Duration
 
 	// Workers is num_sync_threads: how many networks a full sync works on at once.
 	Workers int
@@ -157,7 +157,7 @@ func (s Settings) checkNative() (warnings []string, err error) {
 	if s.DnsmasqLogDir != "" {
 		warnings = append(warnings, fmt.Sprintf(ignored, "dnsmasq_base_log_dir"))
 	}
-	if s.TXTRecord != "" {
+	if s.DnsmasqTXTRecord != "" {
 		warnings = append(warnings, fmt.Sprintf(ignored, "dnsmasq_txt_record"))
 	}
 	_, err = s.upstreams()

@@ -10,6 +10,7 @@ import (
 
 	"netagent/internal/queue"
 	"netagent/internal/state"
+	"netagent/internal/wait"
 	"netagent/pkg/neutron"
 )
 
@@ -70,12 +71,12 @@ func (s *saver[Record]) run(ctx context.Context) {
 			return
 		case <-s.wake:
 		}
-		sleep(ctx, saveDelay)
+		wait.For(ctx, saveDelay)
 		began := time.Now()
 		if s.flush(); s.failing {
-			sleep(ctx, saveRetry)
+			wait.For(ctx, saveRetry)
 		} else {
-			sleep(ctx, min(restFactor*time.Since(began), saveRetry))
+			wait.For(ctx, min(restFactor*time.Since(began), saveRetry))
 		}
 	}
 }

@@ -12,6 +12,8 @@ import (
 	"math/rand/v2"
 	"sync"
 	"time"
+
+	"netagent/internal/wait"
 )
 
 // Errors that callers branch on.
@@ -212,7 +214,7 @@ func (c *Client) Run(ctx context.Context) error {
 			}
 			log.failed(host, err)
 		}
-		sleep(ctx, pause/2+rand.N(pause/2))
+		wait.For(ctx, pause/2+rand.N(pause/2))
 		pause = min(2*pause, longPause)
 		if c.options.FailoverStrategy == "shuffle" {
 			shuffle(c.brokers)
@@ -279,11 +281,4 @@ func (c *Client) Probe(ctx context.Context) map[string]error {
 		byHost[host.String()] = errors.Join(byHost[host.String()], outcomes[i])
 	}
 	return byHost
-}
-
-func sleep(ctx context.Context, duration time.Duration) {
-	select {
-	case <-time.After(duration):
-	case <-ctx.Done():
-	}
 }

@@ -9,6 +9,8 @@ import (
 	"time"
 
 	amqp "github.com/rabbitmq/amqp091-go"
+
+	"netagent/internal/wait"
 )
 
 // session is the life of one connection. Whatever goes wrong with it, a closed channel and a cancelled consumer
@@ -204,7 +206,7 @@ func (s *session) clearAway(previous *leftovers) error {
 		if count == 1 && lingering > 0 {
 			// Failing that, awaitHostQueues waits it out.
 			if s.declarer.delete(name) == nil && s.options.QuorumQueues {
-				sleep(s.ctx, quorumDeletionTime)
+				wait.For(s.ctx, quorumDeletionTime)
 			}
 		}
 	}
@@ -253,7 +255,7 @@ func (s *session) awaitHostQueues() error {
 			announced = true
 			s.client.update(func(status *Status) { status.WaitingFor = taken })
 		}
-		sleep(s.ctx, pause)
+		wait.For(s.ctx, pause)
 	}
 }
 
@@ -261,7 +263,7 @@ func (s *session) awaitHostQueues() error {
 // also finds a silent broker sooner than heartbeats do.
 func (s *session) watch() error {
 	for {
-		sleep(s.ctx, s.options.Heartbeat/6)
+		wait.For(s.ctx, s.options.Heartbeat/6)
 		if s.ctx.Err() != nil {
 			return context.Cause(s.ctx)
 		}

@@ -28,6 +28,12 @@ var hostName = regexp.MustCompile(`^[\pL\pN_.-]+$`)
 
 const encodingAdvice = "; in a password, write , / ? # as %2C %2F %3F %23"
 
+// CheckTransportURL returns the faults of a transport_url by itself. New also judges it beside the other options.
+func CheckTransportURL(url string) error {
+	_, _, err := (&Options{TransportURL: url}).parseTransportURL()
+	return err
+}
+
 // parseTransportURL returns the brokers of o.TransportURL, and applies its query to o. Its errors quote no part of
 // the URL that could be a piece of a badly escaped password.
 func (o *Options) parseTransportURL() (brokers []broker, ignored []string, err error) {

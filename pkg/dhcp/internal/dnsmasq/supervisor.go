@@ -10,6 +10,7 @@ import (
 
 	"netagent/internal/queue"
 	"netagent/internal/state"
+	"netagent/internal/wait"
 	"netagent/pkg/netutil"
 	"netagent/pkg/netutil/child"
 	"netagent/pkg/neutron"
@@ -136,9 +137,9 @@ func (s *Supervisor) watch(d *daemon) {
 		ctx := d.supervised
 		for failures := 0; ctx.Err() == nil; {
 			if err := d.process.Wait(ctx); err != nil {
-				sleep(ctx, time.Second)
+				wait.For(ctx, time.Second)
 			}
-			sleep(ctx, d.pause(failures))
+			wait.For(ctx, d.pause(failures))
 			var changes []netutil.Change
 			err := queue.Contain(func() (err error) { changes, err = d.revive(ctx); return err })
 			if ctx.Err() == nil && (err != nil || len(changes) > 0) {
@@ -177,11 +178,4 @@ func (d *daemon) revive(ctx context.Context) ([]netutil.Change, error) {
 	}
 	d.startedAt = time.Now()
 	return started("dnsmasq, which had died"), d.process.Start(ctx, d.instance.Namespace, d.adopted)
-}
-
-func sleep(ctx context.Context, duration time.Duration) {
-	select {
-	case <-ctx.Done():
-	case <-time.After(duration):
-	}
 }

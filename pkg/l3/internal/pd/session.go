@@ -15,6 +15,7 @@ import (
 	"github.com/insomniacslk/dhcp/dhcpv6"
 	"github.com/insomniacslk/dhcp/iana"
 
+	"netagent/internal/wait"
 	"netagent/pkg/netutil"
 	"netagent/pkg/neutron"
 )
@@ -71,13 +72,6 @@ func (s *session) stop() {
 	<-s.done
 }
 
-func sleep(ctx context.Context, pause time.Duration) {
-	select {
-	case <-ctx.Done():
-	case <-time.After(pause):
-	}
-}
-
 func (s *session) run(ctx context.Context) {
 	defer close(s.done)
 	bound := s.held.prefix.IsValid() && s.ask(ctx, time.Now().Add(confirmTime), question{kind: dhcpv6.MessageTypeRebind, prefix: s.held.prefix})
@@ -112,7 +106,7 @@ func (s *session) hold(granted lease) {
 // extend renews the lease when that is due: with its server, and then with any.
 func (s *session) extend(ctx context.Context) bool {
 	held := s.held
-	sleep(ctx, time.Until(held.renew))
+	wait.For(ctx, time.Until(held.renew))
 	if s.ask(ctx, held.rebind, question{dhcpv6.MessageTypeRenew, held.server, held.prefix}) {
 		return true
 	}
@@ -144,7 +138,7 @@ func (s *session) acquire(ctx context.Context) bool {
 	if s.ask(ctx, time.Now().Add(requestTime), question{dhcpv6.MessageTypeRequest, offer.server, offer.prefix}) {
 		return true
 	}
-	sleep(ctx, refusalPause)
+	wait.For(ctx, refusalPause)
 	return false
 }
 
@@ -205,7 +199,7 @@ func (s *session) exchange(ctx context.Context, q question, judge func(answer) v
 		if err == nil {
 			timeout, err = min(2*timeout, lastTimeout), errors.New("no server offers a prefix")
 		} else {
-			sleep(ctx, retry)
+			wait.For(ctx, retry)
 			retry = min(retry*3/2, lastRetry)
 		}
 		if !s.warned && time.Since(start) > patience && ctx.Err() == nil {
