@@ -8,6 +8,8 @@ import (
 func TestHelpVersionManualAndCompletions(t *testing.T) {
 	commands := []string{"status", "show", "diff", "explain", "resync", "drain", "undrain", "cleanup", "check", "pprof"}
 	expect(t, "--version", 0, "netagent version devel")
+	expect(t, "--version --config-file neutron.conf", 0, "netagent version devel")
+	expect(t, "--help --role l3", 0, "Exit codes")
 	expect(t, "--help", 0, append(commands, "--role", "--dhcp-config-file", "--topology", "Exit codes")...)
 	expect(t, "man", 0, append(commands, ".TH NETAGENT 8", `\-\-dry\-run`, ".SH EXIT STATUS")...)
 	expect(t, "__complete show r", 0, "router")

@@ -49,6 +49,9 @@ func troubleIf(troubled bool) error {
 // Run runs the program and returns its exit code.
 func Run(version string, args []string, stdout, stderr io.Writer) int {
 	root := newRoot(version)
+	// Cobra adds these after it has looked for the command, and so would take the next flag for their value.
+	root.InitDefaultHelpFlag()
+	root.InitDefaultVersionFlag()
 	root.SetArgs(args)
 	root.SetOut(stdout)
 	root.SetErr(stderr)
