@@ -5,7 +5,6 @@ package threehosts
 
 import (
 	"errors"
-	"fmt"
 	"net/netip"
 	"slices"
 	"strings"
@@ -168,20 +167,5 @@ func TestDistributedDHCP(t *testing.T) {
 	kit.Check(t, kit.Expect(newcomer.Lease["serverid"], site.Network.Gateway().String()))
 	kit.Check(t, kit.Expect(newcomer.Lease["router"], site.Network.Gateway().String()))
 
-	// A renewal is a unicast to the server, which udhcpc sends on SIGUSR1.
-	log := kit.Path("log", "renewal.log")
-	site.Guest.Background(t, "sh", "-c", fmt.Sprintf("exec busybox udhcpc -i eth0 -f -T1 -s /bin/true -p %[1]s.pid >%[1]s 2>&1", log))
-	leases := func(want int) func() error {
-		return func() error {
-			text, _ := site.Guest.Try("cat %s", log)
-			obtained := fmt.Sprintf("lease of %s obtained from %s", site.Guest.Address, site.Network.Gateway())
-			if strings.Count(text, obtained) != want || want > 1 && strings.Contains(text[strings.Index(text, obtained):], "broadcasting") {
-				return errors.New(text)
-			}
-			return nil
-		}
-	}
-	kit.Await(t, "a lease from the local router", leases(1))
-	site.Guest.Sh(t, "kill -USR1 $(cat %s.pid)", log)
-	kit.Await(t, "a renewal by unicast", leases(2))
+	kit.Check(t, site.Guest.Renews(site.Network.Gateway()))
 }
