@@ -31,6 +31,8 @@ type RoleStatus struct {
 	Repairs    uint64     `json:"repairs"`
 	Resources  []Resource `json:"resources"`
 	Outcomes   []Outcome  `json:"outcomes,omitempty"`
+	// Stuck names the resources whose worker has passed its deadline.
+	Stuck []neutron.ID `json:"stuck,omitempty"`
 }
 
 // Sync is the progress of the latest full sync.

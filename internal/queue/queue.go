@@ -5,12 +5,12 @@ package queue
 import (
 	"container/list"
 	"context"
-	"fmt"
 	"log/slog"
 	"math/rand/v2"
-	"runtime/debug"
 	"sync"
 	"time"
+
+	"netagent/internal/panics"
 )
 
 // Priority orders the keys that wait. Within one priority, the oldest goes first.
@@ -40,6 +40,7 @@ type entry struct {
 	// place is set while the key is ready to be taken.
 	place    *list.Element
 	busy     bool
+	takenAt  time.Time
 	failures int
 	retry    *time.Timer
 }
@@ -121,7 +122,7 @@ func (q *Queue[K]) Work(ctx context.Context, workers, batchMax int, work func(co
 					return
 				}
 				var failed map[K]error
-				panicked := Contain(func() error { failed = work(ctx, keys, priority); return nil })
+				panicked := panics.Catch(func() error { failed = work(ctx, keys, priority); return nil })
 				if panicked != nil {
 					slog.Error("a worker panicked; its work will be tried again", "keys", keys, "error", panicked)
 				}
@@ -130,16 +131,6 @@ func (q *Queue[K]) Work(ctx context.Context, workers, batchMax int, work func(co
 		})
 	}
 	group.Wait()
-}
-
-// Contain runs work and turns its panic into an error, so that one resource's fault stays that resource's.
-func Contain(work func() error) (err error) {
-	defer func() {
-		if cause := recover(); cause != nil {
-			err = fmt.Errorf("panic: %v\n%s", cause, debug.Stack())
-		}
-	}()
-	return work()
 }
 
 func (q *Queue[K]) take(ctx context.Context, batchMax, backgroundMax int) ([]K, Priority) {
@@ -159,6 +150,7 @@ func (q *Queue[K]) take(ctx context.Context, batchMax, backgroundMax int) ([]K, 
 				keys[i] = ready.Remove(ready.Front()).(K)
 				e := q.entries[keys[i]]
 				e.wanted, e.busy, e.place = false, true, nil
+				e.takenAt = time.Now()
 			}
 			return keys, priority
 		}
@@ -227,4 +219,20 @@ func (q *Queue[K]) Lag() (lag time.Duration) {
 		lag = max(lag, time.Since(e.since))
 	}
 	return lag
+}
+
+// Deadline is how long a worker may hold a key while it changes the host. Every wait in such work is bounded well below it.
+const Deadline = 3 * time.Minute
+
+// Stuck lists the keys that workers have held for longer than Deadline. It suits only queues whose work never waits
+// for the server.
+func (q *Queue[K]) Stuck() (keys []K) {
+	q.mutex.Lock()
+	defer q.mutex.Unlock()
+	for key, e := range q.entries {
+		if e.busy && time.Since(e.takenAt) > Deadline {
+			keys = append(keys, key)
+		}
+	}
+	return keys
 }

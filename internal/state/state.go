@@ -197,3 +197,9 @@ func read[T any](s *Store, path string) (value T, err error) {
 	}
 	return saved.Data, nil
 }
+
+// ReadFile reads a file that the owner of state_path may have replaced.
+func (s *Store) ReadFile(path string) ([]byte, error) { return os.ReadFile(path) }
+
+// RemoveAll removes a file or a folder, if it exists.
+func (s *Store) RemoveAll(path string) error { return os.RemoveAll(path) }

@@ -11,6 +11,7 @@ import (
 	"time"
 
 	"netagent/internal/inspect"
+	"netagent/internal/panics"
 	"netagent/internal/queue"
 	"netagent/internal/wait"
 	"netagent/pkg/dhcp/internal/dnsmasq"
@@ -196,7 +197,7 @@ func (a *Agent) portChanged(id neutron.ID, news portNews) {
 		a.reloadSoon(n)
 	default:
 		a.saver.touch(n.id)
-		err := queue.Contain(func() error { return a.servePort(n, id) })
+		err := panics.Catch(func() error { return a.servePort(n, id) })
 		if err != nil || provides(news.before) || provides(news.after) {
 			a.enqueue(n.id, queue.Live)
 		}
@@ -251,7 +252,7 @@ func (a *Agent) syncOnDemand(ctx context.Context) {
 		case <-retry:
 		}
 		retry = nil
-		if err := queue.Contain(func() error { return a.sync(ctx) }); err != nil {
+		if err := panics.Catch(func() error { return a.sync(ctx) }); err != nil {
 			a.registry.abandonSync()
 			a.ledger.SyncFailed(err)
 			retry = time.After(a.options.ResyncInterval)

@@ -13,6 +13,7 @@ import (
 	"time"
 
 	"netagent/internal/inspect"
+	"netagent/internal/panics"
 	"netagent/internal/queue"
 	"netagent/internal/state"
 	"netagent/pkg/dhcp/internal/model"
@@ -186,7 +187,7 @@ func (d *Distributed) work(ctx context.Context, ids []neutron.ID, _ queue.Priori
 	failed := map[neutron.ID]error{}
 	for _, id := range ids {
 		pass := inspect.Pass{Began: time.Now()}
-		pass.Err = queue.Contain(func() error {
+		pass.Err = panics.Catch(func() error {
 			// Sockets come first, since a fetch may take a minute to fail.
 			if gone, _ := d.serve(id); gone {
 				pass.Removed = true
@@ -297,7 +298,7 @@ func (d *Distributed) record(id neutron.ID) (record *savedDistributedNetwork, de
 func (d *Distributed) restore() {
 	all := state.Load[savedDistributedNetwork](d.options.Store, savedDistributed)
 	for id, saved := range all {
-		err := queue.Contain(func() error {
+		err := panics.Catch(func() error {
 			d.enter(id, saved)
 			gone, err := d.serve(id)
 			if !gone {

@@ -11,6 +11,7 @@ import (
 	"time"
 
 	"netagent/internal/inspect"
+	"netagent/internal/panics"
 	"netagent/internal/queue"
 	"netagent/pkg/netutil"
 	"netagent/pkg/neutron"
@@ -48,7 +49,7 @@ func (a *Agent) work(ctx context.Context, ids []neutron.ID, priority queue.Prior
 				continue // the full sync that is under way will queue it
 			}
 			pass.Removed = false
-			pass.Err = queue.Contain(func() error { return a.reconcile(ctx, n, priority, &pass) })
+			pass.Err = panics.Catch(func() error { return a.reconcile(ctx, n, priority, &pass) })
 		}
 		a.ledger.Record(id, pass)
 		failed[id] = pass.Err

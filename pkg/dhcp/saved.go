@@ -10,7 +10,7 @@ import (
 
 	"golang.org/x/sync/errgroup"
 
-	"netagent/internal/queue"
+	"netagent/internal/panics"
 	"netagent/internal/state"
 	"netagent/pkg/dhcp/internal/dnsmasq"
 	"netagent/pkg/neutron"
@@ -90,7 +90,7 @@ func (a *Agent) restore(ctx context.Context) {
 		group.Go(func() error {
 			n := a.registry.restore(saved)
 			a.ledger.Restored(id)
-			if err := queue.Contain(func() error { return a.resume(ctx, n) }); err != nil && !errors.Is(err, fs.ErrNotExist) {
+			if err := panics.Catch(func() error { return a.resume(ctx, n) }); err != nil && !errors.Is(err, fs.ErrNotExist) {
 				a.options.Logger.Warn("the network waits for the server: saved state cannot serve it", kindNetwork, id, "error", err)
 			}
 			return nil

@@ -8,7 +8,7 @@ import (
 	"sync"
 	"time"
 
-	"netagent/internal/queue"
+	"netagent/internal/panics"
 	"netagent/internal/state"
 	"netagent/internal/wait"
 	"netagent/pkg/neutron"
@@ -88,7 +88,7 @@ func (s *saver[Record]) flush() {
 	s.mutex.Unlock()
 	var failure error
 	for id := range touched {
-		if err := queue.Contain(func() error { return s.save(id) }); err != nil {
+		if err := panics.Catch(func() error { return s.save(id) }); err != nil {
 			failure = err
 			s.touch(id)
 		}

@@ -7,6 +7,7 @@ import (
 	"time"
 
 	"netagent/internal/inspect"
+	"netagent/internal/panics"
 	"netagent/internal/queue"
 	"netagent/pkg/l3/internal/plan"
 	"netagent/pkg/netutil"
@@ -49,7 +50,7 @@ func (a *Agent) pass(ctx context.Context, ids []neutron.ID, priority queue.Prior
 	}
 	began := time.Now()
 	var done outcome
-	done.fail(queue.Contain(func() error {
+	done.fail(panics.Catch(func() error {
 		if fetched.router == nil {
 			a.remove(ctx, r, fetched, &done)
 		} else {

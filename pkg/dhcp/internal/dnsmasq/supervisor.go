@@ -8,6 +8,7 @@ import (
 	"sync"
 	"time"
 
+	"netagent/internal/panics"
 	"netagent/internal/queue"
 	"netagent/internal/state"
 	"netagent/internal/wait"
@@ -141,7 +142,7 @@ func (s *Supervisor) watch(d *daemon) {
 			}
 			wait.For(ctx, d.pause(failures))
 			var changes []netutil.Change
-			err := queue.Contain(func() (err error) { changes, err = d.revive(ctx); return err })
+			err := panics.Catch(func() (err error) { changes, err = d.revive(ctx); return err })
 			if ctx.Err() == nil && (err != nil || len(changes) > 0) {
 				s.Revived(d.network, changes, err)
 			}
