@@ -48,10 +48,10 @@ boot() {
   local modes=("$@") n
   start_fabric
   write_server_config
-  start_broker
+  start_brokers
   start_database
   for n in "${!modes[@]}"; do start_host $((n + 1)) "${modes[n]}"; done
-  await_broker
+  await_brokers
   start_server
   for n in "${!modes[@]}"; do start_l2_agent "host$((n + 1))"; done
   for n in "${!modes[@]}"; do await 240 "the L2 agent of host$((n + 1))" l2_agent_alive "host$((n + 1))"; done
@@ -62,7 +62,7 @@ running() { [[ -s $LAB_DIR/init && -e /proc/$(<"$LAB_DIR/init")/root/run/sealed-
 
 claim() {
   ! running || die "$LAB_DIR is in use: 'lab down' first"
-  [[ ! -e $LAB_DIR || -e $LAB_DIR/suite ]] || die "$LAB_DIR exists and is no lab's folder"
+  [[ ! -e $LAB_DIR || -e $LAB_DIR/settings ]] || die "$LAB_DIR exists and is no lab's folder"
 }
 
 up() {
@@ -71,8 +71,7 @@ up() {
   install
   rm -rf "$LAB_DIR"
   mkdir -p "$LAB_DIR"/{log,pid}
-  echo "$LAB_SUITE" >"$LAB_DIR/suite"
-  echo "$LAB_L2" >"$LAB_DIR/l2"
+  declare -p "${lasting[@]}" >"$LAB_DIR/settings"
   spawn lab unshare --net --mount --uts --ipc --pid --fork --kill-child --mount-proc "$self" _seal
   await 30 "the box" record_init
   inside "$self" _boot "${@:-legacy}"
@@ -111,14 +110,13 @@ inside() {
 
 service() {
   case "$*" in
-    "broker stop") halt rabbitmq KILL group ;;
-    "broker start") start_broker; await_broker ;;
+    broker*) broker_service "$@" ;;
     "server stop") halt neutron-server KILL group ;;
     "server start") start_server ;;
     host?-ovsdb\ stop | host?-vswitchd\ stop | host?-l2\ stop) halt "$1" TERM ;;
     host?-ovsdb\ start) start_ovsdb "${1%-*}" ;;
     host?-vswitchd\ start) start_vswitchd "${1%-*}" ;;
     host?-l2\ start) start_l2_agent "${1%-*}" ;;
-    *) die "service broker|server|HOST-ovsdb|HOST-vswitchd|HOST-l2 stop|start" ;;
+    *) die "service broker|brokerN|server|HOST-ovsdb|HOST-vswitchd|HOST-l2 stop|start" ;;
   esac
 }

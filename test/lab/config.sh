@@ -3,13 +3,14 @@
 
 # write_neutron_conf NAME
 write_neutron_conf() {
-  local dir=$LAB_DIR/$1
+  local dir=$LAB_DIR/$1 queues
+  queues=$(queue_options)
   mkdir -p "$dir/state"
   cat >"$dir/neutron.conf" <<CONF
 [DEFAULT]
 host = $1
 state_path = $dir/state
-transport_url = rabbit://lab:lab@$controller:5672/
+transport_url = $(transport_url)
 core_plugin = ml2
 service_plugins = router,qos,port_forwarding,conntrack_helper,ndp_proxy,segments
 auth_strategy = noauth
@@ -32,6 +33,9 @@ lock_path = \$state_path/lock
 
 [oslo_messaging_notifications]
 driver = noop
+
+[oslo_messaging_rabbit]
+$queues
 CONF
 }
 

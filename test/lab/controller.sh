@@ -1,16 +1,5 @@
 # shellcheck shell=bash
-# The controller: broker, database, neutron-server, and the switches between the hosts.
-
-start_broker() {
-  local dir=$LAB_DIR/rabbitmq
-  mkdir -p "$dir"
-  printf 'default_user = lab\ndefault_pass = lab\nloopback_users = none\nlog.console = true\n' >"$dir/rabbitmq.conf"
-  spawn rabbitmq env HOME="$dir" RABBITMQ_NODENAME=rabbit@localhost RABBITMQ_MNESIA_BASE="$dir/data" \
-    RABBITMQ_LOG_BASE="$dir" RABBITMQ_CONFIG_FILE="$dir/rabbitmq.conf" RABBITMQ_ENABLED_PLUGINS_FILE="$dir/plugins" \
-    RABBITMQ_SERVER_ADDITIONAL_ERL_ARGS="+sbwt none +sbwtdcpu none +sbwtdio none" /usr/lib/rabbitmq/bin/rabbitmq-server
-}
-
-await_broker() { await 180 RabbitMQ bash -c "</dev/tcp/$controller/5672"; }
+# The controller: database, neutron-server, and the switches between the hosts.
 
 # The migrated schema is cached: the migrations take half a minute.
 start_database() {

@@ -6,7 +6,7 @@ packages=(python3-neutron neutron-common python3-pymysql rabbitmq-server mariadb
   iproute2 iptables nftables conntrack ipset ethtool iputils-ping iputils-arping ndisc6 isc-dhcp-client
   busybox bind9-dnsutils tcpdump kea-dhcp6-server curl jq openssl procps sudo tini)
 # Package tests and benchmarks run in this root.
-[[ $LAB_SUITE != trixie ]] || packages+=(python3-openstackclient iperf3 kea-dhcp4-server dnsperf promtool systemd)
+[[ $LAB_SUITE != trixie ]] || packages+=(python3-openstackclient iperf3 kea-dhcp4-server dnsperf promtool systemd dhcpcd-base)
 
 # Run under a lock: two roots may be installed at once, and apt allows one user.
 install_debootstrap() {
@@ -38,19 +38,27 @@ bootstrap() {
   mv -T "$root.new" "$root"
 }
 
-installed() { [[ $(cat "$root/lab-packages" 2>/dev/null) == "${packages[*]}" ]]; }
+# A root may hold more than this checkout asks for.
+installed() {
+  local states
+  [[ -e $root/etc/sudoers.d/zz-lab ]] || return
+  # shellcheck disable=SC2016
+  states=$(dpkg-query --admindir="$root/var/lib/dpkg" -Wf '${db:Status-Status}\n' "${packages[@]}" 2>/dev/null) || return
+  ! grep -qvx installed <<<"$states"
+}
 
 install_packages() {
   export DEBIAN_FRONTEND=noninteractive LC_ALL=C
   [[ -d $root ]] || bootstrap
   cp -L --remove-destination /etc/resolv.conf "$root/etc/resolv.conf"
+  # The root installs from the machine's mirror, so it takes the machine's settings for that mirror.
+  apt-config dump | sed -n '/^Acquire::Check-/p' >"$root/etc/apt/apt.conf.d/50mirror"
   chroot "$root" dpkg --configure -a
   chroot "$root" apt-get -o Acquire::Retries=3 update
   chroot "$root" apt-get -o Acquire::Retries=3 install -y --no-install-recommends "${packages[@]}"
   chroot "$root" apt-get clean
   # For the stock agents' root_helper. This /etc is only ever seen from inside a lab.
   echo 'neutron ALL = (root) NOPASSWD: ALL' >"$root/etc/sudoers.d/zz-lab"
-  echo "${packages[*]}" >"$root/lab-packages"
 }
 
 install() {

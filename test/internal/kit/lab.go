@@ -10,6 +10,7 @@ import (
 	"os/exec"
 	"path/filepath"
 	"slices"
+	"strconv"
 	"strings"
 	"syscall"
 	"testing"
@@ -24,6 +25,10 @@ type Lab struct {
 	L2 string
 	// Modes holds each host's agent_mode. Empty means one legacy host.
 	Modes []string
+	// Brokers counts RabbitMQ's nodes. Zero leaves the choice to LAB_BROKERS.
+	Brokers int
+	// Queues is classic, durable or quorum. Empty leaves the choice to LAB_QUEUES.
+	Queues string
 }
 
 // Main starts the lab and runs the tests inside it. Under `lab run` they use the lab that is up. Call it from TestMain.
@@ -39,10 +44,14 @@ func Main(m *testing.M, lab Lab) {
 	name := strings.TrimSuffix(filepath.Base(os.Args[0]), ".test")
 	script := filepath.Join(top, "test/lab/lab")
 	environment := map[string]string{
-		"LAB_DIR":   cmp.Or(os.Getenv("LAB_DIR"), "/tmp/netagent-lab-"+name),
-		"LAB_SUITE": cmp.Or(lab.Suite, os.Getenv("LAB_SUITE")),
-		"LAB_L2":    lab.L2,
-		"NETAGENT":  cmp.Or(os.Getenv("NETAGENT"), filepath.Join(top, "bin/netagent")),
+		"LAB_DIR":    cmp.Or(os.Getenv("LAB_DIR"), "/tmp/netagent-lab-"+name),
+		"LAB_SUITE":  cmp.Or(lab.Suite, os.Getenv("LAB_SUITE")),
+		"LAB_L2":     lab.L2,
+		"LAB_QUEUES": cmp.Or(lab.Queues, os.Getenv("LAB_QUEUES")),
+		"NETAGENT":   cmp.Or(os.Getenv("NETAGENT"), filepath.Join(top, "bin/netagent")),
+	}
+	if lab.Brokers > 0 {
+		environment["LAB_BROKERS"] = strconv.Itoa(lab.Brokers)
 	}
 	for key, value := range environment {
 		err = errors.Join(err, os.Setenv(key, value))
