@@ -9,7 +9,7 @@ import (
 	"net/netip"
 	"net/url"
 	"strings"
-	"time"
+	"sync"
 
 	"netagent/internal/budget"
 	"netagent/pkg/netutil"
@@ -52,25 +52,27 @@ func refuse(w http.ResponseWriter, status int, why result) result {
 
 func (s *Service) answerGuest(ctx context.Context, w http.ResponseWriter, r *http.Request) result {
 	conn := r.Context().Value(connKey{}).(*guestConn)
+	conn.timer.Stop()
+	ctx, reply, finish := newTimedReply(ctx, w, conn.timeouts)
+	defer finish()
 	l, source := conn.listener, conn.Peer.Addr()
-	l.mu.Lock()
-	allowed := l.limiter.allow(source, time.Now())
-	l.mu.Unlock()
-	if !allowed {
-		return refuse(w, http.StatusTooManyRequests, rateLimited)
+	if !l.allow(source) {
+		return refuse(reply, http.StatusTooManyRequests, rateLimited)
 	}
-	return s.answer(ctx, w, r, guest{l.origin, source}, l.lookups)
+	return s.answer(ctx, reply, r, guest{l.origin, source}, l.lookups)
 }
 
-func (s *Service) answer(ctx context.Context, w http.ResponseWriter, r *http.Request, who guest, lookups *budget.Slots) result {
-	request, status := upstreamRequest(ctx, w, r)
+func (s *Service) answer(ctx context.Context, w *timedReply, r *http.Request, who guest, lookups *budget.Slots) result {
+	request, status := upstreamRequest(ctx, w.Unwrap(), r)
 	if request == nil {
 		return refuse(w, status, badRequest)
 	}
+	w.requestRead()
 	request.Header.Set(headerForwardedFor, who.address.String())
-	if !lookups.Wait(ctx) {
+	if !awaitTurn(ctx, lookups, w.timeouts) {
 		return refuse(w, http.StatusServiceUnavailable, overloaded)
 	}
+	w.awaitServer()
 	if s.options.Server == nil {
 		return s.askStockAgent(w, request, who, lookups)
 	}
@@ -87,6 +89,12 @@ func (s *Service) answer(ctx context.Context, w http.ResponseWriter, r *http.Req
 	s.options.Nova.sign(request, port)
 	response, err := s.transport.RoundTrip(request)
 	return s.relay(w, "Nova at "+request.URL.Host, response, err)
+}
+
+func awaitTurn(ctx context.Context, slots *budget.Slots, timeouts Timeouts) bool {
+	ctx, cancel := context.WithTimeout(ctx, timeouts.turn())
+	defer cancel()
+	return slots.Wait(ctx)
 }
 
 // upstreamRequest copies the method, path, query and body, and nothing else. It returns a status for what it refuses.
@@ -155,8 +163,10 @@ func (s *Service) askStockAgent(w http.ResponseWriter, request *http.Request, wh
 	} else {
 		request.Header[headerNetwork] = []string{string(who.network)}
 	}
+	release := sync.OnceFunc(func() { lookups.Release(1) })
+	defer release()
 	response, err := s.transport.RoundTrip(request)
-	lookups.Release(1)
+	release()
 	return s.relay(w, "the metadata agent at "+s.options.Socket.Path, response, err)
 }
 

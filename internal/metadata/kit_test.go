@@ -108,7 +108,7 @@ func run(t testing.TB, options Options) *Service {
 		if err := <-ended; err != nil || count(s, "panic") != 0 {
 			t.Errorf("Run returned %v after %d panics", err, count(s, "panic"))
 		}
-		nettest.Eventually(t, "every slot is released", func() bool { return s.connections.Held()+s.lookups.Held() == 0 })
+		nettest.Eventually(t, "every slot is released", func() bool { return s.connections.Held()+s.waiting.Held()+s.lookups.Held() == 0 })
 	})
 	return s
 }

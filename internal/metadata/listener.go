@@ -7,6 +7,7 @@ import (
 	"fmt"
 	"net/netip"
 	"sync"
+	"time"
 
 	"netagent/internal/budget"
 	"netagent/internal/sockets"
@@ -27,6 +28,7 @@ type Endpoint struct {
 	// Port is 80 when zero.
 	Port      uint16
 	RateLimit RateLimit
+	Timeouts  Timeouts
 }
 
 // listener is the sockets of one namespace.
@@ -36,6 +38,7 @@ type listener struct {
 	cookie      uint64
 	rate        *budget.Rate
 	connections *budget.Slots
+	waiting     *budget.Slots
 	lookups     *budget.Slots
 	sockets     map[sockets.Binding]*sockets.Socket // guarded by service.mu
 
@@ -44,7 +47,8 @@ type listener struct {
 	stop    context.CancelFunc
 
 	mu       sync.Mutex
-	bySource map[netip.Addr]int
+	bySource map[netip.Addr]*source
+	timeouts Timeouts
 	limiter  limiter
 }
 
@@ -71,15 +75,13 @@ func (s *Service) Serve(endpoint Endpoint) error {
 	if l == nil {
 		l = &listener{
 			service: s, origin: from, cookie: cookie,
-			rate: s.rates.Tenant(), connections: s.connections.Tenant(), lookups: s.lookups.Tenant(),
-			sockets: map[sockets.Binding]*sockets.Socket{}, bySource: map[netip.Addr]int{},
+			rate: s.rates.Tenant(), connections: s.connections.Tenant(), waiting: s.waiting.Tenant(), lookups: s.lookups.Tenant(),
+			sockets: map[sockets.Binding]*sockets.Socket{}, bySource: map[netip.Addr]*source{},
 		}
 		l.stopped, l.stop = context.WithCancel(context.Background())
 		s.listeners[endpoint.Namespace] = l
 	}
-	l.mu.Lock()
-	l.limiter.configure(endpoint.RateLimit)
-	l.mu.Unlock()
+	l.configure(endpoint)
 	if err := l.bind(endpoint.Namespace, endpoint.bindings(devices)); err != nil {
 		return fmt.Errorf("serve metadata: %w", err)
 	}
@@ -131,6 +133,20 @@ func (e Endpoint) bindings(devices []netutil.Device) map[sockets.Binding]bool {
 	return wanted
 }
 
+func (l *listener) configure(endpoint Endpoint) {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	l.limiter.configure(endpoint.RateLimit)
+	l.timeouts = endpoint.Timeouts.withDefaults()
+}
+
+// allow counts a request against the rate limit.
+func (l *listener) allow(source netip.Addr) bool {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	return l.limiter.allow(source, time.Now())
+}
+
 func (l *listener) bind(namespace netutil.Namespace, wanted map[sockets.Binding]bool) error {
 	for binding, socket := range l.sockets {
 		if !wanted[binding] {
@@ -157,57 +173,4 @@ func (l *listener) close() {
 		socket.Close()
 	}
 	l.stop()
-}
-
-// accept leaves connections in the kernel's queue while the namespace is at a limit, so that guests that boot
-// together are delayed and not refused.
-func (l *listener) accept(_ *sockets.Socket, fd int) bool {
-	if !l.connections.Take(1) {
-		return false
-	}
-	if !l.rate.Allow() {
-		l.connections.Release(1)
-		return false
-	}
-	conn, err := sockets.Accept(fd)
-	if conn == nil {
-		l.connections.Release(1)
-		return err == nil
-	}
-	guest := &guestConn{Conn: conn, listener: l}
-	guest.detach = context.AfterFunc(l.stopped, func() { _ = conn.Close() })
-	if l.countSource(conn.Peer.Addr(), +1) > connectionsPerSource {
-		l.service.outcomes.Count(overloaded)
-		_ = guest.Close()
-		return true
-	}
-	l.service.accepted <- guest // never blocks: it has room for every slot
-	return true
-}
-
-func (l *listener) countSource(source netip.Addr, change int) int {
-	l.mu.Lock()
-	defer l.mu.Unlock()
-	count := l.bySource[source] + change
-	if l.bySource[source] = count; count == 0 {
-		delete(l.bySource, source)
-	}
-	return count
-}
-
-// guestConn holds its listener's slots until it is closed.
-type guestConn struct {
-	*sockets.Conn
-	listener *listener
-	detach   func() bool
-	release  sync.Once
-}
-
-func (c *guestConn) Close() error {
-	c.release.Do(func() {
-		c.detach()
-		c.listener.countSource(c.Peer.Addr(), -1)
-		c.listener.connections.Release(1)
-	})
-	return c.Conn.Close()
 }

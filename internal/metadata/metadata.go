@@ -17,6 +17,7 @@ import (
 
 	"netagent/internal/budget"
 	"netagent/internal/inspect"
+	"netagent/internal/panics"
 	"netagent/internal/sockets"
 	"netagent/pkg/netutil"
 	"netagent/pkg/neutron"
@@ -33,14 +34,13 @@ const (
 	maxHeaderBytes       = 8 << 10
 	maxBodyBytes         = 64 << 10
 	connectionsPerSource = 16
-	requestTimeout       = 10 * time.Second
-	upstreamTimeout      = 60 * time.Second
-	responseTimeout      = 30 * time.Second
+	waitingPerSource     = 240
 )
 
 var (
 	requestRates    = budget.Rates{Assured: 20, Each: 200, Total: 2000}
 	connectionSizes = budget.Sizes{Assured: 4, Each: 64, Total: 512}
+	waitingSizes    = budget.Sizes{Assured: 16, Each: 512, Total: 4096}
 	lookupSizes     = budget.Sizes{Assured: 1, Each: 4, Total: 32}
 	// A request to the stock agent lasts through its look-up and Nova's answer.
 	stockAgentSizes = budget.Sizes{Assured: 2, Each: 8, Total: 64}
@@ -66,8 +66,8 @@ type Service struct {
 	accepted  chan net.Conn
 	transport *http.Transport
 
-	rates                *budget.RatePool
-	connections, lookups *budget.SlotPool
+	rates                         *budget.RatePool
+	connections, waiting, lookups *budget.SlotPool
 
 	neutronFault, upstreamFault, secretFault fault
 
@@ -88,6 +88,7 @@ func New(options Options) *Service {
 		accepted:    make(chan net.Conn, connectionSizes.Total),
 		rates:       budget.NewRatePool(requestRates),
 		connections: budget.NewSlotPool(connectionSizes),
+		waiting:     budget.NewSlotPool(waitingSizes),
 		listeners:   map[netutil.Namespace]*listener{},
 		proxied:     map[origin]*proxiedTenant{},
 	}
@@ -102,10 +103,16 @@ func New(options Options) *Service {
 // Run answers until ctx ends, and then closes every listener.
 func (s *Service) Run(ctx context.Context) error {
 	group, ctx := errgroup.WithContext(ctx)
+	start := func(what string, loop func() error) {
+		group.Go(func() (err error) {
+			panics.Restart(ctx, what, func() { err = loop() })
+			return err
+		})
+	}
 	group.Go(func() error { return s.poller.Run(ctx) })
-	group.Go(func() error { return s.serveHTTP(ctx, handoff{s.accepted, ctx.Done()}, s.answerGuest) })
+	start("the metadata server", func() error { return s.serveHTTP(ctx, handoff{s.accepted, ctx.Done()}, 0, s.answerGuest) })
 	if s.options.Server != nil && s.options.Socket.Path != "" {
-		group.Go(func() error { return s.serveSocket(ctx) })
+		start("metadata_proxy_socket", func() error { return s.serveSocket(ctx) })
 	}
 	err := group.Wait()
 	for len(s.accepted) > 0 {
@@ -120,8 +127,11 @@ func (s *Service) Outcomes() []inspect.Outcome { return s.outcomes.Outcomes() }
 
 type connKey struct{}
 
-// serveHTTP takes one request a connection, so that the bounds on connections bound requests too.
-func (s *Service) serveHTTP(ctx context.Context, from net.Listener, answer func(context.Context, http.ResponseWriter, *http.Request) result) error {
+type handler func(context.Context, http.ResponseWriter, *http.Request) result
+
+// serveHTTP takes one request a connection, so that the bounds on connections bound requests too. Without a
+// headerTimeout, each connection must bring its own.
+func (s *Service) serveHTTP(ctx context.Context, from net.Listener, headerTimeout time.Duration, answer handler) error {
 	server := &http.Server{
 		// The request's own context is not used: a guest that hangs up must not free its slot while Neutron or Nova
 		// still works for it.
@@ -134,8 +144,6 @@ func (s *Service) serveHTTP(ctx context.Context, from net.Listener, answer func(
 				}
 			}()
 			defer s.outcomes.Recover(s.log)
-			ctx, cancel := context.WithTimeout(ctx, upstreamTimeout)
-			defer cancel()
 			s.outcomes.Count(answer(ctx, w, r))
 			returned = true
 		}),
@@ -143,13 +151,12 @@ func (s *Service) serveHTTP(ctx context.Context, from net.Listener, answer func(
 			return context.WithValue(ctx, connKey{}, conn)
 		},
 		MaxHeaderBytes:               maxHeaderBytes,
-		ReadTimeout:                  requestTimeout,
-		WriteTimeout:                 upstreamTimeout + responseTimeout,
+		ReadHeaderTimeout:            headerTimeout,
 		DisableGeneralOptionsHandler: true,
 		ErrorLog:                     slog.NewLogLogger(s.log.Handler(), slog.LevelDebug),
 	}
 	server.SetKeepAlivesEnabled(false)
-	defer context.AfterFunc(ctx, func() { _ = server.Close() })()
+	defer context.AfterFunc(ctx, func() { panics.Log("closing the metadata server", func() { _ = server.Close() }) })()
 	if err := server.Serve(from); ctx.Err() == nil && !errors.Is(err, net.ErrClosed) {
 		return err
 	}

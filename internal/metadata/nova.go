@@ -78,23 +78,20 @@ func readAuthorities(path string) (*x509.CertPool, error) {
 	return pool, nil
 }
 
-const (
-	dialTimeout            = 10 * time.Second
-	maxResponseHeaderBytes = 64 << 10
-)
+const maxResponseHeaderBytes = 64 << 10
 
 // transport has no Proxy, so the environment cannot send guests' secrets elsewhere.
 func (n Nova) transport() *http.Transport {
-	dialer := &net.Dialer{Timeout: dialTimeout}
+	dialer := new(net.Dialer)
 	return &http.Transport{
-		DialContext: dialer.DialContext,
-		DialTLSContext: func(ctx context.Context, network, address string) (net.Conn, error) {
+		DialContext: guarded(dialer.DialContext),
+		DialTLSContext: guarded(func(ctx context.Context, network, address string) (net.Conn, error) {
 			config, err := n.tlsConfig()
 			if err != nil {
 				return nil, err
 			}
 			return (&tls.Dialer{NetDialer: dialer, Config: config}).DialContext(ctx, network, address)
-		},
+		}),
 		DisableCompression:     true,
 		MaxIdleConnsPerHost:    8,
 		IdleConnTimeout:        4 * time.Second, // below Apache's 5 s, so that Nova never closes one under a POST

@@ -19,6 +19,7 @@ import (
 	xnetutil "golang.org/x/net/netutil"
 
 	"netagent/internal/budget"
+	"netagent/internal/panics"
 	"netagent/pkg/neutron"
 )
 
@@ -35,9 +36,9 @@ const socketCheckInterval = 5 * time.Second
 
 func (s Socket) transport() *http.Transport {
 	return &http.Transport{
-		DialContext: func(ctx context.Context, _, _ string) (net.Conn, error) {
+		DialContext: guarded(func(ctx context.Context, _, _ string) (net.Conn, error) {
 			return new(net.Dialer).DialContext(ctx, "unix", s.Path)
-		},
+		}),
 		DisableKeepAlives:      true,
 		DisableCompression:     true,
 		MaxResponseHeaderBytes: maxResponseHeaderBytes,
@@ -143,7 +144,8 @@ func (s *Service) serveUntilReplaced(ctx context.Context, listener net.Listener)
 	defer cancel()
 	served := make(chan error, 1)
 	go func() {
-		served <- s.serveHTTP(ctx, xnetutil.LimitListener(listener, connectionSizes.Total), s.answerProxy)
+		limited := xnetutil.LimitListener(listener, connectionSizes.Total+waitingSizes.Total)
+		served <- panics.Catch(func() error { return s.serveHTTP(ctx, limited, DefaultTimeouts.HTTPRequest, s.answerProxy) })
 	}()
 	for {
 		select {
@@ -159,22 +161,55 @@ func (s *Service) serveUntilReplaced(ctx context.Context, listener net.Listener)
 
 // proxiedTenant is the budget of a router or network behind a stock proxy, for as long as it has requests open.
 type proxiedTenant struct {
-	requests, lookups *budget.Slots
-	open              int
+	requests, waiting, lookups *budget.Slots
+	open                       int
+}
+
+// admit takes one of requests, and waits for it if there is room to wait.
+func (t *proxiedTenant) admit(ctx context.Context) bool {
+	if t.requests.Take(1) {
+		return true
+	}
+	if !t.waiting.Take(1) {
+		return false
+	}
+	defer t.waiting.Release(1)
+	return awaitTurn(ctx, t.requests, DefaultTimeouts)
+}
+
+// maxProxyWait bounds the wait for Nova on behalf of a stock proxy that does not hang up.
+const maxProxyWait = 10 * time.Minute
+
+// whileProxyWaits returns a context that ends when the proxy has hung up, but not before least has passed. The proxy
+// keeps its own role's timeout_server. Until least, a guest that hangs up frees no slot while Nova still works for it.
+func whileProxyWaits(ctx context.Context, r *http.Request, least time.Duration) (context.Context, context.CancelFunc) {
+	ctx, cancel := context.WithCancelCause(ctx)
+	timer := panics.AfterFunc(least, "a metadata timeout", func() {
+		<-r.Context().Done() // at the latest when the handler returns
+		cancel(context.DeadlineExceeded)
+	})
+	return ctx, func() {
+		timer.Stop()
+		cancel(nil)
+	}
 }
 
 func (s *Service) answerProxy(ctx context.Context, w http.ResponseWriter, r *http.Request) result {
+	ctx, cancel := whileProxyWaits(ctx, r, DefaultTimeouts.Server)
+	defer cancel()
+	ctx, reply, finish := newTimedReply(ctx, w, Timeouts{Server: maxProxyWait, Client: maxProxyWait}.withDefaults())
+	defer finish()
 	who, ok := proxiedGuest(r.Header)
 	if !ok {
-		return refuse(w, http.StatusBadRequest, badRequest)
+		return refuse(reply, http.StatusBadRequest, badRequest)
 	}
 	tenant := s.countProxied(who.origin, +1)
 	defer s.countProxied(who.origin, -1)
-	if !tenant.requests.Take(1) {
-		return refuse(w, http.StatusServiceUnavailable, overloaded)
+	if !tenant.admit(ctx) {
+		return refuse(reply, http.StatusServiceUnavailable, overloaded)
 	}
 	defer tenant.requests.Release(1)
-	return s.answer(ctx, w, r, who, tenant.lookups)
+	return s.answer(ctx, reply, r, who, tenant.lookups)
 }
 
 func (s *Service) countProxied(from origin, change int) *proxiedTenant {
@@ -182,7 +217,7 @@ func (s *Service) countProxied(from origin, change int) *proxiedTenant {
 	defer s.mu.Unlock()
 	tenant := s.proxied[from]
 	if tenant == nil {
-		tenant = &proxiedTenant{requests: s.connections.Tenant(), lookups: s.lookups.Tenant()}
+		tenant = &proxiedTenant{requests: s.connections.Tenant(), waiting: s.waiting.Tenant(), lookups: s.lookups.Tenant()}
 		s.proxied[from] = tenant
 	}
 	if tenant.open += change; tenant.open == 0 {

@@ -1,12 +1,15 @@
 package sockets
 
 import (
+	"context"
 	"errors"
 	"net"
 	"net/netip"
 	"os"
 
 	"golang.org/x/sys/unix"
+
+	"netagent/internal/panics"
 )
 
 // Conn is a connected socket. It implements net.Conn.
@@ -56,6 +59,11 @@ func (c *Conn) CloseWrite() error {
 	var shutdownErr error
 	err = raw.Control(func(fd uintptr) { shutdownErr = unix.Shutdown(int(fd), unix.SHUT_WR) })
 	return errors.Join(err, shutdownErr)
+}
+
+// CloseWhenDone closes the connection when ctx ends, unless stop is called first.
+func (c *Conn) CloseWhenDone(ctx context.Context) (stop func() bool) {
+	return context.AfterFunc(ctx, func() { panics.Log("closing a connection", func() { _ = c.Close() }) })
 }
 
 // LocalAddr is not tracked: it returns an empty address.

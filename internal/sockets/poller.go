@@ -14,6 +14,8 @@ import (
 	"unsafe"
 
 	"golang.org/x/sys/unix"
+
+	"netagent/internal/panics"
 )
 
 // Poller calls its sockets' handlers in turn, so a busy socket delays another by one call at most.
@@ -30,7 +32,11 @@ type Poller struct {
 // rest for a moment, during which the kernel queues or drops what arrives.
 type Handler func(socket *Socket, fd int) (carryOn bool)
 
-const rest = 5 * time.Millisecond
+const (
+	rest = 5 * time.Millisecond
+	// restAfterPanic keeps a handler that panics before it reads from filling the log.
+	restAfterPanic = time.Second
+)
 
 // Socket is a descriptor that a Poller watches.
 type Socket struct {
@@ -94,11 +100,16 @@ func (p *Poller) Run(ctx context.Context) error {
 		return err
 	}
 	defer p.stop()
+	panics.Restart(ctx, "a poller", func() { err = p.poll(ctx) })
+	return err
+}
+
+func (p *Poller) poll(ctx context.Context) error {
 	raw, err := p.epoll.SyscallConn()
 	if err != nil {
 		return err
 	}
-	defer context.AfterFunc(ctx, func() { _ = p.epoll.SetReadDeadline(time.Now()) })()
+	defer context.AfterFunc(ctx, func() { panics.Log("stopping a poller", func() { _ = p.epoll.SetReadDeadline(time.Now()) }) })()
 
 	var events [64]unix.EpollEvent
 	var ready, busyRounds int
@@ -147,11 +158,18 @@ func (p *Poller) stop() {
 
 func (s *Socket) serve() {
 	s.Use(func(fd int) {
-		if !s.ready(s, fd) {
-			s.control(unix.EPOLL_CTL_DEL, fd)
-			time.AfterFunc(rest, func() { s.Use(func(fd int) { s.control(unix.EPOLL_CTL_ADD, fd) }) })
+		var carryOn bool
+		if panics.Log("a socket's handler", func() { carryOn = s.ready(s, fd) }) {
+			s.pause(fd, restAfterPanic)
+		} else if !carryOn {
+			s.pause(fd, rest)
 		}
 	})
+}
+
+func (s *Socket) pause(fd int, duration time.Duration) {
+	s.control(unix.EPOLL_CTL_DEL, fd)
+	panics.AfterFunc(duration, "resuming a socket", func() { s.Use(func(fd int) { s.control(unix.EPOLL_CTL_ADD, fd) }) })
 }
 
 func (s *Socket) control(operation, fd int) {
