@@ -22,14 +22,19 @@ const (
 // arguments are a call's keyword arguments.
 type arguments map[string]any
 
+// Transport carries a call to the server, as [rpcclient.Client] does.
+type Transport interface {
+	Call(context.Context, rpcclient.Request) (json.RawMessage, error)
+}
+
 // caller makes one host's calls.
 type caller struct {
-	rpc  *rpcclient.Client
+	rpc  Transport
 	host string
 	*decoder
 }
 
-func newCaller(rpc *rpcclient.Client, host string, log *slog.Logger) caller {
+func newCaller(rpc Transport, host string, log *slog.Logger) caller {
 	return caller{rpc: rpc, host: host, decoder: newDecoder(log)}
 }
 

@@ -7,12 +7,10 @@ import (
 	"fmt"
 	"log/slog"
 	"net/netip"
-
-	"netagent/pkg/rpcclient"
 )
 
 // NewL3Server returns the server as the L3 agent of host sees it. The log takes what is skipped in its answers.
-func NewL3Server(rpc *rpcclient.Client, host string, log *slog.Logger) L3Server {
+func NewL3Server(rpc Transport, host string, log *slog.Logger) L3Server {
 	return l3Client{newCaller(rpc, host, log)}
 }
 
