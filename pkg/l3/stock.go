@@ -3,7 +3,6 @@ package l3
 import (
 	"context"
 	"errors"
-	"os"
 	"path/filepath"
 	"slices"
 	"syscall"
@@ -24,33 +23,43 @@ type stockChild struct {
 
 func (a *Agent) stockChildren(router neutron.ID) []stockChild {
 	id := string(router)
-	process := func(pidFile string) child.Process {
-		return child.Process{PIDFile: filepath.Join(a.options.ExternalPIDs, id+pidFile), Marker: id}
+	process := func(program, pidFile string) child.Process {
+		return child.Process{PIDFile: pidFile, Program: program, Marker: id, Remove: a.options.Store.RemoveAll}
 	}
+	external := filepath.Join(a.options.ExternalPIDs, id)
 	children := []stockChild{
-		{"haproxy", process(".pid.haproxy"), false, []string{a.options.Store.Path("ns-metadata-proxy", id+".conf")}},
-		{"radvd", process(".pid.radvd"), true, []string{filepath.Join(a.options.RAConfs, id+".radvd.conf")}},
-		{"the HA state monitor", process(".monitor.pid.neutron-keepalived-state-change-monitor"), false, nil},
-		{"the HA state monitor", process(".monitor.pid"), false, nil},
+		{"haproxy", process("haproxy", external+".pid.haproxy"), false, []string{a.options.Store.Path("ns-metadata-proxy", id+".conf")}},
+		{"radvd", process("radvd", external+".pid.radvd"), true, []string{filepath.Join(a.options.RAConfs, id+".radvd.conf")}},
+	}
+	for _, suffix := range []string{".monitor.pid.neutron-keepalived-state-change-monitor", ".monitor.pid"} {
+		monitor := process("neutron-keepalived-state-change", external+suffix)
+		monitor.OnHost = true
+		children = append(children, stockChild{"the HA state monitor", monitor, false, nil})
 	}
 	folders, _ := filepath.Glob(filepath.Join(a.options.PDConfs, id+":*"))
 	for _, folder := range folders {
-		dibbler := child.Process{PIDFile: filepath.Join(folder, "client.pid"), Marker: id}
+		dibbler := process("dibbler-client", filepath.Join(folder, "client.pid"))
 		children = append(children, stockChild{"dibbler", dibbler, true, []string{folder}})
 	}
 	return children
 }
 
+// stockChildrenRun is also true if nobody can tell.
 func (a *Agent) stockChildrenRun(router neutron.ID) bool {
 	return slices.ContainsFunc(a.stockChildren(router), func(c stockChild) bool {
-		_, running := c.PID()
-		return running
+		running, err := c.Running()
+		return running || err != nil
 	})
 }
 
 func (a *Agent) endStockChildren(ctx context.Context, router neutron.ID) (changes []netutil.Change, err error) {
 	for _, c := range a.stockChildren(router) {
-		if _, running := c.PID(); running {
+		running, findErr := c.Running()
+		if findErr != nil {
+			err = errors.Join(err, findErr)
+			continue
+		}
+		if running {
 			changes = append(changes, netutil.Change{Kind: "process", Action: "remove", Detail: c.name})
 			if c.unannounced && c.Signal(syscall.SIGKILL) == nil {
 				err = errors.Join(err, c.Wait(ctx))
@@ -58,7 +67,8 @@ func (a *Agent) endStockChildren(ctx context.Context, router neutron.ID) (change
 		}
 		err = errors.Join(err, c.Stop(ctx))
 		for _, file := range c.files {
-			err = errors.Join(err, os.RemoveAll(file))
+			// Nothing reads these again, so a disk that keeps them must not fail the router.
+			_ = a.options.Store.RemoveAll(file)
 		}
 	}
 	return changes, err

@@ -2,13 +2,11 @@
 package child
 
 import (
-	"bytes"
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
-	"io/fs"
 	"os"
-	"strconv"
 	"syscall"
 	"time"
 
@@ -18,51 +16,46 @@ import (
 // termGrace is how long a daemon has to act on SIGTERM. keepalived takes a second to say goodbye.
 const termGrace = 5 * time.Second
 
-// errNotRunning means that the pid file names no process that has the marker.
+// errNotRunning means that the pid file names no process that is the daemon.
 var errNotRunning = errors.New("not running")
 
-// Process is a daemon, whoever started it. It runs if PIDFile names a process whose command line contains Marker.
+// Process is a daemon, whoever started it. Another user may write its pid file, so the process that the file names
+// counts only if it runs Program with Marker in its command line, in a network namespace where root has put it.
 // No other process is ever signalled, even if the number is reused meanwhile.
 type Process struct {
 	PIDFile string
+	// Program is the name of the daemon's executable or script, without its folder.
+	Program string
 	// Marker is usually the id of the router or network. An empty one matches nothing.
 	Marker string
 	// Foreground is for a program that neither forks nor writes a pid file: Start writes it.
 	Foreground bool
+	// OnHost is for a daemon that may run in the host's own namespace, where any user can pose as it. Such a one may
+	// be ended, and never relied on.
+	OnHost bool
+	// Remove, if set, removes the pid file from a folder in which another user may have planted links.
+	Remove func(path string) error
 }
 
-// PID returns the daemon's process id, if it runs.
+// PID is Find without the error.
 func (p Process) PID() (int, bool) {
-	text, err := os.ReadFile(p.PIDFile)
-	if err != nil || p.Marker == "" {
-		return 0, false
-	}
-	pid, err := strconv.Atoi(string(bytes.TrimSpace(text)))
-	if err != nil || pid <= 1 || pid == os.Getpid() || !p.marks(pid) {
-		return 0, false
-	}
-	return pid, true
-}
-
-// marks is false for a zombie, whose command line is empty.
-func (p Process) marks(pid int) bool {
-	commandLine, err := os.ReadFile("/proc/" + strconv.Itoa(pid) + "/cmdline")
-	return err == nil && bytes.Contains(bytes.ReplaceAll(commandLine, []byte{0}, []byte{' '}), []byte(p.Marker))
+	pid, _ := p.Find()
+	return pid, pid != 0
 }
 
 func (p Process) open() (pidFD, error) {
-	pid, running := p.PID()
-	if !running {
-		return pidFD{}, errNotRunning
+	pid, err := p.Find()
+	if pid == 0 {
+		return pidFD{}, cmp.Or(err, errNotRunning)
 	}
 	process, err := openPID(pid)
 	if err != nil {
 		return pidFD{}, err
 	}
 	// The number may have passed to another process before the descriptor pinned it.
-	if !p.marks(pid) {
+	if matches, err := p.matches(pid); !matches {
 		process.close()
-		return pidFD{}, errNotRunning
+		return pidFD{}, cmp.Or(err, errNotRunning)
 	}
 	return process, nil
 }
@@ -94,7 +87,7 @@ func (p Process) Wait(ctx context.Context) error {
 }
 
 // Stop ends the daemon, by SIGTERM and after five seconds by SIGKILL, and removes the pid file. It is no error
-// if the daemon does not run.
+// if the daemon does not run, nor if the file stays: it then names no daemon.
 func (p Process) Stop(ctx context.Context) error {
 	process, err := p.open()
 	if err == nil {
@@ -104,12 +97,17 @@ func (p Process) Stop(ctx context.Context) error {
 	if err != nil && !errors.Is(err, errNotRunning) {
 		return fmt.Errorf("stop the process of %s: %w", p.PIDFile, err)
 	}
-	return p.removePIDFile()
+	_ = p.removePIDFile()
+	return nil
 }
 
 func (p Process) removePIDFile() error {
-	if err := os.Remove(p.PIDFile); err != nil && !errors.Is(err, fs.ErrNotExist) {
-		return err
+	// A read-only disk refuses even to remove what is not there.
+	if _, err := os.Lstat(p.PIDFile); err != nil {
+		return unlessGone(err)
 	}
-	return nil
+	if p.Remove != nil {
+		return p.Remove(p.PIDFile)
+	}
+	return unlessGone(os.Remove(p.PIDFile))
 }

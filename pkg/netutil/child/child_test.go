@@ -21,42 +21,71 @@ import (
 
 func TestMain(m *testing.M) { nettest.Main(m) }
 
+const program = "daemon"
+
+func find(t *testing.T, p child.Process) int {
+	t.Helper()
+	pid, err := p.Find()
+	if pid == 0 {
+		t.Fatalf("it does not run: %v", err)
+	}
+	return pid
+}
+
+// script makes a program of the daemon's name.
+func script(t *testing.T, body string) string {
+	t.Helper()
+	path := filepath.Join(t.TempDir(), program)
+	if err := os.WriteFile(path, []byte("#!/bin/sh\n"+body), 0o755); err != nil {
+		t.Fatal(err)
+	}
+	return path
+}
+
+const idle = "while sleep 0.1; do :; done"
+
 func newProcess(t *testing.T) (child.Process, netutil.Namespace) {
-	process := child.Process{PIDFile: filepath.Join(t.TempDir(), "pid"), Marker: "marker-" + t.Name()}
+	process := child.Process{PIDFile: filepath.Join(t.TempDir(), "pid"), Program: program, Marker: "marker-" + t.Name()}
 	t.Cleanup(func() { _ = process.Signal(unix.SIGKILL) })
 	return process, netutil.Namespace(nettest.NewPlace(t))
 }
 
 // daemon forks, and only then writes its pid file.
-func daemon(p child.Process, prelude string) []string {
-	return []string{"sh", "-c", `sh -c "$1" "$0" &`, p.Marker, prelude + "; sleep 0.1; echo $$ >" + p.PIDFile + "; while sleep 0.1; do :; done"}
+func daemon(t *testing.T, p child.Process, prelude string) []string {
+	return []string{script(t, `[ -n "$2" ] || { "$0" "$1" forked & exit; }; `+prelude+"; sleep 0.1; echo $$ >"+p.PIDFile+"; "+idle), p.Marker}
 }
 
 func TestDaemonLife(t *testing.T) {
-	t.Setenv("NOTIFY_SOCKET", "/run/notify")
+	t.Setenv("NOTIFY_SOCKET", "/run/agents-own")
+	t.Setenv("OS_DEFAULT__TRANSPORT_URL", "rabbit://user:agents-own@broker/")
 	p, ns := newProcess(t)
 	reloaded := filepath.Join(t.TempDir(), "reloaded")
-	argv := daemon(p, "trap 'touch "+reloaded+"' HUP")
+	argv := daemon(t, p, "trap 'touch "+reloaded+"' HUP")
 	if err := p.Start(t.Context(), ns, argv); err != nil {
 		t.Fatal(err)
 	}
-	pid, running := p.PID()
-	if !running {
-		t.Fatal("not running")
+	pid := find(t, p)
+	if here, err := p.RunsIn(ns); !here {
+		t.Errorf("it does not run in its namespace: %v", err)
+	}
+	for _, other := range []netutil.Namespace{"missing", netutil.Namespace(nettest.NewPlace(t))} {
+		if there, err := p.RunsIn(other); there || err != nil {
+			t.Errorf("runs in %s: %v, %v", other, there, err)
+		}
 	}
 	if got := nettest.Place("").Sh(t, "ip netns identify %d", pid); got != string(ns) {
 		t.Errorf("runs in %q", got)
 	}
 	own, _ := unix.Getsid(0)
 	environment, _ := os.ReadFile(fmt.Sprintf("/proc/%d/environ", pid))
-	if session, _ := unix.Getsid(pid); session == own || strings.Contains(string(environment), "NOTIFY_SOCKET") {
-		t.Error("it shares the agent's session or notify socket")
+	if session, _ := unix.Getsid(pid); session == own || strings.Contains(string(environment), "agents-own") {
+		t.Error("it shares the agent's session, notify socket or password")
 	}
 	if err := errors.Join(p.Start(t.Context(), ns, argv), p.Signal(unix.SIGHUP)); err != nil {
 		t.Fatal(err)
 	}
 	nettest.Eventually(t, "the signal arrives", func() bool { _, err := os.Stat(reloaded); return err == nil })
-	if again, _ := p.PID(); again != pid {
+	if find(t, p) != pid {
 		t.Error("a second Start started another")
 	}
 
@@ -89,10 +118,10 @@ func TestDaemonLife(t *testing.T) {
 
 func TestStopKillsAStubbornDaemon(t *testing.T) {
 	p, ns := newProcess(t)
-	if err := p.Start(t.Context(), ns, daemon(p, "trap '' TERM")); err != nil {
+	if err := p.Start(t.Context(), ns, daemon(t, p, "trap '' TERM")); err != nil {
 		t.Fatal(err)
 	}
-	pid, _ := p.PID()
+	pid := find(t, p)
 	if err := p.Stop(t.Context()); err != nil {
 		t.Fatal(err)
 	}
@@ -104,12 +133,12 @@ func TestStopKillsAStubbornDaemon(t *testing.T) {
 func TestForegroundProgramIsReaped(t *testing.T) {
 	p, ns := newProcess(t)
 	p.Foreground = true
-	if err := p.Start(t.Context(), ns, []string{"sh", "-c", "while sleep 0.1; do :; done", p.Marker}); err != nil {
+	if err := p.Start(t.Context(), ns, []string{script(t, idle), p.Marker}); err != nil {
 		t.Fatal(err)
 	}
-	pid, running := p.PID()
-	if err := p.Stop(t.Context()); err != nil || !running {
-		t.Fatal(running, err)
+	pid := find(t, p)
+	if err := p.Stop(t.Context()); err != nil {
+		t.Fatal(err)
 	}
 	nettest.Eventually(t, "no zombie", func() bool { _, err := os.Stat(fmt.Sprint("/proc/", pid)); return err != nil })
 }
@@ -117,10 +146,10 @@ func TestForegroundProgramIsReaped(t *testing.T) {
 func TestStartReportsWhyItFailed(t *testing.T) {
 	p, ns := newProcess(t)
 	for want, argv := range map[string][]string{
-		"exit status 3: bad option": {"sh", "-c", "echo bad option >&2; exit 3", p.Marker},
-		"not found":                 {"no-such-program", p.Marker},
-		"lacks the marker":          {"true"},
-		"names no running process":  {"true", p.Marker},
+		"exit status 3: bad option": {script(t, "echo bad option >&2; exit 3"), p.Marker},
+		"not found":                 {program, p.Marker},
+		"lacks the marker":          {script(t, "")},
+		"names no running process":  {script(t, ""), p.Marker},
 	} {
 		ctx, cancel := context.WithCancel(t.Context())
 		if strings.HasPrefix(want, "names") {
@@ -135,19 +164,69 @@ func TestStartReportsWhyItFailed(t *testing.T) {
 
 func TestAStrangerIsNeverSignalled(t *testing.T) {
 	p, ns := newProcess(t)
-	stranger := nettest.Place(ns).Start(t, "exec sleep 600").Process.Pid
-	for _, text := range []string{fmt.Sprintln(stranger), fmt.Sprint(-stranger), "", "nonsense"} {
-		if err := os.WriteFile(p.PIDFile, []byte(text), 0o644); err != nil {
-			t.Fatal(err)
+	inside, namesake := nettest.Place(ns), script(t, idle)
+	strangers := map[string]int{
+		"another router's daemon":   inside.Start(t, "exec %s other", namesake).Process.Pid,
+		"another program":           inside.Start(t, "exec sh -c '%s' %s", idle, p.Marker).Process.Pid,
+		"a namesake on the host":    nettest.Place("").Start(t, "exec %s %s", namesake, p.Marker).Process.Pid,
+		"one in a user's own netns": nettest.Place("").Start(t, "exec unshare --map-root-user --net %s %s", namesake, p.Marker).Process.Pid,
+	}
+	for who, pid := range strangers {
+		nettest.Eventually(t, who+" runs", func() bool {
+			commandLine, _ := os.ReadFile(fmt.Sprintf("/proc/%d/cmdline", pid))
+			return len(commandLine) > 0 && !strings.Contains(string(commandLine), "exec") && !strings.HasPrefix(string(commandLine), "unshare")
+		})
+		for _, text := range []string{fmt.Sprintln(pid), fmt.Sprint(-pid), "", "nonsense"} {
+			if err := os.WriteFile(p.PIDFile, []byte(text), 0o644); err != nil {
+				t.Fatal(err)
+			}
+			if err := p.Signal(unix.SIGKILL); !strings.Contains(fmt.Sprint(err), "not running") {
+				t.Errorf("%s, pid file %q: %v", who, text, err)
+			}
+			if err := errors.Join(p.Wait(t.Context()), p.Stop(t.Context())); err != nil {
+				t.Errorf("%s, pid file %q: %v", who, text, err)
+			}
 		}
-		if err := p.Signal(unix.SIGKILL); !strings.Contains(fmt.Sprint(err), "not running") {
-			t.Errorf("pid file %q: %v", text, err)
-		}
-		if err := errors.Join(p.Wait(t.Context()), p.Stop(t.Context())); err != nil {
-			t.Errorf("pid file %q: %v", text, err)
+		if ended, err := unix.Wait4(pid, nil, unix.WNOHANG, nil); ended != 0 || err != nil {
+			t.Errorf("%s ended: %v", who, err)
 		}
 	}
-	if ended, err := unix.Wait4(stranger, nil, unix.WNOHANG, nil); ended != 0 || err != nil {
-		t.Errorf("the stranger ended: %v", err)
+}
+
+func TestAPipeOrALinkIsNoPIDFile(t *testing.T) {
+	p, _ := newProcess(t)
+	for _, plant := range []string{"mkfifo", "ln -s /dev/zero"} {
+		nettest.Place("").Sh(t, "rm -f %[1]s; %[2]s %[1]s", p.PIDFile, plant)
+		if running, err := p.Running(); running || err != nil {
+			t.Errorf("after %s: %v, %v", plant, running, err)
+		}
+	}
+}
+
+func TestNothingIsStoppedOrStartedWhenNobodyCanTell(t *testing.T) {
+	p, ns := newProcess(t)
+	argv := daemon(t, p, ":")
+	var limit unix.Rlimit
+	if err := errors.Join(p.Start(t.Context(), ns, argv), unix.Getrlimit(unix.RLIMIT_NOFILE, &limit)); err != nil {
+		t.Fatal(err)
+	}
+	pid := find(t, p)
+
+	if err := unix.Setrlimit(unix.RLIMIT_NOFILE, &unix.Rlimit{Max: limit.Max}); err != nil {
+		t.Fatal(err)
+	}
+	_, findErr := p.Find()
+	_, placeErr := p.RunsIn(ns)
+	failures := []error{findErr, placeErr, p.Wait(t.Context()), p.Stop(t.Context()), p.Start(t.Context(), ns, argv)}
+	if err := unix.Setrlimit(unix.RLIMIT_NOFILE, &limit); err != nil {
+		t.Fatal(err)
+	}
+	for i, err := range failures {
+		if !errors.Is(err, unix.EMFILE) {
+			t.Errorf("call %d, with no descriptor to be had: %v", i, err)
+		}
+	}
+	if find(t, p) != pid {
+		t.Error("another runs")
 	}
 }

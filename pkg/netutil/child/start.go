@@ -7,7 +7,6 @@ import (
 	"fmt"
 	"os"
 	"os/exec"
-	"slices"
 	"strconv"
 	"strings"
 	"syscall"
@@ -16,7 +15,9 @@ import (
 	"github.com/google/renameio/v2"
 	"golang.org/x/sys/unix"
 
+	"netagent/internal/panics"
 	"netagent/pkg/netutil"
+	"netagent/pkg/netutil/child/environ"
 )
 
 const (
@@ -26,12 +27,14 @@ const (
 
 // Start runs argv inside the namespace, in a session of its own, unless the daemon runs already. It returns once the
 // pid file names the daemon. A failure's error holds what the program wrote to stderr.
+//
+// argv runs as root: take it from a plan, never from a process or a file.
 func (p Process) Start(ctx context.Context, namespace netutil.Namespace, argv []string) error {
-	if p.Marker == "" || !strings.Contains(strings.Join(argv, " "), p.Marker) {
-		return fmt.Errorf("start %q: the command line lacks the marker %q", argv, p.Marker)
+	if !p.describes(strings.Join(argv, " ")) {
+		return fmt.Errorf("start %q: the command line lacks the marker %q or the program %q", argv, p.Marker, p.Program)
 	}
-	if _, running := p.PID(); running {
-		return nil
+	if running, err := p.Running(); running || err != nil {
+		return err
 	}
 	stderr, err := newBoundedFile()
 	if err != nil {
@@ -57,15 +60,12 @@ func (p Process) launch(ctx context.Context, namespace netutil.Namespace, argv [
 	command := exec.Command(argv[0], argv[1:]...) //nolint:noctx // The daemon outlives every context.
 	command.Stderr = stderr
 	command.SysProcAttr = &syscall.SysProcAttr{Setsid: true}
-	// keepalived would otherwise report to systemd in the agent's name.
-	command.Env = slices.DeleteFunc(os.Environ(), func(variable string) bool {
-		return strings.HasPrefix(variable, "NOTIFY_SOCKET=") || strings.HasPrefix(variable, "WATCHDOG_")
-	})
+	command.Env = environ.Minimal()
 	if err := namespace.Do(command.Start); err != nil {
 		return err
 	}
 	exited := make(chan error, 1)
-	go func() { exited <- reap(command) }()
+	go func() { exited <- panics.Catch(func() error { return reap(command) }) }()
 
 	var err error
 	if p.Foreground {
@@ -105,7 +105,8 @@ func (p Process) awaitPIDFile(ctx context.Context, exited <-chan error) error {
 		case <-ctx.Done():
 			return fmt.Errorf("%s names no running process: %w", p.PIDFile, ctx.Err())
 		}
-		if _, running := p.PID(); running {
+		// A look that fails is tried again, since giving up kills the daemon.
+		if running, _ := p.Running(); running {
 			return nil
 		}
 	}
