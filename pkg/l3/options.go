@@ -99,5 +99,9 @@ func withDefaults(o Options) Options {
 	o.HA.ConntrackdGroup = cmp.Or(o.HA.ConntrackdGroup, 3780)
 	o.HA.ConntrackdHashSize = cmp.Or(o.HA.ConntrackdHashSize, 32768)
 	o.HA.ConntrackdHashLimit = cmp.Or(o.HA.ConntrackdHashLimit, 131072)
+	o.HA.ConntrackdEventBuffer = cmp.Or(o.HA.ConntrackdEventBuffer, 262142)
+	o.HA.ConntrackdEventBufferLimit = cmp.Or(o.HA.ConntrackdEventBufferLimit, 655355)
+	o.HA.ConntrackdSendBuffer = cmp.Or(o.HA.ConntrackdSendBuffer, 24985600)
+	o.HA.ConntrackdReceiveBuffer = cmp.Or(o.HA.ConntrackdReceiveBuffer, 24985600)
 	return o
 }

@@ -43,6 +43,10 @@ type Options struct {
 	// ConntrackdGroup, plus a router's VRRP id, is that router's UDP port.
 	ConntrackdGroup                         int
 	ConntrackdHashSize, ConntrackdHashLimit int
+	// ConntrackdEventBuffer takes the kernel's events, and grows up to ConntrackdEventBufferLimit. Both are in bytes.
+	ConntrackdEventBuffer, ConntrackdEventBufferLimit int
+	// ConntrackdSendBuffer and ConntrackdReceiveBuffer are those of the multicast sockets, in bytes.
+	ConntrackdSendBuffer, ConntrackdReceiveBuffer int
 }
 
 // Instance is one router's daemons, whoever started them. One goroutine at a time may use it.
