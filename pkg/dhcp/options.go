@@ -23,6 +23,9 @@ import (
 type Options struct {
 	// Server describes the networks, and holds this host's DHCP ports.
 	Server neutron.DHCPServer
+	// Ports finds DHCP ports that changed hands. With it, the agent looks for networks that were moved without a
+	// notice. It is nil for a server that never moves one.
+	Ports neutron.MetadataServer
 	// Host makes the namespaces and plugs the ports. The caller runs it.
 	Host *netutil.Host
 	// HostName is Neutron's name for this host.
@@ -74,6 +77,8 @@ type Settings struct {
 	IsolatedMetadata, ForceMetadata, MetadataNetwork bool
 	// MetadataRateLimit is [metadata_rate_limiting].
 	MetadataRateLimit metadata.RateLimit
+	// MetadataTimeouts is [metadata_haproxy].
+	MetadataTimeouts metadata.Timeouts
 
 	// DNSServers is dnsmasq_dns_servers, in the syntax of dnsmasq's --server. The native back end takes
 	// [/DOMAIN/][ADDRESS[#PORT]].

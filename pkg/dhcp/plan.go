@@ -126,6 +126,7 @@ func (s Settings) metadataEndpoint(v view, outlets []outlet) metadata.Endpoint {
 	network := v.attributes
 	endpoint := metadata.Endpoint{
 		Namespace: namespaceOf(network.ID), NetworkID: network.ID, IPv6: hasIPv6(network), RateLimit: s.MetadataRateLimit,
+		Timeouts: s.MetadataTimeouts,
 	}
 	for _, o := range outlets {
 		endpoint.Devices = append(endpoint.Devices, o.device)
