@@ -34,7 +34,7 @@ func sendAnnouncements(ns Namespace, byDevice map[string][]netip.Addr) (announce
 	var handle *netlink.Handle
 	var socket int
 	err := ns.Do(func() (err error) {
-		if handle, err = netlink.NewHandle(unix.NETLINK_ROUTE); err != nil {
+		if handle, err = newRouteHandle(); err != nil {
 			return err
 		}
 		// With protocol 0 the socket receives nothing.

@@ -12,6 +12,8 @@ import (
 	"time"
 
 	"golang.org/x/sync/errgroup"
+
+	"netagent/internal/panics"
 )
 
 const (
@@ -70,11 +72,11 @@ func newPending(log *slog.Logger) *pending {
 
 func (p *pending) add(ns Namespace, change func(*pendingWork)) {
 	p.mu.Lock()
+	defer p.mu.Unlock()
 	if p.work[ns] == nil {
 		p.work[ns] = &pendingWork{announcements: map[announcedAddress]*announcement{}}
 	}
 	change(p.work[ns])
-	p.mu.Unlock()
 	nudge(p.wake)
 }
 
@@ -142,7 +144,12 @@ func (p *pending) run(ctx context.Context) {
 		workers.SetLimit(pendingWorkers)
 		for ns, work := range due {
 			if ctx.Err() == nil {
-				workers.Go(func() error { p.advance(ns, work); return nil })
+				workers.Go(func() error {
+					if panics.Log("announcing in "+string(ns), func() { p.advance(ns, work) }) {
+						p.forget(ns) // or it would be due again at once
+					}
+					return nil
+				})
 			}
 		}
 		_ = workers.Wait()
@@ -200,22 +207,25 @@ func (w *pendingWork) earliest() (due time.Time, fresh bool) {
 	return due, fresh
 }
 
-func (p *pending) advance(ns Namespace, work *pendingWork) {
-	now := time.Now()
+// takeDue returns the flows to end now, and the announcements of this round.
+func (p *pending) takeDue(work *pendingWork, now time.Time) (flows []flowFilter, round map[announcedAddress]*announcement) {
 	p.mu.Lock()
-	var flows []flowFilter
+	defer p.mu.Unlock()
 	if !work.flowsDue.After(now) {
 		flows, work.flows = work.flows, nil
 	}
-	round := map[announcedAddress]*announcement{}
+	round = maps.Clone(work.announcements)
+	maps.DeleteFunc(round, func(_ announcedAddress, a *announcement) bool { return a.due.After(now) })
+	return flows, round
+}
+
+func (p *pending) advance(ns Namespace, work *pendingWork) {
+	now := time.Now()
+	flows, round := p.takeDue(work, now)
 	byDevice := map[string][]netip.Addr{}
-	for key, a := range work.announcements {
-		if !a.due.After(now) {
-			round[key] = a
-			byDevice[key.device] = append(byDevice[key.device], key.address)
-		}
+	for key := range round {
+		byDevice[key.device] = append(byDevice[key.device], key.address)
 	}
-	p.mu.Unlock()
 
 	flowErr := p.endFlows(ns, flows)
 	maps.DeleteFunc(byDevice, func(device string, _ []netip.Addr) bool { return p.cutOff(device) })

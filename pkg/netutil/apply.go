@@ -11,6 +11,8 @@ import (
 
 	"github.com/vishvananda/netlink"
 	"golang.org/x/sync/errgroup"
+
+	"netagent/internal/panics"
 )
 
 // maxParallelSteps bounds the threads that one plan can hold in the kernel.
@@ -24,7 +26,8 @@ func (h *Host) Apply(ctx context.Context, plan Plan) ([]Change, error) {
 	}
 	record := h.registry.lock(plan.Namespace)
 	defer h.registry.unlock(record)
-	p := &pass{ctx: ctx, host: h, plan: plan, write: true, former: record.plan}
+	p := h.newPass(ctx, plan)
+	p.write, p.former = true, record.plan
 	err := p.run()
 	record.hasFirewall, record.unmet = plan.Firewall.Prefix != "", nil
 	plan.Firewall = Firewall{} // large, and watched by other means
@@ -47,7 +50,7 @@ func (h *Host) Diff(ctx context.Context, plan Plan) ([]Change, error) {
 }
 
 func (h *Host) compare(ctx context.Context, plan Plan) *pass {
-	p := &pass{ctx: ctx, host: h, plan: plan}
+	p := h.newPass(ctx, plan)
 	_ = p.run() // the errors stay in the pass
 	return p
 }
@@ -57,7 +60,8 @@ func (h *Host) compare(ctx context.Context, plan Plan) *pass {
 func (h *Host) Remove(ctx context.Context, ns Namespace) ([]Change, error) {
 	record := h.registry.lock(ns)
 	defer h.registry.unlock(record)
-	p := &pass{ctx: ctx, host: h, plan: Plan{Namespace: ns}, write: true, former: record.plan}
+	p := h.newPass(ctx, Plan{Namespace: ns})
+	p.write, p.former = true, record.plan
 	err := p.open()
 	defer p.close()
 	if err != nil && !errors.Is(err, fs.ErrNotExist) {
@@ -89,6 +93,10 @@ type pass struct {
 	// former is the plan applied before, if this process knows it.
 	former *Plan
 
+	// switchCtx is for the waits on Open vSwitch. It ends when one of them has run out.
+	switchCtx    context.Context
+	giveUpSwitch context.CancelCauseFunc
+
 	// kernel is nil if the namespace is missing, and all lists are then empty.
 	kernel *netlink.Handle
 	links  map[string]netlink.Link
@@ -111,6 +119,13 @@ type pass struct {
 type step struct {
 	Change
 	make func() error
+}
+
+// newPass returns a pass that only compares. Run or close it.
+func (h *Host) newPass(ctx context.Context, plan Plan) *pass {
+	p := &pass{ctx: ctx, host: h, plan: plan}
+	p.switchCtx, p.giveUpSwitch = context.WithCancelCause(ctx)
+	return p
 }
 
 func (p *pass) run() error {
@@ -148,6 +163,7 @@ func (p *pass) open() (err error) {
 }
 
 func (p *pass) close() {
+	p.giveUpSwitch(nil)
 	if p.kernel != nil {
 		p.kernel.Close()
 	}
@@ -238,7 +254,11 @@ func (p *pass) doTogether(steps []step) {
 		var group errgroup.Group
 		group.SetLimit(maxParallelSteps)
 		for i, s := range steps {
-			group.Go(func() error { errs[i] = s.make(); return nil })
+			group.Go(func() error {
+				errs[i] = panics.Catch(s.make)
+				p.noteSwitch(errs[i])
+				return nil
+			})
 		}
 		_ = group.Wait()
 	}

@@ -50,6 +50,14 @@ func (d *switchDriver) namespaces(ctx context.Context) (owners []Namespace) {
 	return owners
 }
 
+// noteSwitch takes a step's outcome. Once Open vSwitch has let one wait run out, the pass does not wait for it again:
+// the waits of many ports would add up, and hold back the repair of all else.
+func (p *pass) noteSwitch(err error) {
+	if errors.Is(err, ovsdb.ErrSwitchSilent) {
+		p.giveUpSwitch(ovsdb.ErrSwitchSilent)
+	}
+}
+
 // rowName goes by what the device is and not by the options, which may have changed since it was plugged.
 func rowName(device netlink.Link) string {
 	if isVeth(device) {
@@ -69,7 +77,7 @@ func identifies(row ovsdb.Port, link Link) bool {
 }
 
 func (d *switchDriver) plug(p *pass, link Link, device netlink.Link) (steps []step, err error) {
-	ctx, ns := p.ctx, p.plan.Namespace
+	ctx, ns := p.switchCtx, p.plan.Namespace
 	plugAnew := func(action, detail string) []step {
 		return []step{{Change{"port", action, detail}, func() error { return d.plugAnew(ctx, ns, link, device) }}}
 	}
@@ -210,7 +218,7 @@ func deleteUnplugged(ns Namespace, device netlink.Link) error {
 }
 
 func (d *switchDriver) unplug(p *pass, devices []netlink.Link) (steps []step, err error) {
-	ctx, ns := p.ctx, p.plan.Namespace
+	ctx, ns := p.switchCtx, p.plan.Namespace
 	down := d.db.Ready(ctx)
 	accounted := map[string]bool{}
 	for _, link := range p.plan.Links {

@@ -71,6 +71,8 @@ func (f *firewall) reconcile(ctx context.Context, ns Namespace, plan Firewall, w
 	if !isPlainWord(plan.Prefix, maxChainPrefix) {
 		return nil, nil, fmt.Errorf("%q is not a prefix for chains", plan.Prefix)
 	}
+	ctx, cancel := context.WithTimeout(ctx, iptablesTimeout)
+	defer cancel()
 	tools, err := f.tools(ctx)
 	if err != nil {
 		return nil, nil, err

@@ -6,15 +6,24 @@ import (
 	"fmt"
 	"os"
 	"os/exec"
+	"slices"
 	"strings"
 	"sync/atomic"
 	"time"
 
-	"github.com/coreos/go-iptables/iptables"
 	"golang.org/x/sys/unix"
+
+	"netagent/pkg/netutil/child/environ"
 )
 
-const iptablesTimeout = time.Minute
+const (
+	// iptablesTimeout bounds one program. It also bounds the time in which a reconcile starts programs.
+	iptablesTimeout = 30 * time.Second
+	// xtablesLockSeconds is how long iptables-legacy waits for the lock that it shares with the whole host.
+	xtablesLockSeconds = "10"
+	// pipeTimeout is for a wrapper script whose child holds the output open after the script has been killed.
+	pipeTimeout = time.Second
+)
 
 // iptablesTools are the iptables programs of one back end.
 type iptablesTools struct {
@@ -39,19 +48,19 @@ func hostIptables(ctx context.Context) (iptablesTools, error) {
 }
 
 func probeIptables(ctx context.Context, variant string) (iptablesTools, error) {
-	features, err := iptables.New(iptables.Path("iptables" + variant))
+	here := func(start func() error) error { return start() }
+	version, err := runIptables(ctx, here, "", "iptables"+variant, "--version")
 	if err != nil {
 		return iptablesTools{}, fmt.Errorf("probe iptables: %w", err)
 	}
-	// The library keeps the back end to itself.
-	version, err := exec.CommandContext(ctx, "iptables"+variant, "--version").Output()
-	if err != nil {
-		return iptablesTools{}, fmt.Errorf("probe iptables: %w", err)
+	var major, minor, patch int
+	if _, err := fmt.Sscanf(version, "iptables v%d.%d.%d", &major, &minor, &patch); err != nil {
+		return iptablesTools{}, fmt.Errorf("probe iptables: %.80q names no version: %w", version, err)
 	}
 	return iptablesTools{
 		variant:     variant,
-		nftables:    bytes.Contains(version, []byte("nf_tables")),
-		randomFully: features.HasRandomFully(),
+		nftables:    strings.Contains(version, "nf_tables"),
+		randomFully: slices.Compare([]int{major, minor, patch}, []int{1, 6, 2}) >= 0,
 	}, nil
 }
 
@@ -71,7 +80,7 @@ func (t iptablesTools) restore(ctx context.Context, enter func(func() error) err
 	}
 	args := []string{"--noflush"}
 	if !t.nftables {
-		args = append(args, "--wait", "30")
+		args = append(args, "--wait", xtablesLockSeconds)
 	}
 	_, err := runIptables(context.WithoutCancel(ctx), enter, script, iptablesName(ipv6)+t.variant+"-restore", args...)
 	return err
@@ -92,6 +101,7 @@ func runIptables(ctx context.Context, enter func(func() error) error, input, pro
 	defer cancel()
 	var stdout, stderr bytes.Buffer // a strings.Builder would cost a copy buffer of 32 KiB each
 	command := exec.CommandContext(ctx, program, args...)
+	command.Env, command.WaitDelay = environ.Minimal(), pipeTimeout
 	command.Stdout, command.Stderr = &stdout, &stderr
 	if input != "" {
 		file, err := fileInMemory(input)

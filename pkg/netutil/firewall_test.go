@@ -329,6 +329,19 @@ func countForks(t *testing.T) func() string {
 	}
 }
 
+func TestIptablesInheritsNoSecret(t *testing.T) {
+	dir := t.TempDir()
+	script := "#!/bin/sh\n[ -z \"$OS_DEFAULT__TRANSPORT_URL\" ] && echo 'iptables v1.6.1'\n"
+	if err := os.WriteFile(filepath.Join(dir, "iptables"), []byte(script), 0o755); err != nil {
+		t.Fatal(err)
+	}
+	t.Setenv("PATH", dir)
+	t.Setenv("OS_DEFAULT__TRANSPORT_URL", "rabbit://user:secret@broker/")
+	if tools, err := probeIptables(t.Context(), ""); err != nil || tools != (iptablesTools{}) {
+		t.Errorf("got %+v, %v", tools, err)
+	}
+}
+
 func TestAWriteThatHasBegunOutlastsItsContext(t *testing.T) {
 	f, place := firewallOn(t, "-nft"), nettest.NewPlace(t)
 	tools, _ := f.tools(t.Context())

@@ -11,6 +11,8 @@ import (
 
 	"github.com/vishvananda/netlink"
 	"golang.org/x/sync/errgroup"
+
+	"netagent/internal/panics"
 )
 
 // Driver is the way in which ports are plugged into networks.
@@ -35,7 +37,8 @@ type Options struct {
 	// OVSDB is unix:PATH, tcp:HOST:PORT or ssl:HOST:PORT, or several with commas between. It is
 	// "tcp:127.0.0.1:6640" if empty.
 	OVSDB string
-	// OVSDBTimeout bounds each wait for ovsdb-server or ovs-vswitchd, and is 10 s if zero.
+	// OVSDBTimeout bounds each wait for ovsdb-server or ovs-vswitchd, and is 10 s if zero. An apply waits 40 s
+	// at most; what it has asked for goes on, and the next apply finds it.
 	OVSDBTimeout time.Duration
 	// OVSDBKeyFile, OVSDBCertFile and OVSDBCAFile are PEM files, for ssl.
 	OVSDBKeyFile, OVSDBCertFile, OVSDBCAFile string
@@ -126,11 +129,23 @@ func (h *Host) Run(ctx context.Context) error {
 		return h.fault
 	}
 	group, running := errgroup.WithContext(ctx)
-	group.Go(func() error { h.driver.run(running); return nil })
-	group.Go(func() error { h.pending.run(running); return nil })
-	group.Go(func() error { h.lookForDrift(running); return nil })
-	group.Go(func() error { return h.followKernel(running) })
-	group.Go(func() error { return h.followNames(running) })
+	start := func(what string, loop func(context.Context) error) {
+		group.Go(func() (err error) {
+			panics.Restart(running, what, func() { err = loop(running) })
+			return err
+		})
+	}
+	unfailing := func(loop func(context.Context)) func(context.Context) error {
+		return func(ctx context.Context) error {
+			loop(ctx)
+			return nil
+		}
+	}
+	start("the interface driver", unfailing(h.driver.run))
+	start("announcing", unfailing(h.pending.run))
+	start("the look for drift", unfailing(h.lookForDrift))
+	start("following the kernel", h.followKernel)
+	start("following namespaces' names", h.followNames)
 	if err := group.Wait(); ctx.Err() == nil {
 		return err
 	}

@@ -8,6 +8,7 @@ import (
 	"strconv"
 	"strings"
 	"sync"
+	"syscall"
 	"testing"
 	"time"
 
@@ -49,6 +50,31 @@ func TestAddressesAreAnnouncedWhenTheirPortIsWired(t *testing.T) {
 			return strings.Contains(neighbour.Sh(t, "ip neighbour show 10.0.0.1"), macText(a.Links[0]))
 		})
 	})
+}
+
+func TestAFrozenSwitchIsWaitedForOnceAndStopsNoRepair(t *testing.T) {
+	ovs := startSwitch(t, "")
+	patient := startHost(t, ovs.options())
+	plan, _ := twoEnds(patient)
+	patient.apply(plan)
+	in(plan.Namespace).Sh(t, "ip address flush dev %s", plan.Links[0].Name)
+	const newPorts = 100
+	for range newPorts {
+		plan.Links = append(plan.Links, newPort("qr-", "n"))
+	}
+	options := ovs.options()
+	options.OVSDBTimeout = 2 * time.Second
+	h := startHost(t, options)
+	nettest.Eventually(t, "OVSDB is reached", func() bool { return h.Ready(t.Context()) == nil })
+	_ = ovs.daemon.Process.Signal(syscall.SIGSTOP)
+	defer func() { _ = ovs.daemon.Process.Signal(syscall.SIGCONT) }()
+	if _, err := h.Apply(t.Context(), plan); err == nil || !strings.Contains(err.Error(), "ovs-vswitchd did not act") {
+		t.Fatalf("got %v", err)
+	}
+	wantText(t, in(plan.Namespace).Sh(t, "ip address"), "10.0.0.1/24")
+	if asked := len(strings.Fields(ovs.ctl("list-ports br-int"))); asked > newPorts/2 {
+		t.Errorf("%d ports waited for the switch in turn", asked)
+	}
 }
 
 func TestSwitchPortsFromPlugToUnplug(t *testing.T) {

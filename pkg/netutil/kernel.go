@@ -6,10 +6,31 @@ import (
 	"io/fs"
 	"net"
 	"net/netip"
+	"time"
 
 	"github.com/vishvananda/netlink"
 	"golang.org/x/sys/unix"
 )
+
+// netlinkTimeout bounds the wait for each of the kernel's answers.
+const netlinkTimeout = 10 * time.Second
+
+// The library applies this only to the sockets that it opens for a single call.
+func init() { _ = netlink.SetSocketTimeout(netlinkTimeout) }
+
+// newRouteHandle opens a handle in the calling thread's namespace, of the routing family only: for any other, it
+// would talk to the host.
+func newRouteHandle() (*netlink.Handle, error) {
+	handle, err := netlink.NewHandle(unix.NETLINK_ROUTE)
+	if err != nil {
+		return nil, err
+	}
+	if err := handle.SetSocketTimeout(netlinkTimeout); err != nil {
+		handle.Close()
+		return nil, err
+	}
+	return handle, nil
+}
 
 // wholeDump repeats a dump that a concurrent change interrupted.
 func wholeDump[T any](list func() ([]T, error)) (items []T, err error) {

@@ -17,6 +17,8 @@ import (
 
 	"github.com/vishvananda/netns"
 	"golang.org/x/sys/unix"
+
+	"netagent/internal/panics"
 )
 
 const namespaceDir = "/run/netns"
@@ -61,7 +63,8 @@ func (n Namespace) open() (netns.NsHandle, error) {
 }
 
 // Do runs work inside the namespace. Use it only to open a socket, touch a sysctl or fork: a goroutine that work
-// starts runs outside. The error matches fs.ErrNotExist if the namespace is missing.
+// starts runs outside. A panic in work comes back as an error. The error matches fs.ErrNotExist if the namespace is
+// missing.
 func (n Namespace) Do(work func() error) error {
 	target, err := n.open()
 	if err != nil {
@@ -76,26 +79,31 @@ func (n Namespace) Do(work func() error) error {
 	})
 }
 
-// onBorrowedThread runs work on a thread whose network namespace it may change. If the thread cannot be brought
-// home it stays locked, and so ends with its goroutine.
+// onBorrowedThread runs work on a thread whose network namespace it may change, and returns its panic as an error.
 func onBorrowedThread(work func() error) error {
 	done := make(chan error, 1)
 	go func() {
-		runtime.LockOSThread()
-		home, err := netns.GetFromPath("/proc/thread-self/ns/net")
-		if err != nil {
-			runtime.UnlockOSThread()
-			done <- fmt.Errorf("open own namespace: %w", err)
-			return
-		}
-		err = work()
-		if netns.Set(home) == nil {
-			runtime.UnlockOSThread()
-		}
-		_ = home.Close()
-		done <- err
+		err := errors.New("the work in a namespace ended its goroutine")
+		defer func() { done <- err }()
+		err = onThisThread(work)
 	}()
 	return <-done
+}
+
+// onThisThread leaves the thread locked unless it is home again, so that a stray thread ends with its goroutine.
+func onThisThread(work func() error) error {
+	runtime.LockOSThread()
+	home, err := netns.GetFromPath("/proc/thread-self/ns/net")
+	if err != nil {
+		runtime.UnlockOSThread()
+		return fmt.Errorf("open own namespace: %w", err)
+	}
+	defer home.Close()
+	err = panics.Catch(work)
+	if netns.Set(home) == nil {
+		runtime.UnlockOSThread()
+	}
+	return err
 }
 
 // Dial connects from inside the namespace. The thread is held until the connection stands, so bound both the time

@@ -68,10 +68,9 @@ func (n Namespace) delete() error {
 	return err
 }
 
-// routeHandle opens a netlink handle of the routing family only: for any other, it would talk to the host.
 func (n Namespace) routeHandle() (handle *netlink.Handle, err error) {
 	err = n.Do(func() error {
-		handle, err = netlink.NewHandle(unix.NETLINK_ROUTE)
+		handle, err = newRouteHandle()
 		return err
 	})
 	return handle, err

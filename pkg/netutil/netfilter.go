@@ -16,7 +16,12 @@ func openNetfilter(ns Namespace) (netfilterSocket, error) {
 		handle.Socket, err = nl.Subscribe(unix.NETLINK_NETFILTER)
 		return err
 	})
-	return netfilterSocket{handle}, err
+	if err != nil {
+		return netfilterSocket{}, err
+	}
+	timeout := unix.NsecToTimeval(netlinkTimeout.Nanoseconds())
+	_ = handle.Socket.SetReceiveTimeout(&timeout) // it only notes the value
+	return netfilterSocket{handle}, nil
 }
 
 func (s netfilterSocket) close() { s.handle.Close() }

@@ -44,7 +44,7 @@ func (n Namespace) Observe() (observed Observed, err error) {
 		if err := errors.Join(unless(countErr, fs.ErrNotExist), unless(maxErr, fs.ErrNotExist)); err != nil {
 			return err
 		}
-		kernel, err = netlink.NewHandle(unix.NETLINK_ROUTE)
+		kernel, err = newRouteHandle()
 		return err
 	})
 	if err != nil {

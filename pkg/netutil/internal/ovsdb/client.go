@@ -11,15 +11,22 @@ import (
 	"slices"
 	"sync"
 	"time"
+
+	"netagent/internal/panics"
 )
 
 const (
 	firstRetry = 100 * time.Millisecond
 	lastRetry  = 2 * time.Second
+	// longestWait bounds a call, however long Timeout is and however many batches are ahead.
+	longestWait = 40 * time.Second
 )
 
 // ErrUnreachable is matched by the errors of a client that has no connection.
 var ErrUnreachable = errors.New("OVSDB is unreachable")
+
+// ErrSwitchSilent means that a wait ran out. The change may still be made.
+var ErrSwitchSilent = errors.New("ovs-vswitchd did not act on the change in time: is it running?")
 
 // Options configures a Client. All but the files are required.
 type Options struct {
@@ -40,6 +47,8 @@ type Options struct {
 type Client struct {
 	options Options
 	edits   chan *edit
+	// longestWait is the constant, but for tests.
+	longestWait time.Duration
 	// tried is closed when the first attempt to connect has ended, either way.
 	tried     chan struct{}
 	markTried func()
@@ -53,7 +62,7 @@ type Client struct {
 
 // New returns a client that connects when it runs.
 func New(options Options) *Client {
-	c := &Client{options: options, edits: make(chan *edit), tried: make(chan struct{}), cache: newCache()}
+	c := &Client{options: options, edits: make(chan *edit), tried: make(chan struct{}), cache: newCache(), longestWait: longestWait}
 	c.markTried = sync.OnceFunc(func() { close(c.tried) })
 	c.down = c.unreachable(errors.New("not connected yet"))
 	return c
@@ -67,14 +76,16 @@ func (c *Client) unreachable(cause error) error {
 func (c *Client) Run(ctx context.Context) {
 	reported := false
 	for delay := firstRetry; ; delay = min(2*delay, lastRetry) {
-		err := c.serve(ctx, func() {
+		connected := func() {
 			if reported {
 				c.options.Logger.Info("OVSDB is reachable again", "remote", c.options.Remote)
 			}
 			reported, delay = false, firstRetry
 			c.markTried()
 			c.options.Connected()
-		})
+		}
+		// A new connection builds the cache anew, so that also mends what a panic has left.
+		err := panics.Catch(func() error { return c.serve(ctx, connected) })
 		c.mu.Lock()
 		if c.down == nil {
 			close(c.lost)
@@ -98,9 +109,10 @@ func (c *Client) Run(ctx context.Context) {
 func (c *Client) Ready(ctx context.Context) error {
 	select {
 	case <-c.tried:
-	case <-time.After(c.options.Timeout):
+	case <-time.After(min(c.options.Timeout, c.longestWait)):
+		c.markTried() // or each port of a plan would wait in turn
 	case <-ctx.Done():
-		return ctx.Err()
+		return context.Cause(ctx)
 	}
 	c.mu.Lock()
 	defer c.mu.Unlock()

@@ -126,6 +126,31 @@ func TestABrokenServerEndsTheConnection(t *testing.T) {
 	}
 }
 
+func TestACallIsBoundedWhateverTheTimeout(t *testing.T) {
+	client := against(t, time.Hour, func(net.Conn, *json.Decoder) {})
+	client.longestWait = 10 * time.Millisecond
+	if err := client.Settle(t.Context()); !errors.Is(err, ErrSwitchSilent) {
+		t.Errorf("got %v", err)
+	}
+}
+
+func TestAPanicEndsOnlyTheConnection(t *testing.T) {
+	begin := make(chan struct{})
+	client := against(t, time.Minute, func(conn net.Conn, _ *json.Decoder) {
+		<-begin
+		_, _ = io.WriteString(conn, `{"method": "update", "params": `+plugged+`}`)
+	})
+	client.mu.Lock()
+	client.cache.ports = nil // the update writes to this map, under the lock
+	lost := client.lost
+	client.mu.Unlock()
+	close(begin)
+	<-lost
+	if err := client.Ready(t.Context()); !errors.Is(err, ErrUnreachable) {
+		t.Errorf("got %v", err)
+	}
+}
+
 func TestARefusedEditFailsAlone(t *testing.T) {
 	client := against(t, time.Minute, func(conn net.Conn, requests *json.Decoder) {
 		for request := new(message); requests.Decode(request) == nil; {

@@ -4,6 +4,7 @@ import (
 	"context"
 	"fmt"
 	"sync/atomic"
+	"time"
 )
 
 // edit is one caller's share of a transaction. The server sends a transaction's updates before its result, so the
@@ -58,6 +59,10 @@ func (c *Client) submit(ctx context.Context, awaitSwitch bool, operations ...ope
 	if down != nil {
 		return down
 	}
+	if ctx.Err() != nil {
+		return context.Cause(ctx)
+	}
+	limit := time.After(c.longestWait)
 	request := &edit{operations: operations, awaitSwitch: awaitSwitch, done: make(chan error, 1)}
 	for queue := c.edits; ; {
 		select {
@@ -67,8 +72,10 @@ func (c *Client) submit(ctx context.Context, awaitSwitch bool, operations ...ope
 			return err
 		case <-lost:
 			return fmt.Errorf("%w at %s: the connection ended", ErrUnreachable, c.options.Remote)
+		case <-limit:
+			return ErrSwitchSilent
 		case <-ctx.Done():
-			return ctx.Err()
+			return context.Cause(ctx)
 		}
 	}
 }

@@ -10,6 +10,8 @@ import (
 	"time"
 
 	"golang.org/x/sync/errgroup"
+
+	"netagent/internal/panics"
 )
 
 const (
@@ -18,8 +20,6 @@ const (
 	// gatherTime lets the ports of one plan, which are plugged side by side, share a transaction.
 	gatherTime = time.Millisecond
 )
-
-var errSwitchSilent = errors.New("ovs-vswitchd did not act on the change in time: is it running?")
 
 // session is one connection. It has one request in flight at a time, so a reply needs no matching.
 type session struct {
@@ -49,8 +49,9 @@ func (c *Client) serve(ctx context.Context, connected func()) error {
 		return err
 	}
 	connected()
-	group.Go(s.read)
-	group.Go(func() error { return s.write(ctx) })
+	write := func() error { return s.write(ctx) }
+	group.Go(func() error { return panics.Catch(s.read) })
+	group.Go(func() error { return panics.Catch(write) })
 	return group.Wait()
 }
 
@@ -127,9 +128,7 @@ func (s *session) read() error {
 			if err != nil {
 				return err
 			}
-			s.mu.Lock()
-			changed, wired := s.cache.apply(changes)
-			s.mu.Unlock()
+			changed, wired := s.updateCache(changes)
 			select {
 			case s.updated <- struct{}{}:
 			default:
@@ -142,6 +141,12 @@ func (s *session) read() error {
 			}
 		}
 	}
+}
+
+func (s *session) updateCache(changes update) (changed, wired []string) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	return s.cache.apply(changes)
 }
 
 // write commits batch after batch. Each waits for ovs-vswitchd before the next starts: were it to see a port's
@@ -220,7 +225,7 @@ func (s *session) awaitSwitch(ctx context.Context, epoch int64) error {
 		select {
 		case <-s.updated:
 		case <-deadline:
-			return errSwitchSilent
+			return ErrSwitchSilent
 		case <-ctx.Done():
 			return ctx.Err()
 		}
