@@ -13,6 +13,7 @@ import (
 	"sync/atomic"
 
 	"netagent/internal/inspect"
+	"netagent/internal/panics"
 	"netagent/internal/queue"
 	"netagent/pkg/l3/internal/alloc"
 	"netagent/pkg/l3/internal/pd"
@@ -46,6 +47,7 @@ type Agent struct {
 	// listed is closed once the server has listed this host's routers. Nothing is fetched before.
 	listed  chan struct{}
 	drained atomic.Bool
+	life    life
 
 	mutex    sync.Mutex
 	routers  map[neutron.ID]*router
@@ -85,15 +87,15 @@ func New(options Options) *Agent {
 func (a *Agent) Run(ctx context.Context) error {
 	defer a.adverts.Close()
 	defer a.delegation.Close()
-	a.loadDrained()
-	a.restore(ctx)
+	a.begin(ctx)
+	defer a.end()
 
 	var loops sync.WaitGroup
 	loops.Go(func() { a.syncs.Work(ctx, 1, 1, a.fullSync) })
 	loops.Go(func() { a.applies.Work(ctx, applyWorkers, 1, a.pass) })
 	loops.Go(func() { a.externals.run(ctx) })
 	loops.Go(func() { a.outbox.run(ctx) })
-	loops.Go(func() { a.announcePeriodically(ctx) })
+	loops.Go(func() { panics.Restart(ctx, "the periodic announcer", func() { a.announcePeriodically(ctx) }) })
 	select {
 	case <-a.listed:
 		loops.Go(func() { a.syncFetches.Work(ctx, 1, largestChunk, a.fetch) })

@@ -10,6 +10,7 @@ import (
 
 	"netagent/internal/inspect"
 	"netagent/internal/queue"
+	"netagent/internal/wait"
 	"netagent/pkg/l3/internal/plan"
 	"netagent/pkg/netutil"
 	"netagent/pkg/neutron"
@@ -160,6 +161,8 @@ func (e *externals) apply(ctx context.Context, network *external) ([]netutil.Cha
 
 func (e *externals) run(ctx context.Context) {
 	e.queue.Work(ctx, 1, 1, func(ctx context.Context, ids []neutron.ID, priority queue.Priority) map[neutron.ID]error {
+		ctx, cancel := wait.WithGrace(ctx)
+		defer cancel()
 		network, began := e.lock(ids[0]), time.Now()
 		defer network.mutex.Unlock()
 		changes, err := e.apply(ctx, network)

@@ -7,6 +7,7 @@ import (
 
 	"golang.org/x/net/ipv6"
 
+	"netagent/internal/panics"
 	"netagent/pkg/netutil"
 )
 
@@ -17,7 +18,8 @@ func solicitRouters(ctx context.Context, namespace netutil.Namespace, device str
 	for _, pause := range []time.Duration{0, 250 * time.Millisecond, 4 * time.Second} {
 		select {
 		case <-time.After(pause):
-			_ = solicit(namespace, device) // periodic adverts remain
+			// If it fails, the periodic adverts remain.
+			panics.Log("a router solicitation", func() { _ = solicit(namespace, device) })
 		case <-ctx.Done():
 			return
 		}

@@ -7,6 +7,7 @@ import (
 	"errors"
 	"fmt"
 	"log/slog"
+	"slices"
 	"strings"
 
 	"netagent/pkg/rpcclient"
@@ -76,6 +77,13 @@ func classify(err error) error {
 	}
 	// Not AgentNotFoundByTypeHost: an agent that the server has forgotten must not take its routers for deleted.
 	return classified{err, ErrRefused}
+}
+
+// IsOutage reports whether a call failed because the server was out of reach. Any other error says something about
+// what was asked for.
+func IsOutage(err error) bool {
+	outages := []error{ErrTimeout, rpcclient.ErrUnavailable, rpcclient.ErrNoRoute, context.Canceled, context.DeadlineExceeded}
+	return slices.ContainsFunc(outages, func(outage error) bool { return errors.Is(err, outage) })
 }
 
 // inconclusive is for calls that touch many resources. An exception about one of them does not say that the rest are gone.

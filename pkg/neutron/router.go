@@ -84,6 +84,22 @@ const (
 	FloatingIPError  FloatingIPStatus = "ERROR"
 )
 
+// RouterObject is what an L3 extension adds to a router: a [PortForwarding], [ConntrackHelper], [NDPProxy] or
+// [QoSPolicy]. Such values can be compared.
+type RouterObject interface{ ObjectID() ID }
+
+// ObjectID implements RouterObject.
+func (f PortForwarding) ObjectID() ID { return f.ID }
+
+// ObjectID implements RouterObject.
+func (h ConntrackHelper) ObjectID() ID { return h.ID }
+
+// ObjectID implements RouterObject.
+func (p NDPProxy) ObjectID() ID { return p.ID }
+
+// ObjectID implements RouterObject.
+func (p QoSPolicy) ObjectID() ID { return p.ID }
+
 // PortRange is a range of transport ports, both ends included.
 type PortRange struct{ First, Last uint16 }
 

@@ -15,6 +15,9 @@ import (
 // pure, and are run again for every repair.
 type Extension func(context.Context, neutron.L3Server, []*neutron.Router) (map[neutron.ID]plan.Addition, error)
 
+// Objects are one router's, by their ids.
+type Objects map[neutron.ID]neutron.RouterObject
+
 // registered is in the order in which additions run: floating IP limits also cover forwarded addresses.
 var registered = []struct {
 	name      string
