@@ -139,6 +139,9 @@ func ParseOption(given neutron.DHCPOption) (option Option, err error) {
 	if option.value, err = parseValue(text, known, option.IPv6); err != nil {
 		return Option{}, err
 	}
+	if option.holdsRoutes() && option.value.routes == nil && len(option.value.wire) > 0 {
+		option.value.routes = decodeRoutes(option.value.wire)
+	}
 	if sizeSuffixAlone.MatchString(option.value.text) {
 		return Option{}, errors.New("dnsmasq would read its value as a number without digits")
 	}

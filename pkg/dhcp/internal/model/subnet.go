@@ -10,8 +10,12 @@ import (
 	"netagent/pkg/neutron"
 )
 
-// maxResolvers bounds the DHCP ports that are offered as resolvers.
-const maxResolvers = 16
+const (
+	// maxResolvers bounds the DHCP ports that are offered as resolvers.
+	maxResolvers = 16
+	// maxNameservers bounds dns_nameservers, so that the option fits the smallest reply, and a line of dnsmasq's.
+	maxNameservers = 22
+)
 
 var (
 	metadataRoute  = netip.MustParsePrefix("169.254.169.254/32")
@@ -123,6 +127,10 @@ func (n *Network) addResolvers(at int) {
 		} else {
 			subnet.problems = append(subnet.problems, fmt.Errorf("resolver %s is skipped: it is of the other family", server))
 		}
+	}
+	if len(servers) > maxNameservers {
+		servers = servers[:maxNameservers]
+		subnet.problems = append(subnet.problems, fmt.Errorf("resolvers after the first %d are skipped", maxNameservers))
 	}
 	if len(servers) == 0 {
 		servers = n.providerAddresses(dhcpPort, at)

@@ -19,6 +19,7 @@ type value struct {
 	addresses []netip.Addr
 	text      string
 	isText    bool
+	routes    *Routes
 }
 
 func joined[T any](items []T, format func(T) string) string {
@@ -61,18 +62,13 @@ func addressesValue(addresses []netip.Addr) value {
 
 // routesValue encodes IPv4 routes as RFC 3442 does.
 func routesValue(routes []neutron.Route) value {
-	var wire []byte
-	for _, route := range routes {
-		bits := route.Destination.Bits()
-		wire = append(append(wire, byte(bits)), route.Destination.Masked().Addr().AsSlice()[:(bits+7)/8]...)
-		wire = append(wire, route.NextHop.AsSlice()...)
-	}
+	wire := appendRoutes(nil, routes)
 	text := joined(routes, func(r neutron.Route) string { return r.Destination.Masked().String() + "," + r.NextHop.String() })
 	if len(text) > 3*maxValue4 {
 		// Hex is shorter, and keeps the longest option within one line of dnsmasq's.
 		text = formatHex(wire)
 	}
-	return value{wire: wire, text: text}
+	return value{wire: wire, text: text, routes: rankRoutes(routes)}
 }
 
 // AppendName appends a valid domain name as labels, with the root's empty label (RFC 1035, section 3.1).

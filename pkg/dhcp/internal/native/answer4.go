@@ -194,9 +194,17 @@ func (x *exchange4) begin(kind dhcpv4.MessageType, from netip.Addr) writer4 {
 	return w
 }
 
+// returnClientID follows RFC 6842.
+func (x *exchange4) returnClientID(w *writer4) {
+	if id := x.options[optClientID]; len(id) > 0 && x.kind != dhcpv4.MessageTypeNone {
+		w.put(optClientID, id)
+	}
+}
+
 func (x *exchange4) refuse(subnet *model.Subnet) reply4 {
 	reply := reply4{verdict: verdict{result: nacked}, from: x.source(subnet)}
 	w := x.begin(dhcpv4.MessageTypeNak, reply.from)
+	x.returnClientID(&w)
 	w.put(optMessage, []byte("wrong address"))
 	w.setAddress(atClientIP, netip.Addr{})
 	w.message[atFlags] |= broadcastFlag

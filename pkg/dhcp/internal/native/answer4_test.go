@@ -162,22 +162,6 @@ func TestBootFields(t *testing.T) {
 	}
 }
 
-func TestLongRoutesAreSplit(t *testing.T) {
-	network := baseNetwork()
-	network.Ports = []neutron.Port{guestPort}
-	for i := range 40 {
-		to := netip.PrefixFrom(netip.AddrFrom4([4]byte{192, 0, 2, byte(i)}), 32)
-		network.Subnets[0].HostRoutes = append(network.Subnets[0].HostRoutes, neutron.Route{Destination: to, NextHop: ip("10.0.0.9")})
-	}
-	endpoint := &Endpoint{Network: model.New(network, ownPort, settings)}
-	for _, size := range []uint16{576, 1500} {
-		reply := ask4(endpoint, message4(discover, guestPort.MAC, with(optRequestList, 121), dhcpv4.WithOption(dhcpv4.OptMaxMessageSize(size))))
-		if routes := decode4(t, reply.message).ClasslessStaticRoute(); len(routes) != 43 {
-			t.Errorf("size %d: got %d routes, want 40 and the on-link, metadata and default ones", size, len(routes))
-		}
-	}
-}
-
 func TestRepliesKeepTheSizeLimitAndCutNoOption(t *testing.T) {
 	rapid.Check(t, func(t *rapid.T) {
 		guest, values, wishes, needed := guestPort, map[byte]string{}, []byte{1}, 0

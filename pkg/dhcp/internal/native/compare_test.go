@@ -163,7 +163,7 @@ func view4(t *testing.T, request *dhcpv4.DHCPv4, reply frame) map[string]string 
 	for code, value := range m.Options {
 		renewal := request.MessageType() == dhcpv4.MessageTypeRequest && !request.ClientIPAddr.IsUnspecified()
 		switch {
-		case len(value) == 0, code == optMessage, code == optServerID && m.MessageType() == dhcpv4.MessageTypeNak:
+		case len(value) == 0, code == optMessage, code == optClientID, code == optServerID && m.MessageType() == dhcpv4.MessageTypeNak:
 		case renewal && (code == model.CodeRenewalTime || code == model.CodeRebindingTime):
 		case code == optHostname && m.MessageType() == dhcpv4.MessageTypeOffer && request.Options[optHostname] != nil:
 		case code == optLeaseTime && request.MessageType() == inform:

@@ -12,6 +12,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"netagent/internal/budget"
+	"netagent/internal/panics"
 )
 
 // datagram is a packet as it was read, with room for its reply. An idle socket holds none.
@@ -67,8 +68,10 @@ func (s *server) start(l *listener, family int, prepare func(socket int) error) 
 	go func() {
 		defer close(l.done)
 		// Waiting for the rate before the read leaves it to the kernel to drop a flood.
-		for receive := l.receive; l.rate.Wait(ctx) && raw.Read(receive) == nil; {
-		}
+		panics.Restart(ctx, "a DHCP listener", func() {
+			for receive := l.receive; l.rate.Wait(ctx) && raw.Read(receive) == nil; {
+			}
+		})
 	}()
 	return l, nil
 }

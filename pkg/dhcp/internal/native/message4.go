@@ -7,6 +7,7 @@ import (
 
 	"github.com/insomniacslk/dhcp/dhcpv4"
 
+	"netagent/pkg/dhcp/internal/model"
 	"netagent/pkg/neutron"
 )
 
@@ -26,6 +27,7 @@ const (
 	minPacket4, minMessage4 = 576, 300
 	headers4                = 20 + 8
 	maxOptionLength         = 255
+	optionHead              = 2
 )
 
 // The codes of options (RFC 2132), as bytes for the encoder.
@@ -125,11 +127,13 @@ type writer4 struct {
 	areas [3][]byte
 	// trailer is the relay's information, which must be the last option (RFC 3046).
 	trailer []byte
+	// reserved is room in the options field that is kept for later.
+	reserved int
 }
 
 // newWriter4 writes into buffer, which must have room for maxPacket bytes.
 func newWriter4(buffer []byte, r *request4, limit int) writer4 {
-	const reserved = 3 + 1 // the overload option and the end
+	const closing = 3 + 1 // the overload option and the end
 	w := writer4{message: buffer[:limit]}
 	clear(w.message)
 	copy(w.message, r.header[:atYourIP])
@@ -140,7 +144,7 @@ func newWriter4(buffer []byte, r *request4, limit int) writer4 {
 	if info := r.options[optRelayInfo]; len(info) > 0 && len(info) <= maxOptionLength && limit >= minPacket4-headers4 {
 		w.trailer = append([]byte{optRelayInfo, byte(len(info))}, info...)
 	}
-	w.areas[0] = w.message[atOptions : atOptions : limit-reserved-len(w.trailer)]
+	w.areas[0] = w.message[atOptions : atOptions : limit-closing-len(w.trailer)]
 	// Only a client that lists its wishes is new enough to look for options in the header.
 	if _, modern := r.options[optRequestList]; modern {
 		w.areas[overloadFile] = w.message[atFile : atFile : atCookie-1]
@@ -173,10 +177,39 @@ func (w *writer4) put(code byte, data []byte) {
 		w.putLong(code, data)
 		return
 	}
-	for i, area := range w.areas {
-		if cap(area)-len(area) >= 2+len(data) {
-			w.areas[i] = append(append(area, code, byte(len(data))), data...)
+	for area := range w.areas {
+		if w.room(area) >= len(data) {
+			w.putIn(area, code, data)
 			return
+		}
+	}
+}
+
+// room is the length of the longest value that an area still takes.
+func (w *writer4) room(area int) int {
+	free := cap(w.areas[area]) - len(w.areas[area]) - optionHead
+	if area == 0 {
+		free -= w.reserved
+	}
+	return min(free, maxOptionLength)
+}
+
+func (w *writer4) putIn(area int, code byte, data []byte) {
+	w.areas[area] = append(append(w.areas[area], code, byte(len(data))), data...)
+}
+
+// putRoutes writes as many routes as find room, or none if the essential ones do not. It cuts only between routes,
+// because systemd-networkd reads each piece by itself, where RFC 3396 would have it join them.
+func (w *writer4) putRoutes(code byte, routes model.Routes) {
+	var scratch [maxOptionLength]byte
+	for area := range w.areas {
+		for {
+			piece, rest := routes.Cut(w.room(area))
+			if piece.Len() == 0 || rest.EssentialSize() > 0 {
+				break
+			}
+			w.putIn(area, code, piece.AppendWire(scratch[:0]))
+			routes = rest
 		}
 	}
 }
@@ -185,9 +218,9 @@ func (w *writer4) put(code byte, data []byte) {
 func (w *writer4) putLong(code byte, data []byte) {
 	before := w.areas
 	for i := range w.areas {
-		for len(data) > 0 && cap(w.areas[i])-len(w.areas[i]) > 2 {
-			size := min(len(data), maxOptionLength, cap(w.areas[i])-len(w.areas[i])-2)
-			w.areas[i] = append(append(w.areas[i], code, byte(size)), data[:size]...)
+		for len(data) > 0 && w.room(i) > 0 {
+			size := min(len(data), w.room(i))
+			w.putIn(i, code, data[:size])
 			data = data[size:]
 		}
 	}

@@ -5,6 +5,7 @@ import (
 	"encoding/binary"
 	"math"
 	"net/netip"
+	"slices"
 	"strings"
 
 	"github.com/insomniacslk/dhcp/dhcpv4"
@@ -40,6 +41,7 @@ type description4 struct {
 }
 
 // describe adds times, boot fields and options, the essential ones first and then in the client's order of wishes.
+// Routes come last, since they can fill any room, and can be shortened.
 func (x *exchange4) describe(w *writer4, subnet *model.Subnet, address *model.Address, self netip.Addr) {
 	d := description4{request: &x.request4, self: self, audience: audience{network: x.Network, host: x.host, subnet: subnet}}
 	_, d.ipxe = x.options[optIPXE]
@@ -64,19 +66,60 @@ func (x *exchange4) describe(w *writer4, subnet *model.Subnet, address *model.Ad
 	if len(x.Network.Options) > 0 && d.find(model.CodeMTU) == &x.Network.Options[0] {
 		d.put(w, model.CodeMTU)
 	}
-	if wishes, listed := x.options[optRequestList]; listed {
-		for _, code := range wishes {
-			d.put(w, code)
-		}
-	} else {
-		for _, code := range d.codes(model.CodeRouter, model.CodeDNSServer, optHostname, optDomain) {
-			d.put(w, byte(code))
-		}
+	wishes := d.wishes()
+	if slices.Contains(wishes, model.CodeRouter) {
+		d.put(w, model.CodeRouter)
+	}
+	routes := d.reserveRoutes(w, wishes)
+	x.returnClientID(w)
+	for _, code := range wishes {
+		d.put(w, code)
 	}
 	// A name that is too long for the header is better sent unasked than cut short.
 	d.put(w, model.CodeBootFile)
 	d.put(w, model.CodeTFTPServer)
 	d.putFQDN(w)
+	for _, option := range routes {
+		putReservedRoutes(w, option)
+	}
+}
+
+func (d *description4) wishes() []byte {
+	wishes, listed := d.request.options[optRequestList]
+	if !listed {
+		for _, code := range d.codes(model.CodeRouter, model.CodeDNSServer, optHostname, optDomain) {
+			wishes = append(wishes, byte(code))
+		}
+	}
+	return wishes
+}
+
+// reserveRoutes keeps room for the essential routes of each option that it returns.
+func (d *description4) reserveRoutes(w *writer4, wishes []byte) (options []*model.Option) {
+	for _, code := range []byte{model.CodeRoutes, model.CodeRoutesMicrosoft} {
+		option := d.find(uint16(code))
+		if option == nil || !slices.Contains(wishes, code) {
+			continue
+		}
+		if routes, isRoutes := option.Routes(); isRoutes {
+			d.done[code] = true
+			w.reserved += optionHead + routes.EssentialSize()
+			options = append(options, option)
+		}
+	}
+	return options
+}
+
+func putReservedRoutes(w *writer4, option *model.Option) {
+	routes, _ := option.Routes()
+	w.reserved -= optionHead + routes.EssentialSize()
+	if _, rest := routes.Cut(w.room(0)); rest.Len() > 0 {
+		w.putRoutes(byte(option.Code), routes)
+		return
+	}
+	// Uncut, the routes keep the order that they were given in.
+	var scratch [maxOptionLength]byte
+	w.put(byte(option.Code), option.AppendWire(scratch[:0], model.Self{}))
 }
 
 // putBootFields fills the header for boot ROMs, which do not ask for options 66 and 67.
