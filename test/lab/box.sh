@@ -111,7 +111,7 @@ inside() {
 service() {
   case "$*" in
     broker*) broker_service "$@" ;;
-    "server stop") halt neutron-server KILL group ;;
+    "server stop") stop_server ;;
     "server start") start_server ;;
     host?-ovsdb\ stop | host?-vswitchd\ stop | host?-l2\ stop) halt "$1" TERM ;;
     host?-ovsdb\ start) start_ovsdb "${1%-*}" ;;

@@ -5,10 +5,13 @@
 start_database() {
   local schema=$cache/schema-$LAB_SUITE.sql fresh
   mkdir -p /run/mysqld
+  ln -s mysqld /run/mariadbd # where sid's clients look
   mariadb-install-db --no-defaults --user=root --datadir=/run/mysqld/data --tmpdir=/run/mysqld --skip-test-db \
     >"$LAB_DIR/log/mariadb.log" 2>&1
+  # Snapshot isolation, the default since MariaDB 11.6, fails Neutron's concurrent scheduling.
   spawn mariadb mariadbd --no-defaults --user=root --datadir=/run/mysqld/data --tmpdir=/run/mysqld \
-    --socket=/run/mysqld/mysqld.sock --skip-networking --skip-grant-tables --innodb-flush-log-at-trx-commit=0
+    --socket=/run/mysqld/mysqld.sock --skip-networking --skip-grant-tables --innodb-flush-log-at-trx-commit=0 \
+    --loose-innodb-snapshot-isolation=OFF
   await 120 MariaDB mariadb -e 'create database neutron character set utf8'
   if [[ -s $schema ]]; then
     mariadb neutron <"$schema"
@@ -22,10 +25,23 @@ start_database() {
 
 ask_server() { curl -fsS "http://$controller:9696/v2.0/$1"; }
 
+# Newer releases split the server into an API under uwsgi and two daemons.
 start_server() {
-  spawn neutron-server neutron-server --config-file "$LAB_DIR/controller/neutron.conf" \
-    --config-file "$LAB_DIR/controller/server.ini"
+  local config=(--config-file "$LAB_DIR/controller/neutron.conf" --config-file "$LAB_DIR/controller/server.ini") daemon
+  if command -v neutron-server >/dev/null; then
+    spawn neutron-server neutron-server "${config[@]}"
+  else
+    # The API fills in the VLAN range unless a file in TMPDIR says that another worker has. /run is this lab's own.
+    spawn neutron-server env TMPDIR=/run uwsgi_python3 --http-socket "$controller:9696" --threads 8 --need-app \
+      --module neutron.wsgi.api:application --pyargv "${config[*]}" --add-header 'Connection: close'
+    for daemon in neutron-rpc-server neutron-periodic-workers; do spawn $daemon $daemon "${config[@]}"; done
+  fi
   await 240 neutron-server ask_server networks
+}
+
+stop_server() {
+  local daemon
+  for daemon in neutron-server neutron-rpc-server neutron-periodic-workers; do halt $daemon KILL group; done
 }
 
 # The fabric is the physical switch: VLANs for tenants, untagged for the external network.

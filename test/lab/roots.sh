@@ -3,10 +3,15 @@
 
 packages=(python3-neutron neutron-common python3-pymysql rabbitmq-server mariadb-server openvswitch-switch
   dnsmasq-base dnsmasq-utils keepalived radvd haproxy conntrackd
-  iproute2 iptables nftables conntrack ipset ethtool iputils-ping iputils-arping ndisc6 isc-dhcp-client
-  busybox bind9-dnsutils tcpdump kea-dhcp6-server curl jq openssl procps sudo tini)
-# Package tests and benchmarks run in this root.
-[[ $LAB_SUITE != trixie ]] || packages+=(python3-openstackclient iperf3 kea-dhcp4-server dnsperf promtool systemd dhcpcd-base)
+  iproute2 iptables nftables conntrack ipset ethtool iputils-ping iputils-arping ndisc6
+  busybox bind9-dnsutils tcpdump curl jq openssl procps sudo tini)
+case $LAB_SUITE in
+  bookworm) packages+=(isc-dhcp-client kea-dhcp6-server) ;;
+  # Package tests and benchmarks run in this root.
+  trixie) packages+=(isc-dhcp-client kea-dhcp6-server python3-openstackclient iperf3 kea-dhcp4-server dnsperf promtool
+    systemd dhcpcd-base) ;;
+  sid) packages+=(uwsgi-plugin-python3) ;;
+esac
 
 # Run under a lock: two roots may be installed at once, and apt allows one user.
 install_debootstrap() {
@@ -47,16 +52,19 @@ installed() {
   ! grep -qvx installed <<<"$states"
 }
 
+# Some packages' scripts need /proc.
+in_root() { unshare --pid --fork --mount-proc --root="$root" "$@"; }
+
 install_packages() {
   export DEBIAN_FRONTEND=noninteractive LC_ALL=C
   [[ -d $root ]] || bootstrap
   cp -L --remove-destination /etc/resolv.conf "$root/etc/resolv.conf"
   # The root installs from the machine's mirror, so it takes the machine's settings for that mirror.
   apt-config dump | sed -n '/^Acquire::Check-/p' >"$root/etc/apt/apt.conf.d/50mirror"
-  chroot "$root" dpkg --configure -a
-  chroot "$root" apt-get -o Acquire::Retries=3 update
-  chroot "$root" apt-get -o Acquire::Retries=3 install -y --no-install-recommends "${packages[@]}"
-  chroot "$root" apt-get clean
+  in_root dpkg --configure -a
+  in_root apt-get -o Acquire::Retries=3 update
+  in_root apt-get -o Acquire::Retries=3 install -y --no-install-recommends "${packages[@]}"
+  in_root apt-get clean
   # For the stock agents' root_helper. This /etc is only ever seen from inside a lab.
   echo 'neutron ALL = (root) NOPASSWD: ALL' >"$root/etc/sudoers.d/zz-lab"
 }
@@ -81,6 +89,8 @@ use_root() {
   mount -t sysfs sysfs /sys
   mount -t tmpfs -o mode=755 tmpfs /run
   mkdir /run/lock
+  # oslo.messaging's queue manager counts here, by host name, and every lab has the same names.
+  mount -t tmpfs tmpfs /dev/shm
 }
 
 # exec_sealed COMMAND...: with the root's programs, and no network but loopback.

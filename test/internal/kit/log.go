@@ -41,7 +41,7 @@ func (l Log) Says(text string) error {
 
 // showLogsOnFailure prints the end of netagent's log, and the errors of Neutron's own programs.
 func showLogsOnFailure(t testing.TB) {
-	shown := map[Log]string{Follow("neutron-server"): " ERROR "}
+	shown := map[Log]string{Follow("neutron-server"): " ERROR ", Follow("neutron-rpc-server"): " ERROR "}
 	for _, host := range Hosts() {
 		shown[Follow(host.Name+"-netagent")] = ""
 		for _, agent := range []string{"l2", "l3", "dhcp", "metadata"} {
