@@ -15,7 +15,8 @@ export GOFLAGS := $(sort $(shell $(GO) env GOFLAGS) -trimpath -buildvcs=false)
 export PATH := $(dir $(GO)):$(PATH)
 export NETAGENT := $(CURDIR)/bin/netagent
 
-.PHONY: build lint test test-packages packages-trixie packages-bookworm test-e2e soak root-trixie root-bookworm clean
+.PHONY: build lint test test-packages packages-trixie packages-bookworm test-e2e soak clean
+.PHONY: tools lint-scripts root-trixie root-bookworm root-sid root-kernel
 
 build:
 	$(GO) build -ldflags '-s -w -X main.version=$(VERSION)' -o bin/netagent ./cmd/netagent
@@ -23,30 +24,75 @@ build:
 $(GOLANGCI):
 	GOBIN=$(@D) $(GO) install github.com/golangci/golangci-lint/v2/cmd/golangci-lint@$(GOLANGCI_VERSION)
 
-lint: $(GOLANGCI)
+# gcc is for the race detector. A machine that has them all is not asked for root.
+tools:
+	command -v shellcheck && command -v gcc && test -e /usr/include/stdlib.h || $(LAB) needs shellcheck gcc libc6-dev
+
+# Every file that starts as a shell script. Their parts are checked where they are sourced.
+SCRIPTS = $(shell find .ci demo etc packaging test -type f -exec awk 'FNR == 1 && /^.!.*sh$$/ {print FILENAME}' {} +)
+
+lint-scripts: tools
+	shellcheck --external-sources --check-sourced --source-path=SCRIPTDIR $(SCRIPTS)
+
+lint: lint-scripts $(GOLANGCI)
 	$(GO) vet -tags $(TAGS) ./...
 	$(GOLANGCI) run --build-tags $(TAGS) ./...
 
-root-trixie root-bookworm: root-%:
+root-trixie root-bookworm root-sid: root-%:
 	LAB_SUITE=$* $(LAB) install
+
+root-kernel: root-trixie
+	LAB_SUITE=trixie LAB_DATAPATH=kernel $(LAB) install
 
 # The installs and the package tests mostly wait, so the compiler and the linters work meanwhile.
 test:
 	$(MAKE) -j3 --output-sync=target test-packages build lint test-install
 	$(MAKE) test-e2e
 
+# The race detector needs cgo. The tags keep Go's own resolver and user lookup, which the static binary has.
+RACE := CGO_ENABLED=1 $(GO) test -race -tags netgo,osusergo -timeout 15m
+
 test-packages: packages-trixie packages-bookworm
 
-packages-trixie: root-trixie
-	LAB_SUITE=trixie $(GO) test -count=1 -p 3 -exec '$(LAB) exec' ./...
+packages-trixie: root-trixie tools
+	LAB_SUITE=trixie $(RACE) -count=1 -p 3 -exec '$(LAB) exec' ./...
 
-packages-bookworm: root-bookworm
-	LAB_SUITE=bookworm $(GO) test -count=1 -exec '$(LAB) exec' ./pkg/rpcclient/...
+packages-bookworm: root-bookworm tools
+	LAB_SUITE=bookworm $(RACE) -count=1 -exec '$(LAB) exec' ./pkg/rpcclient/...
 
 # Each package starts a lab of its own. The longest begin first, and the flood, which times its answers, runs alone.
 test-e2e: build
 	$(GO) test -count=1 -tags e2e -p 2 -timeout 20m $(ARGS) -skip Flood ./test/e2e/threehosts ./test/e2e/onehost ./test/e2e/...
 	$(GO) test -count=1 -tags e2e $(ARGS) -run Flood ./test/e2e/onehost
+
+REAL := real-kernel real-neutron29-threehosts real-cluster real-neutron29-onehost real-guests
+REAL_TEST := $(GO) test -count=1 -tags e2e -timeout 30m $(ARGS)
+# kolla-ansible's queues, and a folder that no other part uses.
+NEUTRON29 = LAB_SUITE=sid LAB_QUEUES=quorum LAB_DIR=/tmp/netagent-lab-$@
+
+.PHONY: test-real real-neutron29 $(REAL)
+
+# Two parts at a time, the longest first, and no install while a lab runs. A part that fails does not stop the others.
+test-real:
+	$(MAKE) -j3 --output-sync=target build root-kernel root-sid
+	$(MAKE) -j2 --output-sync=target --keep-going --assume-old=build $(REAL)
+
+real-neutron29: real-neutron29-threehosts real-neutron29-onehost
+
+real-neutron29-onehost: build
+	$(NEUTRON29) $(REAL_TEST) -run 'FirstPacket|Metadata|Takeover' ./test/e2e/onehost
+
+real-neutron29-threehosts: build
+	$(NEUTRON29) $(REAL_TEST) ./test/e2e/threehosts
+
+real-kernel: build
+	$(REAL_TEST) ./test/real/kernel
+
+real-cluster: build
+	$(REAL_TEST) -p 1 ./test/real/cluster/...
+
+real-guests: build
+	LAB_SUITE=trixie $(REAL_TEST) -exec '$(LAB) exec' ./test/real/guests/...
 
 soak: build
 	SOAK_OPERATIONS=$(or $(OPERATIONS),500) SOAK_KILLS=$(or $(KILLS),30) SOAK_SEED=$(or $(SEED),$(shell date +%s)) \

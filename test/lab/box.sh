@@ -46,13 +46,16 @@ seal() {
 
 boot() {
   local modes=("$@") n
-  start_fabric
+  start_management "$controller" 02:00:00:00:00:01
   write_server_config
   start_brokers
   start_database
-  for n in "${!modes[@]}"; do start_host $((n + 1)) "${modes[n]}"; done
+  for n in "${!modes[@]}"; do write_host_config $((n + 1)) "${modes[n]}"; done
   await_brokers
   start_server
+  ! emulated || return 0
+  start_fabric
+  for n in "${!modes[@]}"; do start_host $((n + 1)); done
   for n in "${!modes[@]}"; do start_l2_agent "host$((n + 1))"; done
   for n in "${!modes[@]}"; do await 240 "the L2 agent of host$((n + 1))" l2_agent_alive "host$((n + 1))"; done
 }
@@ -98,7 +101,7 @@ with() {
   claim
   trap down EXIT
   up "${modes[@]}"
-  inside "$@"
+  if emulated; then inside "$self" _emulate "$@"; else inside "$@"; fi
 }
 
 inside() {

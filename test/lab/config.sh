@@ -73,7 +73,8 @@ CONF
 
 # write_host_config NUMBER MODE
 write_host_config() {
-  local dir=$LAB_DIR/host$1 extensions=port_forwarding,conntrack_helper
+  local dir=$LAB_DIR/host$1 extensions=port_forwarding,conntrack_helper nova=$controller
+  ! emulated || nova=$vm_address
   # With conntrack_helper, the stock agent in mode dvr raises on every distributed router and retries it.
   [[ $2 != dvr ]] || extensions=port_forwarding
   write_neutron_conf "host$1"
@@ -102,7 +103,7 @@ ovsdb_connection = unix:/run/openvswitch/db.sock
 CONF
   cat >"$dir/metadata_agent.ini" <<CONF
 [DEFAULT]
-nova_metadata_host = $controller
+nova_metadata_host = $nova
 metadata_proxy_shared_secret = lab-secret
 metadata_workers = 1
 CONF

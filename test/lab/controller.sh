@@ -44,18 +44,23 @@ stop_server() {
   for daemon in neutron-server neutron-rpc-server neutron-periodic-workers; do halt $daemon KILL group; done
 }
 
-# The fabric is the physical switch: VLANs for tenants, untagged for the external network.
-start_fabric() {
+# start_management ADDRESS MAC
+start_management() {
   ip link set lo up
   ip link add mgmt up type bridge mcast_snooping 0
   # A bridge would otherwise change its address as hosts join.
-  ip link set mgmt address 02:00:00:00:00:01
-  ip address add $controller/24 dev mgmt
+  ip link set mgmt address "$2"
+  ip address add "$1/24" dev mgmt
+  sysctl -qew net.bridge.bridge-nf-call-{iptables,ip6tables,arptables}=0
+}
+
+# The fabric is the physical switch: VLANs for tenants, untagged for the external network.
+start_fabric() {
   ip link add fabric up type bridge mcast_snooping 0
-  sysctl -qew net.bridge.bridge-nf-call-{iptables,ip6tables,arptables}=0 net.ipv6.conf.fabric.disable_ipv6=1
+  sysctl -qew net.ipv6.conf.fabric.disable_ipv6=1
   ip netns add outside
   ip link add outside up master fabric type veth peer name eth0 netns outside
-  ip netns exec outside ethtool -K eth0 tx off >/dev/null
+  emulated || ip netns exec outside ethtool -K eth0 tx off >/dev/null
   ip -n outside address add 203.0.113.1/24 dev eth0
   ip -n outside address add 2001:db8:ffff::1/64 dev eth0 nodad
   ip -n outside link set lo up

@@ -11,13 +11,13 @@ on() {
 # spawn_on HOST NAME COMMAND...
 spawn_on() { spawn "$1-$2" nsenter -t "$(pid_of "$1")" -n -m -u "${@:3}"; }
 
-# start_host NUMBER MODE
+# start_host NUMBER
 start_host() {
-  local n=$1 name=host$1 pid
-  write_host_config "$n" "$2"
+  local n=$1 name=host$1 pid datapath=netdev
+  ! emulated || datapath=system
   spawn "$name" unshare --net --mount --uts sleep infinity
   pid=$(pid_of "$name")
-  await 10 "$name" grep -qx sleep "/proc/$pid/comm"
+  await 60 "$name" grep -qx sleep "/proc/$pid/comm"
   ip link add "mgmt$n" up master mgmt type veth peer name mgmt netns "$pid"
   ip link add "phys$n" up master fabric type veth peer name phys netns "$pid"
   on "$name" "$self" _boot_host "$n"
@@ -25,8 +25,8 @@ start_host() {
   on "$name" ovsdb-tool create /run/openvswitch/conf.db /usr/share/openvswitch/vswitch.ovsschema
   start_ovsdb "$name"
   start_vswitchd "$name"
-  on "$name" ovs-vsctl add-br br-phys -- set bridge br-phys datapath_type=netdev -- add-port br-phys phys \
-    -- add-br br-int -- set bridge br-int datapath_type=netdev
+  on "$name" ovs-vsctl add-br br-phys -- set bridge br-phys datapath_type=$datapath -- add-port br-phys phys \
+    -- add-br br-int -- set bridge br-int datapath_type=$datapath
 }
 
 boot_host() {
@@ -46,14 +46,14 @@ boot_host() {
 start_ovsdb() {
   spawn_on "$1" ovsdb ovsdb-server /run/openvswitch/conf.db --remote=punix:/run/openvswitch/db.sock \
     --remote=db:Open_vSwitch,Open_vSwitch,manager_options --pidfile
-  await 30 ovsdb-server on "$1" ovs-vsctl --no-wait init
+  await 120 ovsdb-server on "$1" ovs-vsctl --no-wait init
   on "$1" chgrp neutron /run/openvswitch/db.sock
   on "$1" chmod g+w /run/openvswitch/db.sock
 }
 
 start_vswitchd() {
   spawn_on "$1" vswitchd ovs-vswitchd --pidfile
-  await 30 ovs-vswitchd on "$1" ovs-appctl version
+  await 120 ovs-vswitchd on "$1" ovs-appctl version
 }
 
 start_l2_agent() {

@@ -12,14 +12,25 @@ case $LAB_SUITE in
     systemd dhcpcd-base) ;;
   sid) packages+=(uwsgi-plugin-python3) ;;
 esac
+! emulated || packages+=(qemu-system-x86 kmod cpio xz-utils)
 
-# Run under a lock: two roots may be installed at once, and apt allows one user.
-install_debootstrap() {
-  local keyring=/usr/share/keyrings/debian-archive-keyring.gpg
-  command -v debootstrap >/dev/null && command -v gpgv >/dev/null && [[ -e $keyring ]] && return
-  apt-get update
-  apt-get -o DPkg::Lock::Timeout=300 install -y --no-install-recommends debootstrap gpgv debian-archive-keyring
+# has_packages ROOT PACKAGE...
+has_packages() {
+  local states
+  # shellcheck disable=SC2016
+  states=$(dpkg-query --admindir="$1/var/lib/dpkg" -Wf '${db:Status-Status}\n' "${@:2}" 2>/dev/null) || return
+  ! grep -qvx installed <<<"$states"
 }
+
+# machine_needs PACKAGE...: under a lock, as several installs may run at once and apt allows one user.
+machine_needs() (
+  mkdir -p "$cache"
+  exec 9>"$cache/machine.lock"
+  flock 9
+  has_packages / "$@" && return
+  apt-get update
+  DEBIAN_FRONTEND=noninteractive apt-get -o DPkg::Lock::Timeout=300 install -y --no-install-recommends "$@"
+)
 
 # A Debian machine's own mirror, or else Debian's default.
 mirror() {
@@ -31,7 +42,7 @@ mirror() {
 
 # The root appears under its name only when it is whole.
 bootstrap() {
-  (flock 9 && install_debootstrap) 9>"$cache/debootstrap.lock"
+  machine_needs debootstrap gpgv debian-archive-keyring
   rm -rf --one-file-system "$root.new"
   # Every Debian suite has the script of sid, and an older debootstrap may not know the newer names.
   unshare --mount debootstrap --variant=minbase --keyring=/usr/share/keyrings/debian-archive-keyring.gpg \
@@ -45,11 +56,8 @@ bootstrap() {
 
 # A root may hold more than this checkout asks for.
 installed() {
-  local states
-  [[ -e $root/etc/sudoers.d/zz-lab ]] || return
-  # shellcheck disable=SC2016
-  states=$(dpkg-query --admindir="$root/var/lib/dpkg" -Wf '${db:Status-Status}\n' "${packages[@]}" 2>/dev/null) || return
-  ! grep -qvx installed <<<"$states"
+  ! emulated || kernel_unpacked || return
+  [[ -e $root/etc/sudoers.d/zz-lab ]] && has_packages "$root" "${packages[@]}"
 }
 
 # Some packages' scripts need /proc.
@@ -64,6 +72,7 @@ install_packages() {
   in_root dpkg --configure -a
   in_root apt-get -o Acquire::Retries=3 update
   in_root apt-get -o Acquire::Retries=3 install -y --no-install-recommends "${packages[@]}"
+  if emulated && ! kernel_unpacked; then unpack_kernel; fi
   in_root apt-get clean
   # For the stock agents' root_helper. This /etc is only ever seen from inside a lab.
   echo 'neutron ALL = (root) NOPASSWD: ALL' >"$root/etc/sudoers.d/zz-lab"

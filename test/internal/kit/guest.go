@@ -62,8 +62,11 @@ func NewGuest(t testing.TB, network *Network, host Host) *Guest {
 		ip link add %[2]s type veth peer name eth0 address %[3]s netns %[1]s
 		sysctl -qw net.ipv6.conf.%[2]s.disable_ipv6=1
 		ip link set %[2]s up`, namespace, tap, port.MACAddress)
-	// Open vSwitch's userspace datapath does not finish offloaded checksums.
-	guest.Sh(t, "ethtool -K eth0 tx off; sysctl -qw net.ipv6.conf.eth0.disable_ipv6=0; ip link set lo up")
+	if os.Getenv("LAB_DATAPATH") != "kernel" {
+		// Open vSwitch's userspace datapath does not finish offloaded checksums.
+		guest.Sh(t, "ethtool -K eth0 tx off")
+	}
+	guest.Sh(t, "sysctl -qw net.ipv6.conf.eth0.disable_ipv6=0; ip link set lo up")
 	unplug := ":"
 	if os.Getenv("LAB_L2") == "linuxbridge" {
 		bridge := "brq" + network.ID[:11]

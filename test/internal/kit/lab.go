@@ -29,6 +29,10 @@ type Lab struct {
 	Brokers int
 	// Queues is classic, durable or quorum. Empty leaves the choice to LAB_QUEUES.
 	Queues string
+	// Datapath is Open vSwitch's: userspace, the default, or kernel, which runs the tests in a virtual machine.
+	Datapath string
+	// Extensions, unless empty, replaces the L3 agent's usual extensions.
+	Extensions []string
 }
 
 // Main starts the lab and runs the tests inside it. Under `lab run` they use the lab that is up. Call it from TestMain.
@@ -44,14 +48,18 @@ func Main(m *testing.M, lab Lab) {
 	name := strings.TrimSuffix(filepath.Base(os.Args[0]), ".test")
 	script := filepath.Join(top, "test/lab/lab")
 	environment := map[string]string{
-		"LAB_DIR":    cmp.Or(os.Getenv("LAB_DIR"), "/tmp/netagent-lab-"+name),
-		"LAB_SUITE":  cmp.Or(lab.Suite, os.Getenv("LAB_SUITE")),
-		"LAB_L2":     lab.L2,
-		"LAB_QUEUES": cmp.Or(lab.Queues, os.Getenv("LAB_QUEUES")),
-		"NETAGENT":   cmp.Or(os.Getenv("NETAGENT"), filepath.Join(top, "bin/netagent")),
+		"LAB_DIR":      cmp.Or(os.Getenv("LAB_DIR"), "/tmp/netagent-lab-"+name),
+		"LAB_SUITE":    cmp.Or(lab.Suite, os.Getenv("LAB_SUITE")),
+		"LAB_L2":       lab.L2,
+		"LAB_QUEUES":   cmp.Or(lab.Queues, os.Getenv("LAB_QUEUES")),
+		"LAB_DATAPATH": lab.Datapath,
+		"NETAGENT":     cmp.Or(os.Getenv("NETAGENT"), filepath.Join(top, "bin/netagent")),
 	}
 	if lab.Brokers > 0 {
 		environment["LAB_BROKERS"] = strconv.Itoa(lab.Brokers)
+	}
+	if len(lab.Extensions) > 0 {
+		environment["LAB_L3_EXTENSIONS"] = strings.Join(lab.Extensions, ",")
 	}
 	for key, value := range environment {
 		err = errors.Join(err, os.Setenv(key, value))

@@ -21,7 +21,7 @@ var MetadataAddress = netip.MustParseAddrPort("169.254.169.254:80")
 // Nova stands where Nova's metadata API would, until the test ends, and answers with the headers that it was sent.
 func Nova(t testing.TB) {
 	t.Helper()
-	listener, err := Open(Controller, func() (net.Listener, error) { return net.Listen("tcp", "198.51.100.1:8775") })
+	listener, err := Open(Controller, func() (net.Listener, error) { return net.Listen("tcp", ":8775") })
 	Check(t, err)
 	server := &http.Server{Handler: http.HandlerFunc(func(w http.ResponseWriter, request *http.Request) {
 		w.Header().Set("Content-Type", "application/json")
