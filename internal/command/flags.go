@@ -2,15 +2,21 @@ package command
 
 import (
 	"cmp"
+	"fmt"
 	"os"
 	"path/filepath"
+	"slices"
+	"strings"
 	"time"
 
 	"github.com/spf13/cobra"
+	"github.com/spf13/pflag"
 
 	"netagent/internal/config"
 	"netagent/internal/control"
 	"netagent/internal/daemon"
+	"netagent/internal/preflight"
+	"netagent/internal/unit"
 )
 
 // flags holds the command line. Every command takes the daemon's flags, so that one line of them serves for all.
@@ -22,6 +28,8 @@ type flags struct {
 	socket    string
 	json      bool
 	timeout   time.Duration
+	// environment is the unit's. The process's own beats it.
+	environment []string
 }
 
 // sourceFlag lets all the file flags fill one list, which keeps their order.
@@ -72,6 +80,33 @@ func (f *flags) printing(command *cobra.Command) *cobra.Command {
 	return command
 }
 
+// adoptUnit adds the environment and the flags with which systemd would start the daemon, and returns a line that says
+// so. A flag that was given stays, and the unit's files count only if none was given.
+func (f *flags) adoptUnit(given *pflag.FlagSet) (results []preflight.Result, err error) {
+	start, err := unit.Read("/")
+	if err != nil || len(start.Files) == 0 {
+		return nil, err
+	}
+	theirs, parser := new(flags), new(cobra.Command)
+	theirs.declare(parser)
+	if err := parser.PersistentFlags().Parse(start.Arguments); err != nil {
+		return nil, fmt.Errorf("the flags in %s: %w", strings.Join(start.Files, " or "), err)
+	}
+	if f.topology != "" && f.topology != theirs.topology {
+		return nil, nil // a trial, which the unit has no part in
+	}
+	f.environment = start.Environment
+	if !given.Changed("role") {
+		f.roles = theirs.roles
+	}
+	if len(f.sources) == 0 {
+		f.sources, f.topology = theirs.sources, theirs.topology
+	}
+	f.statePath = cmp.Or(f.statePath, theirs.statePath)
+	return []preflight.Result{{Verdict: preflight.Passed, Kind: "unit", Subject: "netagent.service", Detail: fmt.Sprintf(
+		"has the flags %q, and its environment, from %s", start.Arguments, strings.Join(start.Files, ", "))}}, nil
+}
+
 // load returns the configuration with its faults in it.
 func (f *flags) load() (*config.Config, error) {
 	roles, err := config.ParseRoles(f.roles)
@@ -79,7 +114,7 @@ func (f *flags) load() (*config.Config, error) {
 		return nil, exit{exitUsage, err}
 	}
 	return config.Load(config.Request{
-		Roles: roles, Sources: f.sources, Environment: os.Environ(), StatePath: f.statePath, Standalone: f.topology != "",
+		Roles: roles, Sources: f.sources, Environment: slices.Concat(f.environment, os.Environ()), StatePath: f.statePath, Standalone: f.topology != "",
 	}), nil
 }
 

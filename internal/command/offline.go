@@ -13,15 +13,20 @@ func checkCommand(f *flags) *cobra.Command {
 	return f.printing(&cobra.Command{
 		Use:   "check",
 		Short: "Check the configuration and the host before a switch",
-		Long: "Lists each setting that netagent would not honour, and each missing program, kernel feature, socket\n" +
-			"or broker login. Give it the daemon's flags. It needs no daemon and is safe beside the stock agents.\n" +
-			"Exits with 1 if anything fails; warnings do not count.",
+		Long: "Prints the host name, mode and files in effect, and compares them with the running stock agents'. Lists\n" +
+			"each setting that netagent would not honour, and each missing program, kernel feature, socket or broker\n" +
+			"login. It uses the systemd unit's environment, and its flags where you give none. It needs no daemon\n" +
+			"and is safe beside the stock agents. Exits with 1 if anything fails; warnings do not count.",
 		RunE: action(func(command *cobra.Command, _ []string) error {
+			results, err := f.adoptUnit(command.Flags())
+			if err != nil {
+				return exit{exitUsage, err}
+			}
 			loaded, err := f.load()
 			if err != nil {
 				return err
 			}
-			results := preflight.Check(command.Context(), loaded, f.topology)
+			results = append(results, preflight.Check(command.Context(), loaded, f.topology)...)
 			failed := slices.ContainsFunc(results, func(r preflight.Result) bool { return r.Verdict == preflight.Failed })
 			return show(f.output(command), results, printResults, troubleIf(failed))
 		}),

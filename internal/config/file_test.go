@@ -120,7 +120,7 @@ func FuzzFile(f *testing.F) {
 		config := &Config{}
 		config.remark(misspellings(entries, true)...)
 		for _, role := range Roles {
-			v := defaultView(false)
+			v := defaultView("here", false)
 			v.assign(entries...)
 			config.decode(role, v)
 			unhonouredIn(v, role)

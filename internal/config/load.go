@@ -34,7 +34,10 @@ type Config struct {
 	Roles []Role
 	// Remarks name the settings that netagent does not honour.
 	Remarks []Remark
-	views   map[Role]*Settings
+	// Files are those that each role has read, in order.
+	Files    map[Role][]string
+	views    map[Role]*Settings
+	assigned map[Role]*view
 }
 
 // Of returns a role's settings, or nil if the role does not run. Those of other roles' options are zero.
@@ -60,19 +63,17 @@ func (c *Config) Err() error {
 // Load reads everything, and finds every fault in one go. The result is fit to run on only if its Err is nil.
 func Load(request Request) *Config {
 	request.UsualDirectory = cmp.Or(request.UsualDirectory, UsualDirectory)
-	config := &Config{Roles: request.Roles, views: map[Role]*Settings{}}
-	usual, remarks := request.usualSources()
-	config.remark(remarks...)
-
 	views := map[Role]*view{}
+	config := &Config{Roles: request.Roles, Files: map[Role][]string{}, views: map[Role]*Settings{}, assigned: views}
+	hostName, _ := os.Hostname()
 	for _, role := range request.Roles {
-		views[role] = defaultView(request.Standalone)
+		views[role] = defaultView(hostName, request.Standalone)
 	}
-	for _, source := range slices.Concat(usual, request.Sources) {
+	for _, source := range request.sources() {
 		if source.Role != "" && views[source.Role] == nil {
 			continue
 		}
-		entries, err := source.read()
+		files, entries, err := source.read()
 		if err != nil {
 			config.remark(Remark{Severity: Refused, Text: err.Error()})
 		}
@@ -80,6 +81,7 @@ func Load(request Request) *Config {
 		for role, v := range views {
 			if source.Role == "" || source.Role == role {
 				v.assign(entries...)
+				config.Files[role] = append(config.Files[role], files...)
 			}
 		}
 	}
@@ -116,12 +118,11 @@ func (c *Config) remark(remarks ...Remark) {
 	}
 }
 
-func defaultView(standalone bool) *view {
+func defaultView(hostName string, standalone bool) *view {
 	v := &view{entries: map[name]entry{}, expanded: map[name]string{}}
 	for _, o := range new(Settings).options() {
 		v.assign(entry{o.name, o.fallback, builtIn})
 	}
-	hostName, _ := os.Hostname()
 	v.assign(entry{name{general, "host"}, hostName, builtIn})
 	if standalone {
 		v.assign(entry{statePath, StandaloneStatePath, builtIn}, entry{name{general, "dhcp_driver"}, "native", builtIn})

@@ -96,10 +96,12 @@ func TestUsualFiles(t *testing.T) {
 	equal(t, "with l3's file named", hosts(), "common common")
 	request.Sources = []Source{source(t, "", "host = named")}
 	equal(t, "with a common file named", hosts(), "named named")
+	request.Sources = []Source{source(t, "", "")}
+	kernel, _ := os.Hostname()
+	equal(t, "with a common file that names no host", hosts(), "l3 "+kernel)
 
 	request.Sources, request.Standalone = nil, true
 	standalone := accepted(t, Load(request)).Of(DHCP)
-	kernel, _ := os.Hostname()
 	equal(t, "standalone", []string{standalone.Host, standalone.StatePath, string(standalone.DHCP.Backend)},
 		[]string{kernel, StandaloneStatePath, "native"})
 }

@@ -36,10 +36,14 @@ func (r Remark) String() string {
 func (e entry) remark(severity Severity, text string) Remark {
 	setting := e.String()
 	if catalog()[e.name].quotable {
-		firstLine, _, _ := strings.Cut(e.value, "\n")
-		setting += fmt.Sprintf(" = %.80q", firstLine)
+		setting += " = " + e.quoted()
 	}
 	return Remark{Severity: severity, Origin: e.origin, Setting: setting, Text: text}
+}
+
+func (e entry) quoted() string {
+	firstLine, _, _ := strings.Cut(e.value, "\n")
+	return fmt.Sprintf("%.80q", firstLine)
 }
 
 type catalogEntry struct{ read, quotable bool }

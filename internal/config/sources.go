@@ -3,7 +3,6 @@ package config
 import (
 	"errors"
 	"fmt"
-	"io/fs"
 	"os"
 	"path/filepath"
 	"slices"
@@ -19,6 +18,9 @@ const (
 	DHCP     Role = "dhcp"
 	Metadata Role = "metadata"
 )
+
+// Program is the name of the role's stock agent.
+func (r Role) Program() string { return "neutron-" + string(r) + "-agent" }
 
 // Roles lists every role, in the order in which a Config holds them.
 var Roles = []Role{L3, DHCP, Metadata}
@@ -48,40 +50,6 @@ type Source struct {
 	Role Role
 }
 
-// UsualDirectory is where the files are if none is named.
-const UsualDirectory = "/etc/neutron"
-
-// usualSources returns the files that are read because the command line names none in their place.
-func (r Request) usualSources() (sources []Source, remarks []Remark) {
-	named := func(role Role) bool {
-		return slices.ContainsFunc(r.Sources, func(s Source) bool { return !s.Directory && s.Role == role })
-	}
-	if r.Standalone || named("") {
-		return nil, nil
-	}
-	usual := func(file string, role Role, needed bool) {
-		path := filepath.Join(r.UsualDirectory, file)
-		if _, err := os.Stat(path); needed || !errors.Is(err, fs.ErrNotExist) {
-			sources = append(sources, Source{Path: path, Role: role})
-		}
-	}
-	usual("neutron.conf", "", len(r.Sources) == 0)
-	for _, role := range r.Roles {
-		if !named(role) {
-			usual(string(role)+"_agent.ini", role, false)
-		}
-	}
-	for _, directory := range []string{"neutron.conf.d", "agent.conf.d"} {
-		dropIns := Source{Path: filepath.Join(r.UsualDirectory, directory), Directory: true}
-		if files, _ := dropIns.files(); len(files) > 0 && !slices.Contains(r.Sources, dropIns) {
-			remarks = append(remarks, Remark{
-				Severity: Warning, Origin: dropIns.Path, Text: "is not read unless --config-dir names it",
-			})
-		}
-	}
-	return sources, remarks
-}
-
 func (s Source) files() ([]string, error) {
 	if !s.Directory {
 		return []string{s.Path}, nil
@@ -96,18 +64,17 @@ func (s Source) files() ([]string, error) {
 	return files, err
 }
 
-func (s Source) read() ([]entry, error) {
-	files, err := s.files()
-	if err != nil {
-		return nil, err
+// read returns the files that it has read, and their assignments.
+func (s Source) read() (files []string, all []entry, err error) {
+	if files, err = s.files(); err != nil {
+		return nil, nil, err
 	}
-	var all []entry
 	for _, file := range files {
 		entries, err := readFile(file)
 		if err != nil {
-			return nil, err
+			return nil, nil, err
 		}
 		all = append(all, entries...)
 	}
-	return all, nil
+	return files, all, nil
 }

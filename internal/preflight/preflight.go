@@ -41,7 +41,7 @@ const (
 // Result is one line of `netagent check`.
 type Result struct {
 	Verdict Verdict `json:"verdict"`
-	// Kind is setting, program, kernel, socket, broker or file; with a topology also network or port.
+	// Kind is unit, role, stock, setting, program, kernel, socket, broker or file; with a topology also network or port.
 	Kind    string `json:"kind"`
 	Subject string `json:"subject"`
 	Detail  string `json:"detail"`
@@ -70,7 +70,10 @@ type needs struct {
 
 // Check returns every result. The host is looked at only if the configuration says clearly what to look for.
 func Check(ctx context.Context, loaded *config.Config, topologyFile string) []Result {
-	var results []Result
+	results := describeSettings(loaded)
+	if topologyFile == "" {
+		results = append(results, compareWithStock(loaded)...)
+	}
 	verdicts := map[config.Severity]Verdict{config.Needless: Noted, config.Warning: Warned, config.Refused: Failed}
 	for _, remark := range loaded.Remarks {
 		subject := remark.Setting
