@@ -48,6 +48,8 @@ func troubleIf(troubled bool) error {
 
 // Run runs the program and returns its exit code.
 func Run(version string, args []string, stdout, stderr io.Writer) int {
+	// A core file would hold the passwords. A limit on its size does not bind a handler in kernel.core_pattern.
+	_ = unix.Prctl(unix.PR_SET_DUMPABLE, 0, 0, 0, 0)
 	root := newRoot(version)
 	// Cobra adds these after it has looked for the command, and so would take the next flag for their value.
 	root.InitDefaultHelpFlag()
@@ -94,7 +96,8 @@ func newRoot(version string) *cobra.Command {
 on a host, and reads their configuration files. Without a command it runs as the
 daemon; the commands ask that daemon what it is doing, and why.
 
-With no file named it reads /etc/neutron/neutron.conf and each role's usual file.
+It reads /etc/neutron/neutron.conf, each role's usual file, and the directories that
+the stock agents read there, unless flags name others; 'netagent check' lists them.
 Files apply in command-line order. SIGTERM ends it and leaves forwarding up.
 
 ` + exitCodes,
@@ -121,6 +124,8 @@ Files apply in command-line order. SIGTERM ends it and leaves forwarding up.
 		statusCommand(f), showCommand(f), diffCommand(f), explainCommand(f),
 		orderCommand(f, control.Resync, "Fetch everything from the server again",
 			"A full sync has been asked for; 'netagent status' shows its progress."),
+		orderCommand(f, control.ConfirmHost, "Accept a host name that is in doubt, and remove what is not scheduled to it",
+			"The host name is accepted; 'netagent status' shows the sync."),
 		orderCommand(f, control.Drain, "Hand this host's active HA routers to their peers",
 			"This host is drained: it takes no HA router until 'netagent undrain'."),
 		orderCommand(f, control.Undrain, "Let this host take HA routers again",

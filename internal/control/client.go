@@ -41,9 +41,10 @@ type Order string
 
 // The orders.
 const (
-	Resync  Order = "resync"
-	Drain   Order = "drain"
-	Undrain Order = "undrain"
+	Resync      Order = "resync"
+	Drain       Order = "drain"
+	Undrain     Order = "undrain"
+	ConfirmHost Order = "confirm-host"
 )
 
 // Give gives an order.

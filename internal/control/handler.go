@@ -22,6 +22,7 @@ type Daemon interface {
 	Status() Status
 	Roles() []inspect.Role
 	Resync() error
+	ConfirmHost() error
 	Drain(ctx context.Context) error
 	Undrain(ctx context.Context) error
 }
@@ -58,6 +59,7 @@ func Handler(daemon Daemon) http.Handler {
 		return explain(r.Context(), daemon, r.FormValue("subject"))
 	})
 	answer(mux, "POST /resync", func(*http.Request) (done struct{}, _ error) { return done, daemon.Resync() })
+	answer(mux, "POST /confirm-host", func(*http.Request) (done struct{}, _ error) { return done, daemon.ConfirmHost() })
 	answer(mux, "POST /drain", func(r *http.Request) (done struct{}, _ error) { return done, daemon.Drain(r.Context()) })
 	answer(mux, "POST /undrain", func(r *http.Request) (done struct{}, _ error) { return done, daemon.Undrain(r.Context()) })
 	mux.HandleFunc("/debug/pprof/", pprof.Index)

@@ -14,6 +14,10 @@ type Status struct {
 	Host      string    `json:"host"`
 	PID       int       `json:"pid"`
 	StartedAt time.Time `json:"started_at"`
+	// HostDoubt says why the host name is not trusted. Nothing is changed meanwhile.
+	HostDoubt string `json:"host_doubt,omitempty"`
+	// StateError says why files under state_path cannot be written.
+	StateError string `json:"state_error,omitempty"`
 	// One of Broker and Topology is set.
 	Broker   *Broker              `json:"broker,omitempty"`
 	Topology *Topology            `json:"topology,omitempty"`
@@ -56,9 +60,22 @@ func (s Status) sourceTrouble() (finding inspect.Finding, troubled bool) {
 	return finding, finding.Text != ""
 }
 
+// Unhealthy returns the reasons why only a restart would help.
+func (s Status) Unhealthy() (reasons []string) {
+	for _, role := range s.Roles {
+		for _, id := range role.Stuck {
+			reasons = append(reasons, fmt.Sprintf("%s: the work on %s is stuck", role.Role, id))
+		}
+	}
+	return reasons
+}
+
 // Unready returns the reasons why the host does not follow the server. One failing resource is not among them.
 func (s Status) Unready() []string {
-	var reasons []string
+	reasons := s.Unhealthy()
+	if s.HostDoubt != "" {
+		reasons = append(reasons, s.HostDoubt)
+	}
 	if trouble, troubled := s.sourceTrouble(); troubled {
 		reasons = append(reasons, trouble.Text)
 	}
@@ -78,6 +95,9 @@ func (s Status) Unready() []string {
 // Problems returns all that an operator should look at.
 func (s Status) Problems() []string {
 	problems := s.Unready()
+	if s.StateError != "" {
+		problems = append(problems, "state cannot be saved: "+s.StateError)
+	}
 	for _, role := range s.Roles {
 		if failing := CountStates(role)[inspect.Failing]; failing > 0 {
 			problems = append(problems, fmt.Sprintf("%s: %d of %d failing", role.Role, failing, len(role.Resources)))

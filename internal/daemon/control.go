@@ -1,6 +1,7 @@
 package daemon
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -33,6 +34,14 @@ func (d *daemon) Status() control.Status {
 		Metadata: d.metadata.Outcomes(),
 	}
 	d.source.describe(&status)
+	if err := d.stockTrouble(); err != nil && status.Broker != nil {
+		status.Broker.Error = err.Error()
+	}
+	for _, store := range d.stores {
+		if err := store.Fault(); err != nil {
+			status.StateError = err.Error()
+		}
+	}
 	for _, role := range d.Roles() {
 		status.Roles = append(status.Roles, role.Status())
 	}
@@ -48,12 +57,15 @@ func (d *daemon) Status() control.Status {
 // Resync implements control.Daemon. A server that does not know this host would answer that it serves nothing, and
 // the roles would act on that.
 func (d *daemon) Resync() error {
-	if err := d.source.answering(); err != nil {
+	if err := cmp.Or(d.stockTrouble(), d.source.answering()); err != nil {
 		return fmt.Errorf("no sync is possible now, and one will follow by itself when it is: %w", err)
 	}
 	d.notifyAll(neutron.ResyncNeeded{Reason: "an operator asked"})
 	return nil
 }
+
+// ConfirmHost implements control.Daemon.
+func (d *daemon) ConfirmHost() error { return d.source.confirmHost() }
 
 var errNoRouters = errors.New("the l3 role does not run here")
 
@@ -62,6 +74,9 @@ func (d *daemon) Drain(ctx context.Context) error {
 	if d.routers == nil {
 		return errNoRouters
 	}
+	if err := d.stockTrouble(); err != nil {
+		return err
+	}
 	return d.routers.Drain(ctx)
 }
 
@@ -69,6 +84,9 @@ func (d *daemon) Drain(ctx context.Context) error {
 func (d *daemon) Undrain(ctx context.Context) error {
 	if d.routers == nil {
 		return errNoRouters
+	}
+	if err := d.stockTrouble(); err != nil {
+		return err
 	}
 	return d.routers.Undrain(ctx)
 }

@@ -12,18 +12,20 @@ import (
 	"os"
 	"os/signal"
 	"runtime/debug"
+	"sync"
 	"time"
 
-	"golang.org/x/sync/errgroup"
 	"golang.org/x/sys/unix"
 
 	"netagent/internal/config"
 	"netagent/internal/control"
 	"netagent/internal/metrics"
+	"netagent/internal/panics"
+	"netagent/internal/wait"
 )
 
-// exitPatience is how long the parts get to save their state. Native DHCP is silent meanwhile.
-const exitPatience = 120 * time.Millisecond
+// closeTimeout is how long the parts get to close, once the roles have ended. Native DHCP is silent meanwhile.
+const closeTimeout = 120 * time.Millisecond
 
 // Options say what to run.
 type Options struct {
@@ -40,8 +42,8 @@ type BadInput struct{ error }
 
 func (b BadInput) Unwrap() error { return b.error }
 
-// Run serves until ctx ends or a part fails, and leaves the host as it is. Nothing that comes before the roles'
-// start waits for another program, so that saved state is served at once. The caller must exit when it returns.
+// Run serves until ctx ends or a part fails, and leaves the host as it is. The roles wait for no other program
+// than a stock agent, so that saved state is served at once. The caller must exit when it returns.
 func Run(ctx context.Context, options Options) error {
 	// Go ends a panic, and the watchdog's SIGABRT, with exit code 2. That is our code for a bad setting, after which
 	// systemd does not restart us.
@@ -69,7 +71,8 @@ func Run(ctx context.Context, options Options) error {
 	if err := d.listen(); err != nil {
 		return err
 	}
-	d.parts = append(d.parts, d.source.run, d.supervise, func(ctx context.Context) error { return d.reloadOn(ctx, hangups) })
+	d.parts = append(d.parts, d.source.run)
+	d.observers = append(d.observers, d.supervise, func(ctx context.Context) error { return d.reloadOn(ctx, hangups) })
 	return d.runParts(ctx)
 }
 
@@ -105,7 +108,7 @@ func (d *daemon) listen() error {
 // serve adds a server whose failure does not end the daemon: tenants do not depend on it.
 func (d *daemon) serve(listener net.Listener, server *http.Server) {
 	server.ErrorLog = slog.NewLogLogger(d.log.Handler(), slog.LevelWarn)
-	d.parts = append(d.parts, func(ctx context.Context) error {
+	d.observers = append(d.observers, func(ctx context.Context) error {
 		defer context.AfterFunc(ctx, func() { _ = server.Close() })()
 		if err := server.Serve(listener); !errors.Is(err, http.ErrServerClosed) {
 			d.log.Error("no longer listening", "address", listener.Addr(), "error", err)
@@ -125,18 +128,60 @@ func (d *daemon) reloadOn(ctx context.Context, hangups <-chan os.Signal) error {
 	}
 }
 
-func (d *daemon) runParts(ctx context.Context) error {
-	group, running := errgroup.WithContext(ctx)
-	for _, part := range d.parts {
-		group.Go(func() error { return part(running) })
+// part runs until its context ends. One that fails or panics ends the daemon.
+type part func(context.Context) error
+
+// startParts returns a channel that is closed when all have returned.
+func startParts(ctx context.Context, parts []part, fail context.CancelCauseFunc) <-chan struct{} {
+	var group sync.WaitGroup
+	for _, run := range parts {
+		group.Go(func() {
+			if err := panics.Catch(func() error { return run(ctx) }); err != nil {
+				fail(err)
+			}
+		})
 	}
-	<-running.Done()
 	ended := make(chan struct{})
-	go func() { _ = group.Wait(); close(ended) }()
-	select {
-	case <-ended:
-	case <-time.After(exitPatience):
+	go func() {
+		group.Wait()
+		close(ended)
+	}()
+	return ended
+}
+
+func awaitEnd(timeout time.Duration, groups ...<-chan struct{}) (inTime bool) {
+	deadline := time.After(timeout)
+	for _, ended := range groups {
+		select {
+		case <-ended:
+		case <-deadline:
+			return false
+		}
 	}
+	return true
+}
+
+// runParts ends the roles first, since a change that one has begun needs the other parts, and so do the guests.
+func (d *daemon) runParts(ctx context.Context) error {
+	running, fail := context.WithCancelCause(ctx)
+	defer fail(nil)
+	lasting, closeParts := context.WithCancel(context.WithoutCancel(ctx))
+	defer closeParts()
+
+	ended := []<-chan struct{}{startParts(running, d.observers, fail)}
+	if d.awaitTurn(running); running.Err() == nil {
+		ended = append(ended, startParts(lasting, d.parts, fail))
+		rolesEnded := startParts(running, d.roleLoops, fail)
+		<-running.Done()
+		for _, file := range d.locks {
+			file.announceExit()
+		}
+		if !awaitEnd(wait.ExitGrace+closeTimeout, rolesEnded) {
+			d.log.Warn("a change was still under way; the next start completes it", "waited", wait.ExitGrace)
+		}
+	}
+	closeParts()
+	awaitEnd(closeTimeout, ended...)
 	if ctx.Err() == nil {
 		d.log.Error("stopped; forwarding goes on", "error", context.Cause(running))
 		return context.Cause(running)

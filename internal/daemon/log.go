@@ -10,6 +10,7 @@ import (
 	"syscall"
 
 	"netagent/internal/config"
+	"netagent/internal/state"
 )
 
 // newLogger logs where oslo.log would: to log_file or log_dir if either is set, and otherwise to standard error.
@@ -17,7 +18,7 @@ func newLogger(settings config.Log, stderr io.Writer) (*slog.Logger, error) {
 	out := stderr
 	if path := settings.Path(); path != "" {
 		file := &logFile{path: path, stderr: stderr, alsoStderr: settings.Stderr}
-		if _, err := file.append(nil); err != nil {
+		if _, err := file.append(nil); err != nil && !state.IsDiskFault(err) {
 			return nil, err
 		}
 		out = file
@@ -48,10 +49,7 @@ func (l *logFile) Write(line []byte) (int, error) {
 }
 
 func (l *logFile) append(line []byte) (int, error) {
-	file, err := os.OpenFile(l.path, os.O_WRONLY|os.O_APPEND, 0)
-	if errors.Is(err, fs.ErrNotExist) {
-		file, err = l.create()
-	}
+	file, err := l.open()
 	if err != nil {
 		return 0, err
 	}
@@ -59,15 +57,23 @@ func (l *logFile) append(line []byte) (int, error) {
 	return file.Write(line)
 }
 
-// create gives the file to its directory's owner: after a hand-back a stock agent must be able to write it.
-func (l *logFile) create() (*os.File, error) {
-	file, err := os.OpenFile(l.path, os.O_WRONLY|os.O_APPEND|os.O_CREATE|os.O_EXCL, 0o640)
-	if err != nil {
-		return nil, err
+func (l *logFile) open() (*os.File, error) {
+	var directory syscall.Stat_t
+	if err := syscall.Stat(filepath.Dir(l.path), &directory); err != nil {
+		return nil, &fs.PathError{Op: "open", Path: l.path, Err: err}
 	}
-	if directory, err := os.Stat(filepath.Dir(l.path)); err == nil {
-		owner := directory.Sys().(*syscall.Stat_t)
-		_ = file.Chown(int(owner.Uid), int(owner.Gid))
+	flags := os.O_WRONLY | os.O_APPEND
+	if directory.Uid != 0 {
+		flags |= syscall.O_NOFOLLOW // the directory's owner could have root write anywhere
 	}
-	return file, nil
+	file, err := os.OpenFile(l.path, flags, 0)
+	if !errors.Is(err, fs.ErrNotExist) {
+		return file, err
+	}
+	file, err = os.OpenFile(l.path, flags|os.O_CREATE|os.O_EXCL, 0o640)
+	if err == nil {
+		// After a hand-back, a stock agent must be able to write it.
+		_ = file.Chown(int(directory.Uid), int(directory.Gid))
+	}
+	return file, err
 }

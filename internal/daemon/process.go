@@ -60,7 +60,7 @@ func paceCollector() {
 }
 
 // supervise keeps systemd informed, and returns memory once a burst of work is over. The watchdog is fed only after
-// every role has given its status, so a role that is deadlocked gets the process restarted.
+// every role has given its status and no worker is stuck, so a role that is deadlocked gets the process restarted.
 func (d *daemon) supervise(ctx context.Context) error {
 	idle := idleInterval
 	watchdog, _ := systemd.SdWatchdogEnabled(false)
@@ -72,7 +72,7 @@ func (d *daemon) supervise(ctx context.Context) error {
 	for {
 		status := d.Status()
 		message := systemd.SdNotifyReady + "\nSTATUS=" + summarize(status)
-		if watchdog > 0 {
+		if watchdog > 0 && len(status.Unhealthy()) == 0 {
 			message += "\n" + systemd.SdNotifyWatchdog
 		}
 		_, _ = systemd.SdNotify(false, message)

@@ -6,6 +6,7 @@ import (
 	"fmt"
 	"log/slog"
 	"os"
+	"sync/atomic"
 	"time"
 
 	"netagent/internal/config"
@@ -13,6 +14,7 @@ import (
 	"netagent/internal/metadata"
 	"netagent/internal/metrics"
 	"netagent/internal/state"
+	"netagent/internal/stock"
 	"netagent/pkg/dhcp"
 	"netagent/pkg/l3"
 	"netagent/pkg/netutil"
@@ -32,9 +34,11 @@ type source interface {
 	// answering returns an error while a full sync would not get a true answer.
 	answering() error
 	describe(status *control.Status)
+	// confirmHost takes an operator's word that the host name is right.
+	confirmHost() error
 }
 
-// daemon is not changed once its parts run.
+// daemon is not changed once its parts run, but for waitingFor.
 type daemon struct {
 	Options
 	startedAt time.Time
@@ -43,9 +47,12 @@ type daemon struct {
 	calls     *metrics.Calls
 	source    source
 	hosts     map[netutil.Options]*netutil.Host
-	// parts run side by side. One that returns an error ends the daemon.
-	parts      []func(context.Context) error
-	syncStarts chan struct{}
+	stores    map[string]*state.Store
+	locks     []lockFile
+	// Only the observers run beside a stock agent, and the other parts outlast the roleLoops.
+	observers, roleLoops, parts []part
+	waitingFor                  atomic.Pointer[stock.Agent]
+	syncStarts                  chan struct{}
 
 	metadata *metadata.Service
 	// Each of these is nil unless it runs.
@@ -61,7 +68,7 @@ func prepare(options Options) (*daemon, error) {
 	}
 	d := &daemon{
 		Options: options, startedAt: time.Now(), logs: map[config.Role]*slog.Logger{}, calls: metrics.NewCalls(),
-		hosts: map[netutil.Options]*netutil.Host{}, syncStarts: make(chan struct{}, 1),
+		hosts: map[netutil.Options]*netutil.Host{}, stores: map[string]*state.Store{}, syncStarts: make(chan struct{}, 1),
 	}
 	for _, role := range options.Config.Roles {
 		log, err := newLogger(options.Config.Of(role).Log, options.Stderr)
@@ -128,6 +135,19 @@ func (d *daemon) host(settings *config.Settings) *netutil.Host {
 	return d.hosts[settings.Interface]
 }
 
+// store returns one Store for all roles that have the same host name.
+func (d *daemon) store(role config.Role) (*state.Store, error) {
+	settings := d.Config.Of(role)
+	if store := d.stores[settings.Host]; store != nil {
+		return store, nil
+	}
+	store, err := state.Open(settings.StatePath, settings.Host, d.log)
+	if err == nil {
+		d.stores[settings.Host] = store
+	}
+	return store, err
+}
+
 func (d *daemon) addMetadata() {
 	options := metadata.Options{Socket: d.Config.Shared().MetadataSocket, Logger: d.log}
 	if settings := d.Config.Of(config.Metadata); settings != nil {
@@ -141,7 +161,7 @@ func (d *daemon) addMetadata() {
 // dhcpOptions returns all but the server, from the view of one role.
 func (d *daemon) dhcpOptions(role config.Role) (dhcp.Options, error) {
 	settings := d.Config.Of(role)
-	store, err := state.Open(settings.StatePath, settings.Host, d.logs[role])
+	store, err := d.store(role)
 	return dhcp.Options{
 		Host: d.host(settings), HostName: settings.Host, Store: store, Logger: d.logs[role], Settings: settings.DHCP,
 	}, err
@@ -151,7 +171,7 @@ func (d *daemon) l3Options() (options l3.Options, err error) {
 	settings := d.Config.Of(config.L3)
 	options = settings.L3
 	options.Host, options.HostName, options.Logger = d.host(settings), settings.Host, d.logs[config.L3]
-	options.Store, err = state.Open(settings.StatePath, settings.Host, options.Logger)
+	options.Store, err = d.store(config.L3)
 	return options, err
 }
 
@@ -164,7 +184,7 @@ func (d *daemon) addDHCP() error {
 	leisure := make(chan struct{})
 	options.Leisure = leisure
 	d.networks = dhcp.New(options)
-	d.parts = append(d.parts, d.networks.Run, func(ctx context.Context) error {
+	d.roleLoops = append(d.roleLoops, d.networks.Run, func(ctx context.Context) error {
 		d.awaitRouters(ctx)
 		close(leisure)
 		<-ctx.Done()
@@ -203,7 +223,7 @@ func (d *daemon) addL3() error {
 		options.LocalInterfaces = d.distributed.SetInterfaces
 	}
 	d.routers = l3.New(options)
-	d.parts = append(d.parts, d.routers.Run)
+	d.roleLoops = append(d.roleLoops, d.routers.Run)
 	return nil
 }
 
@@ -216,7 +236,7 @@ func (d *daemon) addDistributedDHCP() error {
 	options.Settings = d.Config.Leases()
 	options.Server = d.source.dhcpServer(options.HostName, options.Logger)
 	d.distributed = dhcp.NewDistributed(options)
-	d.parts = append(d.parts, d.distributed.Run)
+	d.roleLoops = append(d.roleLoops, d.distributed.Run)
 	return nil
 }
 

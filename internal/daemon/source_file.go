@@ -2,12 +2,12 @@ package daemon
 
 import (
 	"context"
+	"errors"
 	"log/slog"
 	"sync/atomic"
 	"time"
 
 	"netagent/internal/control"
-	"netagent/internal/state"
 	"netagent/internal/topology"
 	"netagent/pkg/neutron"
 )
@@ -21,8 +21,7 @@ type fileSource struct {
 }
 
 func newFileSource(d *daemon) (source, error) {
-	shared := d.Config.Shared()
-	store, err := state.Open(shared.StatePath, shared.Host, d.log)
+	store, err := d.store(d.Config.Roles[0])
 	if err != nil {
 		return nil, err
 	}
@@ -67,3 +66,7 @@ func (f *fileSource) reload() {
 func (f *fileSource) answering() error { return nil }
 
 func (f *fileSource) describe(status *control.Status) { status.Topology = f.status.Load() }
+
+func (f *fileSource) confirmHost() error {
+	return errors.New("with --topology, the host name decides nothing")
+}

@@ -8,10 +8,10 @@ import (
 	"log/slog"
 	"time"
 
-	"golang.org/x/sync/errgroup"
-
 	"netagent/internal/config"
 	"netagent/internal/control"
+	"netagent/internal/state"
+	"netagent/internal/stock"
 	"netagent/pkg/dhcp"
 	"netagent/pkg/neutron"
 	"netagent/pkg/rpcclient"
@@ -21,7 +21,11 @@ import (
 type neutronSource struct {
 	rpc    *rpcclient.Client
 	log    *slog.Logger
-	agents []*neutron.Agent
+	agents map[config.Role]*neutron.Agent
+	proof  *hostProof
+	// names are the host names and records of the roles that have namespaces.
+	names  map[config.Role]nameRecords
+	config *config.Config
 }
 
 func newNeutronSource(d *daemon) (source, error) {
@@ -32,7 +36,19 @@ func newNeutronSource(d *daemon) (source, error) {
 	if err != nil {
 		return nil, BadInput{err}
 	}
-	return &neutronSource{rpc: rpc, log: d.log}, nil
+	n := &neutronSource{rpc: rpc, log: d.log, config: d.Config, agents: map[config.Role]*neutron.Agent{}, names: map[config.Role]nameRecords{}}
+	n.proof = newHostProof(d.log, func(ctx context.Context, macs []neutron.MAC) ([]neutron.Port, error) {
+		return neutron.PortsWithMACs(ctx, rpc, macs, d.log)
+	})
+	for _, role := range d.namespaceRoles() {
+		run, runErr := state.Open(control.RunDirectory, d.Config.Of(role).Host, d.log)
+		store, err := d.store(role)
+		if err := errors.Join(runErr, err); err != nil {
+			return nil, err
+		}
+		n.names[role] = nameRecords{role, run, store}
+	}
+	return n, nil
 }
 
 func (n *neutronSource) l3Server(host string, log *slog.Logger) neutron.L3Server {
@@ -53,6 +69,7 @@ func (n *neutronSource) attach(d *daemon) {
 		options := neutron.AgentOptions{
 			Host: settings.Host, AvailabilityZone: settings.Report.AvailabilityZone,
 			ReportInterval: settings.Report.Interval, LogHeartbeats: settings.Report.LogHeartbeats, Logger: d.logs[role],
+			Guard: roleGuard{n.proof, role},
 		}
 		var agent *neutron.Agent
 		switch role {
@@ -65,7 +82,7 @@ func (n *neutronSource) attach(d *daemon) {
 		case config.Metadata:
 			agent = neutron.NewMetadataAgent(n.rpc, options, d.metadataReport)
 		}
-		n.agents = append(n.agents, agent)
+		n.agents[role] = agent
 	}
 	if d.distributed != nil {
 		neutron.WatchPorts(n.rpc, d.distributed.Notify)
@@ -101,13 +118,31 @@ func (d *daemon) metadataReport() neutron.MetadataConfigurations {
 }
 
 func (n *neutronSource) run(ctx context.Context) error {
-	group, ctx := errgroup.WithContext(ctx)
-	group.Go(func() error { return n.rpc.Run(ctx) })
-	for _, agent := range n.agents {
-		group.Go(func() error { return agent.Run(ctx) })
+	for role, records := range n.names {
+		n.proof.add(role, n.config.Of(role).Host, records)
 	}
-	return group.Wait()
+	parts := []part{n.rpc.Run, n.proof.run}
+	for role, agent := range n.agents {
+		parts = append(parts, func(ctx context.Context) error {
+			if role == config.Metadata {
+				// A stock metadata agent holds up no other role, since it shares no namespace with them.
+				awaitStockAgents(ctx, []config.Role{role}, func(found stock.Agent) {
+					n.log.Warn("the metadata role sends no state report while the stock agent runs", "agent", found.String())
+				})
+			}
+			return agent.Run(ctx)
+		})
+	}
+	running, fail := context.WithCancelCause(ctx)
+	defer fail(nil)
+	<-startParts(running, parts, fail)
+	if ctx.Err() != nil {
+		return nil //nolint:nilerr // Being told to stop is no fault.
+	}
+	return context.Cause(running)
 }
+
+func (n *neutronSource) confirmHost() error { return n.proof.Confirm() }
 
 func (n *neutronSource) reload() {
 	n.log.Info("SIGHUP changes nothing: the configuration is read at the start, and a restart leaves forwarding up")
@@ -126,10 +161,13 @@ func brokerTrouble(status rpcclient.Status) error {
 }
 
 func (n *neutronSource) serverTrouble() error {
-	for _, agent := range n.agents {
-		if report := agent.Status(); report.Err != nil {
+	for _, role := range n.config.Roles {
+		report := n.agents[role].Status()
+		if report.Err != nil {
 			return report.Err
-		} else if report.Accepted.IsZero() {
+		}
+		// The metadata role may be waiting for a stock agent, and the other roles show as well whether the server answers.
+		if report.Accepted.IsZero() && (role != config.Metadata || len(n.config.Roles) == 1) {
 			return errors.New("the first has had no answer yet")
 		}
 	}
@@ -140,6 +178,9 @@ func (n *neutronSource) answering() error {
 	if err := brokerTrouble(n.rpc.Status()); err != nil {
 		return err
 	}
+	if doubt := n.proof.Doubt(); doubt != "" {
+		return errors.New(doubt)
+	}
 	if err := n.serverTrouble(); err != nil {
 		return fmt.Errorf("neutron-server does not accept state reports: %w", err)
 	}
@@ -148,13 +189,14 @@ func (n *neutronSource) answering() error {
 
 func (n *neutronSource) describe(status *control.Status) {
 	broker := n.rpc.Status()
+	status.HostDoubt = n.proof.Doubt()
 	status.Broker = &control.Broker{
 		Connected: broker.Connected, Address: broker.Broker, Since: broker.Since,
 		Connections: broker.Connections, BadMessages: broker.BadMessages,
 	}
 	if err := brokerTrouble(broker); err != nil {
 		status.Broker.Error = err.Error()
-	} else if err := n.serverTrouble(); err != nil {
+	} else if err := n.serverTrouble(); err != nil && status.HostDoubt == "" {
 		status.Broker.ServerError = err.Error()
 	}
 }

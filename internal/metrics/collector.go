@@ -26,7 +26,9 @@ func counter(name, help string, labels ...string) family {
 }
 
 var (
-	buildInfo = gauge("build_info", "The version, as a label.", "version")
+	buildInfo     = gauge("build_info", "The version, as a label.", "version")
+	hostInDoubt   = gauge("host_in_doubt", "1 while the host name is not trusted, and nothing is changed.")
+	stateWritable = gauge("state_writable", "1 if files under state_path can be written.")
 
 	brokerUp    = gauge("broker_up", "1 if RabbitMQ is connected and takes messages.")
 	serverUp    = gauge("server_up", "1 if neutron-server accepted the latest state reports.")
@@ -76,6 +78,8 @@ func truth(holds bool) float64 {
 func (c collector) Collect(out chan<- prometheus.Metric) {
 	s, status := scrape(out), c.status()
 	s.add(buildInfo, 1, status.Version)
+	s.add(hostInDoubt, truth(status.HostDoubt != ""))
+	s.add(stateWritable, truth(status.StateError == ""))
 	if broker := status.Broker; broker != nil {
 		s.add(brokerUp, truth(broker.Error == ""))
 		s.add(serverUp, truth(broker.Error == "" && broker.ServerError == ""))

@@ -13,14 +13,18 @@ import (
 	"github.com/prometheus/client_golang/prometheus/collectors"
 	"github.com/prometheus/client_golang/prometheus/promhttp"
 	xnetutil "golang.org/x/net/netutil"
+	"golang.org/x/sync/singleflight"
 
 	"netagent/internal/control"
+	"netagent/internal/panics"
 )
 
 const (
 	// Scrapes past this number are refused, since each one enters every router's namespace.
 	concurrentScrapes = 3
 	maxConnections    = 32
+	// statusTimeout is ample, since a status is read from memory.
+	statusTimeout = 5 * time.Second
 )
 
 // Limit keeps the listener's clients from using up the descriptors that tenants need.
@@ -72,17 +76,32 @@ func Handler(status func() control.Status, calls *Calls) http.Handler {
 		// A compressor takes a megabyte.
 		DisableCompression: true,
 	}))
-	// Health is only that every role answers: a restart would not mend a broker or a router.
-	mux.HandleFunc("GET /healthz", func(w http.ResponseWriter, _ *http.Request) {
-		status()
-		fmt.Fprintln(w, "ok")
-	})
-	mux.HandleFunc("GET /readyz", func(w http.ResponseWriter, _ *http.Request) {
-		if reasons := status().Unready(); len(reasons) > 0 {
-			http.Error(w, strings.Join(reasons, "\n"), http.StatusServiceUnavailable)
-			return
+	// Health is only that every role makes progress: a restart would not mend a broker or a router.
+	var asking singleflight.Group
+	probe := func(reasonsOf func(control.Status) []string) http.HandlerFunc {
+		return func(w http.ResponseWriter, _ *http.Request) {
+			reasons := []string{"a role does not give its status"}
+			// One question at a time, since a deadlocked role would keep each for ever.
+			answer := asking.DoChan("", func() (any, error) {
+				var now control.Status
+				err := panics.Catch(func() error { now = status(); return nil })
+				return now, err
+			})
+			select {
+			case got := <-answer:
+				if got.Err == nil {
+					reasons = reasonsOf(got.Val.(control.Status))
+				}
+			case <-time.After(statusTimeout):
+			}
+			if len(reasons) > 0 {
+				http.Error(w, strings.Join(reasons, "\n"), http.StatusServiceUnavailable)
+				return
+			}
+			fmt.Fprintln(w, "ok")
 		}
-		fmt.Fprintln(w, "ok")
-	})
+	}
+	mux.Handle("GET /healthz", probe(control.Status.Unhealthy))
+	mux.Handle("GET /readyz", probe(control.Status.Unready))
 	return mux
 }

@@ -2,6 +2,7 @@ package neutron
 
 import (
 	"cmp"
+	"context"
 	"log/slog"
 	"time"
 
@@ -20,9 +21,34 @@ type AgentOptions struct {
 	LogHeartbeats bool
 	// Notify takes the agent's notices, from several goroutines, and must return at once. It may be nil.
 	Notify func(Notice)
+	// Guard may be nil.
+	Guard HostGuard
 	// Logger may be nil.
 	Logger *slog.Logger
 }
+
+// HostGuard keeps an agent from registering, and from acting, under a host name that may be wrong.
+type HostGuard interface {
+	// AwaitReport returns when a report may be sent, or when ctx ends.
+	AwaitReport(ctx context.Context)
+	// Reported takes what a report has shown. With false, no resync follows until a later report.
+	Reported(Registration) (proceed bool)
+}
+
+// Registration is what a state report shows of the server's knowledge of an agent.
+type Registration int
+
+// The registrations.
+const (
+	// NotDelivered means that the report has changed nothing.
+	NotDelivered Registration = iota
+	// Unanswered means that the report may have registered the agent.
+	Unanswered
+	// NewAgent means that the server did not know the agent.
+	NewAgent
+	// KnownAgent means that it did.
+	KnownAgent
+)
 
 // L3Configurations is what an L3 agent reports of itself. The server schedules by the first two fields.
 type L3Configurations struct {

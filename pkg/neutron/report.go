@@ -85,7 +85,7 @@ func (a *Agent) Run(ctx context.Context) error {
 		if err != nil {
 			return nil //nolint:nilerr // The only error is the end of ctx.
 		}
-		reason := "reconnected to the broker"
+		reason := "reconnected to the broker, or to one of its queues"
 		if a.Status().Accepted.IsZero() {
 			reason = "started"
 		}
@@ -97,12 +97,21 @@ func (a *Agent) Run(ctx context.Context) error {
 func (a *Agent) reportUntil(ctx context.Context, lost <-chan struct{}, owed string) {
 	retry := firstRetry
 	for {
+		guard := a.options.Guard
+		if guard != nil {
+			guard.AwaitReport(ctx)
+		}
 		before, started := a.Status(), time.Now()
 		verdict, err := a.report(ctx, before.Accepted.IsZero())
 		if ctx.Err() != nil {
 			return
 		}
+		proceed := guard == nil || guard.Reported(registrationOf(verdict, err))
 		a.record(before, err)
+		if err == nil && !proceed {
+			owed = cmp.Or(owed, "the host name is proven")
+			continue
+		}
 
 		var due <-chan time.Time
 		if err != nil {
@@ -132,6 +141,18 @@ func (a *Agent) reportUntil(ctx context.Context, lost <-chan struct{}, owed stri
 			return
 		}
 	}
+}
+
+func registrationOf(verdict string, err error) Registration {
+	switch {
+	case errors.Is(err, rpcclient.ErrNoRoute), errors.Is(err, errDiscarded):
+		return NotDelivered
+	case err != nil:
+		return Unanswered
+	case verdict == "new":
+		return NewAgent
+	}
+	return KnownAgent
 }
 
 func (a *Agent) reasonToResync(before ReportStatus, verdict string) string {
