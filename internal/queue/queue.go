@@ -30,6 +30,7 @@ const (
 const (
 	firstRetry   = 250 * time.Millisecond
 	longestRetry = 15 * time.Second
+	driftRetry   = time.Second
 )
 
 type entry struct {
@@ -43,6 +44,9 @@ type entry struct {
 	takenAt  time.Time
 	failures int
 	retry    *time.Timer
+	retryAt  time.Time
+	// drifted is set from AddDrift until a worker takes the key.
+	drifted bool
 }
 
 // Queue may be used from any goroutine.
@@ -70,11 +74,7 @@ func (q *Queue[K]) AddAll(keys []K, priority Priority) {
 	q.mutex.Lock()
 	defer q.mutex.Unlock()
 	for _, key := range keys {
-		e := q.entries[key]
-		if e == nil {
-			e = &entry{}
-			q.entries[key] = e
-		}
+		e := q.enter(key)
 		if e.retry != nil && priority != Repair {
 			e.retry.Stop()
 			e.retry = nil
@@ -82,6 +82,28 @@ func (q *Queue[K]) AddAll(keys []K, priority Priority) {
 		q.want(e, priority)
 		q.offer(key, e)
 	}
+}
+
+// AddDrift is Add with Repair, for damage that has been seen. It cuts a backoff to a second, so that a resource's
+// lasting fault does not keep its firewall open.
+func (q *Queue[K]) AddDrift(key K) {
+	q.mutex.Lock()
+	defer q.mutex.Unlock()
+	e := q.enter(key)
+	e.drifted = true
+	if e.retry != nil {
+		e.retry.Stop()
+		q.retryLater(key, e, time.Until(e.retryAt))
+	}
+	q.want(e, Repair)
+	q.offer(key, e)
+}
+
+func (q *Queue[K]) enter(key K) *entry {
+	if q.entries[key] == nil {
+		q.entries[key] = &entry{}
+	}
+	return q.entries[key]
 }
 
 func (q *Queue[K]) want(e *entry, priority Priority) {
@@ -150,7 +172,7 @@ func (q *Queue[K]) take(ctx context.Context, batchMax, backgroundMax int) ([]K, 
 				keys[i] = ready.Remove(ready.Front()).(K)
 				e := q.entries[keys[i]]
 				e.wanted, e.busy, e.place = false, true, nil
-				e.takenAt = time.Now()
+				e.takenAt, e.drifted = time.Now(), false
 			}
 			return keys, priority
 		}
@@ -175,7 +197,7 @@ func (q *Queue[K]) finish(keys []K, priority Priority, failed func(K) bool) {
 			newsCame := e.wanted && e.priority != Repair
 			q.want(e, priority)
 			if !newsCame {
-				q.retryLater(key, e)
+				q.retryLater(key, e, Backoff(e.failures))
 			}
 		}
 		if !e.wanted {
@@ -185,9 +207,13 @@ func (q *Queue[K]) finish(keys []K, priority Priority, failed func(K) bool) {
 	}
 }
 
-func (q *Queue[K]) retryLater(key K, e *entry) {
+func (q *Queue[K]) retryLater(key K, e *entry, backoff time.Duration) {
+	if e.drifted {
+		backoff = min(backoff, driftRetry)
+	}
+	e.retryAt = time.Now().Add(backoff)
 	var timer *time.Timer
-	timer = time.AfterFunc(Backoff(e.failures), func() {
+	timer = time.AfterFunc(backoff, func() {
 		q.mutex.Lock()
 		defer q.mutex.Unlock()
 		if e.retry == timer {

@@ -138,3 +138,41 @@ func TestEveryAddIsFollowedByWorkAndNoKeyIsShared(t *testing.T) {
 		})
 	})
 }
+
+func TestSeenDriftCutsALongBackoffShort(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		q, tried := New[string](), make(chan time.Time, 100)
+		go q.Work(t.Context(), 1, 1, func(context.Context, []string, Priority) map[string]error {
+			tried <- time.Now()
+			return map[string]error{"a": errors.New("a lasting fault")}
+		})
+		q.Add("a", Live)
+		for range 10 {
+			<-tried
+		}
+		synctest.Wait()
+		seen := time.Now()
+		q.AddDrift("a")
+		repaired := <-tried
+		if late, next := repaired.Sub(seen), (<-tried).Sub(repaired); late != driftRetry || next < longestRetry/2 {
+			t.Errorf("tried after %v, and again after %v", late, next)
+		}
+	})
+}
+
+func TestAWorkerPastItsDeadlineIsStuck(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		q := New[string]()
+		go q.Work(t.Context(), 1, 1, func(ctx context.Context, _ []string, _ Priority) map[string]error {
+			<-ctx.Done()
+			return nil
+		})
+		q.AddAll([]string{"taken", "waiting"}, Live)
+		time.Sleep(Deadline)
+		early := q.Stuck()
+		time.Sleep(time.Second)
+		if late := q.Stuck(); early != nil || len(late) != 1 || late[0] != "taken" {
+			t.Errorf("stuck at the deadline: %v; after it: %v", early, late)
+		}
+	})
+}

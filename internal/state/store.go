@@ -224,3 +224,16 @@ func (s *Store) RemoveAll(path string) error {
 	}
 	return err
 }
+
+// Symlink makes path a link to target, in the place of whatever is there.
+func (s *Store) Symlink(target, path string) error {
+	return s.confined("link", path, func(root *os.Root, name string) error {
+		if found, _ := root.Readlink(name); found == target {
+			return nil
+		}
+		if err := errors.Join(s.mkdirAll(root, filepath.Dir(name)), root.RemoveAll(name)); err != nil {
+			return err
+		}
+		return root.Symlink(target, name)
+	})
+}
