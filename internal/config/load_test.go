@@ -230,7 +230,7 @@ func TestWhatIsNotHonouredIsNamed(t *testing.T) {
 	}{
 		{"", "cleanup_on_shutdown = True", "[DEFAULT] cleanup_on_shutdown: is not honoured", Warning},
 		{"", "[agent]\nroot_helper = sudo", "[agent] root_helper: is not honoured", Needless},
-		{"", "[oslo_messaging_rabbit]\nssl_enforce_fips_mode = 1", "ssl_enforce_fips_mode", Refused},
+		{"", "[oslo_messaging_rabbit]\nssl_enforce_fips_mode = 1", "ssl_enforce_fips_mode", Warning},
 		{"", "[default]\nhost = h", "write [DEFAULT] host", Warning},
 		{"", "Debug = true", "write [DEFAULT] debug", Warning},
 		{"", "core_plugin = ml2\n host = h", "host below it is indented", Warning},

@@ -16,6 +16,7 @@ const (
 	ovs          = "ovs"
 	rabbit       = "oslo_messaging_rabbit"
 	rateLimiting = "metadata_rate_limiting"
+	haproxy      = "metadata_haproxy"
 )
 
 var statePath = name{general, "state_path"}
@@ -128,7 +129,7 @@ func (s *Settings) brokerOptions() []option {
 		r("ssl_cert_file", "", text(&o.TLSCertFile), "Our certificate"),
 		r("ssl_key_file", "", text(&o.TLSKeyFile), "Our key"),
 		r("ssl_version", "", text(&o.TLSVersion), "The lowest version, but never below `TLSv1_2`"),
-		r("ssl_enforce_hostname_verification", "false", boolean(&s.checkBrokerName), "Also check the certificate's host name"),
+		r("ssl_enforce_hostname_verification", "true", boolean(&s.checkBrokerName), "Check that the certificate names the broker's host"),
 	}
 }
 
@@ -190,6 +191,10 @@ func (s *Settings) l3Options() []option {
 		own("ha_conntrackd_group", "3780", integer(&o.HA.ConntrackdGroup, 1, math.MaxUint16-math.MaxUint8), "conntrackd's multicast group, to which each router adds its VRRP id"),
 		own("ha_conntrackd_hashsize", "32768", integer(&o.HA.ConntrackdHashSize, 1, math.MaxInt32), "Buckets in conntrackd's cache"),
 		own("ha_conntrackd_hashlimit", "131072", integer(&o.HA.ConntrackdHashLimit, 1, math.MaxInt32), "Most entries in it"),
+		own("ha_conntrackd_socketbuffersize", "262142", integer(&o.HA.ConntrackdEventBuffer, 1, math.MaxInt32), "Bytes of conntrackd's buffer for the kernel's events"),
+		own("ha_conntrackd_socketbuffersize_max_grown", "655355", integer(&o.HA.ConntrackdEventBufferLimit, 1, math.MaxInt32), "The size to which that buffer may grow"),
+		own("ha_conntrackd_sndsocketbuffer", "24985600", integer(&o.HA.ConntrackdSendBuffer, 1, math.MaxInt32), "Bytes of its buffer for messages to the peers"),
+		own("ha_conntrackd_rcvsocketbuffer", "24985600", integer(&o.HA.ConntrackdReceiveBuffer, 1, math.MaxInt32), "Bytes of its buffer for messages from them"),
 	}
 }
 
@@ -229,6 +234,7 @@ func (s *Settings) dhcpOptions() []option {
 func (s *Settings) metadataOptions() []option {
 	own, all, limit := section(general, onlyMetadata, perRole), section(general, Roles, anyRole), section(rateLimiting, l3AndDHCP, perRole)
 	nova, socket, rate := &s.Nova, &s.MetadataSocket, &s.RateLimit
+	proxy, timeouts := section(haproxy, l3AndDHCP, perRole), &s.MetadataTimeouts
 	return []option{
 		own("nova_metadata_host", "127.0.0.1", word(&nova.Host), "Nova's metadata API"),
 		own("nova_metadata_port", "8775", integer(&nova.Port, 1, math.MaxUint16), "Its port"),
@@ -250,5 +256,9 @@ func (s *Settings) metadataOptions() []option {
 		limit("base_query_rate_limit", "10", integer(&rate.Base.Requests, 0, math.MaxInt32), "Requests allowed in it"),
 		limit("burst_window_duration", "10", seconds(&rate.Burst.Duration, 0, maxSeconds), "Seconds in the short window"),
 		limit("burst_query_rate_limit", "10", integer(&rate.Burst.Requests, 0, math.MaxInt32), "Requests allowed in it"),
+		proxy("timeout_connect", "30", seconds(&timeouts.Connect, 1, maxSeconds), "Seconds to connect to Nova, or to the stock metadata agent"),
+		proxy("timeout_http_request", "30", seconds(&timeouts.HTTPRequest, 1, maxSeconds), "Seconds for a guest to send a request's header"),
+		proxy("timeout_client", "32", seconds(&timeouts.Client, 1, maxSeconds), "Seconds for it to send the body, or to take a part of the answer"),
+		proxy("timeout_server", "60", seconds(&timeouts.Server, 1, maxSeconds), "Seconds for the answer to begin, or to go on"),
 	}
 }

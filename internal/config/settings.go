@@ -33,9 +33,10 @@ type Settings struct {
 	DHCP            dhcp.Settings
 	DistributedDHCP bool
 
-	Nova           metadata.Nova
-	MetadataSocket metadata.Socket
-	RateLimit      metadata.RateLimit
+	Nova             metadata.Nova
+	MetadataSocket   metadata.Socket
+	RateLimit        metadata.RateLimit
+	MetadataTimeouts metadata.Timeouts
 
 	// These are as they were written; complete turns them into the fields above.
 	externalPIDs, novaProtocol                                        string
@@ -87,4 +88,5 @@ func (s *Settings) complete(standalone bool) {
 	}
 
 	s.DHCP.StatePath, s.DHCP.PIDDir, s.DHCP.MetadataRateLimit = s.StatePath, s.externalPIDs, s.RateLimit
+	s.DHCP.MetadataTimeouts = s.MetadataTimeouts
 }

@@ -34,9 +34,8 @@ var unhonoured = []unhonouredGroup{
 	{general, "periodic_interval periodic_fuzzy_delay ha_keepalived_state_change_server_threads", onlyL3, Needless,
 		"netagent follows notices from the server and the kernel"},
 	{general, "keepalived_use_no_track=true", onlyL3, Warning, "no_track is always written, which needs keepalived 2.0.3"},
-	{general, "ha_conntrackd_unix_backlog=20 ha_conntrackd_socketbuffersize=262142 ha_conntrackd_sndsocketbuffer=24985600 " +
-		"ha_conntrackd_socketbuffersize_max_grown=655355 ha_conntrackd_rcvsocketbuffer=24985600", onlyL3, Warning,
-		"conntrackd's buffers have fixed sizes"},
+	{general, "ha_conntrackd_unix_backlog", onlyL3, Needless, "conntrackd itself ignores it"},
+	{haproxy, "timeout_http_keep_alive", l3AndDHCP, Needless, "a metadata connection carries one request"},
 	{general, "resync_throttle", onlyDHCP, Needless, "the queue merges changes to one network"},
 	{general, "metadata_workers metadata_backlog", onlyMetadata, Needless,
 		"metadata is answered in process, within fixed limits"},
@@ -57,7 +56,7 @@ var unhonoured = []unhonouredGroup{
 		"kombu_missing_consumer_retry_timeout kombu_reconnect_timeout direct_mandatory_flag enable_cancel_on_failover", Roles,
 		Needless, "netagent reconnects over all hosts in turn, and resyncs after each reconnect"},
 	{rabbit, "use_queue_manager=false hostname processname", Roles, Needless, "private queues have random names"},
-	{rabbit, "ssl_enforce_fips_mode=false", Roles, Refused, "set GODEBUG=fips140=on in netagent's environment in its place"},
+	{rabbit, "ssl_enforce_fips_mode=false", Roles, Warning, "Neutron 29 ignores it too; GODEBUG=fips140=on in netagent's environment restricts its TLS"},
 
 	{general, "use_syslog=false syslog_log_facility=LOG_USER use_journal=false use_eventlog=false log_config_append= " +
 		"publish_errors=false", Roles, Warning, "the log goes to a file or to standard error, which systemd puts in the journal"},
@@ -68,6 +67,8 @@ var unhonoured = []unhonouredGroup{
 		"logging_debug_format_suffix logging_exception_prefix logging_user_identity_format instance_format " +
 		"instance_uuid_format rate_limit_interval rate_limit_burst rate_limit_except_level fatal_deprecations", Roles,
 		Needless, "the log is key=value text or JSON, and names a standing fault once"},
+	{"oslo_messaging_tracing", "tracing_enabled=false", Roles, Warning, "netagent sends no OpenTelemetry spans"},
+	{"oslo_messaging_tracing", "tracing_service_name otel_exporter_otlp_endpoint otlp_protocol insecure", Roles, Needless, "there is no tracing to set up"},
 	{"profiler", "enabled=false", Roles, Warning, "there is no osprofiler; use `netagent pprof`"},
 }
 
