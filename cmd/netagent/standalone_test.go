@@ -255,6 +255,6 @@ func TestATrialOrACleanupNeverRemovesACloudsNamespaces(t *testing.T) {
 	expect(t, trial, 1, "would remove the namespace "+theirs)
 
 	// After a hand-back, what netagent had adopted is the stock agent's again.
-	box.Start(t, "exec %s", write(t, filepath.Join(t.TempDir(), "neutron-l3-agent"), "#!/bin/sh\nsleep 600\n"))
+	pretendStockAgent(t, "l3", "")
 	await(t, neutron+" cleanup --dry-run", 1, "neutron-l3-agent runs on this host")
 }

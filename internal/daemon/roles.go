@@ -181,6 +181,9 @@ func (d *daemon) addDHCP() error {
 		return err
 	}
 	options.Server, options.Metadata = d.source.dhcpServer(options.HostName, options.Logger), d.metadata
+	if d.Topology == "" {
+		options.Ports = d.source.metadataServer(options.Logger)
+	}
 	leisure := make(chan struct{})
 	options.Leisure = leisure
 	d.networks = dhcp.New(options)

@@ -2,6 +2,7 @@ package metrics
 
 import (
 	"errors"
+	"fmt"
 	"net/http"
 	"net/http/httptest"
 	"os"
@@ -10,11 +11,13 @@ import (
 	"slices"
 	"strings"
 	"testing"
+	"testing/synctest"
 	"time"
 
 	"netagent/internal/control"
 	"netagent/internal/inspect"
 	"netagent/internal/nettest"
+	"netagent/pkg/neutron"
 )
 
 func TestMain(m *testing.M) { nettest.Main(m) }
@@ -107,4 +110,22 @@ func TestPromtoolAcceptsTheAlertsAndTheyFire(t *testing.T) {
 			t.Errorf("promtool %s: %v\n%s", args, err, output)
 		}
 	}
+}
+
+func TestHealthIsProgress(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		for want, status := range map[string]func() control.Status{
+			"200 ok": func() control.Status { return control.Status{HostDoubt: "no restart would help"} },
+			"503 l3: the work on " + router + " is stuck": func() control.Status {
+				return control.Status{Roles: []inspect.RoleStatus{{Role: "l3", Stuck: []neutron.ID{router}}}}
+			},
+			"503 a role does not give its status": func() control.Status { <-t.Context().Done(); return control.Status{} },
+		} {
+			page := httptest.NewRecorder()
+			Handler(status, NewCalls()).ServeHTTP(page, httptest.NewRequest(http.MethodGet, "/healthz", nil))
+			if got := fmt.Sprint(page.Code, " ", page.Body); got != want+"\n" {
+				t.Errorf("got %q, want %q", got, want)
+			}
+		}
+	})
 }

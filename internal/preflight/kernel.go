@@ -12,6 +12,8 @@ import (
 
 	"github.com/vishvananda/netlink"
 	"golang.org/x/sys/unix"
+
+	"netagent/pkg/netutil/child/environ"
 )
 
 // feature is something that the kernel may have been built without. Its probe runs in a throw-away namespace.
@@ -72,6 +74,7 @@ func addLink(link netlink.Link) func(context.Context) error {
 func addRules(program, table string, rules ...string) func(context.Context) error {
 	return func(ctx context.Context) error {
 		restore := exec.CommandContext(ctx, program+"-restore", "--noflush", "--wait")
+		restore.Env = environ.Minimal()
 		restore.Stdin = strings.NewReader("*" + table + "\n-A " + strings.Join(rules, "\n-A ") + "\nCOMMIT\n")
 		if output, err := restore.CombinedOutput(); err != nil {
 			return fmt.Errorf("%w %s", err, bytes.TrimSpace(output))
