@@ -144,6 +144,7 @@ func (p *pass) addAddresses(link Link, device netlink.Link, held []netlink.Addr)
 
 func (p *pass) removeAddress(address deviceAddress) bool {
 	return p.doItem(address.prefix.Addr(), step{addressChange("remove", address.prefix, address.device.Attrs().Name), func() error {
+		p.journal.noteAddress(address.prefix.Addr())
 		err := p.kernel.AddrDel(address.device, &netlink.Addr{IPNet: ipNetOfPrefix(address.prefix)})
 		if errors.Is(err, unix.EADDRNOTAVAIL) {
 			return p.removePeerAddress(address)

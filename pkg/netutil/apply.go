@@ -111,6 +111,8 @@ type pass struct {
 	unverified error
 	unmarked   bool
 
+	// journal is nil until a pass that writes has its namespace.
+	journal       *flowJournal
 	endedFlows    []flowFilter
 	announcements map[string][]netip.Addr
 }
@@ -130,6 +132,18 @@ func (h *Host) newPass(ctx context.Context, plan Plan) *pass {
 
 func (p *pass) run() error {
 	defer p.close()
+	p.runStages()
+	if p.write {
+		p.endFlows()
+		for device, addresses := range p.announcements {
+			slices.SortFunc(addresses, netip.Addr.Compare)
+			p.host.Announce(p.plan.Namespace, device, slices.Compact(addresses)...)
+		}
+	}
+	return errors.Join(p.errs...)
+}
+
+func (p *pass) runStages() {
 	// The order of writes: what is unwanted stops forwarding before its filters go, and filters stand before
 	// anything new forwards. A stage returns an error only if the later ones must not run.
 	for _, stage := range []func() error{
@@ -142,19 +156,22 @@ func (p *pass) run() error {
 		}
 		if err != nil {
 			p.fail(err)
-			break
+			return
 		}
 	}
-	if p.write {
-		if len(p.endedFlows) > 0 {
-			p.fail(p.host.pending.endFlows(p.plan.Namespace, p.endedFlows))
-		}
-		for device, addresses := range p.announcements {
-			slices.SortFunc(addresses, netip.Addr.Compare)
-			p.host.Announce(p.plan.Namespace, device, slices.Compact(addresses)...)
-		}
+}
+
+// endFlows does not heed the context: the changes have been made, and their flows must not outlast them.
+func (p *pass) endFlows() {
+	if p.journal == nil {
+		return
 	}
-	return errors.Join(p.errs...)
+	p.endFlowsOf(p.journal.addresses...)
+	if err := p.host.pending.endFlows(p.plan.Namespace, p.endedFlows); err != nil {
+		p.fail(err)
+		return
+	}
+	p.journal.settle()
 }
 
 func (p *pass) open() (err error) {
@@ -181,6 +198,7 @@ func (p *pass) ensureNamespace() error {
 	if err != nil || !p.write {
 		return err
 	}
+	p.journal = openFlowJournal(ns)
 	// Before anything is read, so that no later change goes unnoticed.
 	return p.host.registry.follow(ns)
 }
@@ -188,6 +206,9 @@ func (p *pass) ensureNamespace() error {
 func (p *pass) reconcileFirewall() error {
 	wanted := p.plan.Firewall
 	if wanted.Prefix == "" {
+		if p.write {
+			p.journal.standing, p.journal.complete = p.journal.rules, true
+		}
 		return nil
 	}
 	if p.kernel == nil {
@@ -195,7 +216,14 @@ func (p *pass) reconcileFirewall() error {
 		p.changes = append(p.changes, Change{"firewall", "add", detail})
 		return nil
 	}
-	changes, flows, err := p.host.firewall.reconcile(p.ctx, p.plan.Namespace, wanted, p.write)
+	var changes []Change
+	var flows []flowFilter
+	var err error
+	if p.write {
+		changes, flows, err = p.host.firewall.apply(p.ctx, p.plan.Namespace, wanted, p.journal)
+	} else {
+		changes, err = p.host.firewall.diff(p.ctx, p.plan.Namespace, wanted)
+	}
 	p.changes, p.endedFlows = append(p.changes, changes...), append(p.endedFlows, flows...)
 	if onlyItemErrors(err) {
 		p.fail(err)

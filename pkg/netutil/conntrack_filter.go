@@ -189,7 +189,40 @@ func endedFlows(prefix string, before, after chainSet) []flowFilter {
 			break
 		}
 	}
-	var filters []flowFilter
+	filters := flowsMissedBy(came)
+	// Most changes only add, and then the other rules need no parsing.
+	if len(gone) == 0 {
+		return filters
+	}
+	return append(filters, flowsOfGone(gone, translatingRules(prefix, ruleset{NAT: after}))...)
+}
+
+// translatingRules lists the SNAT and DNAT rules of our chains, in a fixed order.
+func translatingRules(prefix string, families ...ruleset) (rules []savedRule) {
+	for _, family := range families {
+		for _, chain := range slices.Sorted(maps.Keys(family[NAT])) {
+			for _, rule := range family[NAT][chain] {
+				if ownsChain(prefix, chain) && strings.Contains(string(rule), "NAT --to-") {
+					rules = append(rules, rule)
+				}
+			}
+		}
+	}
+	return rules
+}
+
+func mappingsOf(rules []savedRule) map[natMapping]bool {
+	mappings := map[natMapping]bool{}
+	for _, rule := range rules {
+		if mapping, translates := parseMapping(rule); translates {
+			mappings[mapping] = true
+		}
+	}
+	return mappings
+}
+
+// flowsMissedBy selects the flows that the mappings came too late for.
+func flowsMissedBy(came map[natMapping]bool) (filters []flowFilter) {
 	for mapping := range came {
 		filter, translated := flowFilter{came: &mapping}, mapping.destination
 		if mapping.snat {
@@ -202,12 +235,16 @@ func endedFlows(prefix string, before, after chainSet) []flowFilter {
 			filters = append(filters, filter)
 		}
 	}
-	// Most changes only add, and then the other rules need no parsing.
+	return filters
+}
+
+// flowsOfGone selects the flows that these mappings explain, and no standing rule does.
+func flowsOfGone(gone map[natMapping]bool, standing []savedRule) (filters []flowFilter) {
 	if len(gone) == 0 {
-		return filters
+		return nil
 	}
 	kept := map[netip.Addr][]natMapping{}
-	for mapping := range mappingsOnlyIn(prefix, after, nil) {
+	for mapping := range mappingsOf(standing) {
 		kept[mapping.to] = append(kept[mapping.to], mapping)
 	}
 	for mapping := range gone {

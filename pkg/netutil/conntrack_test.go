@@ -176,3 +176,19 @@ func TestEndingFlowsIsRetried(t *testing.T) {
 	go p.run(t.Context())
 	nettest.Eventually(t, "only the bystander is left", func() bool { return place.Sh(t, "conntrack -C") == "1" })
 }
+
+func FuzzFlowJournal(f *testing.F) {
+	f.Add("rule -d 203.0.113.1/32 -p tcp --dport 1:5 -j DNAT --to-destination 10.0.0.1:5-9/1\naddress ::1\nunsettled\nrule -j SNAT --to-")
+	f.Fuzz(func(t *testing.T, text string) {
+		journal := parseFlowJournal("", text)
+		for _, rule := range journal.rules {
+			if !strings.Contains(text, ruleEntry+string(rule)+"\n") {
+				t.Fatalf("%q is no whole line", rule)
+			}
+		}
+		for _, filter := range flowsOfGone(mappingsOf(journal.rules), nil) {
+			to := netip.AddrPortFrom(filter.address, 7)
+			filter.matches(trackedFlow{replySource: to, replyDestination: to})
+		}
+	})
+}

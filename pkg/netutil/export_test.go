@@ -1,16 +1,32 @@
 package netutil
 
-import "time"
+import (
+	"context"
+	"errors"
+	"time"
+)
 
 // SweepEvery must be called before Run.
 func (h *Host) SweepEvery(interval time.Duration) { h.sweepEvery = interval }
 
-// SweepWhileBusy sweeps once while the namespace is taken, as it is during a Diff.
-func (h *Host) SweepWhileBusy(ns Namespace) {
-	defer h.registry.unlock(h.registry.lock(ns))
-	for share := range sweepShares {
-		h.sweep(0, share)
-	}
+// UseIptables has the host write with the programs of one back end, "-nft" or "-legacy".
+func (h *Host) UseIptables(variant string) {
+	h.firewall.tools = func(ctx context.Context) (iptablesTools, error) { return probeIptables(ctx, variant) }
+}
+
+// Occupy takes the namespace, as a Diff does, until the result is called.
+func (h *Host) Occupy(ns Namespace) (release func()) {
+	rec := h.registry.lock(ns)
+	return func() { h.registry.unlock(rec) }
+}
+
+// ApplyUntilTheFlows is an Apply that is killed just before it ends flows.
+func (h *Host) ApplyUntilTheFlows(ctx context.Context, plan Plan) error {
+	p := h.newPass(ctx, plan)
+	defer p.close()
+	p.write = true
+	p.runStages()
+	return errors.Join(p.errs...)
 }
 
 // Remembers counts the host's entries about namespaces.
@@ -24,6 +40,6 @@ func (h *Host) Remembers() int {
 func (h *Host) Suspects(ns Namespace) (suspected bool) {
 	rec := h.registry.lock(ns)
 	defer h.registry.unlock(rec)
-	h.registry.update(ns, func(rec *record) { suspected = rec.suspected })
+	h.registry.update(ns, func(rec *record) { suspected = rec.suspected || rec.firewallDue })
 	return suspected
 }

@@ -7,26 +7,22 @@ import (
 	"fmt"
 	"io/fs"
 	"maps"
-	"math/rand/v2"
 	"os"
 	"slices"
-	"strconv"
-	"strings"
 	"sync"
 	"time"
 )
 
-const (
-	// legacyCheckInterval, plus up to as much again, passes between two looks at an iptables-legacy ruleset.
-	legacyCheckInterval = 8 * time.Second
-	// refusalLifetime is how long a refused rule is not offered again: its module may have been installed since.
-	refusalLifetime = 10 * time.Minute
-)
+// refusalLifetime is how long a refused rule is not offered again: its module may have been installed since.
+const refusalLifetime = 10 * time.Minute
 
 // firewall makes namespaces' iptables rules match their plans. Only one reconcile may write to a namespace at a time;
 // anything else may run concurrently.
 type firewall struct {
 	tools func(context.Context) (iptablesTools, error)
+	// usesLegacy is closed with the first record of legacy rules.
+	usesLegacy chan struct{}
+	markLegacy func()
 
 	mu      sync.Mutex
 	records map[Namespace]firewallRecord
@@ -35,9 +31,12 @@ type firewall struct {
 // firewallRecord is how the last reconcile left a namespace.
 type firewallRecord struct {
 	version rulesVersion
-	// Under iptables-legacy, digest stands in for version, and is compared at nextCheck.
-	digest    [sha256.Size]byte
-	nextCheck time.Time
+	// Under iptables-legacy, digest stands in for version. judged is the state of the tables that was last compared
+	// with it, and differs is the outcome.
+	legacy  bool
+	digest  [sha256.Size]byte
+	judged  legacyFingerprint
+	differs bool
 	// refusals is never changed once it is recorded.
 	refusals refusals
 }
@@ -51,7 +50,9 @@ type refusal struct {
 }
 
 func newFirewall() *firewall {
-	return &firewall{tools: hostIptables, records: map[Namespace]firewallRecord{}}
+	f := &firewall{tools: hostIptables, usesLegacy: make(chan struct{}), records: map[Namespace]firewallRecord{}}
+	f.markLegacy = sync.OnceFunc(func() { close(f.usesLegacy) })
+	return f
 }
 
 func (f *firewall) record(ns Namespace) (firewallRecord, bool) {
@@ -61,69 +62,67 @@ func (f *firewall) record(ns Namespace) (firewallRecord, bool) {
 	return record, known
 }
 
-// reconcile returns how the namespace differs from the plan and, with write, ends the difference. The filters select
-// the flows of the NAT mappings that changed, and count even beside an error. A rule that is invalid or refused is left
-// out, and reported as an *ItemError unless isolation depends on it.
-func (f *firewall) reconcile(ctx context.Context, ns Namespace, plan Firewall, write bool) ([]Change, []flowFilter, error) {
-	if plan.Prefix == "" {
-		return nil, nil, nil
+func (f *firewall) setRecord(ns Namespace, record firewallRecord) {
+	f.mu.Lock()
+	defer f.mu.Unlock()
+	f.records[ns] = record
+	if record.legacy {
+		f.markLegacy()
 	}
+}
+
+// diff returns how the namespace differs from the plan.
+func (f *firewall) diff(ctx context.Context, ns Namespace, plan Firewall) ([]Change, error) {
+	pass := firewallPass{ns: ns, prefix: plan.Prefix}
+	err := f.run(ctx, &pass, plan)
+	return pass.changes, err
+}
+
+// apply ends the difference. The filters select the flows of the NAT mappings that changed, and count even beside an
+// error. A rule that is invalid or refused is left out and reported as an *ItemError, unless isolation depends on it.
+func (f *firewall) apply(ctx context.Context, ns Namespace, plan Firewall, journal *flowJournal) ([]Change, []flowFilter, error) {
+	pass := firewallPass{ns: ns, prefix: plan.Prefix, write: true, journal: journal}
+	err := f.run(ctx, &pass, plan)
+	return pass.changes, pass.ended, err
+}
+
+func (f *firewall) run(ctx context.Context, p *firewallPass, plan Firewall) (err error) {
 	if !isPlainWord(plan.Prefix, maxChainPrefix) {
-		return nil, nil, fmt.Errorf("%q is not a prefix for chains", plan.Prefix)
+		return fmt.Errorf("%q is not a prefix for chains", plan.Prefix)
 	}
 	ctx, cancel := context.WithTimeout(ctx, iptablesTimeout)
 	defer cancel()
-	tools, err := f.tools(ctx)
-	if err != nil {
-		return nil, nil, err
+	if p.tools, err = f.tools(ctx); err != nil {
+		return err
 	}
-	pass := firewallPass{tools: tools, ns: ns, prefix: plan.Prefix, write: write, refusals: refusals{}}
-	if pass.current, err = tools.snapshot(ctx, ns); err != nil && (write || !errors.Is(err, fs.ErrNotExist)) {
-		return nil, nil, fmt.Errorf("read the firewall of %s: %w", ns, err)
+	// Both families before either is written: a plan that lacks one drop is not worth a part of it.
+	rendered := [2][]renderedRule{p.render(false, plan.IPv4), p.render(true, plan.IPv6)}
+	if !p.sound() {
+		return errors.Join(p.errs...)
 	}
-	last, _ := f.record(ns)
-	maps.Copy(pass.refusals, last.refusals)
-	maps.DeleteFunc(pass.refusals, func(_ string, r refusal) bool { return write && time.Now().After(r.until) })
+	if p.current, err = p.tools.snapshot(ctx, p.ns); err != nil && (p.write || !errors.Is(err, fs.ErrNotExist)) {
+		return fmt.Errorf("read the firewall of %s: %w", p.ns, err)
+	}
+	last, _ := f.record(p.ns)
+	p.refusals = refusals{}
+	maps.Copy(p.refusals, last.refusals)
+	maps.DeleteFunc(p.refusals, func(_ string, r refusal) bool { return p.write && time.Now().After(r.until) })
+	if p.write {
+		p.found = translatingRules(p.prefix, p.current.families[:]...)
+		p.lost = p.journal.rulesBeyond(p.found)
+	}
 
-	pass.reconcileFamily(ctx, 0, plan.IPv4)
-	pass.reconcileFamily(ctx, 1, plan.IPv6)
-	if write {
-		record := pass.finish()
-		f.mu.Lock()
-		f.records[ns] = record
-		f.mu.Unlock()
+	for family, rules := range rendered {
+		p.reconcileFamily(ctx, family, rules)
 	}
-	return pass.changes, pass.ended, errors.Join(pass.errs...)
-}
-
-// changed reports whether anyone has touched the namespace's rules since its last reconcile.
-func (f *firewall) changed(ns Namespace) bool {
-	record, known := f.record(ns)
-	switch {
-	case !known:
-		return false
-	case record.nextCheck.IsZero():
-		version, err := readRulesVersion(ns)
-		return err != nil || version != record.version
-	case time.Now().Before(record.nextCheck):
-		return false
+	if p.write {
+		f.setRecord(p.ns, p.finish())
 	}
-	f.mu.Lock()
-	if latest, known := f.records[ns]; known {
-		latest.nextCheck = nextLegacyCheck()
-		f.records[ns] = latest
+	if p.sound() {
+		p.clearOtherBackEnd(ctx)
+		p.endOverdueFlows()
 	}
-	f.mu.Unlock()
-	tools, err := f.tools(context.Background())
-	if err != nil {
-		return true
-	}
-	snapshot, err := tools.snapshot(context.Background(), ns)
-	return err != nil || sha256.Sum256([]byte(snapshot.text())) != record.digest
-}
-
-func nextLegacyCheck() time.Time {
-	return time.Now().Add(legacyCheckInterval + rand.N(legacyCheckInterval))
+	return errors.Join(p.errs...)
 }
 
 func (f *firewall) forget(ns Namespace) {
@@ -131,6 +130,7 @@ func (f *firewall) forget(ns Namespace) {
 	defer f.mu.Unlock()
 	delete(f.records, ns)
 	_ = os.Remove(snapshotPath(ns))
+	_ = os.Remove(journalPath(ns))
 }
 
 // firewallPass is one reconcile.
@@ -145,14 +145,38 @@ type firewallPass struct {
 	wrote    bool
 	refusals refusals
 
+	// journal is nil unless the pass writes. found are our translating rules at the start, and lost are those that
+	// left by other means than this pass's edit of our chains.
+	journal     *flowJournal
+	found, lost []savedRule
+
 	changes []Change
 	ended   []flowFilter
 	errs    []error
 }
 
-func (p *firewallPass) reconcileFamily(ctx context.Context, family int, planned []FirewallRule) {
+// sound reports whether all that isolation depends on has gone well so far.
+func (p *firewallPass) sound() bool { return onlyItemErrors(errors.Join(p.errs...)) }
+
+// endOverdueFlows selects the flows that a comparison of our chains before and after cannot find.
+func (p *firewallPass) endOverdueFlows() {
+	if !p.write {
+		return
+	}
+	standing := p.found
+	if p.wrote {
+		standing = translatingRules(p.prefix, p.current.families[:]...)
+	}
+	p.ended = append(p.ended, flowsOfGone(mappingsOf(p.lost), standing)...)
+	if p.journal.unsettled {
+		p.ended = append(p.ended, flowsMissedBy(mappingsOf(standing))...)
+	}
+	p.journal.standing, p.journal.complete = standing, true
+}
+
+func (p *firewallPass) reconcileFamily(ctx context.Context, family int, rules []renderedRule) {
 	ipv6, before := family == 1, p.current.families[family]
-	rules := p.withoutRefused(ipv6, p.render(ipv6, planned))
+	rules = p.withoutRefused(ipv6, rules)
 	edit := editRuleset(p.prefix, ipv6, before, layOut(p.prefix, ipv6, rules))
 	if !p.write || edit.commits == 0 {
 		p.changes = append(p.changes, edit.changes...)
@@ -199,7 +223,10 @@ func (p *firewallPass) commit(ctx context.Context, family int, edit rulesetEdit)
 	if edit.commits == 0 {
 		return nil
 	}
-	p.wrote, p.current.stored = true, false
+	if edit.editsNAT {
+		p.journal.noteRules(p.found)
+	}
+	p.wrote, p.current.stored, p.current.fingerprint = true, false, 0
 	err := p.tools.restore(ctx, p.ns.Do, family == 1, edit.script)
 	if err == nil {
 		p.current.families[family] = edit.result
@@ -224,7 +251,7 @@ func (p *firewallPass) finish() firewallRecord {
 		record.refusals = p.refusals
 	}
 	if !p.tools.nftables {
-		record.digest, record.nextCheck = sha256.Sum256([]byte(p.current.text())), nextLegacyCheck()
+		record.legacy, record.digest, record.judged = true, p.current.digest(), p.current.fingerprint
 		return record
 	}
 	if p.wrote {
@@ -254,10 +281,10 @@ func (p *firewallPass) render(ipv6 bool, planned []FirewallRule) []renderedRule 
 // isolates reports whether going on without the rule could let traffic through that should be dropped.
 func (r *FirewallRule) isolates() bool {
 	switch r.Target.(type) {
-	case Drop, Jump:
-		return true
+	case Accept, SetMark, SaveMark, RestoreMark, SNAT, DNAT, Redirect, FillChecksum, Helper, NoTrack:
+		return false
 	}
-	return false
+	return true // a drop, a jump, or a target of which nothing is known
 }
 
 func (p *firewallPass) leaveOut(rule *FirewallRule, err error) {
@@ -314,33 +341,4 @@ func (p *firewallPass) findRefused(ctx context.Context, ipv6 bool, rules []rende
 	if len(suspects) > 0 && try(nil) == nil {
 		bisect(suspects)
 	}
-}
-
-// ScopeMarks returns the mark that the mangle chain "scope" under a prefix gives to each device's packets. Live
-// connections carry these marks, so a plan that takes a namespace over must keep them. A missing namespace has none.
-func (n Namespace) ScopeMarks(prefix string) (ipv4, ipv6 map[string]uint32, err error) {
-	tools, err := hostIptables(context.Background())
-	if err != nil {
-		return nil, nil, err
-	}
-	snapshot, err := tools.snapshot(context.Background(), n)
-	if errors.Is(err, fs.ErrNotExist) {
-		return nil, nil, nil
-	} else if err != nil {
-		return nil, nil, fmt.Errorf("read the firewall of %s: %w", n, err)
-	}
-	snapshot.store(n)
-	return scopeMarks(snapshot.families[0], prefix), scopeMarks(snapshot.families[1], prefix), nil
-}
-
-func scopeMarks(rules ruleset, prefix string) map[string]uint32 {
-	marks := map[string]uint32{}
-	for _, rule := range rules[Mangle][prefix+"-scope"] {
-		value, _, _ := strings.Cut(rule.option("--set-xmark"), "/")
-		// A rule that also names a destination is an exception to the device's own mark.
-		if mark, err := strconv.ParseUint(value, 0, 32); err == nil && strings.HasPrefix(string(rule), "-i ") {
-			marks[strings.Clone(rule.option("-i"))] = uint32(mark)
-		}
-	}
-	return marks
 }

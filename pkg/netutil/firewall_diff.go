@@ -95,26 +95,36 @@ func ownsChain(prefix, chain string) bool {
 // rulesetEdit is the way from one ruleset to another.
 type rulesetEdit struct {
 	// script is for iptables-restore --noflush, which commits it table by table.
-	script  string
-	commits int
-	changes []Change
-	result  ruleset
+	script   string
+	commits  int
+	editsNAT bool
+	changes  []Change
+	result   ruleset
 }
 
 func editRuleset(prefix string, ipv6 bool, found, wanted ruleset) rulesetEdit {
-	edit := rulesetEdit{result: ruleset{}}
+	var edit rulesetEdit
 	for _, name := range tableOrder {
-		table := tableEdit{prefix: prefix, label: iptablesName(ipv6) + " -t " + string(name), result: chainSet{}}
-		maps.Copy(table.result, found[name])
-		table.reach(wanted[name])
-		edit.result[name] = table.result
-		if len(table.changes) > 0 {
-			edit.script += "*" + string(name) + "\n" + table.declarations.String() + table.commands.String() + "COMMIT\n"
-			edit.commits++
-			edit.changes = append(edit.changes, table.changes...)
-		}
+		edit.addTable(prefix, iptablesName(ipv6), name, found[name], wanted[name])
 	}
 	return edit
+}
+
+// addTable appends the edit of one table. The program is what its changes are told under.
+func (e *rulesetEdit) addTable(prefix, program string, name Table, found, wanted chainSet) {
+	table := tableEdit{prefix: prefix, label: program + " -t " + string(name), result: chainSet{}}
+	maps.Copy(table.result, found)
+	table.reach(wanted)
+	if e.result == nil {
+		e.result = ruleset{}
+	}
+	e.result[name] = table.result
+	if len(table.changes) > 0 {
+		e.script += "*" + string(name) + "\n" + table.declarations.String() + table.commands.String() + "COMMIT\n"
+		e.commits++
+		e.editsNAT = e.editsNAT || name == NAT
+		e.changes = append(e.changes, table.changes...)
+	}
 }
 
 func iptablesName(ipv6 bool) string {

@@ -2,6 +2,7 @@ package netutil
 
 import (
 	"context"
+	"crypto/sha256"
 	"encoding/binary"
 	"errors"
 	"fmt"
@@ -33,6 +34,8 @@ type rulesVersion struct {
 type firewallSnapshot struct {
 	version  rulesVersion
 	families [2]ruleset
+	// fingerprint is that of the legacy tables just before they were read.
+	fingerprint legacyFingerprint
 	// stored is set if the file holds this already.
 	stored bool
 }
@@ -76,6 +79,7 @@ func readRulesVersion(ns Namespace) (rulesVersion, error) {
 // snapshot reads a namespace's rules, with as few forks as are safe.
 func (t iptablesTools) snapshot(ctx context.Context, ns Namespace) (snapshot firewallSnapshot, err error) {
 	if !t.nftables {
+		snapshot.fingerprint = readLegacyFingerprint(ns)
 		for i := range snapshot.families {
 			if snapshot.families[i], err = t.save(ctx, ns, i == 1); err != nil {
 				break
@@ -146,3 +150,5 @@ func (s firewallSnapshot) store(ns Namespace) {
 func (s firewallSnapshot) text() string {
 	return s.families[0].String() + snapshotSeparator + s.families[1].String() + snapshotSeparator
 }
+
+func (s firewallSnapshot) digest() [sha256.Size]byte { return sha256.Sum256([]byte(s.text())) }

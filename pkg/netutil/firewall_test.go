@@ -71,6 +71,15 @@ func onBothBackEnds(t *testing.T, test func(t *testing.T, f *firewall, place net
 	}
 }
 
+// reconcile is diff or apply, with no memory of earlier flows.
+func (f *firewall) reconcile(ctx context.Context, ns Namespace, plan Firewall, write bool) ([]Change, []flowFilter, error) {
+	if write {
+		return f.apply(ctx, ns, plan, parseFlowJournal(ns, ""))
+	}
+	changes, err := f.diff(ctx, ns, plan)
+	return changes, nil, err
+}
+
 type fataler interface {
 	Helper()
 	Fatalf(format string, args ...any)
@@ -260,13 +269,7 @@ COMMIT`)
 func TestFirewallNoticesAndRepairsDamage(t *testing.T) {
 	onBothBackEnds(t, func(t *testing.T, f *firewall, place nettest.Place, variant string) {
 		ns, plan := Namespace(place), l3Firewall(floatJump, gatewaySNAT, hairpinSNAT)
-		changed := func() bool {
-			if record := f.records[ns]; !record.nextCheck.IsZero() {
-				record.nextCheck = time.Unix(1, 0)
-				f.records[ns] = record
-			}
-			return f.changed(ns)
-		}
+		changed := func() bool { return f.changed(t.Context(), ns) }
 		writeFirewall(t, f, place, plan)
 		for _, damage := range []string{"-D neutron-l3-agent-snat 2", "-D POSTROUTING 1", "-A POSTROUTING -j neutron-l3-agent-snat", "-F"} {
 			if changed() {
@@ -408,9 +411,30 @@ func TestScopeMarksAreReadBack(t *testing.T) {
 	if diff := cmp.Diff(want, []map[string]uint32{ipv4, ipv6}); err != nil || diff != "" {
 		t.Error(err, diff)
 	}
+	own, _ := hostIptables(t.Context())
+	writeFirewall(t, firewallOn(t, own.other().variant), place, plan)
+	place.Sh(t, "! iptables-save | grep neutron")
+	ipv4, ipv6, err = Namespace(place).ScopeMarks(l3Chains)
+	if diff := cmp.Diff(want, []map[string]uint32{ipv4, ipv6}); err != nil || diff != "" {
+		t.Error("from the other back end:", err, diff)
+	}
 	if ipv4, _, err := Namespace("missing").ScopeMarks(l3Chains); err != nil || len(ipv4) > 0 {
 		t.Errorf("a missing namespace has %v, %v", ipv4, err)
 	}
+}
+
+func TestTheSNATAddressIsReadBack(t *testing.T) {
+	onBothBackEnds(t, func(t *testing.T, _ *firewall, place nettest.Place, variant string) {
+		for _, ns := range []Namespace{"missing", Namespace(place)} {
+			if address, err := ns.SNATAddress(l3Chains); err != nil || address.IsValid() {
+				t.Errorf("%s has %v, %v", ns, address, err)
+			}
+		}
+		loadRules(t, place, variant, stockNAT)
+		if address, err := Namespace(place).SNATAddress(l3Chains); err != nil || address != testGateway {
+			t.Errorf("got %v, %v", address, err)
+		}
+	})
 }
 
 func FuzzParseRuleset(f *testing.F) {

@@ -144,6 +144,9 @@ func (h *Host) Run(ctx context.Context) error {
 	start("the interface driver", unfailing(h.driver.run))
 	start("announcing", unfailing(h.pending.run))
 	start("the look for drift", unfailing(h.lookForDrift))
+	start("the look for changed firewalls", unfailing(h.lookForFirewallDrift))
+	start("polling iptables-legacy", unfailing(h.pollLegacyTables))
+	start("following nftables", h.followCommits)
 	start("following the kernel", h.followKernel)
 	start("following namespaces' names", h.followNames)
 	if err := group.Wait(); ctx.Err() == nil {

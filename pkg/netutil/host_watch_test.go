@@ -31,7 +31,7 @@ func checkRepairs(t *testing.T, h rig, amend func(*Plan), damages ...string) {
 		await  func(string)
 	}
 	account := func(ns Namespace) string {
-		return describe(t, ns) + in(ns).Sh(t, "tc qdisc | cut -d' ' -f2,5; iptables -S; cd /proc/sys/net/ipv4; cat ip_forward conf/all/arp_ignore")
+		return describe(t, ns) + in(ns).Sh(t, "tc qdisc | cut -d' ' -f2,5; cd /proc/sys/net/ipv4; cat ip_forward conf/all/arp_ignore")
 	}
 	victims := map[string]*victim{}
 	for _, damage := range damages {
@@ -74,26 +74,12 @@ func TestDamageSendsANoticeAndHeals(t *testing.T) {
 
 func TestTheSweepFindsSilentDamage(t *testing.T) {
 	h := startHost(t, Options{Driver: LinuxBridge}, func(h *Host) { h.SweepEvery(100 * time.Millisecond) })
-	checkRepairs(t, h, func(plan *Plan) {
-		plan.Firewall = Firewall{Prefix: "neutron-l3-agent", IPv4: []FirewallRule{{Table: Filter, Chain: "FORWARD", Target: Drop{}}}}
-	}, "ip netns exec NS iptables -F", "ip netns exec NS sh -c 'echo 0 >/proc/sys/net/ipv4/conf/all/arp_ignore'")
+	checkRepairs(t, h, func(*Plan) {}, "ip netns exec NS sh -c 'echo 0 >/proc/sys/net/ipv4/conf/all/arp_ignore'")
 	// Each sweep suspects such a namespace, so leave it time to be quiet in between.
 	h = startHost(t, Options{Driver: LinuxBridge}, func(h *Host) { h.SweepEvery(2 * time.Second) })
 	checkRepairs(t, h, func(plan *Plan) {
 		plan.Neighbours = []Neighbour{{Device: plan.Links[0].Name, Address: ip("2001:db8::7"), Proxy: true}}
 	}, "ip -n NS neigh del proxy 2001:db8::7 dev DEV")
-}
-
-func TestASweepThatFindsANamespaceBusyIsMadeUpFor(t *testing.T) {
-	h := startHost(t, Options{Driver: LinuxBridge}, func(h *Host) { h.SweepEvery(time.Hour) })
-	plan := watchedPlan(h.namespace())
-	plan.Firewall = Firewall{Prefix: "neutron-l3-agent", IPv4: []FirewallRule{{Table: Filter, Chain: "FORWARD", Target: Drop{}}}}
-	h.apply(plan)
-	_, await := h.watch(plan.Namespace)
-	h.quiet(plan.Namespace)
-	in(plan.Namespace).Sh(t, "iptables -F")
-	h.SweepWhileBusy(plan.Namespace)
-	await("the flushed rules")
 }
 
 func TestANamespaceThatASocketHoldsIsMissedAndRebuilt(t *testing.T) {

@@ -4,6 +4,7 @@ import (
 	"errors"
 	"fmt"
 	"maps"
+	"net/netip"
 	"slices"
 	"strings"
 
@@ -63,15 +64,23 @@ func (p *pass) removeStaleLinks() error {
 	if err != nil {
 		return err
 	}
+	held := map[string][]netip.Addr{}
+	for _, link := range stale {
+		name := link.Attrs().Name
+		for _, address := range addresses {
+			if address.LinkIndex == link.Attrs().Index {
+				held[name] = append(held[name], addressOfIP(address.IP))
+				p.journal.noteAddress(addressOfIP(address.IP))
+			}
+		}
+	}
 	p.removeLinks()
 	if err := p.readLinks(); err != nil {
 		return err
 	}
-	for _, link := range stale {
-		for _, address := range addresses {
-			if address.LinkIndex == link.Attrs().Index && p.links[link.Attrs().Name] == nil {
-				p.endFlowsOf(addressOfIP(address.IP))
-			}
+	for name, addresses := range held {
+		if p.links[name] == nil {
+			p.endFlowsOf(addresses...)
 		}
 	}
 	return nil

@@ -25,37 +25,38 @@ const typeOffset, senderOffset = 4, 12 // in struct nlmsghdr
 
 // trafficFilter drops in the kernel the neighbour notices that no process asked for, so that tenants' ARP and NDP
 // never wake us.
-func trafficFilter() ([]bpf.RawInstruction, error) {
-	// BPF loads in network order, and netlink is in the host's.
-	loaded := func(kind uint16) uint32 {
-		return uint32(binary.BigEndian.Uint16(binary.NativeEndian.AppendUint16(nil, kind)))
-	}
-	return bpf.Assemble([]bpf.Instruction{
+func trafficFilter() []bpf.Instruction {
+	return []bpf.Instruction{
 		bpf.LoadAbsolute{Off: typeOffset, Size: 2},
-		bpf.JumpIf{Cond: bpf.JumpEqual, Val: loaded(unix.RTM_NEWNEIGH), SkipTrue: 2},
-		bpf.JumpIf{Cond: bpf.JumpEqual, Val: loaded(unix.RTM_DELNEIGH), SkipTrue: 1},
-		bpf.JumpIf{Cond: bpf.JumpEqual, Val: loaded(unix.RTM_GETNEIGH), SkipFalse: 3},
+		bpf.JumpIf{Cond: bpf.JumpEqual, Val: asLoaded(unix.RTM_NEWNEIGH), SkipTrue: 2},
+		bpf.JumpIf{Cond: bpf.JumpEqual, Val: asLoaded(unix.RTM_DELNEIGH), SkipTrue: 1},
+		bpf.JumpIf{Cond: bpf.JumpEqual, Val: asLoaded(unix.RTM_GETNEIGH), SkipFalse: 3},
 		bpf.LoadAbsolute{Off: senderOffset, Size: 4},
 		bpf.JumpIf{Cond: bpf.JumpEqual, Val: 0, SkipFalse: 1},
 		bpf.RetConstant{Val: 0},
 		bpf.RetConstant{Val: ^uint32(0)},
-	})
+	}
 }
 
-// openNotices opens the one socket that hears all namespaces. It lives on the host, and so keeps none of them alive.
-func openNotices() (*socket.Conn, error) {
-	filter, err := trafficFilter()
+// asLoaded turns a message type into what BPF reads: it loads in network order, and netlink is in the host's.
+func asLoaded(kind uint16) uint32 {
+	return uint32(binary.BigEndian.Uint16(binary.NativeEndian.AppendUint16(nil, kind)))
+}
+
+// openNotices opens one socket that hears all namespaces. It lives on the host, and so keeps none of them alive.
+func openNotices(protocol int, filter []bpf.Instruction, groups ...int) (*socket.Conn, error) {
+	program, err := bpf.Assemble(filter)
 	if err != nil {
 		return nil, err
 	}
-	conn, err := socket.Socket(unix.AF_NETLINK, unix.SOCK_RAW, unix.NETLINK_ROUTE, "netlink", nil)
+	conn, err := socket.Socket(unix.AF_NETLINK, unix.SOCK_RAW, protocol, "netlink", nil)
 	if err != nil {
 		return nil, err
 	}
 	_ = conn.SetReadBuffer(noticeBacklog) // a smaller one only overflows sooner
-	err = errors.Join(conn.SetBPF(filter), conn.Bind(&unix.SockaddrNetlink{Family: unix.AF_NETLINK}),
+	err = errors.Join(conn.SetBPF(program), conn.Bind(&unix.SockaddrNetlink{Family: unix.AF_NETLINK}),
 		conn.SetsockoptInt(unix.SOL_NETLINK, unix.NETLINK_LISTEN_ALL_NSID, 1))
-	for _, group := range noticeGroups {
+	for _, group := range groups {
 		err = errors.Join(err, conn.SetsockoptInt(unix.SOL_NETLINK, unix.NETLINK_ADD_MEMBERSHIP, group))
 	}
 	if err != nil {
@@ -65,14 +66,12 @@ func openNotices() (*socket.Conn, error) {
 	return conn, nil
 }
 
-func (h *Host) followKernel(ctx context.Context) error {
-	conn, err := openNotices()
-	if err != nil {
-		return fmt.Errorf("listen for the kernel's notices: %w", err)
-	}
+// readNotices hands on each message with its namespace's id, which is -1 for the host, and closes the socket in the
+// end. It calls missed at the start, and whenever messages were lost.
+func readNotices(ctx context.Context, conn *socket.Conn, missed func(), notice func(id int, message []byte)) error {
 	defer conn.Close()
 	defer context.AfterFunc(ctx, func() { _ = conn.Close() })()
-	h.registry.suspectAll()
+	missed()
 	// A longer notice is cut, which is harmless: all that is read here comes early in it.
 	data, control := make([]byte, 4096), make([]byte, unix.CmsgSpace(4))
 	for {
@@ -80,17 +79,27 @@ func (h *Host) followKernel(ctx context.Context) error {
 		length, controlLength, _, _, err := conn.Recvmsg(context.Background(), data, control, 0)
 		switch {
 		case errors.Is(err, unix.ENOBUFS):
-			h.registry.suspectAll()
+			missed()
 		case err != nil:
 			return fmt.Errorf("read the kernel's notices: %w", err)
-		case length >= unix.SizeofNlMsghdr+unix.SizeofNdMsg: // no notice of ours is shorter
-			id := -1
-			if controlLength >= unix.CmsgLen(4) {
-				id = int(int32(binary.NativeEndian.Uint32(control[unix.CmsgLen(0):])))
-			}
-			h.registry.notice(id, binary.NativeEndian.Uint16(data[typeOffset:]), data[unix.SizeofNlMsghdr:length])
+		case controlLength >= unix.CmsgLen(4):
+			notice(int(int32(binary.NativeEndian.Uint32(control[unix.CmsgLen(0):]))), data[:length])
+		default:
+			notice(-1, data[:length])
 		}
 	}
+}
+
+func (h *Host) followKernel(ctx context.Context) error {
+	conn, err := openNotices(unix.NETLINK_ROUTE, trafficFilter(), noticeGroups...)
+	if err != nil {
+		return fmt.Errorf("listen for the kernel's notices: %w", err)
+	}
+	return readNotices(ctx, conn, h.registry.suspectAll, func(id int, message []byte) {
+		if len(message) >= unix.SizeofNlMsghdr+unix.SizeofNdMsg { // no notice of ours is shorter
+			h.registry.notice(id, binary.NativeEndian.Uint16(message[typeOffset:]), message[unix.SizeofNlMsghdr:])
+		}
+	})
 }
 
 // notice takes a message from the namespace with this id. The host's own has none.

@@ -27,8 +27,8 @@ type record struct {
 	drifted func()
 	// suspected is set from a notice until the comparison. retry has that comparison count unmet differences too.
 	suspected, retry bool
-	// unswept has it look at the firewall too, because the sweep found the namespace busy.
-	unswept        bool
+	// firewallDue is the same as suspected, for the firewall.
+	firewallDue    bool
 	addressWatches []*addressWatch
 }
 
@@ -43,14 +43,14 @@ type registry struct {
 	byName map[Namespace]*record
 	byID   map[int]*record
 	// byPort is keyed by deviceSuffix.
-	byPort   map[string]*record
-	suspects chan struct{}
+	byPort                     map[string]*record
+	suspects, firewallSuspects chan struct{}
 }
 
 func newRegistry() *registry {
 	return &registry{
 		byName: map[Namespace]*record{}, byID: map[int]*record{}, byPort: map[string]*record{},
-		suspects: make(chan struct{}, 1),
+		suspects: make(chan struct{}, 1), firewallSuspects: make(chan struct{}, 1),
 	}
 }
 
@@ -210,6 +210,60 @@ func (r *registry) suspectName(ns Namespace) {
 		r.suspect(rec)
 		rec.wakeAddressWatches(nil)
 	}
+}
+
+// suspectFirewall needs the lock, and takes nil.
+func (r *registry) suspectFirewall(rec *record) {
+	if rec != nil {
+		rec.firewallDue = true
+		nudge(r.firewallSuspects)
+	}
+}
+
+// suspectFirewalls is for when notices of commits may have been missed.
+func (r *registry) suspectFirewalls() {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	for _, rec := range r.byName {
+		r.suspectFirewall(rec)
+	}
+}
+
+func (r *registry) noticeCommit(id int) {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	r.suspectFirewall(r.byID[id])
+}
+
+// takeSuspect returns whom to tell of drift, if the record is suspected and watched. The caller then holds its turn.
+func (r *registry) takeSuspect(rec *record) (drifted func(), retry bool) {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	if !rec.suspected || rec.drifted == nil {
+		return nil, false
+	}
+	if !rec.turn.TryLock() {
+		r.suspect(rec) // an Apply or a Diff is at work: look again afterwards
+		return nil, false
+	}
+	retry = rec.retry
+	rec.suspected, rec.retry = false, false
+	return rec.drifted, retry
+}
+
+// takeFirewallSuspect is takeSuspect for the firewall.
+func (r *registry) takeFirewallSuspect(rec *record) (drifted func()) {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	if !rec.firewallDue || rec.drifted == nil {
+		return nil
+	}
+	if !rec.turn.TryLock() {
+		r.suspectFirewall(rec)
+		return nil
+	}
+	rec.firewallDue = false
+	return rec.drifted
 }
 
 // wakeAddressWatches wakes those whose address occurs in a notice or, with nil, all. A chance match costs one look.

@@ -9,6 +9,8 @@ import (
 	"time"
 
 	"github.com/vishvananda/netlink"
+
+	"netagent/internal/panics"
 )
 
 const (
@@ -29,6 +31,9 @@ func (h *Host) Watch(ns Namespace, drifted func()) {
 		if rec.drifted = drifted; rec.suspected {
 			h.registry.suspect(rec)
 		}
+		if rec.firewallDue {
+			h.registry.suspectFirewall(rec)
+		}
 	})
 }
 
@@ -47,7 +52,7 @@ func (h *Host) lookForDrift(ctx context.Context) {
 			case <-ctx.Done():
 			case <-time.After(settleTime):
 				for _, rec := range h.registry.records() {
-					h.examine(ctx, rec)
+					panics.Log("comparing "+string(rec.name), func() { h.examine(ctx, rec) })
 				}
 			}
 		}
@@ -56,23 +61,12 @@ func (h *Host) lookForDrift(ctx context.Context) {
 
 // examine compares a namespace with its plan, if it is suspected and watched.
 func (h *Host) examine(ctx context.Context, rec *record) {
-	r := h.registry
-	r.mu.Lock()
-	drifted, retry, unswept := rec.drifted, rec.retry, rec.unswept
-	due := rec.suspected && drifted != nil
-	if due && !rec.turn.TryLock() {
-		r.suspect(rec) // an Apply or a Diff is at work: look again afterwards
-		due = false
-	} else if due {
-		rec.suspected, rec.retry, rec.unswept = false, false, false
-	}
-	r.mu.Unlock()
-	if !due {
+	drifted, retry := h.registry.takeSuspect(rec)
+	if drifted == nil {
 		return
 	}
-	differs := rec.plan != nil && (unswept && h.firewallChanged(rec) || h.differs(ctx, rec, retry))
-	rec.turn.Unlock()
-	if differs && ctx.Err() == nil {
+	defer rec.turn.Unlock()
+	if rec.plan != nil && h.differs(ctx, rec, retry) && ctx.Err() == nil {
 		drifted()
 	}
 }
@@ -92,37 +86,23 @@ func (h *Host) differs(ctx context.Context, rec *record, retry bool) bool {
 	return retry && p.unmarked || slices.ContainsFunc(p.changes, func(change Change) bool { return !known[change] })
 }
 
-// sweep looks at a share of the namespaces for what sends no notice: for changes to the firewall and to proxy entries
-// each time, and to sysctls in turns.
+// sweep suspects a share of the namespaces of what sends no notice: of changes to proxy entries each time, and to
+// sysctls in turns.
 func (h *Host) sweep(round, share int) {
 	r := h.registry
-	for _, rec := range r.records() {
-		r.mu.Lock()
-		drifted, plan := rec.drifted, rec.plan
-		due := drifted != nil && plan != nil && rec.id%sweepShares == share
-		if due && ((rec.id/sweepShares+round)%sweepsPerRound == 0 || slices.ContainsFunc(plan.Neighbours, func(n Neighbour) bool { return n.Proxy })) {
-			r.suspect(rec)
-		}
-		if due && !rec.turn.TryLock() {
-			// Whoever is at work may only be reading, and the next sweep would come too late.
-			rec.unswept, due = true, false
-			r.suspect(rec)
-		}
-		r.mu.Unlock()
-		if !due {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	for _, rec := range r.byName {
+		if rec.drifted == nil || rec.plan == nil || rec.id%sweepShares != share {
 			continue
 		}
-		changed := h.firewallChanged(rec)
-		rec.turn.Unlock()
-		if changed {
-			drifted()
+		if (rec.id/sweepShares+round)%sweepsPerRound == 0 {
+			r.suspect(rec)
+			r.suspectFirewall(rec) // in case a repair was lost
+		} else if slices.ContainsFunc(rec.plan.Neighbours, func(n Neighbour) bool { return n.Proxy }) {
+			r.suspect(rec)
 		}
 	}
-}
-
-// firewallChanged needs the record's turn.
-func (h *Host) firewallChanged(rec *record) bool {
-	return rec.hasFirewall && h.firewall.changed(rec.name)
 }
 
 // WatchAddress reports whether a device holds an address, at once and then on each change, until the context ends.

@@ -1,0 +1,122 @@
+package netutil
+
+import (
+	"net/netip"
+	"os"
+	"path/filepath"
+	"slices"
+	"strings"
+)
+
+// The kinds of line in a journal.
+const (
+	ruleEntry    = "rule "
+	addressEntry = "address "
+	// unsettledEntry says that the nat table may have changed since flows were last ended.
+	unsettledEntry = "unsettled"
+)
+
+// flowJournal keeps a duty to end flows from being lost with the process. Once a NAT rule or an address has gone, the
+// kernel no longer tells that it was there. So a file names every rule and address that tracked flows may still
+// follow: it grows before a change, and is cut back to the standing rules once the flows have ended.
+//
+// A file that cannot be read or written stops nothing. It then only fails to cover a kill.
+type flowJournal struct {
+	ns Namespace
+	// rules, addresses and unsettled are what earlier applies left.
+	rules     []savedRule
+	addresses []netip.Addr
+	unsettled bool
+	// entries are the file's lines now.
+	entries map[string]bool
+	grown   bool
+	// standing are the rules after this apply. They count only if complete is set.
+	standing []savedRule
+	complete bool
+}
+
+func journalPath(ns Namespace) string {
+	return filepath.Join(snapshotDir, filepath.Base(string(ns))+".flows")
+}
+
+func openFlowJournal(ns Namespace) *flowJournal {
+	text, _ := os.ReadFile(journalPath(ns))
+	return parseFlowJournal(ns, string(text))
+}
+
+func parseFlowJournal(ns Namespace, text string) *flowJournal {
+	j := &flowJournal{ns: ns, entries: map[string]bool{}}
+	for line := range strings.Lines(text) {
+		entry, whole := strings.CutSuffix(line, "\n")
+		if !whole || entry == "" {
+			continue
+		}
+		j.entries[entry] = true
+		if rule, found := strings.CutPrefix(entry, ruleEntry); found {
+			j.rules = append(j.rules, savedRule(rule))
+		} else if address, err := netip.ParseAddr(strings.TrimPrefix(entry, addressEntry)); err == nil {
+			j.addresses = append(j.addresses, address)
+		}
+	}
+	j.unsettled = j.entries[unsettledEntry]
+	return j
+}
+
+// noteRules comes before a change to a nat table that has these rules.
+func (j *flowJournal) noteRules(rules []savedRule) {
+	j.add(append(ruleEntries(rules), unsettledEntry))
+}
+
+// noteAddress comes before the removal of an address.
+func (j *flowJournal) noteAddress(address netip.Addr) {
+	j.add([]string{addressEntry + address.String()})
+}
+
+func ruleEntries(rules []savedRule) []string {
+	entries := make([]string, len(rules))
+	for i, rule := range rules {
+		entries[i] = ruleEntry + string(rule)
+	}
+	return entries
+}
+
+func (j *flowJournal) add(entries []string) {
+	var text strings.Builder
+	for _, entry := range entries {
+		if !j.entries[entry] {
+			j.entries[entry], j.grown = true, true
+			writeLine(&text, entry)
+		}
+	}
+	if text.Len() == 0 || os.MkdirAll(snapshotDir, 0o700) != nil {
+		return
+	}
+	if file, err := os.OpenFile(journalPath(j.ns), os.O_WRONLY|os.O_CREATE|os.O_APPEND, 0o600); err == nil {
+		_, _ = file.WriteString(text.String())
+		_ = file.Close()
+	}
+}
+
+// rulesBeyond returns the rules that earlier applies left, and that are not among these.
+func (j *flowJournal) rulesBeyond(found []savedRule) []savedRule {
+	if slices.Equal(j.rules, found) {
+		return nil
+	}
+	present := make(map[savedRule]bool, len(found))
+	for _, rule := range found {
+		present[rule] = true
+	}
+	return slices.DeleteFunc(slices.Clone(j.rules), func(rule savedRule) bool { return present[rule] })
+}
+
+// settle comes after the flows have ended. An apply that did not get through the firewall leaves the file as it is.
+func (j *flowJournal) settle() {
+	unchanged := !j.grown && !j.unsettled && len(j.addresses) == 0 && slices.Equal(j.rules, j.standing)
+	switch {
+	case !j.complete || unchanged:
+	case len(j.standing) == 0:
+		_ = os.Remove(journalPath(j.ns))
+	case os.MkdirAll(snapshotDir, 0o700) == nil:
+		_ = os.WriteFile(journalPath(j.ns), []byte(strings.Join(ruleEntries(j.standing), "\n")+"\n"), 0o600)
+	}
+}

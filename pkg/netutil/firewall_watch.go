@@ -1,0 +1,117 @@
+package netutil
+
+import (
+	"context"
+	"crypto/sha256"
+	"errors"
+	"fmt"
+	"time"
+
+	"golang.org/x/net/bpf"
+	"golang.org/x/sys/unix"
+
+	"netagent/internal/panics"
+	"netagent/internal/wait"
+)
+
+// legacyPollInterval passes between two looks at the tables of iptables-legacy, which send no notice.
+const legacyPollInterval = 3 * time.Second
+
+// commitFilter drops in the kernel all of nftables' notices but the one that ends a commit.
+func commitFilter() []bpf.Instruction {
+	return []bpf.Instruction{
+		bpf.LoadAbsolute{Off: typeOffset, Size: 2},
+		bpf.JumpIf{Cond: bpf.JumpEqual, Val: asLoaded(unix.NFNL_SUBSYS_NFTABLES<<8 | unix.NFT_MSG_NEWGEN), SkipTrue: 1},
+		bpf.RetConstant{Val: 0},
+		bpf.RetConstant{Val: ^uint32(0)},
+	}
+}
+
+// followCommits hears of each commit to nftables, in any namespace and by anyone.
+func (h *Host) followCommits(ctx context.Context) error {
+	conn, err := openNotices(unix.NETLINK_NETFILTER, commitFilter(), unix.NFNLGRP_NFTABLES)
+	if errors.Is(err, unix.EPROTONOSUPPORT) {
+		return nil // a kernel without nfnetlink has no nftables either
+	} else if err != nil {
+		return fmt.Errorf("listen for nftables' notices: %w", err)
+	}
+	return readNotices(ctx, conn, h.registry.suspectFirewalls, func(id int, _ []byte) { h.registry.noticeCommit(id) })
+}
+
+// pollLegacyTables sleeps for good on a host that writes no legacy rules.
+func (h *Host) pollLegacyTables(ctx context.Context) {
+	select {
+	case <-ctx.Done():
+	case <-h.firewall.usesLegacy:
+	}
+	for ctx.Err() == nil {
+		for _, rec := range h.registry.records() {
+			if ctx.Err() == nil && h.firewall.legacyTablesMoved(rec.name) {
+				h.registry.update(rec.name, h.registry.suspectFirewall)
+			}
+		}
+		wait.For(ctx, legacyPollInterval)
+	}
+}
+
+// lookForFirewallDrift has a goroutine to itself, so that an open firewall waits for no comparison of routes.
+func (h *Host) lookForFirewallDrift(ctx context.Context) {
+	for {
+		select {
+		case <-ctx.Done():
+			return
+		case <-h.registry.firewallSuspects:
+		}
+		wait.For(ctx, settleTime)
+		for _, rec := range h.registry.records() {
+			panics.Log("looking at the firewall of "+string(rec.name), func() { h.examineFirewall(ctx, rec) })
+		}
+	}
+}
+
+func (h *Host) examineFirewall(ctx context.Context, rec *record) {
+	drifted := h.registry.takeFirewallSuspect(rec)
+	if drifted == nil {
+		return
+	}
+	defer rec.turn.Unlock()
+	if rec.plan != nil && rec.hasFirewall && h.firewall.changed(ctx, rec.name) && ctx.Err() == nil {
+		drifted()
+	}
+}
+
+// legacyTablesMoved reports whether the tables are not those that were last judged.
+func (f *firewall) legacyTablesMoved(ns Namespace) bool {
+	record, known := f.record(ns)
+	return known && record.legacy && readLegacyFingerprint(ns) != record.judged
+}
+
+// changed reports whether anyone has touched the namespace's rules since its last reconcile. No reconcile may be
+// writing to it.
+func (f *firewall) changed(ctx context.Context, ns Namespace) bool {
+	record, known := f.record(ns)
+	if !known {
+		return false
+	}
+	if !record.legacy {
+		version, err := readRulesVersion(ns)
+		return err != nil || version != record.version
+	}
+	// What our own write made of the tables cannot be foretold, so each new fingerprint is judged by iptables-save.
+	fingerprint := readLegacyFingerprint(ns)
+	if fingerprint == 0 || fingerprint != record.judged {
+		record.judged, record.differs = fingerprint, !f.saves(ctx, ns, record.digest)
+		f.setRecord(ns, record)
+	}
+	return record.differs
+}
+
+// saves reports whether the rules can be read, and have this digest.
+func (f *firewall) saves(ctx context.Context, ns Namespace, digest [sha256.Size]byte) bool {
+	tools, err := f.tools(ctx)
+	if err != nil {
+		return false
+	}
+	snapshot, err := tools.snapshot(ctx, ns)
+	return err == nil && snapshot.digest() == digest
+}
