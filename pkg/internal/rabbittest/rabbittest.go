@@ -1,18 +1,15 @@
 // Package rabbittest runs one real RabbitMQ for all tests of a package, inside the box of nettest.Main. It listens
-// on every loopback address, so that 127.0.0.2 and 127.0.0.3 can stand for the hosts of a cluster.
+// on every loopback address, so that 127.0.0.2 and 127.0.0.3 can stand for other hosts. A test can also have a
+// cluster of its own.
 package rabbittest
 
 import (
 	"bytes"
 	"context"
 	"log/slog"
-	"os"
-	"os/exec"
 	"strings"
 	"sync"
-	"syscall"
 	"testing"
-	"time"
 
 	amqp "github.com/rabbitmq/amqp091-go"
 
@@ -30,9 +27,6 @@ const (
 	Dir = "/run/rabbittest"
 )
 
-// The programs on PATH are wrappers that switch to the user rabbitmq.
-const programs = "/usr/lib/rabbitmq/bin/"
-
 const setup = `mkdir -p ` + Dir + `; cd ` + Dir + `
 openssl ecparam -name prime256v1 -genkey -noout -out key.pem
 openssl ecparam -name prime256v1 -genkey -noout -out ca-key.pem
@@ -43,11 +37,7 @@ $sign -subj /CN=localhost -addext subjectAltName=DNS:localhost -out server.pem
 $sign -subj /CN=agent -out client.pem
 echo '[rabbitmq_auth_mechanism_ssl].' >plugins
 cat >rabbitmq.conf <<END
-default_user = agent
-default_pass = ` + Password + `
-default_vhost = cloud
-loopback_users = none
-disk_free_limit.absolute = 1MB
+` + commonSettings + `
 listeners.ssl.default = 5671
 ssl_options.cacertfile = $PWD/ca.pem
 ssl_options.certfile = $PWD/server.pem
@@ -60,96 +50,35 @@ auth_mechanisms.2 = AMQPLAIN
 auth_mechanisms.3 = EXTERNAL
 END`
 
-const environment = `cd ` + Dir + `; export HOME=$PWD RABBITMQ_NODENAME=rabbit@localhost RABBITMQ_MNESIA_BASE=$PWD/data \
-RABBITMQ_LOG_BASE=$PWD RABBITMQ_CONFIG_FILE=$PWD/rabbitmq.conf RABBITMQ_ENABLED_PLUGINS_FILE=$PWD/plugins \
-RABBITMQ_SERVER_ADDITIONAL_ERL_ARGS="+sbwt none +sbwtdcpu none +sbwtdio none" LANG=C.UTF-8; `
+var shared = &Node{name: "rabbit", dir: Dir, port: 5672}
 
-var (
-	mu     sync.Mutex
-	server *exec.Cmd
-	exited chan struct{}
-)
+var setUp sync.Once
 
 // Start makes sure that the broker runs. It ends with the box.
 func Start(t testing.TB) {
 	t.Helper()
 	nettest.NeedRoot(t)
-	mu.Lock()
-	defer mu.Unlock()
-	if server != nil {
-		return
-	}
-	if _, err := os.Stat(Dir); err != nil {
-		nettest.Place("").Sh(t, "%s", setup)
-	}
-	command := nettest.Place("").Command("%s", environment+"exec "+programs+"rabbitmq-server >output 2>&1")
-	command.SysProcAttr = &syscall.SysProcAttr{Setpgid: true}
-	if err := command.Start(); err != nil {
-		t.Fatal(err)
-	}
-	ended := make(chan struct{})
-	server, exited = command, ended
-	go func() {
-		_ = command.Wait()
-		close(ended)
-	}()
-	// On a crowded machine it needs more than the minute that nettest.Eventually allows.
-	for deadline := time.After(5 * time.Minute); ; {
-		connection, err := dial()
-		if err == nil {
-			connection.Close()
-			return
-		}
-		select {
-		case <-time.After(100 * time.Millisecond):
-			continue
-		case <-deadline:
-		case <-ended:
-			server = nil
-		}
-		output, _ := os.ReadFile(Dir + "/output")
-		t.Fatalf("RabbitMQ takes no login: %v\n%s", err, output)
-	}
+	setUp.Do(func() { nettest.Place("").Sh(t, "%s", setup) })
+	shared.Start(t)
 }
 
 // Kill ends the broker as a crash would.
 func Kill(t testing.TB) {
 	t.Helper()
-	mu.Lock()
-	defer mu.Unlock()
-	if err := syscall.Kill(-server.Process.Pid, syscall.SIGKILL); err != nil {
-		t.Fatal(err)
-	}
-	<-exited
-	server = nil
+	shared.Kill(t)
 }
 
 // Control runs rabbitmqctl.
 func Control(t testing.TB, arguments string) string {
 	t.Helper()
-	return nettest.Place("").Sh(t, "%s", environment+programs+"rabbitmqctl --silent "+arguments)
-}
-
-func dial() (*amqp.Connection, error) {
-	return amqp.DialConfig("amqp://127.0.0.1/cloud", amqp.Config{
-		SASL: []amqp.Authentication{&amqp.PlainAuth{Username: "agent", Password: Password}},
-	})
+	return shared.Control(t, arguments)
 }
 
 // Channel opens a plain AMQP channel, on a connection of its own that goes with the test.
 func Channel(t testing.TB) *amqp.Channel {
 	t.Helper()
 	Start(t)
-	connection, err := dial()
-	if err != nil {
-		t.Fatal(err)
-	}
-	t.Cleanup(func() { connection.Close() })
-	channel, err := connection.Channel()
-	if err != nil {
-		t.Fatal(err)
-	}
-	return channel
+	return shared.Channel(t)
 }
 
 // Background runs a task until stop is called or the test ends, and waits for it then.
