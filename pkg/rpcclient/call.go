@@ -68,6 +68,10 @@ func (c *Client) send(ctx context.Context, r Request, cast bool, timeout time.Du
 	if err != nil {
 		return nil, err
 	}
+	return s.send(ctx, c.options.Exchange, r, cast, timeout)
+}
+
+func (s *session) send(ctx context.Context, exchange string, r Request, cast bool, timeout time.Duration) (json.RawMessage, error) {
 	args, err := json.Marshal(r.Args)
 	if err != nil {
 		return nil, fmt.Errorf("encode the arguments: %w", err)
@@ -81,13 +85,13 @@ func (c *Client) send(ctx context.Context, r Request, cast bool, timeout time.Du
 	w := &waiter{id: newID(), cast: cast, done: make(chan error, 1)}
 	inner := request{Method: r.Method, Args: args, Version: r.Version, Namespace: r.Namespace, UniqueID: newID()}
 	if !cast {
-		inner.MessageID, inner.ReplyTo = w.id, s.leftovers.replyQueue
+		inner.MessageID, inner.ReplyTo = w.id, s.replyQueue
 	}
-	message := outgoing{exchange: c.options.Exchange, key: r.Target.key(), waiter: w}
+	message := outgoing{exchange: exchange, key: r.Target.key(), waiter: w}
 	if r.Target.Fanout {
 		message.exchange, message.fanout = r.Target.fanoutExchange(), &r.Target
 	}
-	if message.publishing, err = seal(inner.asAdmin(), c.options.compresses(), maxRequestSize); err != nil {
+	if message.publishing, err = seal(inner.asAdmin(), s.options.compresses(), maxRequestSize); err != nil {
 		return nil, err
 	}
 	message.publishing.MessageId = w.id

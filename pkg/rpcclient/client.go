@@ -13,6 +13,7 @@ import (
 	"sync"
 	"time"
 
+	"netagent/internal/panics"
 	"netagent/internal/wait"
 )
 
@@ -61,7 +62,7 @@ func (t Target) check() error {
 
 // Status is the state of the connection.
 type Status struct {
-	// Connected means that the queues are consumed and that calls can be made, unless Blocked is set.
+	// Connected means that calls can be made, unless Blocked is set, and that all but the Missing listeners hear.
 	Connected bool
 	// Broker is the host and port in use, or last tried.
 	Broker string
@@ -69,14 +70,23 @@ type Status struct {
 	Since time.Time
 	// Blocked is the broker's reason, while a resource alarm makes it refuse messages.
 	Blocked string
-	// WaitingFor names a queue of this host while another consumer is on it.
+	// WaitingFor names a queue of this host while another agent consumes it.
 	WaitingFor string
+	// Missing lists, by name, the listeners that cannot be set up on this connection. They are tried again.
+	Missing []MissingListener
 	// LastError is why the last connection ended or failed. It stays after a recovery.
 	LastError error
 	// Connections counts the connections that became ready.
 	Connections uint64
 	// BadMessages counts the messages that were malformed, oversized or for an unknown method.
 	BadMessages uint64
+}
+
+// MissingListener is a served target whose messages may not arrive.
+type MissingListener struct {
+	// Name is that of its queue, or of its fanout exchange.
+	Name string
+	Err  error
 }
 
 // Client is one connection, shared by all callers and endpoints. Its methods are safe for concurrent use.
@@ -87,6 +97,7 @@ type Client struct {
 	timeouts  timeouts
 	complain  *complaints
 	warned    sync.Map
+	janitor   *janitor
 
 	mu      sync.Mutex
 	started bool
@@ -119,6 +130,7 @@ func New(options Options) (*Client, error) {
 		brokers:  brokers,
 		timeouts: timeouts{base: options.ResponseTimeout, limit: options.MaxResponseTimeout},
 		complain: newComplaints(options.Logger),
+		janitor:  newJanitor(),
 		status:   Status{Since: time.Now()},
 		ready:    make(chan struct{}),
 	}, nil
@@ -134,6 +146,9 @@ func (c *Client) Status() Status {
 	defer c.mu.Unlock()
 	status := c.status
 	status.BadMessages = c.complain.count.Load()
+	if c.session != nil {
+		status.Missing = c.session.roster.missing()
+	}
 	return status
 }
 
@@ -143,15 +158,21 @@ func (c *Client) update(change func(*Status)) {
 	change(&c.status)
 }
 
-// Connected waits until the client is connected and consumes its queues, and returns a channel that is closed when
-// that connection ends. Messages may have been lost between one connection and the next.
+func (c *Client) warnOnce(message string, attributes ...any) {
+	if _, repeated := c.warned.LoadOrStore(fmt.Sprint(message, attributes), true); !repeated {
+		c.options.Logger.Warn(message, attributes...)
+	}
+}
+
+// Connected waits until the client is connected, and returns a channel that is closed when messages may have been
+// lost: when that connection ends, or a missing listener comes back. Call it again then, and catch up.
 func (c *Client) Connected(ctx context.Context) (lost <-chan struct{}, err error) {
 	for ctx.Err() == nil {
 		c.mu.Lock()
 		current, ready := c.session, c.ready
 		c.mu.Unlock()
 		if current != nil && current.ctx.Err() == nil {
-			return current.ctx.Done(), nil
+			return current.roster.gap(), nil
 		}
 		select {
 		case <-ready:
@@ -183,6 +204,16 @@ const (
 	steadyAfter = 10 * time.Second
 )
 
+// backoff is a jittered pause that doubles.
+type backoff struct{ last time.Duration }
+
+func (b *backoff) wait(ctx context.Context, limit time.Duration) {
+	b.last = min(max(2*b.last, firstPause), limit)
+	wait.For(ctx, b.last/2+rand.N(b.last/2))
+}
+
+func (b *backoff) reset() { b.last = 0 }
+
 // Run keeps the client connected, over all hosts in turn, until ctx ends. It then returns nil. It fails only
 // if it is called twice, or if a served target is invalid.
 func (c *Client) Run(ctx context.Context) error {
@@ -200,8 +231,11 @@ func (c *Client) Run(ctx context.Context) error {
 	}
 
 	log := &outageLog{log: c.options.Logger}
-	var previous leftovers
-	pause := firstPause
+	var group sync.WaitGroup
+	defer group.Wait()
+	group.Go(func() { panics.Restart(ctx, "the removal of old queues", func() { c.janitor.run(ctx, c) }) })
+	var previous predecessor
+	var pause backoff
 	for {
 		for _, host := range c.brokers {
 			steady, err := c.connect(ctx, host, &previous, log)
@@ -209,13 +243,12 @@ func (c *Client) Run(ctx context.Context) error {
 				return nil //nolint:nilerr // Being told to stop is no fault.
 			}
 			if steady {
-				pause = firstPause
+				pause.reset()
 				log.reset()
 			}
 			log.failed(host, err)
 		}
-		wait.For(ctx, pause/2+rand.N(pause/2))
-		pause = min(2*pause, longPause)
+		pause.wait(ctx, longPause)
 		if c.options.FailoverStrategy == "shuffle" {
 			shuffle(c.brokers)
 		}
@@ -223,20 +256,32 @@ func (c *Client) Run(ctx context.Context) error {
 }
 
 // connect runs one connection from its dial to its end.
-func (c *Client) connect(ctx context.Context, host broker, previous *leftovers, log *outageLog) (steady bool, err error) {
+func (c *Client) connect(ctx context.Context, host broker, previous *predecessor, log *outageLog) (steady bool, err error) {
 	c.update(func(status *Status) { status.Broker = host.String() })
 	var readyAt time.Time
-	link, err := dial(ctx, &c.options, host)
-	if err == nil {
-		s := newSession(ctx, c, link)
-		if err = during(stageDeclare, s.prepare(previous)); err == nil {
-			readyAt = time.Now()
-			*previous = s.leftovers
-			c.adopt(s)
-			log.connected(host)
-			err = during(stageRun, s.watch())
+	var s *session
+	err = panics.Catch(func() error {
+		link, err := dial(ctx, &c.options, host)
+		if err != nil {
+			return err
 		}
-		s.end(err)
+		c.janitor.use(host)
+		s = newSession(ctx, c, host, link)
+		if err := s.prepare(*previous); err != nil {
+			return during(stageDeclare, err)
+		}
+		readyAt = time.Now()
+		c.janitor.discard(previous.replyQueue)
+		c.adopt(s)
+		log.connected(host)
+		return during(stageRun, s.watch())
+	})
+	if s != nil {
+		if left := s.end(err); readyAt.IsZero() {
+			c.janitor.discard(left.replyQueue)
+		} else {
+			*previous = left
+		}
 	}
 
 	c.mu.Lock()
@@ -258,27 +303,4 @@ func (c *Client) adopt(s *session) {
 	c.status.Connections++
 	close(c.ready)
 	c.ready = make(chan struct{})
-}
-
-// Probe logs in to each host of the transport_url once, and declares and consumes nothing. It returns the outcome
-// by host and port, with nil for a login that worked.
-func (c *Client) Probe(ctx context.Context) map[string]error {
-	options := c.options
-	brokers, _, _ := options.parseTransportURL() // Run may be shuffling c.brokers.
-	outcomes := make([]error, len(brokers))
-	var group sync.WaitGroup
-	for i, host := range brokers {
-		group.Go(func() {
-			var link *link
-			if link, outcomes[i] = dial(ctx, &c.options, host); outcomes[i] == nil {
-				link.close(func() {})
-			}
-		})
-	}
-	group.Wait()
-	byHost := make(map[string]error)
-	for i, host := range brokers {
-		byHost[host.String()] = errors.Join(byHost[host.String()], outcomes[i])
-	}
-	return byHost
 }

@@ -45,7 +45,7 @@ func FuzzEnvelope(f *testing.F) {
 		headers := amqp.Table{"compression": compression}
 		var asked request
 		if unseal(headers, body, 1<<16, &asked) == nil {
-			if result, err := echo.dispatch(asked); err == nil && !json.Valid(result) {
+			if result, err := echo.dispatch(asked, ""); err == nil && !json.Valid(result) {
 				t.Errorf("the result is %q", result)
 			}
 		}

@@ -4,9 +4,13 @@ import (
 	"cmp"
 	"context"
 	"encoding/json"
+	"maps"
+	"slices"
 	"strings"
 	"testing"
 	"time"
+
+	amqp "github.com/rabbitmq/amqp091-go"
 
 	"netagent/internal/nettest"
 	"netagent/pkg/internal/rabbittest"
@@ -30,6 +34,13 @@ var runID = newID()[:4]
 func newPeer(t testing.TB, options Options, targets ...Target) *peer {
 	t.Helper()
 	rabbittest.Start(t)
+	p := idlePeer(t, options, targets...)
+	p.run(t)
+	return p
+}
+
+func idlePeer(t testing.TB, options Options, targets ...Target) *peer {
+	t.Helper()
 	p := &peer{notes: make(chan string, 1000)}
 	options.TransportURL = cmp.Or(options.TransportURL, rabbittest.URL)
 	options.Exchange, options.Logger = topicOf(t), p.log.Logger()
@@ -45,6 +56,10 @@ func newPeer(t testing.TB, options Options, targets ...Target) *peer {
 			"panic": func(json.RawMessage) (any, error) { panic("planted") },
 		}})
 	}
+	return p
+}
+
+func (p *peer) run(t testing.TB) {
 	p.stop = rabbittest.Background(t, p.Run)
 	t.Cleanup(func() {
 		if t.Failed() {
@@ -52,7 +67,6 @@ func newPeer(t testing.TB, options Options, targets ...Target) *peer {
 		}
 		p.log.Want(t, 0, "s3cr3t")
 	})
-	return p
 }
 
 func connectedPeer(t testing.TB, options Options, targets ...Target) *peer {
@@ -66,8 +80,26 @@ func (p *peer) awaitConnection(t testing.TB, number uint64) {
 	t.Helper()
 	nettest.Eventually(t, "the client is connected", func() bool {
 		status := p.Status()
-		return status.Connected && status.Connections >= number
+		return status.Connected && status.Connections >= number && len(status.Missing) == 0
 	})
+}
+
+// privateQueues names the queues of the peer's connection, with the reply queue last.
+func (p *peer) privateQueues() []string {
+	s := must(p.usable())
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	return append(slices.Collect(maps.Keys(s.listenerQueues)), s.replyQueue)
+}
+
+func awaitDeletion(t testing.TB, queues ...string) {
+	t.Helper()
+	for _, name := range queues {
+		nettest.Eventually(t, name+" is deleted", func() bool {
+			_, err := rabbittest.Channel(t).QueueDeclarePassive(name, false, false, false, false, nil)
+			return hasCode(err, amqp.NotFound)
+		})
+	}
 }
 
 func (p *peer) wantEcho(t testing.TB, target Target) {

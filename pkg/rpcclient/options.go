@@ -2,13 +2,10 @@ package rpcclient
 
 import (
 	"cmp"
-	"crypto/tls"
-	"crypto/x509"
 	"errors"
 	"fmt"
 	"log/slog"
 	"math"
-	"os"
 	"slices"
 	"strconv"
 	"strings"
@@ -93,6 +90,8 @@ func (o *Options) complete() error {
 	)
 }
 
+func (o *Options) lookInterval() time.Duration { return o.Heartbeat / 6 }
+
 func (o *Options) compresses() bool { return o.Compression == "gzip" || o.Compression == "zlib" }
 
 func oneOf(key, value string, choices ...string) error {
@@ -107,7 +106,7 @@ var pythonOnlyOptions = []string{
 	"heartbeat_in_pthread", "heartbeat_rate", "kombu_reconnect_delay", "kombu_reconnect_splay",
 	"kombu_missing_consumer_retry_timeout", "rabbit_retry_interval", "rabbit_retry_backoff", "rabbit_interval_max",
 	"direct_mandatory_flag", "enable_cancel_on_failover", "use_queue_manager", "hostname", "processname",
-	"rpc_conn_pool_size", "conn_pool_min_size", "conn_pool_ttl",
+	"rpc_conn_pool_size", "conn_pool_min_size", "conn_pool_ttl", "ssl_enforce_fips_mode",
 }
 
 // override applies one pair of transport_url's query. It reports false for a key that it does not know.
@@ -176,42 +175,4 @@ func parseBool(text string) (bool, error) {
 		return false, nil
 	}
 	return false, errors.New("neither true nor false")
-}
-
-// tlsConfig reads the files anew for each connection, so that renewed certificates need no restart.
-func (o *Options) tlsConfig(serverName string) (*tls.Config, error) {
-	config := &tls.Config{ServerName: serverName, MinVersion: tls.VersionTLS12}
-	if strings.EqualFold(o.TLSVersion, "tlsv1_3") {
-		config.MinVersion = tls.VersionTLS13
-	}
-	if o.TLSCAFile != "" {
-		pem, err := os.ReadFile(o.TLSCAFile)
-		if err != nil {
-			return nil, fmt.Errorf("ssl_ca_file: %w", err)
-		}
-		config.RootCAs = x509.NewCertPool()
-		if !config.RootCAs.AppendCertsFromPEM(pem) {
-			return nil, fmt.Errorf("ssl_ca_file: %s holds no PEM certificate", o.TLSCAFile)
-		}
-	}
-	if o.TLSCertFile != "" {
-		pair, err := tls.LoadX509KeyPair(o.TLSCertFile, cmp.Or(o.TLSKeyFile, o.TLSCertFile))
-		if err != nil {
-			return nil, fmt.Errorf("ssl_cert_file and ssl_key_file: %w", err)
-		}
-		config.Certificates = []tls.Certificate{pair}
-	}
-	if o.TLSSkipHostname {
-		// crypto/tls can only skip both checks, so the chain is verified here.
-		config.InsecureSkipVerify = true
-		config.VerifyConnection = func(state tls.ConnectionState) error {
-			intermediates := x509.NewCertPool()
-			for _, certificate := range state.PeerCertificates[1:] {
-				intermediates.AddCert(certificate)
-			}
-			_, err := state.PeerCertificates[0].Verify(x509.VerifyOptions{Roots: config.RootCAs, Intermediates: intermediates})
-			return err
-		}
-	}
-	return config, nil
 }

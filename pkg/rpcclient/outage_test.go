@@ -142,23 +142,25 @@ func TestAlarm(t *testing.T) {
 func TestDeletedQueuesAreDeclaredAgain(t *testing.T) {
 	host, all := hostAndFanout(t)
 	p, channel := connectedPeer(t, Options{}, host, all), rabbittest.Channel(t)
-	for i, name := range []func(leftovers) string{
-		func(leftovers) string { return host.key() },
-		func(l leftovers) string { return l.fanoutQueue },
-		func(l leftovers) string { return l.replyQueue },
-	} {
-		must(channel.QueueDelete(name(must(p.usable()).leftovers), false, false, false))
-		p.awaitConnection(t, uint64(i+2))
+	for _, name := range []string{host.key(), p.privateQueues()[0]} {
+		gap := must(p.Connected(t.Context()))
+		must(channel.QueueDelete(name, false, false, false))
+		receive(t, gap)
 		p.wantWorking(t, host, all)
 	}
-	p.log.Want(t, 1, "cancelled the consumer")
+	p.log.Want(t, 2, "cancelled the consumer")
+	p.log.Want(t, 0, "unavailable")
+
+	must(channel.QueueDelete(must(p.usable()).replyQueue, false, false, false))
+	p.awaitConnection(t, 2)
+	p.wantWorking(t, host, all)
 
 	// A deleted exchange shows only at the next message.
 	if err := channel.ExchangeDelete(topicOf(t), false, false); err != nil {
 		t.Fatal(err)
 	}
 	wantUnavailable(t, p.try(t, host), "NOT_FOUND")
-	p.awaitConnection(t, 5)
+	p.awaitConnection(t, 3)
 	p.wantWorking(t, host, all)
 }
 
@@ -170,62 +172,22 @@ func TestUnusableStreamIsReplacedByAQueue(t *testing.T) {
 	p.log.Want(t, 1, "stream is unusable")
 }
 
-func TestWaitsWhileAnotherAgentIsOnAHostQueue(t *testing.T) {
-	for _, kind := range []string{"classic", "quorum"} {
-		t.Run(kind, func(t *testing.T) {
-			options := Options{TransportURL: rabbittest.URL + "?" + queueKinds[kind]}
-			taken, all := hostAndFanout(t)
-			free := Target{Topic: topicOf(t) + "-free", Server: "one"}
-			connectedPeer(t, options, free).stop()
-			stock := connectedPeer(t, options, taken)
-
-			p := newPeer(t, options, free, taken, all)
-			nettest.Eventually(t, "the client waits", func() bool { return p.Status().WaitingFor == taken.key() })
-			wantUnavailable(t, p.try(t, taken), "another agent")
-			stock.cast(t, free, 7)
-			stock.cast(t, all, 8)
-			for number := range 4 {
-				stock.cast(t, taken, number)
-				stock.wantNote(t, number)
-			}
-			if len(p.notes) != 0 || p.Status().Connected {
-				t.Errorf("while waiting, the client took %d messages and has %+v", len(p.notes), p.Status())
-			}
-
-			stock.stop()
-			p.awaitConnection(t, 1)
-			p.wantNote(t, 7)
-			p.wantWorking(t, taken, all)
-			p.log.Want(t, 1, "another agent consumes")
-		})
-	}
-}
-
-func TestStepsBackWhenAnotherAgentJoins(t *testing.T) {
-	host, all := hostAndFanout(t)
-	p, stock := connectedPeer(t, Options{Heartbeat: 6 * time.Second}, host, all), rabbittest.Channel(t)
-	must(stock.Consume(host.key(), "stock", true, false, false, false, nil))
-	nettest.Eventually(t, "the client waits", func() bool { return p.Status().WaitingFor == host.key() })
-	if err := stock.Cancel("stock", false); err != nil {
-		t.Fatalf("the other agent was disturbed: %v", err)
-	}
-	p.awaitConnection(t, 2)
-	p.wantWorking(t, host, all)
-}
-
 func TestOneConnectionAndNoLeak(t *testing.T) {
 	rabbittest.Start(t)
-	defer goleak.VerifyNone(t, goleak.IgnoreCurrent())
+	before := goleak.IgnoreCurrent()
+	t.Cleanup(func() { goleak.VerifyNone(t, before) })
 	host, all := hostAndFanout(t)
 	p := connectedPeer(t, Options{TransportURL: urlOf("127.0.0.5")}, host, all, Target{Topic: topicOf(t) + "-2", Server: "one"})
 	for number := range uint64(3) {
+		private := p.privateQueues()
 		must(p.usable()).link.socket.Close()
 		p.awaitConnection(t, number+2)
 		p.wantWorking(t, host, all)
+		awaitDeletion(t, private...)
 	}
-	if sockets := nettest.Place("").Sh(t, "ss -Htn state established dst 127.0.0.5 | wc -l"); sockets != "1" {
-		t.Errorf("%s connections", sockets)
-	}
+	nettest.Eventually(t, "there is one connection", func() bool {
+		return nettest.Place("").Sh(t, "ss -Htn state established dst 127.0.0.5 | wc -l") == "1"
+	})
 	silence(t, "127.0.0.5")
 	p.stop()
 

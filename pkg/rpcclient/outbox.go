@@ -7,6 +7,7 @@ import (
 	"errors"
 	"fmt"
 	"sync"
+	"sync/atomic"
 
 	amqp "github.com/rabbitmq/amqp091-go"
 )
@@ -42,6 +43,8 @@ type waiter struct {
 type outbox struct {
 	session        *session
 	urgent, normal chan outgoing
+	// unanswered counts the calls that a server may still reply to, whether or not their callers wait.
+	unanswered atomic.Int64
 
 	mu      sync.Mutex
 	waiters map[string]*waiter
@@ -57,18 +60,20 @@ func newOutbox(s *session) *outbox {
 }
 
 func (o *outbox) open() error {
-	channel, err := o.session.openChannel()
+	channel, err := o.session.link.amqp.Channel()
 	if err != nil {
 		return err
 	}
+	closes := channel.NotifyClose(make(chan *amqp.Error, 1))
+	o.session.spawn(func() { o.session.failOnClose(closes) })
 	// Unbuffered and read by one goroutine, so that a message's return is seen before its confirmation.
 	returns := channel.NotifyReturn(make(chan amqp.Return))
 	confirmations := channel.NotifyPublish(make(chan amqp.Confirmation))
-	o.session.group.Go(func() { o.readVerdicts(returns, confirmations) })
+	o.session.spawnReader(func() { o.readVerdicts(returns, confirmations) })
 	if err := channel.Confirm(false); err != nil {
 		return err
 	}
-	o.session.group.Go(func() { o.session.fail(o.writeAll(channel)) })
+	o.session.spawn(func() { o.session.fail(o.writeAll(channel)) })
 	return nil
 }
 
@@ -144,7 +149,7 @@ func (o *outbox) next() (outgoing, bool) {
 }
 
 func (o *outbox) writeAll(channel *amqp.Channel) error {
-	declarer := declarer{session: o.session}
+	declarer := o.session.newDeclarer()
 	for {
 		message, ok := o.next()
 		if !ok {
@@ -161,15 +166,21 @@ func (o *outbox) writeAll(channel *amqp.Channel) error {
 			}
 		}
 		if w != nil {
-			sequence := channel.GetNextPublishSeqNo()
-			o.mu.Lock()
-			o.unconfirmed[sequence] = w.id
-			o.mu.Unlock()
+			o.track(channel.GetNextPublishSeqNo(), w)
 		}
 		mandatory := w != nil && message.fanout == nil
 		if err := channel.Publish(message.exchange, message.key, mandatory, false, message.publishing); err != nil {
 			return fmt.Errorf("publish: %w", err)
 		}
+	}
+}
+
+func (o *outbox) track(sequence uint64, w *waiter) {
+	o.mu.Lock()
+	defer o.mu.Unlock()
+	o.unconfirmed[sequence] = w.id
+	if !w.cast {
+		o.unanswered.Add(1)
 	}
 }
 
@@ -179,6 +190,9 @@ func (o *outbox) readVerdicts(returns <-chan amqp.Return, confirmations <-chan a
 		case returned, open := <-returns:
 			if !open {
 				return
+			}
+			if returned.Expiration != "" { // Only calls expire.
+				o.unanswered.Add(-1)
 			}
 			o.finish(returned.MessageId, fmt.Errorf("%w %s", ErrNoRoute, returned.RoutingKey))
 		case confirmation, open := <-confirmations:
@@ -208,6 +222,9 @@ func (o *outbox) takeReply(delivery *amqp.Delivery) {
 		o.session.client.complain.about("reply", err)
 		o.finish(o.mentionedIn(delivery.Body), fmt.Errorf("bad reply: %w", err))
 		return
+	}
+	if answer.Ending || answer.Failure != nil {
+		o.unanswered.Add(-1)
 	}
 	w := o.waiter(answer.MessageID)
 	switch {

@@ -2,7 +2,8 @@ package rpcclient
 
 import (
 	"bufio"
-	"context"
+	"crypto/x509"
+	"crypto/x509/pkix"
 	"encoding/json"
 	"errors"
 	"fmt"
@@ -54,19 +55,15 @@ func TestEachKindOfQueue(t *testing.T) {
 			b.cast(t, one, 101)
 			a.wantNote(t, 101)
 
-			// What waits in a host's queue is there for its next process; no fanout queue is left to fill up.
-			fanoutQueue := must(b.usable()).leftovers.fanoutQueue
+			// What waits in a host's queue is there for its next process; no private queue is left.
+			private := b.privateQueues()
 			b.stop()
+			awaitDeletion(t, private...)
 			if kind == "auto-delete" {
 				return
 			}
 			a.cast(t, two, 102)
 			connectedPeer(t, options, two).wantNote(t, 102)
-			if kind == "classic" {
-				if _, err := rabbittest.Channel(t).QueueDeclarePassive(fanoutQueue, false, false, false, false, nil); err == nil {
-					t.Error("the fanout queue outlived its client")
-				}
-			}
 		})
 	}
 }
@@ -103,6 +100,12 @@ func TestAgainstOsloMessaging(t *testing.T) {
 			wantRemote(t, p, request, "NoSuchMethod")
 			request.Version = "1.3"
 			wantRemote(t, p, request, "UnsupportedVersion")
+
+			second := newPeer(t, Options{TransportURL: url}, request.Target)
+			nettest.Eventually(t, "a client keeps off the Python server's queue", func() bool { return second.Status().WaitingFor != "" })
+			if strings.Contains(complaints.String(), probeMethod) {
+				t.Errorf("oslo.messaging logged the probe:\n%s", &complaints)
+			}
 
 			fmt.Fprintln(input)
 			output.Scan()
@@ -298,7 +301,7 @@ func TestBadMessagesAffectNothingElse(t *testing.T) {
 }
 
 func TestOutboxIsBoundedAndUrgentComesFirst(t *testing.T) {
-	box := newOutbox(&session{ctx: context.Background()})
+	box := newOutbox(&session{lifetime: newLifetime(t.Context())})
 	for range maxQueued {
 		if err := box.enqueue(outgoing{key: "normal"}, false); err != nil {
 			t.Fatal(err)
@@ -333,6 +336,8 @@ func TestLogin(t *testing.T) {
 		"TLS":                 {secure("localhost", trusted), ""},
 		"EXTERNAL":            {strings.Replace(secure("localhost", trusted+"&rabbit_login_method=EXTERNAL"), "s3cr3t", "", 1), ""},
 		"other name":          {secure("127.0.0.1", trusted), "cannot validate certificate"},
+		"other name, way out": {secure("127.0.0.1", trusted), "ssl_enforce_hostname_verification = false"},
+		"leftover FIPS key":   {secure("localhost", trusted+"&ssl_enforce_fips_mode=true"), ""},
 		"other name allowed":  {secure("127.0.0.1", trusted+lax), ""},
 		"other CA":            {secure("localhost", trusted+"&ssl_ca_file="+dir+"/other-ca.pem"), "unknown authority"},
 		"other CA, any name":  {secure("localhost", trusted+lax+"&ssl_ca_file="+dir+"/other-ca.pem"), "unknown authority"},
@@ -354,6 +359,26 @@ func TestLogin(t *testing.T) {
 				nettest.Eventually(t, "the cause is logged", func() bool { return strings.Contains(p.log.String(), test.fault) })
 			}
 		})
+	}
+}
+
+func TestCommonNameCountsOnlyWithoutDNSNames(t *testing.T) {
+	for _, test := range []struct {
+		common string
+		names  []string
+		valid  bool
+	}{
+		{"mq1.example", nil, true},
+		{"*.example", nil, true},
+		{"mq2.example", nil, false},
+		{"", nil, false},
+		{"mq1.example", []string{"mq2.example"}, false},
+		{"other", []string{"mq2.example", "mq1.example"}, true},
+	} {
+		err := verifyName(x509.Certificate{Subject: pkix.Name{CommonName: test.common}, DNSNames: test.names}, "mq1.example")
+		if (err == nil) != test.valid {
+			t.Errorf("%+v: %v", test, err)
+		}
 	}
 }
 

@@ -10,6 +10,8 @@ import (
 	"strings"
 
 	amqp "github.com/rabbitmq/amqp091-go"
+
+	"netagent/internal/panics"
 )
 
 // Handler runs one method, given its keyword arguments as a JSON object. The messages of a queue are handled one at
@@ -29,9 +31,17 @@ type listener struct {
 	endpoints []Endpoint
 }
 
+// name is that of the listener's queue, or of its fanout exchange.
+func (l listener) name() string {
+	if l.target.Fanout {
+		return l.target.fanoutExchange()
+	}
+	return l.target.key()
+}
+
 // Serve hands the messages sent to target to endpoint. It must be called before [Client.Run].
 //
-// A target with a Server is this host's own queue. While another consumer is on any such queue, the client consumes
+// A target with a Server is this host's own queue. While another agent consumes any such queue, the client consumes
 // nothing at all, and refuses calls.
 func (c *Client) Serve(target Target, endpoint Endpoint) {
 	c.mu.Lock()
@@ -76,7 +86,7 @@ func (in *inbox) take(l listener, delivery *amqp.Delivery) {
 	}
 
 	answer := reply{Ending: true, MessageID: r.MessageID}
-	if answer.Result, err = l.dispatch(r); err != nil {
+	if answer.Result, err = l.dispatch(r, s.id); err != nil {
 		s.client.complain.about(l.target.Topic, fmt.Errorf("%.64q: %w", r.Method, err))
 		answer.Failure = encodeFailure(err)
 	}
@@ -99,9 +109,12 @@ func (in *inbox) take(l listener, delivery *amqp.Delivery) {
 
 const dispatcherModule = "oslo_messaging.rpc.dispatcher"
 
-func (l listener) dispatch(r request) (json.RawMessage, error) {
-	if r.Method == "oslo_rpc_server_ping" {
+func (l listener) dispatch(r request, sessionID string) (json.RawMessage, error) {
+	switch r.Method {
+	case "oslo_rpc_server_ping":
 		return json.Marshal("pong")
+	case probeMethod:
+		return json.Marshal(sessionID)
 	}
 	versionFits := false
 	for _, endpoint := range l.endpoints {
@@ -121,21 +134,21 @@ func (l listener) dispatch(r request) (json.RawMessage, error) {
 }
 
 func run(handler Handler, args json.RawMessage) (result json.RawMessage, err error) {
-	defer func() {
-		if fault := recover(); fault != nil {
-			result, err = nil, fmt.Errorf("the handler panicked: %v", fault)
-		}
-	}()
 	if args == nil {
 		args = json.RawMessage("{}")
 	} else if args[0] != '{' {
 		return nil, errors.New("the arguments are no JSON object")
 	}
-	value, err := handler(args)
-	if err != nil {
-		return nil, err
+	panicked := panics.Log("an RPC handler", func() {
+		var value any
+		if value, err = handler(args); err == nil {
+			result, err = json.Marshal(value)
+		}
+	})
+	if panicked {
+		return nil, errors.New("the handler panicked")
 	}
-	return json.Marshal(value)
+	return result, err
 }
 
 // compatible reports whether what speaks the version offered understands the version wanted.

@@ -4,64 +4,104 @@ import (
 	"cmp"
 	"context"
 	"fmt"
-	"slices"
 	"sync"
 	"time"
 
 	amqp "github.com/rabbitmq/amqp091-go"
 
+	"netagent/internal/panics"
 	"netagent/internal/wait"
 )
 
-// session is the life of one connection. Whatever goes wrong with it, a closed channel and a cancelled consumer
-// included, ends all of it, so that there is one way to recover: connect, declare and resync.
+// session is the life of one connection. Whatever goes wrong with its calls, a closed channel and a cancelled reply
+// consumer included, ends all of it. Its listeners fail and come back by themselves.
 type session struct {
+	lifetime
 	client  *Client
 	options *Options
+	id      string
+	host    broker
 	link    *link
-	// ctx ends with the session, and its cause says why.
-	ctx   context.Context
-	fail  context.CancelCauseFunc
-	group sync.WaitGroup
+	group   sync.WaitGroup
 	// closed is closed once the socket is.
 	closed chan struct{}
 
-	declarer  declarer
-	outbox    *outbox
-	leftovers leftovers
+	declarer   *declarer
+	outbox     *outbox
+	roster     *roster
+	replyQueue string
+
+	mu sync.Mutex
+	// listenerQueues are the private queues that may exist, beside the reply queue.
+	listenerQueues map[string]bool
+	// ghosts counts the consumers that each host queue had before ours.
+	ghosts map[string]int
 }
 
-// leftovers are the private queues of a session, which the next one clears away.
-type leftovers struct {
-	replyQueue, fanoutQueue string
+// lifetime is a context whose cause says why it ended.
+type lifetime struct {
+	ctx  context.Context
+	fail context.CancelCauseFunc
 }
 
-func newSession(ctx context.Context, client *Client, link *link) *session {
+func newLifetime(parent context.Context) lifetime {
+	ctx, fail := context.WithCancelCause(parent)
+	return lifetime{ctx, fail}
+}
+
+func newSession(ctx context.Context, client *Client, host broker, link *link) *session {
 	id := newID()
 	s := &session{
-		client: client, options: &client.options, link: link, closed: make(chan struct{}),
-		leftovers: leftovers{replyQueue: "reply_" + id},
+		lifetime: newLifetime(ctx), client: client, options: &client.options, id: id, host: host, link: link,
+		closed: make(chan struct{}), replyQueue: "reply_" + id,
+		listenerQueues: make(map[string]bool), ghosts: make(map[string]int),
 	}
-	s.ctx, s.fail = context.WithCancelCause(ctx)
-	s.declarer.session = s
-	s.outbox = newOutbox(s)
-	if slices.ContainsFunc(client.listeners, func(l listener) bool { return l.target.Fanout }) {
-		s.leftovers.fanoutQueue = "netagent_fanout_" + id
-	}
+	s.declarer, s.outbox = s.newDeclarer(), newOutbox(s)
+	s.roster = newRoster(s.ctx, client.listeners, s.options.Logger)
 
 	closes := link.amqp.NotifyClose(make(chan *amqp.Error, 1))
 	blocks := link.amqp.NotifyBlocked(make(chan amqp.Blocking, 1))
-	s.group.Go(func() {
+	s.spawnReader(func() {
 		for block := range blocks {
 			s.noteBlock(block)
 		}
 	})
-	s.group.Go(func() { s.failOnClose(closes) })
+	s.spawn(func() { s.failOnClose(closes) })
 	context.AfterFunc(s.ctx, func() {
 		defer close(s.closed)
-		link.close(s.dropFanoutQueue)
+		panics.Log("closing the connection to the broker", func() { link.close(s.dropPrivateQueues) })
 	})
 	return s
+}
+
+// spawn runs a goroutine of the session. Its panic ends the session, and the next one starts clean.
+func (s *session) spawn(work func()) {
+	s.group.Go(func() { s.survives(work) })
+}
+
+// spawnReader is spawn for a loop that must go on after a panic, since the AMQP library waits for it to read.
+func (s *session) spawnReader(loop func()) {
+	s.group.Go(func() {
+		for done := false; !done; {
+			done = s.survives(loop)
+		}
+	})
+}
+
+func (s *session) survives(work func()) bool {
+	err := panics.Catch(func() error { work(); return nil })
+	if err != nil {
+		s.fail(err)
+	}
+	return err == nil
+}
+
+// newDeclarer declares on the session's own connection, which is for what calls cannot do without.
+func (s *session) newDeclarer() *declarer {
+	var spare spareChannel
+	return &declarer{client: s.client, try: func(request func(*amqp.Channel) error) error {
+		return s.promptly(func() error { return spare.try(s.link.amqp, request) })
+	}}
 }
 
 func (s *session) failOnClose(closes <-chan *amqp.Error) {
@@ -81,26 +121,19 @@ func (s *session) noteBlock(block amqp.Blocking) {
 	s.client.update(func(status *Status) { status.Blocked = reason })
 }
 
-// dropFanoutQueue deletes the one kind of queue that would go on filling up without us.
-func (s *session) dropFanoutQueue() {
-	if s.leftovers.fanoutQueue == "" || !s.options.TransientQuorumQueues {
-		return
-	}
-	if channel, err := s.link.amqp.Channel(); err == nil {
-		_, _ = channel.QueueDelete(s.leftovers.fanoutQueue, false, false, false)
-	}
-}
-
-func (s *session) end(cause error) {
+// end closes the connection, and returns what the next session must know of it.
+func (s *session) end(cause error) predecessor {
 	s.fail(cause)
 	<-s.closed
 	s.group.Wait()
-}
-
-func (s *session) warnOnce(message string, attributes ...any) {
-	if _, repeated := s.client.warned.LoadOrStore(fmt.Sprint(message, attributes), true); !repeated {
-		s.options.Logger.Warn(message, attributes...)
+	for name := range s.listenerQueues {
+		s.client.janitor.discard(leftover{name: name})
 	}
+	reply := leftover{name: s.replyQueue}
+	if s.outbox.unanswered.Load() > 0 {
+		reply.due = time.Now().Add(s.options.ResponseTimeout)
+	}
+	return predecessor{replyQueue: reply, ghosts: s.ghosts}
 }
 
 // promptly runs an exchange with the broker, and ends the session if the broker leaves it unanswered. A blocked
@@ -108,7 +141,7 @@ func (s *session) warnOnce(message string, attributes ...any) {
 func (s *session) promptly(exchange func() error) error {
 	patience := max(s.options.Heartbeat/2, 5*time.Second)
 	done := make(chan error, 1)
-	go func() { done <- exchange() }()
+	go func() { done <- panics.Catch(exchange) }()
 	for wasBlocked := false; ; {
 		select {
 		case err := <-done:
@@ -126,14 +159,8 @@ func (s *session) promptly(exchange func() error) error {
 	}
 }
 
-// prepare declares and consumes everything, once no one else is on this host's queues.
-func (s *session) prepare(previous *leftovers) error {
-	if err := s.clearAway(previous); err != nil {
-		return err
-	}
-	if err := s.awaitHostQueues(); err != nil {
-		return err
-	}
+// prepare makes calls possible, and starts the listeners once no other agent is on this host's queues.
+func (s *session) prepare(previous predecessor) error {
 	o := s.options
 	if err := s.declarer.exchange(o.Exchange, amqp.ExchangeTopic, o.DurableQueues || o.QuorumQueues, o.AutoDelete); err != nil {
 		return err
@@ -141,136 +168,24 @@ func (s *session) prepare(previous *leftovers) error {
 	if err := s.promptly(s.outbox.open); err != nil {
 		return err
 	}
-	var channel *amqp.Channel
-	err := s.promptly(func() (err error) {
-		if channel, err = s.openChannel(); err != nil {
-			return err
-		}
-		return channel.Qos(o.Prefetch, 0, false)
-	})
-	if err != nil {
+	if err := s.declarer.queue(o.privateQueue(s.replyQueue)); err != nil {
 		return err
 	}
-	if err := s.declarer.queue(o.privateQueue(s.leftovers.replyQueue)); err != nil {
+	if err := s.consume(s.lifetime, consumer{queue: s.replyQueue, autoAck: true, handle: s.outbox.takeReply}); err != nil {
 		return err
 	}
-	if err := s.consume(channel, consumer{queue: s.leftovers.replyQueue, autoAck: true, handle: s.outbox.takeReply}); err != nil {
-		return err
-	}
-	consumers, err := s.declareListeners()
-	for _, c := range consumers {
-		if err == nil {
-			err = s.consume(channel, c)
-		}
-	}
-	return err
+	return s.startListeners(previous)
 }
 
-// openChannel returns a channel that the session cannot do without.
-func (s *session) openChannel() (*amqp.Channel, error) {
-	channel, err := s.link.amqp.Channel()
-	if err != nil {
-		return nil, err
-	}
-	closes := channel.NotifyClose(make(chan *amqp.Error, 1))
-	s.group.Go(func() { s.failOnClose(closes) })
-	return channel, nil
-}
-
-func (s *session) hostQueues() (names []string) {
-	for _, l := range s.client.listeners {
-		if l.target.Server != "" && !l.target.Fanout {
-			names = append(names, l.target.key())
-		}
-	}
-	return names
-}
-
-// clearAway removes what this client's last connection left. After a network fault the broker can take minutes to
-// notice that it is dead, and until then it feeds the host queues to it. A consumer on its reply queue proves that
-// it lingers, so a host queue's only consumer is that connection, and deleting the queue is the one way to evict it.
-func (s *session) clearAway(previous *leftovers) error {
-	old := *previous
-	if old.replyQueue == "" {
-		return nil
-	}
-	// One try only: a queue on a failed cluster node may never answer.
-	*previous = leftovers{}
-	for _, name := range s.hostQueues() {
-		// In this order, or the old connection could end in between and another agent be taken for it.
-		count, countErr := s.declarer.consumers(name)
-		lingering, lingerErr := s.declarer.consumers(old.replyQueue)
-		if err := cmp.Or(countErr, lingerErr); err != nil {
-			return err
-		}
-		if count == 1 && lingering > 0 {
-			// Failing that, awaitHostQueues waits it out.
-			if s.declarer.delete(name) == nil && s.options.QuorumQueues {
-				wait.For(s.ctx, quorumDeletionTime)
-			}
-		}
-	}
-	if old.fanoutQueue != "" {
-		_ = s.declarer.delete(old.fanoutQueue) // Failing that, it expires.
-	}
-	return nil
-}
-
-// RabbitMQ 3.10 finishes deleting a quorum queue after it has answered. One that is declared under the same name
-// meanwhile can end up delivering nothing.
-const quorumDeletionTime = time.Second
-
-// takenQueue names a host queue that has more than the given number of consumers.
-func (s *session) takenQueue(ours int) (string, error) {
-	for _, name := range s.hostQueues() {
-		if count, err := s.declarer.consumers(name); err != nil || count > ours {
-			return name, err
-		}
-	}
-	return "", nil
-}
-
-// The consumer of a process that was just killed is gone within this time, and is not worth a warning.
-const lingerGrace = time.Second
-
-// awaitHostQueues waits for other consumers to leave: two consumers would each get half of the messages.
-func (s *session) awaitHostQueues() error {
-	started, announced := time.Now(), false
-	for pause := 10 * time.Millisecond; ; pause = min(2*pause, 500*time.Millisecond) {
-		taken, err := s.takenQueue(0)
-		if err != nil {
-			return err
-		}
-		if taken == "" {
-			s.client.update(func(status *Status) { status.WaitingFor = "" })
-			if announced {
-				s.options.Logger.Info("this host's queues are free")
-			}
-			return nil
-		}
-		if time.Since(started) > lingerGrace {
-			if !announced {
-				s.options.Logger.Warn("another agent consumes this host's queue; changing nothing until it stops", "queue", taken)
-			}
-			announced = true
-			s.client.update(func(status *Status) { status.WaitingFor = taken })
-		}
-		wait.For(s.ctx, pause)
-	}
-}
-
-// watch returns when the session ends. AMQP gives no notice of a second consumer, so it has to ask; the question
-// also finds a silent broker sooner than heartbeats do.
+// watch returns when the session ends. Its question finds a silent broker sooner than heartbeats do.
 func (s *session) watch() error {
 	for {
-		wait.For(s.ctx, s.options.Heartbeat/6)
+		wait.For(s.ctx, s.options.lookInterval())
 		if s.ctx.Err() != nil {
 			return context.Cause(s.ctx)
 		}
-		if taken, err := s.takenQueue(1); err != nil {
+		if _, err := s.declarer.look(s.replyQueue); err != nil {
 			return err
-		} else if taken != "" {
-			return fmt.Errorf("another agent began to consume %s", taken)
 		}
 	}
 }

@@ -126,10 +126,6 @@ func (o *Options) applyQuery(query string) (ignored []string, err error) {
 		case key == "" && value == "":
 		case slices.Contains(pythonOnlyOptions, key):
 			ignored = append(ignored, key)
-		case key == "ssl_enforce_fips_mode":
-			if on, _ := parseBool(value); on {
-				return nil, errors.New("ssl_enforce_fips_mode in its query is not supported: set GODEBUG=fips140=on in its place")
-			}
 		case value == "" && o.field(key) != nil:
 		default:
 			if known, err := o.override(key, value); !known {

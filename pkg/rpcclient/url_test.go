@@ -63,7 +63,6 @@ func TestRefusedOptions(t *testing.T) {
 		"rabbit://[::1":                 "brackets",
 
 		"rabbit://a/?colour=red":                               `"colour"`,
-		"rabbit://a/?ssl_enforce_fips_mode=True":               "GODEBUG=fips140=on",
 		"rabbit://a/?ssl=maybe":                                "ssl in its query",
 		"rabbit://a/?rabbit_qos_prefetch_count=-1":             "rabbit_qos_prefetch_count",
 		"rabbit://a/?rabbit_stream_fanout=1":                   "needs rabbit_transient_quorum_queue",

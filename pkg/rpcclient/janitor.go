@@ -1,0 +1,141 @@
+package rpcclient
+
+import (
+	"context"
+	"maps"
+	"slices"
+	"sync"
+	"time"
+
+	amqp "github.com/rabbitmq/amqp091-go"
+)
+
+// nameListenerQueue names a private queue, and sees to it that the queue is deleted after its life.
+func (s *session) nameListenerQueue(life lifetime, prefix string) string {
+	name := prefix + newID()
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	s.listenerQueues[name] = true
+	s.spawn(func() {
+		if <-life.ctx.Done(); s.ctx.Err() != nil {
+			return // The end of the session sees to it.
+		}
+		s.client.janitor.discard(leftover{name: name})
+		s.mu.Lock()
+		defer s.mu.Unlock()
+		delete(s.listenerQueues, name)
+	})
+	return name
+}
+
+// dropPrivateQueues is the last act of a connection. The reply queue stays while a reply may come, since a server that
+// misses it ties up a thread for a minute.
+func (s *session) dropPrivateQueues() {
+	s.mu.Lock()
+	names := slices.Collect(maps.Keys(s.listenerQueues))
+	s.mu.Unlock()
+	if s.outbox.unanswered.Load() <= 0 {
+		names = append(names, s.replyQueue)
+	}
+	channel, err := s.link.amqp.Channel()
+	if err != nil {
+		return
+	}
+	for _, name := range names {
+		_, _ = channel.QueueDelete(name, false, false, true)
+	}
+}
+
+// leftover is a private queue that is of no use after a time.
+type leftover struct {
+	name string
+	due  time.Time
+}
+
+// maxLeftovers bounds the janitor's list. A queue that drops off it is left to expire.
+const maxLeftovers = 256
+
+// janitor deletes the private queues that their sessions could not. Until they expire they would fill up with casts.
+type janitor struct {
+	wake chan struct{}
+
+	mu        sync.Mutex
+	host      broker
+	leftovers []leftover
+}
+
+func newJanitor() *janitor { return &janitor{wake: make(chan struct{}, 1)} }
+
+// use names a host that has just taken a login.
+func (j *janitor) use(host broker) {
+	j.mu.Lock()
+	defer j.mu.Unlock()
+	j.host = host
+	j.rouse()
+}
+
+func (j *janitor) discard(queue leftover) {
+	if queue.name != "" {
+		j.keep(queue)
+		j.rouse()
+	}
+}
+
+func (j *janitor) rouse() {
+	select {
+	case j.wake <- struct{}{}:
+	default:
+	}
+}
+
+func (j *janitor) keep(queue leftover) {
+	j.mu.Lock()
+	defer j.mu.Unlock()
+	j.leftovers = append(j.leftovers, queue)
+	j.leftovers = j.leftovers[max(0, len(j.leftovers)-maxLeftovers):]
+}
+
+func (j *janitor) take() (broker, []leftover) {
+	j.mu.Lock()
+	defer j.mu.Unlock()
+	leftovers := j.leftovers
+	j.leftovers = nil
+	return j.host, leftovers
+}
+
+func (j *janitor) run(ctx context.Context, client *Client) {
+	var retry <-chan time.Time
+	for {
+		select {
+		case <-ctx.Done():
+			return
+		case <-j.wake:
+		case <-retry:
+		}
+		retry = nil
+		if !j.sweep(ctx, client) {
+			retry = time.After(listenerPause)
+		}
+	}
+}
+
+// sweep deletes what is due, and reports whether nothing is left.
+func (j *janitor) sweep(ctx context.Context, client *Client) (done bool) {
+	host, leftovers := j.take()
+	side := client.newSideLink(ctx, host)
+	defer side.close()
+	var failed []leftover
+	done = true
+	for _, queue := range leftovers {
+		if len(failed) > 0 || time.Now().Before(queue.due) {
+			j.keep(queue)
+			done = false
+		} else if err := side.delete(queue.name); err != nil && !hasCode(err, amqp.AccessRefused) {
+			failed = append(failed, queue)
+		}
+	}
+	for _, queue := range failed { // It goes last, so that it holds up no other.
+		j.keep(queue)
+	}
+	return done && len(failed) == 0
+}
