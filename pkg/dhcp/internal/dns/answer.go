@@ -2,10 +2,7 @@ package dns
 
 import (
 	"bytes"
-	"net/netip"
-	"slices"
-	"strconv"
-	"strings"
+	"context"
 	"time"
 
 	mdns "github.com/miekg/dns"
@@ -44,131 +41,87 @@ func (s *server) answer(request []byte, transport sockets.Transport, buffer []by
 	key := q.appendKey(keyBuffer[:0])
 	if known, age := s.cache.get(key, time.Now()); known != nil {
 		count(cached)
-		return known.replyTo(&q, age, buffer), nil
+		return relay(endpoint.Names, &q, name, known, age, buffer), nil
 	}
 
-	upstreams, localOnly := s.resolver.upstreamsFor(name, endpoint.Addresses)
-	inOwnZone := ownZone(endpoint.Names, name)
+	route := s.resolver.upstreamsFor(name, endpoint.Addresses)
 	switch {
-	case localOnly || len(upstreams) == 0 && inOwnZone:
+	case len(route.servers) > 0:
+	case s.resolver.host != nil && !neverPublic(endpoint.Names, name):
+		// The host may get its servers at any moment.
+		count(failed)
+		return q.emptyReply(buffer, 0, mdns.RcodeServerFailure), nil
+	case route.localOnly || ownZone(endpoint.Names, name):
 		count(local)
-		return q.emptyReply(buffer, 0, mdns.RcodeNameError), nil
-	case len(upstreams) == 0:
+		return deny(endpoint.Names, &q, name, buffer), nil
+	default:
 		count(refused)
 		return q.emptyReply(buffer, 0, mdns.RcodeRefused), nil
-	case !s.forwardRate.Allow() || !s.forwards.Take(1):
-		count(overloaded)
-		return q.emptyReply(buffer, 0, mdns.RcodeRefused), nil
 	}
-	pending := &pendingQuery{query: q, key: string(key), upstreams: upstreams, inOwnZone: inOwnZone}
-	pending.deniable = inOwnZone && (!s.publicDomain.Load() || !inDomain(endpoint.Names, name))
+	pending := &pendingQuery{query: q, pile: pileOf(s.groupFor(route.domain), name), key: string(key), upstreams: route.servers, arrived: time.Now()}
 	pending.question = bytes.Clone(q.question)
+	pending.ctx, pending.cancel = context.WithTimeout(s.life, forwardTimeout)
+	if !s.inFlight.admit(pending) {
+		pending.cancel()
+		count(overloaded)
+		return q.emptyReply(buffer, 0, mdns.RcodeServerFailure), nil
+	}
 	return nil, pending
 }
 
-// answerLocally returns nil for a name that an upstream may know.
+// answerLocally answers for the addresses of a guest's name, and the name of a guest's address. It returns nil for all
+// else, which is the upstreams' to answer.
 func answerLocally(names *model.Network, q *query, name string, buffer []byte) []byte {
 	wants := func(rtype uint16) bool { return q.qtype == rtype || q.qtype == mdns.TypeANY }
-	var reply []byte
-	if addresses := names.LookupName(name); len(addresses) > 0 {
-		reply = q.begin(buffer, flagAuthoritative)
-		for _, address := range addresses {
-			whole := address.As16()
-			rtype, data := mdns.TypeAAAA, whole[:]
-			if address.Is4() {
-				rtype, data = mdns.TypeA, whole[12:]
+	if wants(mdns.TypeA) || wants(mdns.TypeAAAA) {
+		if addresses := names.LookupName(name); len(addresses) > 0 {
+			reply := q.begin(buffer, flagAuthoritative)
+			for _, address := range addresses {
+				whole := address.As16()
+				if address.Is4() && wants(mdns.TypeA) {
+					reply = q.appendAnswer(reply, mdns.TypeA, whole[12:])
+				} else if address.Is6() && wants(mdns.TypeAAAA) {
+					reply = q.appendAnswer(reply, mdns.TypeAAAA, whole[:])
+				}
 			}
-			if wants(rtype) && q.fits(len(reply)) {
-				reply = appendAnswer(reply, rtype, data)
-			}
+			return q.finish(reply)
 		}
-	} else if address, reverse := addressOfReverse(name); reverse {
-		owner, found := names.LookupAddress(address)
-		if !found {
-			return nil
-		}
-		if reply = q.begin(buffer, flagAuthoritative); wants(mdns.TypePTR) {
+	}
+	if wants(mdns.TypePTR) {
+		if owner, found := ownerOfReverse(names, name); found {
 			var wire [maxName]byte
-			reply = appendAnswer(reply, mdns.TypePTR, model.AppendName(wire[:0], owner.FQDN))
+			return q.finish(q.appendAnswer(q.begin(buffer, flagAuthoritative), mdns.TypePTR, model.AppendName(wire[:0], owner.FQDN)))
 		}
-	} else if generatedHere(names, name) {
-		return q.emptyReply(buffer, flagAuthoritative, mdns.RcodeNameError)
-	} else {
-		return nil
 	}
-	if !q.fits(len(reply)) {
-		return q.emptyReply(buffer, flagAuthoritative|flagTruncated, mdns.RcodeSuccess)
-	}
-	return q.finish(reply)
+	return nil
 }
 
-// appendAnswer gives the record a TTL of zero, as dnsmasq does, so that a guest sees a change at once.
-func appendAnswer(reply []byte, rtype uint16, data []byte) []byte {
-	const pointerToQuestion = 0xc000 | headerLength
+// relay passes an upstream's answer on, but never that a name which exists here does not. A guest's cache would take
+// that for all types of the name, and for all names below it (RFC 8020).
+func relay(names *model.Network, q *query, name string, answer *response, age time.Duration, buffer []byte) []byte {
+	if answer.rcode() == mdns.RcodeNameError && (holds(names, name) || within(names.Settings.Domain, name)) {
+		return q.emptyReply(buffer, 0, mdns.RcodeSuccess)
+	}
+	return answer.replyTo(q, age, buffer)
+}
+
+// deny says that there is no such record. Without an SOA record, that is not to be cached (RFC 2308, section 5).
+func deny(names *model.Network, q *query, name string, buffer []byte) []byte {
+	if holds(names, name) || name == names.Settings.Domain {
+		return q.emptyReply(buffer, 0, mdns.RcodeSuccess)
+	}
+	return q.emptyReply(buffer, 0, mdns.RcodeNameError)
+}
+
+// appendAnswer gives the record a TTL of zero, as dnsmasq does, so that a guest sees a change at once. If the record does
+// not fit, it marks the reply as truncated.
+func (q *query) appendAnswer(reply []byte, rtype uint16, data []byte) []byte {
+	const pointerToQuestion, pointerLength = 0xc000 | headerLength, 2
+	if !q.fits(len(reply) + pointerLength + recordHead + len(data)) {
+		be.PutUint16(reply[flagsAt:], be.Uint16(reply[flagsAt:])|flagTruncated)
+		return reply
+	}
 	increment(reply, answersAt)
 	reply = be.AppendUint16(be.AppendUint16(be.AppendUint16(reply, pointerToQuestion), rtype), mdns.ClassINET)
 	return append(be.AppendUint16(be.AppendUint32(reply, 0), uint16(len(data))), data...)
-}
-
-// addressOfReverse reads a whole address from a name under in-addr.arpa or ip6.arpa.
-func addressOfReverse(name string) (netip.Addr, bool) {
-	if octets, found := strings.CutSuffix(name, ".in-addr.arpa"); found {
-		backwards, err := netip.ParseAddr(octets)
-		if err != nil || !backwards.Is4() {
-			return netip.Addr{}, false
-		}
-		address := backwards.As4()
-		slices.Reverse(address[:])
-		return netip.AddrFrom4(address), true
-	}
-	const nibbleCount = 32
-	nibbles, found := strings.CutSuffix(name, "ip6.arpa")
-	if !found || len(nibbles) != 2*nibbleCount {
-		return netip.Addr{}, false
-	}
-	var address [16]byte
-	for i := range nibbleCount {
-		nibble, err := strconv.ParseUint(nibbles[2*i:2*i+1], 16, 4)
-		if err != nil || nibbles[2*i+1] != '.' {
-			return netip.Addr{}, false
-		}
-		address[15-i/2] |= byte(nibble) << (4 * (i % 2))
-	}
-	return netip.AddrFrom16(address), true
-}
-
-// generatedHere reports whether name is the one that an unnamed port of this network would have. No upstream knows it.
-func generatedHere(names *model.Network, name string) bool {
-	digits, generated := strings.CutPrefix(name, "host-")
-	digits, domain, _ := strings.Cut(digits, ".")
-	if !generated || domain != "" && domain != names.Settings.Domain {
-		return false
-	}
-	for _, separator := range []string{".", ":"} {
-		if address, err := netip.ParseAddr(strings.ReplaceAll(digits, "-", separator)); err == nil {
-			return names.SubnetContaining(address) != nil
-		}
-	}
-	return false
-}
-
-// ownZone reports whether a port of this network could have the name. An upstream may know it all the same, as when
-// the cloud's domain is also a public one.
-func ownZone(names *model.Network, name string) bool {
-	if address, reverse := addressOfReverse(name); reverse {
-		return names.SubnetContaining(address) != nil
-	}
-	return bare(name) || inDomain(names, name)
-}
-
-func inDomain(names *model.Network, name string) bool {
-	domain := names.Settings.Domain
-	return domain != "" && name != domain && within(name, domain)
-}
-
-func bare(name string) bool { return name != "" && !strings.Contains(name, ".") }
-
-func within(name, domain string) bool {
-	rest, found := strings.CutSuffix(name, domain)
-	return found && (rest == "" || strings.HasSuffix(rest, "."))
 }

@@ -5,6 +5,7 @@ import (
 	"time"
 
 	"netagent/internal/budget"
+	"netagent/internal/panics"
 )
 
 const (
@@ -65,7 +66,7 @@ func (c *cache) put(key string, answer *response, now time.Time) {
 	}
 	if c.entries == nil {
 		c.entries = map[string]entry{}
-		c.sweeper = time.AfterFunc(sweepInterval, c.sweep)
+		c.sweeper = panics.AfterFunc(sweepInterval, "a DNS cache's sweep", c.sweep)
 	}
 	c.entries[key] = added
 }

@@ -33,7 +33,7 @@ func learn(s *server, request, answer *mdns.Msg) {
 func askOffline(s *server, request *mdns.Msg, transport sockets.Transport) *mdns.Msg {
 	wire, pending := s.answer(must(request.Pack()), transport, nil)
 	if pending != nil {
-		s.forwards.Release(1)
+		s.inFlight.leave(pending)
 		return nil
 	}
 	answer := new(mdns.Msg)
@@ -60,6 +60,10 @@ func TestAnswersFitOrAreTruncated(t *testing.T) {
 		answer := askOffline(s, request, sockets.UDP)
 		if fits := whole.Len() <= limit; answer.Truncated == fits || fits && len(answer.Answer) != len(records) {
 			t.Fatalf("%d bytes for a limit of %d: %v", whole.Len(), limit, answer)
+		}
+		const recordLength = 16
+		if answer.Compress = true; answer.Truncated && (answer.Len() > limit || answer.Len()+recordLength <= limit) {
+			t.Fatalf("a truncated answer has %d bytes for a limit of %d", answer.Len(), limit)
 		}
 		if answer.Id != request.Id || answer.Question[0] != request.Question[0] || len(answer.Extra) != len(request.Extra) {
 			t.Fatalf("%v does not answer %v", answer, request)
@@ -113,13 +117,14 @@ func TestCacheIsBounded(t *testing.T) {
 
 func TestChoiceOfUpstreams(t *testing.T) {
 	r := New(upstreams("192.0.2.1", " 2001:db8::1#5353 ", "/Corp.Example./in.test/192.0.2.2", "/open.corp.example/#", "/secret.test/", "//192.0.2.3"))
-	const general = "[192.0.2.1:53 [2001:db8::1]:5353] false"
+	const general = "{ [192.0.2.1:53 [2001:db8::1]:5353] false}"
 	for name, want := range map[string]string{
 		"example.org": general, "": general, "notcorp.example": general, "www.open.corp.example": general,
-		"corp.example": "[192.0.2.2:53] false", "a.b.in.test": "[192.0.2.2:53] false",
-		"a.secret.test": "[] true", "printer": "[192.0.2.3:53] false",
+		"corp.example": "{.corp.example [192.0.2.2:53] false}", "a.b.in.test": "{.in.test [192.0.2.2:53] false}",
+		"a.secret.test": "{.secret.test [] true}", "printer": "{. [192.0.2.3:53] false}",
 	} {
-		if got := fmt.Sprint(r.upstreamsFor(name, nil)); got != want {
+		route := r.upstreamsFor(name, nil)
+		if got := fmt.Sprintf("{%s %v %t}", route.domain, route.servers, route.localOnly); got != want {
 			t.Errorf("%q: got %s, want %s", name, got, want)
 		}
 	}
@@ -163,7 +168,7 @@ func FuzzQuery(f *testing.F) {
 			t.Fatalf("allocated %d bytes", used)
 		}
 		if pending != nil {
-			s.forwards.Release(1)
+			s.inFlight.leave(pending)
 		}
 		var answer mdns.Msg
 		if err := answer.Unpack(wire); wire != nil && (err != nil || !answer.Response || len(wire) > maxDatagram || !bytes.Equal(wire[:2], request[:2])) {

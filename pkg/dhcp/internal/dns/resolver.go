@@ -12,8 +12,6 @@ import (
 	"sync/atomic"
 	"time"
 
-	"golang.org/x/sync/singleflight"
-
 	"netagent/internal/budget"
 	"netagent/internal/inspect"
 	"netagent/internal/sockets"
@@ -36,7 +34,7 @@ var (
 	connectionRates = budget.Rates{Assured: 20, Each: 200, Total: 2000}
 	forwardSizes    = budget.Sizes{Assured: 8, Each: 128, Total: 512}
 	connectionSizes = budget.Sizes{Assured: 2, Each: 32, Total: 256}
-	longAnswerSizes = budget.Sizes{Assured: 1, Each: 8, Total: 64}
+	longAnswerSizes = budget.Sizes{Assured: 1, Each: 16, Total: 64}
 	cacheSizes      = budget.Sizes{Assured: 8 << 10, Each: 256 << 10, Total: 8 << 20}
 )
 
@@ -107,21 +105,17 @@ type server struct {
 	life context.Context
 	end  context.CancelFunc
 
-	queryRate, forwardRate, connectionRate *budget.Rate
-	forwards, connections, longAnswers     *budget.Slots
+	queryRate, connectionRate *budget.Rate
+	connections, longAnswers  *budget.Slots
 	// unpaid counts the datagrams that were answered and are not yet charged to queryRate.
 	unpaid int
 
-	cache   cache
-	flights singleflight.Group
-	// preferred is the upstream that answered last.
-	preferred atomic.Pointer[netip.AddrPort]
-	// rotation is where in a list of upstreams the attempts begin.
-	rotation atomic.Uint32
-	// reach is reachUnknown, reachGood or reachLost.
-	reach atomic.Int32
-	// publicDomain is set once an upstream has known a name in dns_domain. Its silence then denies nothing there.
-	publicDomain atomic.Bool
+	cache    cache
+	inFlight inFlight
+
+	mu      sync.Mutex
+	flights map[string]*flight
+	groups  map[string]*serverGroup
 }
 
 // New returns a resolver that answers once Run is called. Serve may come first.
@@ -152,14 +146,17 @@ func New(options Options) *Resolver {
 // Run answers until ctx ends, and then closes every socket.
 func (r *Resolver) Run(ctx context.Context) error {
 	err := r.poller.Run(ctx)
-	r.mu.Lock()
-	for _, s := range r.servers {
-		s.close()
-	}
-	clear(r.servers)
-	r.mu.Unlock()
+	r.stopAll()
 	r.work.Wait()
 	return err
+}
+
+func (r *Resolver) stopAll() {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	for key := range r.servers {
+		r.stop(key)
+	}
 }
 
 // Outcomes counts the queries so far by how they ended.
@@ -213,8 +210,10 @@ func (r *Resolver) stop(key place) {
 func (r *Resolver) newServer(endpoint Endpoint, device netutil.Device) *server {
 	s := &server{
 		resolver: r, device: device, cache: cache{room: r.cache.Tenant()},
-		queryRate: r.queryRate.Tenant(), forwardRate: r.forwardRate.Tenant(), connectionRate: r.connectionRate.Tenant(),
-		forwards: r.forwards.Tenant(), connections: r.connections.Tenant(), longAnswers: r.longAnswers.Tenant(),
+		queryRate: r.queryRate.Tenant(), connectionRate: r.connectionRate.Tenant(),
+		connections: r.connections.Tenant(), longAnswers: r.longAnswers.Tenant(),
+		inFlight: inFlight{slots: r.forwards.Tenant(), rate: r.forwardRate.Tenant()},
+		flights:  map[string]*flight{}, groups: map[string]*serverGroup{},
 	}
 	s.endpoint.Store(&endpoint)
 	s.life, s.end = context.WithCancel(context.Background())

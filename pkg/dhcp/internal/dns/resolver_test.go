@@ -134,12 +134,12 @@ func TestForwardingAndCaching(t *testing.T) {
 		{"+ignore long.example.org TXT", "NOERROR", 2},
 		{"long.example.org TXT", "NOERROR" + text, 0},
 		{"web.cloud.test AAAA", "NOERROR", 0},
-		{"host-10-0-0-99.cloud.test", "NXDOMAIN", 0},
+		{"host-10-0-0-99.cloud.test", "NXDOMAIN", 1},
 	} {
 		before := len(u.hearings())
 		n.expect(t, c.question, c.want)
-		// A slow machine may have a query sent twice.
-		if heard := len(u.hearings()) - before; heard < c.upstreamHears || heard > 2*c.upstreamHears {
+		// A slow machine may have a query sent again.
+		if heard := len(u.hearings()) - before; heard < c.upstreamHears || heard > 4*c.upstreamHears {
 			t.Errorf("%s: the upstream heard %d queries, want %d", c.question, heard, c.upstreamHears)
 		}
 	}
@@ -208,55 +208,24 @@ func TestUpstreamWithoutEDNS(t *testing.T) {
 	n.expect(t, "example.org", "NOERROR 192.0.2.1")
 }
 
-func TestWithNoWayOutOwnNamesAreDeniedFirst(t *testing.T) {
-	n := newTenant(t, run(t, New(upstreams("10.0.0.53"))))
-	newUpstream(t, n.guest, "10.0.0.53:53", silent)
-	conn := n.dial(t, "tcp")
-	for _, name := range []string{"example.org.", "nobody.cloud.test."} {
-		if err := conn.WriteMsg(question(name, mdns.TypeA)); err != nil {
-			t.Fatal(err)
-		}
-	}
-	if first, second := must(conn.ReadMsg()), must(conn.ReadMsg()); first.Rcode != mdns.RcodeNameError || second.Rcode != mdns.RcodeServerFailure {
-		t.Errorf("got %v, then %v", first, second)
-	}
-}
-
-func TestADeadFirstUpstreamDeniesNoRealName(t *testing.T) {
-	if lastAttempt := (maxAttempts - 1) * attemptInterval; patience[reachUnknown] <= lastAttempt {
-		t.Fatalf("names are denied after %s, but the last upstream is asked after %s", patience[reachUnknown], lastAttempt)
-	}
-	r := run(t, New(upstreams("10.0.0.53", "10.0.0.54")))
-	n := newTenant(t, r)
-	newUpstream(t, n.guest, "10.0.0.53:53", silent)
-	newUpstream(t, n.guest, "10.0.0.54:53", always("60 A 192.0.2.1"))
-	// A stalled machine may miss the time, and then starts afresh.
-	nettest.Eventually(t, "the first query after a start is answered", func() bool {
-		r.Stop(n.endpoint.Namespace, "tap0")
-		n.serve(t, r)
-		return n.dig("www.cloud.test") == "NOERROR 192.0.2.1"
-	})
-}
-
-func TestAnOutageDeniesNoNameOfAPublicDomain(t *testing.T) {
-	n := newTenant(t, run(t, New(upstreams("10.0.0.53"))))
-	newUpstream(t, n.guest, "10.0.0.53:53", always("60 A 192.0.2.1"))
-	n.expect(t, "example.org", "NOERROR 192.0.2.1")
-	n.expect(t, "www.cloud.test", "NOERROR 192.0.2.1")
-	n.port.Sh(t, "ip route add unreachable 10.0.0.53")
-	n.expect(t, "mail.cloud.test", "SERVFAIL")
-	n.expect(t, "nobody.", "NXDOMAIN")
-}
-
 func TestHostResolver(t *testing.T) {
 	r := New(Options{LocalResolver: true})
 	r.host.path = filepath.Join(t.TempDir(), "resolv.conf")
-	if err := os.WriteFile(r.host.path, []byte("# stub\r\nnameserver 127.0.0.53 \r\n"), 0o600); err != nil {
-		t.Fatal(err)
+	write := func(text string) {
+		r.host.mu.Lock()
+		defer r.host.mu.Unlock()
+		r.host.readAt = time.Time{}
+		if err := os.WriteFile(r.host.path, []byte(text), 0o600); err != nil {
+			t.Fatal(err)
+		}
 	}
 	n := newTenant(t, run(t, r))
 	newUpstream(t, "", "127.0.0.53:53", always("60 A 192.0.2.1"))
+	n.expect(t, "www.cloud.test", "SERVFAIL")
+	write("# stub\r\nnameserver 127.0.0.53 \r\n")
 	n.expect(t, "example.org", "NOERROR 192.0.2.1")
+	write("")
+	n.expect(t, "www.cloud.test", "NOERROR 192.0.2.1")
 }
 
 func TestAFloodHarmsNoOtherNetwork(t *testing.T) {

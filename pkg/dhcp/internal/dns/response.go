@@ -27,11 +27,17 @@ type response struct {
 func (r *response) flags() uint16 { return be.Uint16(r.message[flagsAt:]) }
 func (r *response) rcode() int    { return int(r.flags() & rcodeMask) }
 
-func (r *response) hasRecords() bool { return be.Uint16(r.message[answersAt:]) > 0 }
+func (r *response) truncated() bool { return r.flags()&flagTruncated != 0 }
 
 // usable is false for an answer that another upstream might better.
 func (r *response) usable() bool {
-	return r.rcode() == mdns.RcodeSuccess || r.rcode() == mdns.RcodeNameError
+	return !r.truncated() && (r.rcode() == mdns.RcodeSuccess || r.rcode() == mdns.RcodeNameError)
+}
+
+// passable reports whether an answer that is not usable may go to the guest for want of a better one. A truncated
+// one may only if it has records, and not over TCP: else the guest could take it for a denial.
+func (r *response) passable(q *query) bool {
+	return !r.truncated() || r.rcode() == mdns.RcodeSuccess && len(r.ttlsAt) > 0 && q.limit < maxMessage
 }
 
 // parseResponse returns nil unless message is a well-formed answer to exactly this id and question.
@@ -52,7 +58,7 @@ func parseResponse(message []byte, id uint16, question []byte) *response {
 		return nil
 	}
 	if flags&flagTruncated != 0 {
-		return empty(flags)
+		return parseTruncated(message, end)
 	}
 
 	answers, authority := int(be.Uint16(message[answersAt:])), int(be.Uint16(message[authorityAt:]))
@@ -84,10 +90,53 @@ func parseResponse(message []byte, id uint16, question []byte) *response {
 		r.ttlsAt, end = append(r.ttlsAt, uint16(record.ttlAt)), record.end
 	}
 	r.message = r.message[:end]
+	referral := r.rcode() == mdns.RcodeSuccess && answers == 0 && authority > 0 && !hasSOA
+	if referral && flags&flagRecursionDesired != 0 && flags&(flagRecursionAvailable|flagAuthoritative) == 0 {
+		// The server does not recurse. Under our own RA flag, its answer would say that there is no such record.
+		return empty(flagResponse | mdns.RcodeServerFailure)
+	}
 	if negative := r.rcode() == mdns.RcodeNameError || answers == 0; !r.usable() || negative && !hasSOA {
 		r.lifetime = 0
 	}
 	return r
+}
+
+// parseTruncated keeps the whole records of the answer section, which begins at end.
+func parseTruncated(message []byte, end int) *response {
+	r := new(response)
+	for range be.Uint16(message[answersAt:]) {
+		record, ok := readRecord(message, end)
+		if !ok || record.rtype == mdns.TypeOPT {
+			break
+		}
+		r.ttlsAt, end = append(r.ttlsAt, uint16(record.ttlAt)), record.end
+	}
+	r.message = bytes.Clone(message[:end])
+	setAnswersOnly(r.message, len(r.ttlsAt))
+	return r
+}
+
+func setAnswersOnly(message []byte, answers int) {
+	be.PutUint16(message[answersAt:], uint16(answers))
+	clear(message[authorityAt:headerLength])
+}
+
+// shortened has the answer records that fit the guest's limit, which serve a client that cannot ask again over TCP.
+func (r *response) shortened(q *query) *response {
+	const ttlAndLength = 6
+	end, answers := headerLength+len(q.question), 0
+	for _, ttlAt := range r.ttlsAt[:be.Uint16(r.message[answersAt:])] {
+		dataAt := int(ttlAt) + ttlAndLength
+		next := dataAt + int(be.Uint16(r.message[dataAt-2:]))
+		if !q.fits(next) {
+			break
+		}
+		end, answers = next, answers+1
+	}
+	short := &response{message: bytes.Clone(r.message[:end]), ttlsAt: r.ttlsAt[:answers]}
+	be.PutUint16(short.message[flagsAt:], r.flags()|flagTruncated)
+	setAnswersOnly(short.message, answers)
+	return short
 }
 
 func sameQuestion(a, b []byte) bool {
@@ -102,12 +151,12 @@ func sameQuestion(a, b []byte) bool {
 
 // replyTo writes the answer for one guest, with its own spelling of the name and the TTLs less age.
 func (r *response) replyTo(q *query, age time.Duration, buffer []byte) []byte {
+	if !q.fits(len(r.message)) {
+		r = r.shortened(q)
+	}
 	flags := r.flags() & (rcodeMask | flagTruncated)
 	if q.dnssec || q.flags&flagAuthenticData != 0 { // RFC 6840, section 5.8
 		flags |= r.flags() & flagAuthenticData
-	}
-	if !q.fits(len(r.message)) {
-		return q.finish(q.begin(buffer, flags|flagTruncated))
 	}
 	reply := q.begin(buffer, flags)
 	copy(reply[answersAt:headerLength], r.message[answersAt:])

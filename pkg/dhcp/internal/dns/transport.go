@@ -71,7 +71,7 @@ func (s *server) converse(conn *sockets.Conn) {
 	}
 	ctx, cancel := context.WithTimeout(s.life, connectionLife)
 	defer cancel()
-	context.AfterFunc(ctx, func() { _ = conn.Close() })
+	conn.CloseWhenDone(ctx)
 
 	send := func(reply []byte) {
 		_ = conn.SetWriteDeadline(time.Now().Add(connectionWriteLimit))

@@ -84,10 +84,19 @@ func (u Upstream) match(name string) int {
 	return best
 }
 
-// upstreamsFor returns the servers of the longest matching domain, or reports that the name must not leave.
-func (r *Resolver) upstreamsFor(name string, own []netip.Prefix) (servers []netip.AddrPort, localOnly bool) {
+// route is where a name is forwarded.
+type route struct {
+	// domain tells the groups of servers apart. It is empty for those for all names, and else begins with a dot.
+	domain  string
+	servers []netip.AddrPort
+	// localOnly is set if an entry says that the name must not leave. It counts only where there are no servers.
+	localOnly bool
+}
+
+// upstreamsFor returns the route of the longest matching domain.
+func (r *Resolver) upstreamsFor(name string, own []netip.Prefix) (to route) {
 	if r.host != nil {
-		return r.host.servers(), false
+		return route{servers: r.host.servers()}
 	}
 	best := 0
 	for _, upstream := range r.upstreams {
@@ -101,15 +110,21 @@ func (r *Resolver) upstreamsFor(name string, own []netip.Prefix) (servers []neti
 		switch {
 		case upstream.match(name) != best || upstream.general || slices.ContainsFunc(own, isSelf):
 		case upstream.address.IsValid():
-			servers = append(servers, upstream.address)
+			to.servers = append(to.servers, upstream.address)
 		default:
-			localOnly = true
+			to.localOnly = true
 		}
 	}
-	return servers, localOnly && len(servers) == 0
+	if best > 0 {
+		to.domain = "." + name[len(name)-(best-1):]
+	}
+	return to
 }
 
-const resolvConfMaxAge = 5 * time.Second
+const (
+	resolvConfMaxAge      = 5 * time.Second
+	emptyResolvConfMaxAge = 100 * time.Millisecond
+)
 
 // hostResolver follows the host's resolv.conf, reading it only while queries come.
 type hostResolver struct {
@@ -123,13 +138,17 @@ type hostResolver struct {
 func (h *hostResolver) servers() []netip.AddrPort {
 	h.mu.Lock()
 	defer h.mu.Unlock()
-	if time.Since(h.readAt) < resolvConfMaxAge {
+	maxAge := resolvConfMaxAge
+	if len(h.addresses) == 0 {
+		maxAge = emptyResolvConfMaxAge
+	}
+	if time.Since(h.readAt) < maxAge {
 		return h.addresses
 	}
 	h.readAt = time.Now()
 	config, err := mdns.ClientConfigFromFile(h.path)
-	if err != nil {
-		return h.addresses // the file may be in the middle of being replaced
+	if err != nil || len(config.Servers) == 0 {
+		return h.addresses // the file may be in the middle of being replaced or written
 	}
 	h.addresses = nil
 	for _, server := range config.Servers {

@@ -114,7 +114,7 @@ func (e *extras) add(host *Host, given neutron.DHCPOption) (err error) {
 	return nil
 }
 
-// Guest reports whether DHCP answers the port. DHCP ports, floating IPs and the like only have names.
+// Guest reports whether DHCP and DNS answer for the port. They do not for DHCP ports, floating IPs and the like.
 func (h *Host) Guest() bool { return h.role == guest || h.role == routerInterface }
 
 // ServerDUID is the DUID-LL of the server on a DHCP port (RFC 8415, section 11.4).

@@ -76,23 +76,24 @@ func (n *Network) NameOf(address Address) Name {
 	return n.generatedName(address.IP)
 }
 
-// LookupAddress returns the name of an address, if a port has it.
+// LookupAddress returns the name of an address, if a guest's port has it. Others, such as floating IPs, may have
+// their names in a real zone.
 func (n *Network) LookupAddress(ip netip.Addr) (Name, bool) {
 	host := n.ByAddress(ip)
-	if host == nil {
+	if host == nil || !host.Guest() {
 		return Name{}, false
 	}
 	return n.NameOf(*host.Address(ip)), true
 }
 
 // LookupName returns the sorted addresses, of both families, of a short or full name in any letter case, with or
-// without its final dot. It returns none for a name that is not a port's.
+// without its final dot. It returns none for a name that is not a guest's.
 func (n *Network) LookupName(name string) []netip.Addr {
 	name = strings.ToLower(strings.TrimSuffix(name, "."))
 	var found []netip.Addr
 	for host := range n.index.find(hashOfName(name)) {
 		for _, address := range host.Addresses {
-			if address.name != nil && (address.name.Hostname == name || address.name.FQDN == name) {
+			if host.Guest() && address.name != nil && (address.name.Hostname == name || address.name.FQDN == name) {
 				found = append(found, address.IP)
 			}
 		}

@@ -140,7 +140,7 @@ func TestNames(t *testing.T) {
 		named(port(13, ""), "ignore", "ignore"), named(port(14, ""), "12h", "12h.")), own, settings)
 	for name, want := range map[string]string{
 		"WEB.": "[10.0.0.10 2001:db8::10]", "web.Other.test": "[10.0.0.10 2001:db8::10]", "web.lab.test": "[]",
-		"host-10-0-0-11": "[10.0.0.11]", "host-2001-db8--11.lab.test.": "[2001:db8::11]", "host-10-0-0-2": "[10.0.0.2]",
+		"host-10-0-0-11": "[10.0.0.11]", "host-2001-db8--11.lab.test.": "[2001:db8::11]", "host-10-0-0-2": "[]",
 		"host-10-0-0-10": "[]", "host-10-0-0-11.other.test": "[]", "host-2001-db8-0--11": "[]", "host-10-0-0-99": "[]",
 		"host-10-0-0-12": "[10.0.0.12]", "ignore": "[]", "12h": "[]", "": "[]",
 	} {
