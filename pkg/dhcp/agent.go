@@ -4,7 +4,6 @@ package dhcp
 
 import (
 	"context"
-	"errors"
 	"slices"
 	"sync"
 	"sync/atomic"
@@ -13,7 +12,6 @@ import (
 	"netagent/internal/inspect"
 	"netagent/internal/panics"
 	"netagent/internal/queue"
-	"netagent/internal/wait"
 	"netagent/pkg/dhcp/internal/dnsmasq"
 	"netagent/pkg/netutil"
 	"netagent/pkg/neutron"
@@ -21,8 +19,6 @@ import (
 
 const (
 	kindNetwork = "network"
-	// syncThrottle is the least time between two full syncs.
-	syncThrottle = time.Second
 	// ownPortGrace is the wait before a DHCP port that someone changed is put right. The server deletes that port
 	// first when it deletes a network, and its address first when it deletes a subnet.
 	ownPortGrace = time.Second
@@ -32,17 +28,26 @@ const (
 type Agent struct {
 	options  Options
 	registry *registry
-	queue    *queue.Queue[neutron.ID]
-	ledger   *inspect.Ledger
-	outbox   *outbox
-	saver    *saver[savedNetwork]
-	dnsmasq  *dnsmasq.Supervisor
+	// queue changes the host, and never waits for the server. fetches does that.
+	queue, fetches *queue.Queue[neutron.ID]
+	ledger         *inspect.Ledger
+	outbox         *outbox
+	saver          *saver[savedNetwork]
+	dnsmasq        *dnsmasq.Supervisor
 	// native is nil with the dnsmasq back end.
 	native *nativeServers
 
-	syncWanted chan struct{}
+	syncWanted, listingWanted chan struct{}
 	// known is set once the server knows this agent, and started once the host has been looked at for the first sync.
 	known, started atomic.Bool
+	// answered is set once a sync has had its answer.
+	answered atomic.Bool
+
+	paces movePaces
+	// reservations is claimReserved's alone. reservedAt is when it last found a new one.
+	reservations map[neutron.ID]reservation
+	reservedAt   atomic.Pointer[time.Time]
+
 	// segmentFolders are the names in dhcp_confs under which a stock agent keeps routed networks.
 	segmentFolders atomic.Pointer[[]string]
 }
@@ -51,11 +56,14 @@ type Agent struct {
 func New(options Options) *Agent {
 	options = options.withDefaults()
 	a := &Agent{
-		options:    options,
-		registry:   newRegistry(),
-		queue:      queue.New[neutron.ID](),
-		ledger:     inspect.NewLedger("dhcp", kindNetwork, options.Logger),
-		syncWanted: make(chan struct{}, 1),
+		options:       options,
+		registry:      newRegistry(),
+		queue:         queue.New[neutron.ID](),
+		ledger:        inspect.NewLedger("dhcp", kindNetwork, options.Logger),
+		syncWanted:    make(chan struct{}, 1),
+		listingWanted: make(chan struct{}, 1),
+		fetches:       queue.New[neutron.ID](),
+		paces:         defaultMovePaces,
 	}
 	a.saver = newSaver(options, savedNetworks, a.registry.record)
 	a.outbox = newOutbox(options, a.registry, a.saver)
@@ -73,8 +81,9 @@ func New(options Options) *Agent {
 	return a
 }
 
-// Run serves from saved state at once, and builds and deletes nothing before the first neutron.ResyncNeeded. It returns
-// nil when ctx ends, and leaves namespaces and dnsmasq processes in place. An Agent runs once.
+// Run serves from saved state at once, and builds and deletes nothing before the first neutron.ResyncNeeded. When ctx
+// ends it saves, finishes the changes that it has begun, and returns nil. It leaves namespaces and dnsmasq processes
+// in place. An Agent runs once.
 func (a *Agent) Run(ctx context.Context) error {
 	warnings, err := a.options.Check()
 	if err != nil {
@@ -86,25 +95,25 @@ func (a *Agent) Run(ctx context.Context) error {
 	ctx, cancel := context.WithCancel(ctx)
 	defer cancel()
 
-	var parts sync.WaitGroup
+	// Guests are answered until the last change is done.
+	serving, stopServing := context.WithCancel(context.WithoutCancel(ctx))
+	defer stopServing()
+	var resolver sync.WaitGroup
 	if a.native != nil {
-		parts.Go(func() {
+		resolver.Go(func() {
 			defer cancel()
-			if failure := a.native.dns.Run(ctx); ctx.Err() == nil {
+			if failure := panics.Catch(func() error { return a.native.dns.Run(serving) }); serving.Err() == nil {
 				err = failure
 			}
 		})
 	}
 	a.restore(ctx)
-	parts.Go(func() { a.syncOnDemand(ctx) })
-	parts.Go(func() { a.outbox.run(ctx) })
-	parts.Go(func() { a.saver.run(ctx) })
-	// The queue keeps one more worker for live changes.
-	a.queue.Work(ctx, a.options.Workers+1, 1, a.work)
-	parts.Wait()
+	runLoops(ctx, a.loops())
 
 	a.saver.flush()
 	a.dnsmasq.Close()
+	stopServing()
+	resolver.Wait()
 	if a.native != nil {
 		for _, n := range a.registry.all() {
 			n.withdraw()
@@ -112,6 +121,37 @@ func (a *Agent) Run(ctx context.Context) error {
 		a.native.dhcp.Close()
 	}
 	return err
+}
+
+// loops maps a name, for the log, to work that lasts until its context ends.
+type loops map[string]func(context.Context)
+
+func runLoops(ctx context.Context, all loops) {
+	var running sync.WaitGroup
+	for name, loop := range all {
+		running.Go(func() { panics.Restart(ctx, name, func() { loop(ctx) }) })
+	}
+	running.Wait()
+}
+
+func (a *Agent) loops() loops {
+	// A queue keeps one more worker for live changes.
+	workers := a.options.Workers + 1
+	all := loops{
+		"the networks' sync":        a.syncOnDemand,
+		"the look for a network":    a.listWhenPrompted,
+		"the report of ready ports": a.outbox.run,
+		"the networks' saver":       a.saver.run,
+		"the networks' fetches":     func(ctx context.Context) { a.fetches.Work(ctx, workers, 1, a.fetchWork) },
+		"the networks' changes":     func(ctx context.Context) { a.queue.Work(ctx, workers, 1, a.work) },
+	}
+	// Neutron 29.0.0 tells neither host of a move.
+	if a.options.Ports != nil {
+		all["the look at reserved ports"] = func(ctx context.Context) { a.recur(ctx, a.paces.reserved, a.claimReserved) }
+		all["the look at our ports"] = func(ctx context.Context) { a.recur(ctx, a.paces.ownPorts, a.compareOwnPorts) }
+		all["the look at all networks"] = func(ctx context.Context) { a.recur(ctx, a.paces.listing, a.listUnprompted) }
+	}
+	return all
 }
 
 // Load is what the agent serves, by which the server's scheduler weighs it: the networks that are up and have DHCP on,
@@ -132,7 +172,7 @@ func (a *Agent) Notify(notice neutron.Notice) {
 		// Until then, the first sync is yet to ask, and will hear of it.
 		if a.started.Load() {
 			a.registry.schedule(notice.ID)
-			a.enqueue(notice.ID, queue.Live)
+			a.requestFetch(notice.ID, queue.Live)
 		}
 	case neutron.NetworkRemoved:
 		if a.started.Load() && a.registry.unschedule(notice.ID, a.registry.now()) {
@@ -155,19 +195,10 @@ func (a *Agent) enqueue(id neutron.ID, priority queue.Priority) {
 	}
 }
 
-func (a *Agent) requestSync() {
-	if a.known.Load() {
-		select {
-		case a.syncWanted <- struct{}{}:
-		default:
-		}
-	}
-}
-
 func (a *Agent) networkChanged(id neutron.ID, mayBeUp bool) {
 	switch scheduled, removed := a.registry.outdate(id); {
 	case scheduled:
-		a.enqueue(id, queue.Live)
+		a.requestFetch(id, queue.Live)
 	case !removed && mayBeUp:
 		// It may have been down at the last sync. No other call tells whether it is scheduled here.
 		a.requestSync()
@@ -183,12 +214,15 @@ func (a *Agent) portChanged(id neutron.ID, news portNews) {
 	switch {
 	case news.lost:
 		a.requestSync()
+	case news.unknownNetwork && a.answered.Load():
+		// The server sends a port only to the hosts of its network.
+		signal(a.listingWanted)
 	case n == nil:
 	case news.doubtful:
 		a.networkChanged(n.id, false)
 	case news.before != nil && a.owns(news.before) && (news.after == nil || !sameAddresses(news.before, news.after)):
 		n.graces.Add(1)
-		time.AfterFunc(ownPortGrace, func() {
+		panics.AfterFunc(ownPortGrace, "the wait for a changed DHCP port", func() {
 			n.graces.Add(-1)
 			a.networkChanged(n.id, false)
 		})
@@ -222,7 +256,7 @@ func (a *Agent) reloadSoon(n *network) {
 	if a.options.DnsmasqReloadInterval <= 0 {
 		a.enqueue(n.id, queue.Live)
 	} else if n.reloadDue.CompareAndSwap(false, true) {
-		time.AfterFunc(a.options.DnsmasqReloadInterval, func() {
+		panics.AfterFunc(a.options.DnsmasqReloadInterval, "the wait for a reload", func() {
 			n.reloadDue.Store(false)
 			a.enqueue(n.id, queue.Live)
 		})
@@ -240,53 +274,4 @@ func (a *Agent) recordRevival(id neutron.ID, changes []netutil.Change, err error
 			a.ledger.Restored(id)
 		}
 	}
-}
-
-func (a *Agent) syncOnDemand(ctx context.Context) {
-	var retry <-chan time.Time
-	for {
-		select {
-		case <-ctx.Done():
-			return
-		case <-a.syncWanted:
-		case <-retry:
-		}
-		retry = nil
-		if err := panics.Catch(func() error { return a.sync(ctx) }); err != nil {
-			a.registry.abandonSync()
-			a.ledger.SyncFailed(err)
-			retry = time.After(a.options.ResyncInterval)
-		}
-		wait.For(ctx, min(syncThrottle, a.options.ResyncInterval))
-	}
-}
-
-// sync asks for all networks in one call. It lists the host first, so that a network that is made meanwhile is never
-// taken for an orphan.
-func (a *Agent) sync(ctx context.Context) error {
-	a.ledger.SyncAsking()
-	found, listErr := a.networksOnHost(ctx)
-	began := a.registry.beginSync()
-	a.started.Store(true)
-	answer, err := a.options.Server.ActiveNetworks(ctx)
-	if err != nil {
-		return err
-	}
-	a.ledger.Answered()
-	kept, swept, unsure := a.registry.absorbSync(answer, began, found)
-	ids := append(kept, swept...)
-	a.ledger.SyncListed(ids)
-	for _, id := range ids {
-		if n := a.registry.find(id); n != nil {
-			n.drifted.Store(true)
-		}
-		a.queue.Add(id, queue.Resync)
-	}
-	if unsure {
-		a.requestSync()
-	}
-	if listErr != nil && !errors.Is(listErr, context.Canceled) {
-		a.options.Logger.Warn("orphaned networks may be left until the next full sync", "error", listErr)
-	}
-	return nil
 }

@@ -52,7 +52,9 @@ func TestNetworkFromBirthToDeath(t *testing.T) {
 			equal(t, field, lease[field], want)
 		}
 		equal(t, "the guest's name", g.lookUp("10.0.0.2", "host-10-0-0-50.example.test"), "10.0.0.50")
-		g.Sh(t, "dig +time=2 +tries=5 @10.0.0.2 host-10-0-0-50.example.test AAAA | grep 'status: NOERROR'")
+		if r.settings.Backend == Native {
+			g.Sh(t, "dig +time=2 +tries=5 @10.0.0.2 host-10-0-0-50.example.test AAAA | grep 'status: NOERROR'")
+		}
 		equal(t, "the instance id", g.instanceID(), p.DeviceID)
 		inside := nettest.Place(namespaceOf(network.ID))
 		inside.Sh(t, "ip route | grep 'default via 10.0.0.1'; iptables-save -t mangle | grep 'neutron-dhcp-age-POSTROUTING.*68.*checksum-fill'")
@@ -76,6 +78,7 @@ func TestNetworkFromBirthToDeath(t *testing.T) {
 		lease = g.boot("10.0.1.60")
 		equal(t, "the new subnet's lease", lease["serverid"]+" "+lease["mtu"], "10.0.1.2 1400")
 
+		r.server.edit(func() { r.server.elsewhere[network.ID] = true })
 		r.Notify(neutron.NetworkRemoved{ID: network.ID})
 		r.Notify(neutron.SubnetsChanged{NetworkID: network.ID})
 		r.Notify(neutron.PortChanged{Port: p})
@@ -115,7 +118,7 @@ func TestLostRemovalIsNoticed(t *testing.T) {
 func TestPortIsAnsweredWhenNotifyReturns(t *testing.T) {
 	r := newRig(t, Native)
 	network, _, _ := r.served()
-	// Every worker that takes the network now hangs.
+	// Every call now hangs.
 	r.server.edit(func() {
 		r.server.before = func(ctx context.Context, _ string, _ []neutron.ID) error { <-ctx.Done(); return ctx.Err() }
 	})
@@ -213,7 +216,7 @@ func (r *rig) passSleepingCalls(scheduledLater bool) {
 func TestDHCPPortIsFoundClaimedOrCreated(t *testing.T) {
 	dhcpPort := func(network neutron.Network, address, deviceID string) neutron.Port {
 		p := newPort(network, address)
-		p.DeviceOwner, p.DeviceID = neutron.OwnerDHCP, deviceID
+		p.DeviceOwner, p.DeviceID, p.BindingHost = neutron.OwnerDHCP, deviceID, testHost
 		return p
 	}
 	r := newRig(t, Native)

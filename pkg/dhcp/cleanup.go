@@ -4,7 +4,6 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"io/fs"
 	"os"
 	"path/filepath"
 	"slices"
@@ -41,7 +40,7 @@ func (o Options) removeSaved(kind string, dryRun bool) (lines []string, err erro
 	folder := o.Store.Path("netagent", kind)
 	if _, missing := os.Stat(folder); missing == nil {
 		if lines = []string{"saved state " + folder}; !dryRun {
-			err = os.RemoveAll(folder)
+			err = o.Store.RemoveAll(folder)
 		}
 	}
 	return lines, err
@@ -107,7 +106,7 @@ func (a *Agent) removeFromHost(ctx context.Context, id neutron.ID, folders []str
 		return changes, err
 	}
 	for _, folder := range folders {
-		err = errors.Join(err, os.RemoveAll(folder))
+		err = errors.Join(err, a.options.Store.RemoveAll(folder))
 	}
 	return changes, err
 }
@@ -127,20 +126,23 @@ func ended(program string) netutil.Change {
 }
 
 // haproxy is a stock agent's metadata proxy for a network or a router.
-func (s Settings) haproxy(id neutron.ID) child.Process {
-	return child.Process{PIDFile: filepath.Join(s.PIDDir, string(id)+".pid.haproxy"), Marker: string(id)}
+func (o Options) haproxy(id neutron.ID) child.Process {
+	return child.Process{
+		PIDFile: filepath.Join(o.PIDDir, string(id)+".pid.haproxy"), Program: "haproxy", Marker: string(id), Remove: o.Store.RemoveAll,
+	}
 }
 
-func (s Settings) endHaproxy(ctx context.Context, id neutron.ID) (changes []netutil.Change, err error) {
-	process := s.haproxy(id)
-	if _, running := process.PID(); running {
-		changes = append(changes, ended("haproxy"))
+func (o Options) endHaproxy(ctx context.Context, id neutron.ID) (changes []netutil.Change, err error) {
+	process := o.haproxy(id)
+	running, err := process.Running()
+	if err == nil {
+		err = process.Stop(ctx)
 	}
-	if err := process.Stop(ctx); err != nil {
+	if err != nil {
 		return nil, err
 	}
-	if err := os.Remove(filepath.Join(s.StatePath, "ns-metadata-proxy", string(id)+".conf")); !errors.Is(err, fs.ErrNotExist) {
-		return changes, err
+	if running {
+		changes = append(changes, ended("haproxy"))
 	}
-	return changes, nil
+	return changes, o.Store.RemoveAll(filepath.Join(o.StatePath, "ns-metadata-proxy", string(id)+".conf"))
 }

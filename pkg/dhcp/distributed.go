@@ -4,7 +4,6 @@ import (
 	"cmp"
 	"context"
 	"errors"
-	"fmt"
 	"io/fs"
 	"maps"
 	"net/netip"
@@ -35,10 +34,11 @@ const (
 // concurrent use.
 type Distributed struct {
 	options Options
-	queue   *queue.Queue[neutron.ID]
-	ledger  *inspect.Ledger
-	saver   *saver[savedDistributedNetwork]
-	dhcp    *native.Service
+	// queue opens and closes sockets, and never waits for the server. fetches does that.
+	queue, fetches *queue.Queue[neutron.ID]
+	ledger         *inspect.Ledger
+	saver          *saver[savedDistributedNetwork]
+	dhcp           *native.Service
 
 	mutex    sync.Mutex
 	networks map[neutron.ID]*distributedNetwork
@@ -55,6 +55,9 @@ type distributedNetwork struct {
 	confirmed bool
 	outdated  bool
 	fetchedAt time.Time
+	// fetching is set during a fetch, and fetchErr is why the last one failed.
+	fetching bool
+	fetchErr error
 	// open are the interfaces that have sockets. Only the network's worker uses it.
 	open []routerInterface
 }
@@ -84,7 +87,8 @@ type savedDistributedNetwork struct {
 func NewDistributed(options Options) *Distributed {
 	options = options.withDefaults()
 	d := &Distributed{
-		options: options, queue: queue.New[neutron.ID](), dhcp: native.New(native.Options{Logger: options.Logger}),
+		options: options, queue: queue.New[neutron.ID](), fetches: queue.New[neutron.ID](),
+		dhcp:     native.New(native.Options{Logger: options.Logger}),
 		ledger:   inspect.NewLedger("distributed-dhcp", kindNetwork, options.Logger),
 		networks: map[neutron.ID]*distributedNetwork{}, networksOf: map[neutron.ID][]neutron.ID{},
 	}
@@ -95,10 +99,11 @@ func NewDistributed(options Options) *Distributed {
 // Run serves from saved state at once, and returns nil when ctx ends. A Distributed runs once.
 func (d *Distributed) Run(ctx context.Context) error {
 	d.restore()
-	var saving sync.WaitGroup
-	saving.Go(func() { d.saver.run(ctx) })
-	d.queue.Work(ctx, d.options.Workers, 1, d.work)
-	saving.Wait()
+	runLoops(ctx, loops{
+		"distributed DHCP's saver":   d.saver.run,
+		"distributed DHCP's fetches": func(ctx context.Context) { d.fetches.Work(ctx, d.options.Workers+1, 1, d.fetchWork) },
+		"distributed DHCP's sockets": func(ctx context.Context) { d.queue.Work(ctx, d.options.Workers, 1, d.work) },
+	})
 	d.saver.flush()
 	d.dhcp.Close()
 	return nil
@@ -130,6 +135,7 @@ func (d *Distributed) SetInterfaces(router neutron.ID, ports []neutron.RouterPor
 		// The router's own port tells the model that the subnet has a router, and so where metadata is.
 		if !n.confirmed || slices.ContainsFunc(added.Addresses, func(a netip.Addr) bool { return n.model.ByAddress(a) == nil }) {
 			n.outdated = true
+			d.fetches.Add(p.NetworkID, queue.Live)
 		}
 		d.queue.Add(p.NetworkID, queue.Live)
 	}
@@ -176,78 +182,47 @@ func (d *Distributed) outdate(id neutron.ID, priority queue.Priority) {
 		return
 	}
 	if pause := refetchPause - time.Since(n.fetchedAt); pause <= 0 {
-		d.queue.Add(id, priority)
+		d.fetches.Add(id, priority)
 	} else if !n.outdated || priority == queue.Resync {
-		time.AfterFunc(pause, func() { d.queue.Add(id, priority) })
+		panics.AfterFunc(pause, "the pause between two fetches", func() { d.fetches.Add(id, priority) })
 	}
 	n.outdated = true
 }
 
-func (d *Distributed) work(ctx context.Context, ids []neutron.ID, _ queue.Priority) map[neutron.ID]error {
+func (d *Distributed) work(_ context.Context, ids []neutron.ID, _ queue.Priority) map[neutron.ID]error {
 	failed := map[neutron.ID]error{}
 	for _, id := range ids {
 		pass := inspect.Pass{Began: time.Now()}
-		pass.Err = panics.Catch(func() error {
-			// Sockets come first, since a fetch may take a minute to fail.
-			if gone, _ := d.serve(id); gone {
-				pass.Removed = true
-				return nil
-			}
-			fetchErr := d.fetch(ctx, id)
-			gone, err := d.serve(id)
-			pass.Removed = gone
-			return errors.Join(fetchErr, err)
+		failed[id] = panics.Catch(func() (err error) {
+			pass.Removed, err = d.serve(id)
+			return err
 		})
-		d.ledger.Record(id, pass)
+		_, now := d.find(id)
+		// While the server is being asked, open sockets do not tell how the network fares.
+		if pass.Err = errors.Join(now.fetchErr, failed[id]); pass.Err != nil || !now.outdated && !now.fetching {
+			d.ledger.Record(id, pass)
+		}
 		d.saver.touch(id)
-		failed[id] = pass.Err
 	}
 	return failed
 }
 
-func (d *Distributed) fetch(ctx context.Context, id neutron.ID) error {
-	d.mutex.Lock()
-	n := d.networks[id]
-	outdated := n.outdated
-	if outdated {
-		n.outdated, n.fetchedAt = false, time.Now()
-	}
-	d.mutex.Unlock()
-	if !outdated {
-		return nil
-	}
-	data, err := d.options.Server.Network(ctx, id)
-	if errors.Is(err, neutron.ErrNotFound) {
-		data, err = neutron.Network{ID: id}, nil
-	}
-	for i, p := range data.Ports {
-		data.Ports[i] = essentials(p)
-		data.Ports[i].RevisionNumber = 0
-	}
-	slices.SortFunc(data.Ports, func(a, b neutron.Port) int { return cmp.Compare(a.ID, b.ID) })
-	built := model.New(data, neutron.Port{}, d.options.forModel())
-
+// find returns a network's entry, which is nil if it has none, and a copy of it.
+func (d *Distributed) find(id neutron.ID) (n *distributedNetwork, now distributedNetwork) {
 	d.mutex.Lock()
 	defer d.mutex.Unlock()
-	if err != nil {
-		n.outdated = true
-		return fmt.Errorf("fetch the network: %w", err)
+	if n = d.networks[id]; n != nil {
+		now = *n
 	}
-	n.data, n.model, n.confirmed = &data, built, true
-	return nil
+	return n, now
 }
 
 // serve makes a network's sockets match its interfaces, and reports whether the last of those has gone.
 func (d *Distributed) serve(id neutron.ID) (gone bool, err error) {
-	d.mutex.Lock()
-	n := d.networks[id]
+	n, now := d.find(id)
 	if n == nil {
-		d.mutex.Unlock()
 		return true, nil
 	}
-	now := *n
-	d.mutex.Unlock()
-
 	var open, vanished []routerInterface
 	for _, i := range now.interfaces {
 		if now.data == nil || !wantsDHCP(now.data) {
@@ -313,7 +288,7 @@ func (d *Distributed) restore() {
 		d.saver.touch(id)
 	}
 	if len(all) > 0 {
-		time.AfterFunc(orphanCheck, d.checkOrphans)
+		panics.AfterFunc(orphanCheck, "the look for routers that went", d.checkOrphans)
 	}
 }
 
@@ -345,6 +320,6 @@ func (d *Distributed) checkOrphans() {
 		}
 	}
 	if again {
-		time.AfterFunc(orphanCheck, d.checkOrphans)
+		panics.AfterFunc(orphanCheck, "the look for routers that went", d.checkOrphans)
 	}
 }

@@ -15,7 +15,8 @@ var _ inspect.Role = (*Distributed)(nil)
 // Status returns the state of the service and of each network.
 func (d *Distributed) Status() inspect.RoleStatus {
 	status := d.ledger.Status()
-	status.QueueDepth, status.LagSeconds, status.Outcomes = d.queue.Len(), d.queue.Lag().Seconds(), d.dhcp.Outcomes()
+	describeQueues(&status, d.queue, d.fetches)
+	status.Outcomes = d.dhcp.Outcomes()
 	return status
 }
 

@@ -115,8 +115,12 @@ func (a *Agent) explainPort(ctx context.Context, story *account, n *network, v v
 	for _, problem := range o.model.PortProblems(p.ID) {
 		story.say(false, "skipped: %v", problem.Err)
 	}
-	if _, running := dnsmasq.Process(outlets[0].folder, n.id).PID(); running {
-		explainDnsmasq(story, outlets[0].folder, o, p)
+	if pid, err := a.dnsmasq.Process(outlets[0].folder, n.id).Find(); err != nil {
+		story.say(false, "whether dnsmasq runs cannot be told: %v", err)
+	} else if pid != 0 && !dnsmasq.Responsive(ctx, o.namespace, pid) {
+		story.say(false, "dnsmasq (pid %d) does not answer: it is hung, or still reading its files", pid)
+	} else if pid != 0 {
+		a.explainDnsmasq(story, outlets[0].folder, o, p)
 	} else if a.native == nil {
 		story.say(false, "dnsmasq is not running")
 	} else {
@@ -158,19 +162,18 @@ func explainSubnets(story *account, network *neutron.Network, p *neutron.Port) (
 	return served
 }
 
-func explainDnsmasq(story *account, folder string, o outlet, p *neutron.Port) {
+func (a *Agent) explainDnsmasq(story *account, folder string, o outlet, p *neutron.Port) {
 	host := o.model.Host(p.ID)
 	if host == nil || !host.Guest() {
 		story.say(true, "DHCP does not answer a port that %s owns", p.DeviceOwner)
 		return
 	}
-	for _, address := range slices.DeleteFunc(slices.Clone(host.Addresses), func(a model.Address) bool { return !o.model.SubnetOf(a).Leases() }) {
+	for _, address := range slices.DeleteFunc(slices.Clone(host.Addresses), func(held model.Address) bool { return !o.model.SubnetOf(held).Leases() }) {
 		lease := "it holds no lease of it, so the guest has not asked lately"
-		if expiry, found := dnsmasq.LeaseExpiry(folder, address.IP); found && expiry.IsZero() {
-			lease = "its lease never ends"
+		if expiry, found := a.dnsmasq.LeaseExpiry(folder, address.IP); found && expiry.IsZero() {
+			lease = "its lease has no end: leases are infinite, or the guest has not asked since dnsmasq started"
 		} else if found {
-			lease = "its lease dates from " + expiry.Add(-o.model.Settings.LeaseDuration).Format(time.RFC3339) +
-				", the guest's last request or dnsmasq's start"
+			lease = "its lease dates from " + expiry.Add(-o.model.Settings.LeaseDuration).Format(time.RFC3339) + ", the guest's last request"
 		}
 		story.say(true, "dnsmasq would answer with %s and the name %s; %s", address.IP, o.model.NameOf(address).FQDN, lease)
 	}

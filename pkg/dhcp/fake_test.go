@@ -54,14 +54,15 @@ func newPort(network neutron.Network, addresses ...string) neutron.Port {
 	return p
 }
 
-// fakeServer keeps the rules of Neutron's DHCP calls. Every network in it is scheduled to testHost.
+// fakeServer keeps the rules of Neutron's DHCP calls. Every network in it is scheduled to testHost, unless it is elsewhere.
 type fakeServer struct {
-	mutex    sync.Mutex
-	networks map[neutron.ID]neutron.Network
-	ports    map[neutron.ID]neutron.Port
-	invalid  map[neutron.ID]error
-	calls    map[string]int
-	declared map[neutron.ID]int
+	mutex     sync.Mutex
+	networks  map[neutron.ID]neutron.Network
+	ports     map[neutron.ID]neutron.Port
+	invalid   map[neutron.ID]error
+	elsewhere map[neutron.ID]bool
+	calls     map[string]int
+	declared  map[neutron.ID]int
 	// before and after run around each call, unlocked. An error from after is that of a call that has run.
 	before, after func(ctx context.Context, call string, ids []neutron.ID) error
 }
@@ -69,7 +70,7 @@ type fakeServer struct {
 func newFakeServer() *fakeServer {
 	return &fakeServer{
 		networks: map[neutron.ID]neutron.Network{}, ports: map[neutron.ID]neutron.Port{}, invalid: map[neutron.ID]error{},
-		calls: map[string]int{}, declared: map[neutron.ID]int{},
+		elsewhere: map[neutron.ID]bool{}, calls: map[string]int{}, declared: map[neutron.ID]int{},
 	}
 }
 
@@ -85,6 +86,18 @@ func (f *fakeServer) put(network neutron.Network, ports ...neutron.Port) {
 		f.networks[network.ID] = network
 		for _, p := range ports {
 			f.ports[p.ID] = p
+		}
+	})
+}
+
+// hang makes each call of one kind, about one of the ids if any are given, last until the agent exits.
+func (f *fakeServer) hang(kind string, ids ...neutron.ID) {
+	f.edit(func() {
+		f.before = func(ctx context.Context, call string, about []neutron.ID) error {
+			if call == kind && (ids == nil || slices.Contains(ids, about[0])) {
+				<-ctx.Done()
+			}
+			return ctx.Err()
 		}
 	})
 }
@@ -134,7 +147,7 @@ func (f *fakeServer) ActiveNetworks(ctx context.Context) (batch neutron.Batch[ne
 		for id, network := range f.networks {
 			if f.invalid[id] != nil {
 				batch.Invalid[id] = f.invalid[id]
-			} else if network.AdminStateUp {
+			} else if network.AdminStateUp && !f.elsewhere[id] {
 				batch.Items = append(batch.Items, f.describe(id))
 			}
 		}
@@ -173,7 +186,7 @@ func (f *fakeServer) CreateDHCPPort(ctx context.Context, request neutron.DHCPPor
 		}
 		p = neutron.Port{
 			ID: newID(), NetworkID: request.NetworkID, MAC: newMAC(), FixedIPs: f.allocate(request),
-			DeviceID: request.DeviceID, DeviceOwner: neutron.OwnerDHCP, RevisionNumber: 1,
+			DeviceID: request.DeviceID, DeviceOwner: neutron.OwnerDHCP, RevisionNumber: 1, BindingHost: testHost,
 		}
 		f.ports[p.ID] = p
 		return nil
@@ -186,6 +199,10 @@ func (f *fakeServer) UpdateDHCPPort(ctx context.Context, id neutron.ID, request 
 		if p = f.ports[id]; p.DeviceID != reservedDeviceID && p.DeviceID != deviceID(testHost, request.NetworkID) {
 			return neutron.ErrNotFound
 		}
+		if f.elsewhere[p.NetworkID] {
+			return neutron.ErrNotScheduled
+		}
+		p.BindingHost = testHost
 		if request.DeviceID != "" {
 			p.DeviceID = request.DeviceID
 		}
@@ -223,12 +240,13 @@ func (f *fakeServer) DeclarePortsReady(ctx context.Context, ids []neutron.ID) er
 	})
 }
 
-// Ports serves the metadata look-up.
+// Ports serves the metadata look-up, and the looks for moves.
 func (f *fakeServer) Ports(_ context.Context, filter neutron.PortFilter) (found []neutron.Port, err error) {
 	f.edit(func() {
 		for _, p := range f.ports {
-			if slices.Contains(filter.NetworkIDs, p.NetworkID) &&
-				slices.ContainsFunc(p.FixedIPs, func(ip neutron.FixedIP) bool { return ip.Address == filter.Address }) {
+			hasAddress := slices.ContainsFunc(p.FixedIPs, func(ip neutron.FixedIP) bool { return ip.Address == filter.Address })
+			if (slices.Contains(filter.NetworkIDs, p.NetworkID) || p.DeviceID == filter.DeviceID && p.DeviceID != "") &&
+				(hasAddress || !filter.Address.IsValid() && slices.Contains(filter.DeviceOwners, p.DeviceOwner)) {
 				found = append(found, p)
 			}
 		}

@@ -2,9 +2,11 @@ package dhcp
 
 import (
 	"context"
+	"errors"
 	"slices"
 
 	"netagent/internal/inspect"
+	"netagent/internal/queue"
 	"netagent/pkg/netutil"
 	"netagent/pkg/neutron"
 )
@@ -14,11 +16,17 @@ var _ inspect.Role = (*Agent)(nil)
 // Status returns the state of the role and of each network.
 func (a *Agent) Status() inspect.RoleStatus {
 	status := a.ledger.Status()
-	status.QueueDepth, status.LagSeconds = a.queue.Len(), a.queue.Lag().Seconds()
+	describeQueues(&status, a.queue, a.fetches)
 	if a.native != nil {
 		status.Outcomes = slices.Concat(a.native.dhcp.Outcomes(), a.native.dns.Outcomes())
 	}
 	return status
+}
+
+func describeQueues(status *inspect.RoleStatus, applies, fetches *queue.Queue[neutron.ID]) {
+	status.QueueDepth = applies.Len() + fetches.Len()
+	status.LagSeconds = max(applies.Lag(), fetches.Lag()).Seconds()
+	status.Stuck = applies.Stuck()
 }
 
 // wanted returns the plan for what is known of a network, which has no links if the network has no DHCP port.
@@ -70,7 +78,7 @@ func (a *Agent) diff(ctx context.Context, n *network) (lines []string) {
 		return nil
 	}
 	if !a.layOut(v).settled(v.attributes) {
-		lines = append(lines, "change port: this host's DHCP port is missing, or is not in the right subnets")
+		lines = append(lines, "change port: this host's DHCP port is missing, is bound to another host, or is not in the right subnets")
 	}
 	plan, outlets := a.wanted(v)
 	if len(outlets) == 0 {
@@ -83,7 +91,8 @@ func (a *Agent) diff(ctx context.Context, n *network) (lines []string) {
 		}
 	}
 	if a.native == nil {
-		changes = append(changes, a.dnsmasq.Diff(a.options.describe(v, outlets, a.registry.portsOf(n)).instance)...)
+		more, failure := a.dnsmasq.Diff(ctx, a.options.describe(v, outlets, a.registry.portsOf(n)).instance)
+		changes, err = append(changes, more...), errors.Join(err, failure)
 	}
 	for _, change := range changes {
 		lines = append(lines, change.String())

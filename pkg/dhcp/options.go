@@ -14,6 +14,7 @@ import (
 	"netagent/internal/metadata"
 	"netagent/internal/state"
 	"netagent/pkg/dhcp/internal/dns"
+	"netagent/pkg/dhcp/internal/dnsmasq"
 	"netagent/pkg/dhcp/internal/model"
 	"netagent/pkg/netutil"
 	"netagent/pkg/neutron"
@@ -144,6 +145,8 @@ func (s Settings) checkDnsmasq() (warnings []string, err error) {
 	}
 	if _, readErr := dnsmasqSettingsIn(s.DnsmasqConfigFile); readErr != nil {
 		err = errors.Join(err, readErr)
+	} else {
+		err = errors.Join(err, dnsmasq.CheckConfigFile(s.DnsmasqConfigFile))
 	}
 	if _, lookErr := exec.LookPath("dhcp_release"); lookErr != nil {
 		warnings = append(warnings, "dhcp_release is not installed: dnsmasq is restarted to end the lease of a port that went")

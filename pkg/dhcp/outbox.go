@@ -2,9 +2,9 @@ package dhcp
 
 import (
 	"context"
+	"fmt"
 	"log/slog"
 	"slices"
-	"sync"
 	"sync/atomic"
 
 	"netagent/internal/queue"
@@ -88,9 +88,9 @@ func (o *outbox) add(network neutron.ID, ports []port, priority queue.Priority) 
 }
 
 func (o *outbox) run(ctx context.Context) {
-	var lanes sync.WaitGroup
-	for _, l := range o.lanes() {
-		lanes.Go(func() {
+	all := loops{}
+	for i, l := range o.lanes() {
+		all[fmt.Sprint("lane ", i, " of ready ports")] = func(ctx context.Context) {
 			if l == o.active && o.leisure != nil {
 				select {
 				case <-o.leisure:
@@ -98,9 +98,9 @@ func (o *outbox) run(ctx context.Context) {
 				}
 			}
 			l.Work(ctx, l.calls, l.portsPerCall, o.declare)
-		})
+		}
 	}
-	lanes.Wait()
+	runLoops(ctx, all)
 }
 
 func (o *outbox) declare(ctx context.Context, keys []portKey, _ queue.Priority) map[portKey]error {

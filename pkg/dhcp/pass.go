@@ -3,7 +3,6 @@ package dhcp
 import (
 	"context"
 	"errors"
-	"fmt"
 	"reflect"
 	"slices"
 	"sync"
@@ -13,6 +12,7 @@ import (
 	"netagent/internal/inspect"
 	"netagent/internal/panics"
 	"netagent/internal/queue"
+	"netagent/internal/wait"
 	"netagent/pkg/netutil"
 	"netagent/pkg/neutron"
 )
@@ -27,98 +27,85 @@ type presence struct {
 	serving    atomic.Pointer[serving]
 	publishing sync.Mutex
 
-	// Only the worker that has the network uses the rest.
+	// bare is set while the host is known to hold nothing.
+	bare  atomic.Bool
+	fetch fetchState
+
+	// Only the apply worker that has the network uses the rest.
 
 	// applied is the plan of the last apply, if that succeeded.
 	applied *netutil.Plan
 	watched bool
-	// bare is set while the host is known to hold nothing.
-	bare bool
-	// deviceIDs are those under which the server may hold a port of ours. They outlast the ports of a network that goes.
-	deviceIDs []string
 	// problems holds those that have been logged.
 	problems map[string]bool
 }
 
+// work changes the host. It never calls the server, so that repairs go on however slow that is.
 func (a *Agent) work(ctx context.Context, ids []neutron.ID, priority queue.Priority) map[neutron.ID]error {
+	ctx, cancel := wait.WithGrace(ctx)
+	defer cancel()
 	failed := map[neutron.ID]error{}
 	for _, id := range ids {
-		pass := inspect.Pass{Began: time.Now(), Removed: true}
-		if n := a.registry.find(id); n != nil {
-			if a.registry.onlySaved(n) {
-				continue // the full sync that is under way will queue it
-			}
-			pass.Removed = false
-			pass.Err = panics.Catch(func() error { return a.reconcile(ctx, n, priority, &pass) })
+		// One that is only saved will be queued by the full sync that is under way.
+		if n := a.registry.find(id); n == nil {
+			a.ledger.Record(id, inspect.Pass{Began: time.Now(), Removed: true})
+		} else if !a.registry.onlySaved(n) {
+			failed[id] = a.workOn(ctx, n, priority)
 		}
-		a.ledger.Record(id, pass)
-		failed[id] = pass.Err
 	}
 	return failed
 }
 
-// reconcile is the one path of create, update, restart, takeover and repair.
-func (a *Agent) reconcile(ctx context.Context, n *network, priority queue.Priority, pass *inspect.Pass) error {
-	v, fetchErr := a.refresh(ctx, n)
-	switch {
-	case !v.scheduled:
-		pass.Removed = true
-		if err := a.retire(ctx, n, v, pass); err != nil {
-			return err
-		}
-		a.registry.forget(n)
-		return nil
-	case !v.confirmed():
-		return fetchErr
-	case !wantsDHCP(v.attributes):
-		return errors.Join(fetchErr, a.retire(ctx, n, v, pass))
+// workOn returns only the host's errors, since the fetch queue retries its own.
+func (a *Agent) workOn(ctx context.Context, n *network, priority queue.Priority) error {
+	v := a.registry.view(n)
+	pass := inspect.Pass{Began: time.Now(), Removed: !v.scheduled}
+	err := panics.Catch(func() error { return a.reconcile(ctx, n, v, priority, &pass) })
+	if a.needsServer(n, a.registry.view(n)) && n.fetch.begin() {
+		a.fetches.Add(n.id, priority)
 	}
+	pending, fetchErr := n.fetch.status()
+	pass.Err = errors.Join(fetchErr, err)
+	// A pass that did nothing while the server is being asked does not tell how the network fares.
+	if !pending || pass.Err != nil || len(pass.Changes) > 0 {
+		a.ledger.Record(n.id, pass)
+	}
+	if !v.scheduled && !pending && err == nil {
+		a.registry.forget(n)
+	}
+	return err
+}
 
-	n.bare = false
+// reconcile is the one path of create, update, restart, takeover and repair.
+func (a *Agent) reconcile(ctx context.Context, n *network, v view, priority queue.Priority, pass *inspect.Pass) (err error) {
 	defer a.saver.touch(n.id)
+	if v.retired() {
+		return a.retire(ctx, n, pass)
+	} else if !v.confirmed() {
+		return nil
+	}
+	n.bare.Store(false)
 	l := a.layOut(v)
 	a.noteDeviceIDs(n, l)
-	var resolveErr error
-	if v.fresh && n.graces.Load() == 0 {
-		if resolveErr = a.resolve(ctx, v, &l); resolveErr != nil && !a.registry.view(n).scheduled {
-			return nil // it went meanwhile, and is queued for that
-		}
-	}
 	outlets := a.outletsOf(n.id, l)
 	if len(outlets) == 0 {
-		// Whatever is there stays, until there is a port to put in its place.
-		return errors.Join(fetchErr, resolveErr)
+		// Whatever is there stays until there is a port to put in its place, unless it answers on another host too.
+		if slices.ContainsFunc(v.providers, func(p neutron.Port) bool { return boundElsewhere(&p, a.options.HostName) && a.plugged(&p) }) {
+			pass.Changes, err = a.dismantle(ctx, n)
+		}
+		return err
 	}
 	plan := a.options.planNamespace(v.attributes, outlets)
 	usable, applyErr := a.apply(ctx, n, plan, pass)
 	if !usable {
-		return errors.Join(fetchErr, resolveErr, applyErr)
+		return applyErr
 	}
 	changes, serveErr := a.serve(ctx, n, v, outlets, priority)
 	pass.Changes = append(pass.Changes, changes...)
 	if serveErr != nil {
 		n.drifted.Store(true)
 	}
-	return errors.Join(fetchErr, resolveErr, applyErr, serveErr)
-}
-
-// refresh fetches the network if need be. When that fails, the view is what was known before.
-func (a *Agent) refresh(ctx context.Context, n *network) (view, error) {
-	v := a.registry.viewForPass(n)
-	if !v.scheduled || !v.outdated && (!v.confirmed() || v.fresh || !wantsDHCP(v.attributes) || a.layOut(v).settled(v.attributes)) {
-		return v, nil
-	}
-	began := a.registry.now()
-	answer, err := a.options.Server.Network(ctx, n.id)
-	switch {
-	case errors.Is(err, neutron.ErrNotFound):
-		a.registry.unschedule(n.id, began)
-	case err != nil:
-		return a.registry.viewForPass(n), fmt.Errorf("fetch the network: %w", err)
-	default:
-		a.registry.absorb(answer, began)
-	}
-	return a.registry.viewForPass(n), nil
+	return errors.Join(applyErr, serveErr)
 }
 
 // apply reports whether the namespace can be served from. A route that the kernel refuses harms no lease.
@@ -135,7 +122,7 @@ func (a *Agent) apply(ctx context.Context, n *network, plan netutil.Plan, pass *
 		n.watched = true
 		a.options.Host.Watch(plan.Namespace, func() {
 			n.drifted.Store(true)
-			a.queue.Add(n.id, queue.Repair)
+			a.queue.AddDrift(n.id)
 		})
 	}
 	n.applied = nil
@@ -167,52 +154,16 @@ func holdsAddresses(plan netutil.Plan) bool {
 	return true
 }
 
-// retire removes a network from the host, and then gives its port back.
-func (a *Agent) retire(ctx context.Context, n *network, v view, pass *inspect.Pass) error {
-	defer a.saver.touch(n.id)
-	if !n.bare {
-		var err error
-		if pass.Changes, err = a.dismantle(ctx, n); len(pass.Changes) > 0 {
-			n.noteDeviceID(deviceID(a.options.HostName, n.id))
-		}
-		if err != nil {
-			return err
-		}
-		n.bare = true
+// retire removes a network from the host, after which the fetch queue gives its port back.
+func (a *Agent) retire(ctx context.Context, n *network, pass *inspect.Pass) (err error) {
+	if n.bare.Load() {
+		return nil
 	}
-	for _, p := range v.providers {
-		if a.owns(&p) {
-			if err := a.release(ctx, &p); err != nil {
-				return err
-			}
-		}
+	if pass.Changes, err = a.dismantle(ctx, n); len(pass.Changes) > 0 {
+		n.fetch.noteDeviceID(deviceID(a.options.HostName, n.id))
 	}
-	// The ports of a network that is no longer ours are not known.
-	if v.attributes == nil {
-		for _, id := range n.deviceIDs {
-			if err := a.release(ctx, &neutron.Port{NetworkID: n.id, DeviceID: id}); err != nil {
-				return err
-			}
-		}
-	}
-	n.deviceIDs = nil
-	return nil
-}
-
-// noteDeviceIDs includes the sites that have no port yet, since a create that times out may have run.
-func (a *Agent) noteDeviceIDs(n *network, l layout) {
-	for _, s := range l.sites {
-		n.noteDeviceID(s.deviceID(deviceID(a.options.HostName, n.id)))
-	}
-	for _, extra := range l.surplus {
-		n.noteDeviceID(extra.DeviceID)
-	}
-}
-
-func (p *presence) noteDeviceID(id string) {
-	if !slices.Contains(p.deviceIDs, id) {
-		p.deviceIDs = append(p.deviceIDs, id)
-	}
+	n.bare.Store(err == nil)
+	return err
 }
 
 func (a *Agent) dismantle(ctx context.Context, n *network) ([]netutil.Change, error) {

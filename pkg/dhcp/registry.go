@@ -49,7 +49,7 @@ type network struct {
 	fetchedAt moment
 	// outdatedAt is when news last came that only a fetch can tell in full.
 	outdatedAt moment
-	// fresh is set while no pass has used the latest answer.
+	// fresh is set while no fetch worker has used the latest answer.
 	fresh bool
 
 	presence
@@ -97,6 +97,19 @@ func (r *registry) all() []*network {
 	r.mutex.Lock()
 	defer r.mutex.Unlock()
 	return slices.SortedFunc(maps.Values(r.networks), func(a, b *network) int { return cmp.Compare(a.id, b.id) })
+}
+
+// scheduledIDs returns those of the networks that are scheduled here, in order.
+func (r *registry) scheduledIDs() (ids []neutron.ID) {
+	r.mutex.Lock()
+	defer r.mutex.Unlock()
+	for id, n := range r.networks {
+		if n.scheduled {
+			ids = append(ids, id)
+		}
+	}
+	slices.Sort(ids)
+	return ids
 }
 
 // schedule notes that the server gave a network to this host.
@@ -155,6 +168,8 @@ type portNews struct {
 	before, after *neutron.Port
 	// doubtful asks for a fetch, and lost for a full sync.
 	doubtful, lost bool
+	// unknownNetwork says that the network is not known to be scheduled here.
+	unknownNetwork bool
 }
 
 func (r *registry) putPort(changed *neutron.Port) portNews {
@@ -170,7 +185,7 @@ func (r *registry) putPortLocked(changed *neutron.Port) portNews {
 		if r.syncing && !full {
 			r.earlyPorts = append(r.earlyPorts, changed)
 		}
-		return portNews{lost: full}
+		return portNews{lost: full, unknownNetwork: true}
 	}
 	if r.removedPorts.at(changed.ID) != 0 {
 		return portNews{network: n, doubtful: true}

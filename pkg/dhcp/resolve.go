@@ -28,6 +28,39 @@ func (a *Agent) owns(p *neutron.Port) bool {
 	return p.DeviceOwner == neutron.OwnerDHCP && strings.HasPrefix(p.DeviceID, deviceID(a.options.HostName, p.NetworkID))
 }
 
+func (a *Agent) ownPorts(v view) (ports []*neutron.Port) {
+	for i := range v.providers {
+		if a.owns(&v.providers[i]) {
+			ports = append(ports, &v.providers[i])
+		}
+	}
+	return ports
+}
+
+func boundElsewhere(p *neutron.Port, hostName string) bool {
+	return p.DeviceOwner == neutron.OwnerDHCP && p.BindingHost != "" && !strings.EqualFold(p.BindingHost, hostName)
+}
+
+func (a *Agent) plugged(p *neutron.Port) bool {
+	_, err := namespaceOf(p.NetworkID).Device(a.deviceOf(p.ID))
+	return err == nil
+}
+
+// plainDeviceID is this host's device_id on a network. Saved state may have been written under another host name, and
+// then the port that is plugged in tells.
+func (a *Agent) plainDeviceID(v view) string {
+	plain := deviceID(a.options.HostName, v.attributes.ID)
+	if v.confirmed() || len(a.ownPorts(v)) > 0 {
+		return plain
+	}
+	for _, p := range v.providers {
+		if p.DeviceOwner == neutron.OwnerDHCP && len(p.DeviceID) >= len(plain) && a.plugged(&p) {
+			return p.DeviceID[:len(plain)]
+		}
+	}
+	return plain
+}
+
 func wantsDHCP(network *neutron.Network) bool {
 	return network.AdminStateUp && slices.ContainsFunc(network.Subnets, func(s neutron.Subnet) bool { return s.EnableDHCP })
 }
@@ -40,6 +73,8 @@ type site struct {
 	subnets []neutron.Subnet
 	// port is nil until there is one.
 	port *neutron.Port
+	// boundElsewhere says that the server has the port on another host, so that it must not be plugged in here.
+	boundElsewhere bool
 	// suffixed says that the port's device_id and dnsmasq's folder name the segment, as from Neutron 22 on. The server
 	// can neither update such a port nor keep it in reserve, so we make one only where there are several sites.
 	suffixed bool
@@ -74,7 +109,7 @@ func (s site) wantedIPs(has []neutron.FixedIP) (wanted []neutron.FixedIP) {
 
 // settled ignores addresses in SLAAC subnets without DHCP, which the server adds by itself.
 func (s site) settled(network *neutron.Network) bool {
-	if s.port == nil {
+	if s.port == nil || s.boundElsewhere {
 		return false
 	}
 	missing := slices.ContainsFunc(s.wantedIPs(s.port.FixedIPs), func(ip neutron.FixedIP) bool { return !ip.Address.IsValid() })
@@ -121,16 +156,16 @@ func sitesOf(network *neutron.Network) (sites []site) {
 
 // layOut gives each site one of this host's ports, if one fits. The rest are surplus.
 func (a *Agent) layOut(v view) layout {
-	l, plain := layout{sites: sitesOf(v.attributes)}, deviceID(a.options.HostName, v.attributes.ID)
+	l, plain := layout{sites: sitesOf(v.attributes)}, a.plainDeviceID(v)
 	for i := range v.providers {
-		if a.owns(&v.providers[i]) {
-			l.surplus = append(l.surplus, &v.providers[i])
+		if p := &v.providers[i]; p.DeviceOwner == neutron.OwnerDHCP && strings.HasPrefix(p.DeviceID, plain) {
+			l.surplus = append(l.surplus, p)
 		}
 	}
 	if len(l.surplus) > 1 {
 		// Of two candidates, the one that guests know wins.
 		plugged := func(p *neutron.Port) int {
-			if _, err := namespaceOf(p.NetworkID).Device(a.deviceOf(p.ID)); err != nil {
+			if !a.plugged(p) {
 				return 1
 			}
 			return 0
@@ -147,12 +182,16 @@ func (a *Agent) layOut(v view) layout {
 			return p.DeviceID == s.deviceID(plain)
 		})
 		if s.suffixed = len(l.sites) > 1; at >= 0 {
-			s.port = l.surplus[at]
+			a.give(s, l.surplus[at])
 			s.suffixed = s.suffixed || s.port.DeviceID != plain
 			l.surplus = slices.Delete(l.surplus, at, at+1)
 		}
 	}
 	return l
+}
+
+func (a *Agent) give(s *site, p *neutron.Port) {
+	s.port, s.boundElsewhere = p, boundElsewhere(p, a.options.HostName)
 }
 
 // resolve gives each site its port. It must follow a fetch, since an earlier create may have run although it timed
@@ -183,7 +222,7 @@ func (a *Agent) settle(ctx context.Context, v view, s *site) error {
 		request.FixedIPs = s.wantedIPs(s.port.FixedIPs)
 		if s.port.DeviceID == plain {
 			updated, err := server.UpdateDHCPPort(ctx, s.port.ID, request)
-			return a.take(s, network, updated, err, "update the addresses of")
+			return a.take(s, network, updated, err, "update")
 		}
 		if err := a.release(ctx, s.port); err != nil {
 			return err
@@ -209,13 +248,13 @@ func (a *Agent) claim(ctx context.Context, v view, s *site, plain string) error 
 		}
 		claimed, err := a.options.Server.UpdateDHCPPort(ctx, reserved.ID,
 			neutron.DHCPPortRequest{NetworkID: v.attributes.ID, DeviceID: plain})
-		if errors.Is(err, neutron.ErrNotFound) {
+		if errors.Is(err, neutron.ErrNotFound) && !errors.Is(err, neutron.ErrNotScheduled) {
 			continue // another agent was quicker
 		} else if err != nil {
 			return fmt.Errorf("claim the reserved DHCP port %s: %w", reserved.ID, err)
 		}
 		a.registry.putPort(&claimed)
-		s.port = &claimed
+		a.give(s, &claimed)
 		break
 	}
 	return nil
@@ -227,7 +266,10 @@ func (a *Agent) take(s *site, network *neutron.Network, answer neutron.Port, err
 		return fmt.Errorf("%s the DHCP port: %w", action, err)
 	}
 	a.registry.putPort(&answer)
-	if s.port = &answer; !s.settled(network) {
+	a.give(s, &answer)
+	if s.boundElsewhere {
+		return fmt.Errorf("%s the DHCP port: the server keeps it bound to the host %q", action, answer.BindingHost)
+	} else if !s.settled(network) {
 		return fmt.Errorf("%s the DHCP port: the server gave it other subnets than were asked for", action)
 	}
 	return nil

@@ -172,7 +172,7 @@ func TestTakeoverAndHandBack(t *testing.T) {
 	nettest.Eventually(t, "dnsmasq ends", func() bool { return r.dnsmasqPID(network.ID) == 0 })
 	box.Sh(t, "rm -r %s/netagent; : >%s/host; mkdir -p %[1]s/external/pids %[1]s/ns-metadata-proxy", r.settings.StatePath, folder)
 	inside.Sh(t, "dnsmasq "+stockFlags, folder, network.Subnets[0].ID)
-	stock, proxy := r.dnsmasqPID(network.ID), r.settings.withDefaults().haproxy(network.ID)
+	stock, proxy := r.dnsmasqPID(network.ID), r.Agent.options.haproxy(network.ID)
 	inside.Sh(t, `printf 'defaults\n mode http\n timeout client 1s\nfrontend f\n bind 169.254.169.254:80\n' >%[1]s; haproxy -q -D -f %[1]s -p %[2]s`,
 		filepath.Join(r.settings.StatePath, "ns-metadata-proxy", string(network.ID)+".conf"), proxy.PIDFile)
 

@@ -2,6 +2,7 @@ package dhcp
 
 import (
 	"bytes"
+	"cmp"
 	"context"
 	"fmt"
 	"io"
@@ -20,8 +21,8 @@ import (
 	"netagent/internal/inspect"
 	"netagent/internal/metadata"
 	"netagent/internal/nettest"
+	"netagent/internal/queue"
 	"netagent/internal/state"
-	"netagent/pkg/dhcp/internal/dnsmasq"
 	"netagent/pkg/netutil"
 	"netagent/pkg/neutron"
 )
@@ -71,6 +72,9 @@ type rig struct {
 	nova     netip.AddrPort
 	leisure  chan struct{}
 	stop     func()
+	hostName string
+	// paces, if set, has the agent look for moves.
+	paces *movePaces
 }
 
 func newRig(t testing.TB, backend Backend) *rig {
@@ -84,7 +88,7 @@ func newRig(t testing.TB, backend Backend) *rig {
 		_, _ = io.WriteString(w, r.Header.Get("X-Instance-ID"))
 	}))
 	r := &rig{
-		t: t, server: newFakeServer(), stop: func() {}, nova: netip.MustParseAddrPort(nova.Listener.Addr().String()),
+		t: t, server: newFakeServer(), stop: func() {}, hostName: testHost, nova: netip.MustParseAddrPort(nova.Listener.Addr().String()),
 		settings: Settings{
 			Backend: backend, StatePath: path, Domain: "example.test", IsolatedMetadata: true, ResyncInterval: 50 * time.Millisecond,
 		},
@@ -111,7 +115,7 @@ func (r *rig) options() Options {
 	store, err := state.Open(r.settings.StatePath, testHost, log)
 	check(r.t, err)
 	return Options{
-		Server: r.server, HostName: testHost, Store: store, Logger: log, Settings: r.settings, Leisure: r.leisure,
+		Server: r.server, HostName: r.hostName, Store: store, Logger: log, Settings: r.settings, Leisure: r.leisure,
 		Host: netutil.NewHost(netutil.Options{Driver: netutil.OwnBridges, Logger: log}),
 	}
 }
@@ -137,7 +141,11 @@ func (r *rig) startAlone() {
 		Server: r.server, Logger: options.Logger, Nova: metadata.Nova{Host: r.nova.Addr().String(), Port: r.nova.Port()},
 		Socket: metadata.Socket{Path: filepath.Join(r.settings.StatePath, "metadata_proxy")},
 	})
+	if r.paces != nil {
+		options.Ports = r.server
+	}
 	r.Agent = New(options)
+	r.Agent.paces = *cmp.Or(r.paces, &defaultMovePaces)
 	r.run(r.Run, options.Host.Run, options.Metadata.Run)
 }
 
@@ -158,8 +166,13 @@ func (r *rig) resync() {
 func (r *rig) settle() {
 	r.t.Helper()
 	nettest.Eventually(r.t, "the agent rests", func() bool {
-		return r.queue.Len() == 0 && !slices.ContainsFunc(r.outbox.lanes(), func(l lane) bool { return l.Len() > 0 })
+		return atRest(r.queue, r.fetches) && !slices.ContainsFunc(r.outbox.lanes(), func(l lane) bool { return l.Len() > 0 })
 	})
+}
+
+// atRest looks twice, since either queue hands work to the other.
+func atRest(applies, fetches *queue.Queue[neutron.ID]) bool {
+	return applies.Len() == 0 && fetches.Len() == 0 && applies.Len() == 0 && fetches.Len() == 0
 }
 
 func (r *rig) state(id neutron.ID) inspect.State {
@@ -198,7 +211,7 @@ func (r *rig) folder(id neutron.ID) string {
 }
 
 func (r *rig) dnsmasqPID(id neutron.ID) int {
-	pid, _ := dnsmasq.Process(r.folder(id), id).PID()
+	pid, _ := r.dnsmasq.Process(r.folder(id), id).Find()
 	return pid
 }
 
@@ -228,8 +241,8 @@ func newGuest(t testing.TB, p neutron.Port) guest {
 }
 
 // ask makes a number of attempts, of a second each, and returns the lease's fields.
-func (g guest) ask(tries int) map[string]string {
-	output, _ := g.Try("busybox udhcpc -i eth0 -f -q -n -t %d -T 1 -O mtu -O staticroutes -O tftp -s %s", tries, g.script)
+func (g guest) ask(tries int, flags ...string) map[string]string {
+	output, _ := g.Try("busybox udhcpc -i eth0 -f -q -n -t %d -T 1 -O mtu -O staticroutes -O tftp -s %s %s", tries, g.script, strings.Join(flags, " "))
 	lease := map[string]string{}
 	for line := range strings.Lines(output) {
 		if name, value, ok := strings.Cut(strings.TrimSpace(line), "="); ok {

@@ -12,7 +12,6 @@ import (
 
 	"netagent/internal/panics"
 	"netagent/internal/state"
-	"netagent/pkg/dhcp/internal/dnsmasq"
 	"netagent/pkg/neutron"
 )
 
@@ -27,18 +26,11 @@ type savedNetwork struct {
 
 // record is what the saver should write for a network.
 func (r *registry) record(id neutron.ID) (record *savedNetwork, decided bool) {
-	r.mutex.Lock()
-	n := r.networks[id]
-	if n == nil || n.attributes == nil {
-		defer r.mutex.Unlock()
-		return nil, n == nil || !n.scheduled
+	attributes, ports, scheduled := r.contents(id)
+	if attributes == nil {
+		return nil, !scheduled
 	}
-	saved, ports := savedNetwork{Network: *n.attributes, Declared: []neutron.ID{}}, make([]port, 0, len(n.ports))
-	for _, p := range n.ports {
-		ports = append(ports, *p)
-	}
-	r.mutex.Unlock()
-
+	saved := savedNetwork{Network: *attributes, Declared: []neutron.ID{}}
 	slices.SortFunc(ports, func(a, b port) int { return cmp.Compare(a.ID, b.ID) })
 	saved.Network.Ports = make([]neutron.Port, len(ports))
 	for i, p := range ports {
@@ -47,6 +39,20 @@ func (r *registry) record(id neutron.ID) (record *savedNetwork, decided bool) {
 		}
 	}
 	return &saved, true
+}
+
+func (r *registry) contents(id neutron.ID) (attributes *neutron.Network, ports []port, scheduled bool) {
+	r.mutex.Lock()
+	defer r.mutex.Unlock()
+	n := r.networks[id]
+	if n == nil {
+		return nil, nil, false
+	}
+	ports = make([]port, 0, len(n.ports))
+	for _, p := range n.ports {
+		ports = append(ports, *p)
+	}
+	return n.attributes, ports, n.scheduled
 }
 
 // essentials leaves out what no answer to a guest depends on.
@@ -88,9 +94,12 @@ func (a *Agent) restore(ctx context.Context) {
 			continue
 		}
 		group.Go(func() error {
-			n := a.registry.restore(saved)
-			a.ledger.Restored(id)
-			if err := panics.Catch(func() error { return a.resume(ctx, n) }); err != nil && !errors.Is(err, fs.ErrNotExist) {
+			err := panics.Catch(func() error {
+				n := a.registry.restore(saved)
+				a.ledger.Restored(id)
+				return a.resume(ctx, n)
+			})
+			if err != nil && !errors.Is(err, fs.ErrNotExist) {
 				a.options.Logger.Warn("the network waits for the server: saved state cannot serve it", kindNetwork, id, "error", err)
 			}
 			return nil
@@ -121,14 +130,15 @@ func (a *Agent) resume(ctx context.Context, n *network) (err error) {
 	next := a.options.describe(v, outlets, a.registry.portsOf(n))
 	if a.options.Metadata != nil && next.outlets[0].model.ServesMetadata() {
 		endpoint := a.options.metadataEndpoint(v, outlets)
-		if _, taken := a.options.haproxy(cmp.Or(endpoint.RouterID, n.id)).PID(); !taken {
+		var taken bool
+		if taken, err = a.options.haproxy(cmp.Or(endpoint.RouterID, n.id)).Running(); !taken && err == nil {
 			err = a.options.Metadata.Serve(endpoint)
 		}
 	}
 	for _, folder := range a.foldersOf(n.id) {
 		ours := a.native == nil && folder == outlets[0].folder
-		if _, running := dnsmasq.Process(folder, n.id).PID(); running && !ours {
-			return err // it holds the sockets, and may know more
+		if running, unsure := a.dnsmasq.Process(folder, n.id).Running(); (running || unsure != nil) && !ours {
+			return errors.Join(err, unsure) // it holds the sockets, and may know more
 		}
 	}
 	n.serving.Store(next)

@@ -51,10 +51,7 @@ func (s *saver[Record]) touch(id neutron.ID) {
 	s.mutex.Lock()
 	s.touched[id] = true
 	s.mutex.Unlock()
-	select {
-	case s.wake <- struct{}{}:
-	default:
-	}
+	signal(s.wake)
 }
 
 // loaded notes what a file holds, so that a restart rewrites nothing. Call it before run.
@@ -64,10 +61,12 @@ func (s *saver[Record]) loaded(id neutron.ID, value *Record) {
 	}
 }
 
+// run flushes as soon as ctx ends, since the changes that are still being finished may take all of an exit's time.
 func (s *saver[Record]) run(ctx context.Context) {
 	for {
 		select {
 		case <-ctx.Done():
+			s.flush()
 			return
 		case <-s.wake:
 		}

@@ -5,7 +5,6 @@ import (
 	"errors"
 	"fmt"
 	"net/netip"
-	"os"
 	"path/filepath"
 	"slices"
 
@@ -43,7 +42,7 @@ type serving struct {
 
 func (a *Agent) outletsOf(id neutron.ID, l layout) (outlets []outlet) {
 	for _, s := range l.sites {
-		if s.port != nil {
+		if s.port != nil && !s.boundElsewhere {
 			outlets = append(outlets, outlet{
 				site: s, namespace: namespaceOf(id), device: a.deviceOf(s.port.ID), folder: a.options.folderOf(id, s),
 			})
@@ -127,11 +126,9 @@ func (a *Agent) serve(ctx context.Context, n *network, v view, outlets []outlet,
 		return changes, err
 	}
 	proxies, metadataErr := a.serveMetadata(ctx, v, next.outlets)
-	owed, behind := a.registry.markServed(n, v.fetchedAt, slices.DeleteFunc(versions, func(p *neutron.Port) bool { return !next.answers(p) }))
+	// Ports that are left behind have their pass after the fetch that they wait for.
+	owed, _ := a.registry.markServed(n, v.fetchedAt, slices.DeleteFunc(versions, func(p *neutron.Port) bool { return !next.answers(p) }))
 	a.outbox.add(n.id, owed, priority)
-	if behind {
-		a.queue.Add(n.id, priority)
-	}
 	a.logProblems(n, next.outlets[0].model.Problems())
 	return append(changes, proxies...), errors.Join(metadataErr, a.noteDevices(next.outlets))
 }
@@ -234,7 +231,7 @@ func (a *Agent) endStrayDnsmasqs(ctx context.Context, n *network, outlets []outl
 func (a *Agent) noteDevices(outlets []outlet) (err error) {
 	for _, o := range outlets {
 		path := filepath.Join(o.folder, "interface")
-		if found, _ := os.ReadFile(path); string(found) != o.device {
+		if found, _ := a.options.Store.ReadFile(path); string(found) != o.device {
 			err = errors.Join(err, a.options.Store.WriteFile(path, []byte(o.device), 0o644))
 		}
 	}

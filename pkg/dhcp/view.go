@@ -31,8 +31,8 @@ func (r *registry) view(n *network) view {
 	return n.view()
 }
 
-// viewForPass is view, and uses up the freshness of the latest answer.
-func (r *registry) viewForPass(n *network) view {
+// viewForFetch is view, and uses up the freshness of the latest answer.
+func (r *registry) viewForFetch(n *network) view {
 	r.mutex.Lock()
 	defer r.mutex.Unlock()
 	v := n.view()

@@ -6,12 +6,17 @@ import (
 	"fmt"
 	"log/slog"
 	"net/netip"
+	"strings"
 
 	"netagent/pkg/rpcclient"
 )
 
+// ErrNotScheduled is how the server refuses to update a DHCP port for a host that the network is not scheduled to.
+// It is an ErrNotFound.
+var ErrNotScheduled = fmt.Errorf("%w: the network is not scheduled to this host", ErrNotFound)
+
 // NewDHCPServer returns the server as the DHCP agent of host sees it. The log takes what is skipped in its answers.
-func NewDHCPServer(rpc *rpcclient.Client, host string, log *slog.Logger) DHCPServer {
+func NewDHCPServer(rpc Transport, host string, log *slog.Logger) DHCPServer {
 	return dhcpClient{newCaller(rpc, host, log)}
 }
 
@@ -72,7 +77,12 @@ func (c dhcpClient) CreateDHCPPort(ctx context.Context, port DHCPPortRequest) (P
 
 func (c dhcpClient) UpdateDHCPPort(ctx context.Context, id ID, port DHCPPortRequest) (Port, error) {
 	port.ProjectID = "" // A port never changes its project.
-	return c.portCall(ctx, "update_dhcp_port", arguments{"host": c.host, "port_id": id, "port": arguments{"port": port.fields()}})
+	updated, err := c.portCall(ctx, "update_dhcp_port", arguments{"host": c.host, "port_id": id, "port": arguments{"port": port.fields()}})
+	// For anything that is gone, the answer is null.
+	if remote, raised := errors.AsType[*rpcclient.RemoteError](err); raised && strings.HasPrefix(remote.Class, "NetworkNotFound") {
+		err = classified{err, ErrNotScheduled}
+	}
+	return updated, err
 }
 
 func (c dhcpClient) portCall(ctx context.Context, method string, args arguments) (Port, error) {
@@ -103,7 +113,7 @@ func (c dhcpClient) DeclarePortsReady(ctx context.Context, ports []ID) error {
 }
 
 // NewMetadataServer returns the server as the metadata agent sees it.
-func NewMetadataServer(rpc *rpcclient.Client, log *slog.Logger) MetadataServer {
+func NewMetadataServer(rpc Transport, log *slog.Logger) MetadataServer {
 	return metadataClient{newCaller(rpc, "", log)}
 }
 

@@ -25,8 +25,8 @@ const (
 	optsFile   = "opts"
 	leasesFile = "leases"
 	pidFile    = "pid"
-	// serversFile is ours alone. It keeps questions about the ports' names from going upstream, which a network
-	// without a router cannot reach.
+	// serversFile is ours alone. It keeps questions about the ports' names in localDomain from going upstream, which a
+	// network without a router cannot reach.
 	serversFile = "servers"
 )
 
@@ -89,6 +89,7 @@ func (s Settings) commandLine(instance Instance) []string {
 		"--dhcp-userclass=set:"+model.TagIPXE6+",iPXE",
 		"--local-service",
 		"--bind-dynamic")
+	argv = append(argv, smallReplyFlags...)
 
 	told := instance.Network.Settings
 	leases := 0
@@ -103,7 +104,7 @@ func (s Settings) commandLine(instance Instance) []string {
 	add(true, "--dhcp-lease-max=%d", leases)
 	add(told.RenewalTime > 0, "--dhcp-option-force=option:T1,%ds", told.RenewalTime/time.Second)
 	add(told.RebindingTime > 0, "--dhcp-option-force=option:T2,%ds", told.RebindingTime/time.Second)
-	argv = append(argv, "--conf-file="+cmp.Or(s.ConfigFile, os.DevNull))
+	argv = append(argv, confFlag+cmp.Or(s.ConfigFile, os.DevNull))
 	for _, server := range s.DNSServers {
 		argv = append(argv, "--server="+server)
 	}
@@ -133,14 +134,18 @@ func rangeFlag(subnet model.Subnet, duration time.Duration) string {
 	return fmt.Sprintf("--dhcp-range=set:subnet-%s,%s,static,%s,%s", subnet.ID, subnet.CIDR.Addr(), size, lease)
 }
 
-// equivalent ignores the program's path, the order of all flags but the upstream servers, and how a stock agent's
-// command line differs: by an empty argument, and by lacking the servers file.
-func equivalent(a, b []string) bool { return slices.Equal(canonical(a), canonical(b)) }
+// equivalent ignores the program's path, the order of all flags but the upstream servers, whether the configuration
+// file is read from its copy, and how a stock agent's command line differs: by an empty argument, and by lacking the
+// servers file and the flags for small replies.
+func (s Settings) equivalent(a, b []string) bool { return slices.Equal(s.canonical(a), s.canonical(b)) }
 
-func canonical(argv []string) []string {
+func (s Settings) canonical(argv []string) []string {
 	flags := slices.DeleteFunc(slices.Clone(argv[min(1, len(argv)):]), func(flag string) bool {
-		return flag == "" || strings.HasPrefix(flag, serversFlag)
+		return flag == "" || strings.HasPrefix(flag, serversFlag) || slices.Contains(smallReplyFlags, flag)
 	})
+	if at := slices.Index(flags, confFlag+s.configCopy()); at >= 0 {
+		flags[at] = confFlag + s.ConfigFile
+	}
 	key := func(flag string) string {
 		if strings.HasPrefix(flag, "--server=") {
 			return "--server="

@@ -2,6 +2,7 @@ package dnsmasq
 
 import (
 	"bytes"
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -13,6 +14,8 @@ import (
 	"syscall"
 	"time"
 
+	"netagent/internal/state"
+	"netagent/internal/wait"
 	"netagent/pkg/dhcp/internal/model"
 	"netagent/pkg/netutil"
 	"netagent/pkg/netutil/child"
@@ -20,11 +23,15 @@ import (
 )
 
 const (
-	// readTimeout is how long dnsmasq has to read its files.
-	readTimeout = 10 * time.Second
-	// restartTimeout bounds a stop and start, which go on when the agent exits.
-	restartTimeout = 30 * time.Second
+	// readTimeout bounds the wait for a dnsmasq that is hard at work on its files, to less than a worker's deadline.
+	readTimeout = 2 * time.Minute
+	// stopTimeout bounds the wait for a process that not even SIGKILL ends.
+	stopTimeout = 10 * time.Second
+
+	hungFault = "it was hung"
 )
+
+var errBusy = fmt.Errorf("dnsmasq is still at work on its files after %v: so large a network needs dhcp_driver = native", readTimeout)
 
 // daemon is the dnsmasq of one folder.
 type daemon struct {
@@ -37,8 +44,10 @@ type daemon struct {
 	mutex    sync.Mutex
 	instance Instance
 	watched  bool
-	// adopted is the command line of a dnsmasq whose files must stay as they are.
-	adopted []string
+	// adopted is set while only saved state speaks for a running dnsmasq, so that it and its files must stay as they are.
+	adopted bool
+	// restartDue is why the next pass must start a new dnsmasq, if it must.
+	restartDue string
 	// loadedBy is the process that has read the files as they are now, or zero.
 	loadedBy  int
 	holders   map[netip.Addr]holder
@@ -52,33 +61,48 @@ func started(what string) []netutil.Change {
 
 // converge makes the files and the process what the instance says.
 func (d *daemon) converge(ctx context.Context) ([]netutil.Change, error) {
-	settings := d.supervisor.Settings
-	wanted, argv := settings.render(d.instance.Network), settings.commandLine(d.instance)
+	wanted := d.supervisor.Settings.render(d.instance.Network)
 	if len(wanted.skipped) > 0 && !slices.Equal(wanted.skipped, d.skipped) {
 		d.supervisor.Logger.Warn("dnsmasq cannot give some options", "network", d.network, "skipped", wanted.skipped)
 	}
 	d.skipped = wanted.skipped
-	if err := d.write(wanted); err != nil {
+	pid, err := d.process.Find()
+	if err != nil {
 		return nil, err
 	}
-
-	pid, running := d.process.PID()
-	fault := "it did not run"
-	if running {
-		if fault = settings.unfit(d.instance, pid, argv); fault == "" && d.loadedBy != pid {
-			fault = d.reload(ctx, wanted)
-		}
+	// On a disk that takes no writes, a running dnsmasq is left alone, and a dead one starts with the files that it had.
+	writeErr := d.write(wanted)
+	if writeErr != nil && (pid != 0 || !state.IsDiskFault(writeErr)) {
+		return nil, writeErr
+	}
+	fault, err := d.refresh(ctx, pid, wanted)
+	if err != nil {
+		return nil, err
 	}
 	var changes []netutil.Change
 	if fault != "" {
-		if err := d.restart(ctx, wanted, argv); err != nil {
-			return nil, err
+		if pid, err = d.restart(ctx, wanted); err != nil {
+			return nil, errors.Join(writeErr, err)
 		}
-		pid, _ = d.process.PID()
 		changes = started("dnsmasq: " + fault)
 	}
-	d.loadedBy, d.holders = pid, wanted.holders
-	return changes, nil
+	if writeErr == nil {
+		d.loadedBy, d.holders = pid, wanted.holders
+	}
+	return changes, writeErr
+}
+
+// refresh has a running dnsmasq read its files if need be. It returns why one must be started instead, if one must.
+func (d *daemon) refresh(ctx context.Context, pid int, wanted *files) (fault string, err error) {
+	if d.restartDue != "" {
+		return d.restartDue, nil
+	} else if pid == 0 {
+		return "it did not run", nil
+	}
+	if fault, err = d.supervisor.unfit(d.instance, pid); fault != "" || err != nil || d.loadedBy == pid {
+		return fault, err
+	}
+	return d.reload(ctx, wanted)
 }
 
 type namedFile struct {
@@ -92,14 +116,14 @@ func (f *files) list() []namedFile {
 	}
 }
 
-func (f namedFile) current(instance Instance) bool {
-	found, err := os.ReadFile(instance.path(f.name))
+func (f namedFile) current(store *state.Store, instance Instance) bool {
+	found, err := store.ReadFile(instance.path(f.name))
 	return err == nil && bytes.Equal(found, f.text)
 }
 
 func (d *daemon) write(wanted *files) error {
 	for _, file := range wanted.list() {
-		if file.current(d.instance) {
+		if file.current(d.supervisor.Store, d.instance) {
 			continue
 		}
 		d.loadedBy = 0
@@ -110,114 +134,153 @@ func (d *daemon) write(wanted *files) error {
 	return nil
 }
 
-// reload returns why the process must be restarted instead, if it must.
-func (d *daemon) reload(ctx context.Context, wanted *files) (fault string) {
-	leases := readLeases(d.instance.Folder)
-	if err := d.untilRead(ctx, func() error { return d.process.Signal(syscall.SIGHUP) }); err != nil {
-		return "its reload failed: " + err.Error()
+func (d *daemon) reload(ctx context.Context, wanted *files) (fault string, err error) {
+	leases := d.supervisor.readLeases(d.instance.Folder)
+	if leases.holdsSharableID(wanted.holders) {
+		return "its leases went by client ids", nil
 	}
+	began := time.Now()
+	switch _, err := d.untilRead(ctx, func() error { return d.process.Signal(syscall.SIGHUP) }); {
+	case errors.Is(err, errHung):
+		d.killHung()
+		fault = hungFault
+	case errors.Is(err, errDied):
+		fault = "dnsmasq died while it read its files"
+	case err != nil:
+		return "", err
 	// Only now, or the guest could renew its lease between the release and the reload.
-	if !releaseStale(ctx, d.instance, leases, d.holders, wanted.holders) {
-		return "it held leases of ports that went"
+	case !d.supervisor.releaseStale(ctx, d.instance, leases, d.holders, wanted.holders):
+		fault = "it held leases of ports that went"
 	}
-	return ""
+	if fault != "" && time.Since(began) > readTimeout/4 {
+		// A start takes as long again, which is too long for one pass.
+		d.restartDue = fault
+		return "", errors.New("dnsmasq must be started again: " + fault)
+	}
+	return fault, nil
 }
 
-func (d *daemon) restart(ctx context.Context, wanted *files, argv []string) error {
-	// An agent that is exiting must not end a dnsmasq without starting the next.
+// killHung spares the restart the wait for SIGTERM to work. The restart tells if the process lives on.
+func (d *daemon) killHung() {
+	d.restartDue = hungFault
+	_ = d.process.Signal(syscall.SIGKILL)
+}
+
+// seed replaces the lease file. A running dnsmasq keeps the old one open.
+func (d *daemon) seed(wanted *files) error {
+	leases := d.supervisor.readLeases(d.instance.Folder).servedBy(d.instance.Network.Own())
+	return d.supervisor.Store.WriteFile(d.instance.path(leasesFile), leases.seed(d.holders, wanted.holders), 0o644)
+}
+
+func (d *daemon) restart(ctx context.Context, wanted *files) (pid int, err error) {
 	if err := ctx.Err(); err != nil {
-		return err
+		return 0, err
 	}
-	lasting, cancel := context.WithTimeout(context.WithoutCancel(ctx), restartTimeout)
-	defer cancel()
-	store, settings := d.supervisor.Store, d.supervisor.Settings
-	if settings.LogDir != "" {
-		if err := store.MkdirAll(settings.logFolder(d.instance)); err != nil {
-			return fmt.Errorf("dnsmasq_base_log_dir: %w", err)
-		}
+	// All that can fail comes before the stop, so that the old process then goes on.
+	argv, err := d.supervisor.prepare(d.instance)
+	if err != nil {
+		return 0, err
 	}
-	// Before the stop, so that a full disk leaves the old process running. That one keeps the old file open.
-	leases := readLeases(d.instance.Folder).servedBy(d.instance.Network.Own()).
-		seed(d.holders, wanted.holders, d.instance.Network.Settings.LeaseDuration)
-	if err := store.WriteFile(d.instance.path(leasesFile), leases, 0o644); err != nil {
-		if _, running := d.process.PID(); running {
-			return err
+	if err := d.seed(wanted); err != nil {
+		if running, _ := d.process.Running(); running && d.restartDue != hungFault || !state.IsDiskFault(err) {
+			return 0, err
 		}
 		d.supervisor.Logger.Warn("dnsmasq starts with the leases that it had", "network", d.network, "error", err)
 	}
-	if err := d.process.Stop(lasting); err != nil {
-		return err
+	// An agent that is exiting must not end a dnsmasq without starting the next.
+	lasting, cancel := wait.WithGrace(ctx)
+	defer cancel()
+	stopping, cancelStop := context.WithTimeout(lasting, stopTimeout)
+	defer cancelStop()
+	if err := d.process.Stop(stopping); err != nil {
+		return 0, err
 	}
-	d.startedAt = time.Now()
+	d.startedAt, d.restartDue = time.Now(), ""
 	return d.untilRead(ctx, func() error { return d.process.Start(lasting, d.instance.Namespace, argv) })
 }
 
-// untilRead runs cause, and waits until dnsmasq has read the last of its files. It answers nothing while it reads.
-func (d *daemon) untilRead(ctx context.Context, cause func() error) error {
+func (d *daemon) patience() patience {
+	return patience{stall: d.supervisor.stallTimeout, cpu: cpuLimit(d.instance.Network.Len())}
+}
+
+// untilRead runs cause, and waits until dnsmasq has read the last of its files and answers again.
+func (d *daemon) untilRead(ctx context.Context, cause func() error) (pid int, err error) {
 	last := d.instance.path(namesFile)
 	if slices.ContainsFunc(d.instance.Network.Subnets, func(s model.Subnet) bool { return s.Served() }) {
 		last = d.instance.path(optsFile)
 	}
-	read, stop, err := d.supervisor.reads.watch(last)
-	if err != nil {
-		return err
+	read, stop, watchErr := d.supervisor.reads.watch(last)
+	if watchErr == nil {
+		defer stop()
 	}
-	defer stop()
-	if err := cause(); err != nil {
-		return err
+	// Guests are served even if we cannot tell when.
+	if err := errors.Join(cause(), watchErr); err != nil {
+		return 0, err
 	}
-	for deadline := time.Now().Add(readTimeout); time.Now().Before(deadline); {
+	if pid, err = d.process.Find(); pid == 0 {
+		return 0, cmp.Or(err, errDied)
+	}
+	ctx, cancel := context.WithTimeoutCause(ctx, readTimeout, errBusy)
+	defer cancel()
+	p := newProbe(ctx, d.instance.Namespace)
+	defer p.close()
+	// dnsmasq answers nothing while it reads, so answers without a read mean that it could not open the file.
+	var answers time.Duration
+	unreadable := false
+	err = d.patience().await(ctx, pid, func() bool {
 		select {
 		case <-read:
-			return nil
-		case <-ctx.Done():
-			return ctx.Err()
-		case <-time.After(100 * time.Millisecond):
+			return true
+		case <-time.After(pollInterval):
 		}
-		if _, running := d.process.PID(); !running {
-			return errors.New("dnsmasq died while it read its files")
+		if p.ask(time.Millisecond) == answered {
+			answers += pollInterval
 		}
+		unreadable = answers > d.supervisor.stallTimeout/2
+		return unreadable
+	})
+	if unreadable {
+		return pid, fmt.Errorf("dnsmasq answers, but has not read %s: the user that it runs as must be able to", last)
+	} else if err != nil {
+		return pid, err
 	}
-	return fmt.Errorf("dnsmasq did not read %s within %v: the user that it runs as must be able to", last, readTimeout)
+	return pid, d.patience().await(ctx, pid, func() bool { return p.responsive(pid, pollInterval) })
 }
 
 // unfit returns why a running process cannot serve the instance, whatever its files say.
-func (s Settings) unfit(instance Instance, pid int, argv []string) (fault string) {
-	if !equivalent(commandLineOf(pid), argv) {
-		return "its command line was out of date"
+func (s *Supervisor) unfit(instance Instance, pid int) (fault string, err error) {
+	commandLine, err := os.ReadFile(fmt.Sprintf("/proc/%d/cmdline", pid))
+	if err != nil {
+		return "", err
 	}
-	if !runsIn(instance.Namespace, pid) {
-		return "its namespace was made anew"
+	if !s.Settings.equivalent(strings.Split(string(commandLine), "\x00"), s.Settings.commandLine(instance)) {
+		return "its command line was out of date", nil
 	}
-	config, configErr := os.Stat(s.ConfigFile)
+	if inside, err := s.Process(instance.Folder, instance.Network.ID).RunsIn(instance.Namespace); err != nil {
+		return "", err
+	} else if !inside {
+		return "its namespace was made anew", nil
+	}
+	config, configErr := os.Stat(s.Settings.ConfigFile)
 	start, startErr := os.Stat(instance.path(pidFile))
 	if configErr == nil && startErr == nil && config.Mode().IsRegular() &&
 		config.ModTime().After(start.ModTime()) && config.ModTime().Before(time.Now()) {
-		return "dnsmasq_config_file changed"
+		return "dnsmasq_config_file changed", nil
 	}
-	return ""
-}
-
-func commandLineOf(pid int) []string {
-	text, _ := os.ReadFile(fmt.Sprintf("/proc/%d/cmdline", pid))
-	return strings.Split(strings.TrimSuffix(string(text), "\x00"), "\x00")
-}
-
-// runsIn compares a file that each namespace has its own of, because /proc/PID/ns would need CAP_SYS_PTRACE.
-func runsIn(namespace netutil.Namespace, pid int) bool {
-	var ours os.FileInfo
-	if namespace.Do(func() (err error) { ours, err = os.Stat("/proc/thread-self/net/dev"); return err }) != nil {
-		return false
-	}
-	theirs, err := os.Stat(fmt.Sprintf("/proc/%d/net/dev", pid))
-	return err == nil && os.SameFile(ours, theirs)
+	return "", nil
 }
 
 // Diff returns what Serve would change, and changes nothing.
-func (s *Supervisor) Diff(instance Instance) (changes []netutil.Change) {
-	if pid, running := Process(instance.Folder, instance.Network.ID).PID(); !running {
-		changes = started("dnsmasq")
-	} else if fault := s.Settings.unfit(instance, pid, s.Settings.commandLine(instance)); fault != "" {
+func (s *Supervisor) Diff(ctx context.Context, instance Instance) (changes []netutil.Change, err error) {
+	pid, err := s.Process(instance.Folder, instance.Network.ID).Find()
+	fault := "it does not run"
+	if pid != 0 {
+		fault, err = s.unfit(instance, pid)
+	}
+	if fault == "" && !Responsive(ctx, instance.Namespace, pid) {
+		fault = "it does not answer"
+	}
+	if fault != "" && err == nil {
 		changes = started("dnsmasq: " + fault)
 	}
 	// A read of ours must not be taken for dnsmasq's.
@@ -229,9 +292,9 @@ func (s *Supervisor) Diff(instance Instance) (changes []netutil.Change) {
 		defer d.mutex.Unlock()
 	}
 	for _, file := range s.Settings.render(instance.Network).list() {
-		if !file.current(instance) {
+		if !file.current(s.Store, instance) {
 			changes = append(changes, netutil.Change{Kind: "file", Action: "change", Detail: instance.path(file.name)})
 		}
 	}
-	return changes
+	return changes, err
 }

@@ -54,6 +54,8 @@ func same[T any](t *testing.T, what string, got, want T) {
 	}
 }
 
+func lastLine(text string) string { return text[strings.LastIndexByte(text[:len(text)-1], '\n')+1:] }
+
 func TestFiles(t *testing.T) {
 	guest := guestPort()
 	guest.FixedIPs = append(guest.FixedIPs, fixedIP(stateful, "2001:db8::11"), fixedIP(stateless, "2001:db8:1::10"))
@@ -61,7 +63,7 @@ func TestFiles(t *testing.T) {
 	guest.ExtraDHCPOptions = []neutron.DHCPOption{{Name: "tag:!ipxe,mtu", Value: "1300", IPVersion: 4}}
 	f := Settings{Addr6List: true}.render(sampleNetwork(guest))
 	same(t, "host", f.host.String(), `fa:16:3e:00:00:10,tag:dhcpv6,set:port-`+guestID+`
-fa:16:3e:00:00:10,web.example.test,10.0.0.10,set:port-`+guestID+`
+fa:16:3e:00:00:10,web.example.test,10.0.0.10,set:port-`+guestID+`,tag:!dhcpv6,id:*
 fa:16:3e:00:00:10,tag:dhcpv6,host-2001-db8--10.example.test,[2001:db8::10],[2001:db8::11],set:port-`+guestID+"\n")
 	same(t, "addn_hosts", f.names.String(), `10.0.0.10	web.example.test web
 2001:db8::10	host-2001-db8--10.example.test host-2001-db8--10
@@ -86,7 +88,7 @@ func TestTenantTextAddsNoFieldOrLine(t *testing.T) {
 		}), 0, 6).Draw(t, "parts"), "")
 	})
 	const name = `[a-z0-9_.-]+`
-	hostLine := regexp.MustCompile(`^fa:16:3e:00:00:10,(id:[0-9a-f:]+,)?` + name + `,10\.0\.0\.10(,set:port-` + guestID + `)?\n$`)
+	hostLine := regexp.MustCompile(`^(fa:16:3e:00:00:10,tag:dhcpv6(,set:port-` + guestID + `)?\n)?fa:16:3e:00:00:10,(id:[0-9a-f:]+,)?` + name + `,10\.0\.0\.10(,set:port-` + guestID + `)?(,tag:!dhcpv6,id:\*)?\n$`)
 	namesLine := regexp.MustCompile(`^10\.0\.0\.10\t` + name + ` ` + name + `\n$`)
 	subnetLines := Settings{}.render(sampleNetwork()).opts.String()
 	rapid.Check(t, func(t *rapid.T) {
@@ -102,7 +104,7 @@ func TestTenantTextAddsNoFieldOrLine(t *testing.T) {
 		}
 		f := Settings{}.render(sampleNetwork(guest))
 		own, _ := strings.CutPrefix(f.opts.String(), subnetLines)
-		if !hostLine.Match(f.host.Bytes()) || !namesLine.Match(f.names.Bytes()) || max(f.host.Len(), len(own)) > 1024 ||
+		if !hostLine.Match(f.host.Bytes()) || !namesLine.Match(f.names.Bytes()) || max(len(lastLine(f.host.String())), len(own)) > 1024 ||
 			own != "" && (!strings.HasPrefix(own, "tag:port-"+guestID+",") || strings.IndexAny(own, "\n\x00") != len(own)-1) {
 			t.Fatalf("host: %q\naddn_hosts: %q\nopts: %q", &f.host, &f.names, own)
 		}
@@ -117,12 +119,12 @@ func TestClientIDThatWouldSplitALineIsSkipped(t *testing.T) {
 		guest.FixedIPs = []neutron.FixedIP{fixedIP(subnet4, "10.0.0.100")}
 		guest.DNSAssignments = []neutron.DNSAssignment{{Address: guest.FixedIPs[0].Address, Hostname: "web", FQDN: name}}
 		guest.ExtraDHCPOptions = []neutron.DHCPOption{{Name: "client-id", Value: strings.Repeat("a", length), IPVersion: 4}}
-		idField, skipped := "id:"+strings.Repeat("61:", length-1)+"61,", 0
+		want, skipped := "id:"+strings.Repeat("61:", length-1)+"61,"+name+",10.0.0.100\n", 0
 		if !fits {
-			idField, skipped = "", 1
+			want, skipped = name+",10.0.0.100,tag:!dhcpv6,id:*\n", 1
 		}
 		f := Settings{}.render(sampleNetwork(guest))
-		same(t, "host", f.host.String(), "fa:16:3e:00:00:10,"+idField+name+",10.0.0.100\n")
+		same(t, "host", lastLine(f.host.String()), "fa:16:3e:00:00:10,"+want)
 		same(t, "the count of what is skipped", len(f.skipped), skipped)
 		same(t, "whether the lease goes by the id", f.holders[guest.FixedIPs[0].Address].clientID != "", fits)
 	}
@@ -131,7 +133,7 @@ func TestClientIDThatWouldSplitALineIsSkipped(t *testing.T) {
 func TestCommandLine(t *testing.T) {
 	settings := Settings{Domain: "example.test.", DNSServers: []string{"192.0.2.2", "192.0.2.1"}, LeaseMax: 1 << 24, LogDir: "/log"}
 	argv := settings.commandLine(Instance{Folder: "/f", MTU: 1450, Network: sampleNetwork()})
-	same(t, "the flags", argv[12:], []string{
+	same(t, "the flags", argv[12+len(smallReplyFlags):], []string{
 		"--dhcp-range=set:subnet-" + subnet4 + ",10.0.0.0,static,255.255.255.0,86400s",
 		"--dhcp-range=set:subnet-" + stateful + ",2001:db8::,static,64,86400s",
 		"--dhcp-range=set:subnet-" + stateless + ",2001:db8:1::,static,64,86400s",
@@ -140,23 +142,35 @@ func TestCommandLine(t *testing.T) {
 		"--log-queries", "--log-dhcp", "--log-facility=/log/" + networkID + "/dhcp_dns_log", "--servers-file=/f/servers",
 	})
 	reordered := slices.Concat([]string{"/usr/sbin/dnsmasq", ""}, argv[12:], argv[1:12])
-	same(t, "equivalence in another order", equivalent(argv, reordered), true)
-	same(t, "equivalence with a flag less", equivalent(argv, argv[:len(argv)-2]), false)
+	same(t, "equivalence in another order", settings.equivalent(argv, reordered), true)
+	same(t, "equivalence with a flag less", settings.equivalent(argv, argv[:len(argv)-2]), false)
 	slices.Reverse(reordered[2:])
-	same(t, "equivalence with the servers swapped", equivalent(argv, reordered), false)
+	same(t, "equivalence with the servers swapped", settings.equivalent(argv, reordered), false)
 }
 
 func TestSeed(t *testing.T) {
 	holders := Settings{}.render(sampleNetwork(guestPort())).holders
 	const kept = "duid 00:01\n99 7 2001:db8::10 web 00:03\n"
 	table := parseLeases("99 fa:16:3e:00:00:99 10.0.0.10 * *\n" + kept + "99 8 2001:db8::99 * 00:04\n99 9 2001:db8::1")
-	same(t, "the leases", string(table.seed(nil, holders, -1)), "0 fa:16:3e:00:00:10 10.0.0.10 * *\n"+kept)
+	same(t, "the leases", string(table.seed(nil, holders)), "0 fa:16:3e:00:00:10 10.0.0.10 * *\n"+kept)
+}
+
+func TestSeedKeepsOnlyThePortsOwnClientID(t *testing.T) {
+	guest := guestPort()
+	guest.ExtraDHCPOptions = []neutron.DHCPOption{{Name: "client-id", Value: "ff:01:02", IPVersion: 4}}
+	holders := Settings{}.render(sampleNetwork(guest)).holders
+	for found, want := range map[string]string{
+		"99 20- 10.0.0.10 web ff:01:02\n":               "0 20- 10.0.0.10 * ff:01:02\n",
+		"99 fa:16:3e:00:00:10 10.0.0.10 web ff:09:09\n": "0 fa:16:3e:00:00:10 10.0.0.10 * *\n",
+	} {
+		same(t, "the leases", string(parseLeases(found).seed(nil, holders)), want)
+	}
 }
 
 func TestDnsmasqTakesOverTheNativeDUID(t *testing.T) {
 	own := &model.Host{MAC: neutron.MAC{0xfa, 0x16, 0x3e, 0, 0, 2}, Addresses: []model.Address{{IP: netip.MustParseAddr("2001:db8::2")}}}
 	for found, want := range map[string]string{"": "duid 00:03:00:01:fa:16:3e:00:00:02\n", "duid 00:01\n": "duid 00:01\n"} {
-		same(t, "the leases", string(parseLeases(found).servedBy(own).seed(nil, nil, -1)), want)
+		same(t, "the leases", string(parseLeases(found).servedBy(own).seed(nil, nil)), want)
 	}
 }
 
@@ -164,7 +178,7 @@ func FuzzLeases(f *testing.F) {
 	f.Add("99 fa:16:3e:00:00:10 10.0.0.10 * *\nduid 00:01\n99 7 2001:db8::10 web 00:03\n")
 	holders := Settings{}.render(sampleNetwork(guestPort())).holders
 	f.Fuzz(func(t *testing.T, text string) {
-		for _, l := range parseLeases(string(parseLeases(text).seed(nil, holders, -1))).leases {
+		for _, l := range parseLeases(string(parseLeases(text).seed(nil, holders))).leases {
 			if l.stale(nil, holders) {
 				t.Fatalf("a stale lease is seeded: %q", l.line)
 			}

@@ -7,15 +7,16 @@ import (
 	"fmt"
 	"maps"
 	"net/netip"
-	"os"
 	"os/exec"
 	"path/filepath"
+	"regexp"
 	"slices"
 	"strconv"
 	"strings"
 	"time"
 
 	"netagent/pkg/dhcp/internal/model"
+	"netagent/pkg/netutil/child/environ"
 )
 
 const (
@@ -23,6 +24,9 @@ const (
 	maxReleases = 16
 	releaseWait = time.Second
 )
+
+// plainFields matches what may pass from the lease file, which another user can write, to a program that root runs.
+var plainFields = regexp.MustCompile(`^[0-9a-fT][0-9a-f:-]* [0-9a-f:*]+ [0-9a-f:]*$`)
 
 // lease is a line of dnsmasq's lease file.
 type lease struct {
@@ -41,8 +45,11 @@ type leaseTable struct {
 }
 
 // readLeases treats a missing file as empty, and skips the lines of one that dnsmasq is rewriting.
-func readLeases(folder string) leaseTable {
-	text, _ := os.ReadFile(filepath.Join(folder, leasesFile))
+func (s *Supervisor) readLeases(folder string) leaseTable {
+	text, err := s.Store.ReadFile(filepath.Join(folder, leasesFile))
+	if err != nil {
+		return leaseTable{}
+	}
 	return parseLeases(string(text))
 }
 
@@ -62,8 +69,8 @@ func parseLeases(text string) (table leaseTable) {
 }
 
 // LeaseExpiry returns when dnsmasq's lease of an address ends, which is the zero time for never.
-func LeaseExpiry(folder string, address netip.Addr) (expiry time.Time, found bool) {
-	for _, l := range readLeases(folder).leases {
+func (s *Supervisor) LeaseExpiry(folder string, address netip.Addr) (expiry time.Time, found bool) {
+	for _, l := range s.readLeases(folder).leases {
 		if l.address == address {
 			if seconds, _ := strconv.ParseInt(l.expiry, 10, 64); seconds != 0 {
 				expiry = time.Unix(seconds, 0)
@@ -85,6 +92,15 @@ func (l lease) stale(before, now map[netip.Addr]holder) bool {
 	return l.address.Is4() && l.owner != wanted.mac.String() && !sameClient
 }
 
+// holdsSharableID reports whether an IPv4 lease from before "id:*" has a client id that another guest may send too.
+// dnsmasq would take the two for one, and forgets such an id only when it restarts.
+func (t leaseTable) holdsSharableID(now map[netip.Addr]holder) bool {
+	return slices.ContainsFunc(t.leases, func(l lease) bool {
+		wanted, isWanted := now[l.address]
+		return isWanted && l.address.Is4() && wanted.clientID == "" && l.clientID != "*" && !strings.HasSuffix(l.clientID, l.owner)
+	})
+}
+
 // servedBy gives a table without a DUID the native back end's, so that guests can renew after a switch from it.
 func (t leaseTable) servedBy(own *model.Host) leaseTable {
 	if t.serverID == "" && own != nil && slices.ContainsFunc(own.Addresses, func(a model.Address) bool { return a.IP.Is6() }) {
@@ -94,16 +110,19 @@ func (t leaseTable) servedBy(own *model.Host) leaseTable {
 }
 
 // seed returns a lease file in which every IPv4 port has its lease, since dnsmasq does not renew one that it does
-// not know. IPv6 leases cannot be made up, so those that still hold are carried over.
-func (t leaseTable) seed(before, now map[netip.Addr]holder, duration time.Duration) []byte {
-	var expiry int64
-	if duration >= 0 {
-		expiry = time.Now().Add(duration).Unix()
+// not know. These never end, because a guest may hold a longer lease than is given now. IPv6 leases, and those that go
+// by a port's client id, cannot be made up, so those that still hold are carried over.
+func (t leaseTable) seed(before, now map[netip.Addr]holder) []byte {
+	byID := map[netip.Addr]lease{}
+	for _, l := range t.leases {
+		if id := now[l.address].clientID; id != "" && l.clientID == id.Dnsmasq() && !l.stale(before, now) {
+			byID[l.address] = l
+		}
 	}
 	var text bytes.Buffer
 	for _, address := range slices.SortedFunc(maps.Keys(now), netip.Addr.Compare) {
-		if address.Is4() {
-			fmt.Fprintf(&text, "%d %s %s * *\n", expiry, now[address].mac, address)
+		if l := byID[address]; address.Is4() {
+			fmt.Fprintf(&text, "0 %s %s * %s\n", cmp.Or(l.owner, now[address].mac.String()), address, cmp.Or(l.clientID, "*"))
 		}
 	}
 	if t.serverID != "" {
@@ -119,8 +138,8 @@ func (t leaseTable) seed(before, now map[netip.Addr]holder, duration time.Durati
 
 // releaseStale ends the leases that no longer hold, and reports whether dnsmasq has dropped them all. It takes a
 // reading of the lease file from before the reload too, since dnsmasq may be rewriting the file just after one.
-func releaseStale(ctx context.Context, instance Instance, earlier leaseTable, before, now map[netip.Addr]holder) bool {
-	table, stale := readLeases(instance.Folder), map[netip.Addr]lease{}
+func (s *Supervisor) releaseStale(ctx context.Context, instance Instance, earlier leaseTable, before, now map[netip.Addr]holder) bool {
+	table, stale := s.readLeases(instance.Folder), map[netip.Addr]lease{}
 	for _, l := range slices.Concat(earlier.leases, table.leases) {
 		if l.stale(before, now) {
 			stale[l.address] = l
@@ -130,20 +149,21 @@ func releaseStale(ctx context.Context, instance Instance, earlier leaseTable, be
 		return false
 	}
 	for _, l := range stale {
-		if !l.release(ctx, instance, cmp.Or(table.serverID, earlier.serverID)) {
+		if !s.release(ctx, instance, l, cmp.Or(table.serverID, earlier.serverID)) {
 			return false
 		}
 	}
 	return true
 }
 
-func (l lease) release(ctx context.Context, instance Instance, serverID string) bool {
+func (s *Supervisor) release(ctx context.Context, instance Instance, l lease, serverID string) bool {
 	ctx, cancel := context.WithTimeout(ctx, releaseWait)
 	defer cancel()
 	device := instance.deviceFor(l.address)
 	argv := l.releaseCommand(device, serverID)
 	command := exec.CommandContext(ctx, argv[0], argv[1:]...)
-	if device == "" || instance.Namespace.Do(command.Start) != nil {
+	command.Env = environ.Minimal()
+	if device == "" || !plainFields.MatchString(l.owner+" "+l.clientID+" "+serverID) || instance.Namespace.Do(command.Start) != nil {
 		return false
 	}
 	if l.address.Is6() {
@@ -154,7 +174,7 @@ func (l lease) release(ctx context.Context, instance Instance, serverID string) 
 	}
 	for pause := time.Millisecond; ctx.Err() == nil; pause = min(2*pause, 50*time.Millisecond) {
 		time.Sleep(pause)
-		table := readLeases(instance.Folder)
+		table := s.readLeases(instance.Folder)
 		rewriting := l.address.Is6() && table.serverID == ""
 		if !rewriting && !slices.ContainsFunc(table.leases, func(held lease) bool { return held.address == l.address && held.owner == l.owner }) {
 			return true

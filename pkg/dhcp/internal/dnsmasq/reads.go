@@ -1,12 +1,15 @@
 package dnsmasq
 
 import (
+	"context"
 	"encoding/binary"
 	"fmt"
 	"os"
 	"sync"
 
 	"golang.org/x/sys/unix"
+
+	"netagent/internal/panics"
 )
 
 // readWatcher tells when a file has been read, which is the only sign that dnsmasq gives of a reload. All networks
@@ -29,7 +32,9 @@ func (w *readWatcher) watch(path string) (read <-chan struct{}, stop func(), err
 		}
 		file := os.NewFile(uintptr(w.fd), "inotify")
 		w.file, w.waiting = file, map[int]chan struct{}{}
-		w.reader.Go(func() { w.dispatch(file) })
+		w.reader.Go(func() {
+			panics.Restart(context.Background(), "the watch of dnsmasq's files", func() { w.dispatch(file) })
+		})
 	}
 	watch, err := unix.InotifyAddWatch(w.fd, path, unix.IN_CLOSE_NOWRITE)
 	if err != nil {
@@ -55,15 +60,19 @@ func (w *readWatcher) dispatch(file *os.File) {
 		if err != nil {
 			return
 		}
-		w.mutex.Lock()
-		for event := events[:n]; len(event) > 0; event = event[unix.SizeofInotifyEvent:] {
-			watch, mask := int(int32(binary.NativeEndian.Uint32(event))), binary.NativeEndian.Uint32(event[4:])
-			if done := w.waiting[watch]; done != nil && mask&unix.IN_CLOSE_NOWRITE != 0 {
-				close(done)
-				delete(w.waiting, watch)
-			}
+		w.deliver(events[:n])
+	}
+}
+
+func (w *readWatcher) deliver(events []byte) {
+	w.mutex.Lock()
+	defer w.mutex.Unlock()
+	for event := events; len(event) > 0; event = event[unix.SizeofInotifyEvent:] {
+		watch, mask := int(int32(binary.NativeEndian.Uint32(event))), binary.NativeEndian.Uint32(event[4:])
+		if done := w.waiting[watch]; done != nil && mask&unix.IN_CLOSE_NOWRITE != 0 {
+			close(done)
+			delete(w.waiting, watch)
 		}
-		w.mutex.Unlock()
 	}
 }
 

@@ -3,25 +3,14 @@ package dnsmasq
 import (
 	"context"
 	"log/slog"
-	"os"
 	"path/filepath"
 	"sync"
 	"time"
 
-	"netagent/internal/panics"
-	"netagent/internal/queue"
 	"netagent/internal/state"
-	"netagent/internal/wait"
 	"netagent/pkg/netutil"
 	"netagent/pkg/netutil/child"
 	"netagent/pkg/neutron"
-)
-
-const (
-	// crashPause keeps a dnsmasq that dies as soon as it starts from taking a processor.
-	crashPause = 500 * time.Millisecond
-	// stopPause is the time that a stock agent has to remove the pid file of a dnsmasq that it ended.
-	stopPause = time.Second
 )
 
 // Options configure a Supervisor.
@@ -29,14 +18,15 @@ type Options struct {
 	Settings Settings
 	Store    *state.Store
 	Logger   *slog.Logger
-	// Revived is told of each attempt to bring a dead dnsmasq back.
+	// Revived is told of each attempt to bring a dead dnsmasq back, and of one that hangs or has ceased to.
 	Revived func(network neutron.ID, changes []netutil.Change, err error)
 }
 
 // Supervisor keeps dnsmasq processes running. Calls for different folders may be concurrent.
 type Supervisor struct {
 	Options
-	reads readWatcher
+	reads                       readWatcher
+	probeInterval, stallTimeout time.Duration
 
 	mutex    sync.Mutex
 	daemons  map[string]*daemon
@@ -45,12 +35,12 @@ type Supervisor struct {
 
 // New returns a supervisor of no processes.
 func New(options Options) *Supervisor {
-	return &Supervisor{Options: options, daemons: map[string]*daemon{}}
+	return &Supervisor{Options: options, daemons: map[string]*daemon{}, probeInterval: probeInterval, stallTimeout: stallTimeout}
 }
 
 // Process is the dnsmasq of a folder, whoever started it.
-func Process(folder string, network neutron.ID) child.Process {
-	return child.Process{PIDFile: filepath.Join(folder, pidFile), Marker: string(network)}
+func (s *Supervisor) Process(folder string, network neutron.ID) child.Process {
+	return child.Process{PIDFile: filepath.Join(folder, pidFile), Program: "dnsmasq", Marker: string(network), Remove: s.Store.RemoveAll}
 }
 
 // Serve returns once a dnsmasq answers as the instance says. It reloads one that runs with the right command line,
@@ -58,9 +48,10 @@ func Process(folder string, network neutron.ID) child.Process {
 func (s *Supervisor) Serve(ctx context.Context, instance Instance) ([]netutil.Change, error) {
 	d := s.lock(instance)
 	defer d.mutex.Unlock()
-	d.instance, d.adopted = instance, nil
+	d.instance, d.adopted = instance, false
 	changes, err := d.converge(ctx)
-	if err == nil {
+	// One that runs is watched even if its files cannot be brought up to date.
+	if running, _ := d.process.Running(); err == nil || running {
 		s.watch(d)
 	}
 	return changes, err
@@ -71,13 +62,15 @@ func (s *Supervisor) Adopt(ctx context.Context, instance Instance) error {
 	d := s.lock(instance)
 	defer d.mutex.Unlock()
 	d.instance = instance
-	if pid, running := d.process.PID(); running {
-		d.adopted = commandLineOf(pid)
-	} else if _, err := d.converge(ctx); err != nil {
-		return err
+	running, err := d.process.Running()
+	d.adopted = running || err != nil
+	if !d.adopted {
+		if _, err := d.converge(ctx); err != nil {
+			return err
+		}
 	}
 	s.watch(d)
-	return nil
+	return err
 }
 
 // Stop ends the dnsmasq of a folder, whoever started it, and reports whether there was one.
@@ -89,8 +82,11 @@ func (s *Supervisor) Stop(ctx context.Context, folder string, network neutron.ID
 	if d != nil {
 		d.unwatch()
 	}
-	process := Process(folder, network)
-	_, running := process.PID()
+	process := s.Process(folder, network)
+	running, err := process.Running()
+	if err != nil {
+		return false, err
+	}
 	return running, process.Stop(ctx)
 }
 
@@ -101,6 +97,9 @@ func (s *Supervisor) Close() {
 	s.daemons = map[string]*daemon{}
 	s.mutex.Unlock()
 	for _, d := range daemons {
+		d.cancel()
+	}
+	for _, d := range daemons {
 		d.unwatch()
 	}
 	s.watchers.Wait()
@@ -108,15 +107,20 @@ func (s *Supervisor) Close() {
 }
 
 func (s *Supervisor) lock(instance Instance) *daemon {
+	d := s.daemonOf(instance)
+	d.mutex.Lock()
+	return d
+}
+
+func (s *Supervisor) daemonOf(instance Instance) *daemon {
 	s.mutex.Lock()
+	defer s.mutex.Unlock()
 	d := s.daemons[instance.Folder]
 	if d == nil {
-		d = &daemon{supervisor: s, network: instance.Network.ID, process: Process(instance.Folder, instance.Network.ID)}
+		d = &daemon{supervisor: s, network: instance.Network.ID, process: s.Process(instance.Folder, instance.Network.ID)}
 		d.supervised, d.cancel = context.WithCancel(context.Background())
 		s.daemons[instance.Folder] = d
 	}
-	s.mutex.Unlock()
-	d.mutex.Lock()
 	return d
 }
 
@@ -126,57 +130,4 @@ func (d *daemon) unwatch() {
 	d.mutex.Lock()
 	defer d.mutex.Unlock()
 	d.holders = nil
-}
-
-// watch revives the daemon without the agent's workers, who may all be waiting for the server.
-func (s *Supervisor) watch(d *daemon) {
-	if d.watched {
-		return
-	}
-	d.watched = true
-	s.watchers.Go(func() {
-		ctx := d.supervised
-		for failures := 0; ctx.Err() == nil; {
-			if err := d.process.Wait(ctx); err != nil {
-				wait.For(ctx, time.Second)
-			}
-			wait.For(ctx, d.pause(failures))
-			var changes []netutil.Change
-			err := panics.Catch(func() (err error) { changes, err = d.revive(ctx); return err })
-			if ctx.Err() == nil && (err != nil || len(changes) > 0) {
-				s.Revived(d.network, changes, err)
-			}
-			if failures++; err == nil {
-				failures = 0
-			}
-		}
-	})
-}
-
-func (d *daemon) pause(failures int) time.Duration {
-	d.mutex.Lock()
-	defer d.mutex.Unlock()
-	switch {
-	case failures > 0:
-		return queue.Backoff(failures)
-	case d.adopted != nil:
-		return stopPause
-	}
-	return crashPause - time.Since(d.startedAt)
-}
-
-func (d *daemon) revive(ctx context.Context) ([]netutil.Change, error) {
-	d.mutex.Lock()
-	defer d.mutex.Unlock()
-	if _, running := d.process.PID(); running || ctx.Err() != nil {
-		return nil, nil
-	}
-	if d.adopted == nil {
-		return d.converge(ctx)
-	}
-	if _, err := os.Stat(d.process.PIDFile); err != nil && d.startedAt.IsZero() {
-		return nil, nil //nolint:nilerr // The agent that still owns it ended it on purpose.
-	}
-	d.startedAt = time.Now()
-	return started("dnsmasq, which had died"), d.process.Start(ctx, d.instance.Namespace, d.adopted)
 }

@@ -47,7 +47,7 @@ func newSupervisor(t *testing.T, settings Settings) (*Supervisor, Instance, nett
 	}
 	t.Cleanup(func() {
 		s.Close()
-		_ = Process(instance.Folder, networkID).Signal(9)
+		_ = s.Process(instance.Folder, networkID).Signal(9)
 	})
 	return s, instance, guest
 }
@@ -64,11 +64,11 @@ func TestLeasesOfBothFamiliesAreReleased(t *testing.T) {
 	serve(t, s, instance)
 	guest.Start(t, "until ip -6 address show dev eth0 scope link -tentative | grep -q fe80; do sleep 0.1; done; "+
 		"exec dhclient -6 -d -sf /bin/true -lf %[1]s/leases -pf %[1]s/pid eth0", t.TempDir())
-	nettest.Eventually(t, "the guest has both leases", func() bool { return len(readLeases(instance.Folder).leases) == 2 })
+	nettest.Eventually(t, "the guest has both leases", func() bool { return len(s.readLeases(instance.Folder).leases) == 2 })
 
 	// Serve would hide a release that does not work behind a restart.
-	nettest.Eventually(t, "both leases are released", func() bool { return releaseStale(t.Context(), instance, leaseTable{}, nil, nil) })
-	same(t, "the leases left", len(readLeases(instance.Folder).leases), 0)
+	nettest.Eventually(t, "both leases are released", func() bool { return s.releaseStale(t.Context(), instance, leaseTable{}, nil, nil) })
+	same(t, "the leases left", len(s.readLeases(instance.Folder).leases), 0)
 }
 
 func TestRestartStandsInForAMissingReleaseProgram(t *testing.T) {
@@ -93,7 +93,9 @@ func TestChangedConfigFileRestarts(t *testing.T) {
 	s, instance, _ := newSupervisor(t, Settings{ConfigFile: config})
 	serve(t, s, instance)
 	same(t, "a second pass", serve(t, s, instance), "[]")
-	same(t, "the differences", len(s.Diff(instance)), 0)
+	differences, err := s.Diff(t.Context(), instance)
+	check(t, err)
+	same(t, "the differences", len(differences), 0)
 	check(t, os.Chtimes(instance.path(pidFile), time.Time{}, time.Now().Add(-time.Hour)))
 	same(t, "the next pass", serve(t, s, instance), "[add process dnsmasq: dnsmasq_config_file changed]")
 }

@@ -1,0 +1,168 @@
+package dnsmasq
+
+import (
+	"bytes"
+	"context"
+	"errors"
+	"fmt"
+	"net"
+	"net/netip"
+	"os"
+	"strconv"
+	"syscall"
+	"time"
+
+	"github.com/miekg/dns"
+
+	"netagent/pkg/netutil"
+)
+
+const (
+	// probeInterval is how often an idle dnsmasq is asked whether it answers.
+	probeInterval = 15 * time.Second
+	// stallTimeout is how long dnsmasq may be silent without working.
+	stallTimeout = 10 * time.Second
+	// pollInterval is the step of every wait for dnsmasq, and resendInterval the time between two unanswered probes.
+	pollInterval   = 100 * time.Millisecond
+	resendInterval = time.Second
+	// clockTick is the unit of /proc/PID/stat on every architecture.
+	clockTick = 10 * time.Millisecond
+)
+
+var (
+	errDied = errors.New("dnsmasq died")
+	errHung = errors.New("dnsmasq is hung")
+)
+
+// cpuLimit is the processor time after which a silent dnsmasq counts as looping. Reading its files takes it a time
+// that grows with the square of the number of ports.
+func cpuLimit(ports int) time.Duration {
+	return 15*time.Second + time.Duration(ports)*time.Duration(ports)*4*time.Microsecond
+}
+
+// processState is what the kernel tells of a process.
+type processState struct {
+	runnable, stopped bool
+	cpu               time.Duration
+}
+
+func stateOf(pid int) (processState, error) {
+	text, err := os.ReadFile(fmt.Sprintf("/proc/%d/stat", pid))
+	if errors.Is(err, os.ErrNotExist) || errors.Is(err, syscall.ESRCH) {
+		return processState{}, errDied
+	} else if err != nil {
+		return processState{}, err
+	}
+	// The fields after the program's name, which may hold anything: see proc_pid_stat(5).
+	const state, userTime, systemTime = 0, 11, 12
+	fields := bytes.Fields(text[bytes.LastIndexByte(text, ')')+1:])
+	if len(fields) <= systemTime || fields[state][0] == 'Z' {
+		return processState{}, errDied
+	}
+	user, userErr := strconv.Atoi(string(fields[userTime]))
+	system, systemErr := strconv.Atoi(string(fields[systemTime]))
+	letter := fields[state][0]
+	return processState{
+		runnable: letter == 'R', stopped: letter == 'T' || letter == 't', cpu: time.Duration(user+system) * clockTick,
+	}, errors.Join(userErr, systemErr)
+}
+
+// patience tells a slow dnsmasq from a hung one.
+type patience struct{ stall, cpu time.Duration }
+
+// await calls done, which must itself wait a little, until it is true or the process has died or hangs.
+func (p patience) await(ctx context.Context, pid int, done func() bool) error {
+	last, err := stateOf(pid)
+	cpuAtStart, workedAt := last.cpu, time.Now()
+	for err == nil && !done() {
+		var now processState
+		if now, err = stateOf(pid); err != nil {
+			break
+		}
+		if now.runnable || now.cpu != last.cpu {
+			workedAt = time.Now()
+		}
+		last = now
+		switch {
+		case time.Since(workedAt) > p.stall:
+			err = fmt.Errorf("%w: it has neither answered nor run for %v", errHung, p.stall)
+		case now.cpu-cpuAtStart > p.cpu:
+			err = fmt.Errorf("%w: it has run for %v without answering", errHung, p.cpu.Round(time.Second))
+		default:
+			err = context.Cause(ctx)
+		}
+	}
+	return err
+}
+
+// probe asks dnsmasq, over its namespace's loopback, a question that it never forwards. One loop of dnsmasq's serves
+// DNS and DHCP, and guests cannot fill this socket's queue.
+type probe struct {
+	// conn is nil if the namespace gave no socket.
+	conn   net.Conn
+	sentAt time.Time
+}
+
+type probeResult int
+
+const (
+	silent probeResult = iota
+	answered
+	// unreachable tells nothing of dnsmasq, since dnsmasq_config_file may turn its DNS off.
+	unreachable
+)
+
+func newProbe(ctx context.Context, namespace netutil.Namespace) *probe {
+	conn, _ := namespace.Dial(ctx, "udp", netip.MustParseAddrPort("127.0.0.1:53"))
+	return &probe{conn: conn}
+}
+
+func (p *probe) close() {
+	if p.conn != nil {
+		_ = p.conn.Close()
+	}
+}
+
+// ask waits up to timeout for an answer to this question or an earlier one.
+func (p *probe) ask(timeout time.Duration) probeResult {
+	if p.conn == nil {
+		return unreachable
+	}
+	err := p.conn.SetDeadline(time.Now().Add(timeout))
+	conn := dns.Conn{Conn: p.conn}
+	if err == nil && time.Since(p.sentAt) > resendInterval {
+		p.sentAt = time.Now()
+		err = conn.WriteMsg(&dns.Msg{Question: []dns.Question{{Name: "version.bind.", Qtype: dns.TypeTXT, Qclass: dns.ClassCHAOS}}})
+	}
+	if err == nil {
+		_, err = conn.ReadMsgHeader(nil)
+	}
+	if errors.Is(err, os.ErrDeadlineExceeded) {
+		return silent
+	}
+	p.sentAt = time.Time{}
+	if err != nil {
+		return unreachable
+	}
+	return answered
+}
+
+// responsive is ask, and judges by the state of the process where it cannot be asked.
+func (p *probe) responsive(pid int, timeout time.Duration) bool {
+	result := p.ask(timeout)
+	if result != unreachable {
+		return result == answered
+	}
+	state, _ := stateOf(pid)
+	if state.stopped {
+		time.Sleep(timeout)
+	}
+	return !state.stopped
+}
+
+// Responsive reports whether the dnsmasq that has this pid, in this namespace, answers within a few seconds.
+func Responsive(ctx context.Context, namespace netutil.Namespace, pid int) bool {
+	p := newProbe(ctx, namespace)
+	defer p.close()
+	return p.responsive(pid, 2*time.Second)
+}

@@ -1,0 +1,132 @@
+package dnsmasq
+
+import (
+	"context"
+	"errors"
+	"os"
+	"time"
+
+	"netagent/internal/panics"
+	"netagent/internal/queue"
+	"netagent/internal/wait"
+	"netagent/pkg/netutil"
+)
+
+const (
+	// crashPause keeps a dnsmasq that dies as soon as it starts from taking a processor.
+	crashPause = 500 * time.Millisecond
+	// stopPause is the time that a stock agent has to remove the pid file of a dnsmasq that it ended.
+	stopPause = time.Second
+)
+
+// watch looks after the daemon without the agent's workers, who may all be busy with large networks.
+func (s *Supervisor) watch(d *daemon) {
+	if d.watched {
+		return
+	}
+	d.watched = true
+	ctx := d.supervised
+	s.watchers.Go(func() { panics.Restart(ctx, "the watch for dnsmasq's death", func() { d.reviveOnDeath(ctx) }) })
+	s.watchers.Go(func() { panics.Restart(ctx, "the watch for a hung dnsmasq", func() { d.endWhenHung(ctx) }) })
+}
+
+func (d *daemon) reviveOnDeath(ctx context.Context) {
+	for failures := 0; ctx.Err() == nil; {
+		if err := d.process.Wait(ctx); err != nil {
+			wait.For(ctx, time.Second)
+		}
+		wait.For(ctx, d.pause(failures))
+		changes, err := d.revive(ctx)
+		if ctx.Err() == nil && (err != nil || len(changes) > 0) {
+			d.supervisor.Revived(d.network, changes, err)
+		}
+		if failures++; err == nil {
+			failures = 0
+		}
+	}
+}
+
+func (d *daemon) pause(failures int) time.Duration {
+	d.mutex.Lock()
+	defer d.mutex.Unlock()
+	switch {
+	case failures > 0:
+		return queue.Backoff(failures)
+	case d.adopted:
+		return stopPause
+	}
+	return crashPause - time.Since(d.startedAt)
+}
+
+func (d *daemon) revive(ctx context.Context) ([]netutil.Change, error) {
+	d.mutex.Lock()
+	defer d.mutex.Unlock()
+	if running, err := d.process.Running(); running || err != nil || ctx.Err() != nil {
+		return nil, err
+	}
+	if !d.adopted {
+		return d.converge(ctx)
+	}
+	if _, err := os.Lstat(d.process.PIDFile); err != nil && d.startedAt.IsZero() {
+		return nil, nil //nolint:nilerr // The agent that still owns it ended it on purpose.
+	}
+	argv, err := d.supervisor.prepare(d.instance)
+	if err != nil {
+		return nil, err
+	}
+	lasting, cancel := wait.WithGrace(ctx)
+	defer cancel()
+	d.startedAt = time.Now()
+	return started("dnsmasq, which had died"), d.process.Start(lasting, d.instance.Namespace, argv)
+}
+
+// endWhenHung leaves the new start to reviveOnDeath.
+func (d *daemon) endWhenHung(ctx context.Context) {
+	interval, reported := d.supervisor.probeInterval, false
+	for {
+		// All networks' probes fall together, so that an idle agent wakes once.
+		wait.For(ctx, time.Until(time.Now().Truncate(interval).Add(interval)))
+		if ctx.Err() != nil {
+			return
+		}
+		pid, err := d.examine(ctx)
+		if errors.Is(err, errHung) {
+			d.supervisor.Revived(d.network, nil, err)
+			reported = !d.kill(pid)
+		} else if reported && err == nil {
+			d.supervisor.Revived(d.network, nil, nil)
+			reported = false
+		}
+	}
+}
+
+// examine returns errHung, with its pid, for a dnsmasq that hangs. It holds no lock while it waits.
+func (d *daemon) examine(ctx context.Context) (pid int, err error) {
+	namespace, patience := d.current()
+	p := newProbe(ctx, namespace)
+	defer p.close()
+	if p.ask(pollInterval) == answered {
+		return 0, nil
+	}
+	if pid, err = d.process.Find(); pid == 0 {
+		return 0, errors.Join(errDied, err)
+	}
+	return pid, patience.await(ctx, pid, func() bool { return p.responsive(pid, pollInterval) })
+}
+
+func (d *daemon) current() (netutil.Namespace, patience) {
+	d.mutex.Lock()
+	defer d.mutex.Unlock()
+	return d.instance.Namespace, d.patience()
+}
+
+// kill spares a dnsmasq that only saved state speaks for, since it may be another agent's.
+func (d *daemon) kill(pid int) (killed bool) {
+	d.mutex.Lock()
+	defer d.mutex.Unlock()
+	if now, _ := d.process.Find(); now != pid || d.adopted || d.supervised.Err() != nil {
+		return false
+	}
+	d.killHung()
+	return true
+}
