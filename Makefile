@@ -50,15 +50,17 @@ test:
 	$(MAKE) test-e2e
 
 # The race detector needs cgo. The tags keep Go's own resolver and user lookup, which the static binary has.
-RACE := CGO_ENABLED=1 $(GO) test -race -tags netgo,osusergo -timeout 15m
+# Tests that run themselves as a program must not wait a second for each exit.
+RACE := CGO_ENABLED=1 GORACE=atexit_sleep_ms=0 $(GO) test -race -tags netgo,osusergo -timeout 15m
 
 test-packages: packages-trixie packages-bookworm
 
 packages-trixie: root-trixie tools
 	LAB_SUITE=trixie $(RACE) -count=1 -p 3 -exec '$(LAB) exec' ./...
 
-packages-bookworm: root-bookworm tools
-	LAB_SUITE=bookworm $(RACE) -count=1 -exec '$(LAB) exec' ./pkg/rpcclient/...
+# Without cgo, as this root's C library may be older than the machine's.
+packages-bookworm: root-bookworm
+	LAB_SUITE=bookworm $(GO) test -count=1 -exec '$(LAB) exec' ./pkg/rpcclient/...
 
 # Each package starts a lab of its own. The longest begin first, and the flood, which times its answers, runs alone.
 test-e2e: build
