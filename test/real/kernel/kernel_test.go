@@ -7,6 +7,7 @@ import (
 	"bufio"
 	"context"
 	"errors"
+	"fmt"
 	"io"
 	"strings"
 	"testing"
@@ -31,22 +32,26 @@ func mustOffload(t *testing.T, host kit.Host, guest *kit.Guest) {
 	guest.Sh(t, "ethtool -k eth0 | grep -x 'tx-checksumming: on'")
 }
 
-// mustFinishChecksums looks at two DHCP replies. udhcpc asks the kernel whether a checksum is ready; other clients drop the reply.
+// mustFinishChecksums looks at DHCP replies, as udhcpc forgives an unfinished checksum and other clients do not.
+// It takes several leases, since the datapath itself finishes the first packets of a flow, which go to ovs-vswitchd.
 func mustFinishChecksums(t *testing.T, guest *kit.Guest) {
 	t.Helper()
+	const leases, replies = 4, 8
 	ctx, cancel := context.WithTimeout(t.Context(), 2*time.Minute)
 	defer cancel()
-	capture := guest.Command(ctx, "sh", "-c", "exec tcpdump -Z root -lnvv -c2 -i eth0 udp src port 67 2>&1")
+	capture := guest.Command(ctx, "sh", "-c", fmt.Sprintf("exec tcpdump -Z root -lnvv -c%d -i eth0 udp src port 67 2>&1", replies))
 	pipe, err := capture.StdoutPipe()
 	kit.Check(t, err)
 	kit.Check(t, capture.Start())
 	output := bufio.NewReader(pipe)
 	listening, err := output.ReadString('\n')
 	kit.Check(t, err)
-	guest.AwaitLease(t)
-	replies, err := io.ReadAll(output)
-	if err = errors.Join(err, capture.Wait()); err != nil || strings.Count(string(replies), "udp sum ok") != 2 {
-		t.Errorf("want two replies with finished checksums: %v\n%s%s", err, listening, replies)
+	for range leases {
+		guest.AwaitLease(t)
+	}
+	seen, err := io.ReadAll(output)
+	if err = errors.Join(err, capture.Wait()); err != nil || strings.Count(string(seen), "udp sum ok") != replies {
+		t.Errorf("want %d replies with finished checksums: %v\n%s%s", replies, err, listening, seen)
 	}
 }
 

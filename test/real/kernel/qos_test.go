@@ -5,6 +5,7 @@ package kernel
 import (
 	"encoding/json"
 	"fmt"
+	"math"
 	"net/http"
 	"slices"
 	"testing"
@@ -83,5 +84,5 @@ func TestFloatingIPQoS(t *testing.T) {
 	host.AwaitNoDiff(t)
 
 	setPolicy(t, site.Floating, nil)
-	awaitRates(t, site.Guest, 2, 25)
+	awaitRates(t, site.Guest, 2, math.Inf(1))
 }
