@@ -26,6 +26,14 @@ groups:
           summary: The {{ $labels.role }} role on {{ $labels.instance }} cannot finish a full sync
           description: "`netagent status` shows its progress and the server's error."
 
+      - alert: NetagentNeedsAnOperator
+        expr: netagent_host_in_doubt == 1 or netagent_state_writable == 0 or netagent_broker_missing_listeners > 0
+        for: 2m
+        labels: {severity: warning}
+        annotations:
+          summary: netagent on {{ $labels.instance }} doubts its host name, cannot write files or lacks a queue
+          description: "`netagent status` says which, and what to do."
+
       - alert: NetagentLagging
         expr: netagent_sync_lag_seconds > 60
         for: 5m

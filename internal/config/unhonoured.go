@@ -28,6 +28,8 @@ var unhonoured = []unhonouredGroup{
 
 	{general, "cleanup_on_shutdown=false", onlyL3, Warning,
 		"a stop always leaves forwarding up; use `netagent drain` or `netagent cleanup`"},
+	{general, "per_router_log_files=false", onlyL3, Warning, "there is one log, in which a router's lines carry its ID"},
+	{general, "router_log_files_in_ha_confs", onlyL3, Needless, "there is no log for each router"},
 	{general, "radvd_user", onlyL3, Needless, "router advertisements are sent in process"},
 	{general, "prefix_delegation_driver=dibbler pd_dhcp_driver=dibbler", onlyL3, Warning,
 		"prefix delegation is done in process"},

@@ -35,8 +35,10 @@ type Broker struct {
 	Error string `json:"error,omitempty"`
 	// ServerError says why neutron-server has not accepted the latest state report.
 	ServerError string `json:"server_error,omitempty"`
-	Connections uint64 `json:"connections"`
-	BadMessages uint64 `json:"bad_messages"`
+	// MissingListeners says why each queue that is not consumed cannot be. Calls work all the same.
+	MissingListeners []string `json:"missing_listeners,omitempty"`
+	Connections      uint64   `json:"connections"`
+	BadMessages      uint64   `json:"bad_messages"`
 }
 
 // Topology is the file that stands in for the server.
@@ -78,6 +80,9 @@ func (s Status) Unready() []string {
 	}
 	if trouble, troubled := s.sourceTrouble(); troubled {
 		reasons = append(reasons, trouble.Text)
+	}
+	if s.Broker != nil {
+		reasons = append(reasons, s.Broker.MissingListeners...)
 	}
 	for _, role := range s.Roles {
 		switch sync := role.Sync; {

@@ -194,6 +194,10 @@ func (n *neutronSource) describe(status *control.Status) {
 		Connected: broker.Connected, Address: broker.Broker, Since: broker.Since,
 		Connections: broker.Connections, BadMessages: broker.BadMessages,
 	}
+	for _, missing := range broker.Missing {
+		status.Broker.MissingListeners = append(status.Broker.MissingListeners,
+			fmt.Sprintf("no notice arrives by the queue %s: %v", missing.Name, missing.Err))
+	}
 	if err := brokerTrouble(broker); err != nil {
 		status.Broker.Error = err.Error()
 	} else if err := n.serverTrouble(); err != nil && status.HostDoubt == "" {

@@ -30,10 +30,11 @@ var (
 	hostInDoubt   = gauge("host_in_doubt", "1 while the host name is not trusted, and nothing is changed.")
 	stateWritable = gauge("state_writable", "1 if files under state_path can be written.")
 
-	brokerUp    = gauge("broker_up", "1 if RabbitMQ is connected and takes messages.")
-	serverUp    = gauge("server_up", "1 if neutron-server accepted the latest state reports.")
-	connections = counter("broker_connections", "Connections made to RabbitMQ.")
-	badMessages = counter("rpc_bad_messages", "Messages that were malformed, oversized or unknown.")
+	brokerUp         = gauge("broker_up", "1 if RabbitMQ is connected and takes messages.")
+	serverUp         = gauge("server_up", "1 if neutron-server accepted the latest state reports.")
+	connections      = counter("broker_connections", "Connections made to RabbitMQ.")
+	missingListeners = gauge("broker_missing_listeners", "Queues for notices that cannot be consumed.")
+	badMessages      = counter("rpc_bad_messages", "Messages that were malformed, oversized or unknown.")
 
 	syncReady    = gauge("sync_ready", "1 once a full sync has tried every resource.", "role")
 	syncFailing  = gauge("sync_failing", "1 while the server gives a full sync no complete answer.", "role")
@@ -84,6 +85,7 @@ func (c collector) Collect(out chan<- prometheus.Metric) {
 		s.add(brokerUp, truth(broker.Error == ""))
 		s.add(serverUp, truth(broker.Error == "" && broker.ServerError == ""))
 		s.add(connections, float64(broker.Connections))
+		s.add(missingListeners, float64(len(broker.MissingListeners)))
 		s.add(badMessages, float64(broker.BadMessages))
 	}
 	s.outcomes("metadata", status.Metadata)

@@ -199,13 +199,19 @@ func checkBroker(ctx context.Context, options rpcclient.Options) (results []Resu
 	if err != nil {
 		return []Result{judge("setting", "[oslo_messaging_rabbit]", "reaching the broker", err)}
 	}
-	ctx, cancel := context.WithTimeout(ctx, probeTimeout)
+	probing, cancel := context.WithTimeout(ctx, probeTimeout)
 	defer cancel()
-	logins := client.Probe(ctx)
+	logins, reached := client.Probe(probing), false
 	for _, host := range slices.Sorted(maps.Keys(logins)) {
 		results = append(results, judge("broker", host, "reaching neutron-server", logins[host]))
+		reached = reached || logins[host] == nil
 	}
-	return results
+	if !reached {
+		return results
+	}
+	declaring, cancel := context.WithTimeout(ctx, 2*probeTimeout)
+	defer cancel()
+	return append(results, judge("broker", "queues", "hearing from neutron-server", client.CheckQueues(declaring)))
 }
 
 // checkTopology also lists the bridges, MACs and addresses, which a file may leave to netagent.
