@@ -141,8 +141,8 @@ func readEnvironmentFile(path string) (map[string]string, error) {
 	if err != nil {
 		return nil, err
 	}
-	// ini.v1 would keep the quotes around a value that it has joined itself.
-	joined := strings.NewReplacer("\\\r\n", "", "\\\n", "").Replace(string(text))
+	// ini.v1 would keep the quotes around a value that it has joined itself. To systemd a lone CR ends a line.
+	joined := strings.NewReplacer("\\\r\n", "", "\\\n", "", "\r", "\n").Replace(string(text))
 	file, err := ini.LoadSources(ini.LoadOptions{IgnoreInlineComment: true, SkipUnrecognizableLines: true, KeyValueDelimiters: "="}, []byte(joined))
 	if err != nil {
 		return nil, fmt.Errorf("%s: expected lines of NAME=value", path)

@@ -35,7 +35,7 @@ func TestTheUnitItsDropInsAndItsEnvironmentFile(t *testing.T) {
 	write("usr/lib/systemd/system/netagent.service", string(shipped))
 	expect([]string{"--role=l3,dhcp,metadata"}, []string{"NETAGENT_FLAGS=--role=l3,dhcp,metadata"})
 
-	write("etc/default/netagent", "# a comment\r\n\r\nNETAGENT_FLAGS=\"--role=l3 \\\n--config-dir /a\"\r\n  OS_DEFAULT__HOST = a#b$c\r\n")
+	write("etc/default/netagent", "\r\n# a comment\rNETAGENT_FLAGS=\"--role=l3 \\\n--config-dir /a\"\r\n  OS_DEFAULT__HOST = a#b$c\r\n")
 	write("etc/systemd/system/netagent.service.d/a.conf", "[Service]\nEnvironment=\"A=1 2\" OS_DEFAULT__HOST=loses\n")
 	write("usr/lib/systemd/system/netagent.service.d/a.conf", "[Service]\nEnvironment=HIDDEN=1\n")
 	environment := []string{"A=1 2", "NETAGENT_FLAGS=--role=l3 --config-dir /a", "OS_DEFAULT__HOST=a#b$c"}
