@@ -9,6 +9,7 @@ import (
 	"netagent/internal/inspect"
 	"netagent/internal/panics"
 	"netagent/internal/queue"
+	"netagent/internal/state"
 	"netagent/pkg/l3/internal/plan"
 	"netagent/pkg/netutil"
 	"netagent/pkg/neutron"
@@ -36,7 +37,8 @@ func (o *outcome) has(kind, action string) bool {
 }
 
 // pass makes one router what the server last said. It asks the server nothing, so repairs go on during an outage.
-func (a *Agent) pass(ctx context.Context, ids []neutron.ID, priority queue.Priority) map[neutron.ID]error {
+// An exit does not cut it short.
+func (a *Agent) pass(_ context.Context, ids []neutron.ID, priority queue.Priority) map[neutron.ID]error {
 	r := a.find(ids[0])
 	if r == nil {
 		return nil
@@ -45,9 +47,14 @@ func (a *Agent) pass(ctx context.Context, ids []neutron.ID, priority queue.Prior
 	defer r.work.Unlock()
 	fetched := a.view(r).answer
 	if fetched == nil {
-		a.serveSaved(ctx, r)
+		a.serveSaved(a.life.graced, r)
 		return nil
 	}
+	return map[neutron.ID]error{r.id: a.converge(a.life.graced, r, fetched, priority)}
+}
+
+// converge needs r.work.
+func (a *Agent) converge(ctx context.Context, r *router, fetched *answer, priority queue.Priority) error {
 	began := time.Now()
 	var done outcome
 	done.fail(panics.Catch(func() error {
@@ -61,7 +68,7 @@ func (a *Agent) pass(ctx context.Context, ids []neutron.ID, priority queue.Prior
 	a.ledger.Record(r.id, inspect.Pass{
 		Began: began, Changes: done.changes, Repair: priority == queue.Repair, Removed: fetched.router == nil, Err: done.err,
 	})
-	return map[neutron.ID]error{r.id: done.err}
+	return done.err
 }
 
 func (a *Agent) apply(ctx context.Context, r *router, fetched *answer, done *outcome) {
@@ -89,7 +96,7 @@ func (a *Agent) apply(ctx context.Context, r *router, fetched *answer, done *out
 	}
 	a.detach(r, planned.Attachment)
 	applyNamespace := func(namespace *netutil.Plan) {
-		host.Watch(namespace.Namespace, func() { a.applies.Add(r.id, queue.Repair) })
+		host.Watch(namespace.Namespace, func() { a.applies.AddDrift(r.id) })
 		done.add(host.Apply(ctx, *namespace))
 	}
 	if planned.Attachment != nil {
@@ -135,7 +142,7 @@ func (a *Agent) attach(ctx context.Context, r *router, attachment *plan.Attachme
 		done.add(a.externals.attach(ctx, r.attachedTo, done.has("link", "add") || done.has("port", "add")))
 	}
 	if a.options.Mode != Legacy {
-		done.fail(asItem(a.saveAllocations()))
+		done.fail(asItem(a.excuseDisk(r, a.saveAllocations())))
 	}
 	a.mutex.Lock()
 	defer a.mutex.Unlock()
@@ -161,7 +168,7 @@ func (a *Agent) remove(ctx context.Context, r *router, fetched *answer, done *ou
 	a.stopServices(ctx, r)
 	a.tellLocalInterfaces(r.id, nil)
 	a.detach(r, nil)
-	a.dismantle(ctx, r.id, done)
+	a.dismantle(ctx, r, done)
 	a.attach(ctx, r, nil, done)
 	if done.err != nil {
 		return
@@ -180,10 +187,14 @@ func (a *Agent) remove(ctx context.Context, r *router, fetched *answer, done *ou
 }
 
 // dismantle needs no memory of the router.
-func (a *Agent) dismantle(ctx context.Context, id neutron.ID, done *outcome) {
-	done.add(a.endStockChildren(ctx, id))
-	done.add(a.newDaemons(id).Remove(ctx))
-	done.add(a.options.Host.Remove(ctx, plan.SNATNamespace(id)))
-	done.add(a.options.Host.Remove(ctx, plan.RouterNamespace(id)))
-	done.fail(a.options.Store.Delete(savedKind, id))
+func (a *Agent) dismantle(ctx context.Context, r *router, done *outcome) {
+	done.add(a.endStockChildren(ctx, r.id))
+	done.add(a.removeDaemons(ctx, r))
+	done.add(a.options.Host.Remove(ctx, plan.SNATNamespace(r.id)))
+	done.add(a.options.Host.Remove(ctx, plan.RouterNamespace(r.id)))
+	r.unsaved = false
+	// A file that stays builds nothing, and the next start removes it.
+	if err := a.options.Store.Delete(savedKind, r.id); !state.IsDiskFault(err) {
+		done.fail(err)
+	}
 }

@@ -2,7 +2,6 @@ package l3
 
 import (
 	"context"
-	"os"
 	"slices"
 
 	"netagent/pkg/l3/internal/plan"
@@ -33,13 +32,13 @@ func Cleanup(ctx context.Context, options Options, dryRun bool) (removed []strin
 
 	var done outcome
 	for _, id := range slices.Concat(routers, central) {
-		a.dismantle(ctx, id, &done)
+		a.dismantle(ctx, &router{id: id}, &done)
 	}
 	for _, id := range networks {
 		done.add(options.Host.Remove(ctx, plan.ExternalNamespace(id)))
 	}
 	done.fail(a.saveAllocations())
-	done.fail(os.RemoveAll(options.Store.Path("netagent", savedKind)))
-	done.fail(unlessMissing(os.Remove(a.drainedFile())))
+	done.fail(options.Store.RemoveAll(options.Store.Path("netagent", savedKind)))
+	done.fail(options.Store.RemoveAll(a.drainedFile()))
 	return removed, done.err
 }

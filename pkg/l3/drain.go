@@ -4,12 +4,12 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"os"
 	"slices"
 	"time"
 
 	"golang.org/x/sync/errgroup"
 
+	"netagent/internal/panics"
 	"netagent/internal/queue"
 	"netagent/pkg/l3/internal/ha"
 	"netagent/pkg/l3/internal/plan"
@@ -21,38 +21,52 @@ const (
 	peerListPatience = 10 * time.Second
 )
 
-func (a *Agent) drainedFile() string { return a.options.Store.Path("netagent", "drained") }
-
-func (a *Agent) loadDrained() {
-	if _, err := os.Stat(a.drainedFile()); err == nil {
-		a.drained.Store(true)
-		a.log.Warn("this host is drained: its HA routers stay out of elections until `netagent undrain`")
-	}
-}
+var errNotRunning = errors.New("the L3 role is not running")
 
 // Drain hands this host's active HA routers to their peers, and keeps the host out of elections, also after a
 // restart or a reboot, until Undrain. A router that no peer takes stays here, and is named in the error.
 func (a *Agent) Drain(ctx context.Context) error {
-	if err := a.options.Store.WriteFile(a.drainedFile(), nil, 0o644); err != nil {
-		return err
+	a.life.mu.Lock()
+	defer a.life.mu.Unlock()
+	if a.life.running == nil || a.life.running.Err() != nil {
+		return errNotRunning
 	}
-	a.drained.Store(true)
+	ctx, cancel := context.WithCancel(ctx)
+	defer cancel()
+	defer context.AfterFunc(a.life.running, cancel)()
+
 	views := a.views()
+	if !a.drained.Load() {
+		// Each stays until it has been handed over, also if this process ends meanwhile.
+		for _, v := range views {
+			a.life.noPeer.set(v.id, true)
+		}
+		a.drained.Store(true)
+		// A failing disk is a reason to drain. The last save reports it.
+		_ = a.saveDrained()
+	}
 	failures := make([]error, len(views))
 	var group errgroup.Group
 	group.SetLimit(handOversAtOnce)
 	for i, v := range views {
 		group.Go(func() error {
-			if err := a.handOver(ctx, v.router); err != nil {
+			if err := panics.Catch(func() error { return a.drainRouter(ctx, v.router) }); err != nil {
 				failures[i] = fmt.Errorf("router %s stays here: %w", v.id, err)
 			}
 			return nil
 		})
 	}
-	return errors.Join(group.Wait(), errors.Join(failures...))
+	return errors.Join(group.Wait(), errors.Join(failures...), notLasting(a.saveDrained()))
 }
 
-func (a *Agent) handOver(ctx context.Context, r *router) error {
+func notLasting(saveErr error) error {
+	if saveErr == nil {
+		return nil
+	}
+	return fmt.Errorf("this holds only until netagent restarts: %w", saveErr)
+}
+
+func (a *Agent) drainRouter(ctx context.Context, r *router) error {
 	r.work.Lock()
 	defer r.work.Unlock()
 	v := a.view(r)
@@ -60,23 +74,38 @@ func (a *Agent) handOver(ctx context.Context, r *router) error {
 		if r.services.Token != (token{}) {
 			return errors.New("the server has not confirmed it since netagent started")
 		}
+		a.life.noPeer.set(r.id, false)
 		return nil
 	}
-	defer a.applies.Add(r.id, queue.Live)
-	vrrp := v.planned.VRRP
-	held, err := tokenOf(vrrp).held()
-	switch {
-	case err != nil:
-	case !held:
-		err = r.daemons.Resign(ctx)
-	case !a.peerAnswers(ctx, v.answer.router, vrrp):
-		err = errors.New("no peer answers")
-	default:
-		// Once begun, it is seen through, whatever becomes of the caller.
-		err = r.daemons.HandOver(context.WithoutCancel(ctx), vrrp)
+	if a.life.running.Err() != nil {
+		return errNotRunning
 	}
-	r.alone = err != nil
+	err := a.handOver(ctx, r, v.answer.router, v.planned.VRRP)
+	a.life.noPeer.set(r.id, err != nil)
+	// Not by the queue, which an exit stops: a keepalived that resigned in vain must start again.
+	if a.converge(a.life.graced, r, v.answer, queue.Live) != nil {
+		a.applies.Add(r.id, queue.Live)
+	}
 	return err
+}
+
+// handOver sees a resignation through, whatever becomes of the caller.
+func (a *Agent) handOver(ctx context.Context, r *router, router *neutron.Router, vrrp *plan.VRRP) error {
+	held, err := tokenOf(vrrp).held()
+	if err != nil {
+		return err
+	}
+	if !held {
+		return r.daemons.Resign(a.life.graced)
+	}
+	answers := a.peerAnswers(ctx, router, vrrp)
+	if err := ctx.Err(); err != nil {
+		return err
+	}
+	if !answers {
+		return errors.New("no peer answers")
+	}
+	return r.daemons.HandOver(a.life.graced, vrrp)
 }
 
 // peerAnswers spares a router without a peer the outage of a hand-over that fails. With no server to name the
@@ -97,14 +126,16 @@ func (a *Agent) peerAnswers(ctx context.Context, router *neutron.Router, vrrp *p
 
 // Undrain lets this host stand by again. No router moves back by itself.
 func (a *Agent) Undrain(context.Context) error {
-	if err := unlessMissing(os.Remove(a.drainedFile())); err != nil {
-		return err
-	}
+	a.life.mu.Lock()
+	defer a.life.mu.Unlock()
 	a.drained.Store(false)
+	for _, id := range a.life.noPeer.list() {
+		a.life.noPeer.set(id, false)
+	}
 	for _, v := range a.views() {
 		if v.planned != nil && v.planned.VRRP != nil {
 			a.applies.Add(v.id, queue.Live)
 		}
 	}
-	return nil
+	return notLasting(a.saveDrained())
 }

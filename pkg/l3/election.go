@@ -6,6 +6,7 @@ import (
 	"slices"
 	"time"
 
+	"netagent/internal/panics"
 	"netagent/internal/queue"
 	"netagent/pkg/l3/internal/ha"
 	"netagent/pkg/l3/internal/plan"
@@ -36,17 +37,33 @@ func (a *Agent) watchToken(ctx context.Context, r *router, t token) {
 	if r.stopWatch != nil {
 		r.stopWatch()
 	}
-	if r.watched, r.stopWatch = t, nil; t == (token{}) {
+	r.watched, r.stopWatch = t, nil
+	if t == (token{}) {
 		return
 	}
 	ctx, r.stopWatch = context.WithCancel(ctx)
-	go a.options.Host.WatchAddress(ctx, t.Namespace, t.Device, t.Address.Addr(), func(bool) { a.applies.Add(r.id, queue.Live) })
+	go panics.Restart(ctx, "the watch of an HA router's state", func() {
+		a.options.Host.WatchAddress(ctx, t.Namespace, t.Device, t.Address.Addr(), func(bool) { a.applies.Add(r.id, queue.Live) })
+	})
 }
 
 func (a *Agent) newDaemons(id neutron.ID) *ha.Instance {
 	daemons := ha.New(a.options.HA, a.options.Store, id)
 	daemons.Ended = func() { a.applies.Add(id, queue.Repair) }
 	return daemons
+}
+
+// removeDaemons needs no memory of the router.
+func (a *Agent) removeDaemons(ctx context.Context, r *router) ([]netutil.Change, error) {
+	if r.daemons == nil {
+		r.daemons = a.newDaemons(r.id)
+	}
+	changes, err := r.daemons.Remove(ctx)
+	if err == nil {
+		r.daemons = nil
+		a.forgetNoPeer(r.id)
+	}
+	return changes, err
 }
 
 // resolveRole finds this host's part in an HA router, and stops the daemons where it has none.
@@ -56,10 +73,9 @@ func (a *Agent) resolveRole(ctx context.Context, r *router, router *neutron.Rout
 		if r.daemons == nil && r.adopted {
 			return nil
 		}
-		changes, err := a.newDaemons(r.id).Remove(ctx)
+		changes, err := a.removeDaemons(ctx, r)
 		done.add(changes, nil)
 		if err == nil {
-			r.daemons = nil
 			a.ledger.SetHAState(r.id, "")
 		}
 		return err
@@ -71,10 +87,12 @@ func (a *Agent) resolveRole(ctx context.Context, r *router, router *neutron.Rout
 	if err != nil {
 		return err
 	}
-	running := r.daemons.RunsIn(namespace)
-	r.alone = r.alone && a.drained.Load()
+	running, err := r.daemons.RunsIn(namespace)
+	if err != nil {
+		return err
+	}
 	// An active router leaves a drained host only by Drain, which makes sure of a peer.
-	resolved.Drained = a.drained.Load() && !r.alone && (!running || !held)
+	resolved.Drained = a.staysOut(r.id) && (!running || !held)
 	switch {
 	case resolved.Drained || !running:
 		// One may still run in a namespace that was deleted.
@@ -98,7 +116,7 @@ func (a *Agent) resolveRole(ctx context.Context, r *router, router *neutron.Rout
 // runDaemons starts keepalived only on a wired HA port: one that hears no peer takes the router over.
 func (a *Agent) runDaemons(ctx context.Context, r *router, fetched *answer, vrrp *plan.VRRP, done *outcome) {
 	state, shown := neutron.HAStandby, "standby"
-	drained := r.role == plan.Stopped && a.drained.Load() && !r.alone
+	drained := r.role == plan.Stopped && a.staysOut(r.id)
 	switch {
 	case r.role == plan.Active:
 		state, shown = neutron.HAActive, "active"
@@ -108,12 +126,12 @@ func (a *Agent) runDaemons(ctx context.Context, r *router, fetched *answer, vrrp
 	mayStart := !drained && fetched.router.HAInterface.Status == "ACTIVE"
 	if r.role == plan.Stopped && mayStart && !a.wired(ctx, vrrp) {
 		mayStart = false
-		time.AfterFunc(wiringPause, func() { a.applies.Add(r.id, queue.Resync) })
+		panics.AfterFunc(wiringPause, "a look at an HA port", func() { a.applies.Add(r.id, queue.Resync) })
 	}
 	if r.role != plan.Stopped || mayStart {
-		changes, err := r.daemons.Run(ctx, vrrp, done.has("port", "add"))
+		changes, err := r.daemons.Run(ctx, vrrp)
 		done.add(changes, asItem(err))
-		if r.daemons.RunsIn(vrrp.Namespace) && (r.role == plan.Stopped || r.role == plan.Demoted) {
+		if running, _ := r.daemons.RunsIn(vrrp.Namespace); running && (r.role == plan.Stopped || r.role == plan.Demoted) {
 			// The plan that was applied would call keepalived's addresses drift.
 			a.applies.Add(r.id, queue.Live)
 		}
@@ -122,7 +140,11 @@ func (a *Agent) runDaemons(ctx context.Context, r *router, fetched *answer, vrrp
 		go solicitRouters(ctx, planned.Edge.Namespace, planned.GatewayDevice)
 	}
 	r.wasActive = r.role == plan.Active
-	done.fail(asItem(r.daemons.Entered(ctx, r.role == plan.Active)))
+	done.fail(asItem(r.daemons.Entered(ctx, vrrp.Namespace, r.role == plan.Active)))
+	if missing, err := r.daemons.Unsaved(); missing {
+		done.fail(asItem(err))
+		a.saveLater(r)
+	}
 	a.ledger.SetHAState(r.id, shown)
 	gateway := fetched.router.GatewayPort
 	a.outbox.haState(r.id, state, fetched, r.role == plan.Active && gateway != nil && gateway.BindingHost != a.options.HostName)

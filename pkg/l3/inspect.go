@@ -2,6 +2,7 @@ package l3
 
 import (
 	"context"
+	"errors"
 	"fmt"
 	"net/netip"
 	"slices"
@@ -19,6 +20,8 @@ func (a *Agent) Status() inspect.RoleStatus {
 	status.QueueDepth = a.liveFetches.Len() + a.syncFetches.Len() + a.applies.Len()
 	status.LagSeconds = max(a.liveFetches.Lag(), a.syncFetches.Lag(), a.applies.Lag()).Seconds()
 	status.Outcomes = a.adverts.Outcomes()
+	status.Stuck = slices.Concat(a.applies.Stuck(), a.externals.queue.Stuck())
+	slices.Sort(status.Stuck)
 	return status
 }
 
@@ -87,8 +90,9 @@ func (a *Agent) diff(ctx context.Context, v view) (differences []inspect.Differe
 	}
 	for _, namespace := range v.planned.Namespaces() {
 		changes, err := a.options.Host.Diff(ctx, *namespace)
-		if vrrp := v.planned.VRRP; vrrp != nil && vrrp.Namespace == namespace.Namespace && !a.drained.Load() {
-			changes = append(changes, a.newDaemons(v.id).Differences(vrrp)...)
+		if vrrp := v.planned.VRRP; vrrp != nil && vrrp.Namespace == namespace.Namespace && !a.staysOut(v.id) {
+			daemonChanges, daemonErr := a.newDaemons(v.id).Differences(vrrp)
+			changes, err = append(changes, daemonChanges...), errors.Join(err, daemonErr)
 		}
 		differences = append(differences, asDifferences("router", v.id, namespace.Namespace, changes, err)...)
 	}

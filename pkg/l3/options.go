@@ -48,6 +48,8 @@ type Options struct {
 	Metadata *metadata.Service
 	// MetadataRateLimit limits the requests to each router's listener.
 	MetadataRateLimit metadata.RateLimit
+	// MetadataTimeouts are those of each router's listener.
+	MetadataTimeouts metadata.Timeouts
 	// MetadataPort is the listener's, to which guests' requests are redirected.
 	MetadataPort uint16
 
@@ -93,6 +95,9 @@ func withDefaults(o Options) Options {
 	o.RAConfs = cmp.Or(o.RAConfs, o.Store.Path("ra"))
 	o.PDConfs = cmp.Or(o.PDConfs, o.Store.Path("pd"))
 	o.HA.ConfsPath = cmp.Or(o.HA.ConfsPath, o.Store.Path("ha_confs"))
+	o.HA.RunPath = cmp.Or(o.HA.RunPath, "/run/netagent/ha")
+	// Twice within the 120 s for which the kernel keeps an idle UDP stream.
+	o.HA.ResendInterval = cmp.Or(o.HA.ResendInterval, 50*time.Second)
 	o.HA.AdvertInterval = cmp.Or(o.HA.AdvertInterval, 2*time.Second)
 	o.HA.AuthType = cmp.Or(o.HA.AuthType, "PASS")
 	o.HA.ConntrackdMulticast = cmp.Or(o.HA.ConntrackdMulticast, netip.AddrFrom4([4]byte{225, 0, 0, 50}))

@@ -7,6 +7,7 @@ import (
 	"sync"
 	"time"
 
+	"netagent/pkg/l3/internal/extension"
 	"netagent/pkg/l3/internal/ha"
 	"netagent/pkg/l3/internal/plan"
 	"netagent/pkg/neutron"
@@ -18,6 +19,8 @@ type answer struct {
 	// router is nil if it does not belong on this host.
 	router    *neutron.Router
 	additions []plan.Addition
+	// objects are the extensions', from which additions were made.
+	objects extension.Objects
 	// externalPort is this host's on the external network of a distributed router.
 	externalPort *neutron.RouterPort
 	// lack is why there is no such port.
@@ -50,9 +53,11 @@ type router struct {
 // built is what passes remember. It is empty before the first and after a removal.
 type built struct {
 	// adopted is set once whatever another agent left has been dealt with.
-	adopted    bool
-	services   services
-	unsaved    bool
+	adopted  bool
+	services services
+	unsaved  bool
+	// saveRetry is set while a pass is due because the disk took no write.
+	saveRetry  *time.Timer
 	scopeMarks map[neutron.ID]uint32
 	uplink     *plan.Uplink
 	// attachedTo is the external network in whose namespace the router has a share.
@@ -63,8 +68,6 @@ type built struct {
 	daemons   *ha.Instance
 	role      plan.Role
 	wasActive bool
-	// alone keeps the router running on a drained host, because no peer took it.
-	alone     bool
 	watched   token
 	stopWatch context.CancelFunc
 }

@@ -5,8 +5,11 @@ import (
 	"errors"
 	"reflect"
 	"slices"
+	"time"
 
 	"netagent/internal/metadata"
+	"netagent/internal/panics"
+	"netagent/internal/queue"
 	"netagent/internal/state"
 	"netagent/pkg/l3/internal/pd"
 	"netagent/pkg/l3/internal/plan"
@@ -14,7 +17,11 @@ import (
 	"netagent/pkg/neutron"
 )
 
-const savedKind = "routers"
+const (
+	savedKind = "routers"
+	// saveRetryInterval is between tries of a disk that takes no writes.
+	saveRetryInterval = 30 * time.Second
+)
 
 // services is what this process itself answers for a router. It is the router's saved state.
 type services struct {
@@ -45,10 +52,12 @@ func (a *Agent) restore(ctx context.Context) {
 		r := a.enter(id)
 		a.mutex.Unlock()
 		a.ledger.Restored(id)
-		r.work.Lock()
-		r.services = saved
-		a.serveSaved(ctx, r)
-		r.work.Unlock()
+		panics.Log("the restoring of a router", func() {
+			r.work.Lock()
+			defer r.work.Unlock()
+			r.services, r.role = saved, plan.Standby
+			a.serveSaved(ctx, r)
+		})
 	}
 }
 
@@ -56,9 +65,14 @@ func (a *Agent) serveSaved(ctx context.Context, r *router) {
 	if a.stockChildrenRun(r.id) {
 		return
 	}
-	if r.role = plan.Standby; r.services.Token != (token{}) {
-		if held, _ := r.services.Token.held(); held {
+	if r.services.Token != (token{}) {
+		switch held, err := r.services.Token.held(); {
+		case err != nil:
+			panics.AfterFunc(time.Second, "a look at an HA router's state", func() { a.applies.Add(r.id, queue.Repair) })
+		case held:
 			r.role = plan.Active
+		default:
+			r.role = plan.Standby
 		}
 	}
 	if err := unlessMissing(a.listen(ctx, r)); err != nil {
@@ -71,11 +85,34 @@ func (a *Agent) serve(ctx context.Context, r *router, wanted services) error {
 	r.unsaved = r.unsaved || !reflect.DeepEqual(r.services, wanted)
 	r.services = wanted
 	err := a.listen(ctx, r)
-	if r.unsaved {
-		saveErr := state.Save(a.options.Store, savedKind, r.id, wanted)
-		r.unsaved, err = saveErr != nil, errors.Join(err, saveErr)
+	return errors.Join(err, a.excuseDisk(r, a.save(r)))
+}
+
+func (a *Agent) save(r *router) error {
+	if !r.unsaved {
+		return nil
 	}
+	err := state.Save(a.options.Store, savedKind, r.id, r.services)
+	r.unsaved = err != nil
 	return err
+}
+
+// excuseDisk keeps a disk that takes no writes from failing a router, which works without its files. The store tells
+// of the disk.
+func (a *Agent) excuseDisk(r *router, saveErr error) error {
+	if !state.IsDiskFault(saveErr) {
+		return saveErr
+	}
+	a.saveLater(r)
+	return nil
+}
+
+// saveLater has a later pass write the files that this one could not.
+func (a *Agent) saveLater(r *router) {
+	if r.saveRetry != nil {
+		r.saveRetry.Stop()
+	}
+	r.saveRetry = panics.AfterFunc(saveRetryInterval, "the retry of a save", func() { a.applies.Add(r.id, queue.Repair) })
 }
 
 // listen keeps the metadata listener open on a standby too: no request reaches it until the host is active.
@@ -90,6 +127,7 @@ func (a *Agent) listen(ctx context.Context, r *router) (err error) {
 	if a.options.Metadata != nil && wanted.MetadataPort != 0 {
 		err = errors.Join(err, a.options.Metadata.Serve(metadata.Endpoint{
 			Namespace: namespace, RouterID: r.id, Port: wanted.MetadataPort, IPv6: wanted.MetadataIPv6, RateLimit: a.options.MetadataRateLimit,
+			Timeouts: a.options.MetadataTimeouts,
 		}))
 	}
 	return err

@@ -3,6 +3,8 @@ package ha
 import (
 	"cmp"
 	"fmt"
+	"os"
+	"path/filepath"
 	"slices"
 	"strings"
 
@@ -27,13 +29,31 @@ func (o Options) password() string {
 	return o.AuthPassword[:end]
 }
 
+// entryConfig is the file on which keepalived is started. While this process holds the folder open, it leads to
+// root's configuration. Once it has ended, however it ended, it leads to the stock agent's, which after a hand-back
+// only rewrites that file and sends SIGHUP. keepalived skips an include that matches nothing.
+func (i *Instance) entryConfig(folder *os.File) string {
+	var t text
+	t.line("$CONFIG=%s", i.stockPath(keepalivedFile))
+	t.line("include /proc/%d/fd/%d/%s", os.Getpid(), folder.Fd(), i.choiceFile())
+	t.line("include $CONFIG")
+	return t.String()
+}
+
+// choiceFile has a name that no other folder holds, since process ids and descriptors are reused.
+func (i *Instance) choiceFile() string { return string(i.router) + ".choice" }
+
+func (i *Instance) choiceConfig() string { return "$CONFIG=" + i.runPath(keepalivedFile) + "\n" }
+
 // keepalivedConfig names the instance as the stock agent does: a reload that finds another name fails over.
 func (i *Instance) keepalivedConfig(vrrp *plan.VRRP) string {
 	var t text
 	t.line("global_defs {\n    router_id neutron\n}")
 	if i.checksHealth(vrrp) {
 		t.line("vrrp_script ha_health_check_%d {", vrrp.ID)
-		t.line("    script \"%s\"\n    interval %g\n    fall 2\n    rise 2\n}", i.scriptPath(vrrp), i.HealthCheckInterval.Seconds())
+		// By way of the shell, because /run is often mounted noexec.
+		t.line("    script \"%s %s\"\n    user root", shell(), i.runPath(scriptFile))
+		t.line("    interval %g\n    fall 2\n    rise 2\n}", i.HealthCheckInterval.Seconds())
 	}
 	t.line("vrrp_instance VR_%d {", vrrp.ID)
 	t.line("    state BACKUP\n    nopreempt\n    priority %d\n    garp_master_delay 60", priority)
@@ -92,8 +112,10 @@ func (i *Instance) checksHealth(vrrp *plan.VRRP) bool {
 	return i.HealthCheckInterval > 0 && len(vrrp.Gateways) > 0
 }
 
-func (i *Instance) scriptPath(vrrp *plan.VRRP) string {
-	return i.path(fmt.Sprintf("ha_check_script_%d.sh", vrrp.ID))
+// shell has no link among its folders, for which keepalived would disable the script.
+func shell() string {
+	folder, _ := filepath.EvalSymlinks("/bin")
+	return filepath.Join(cmp.Or(folder, "/bin"), "sh")
 }
 
 // healthScript passes on a standby, which has no address to ping from.
@@ -108,17 +130,18 @@ func healthScript(vrrp *plan.VRRP) string {
 }
 
 // conntrackdConfig has a standby write its peer's flows straight into the kernel, so that a failover needs no
-// step of the agent's, and works while the agent is down.
+// step of the agent's, and works while the agent is down. The stock agent's mode, FTFW, is for two hosts: it keeps one
+// sequence for all senders, and drops what comes from any that is behind.
 func (i *Instance) conntrackdConfig(vrrp *plan.VRRP) string {
 	var t text
 	t.line("General {")
 	t.line("    HashSize %d\n    HashLimit %d\n    Syslog on\n    Systemd off", i.ConntrackdHashSize, i.ConntrackdHashLimit)
-	t.line("    LockFile %s\n    UNIX {\n        Path %s\n    }", i.path(conntrackdLock), i.path(conntrackdSocket))
+	t.line("    LockFile %s\n    UNIX {\n        Path %s\n    }", i.runPath(conntrackdLock), i.runPath(conntrackdSocket))
 	t.line("    NetlinkBufferSize %d\n    NetlinkBufferSizeMaxGrowth %d", i.ConntrackdEventBuffer, i.ConntrackdEventBufferLimit)
 	t.line("    Filter From Kernelspace {\n        Address Ignore {")
 	t.line("            IPv4_address 127.0.0.1\n            IPv4_address 169.254.0.0/16\n            IPv4_address %s", vrrp.Self)
 	t.line("            IPv6_address ::1\n        }\n    }\n}")
-	t.line("Sync {\n    Mode FTFW {\n        DisableExternalCache on\n        StartupResync on\n    }")
+	t.line("Sync {\n    Mode NOTRACK {\n        DisableExternalCache on\n        StartupResync on\n    }")
 	t.line("    Multicast {\n        IPv4_address %s\n        Group %d", i.ConntrackdMulticast, i.ConntrackdGroup+vrrp.ID)
 	t.line("        IPv4_interface %s\n        Interface %s", vrrp.Self, vrrp.Device)
 	t.line("        SndSocketBuffer %d\n        RcvSocketBuffer %d", i.ConntrackdSendBuffer, i.ConntrackdReceiveBuffer)

@@ -1,37 +1,32 @@
-// Package ha runs an HA router's keepalived and conntrackd. Both outlive the agent, and use the stock agent's files.
+// Package ha runs an HA router's keepalived and conntrackd. Both outlive the agent, and can pass between it and the
+// stock agent.
 package ha
 
 import (
 	"context"
 	"errors"
 	"fmt"
-	"io/fs"
 	"net/netip"
 	"os"
-	"os/exec"
-	"path/filepath"
-	"syscall"
 	"time"
 
+	"netagent/internal/panics"
 	"netagent/internal/state"
+	"netagent/internal/wait"
 	"netagent/pkg/l3/internal/plan"
 	"netagent/pkg/netutil"
 	"netagent/pkg/netutil/child"
 	"netagent/pkg/neutron"
 )
 
-const (
-	conntrackdLock   = "conntrackd.lock"
-	conntrackdSocket = "conntrackd.ctl"
-	// keepalived may miss, or die of, a reload that comes while it starts or reloads.
-	reloadPause  = 700 * time.Millisecond
-	shortestLife = 2 * time.Second
-)
+const shortestLife = 2 * time.Second
 
 // Options are the same for every router.
 type Options struct {
-	// ConfsPath is the folder of the daemons' files.
-	ConfsPath              string
+	// ConfsPath is the stock agent's folder of the daemons' files.
+	ConfsPath string
+	// RunPath is the folder of the files that the daemons really use. Only root may be able to change it.
+	RunPath                string
 	AdvertInterval         time.Duration
 	AuthType, AuthPassword string
 	// HealthCheckInterval is zero for no pings of the gateway.
@@ -47,6 +42,8 @@ type Options struct {
 	ConntrackdEventBuffer, ConntrackdEventBufferLimit int
 	// ConntrackdSendBuffer and ConntrackdReceiveBuffer are those of the multicast sockets, in bytes.
 	ConntrackdSendBuffer, ConntrackdReceiveBuffer int
+	// ResendInterval is the time after which the active host sends all its flows again.
+	ResendInterval time.Duration
 }
 
 // Instance is one router's daemons, whoever started them. One goroutine at a time may use it.
@@ -54,208 +51,179 @@ type Instance struct {
 	Options
 	store  *state.Store
 	router neutron.ID
-	// loadedAt is zero until this process has had keepalived read its file.
-	loadedAt      time.Time
-	reloadPending bool
-	// flowsPending is set from becoming active until conntrackd has taken the peer's flows as its own.
-	flowsPending bool
 	// Ended is called, from another goroutine, when a daemon ends.
-	Ended     func()
-	watching  map[string]int
-	startedAt map[string]time.Time
+	Ended func()
+
+	keepalived, conntrackd daemon
+	loaded                 loaded
+	// folder is the router's in RunPath, held open for keepalived: see entryConfig.
+	folder *os.File
+	flows  flows
+	// unsaved holds the files in ConfsPath that could not be written.
+	unsaved map[string]error
+}
+
+// daemon has two pid files. Only one that the stock agent or an earlier release started needs the second.
+type daemon struct {
+	own, inherited child.Process
+	watched        int
+	startedAt      time.Time
+}
+
+// found is a daemon at one moment. Its pid is zero unless it runs in the router's namespace.
+type found struct {
+	child.Process
+	pid       int
+	inherited bool
 }
 
 // New returns a router's instance. It starts nothing.
 func New(options Options, store *state.Store, router neutron.ID) *Instance {
-	return &Instance{Options: options, store: store, router: router, watching: map[string]int{}, startedAt: map[string]time.Time{}}
+	i := &Instance{Options: options, store: store, router: router, unsaved: map[string]error{}}
+	i.keepalived = i.newDaemon("keepalived", "keepalived.pid", i.stockFolder()+".pid.keepalived")
+	i.conntrackd = i.newDaemon("conntrackd", "conntrackd.pid", i.stockPath("conntrackd.pid"))
+	i.conntrackd.own.Foreground = true
+	return i
 }
 
-func (i *Instance) path(name string) string {
-	return filepath.Join(i.ConfsPath, string(i.router), name)
-}
-
-func (i *Instance) keepalived() child.Process {
-	return child.Process{PIDFile: filepath.Join(i.ConfsPath, string(i.router)+".pid.keepalived"), Marker: string(i.router)}
-}
-
-func (i *Instance) vrrpChild() child.Process {
-	return child.Process{PIDFile: i.keepalived().PIDFile + "-vrrp", Marker: string(i.router)}
-}
-
-func (i *Instance) conntrackd() child.Process {
-	return child.Process{PIDFile: i.path("conntrackd.pid"), Marker: string(i.router), Foreground: true}
-}
-
-// RunsIn reports whether keepalived runs in the namespace that has this name now.
-func (i *Instance) RunsIn(namespace netutil.Namespace) bool { return runsIn(i.keepalived(), namespace) }
-
-func runsIn(daemon child.Process, namespace netutil.Namespace) bool {
-	pid, running := daemon.PID()
-	if !running {
-		return false
+func (i *Instance) newDaemon(program, pidFile, stockPIDFile string) daemon {
+	return daemon{
+		own:       child.Process{PIDFile: i.runPath(pidFile), Program: program, Marker: string(i.router)},
+		inherited: child.Process{PIDFile: stockPIDFile, Program: program, Marker: string(i.router), Remove: i.store.RemoveAll},
 	}
-	has, hasErr := os.Stat(fmt.Sprintf("/proc/%d/ns/net", pid))
-	named, namedErr := os.Stat(filepath.Join("/run/netns", string(namespace)))
-	return hasErr == nil && namedErr == nil && os.SameFile(has, named)
+}
+
+func (d *daemon) findIn(namespace netutil.Namespace) (found, error) {
+	for _, process := range []child.Process{d.own, d.inherited} {
+		runs, err := process.RunsIn(namespace)
+		if err == nil && !runs {
+			continue
+		}
+		pid, findErr := process.Find()
+		if err = errors.Join(err, findErr); err != nil {
+			return found{}, fmt.Errorf("tell whether %s runs: %w", process.Program, err)
+		}
+		return found{process, pid, process.PIDFile != d.own.PIDFile}, nil
+	}
+	return found{}, nil
+}
+
+// stop ends the daemon in whatever namespace it runs.
+func (d *daemon) stop(ctx context.Context) (stopped bool, err error) {
+	for _, process := range []child.Process{d.own, d.inherited} {
+		running, err := process.Running()
+		if err == nil {
+			err = process.Stop(ctx)
+		}
+		if err != nil {
+			return stopped, err
+		}
+		if running {
+			stopped, d.startedAt = true, time.Time{}
+		}
+	}
+	return stopped, nil
+}
+
+// start fails for a daemon that has only just been started, so that one which cannot run is not forked in a loop.
+func (d *daemon) start(ctx context.Context, namespace netutil.Namespace, arguments ...string) error {
+	if time.Since(d.startedAt) < shortestLife {
+		return fmt.Errorf("%s ended right after its start; the system log says why", d.own.Program)
+	}
+	err := d.own.Start(ctx, namespace, append([]string{d.own.Program}, arguments...))
+	if err == nil {
+		d.startedAt = time.Now()
+	}
+	return err
+}
+
+// RunsIn reports whether keepalived runs in the namespace that has this name now. An error means that nobody can tell.
+func (i *Instance) RunsIn(namespace netutil.Namespace) (bool, error) {
+	keepalived, err := i.keepalived.findIn(namespace)
+	return keepalived.pid != 0, err
 }
 
 // Differences lists what Run would do.
-func (i *Instance) Differences(vrrp *plan.VRRP) (changes []netutil.Change) {
-	if !i.RunsIn(vrrp.Namespace) {
+func (i *Instance) Differences(vrrp *plan.VRRP) (changes []netutil.Change, err error) {
+	keepalived, keepalivedErr := i.keepalived.findIn(vrrp.Namespace)
+	conntrackd, conntrackdErr := i.conntrackd.findIn(vrrp.Namespace)
+	if err := errors.Join(keepalivedErr, conntrackdErr); err != nil {
+		return nil, err
+	}
+	if keepalived.pid == 0 {
 		changes = append(changes, daemonChange("add", "keepalived"))
-	} else if !holds(i.path("keepalived.conf"), i.keepalivedConfig(vrrp)) {
+	} else if !holds(i.runPath(keepalivedFile), i.keepalivedConfig(vrrp)) {
 		changes = append(changes, daemonChange("change", "keepalived"))
 	}
-	if i.Conntrackd && !runsIn(i.conntrackd(), vrrp.Namespace) {
+	if i.Conntrackd && !i.isCurrent(conntrackd, vrrp) {
 		changes = append(changes, daemonChange("add", "conntrackd"))
 	}
-	return changes
+	return changes, nil
 }
 
 func daemonChange(action, name string) netutil.Change {
 	return netutil.Change{Kind: "process", Action: action, Detail: name}
 }
 
-func holds(path, content string) bool {
-	old, err := os.ReadFile(path)
-	return err == nil && string(old) == content
-}
-
-func (i *Instance) write(path, content string, permissions fs.FileMode) (changed bool, err error) {
-	if holds(path, content) {
-		return false, nil
-	}
-	return true, i.store.WriteFile(path, []byte(content), permissions)
-}
-
-// Run starts or reloads the daemons. Set replugged when a device is new, which keepalived must look up again.
-// The daemons are watched until ctx ends.
-func (i *Instance) Run(ctx context.Context, vrrp *plan.VRRP, replugged bool) ([]netutil.Change, error) {
-	// First, so that a new standby has its peer's flows by the time that it could take over.
-	synced, syncErr := i.runConntrackd(ctx, vrrp)
-	elected, err := i.runKeepalived(ctx, vrrp, replugged)
-	i.watch(ctx, i.keepalived())
-	i.watch(ctx, i.conntrackd())
-	return append(synced, elected...), errors.Join(err, syncErr)
-}
-
-func (i *Instance) watch(ctx context.Context, daemon child.Process) {
-	if pid, running := daemon.PID(); running && i.watching[daemon.PIDFile] != pid {
-		i.watching[daemon.PIDFile] = pid
-		go func() {
-			if daemon.Wait(ctx) == nil {
-				i.Ended()
-			}
-		}()
-	}
-}
-
-func (i *Instance) runKeepalived(ctx context.Context, vrrp *plan.VRRP, replugged bool) (changes []netutil.Change, err error) {
-	if i.checksHealth(vrrp) {
-		if _, err := i.write(i.scriptPath(vrrp), healthScript(vrrp), 0o700); err != nil {
-			return nil, err
-		}
-	}
-	config, daemon := i.path("keepalived.conf"), i.keepalived()
-	changed, err := i.write(config, i.keepalivedConfig(vrrp), 0o600)
+// Run starts or reloads the daemons, for as much of the plan as has its devices. They are watched until ctx ends.
+func (i *Instance) Run(ctx context.Context, vrrp *plan.VRRP) ([]netutil.Change, error) {
+	devices, err := findDevices(vrrp)
 	if err != nil {
 		return nil, err
 	}
-	if !i.RunsIn(vrrp.Namespace) {
-		if err := i.Resign(ctx); err != nil {
-			return nil, err
-		}
-		argv := []string{"keepalived", "-P", "-f", config, "-p", daemon.PIDFile, "-r", i.vrrpChild().PIDFile}
-		if err := i.start(ctx, daemon, vrrp, argv); err != nil {
-			return nil, err
-		}
-		i.loadedAt, i.reloadPending = time.Now(), false
-		return []netutil.Change{daemonChange("add", "keepalived")}, nil
-	}
-	if changed {
-		changes = append(changes, daemonChange("change", "keepalived"))
-	}
-	// The process before us may have ended between writing the file and the signal.
-	if i.reloadPending = i.reloadPending || changed || replugged || i.loadedAt.IsZero(); i.reloadPending {
-		select {
-		case <-time.After(time.Until(i.loadedAt.Add(reloadPause))):
-		case <-ctx.Done():
-		}
-		if err := daemon.Signal(syscall.SIGHUP); err != nil {
-			return changes, fmt.Errorf("reload keepalived: %w", err)
-		}
-		i.loadedAt, i.reloadPending = time.Now(), false
-	}
-	return changes, nil
+	// keepalived exits if its file names a device that does not exist.
+	vrrp = vrrp.Only(func(name string) bool { return devices[name] != netutil.Device{} })
+	// First, so that a new standby has its peer's flows by the time that it could take over.
+	synced, syncErr := i.runConntrackd(ctx, vrrp, devices[vrrp.Device])
+	elected, err := i.runKeepalived(ctx, vrrp, devices)
+	return append(synced, elected...), errors.Join(err, syncErr,
+		i.watch(ctx, &i.keepalived, vrrp.Namespace), i.watch(ctx, &i.conntrackd, vrrp.Namespace))
 }
 
-func (i *Instance) runConntrackd(ctx context.Context, vrrp *plan.VRRP) ([]netutil.Change, error) {
-	daemon, config := i.conntrackd(), i.path("conntrackd.conf")
-	if !i.Conntrackd {
-		return nil, daemon.Stop(ctx)
+// watch also tells a stock agent where the daemon is.
+func (i *Instance) watch(ctx context.Context, d *daemon, namespace netutil.Namespace) error {
+	process, err := d.findIn(namespace)
+	if process.pid == 0 {
+		return err
 	}
-	if runsIn(daemon, vrrp.Namespace) && holds(config, i.conntrackdConfig(vrrp)) {
-		return nil, nil
+	if !process.inherited {
+		i.sharePID(d.inherited, process.pid)
 	}
-	if err := daemon.Stop(ctx); err != nil {
-		return nil, err
+	if d.watched != process.pid {
+		d.watched = process.pid
+		go panics.Log("the watch of "+process.Program, func() {
+			for process.Wait(ctx) != nil && ctx.Err() == nil {
+				wait.For(ctx, time.Second)
+			}
+			if ctx.Err() == nil {
+				i.Ended()
+			}
+		})
 	}
-	if _, err := i.write(config, i.conntrackdConfig(vrrp), 0o644); err != nil {
-		return nil, err
-	}
-	// One that was killed leaves these behind, and they would keep the next from starting.
-	_, _ = os.Remove(i.path(conntrackdLock)), os.Remove(i.path(conntrackdSocket))
-	if err := i.start(ctx, daemon, vrrp, []string{"conntrackd", "-C", config}); err != nil {
-		return nil, err
-	}
-	return []netutil.Change{daemonChange("add", "conntrackd")}, nil
+	return nil
 }
 
-// start fails for a daemon that has only just been started, so that one which cannot run is not forked in a loop.
-func (i *Instance) start(ctx context.Context, daemon child.Process, vrrp *plan.VRRP, argv []string) error {
-	if time.Since(i.startedAt[daemon.PIDFile]) < shortestLife {
-		return fmt.Errorf("%s ended right after its start; the system log says why", argv[0])
-	}
-	err := daemon.Start(ctx, vrrp.Namespace, argv)
-	if err == nil {
-		i.startedAt[daemon.PIDFile] = time.Now()
-	}
-	return err
-}
-
-// Entered notes this host's new state where a stock agent would look for it. A host that has become active takes
-// the flows that its peer sent as its own, so that it can pass them on in turn.
-func (i *Instance) Entered(ctx context.Context, active bool) error {
+// Entered notes this host's state where a stock agent would look for it, and has conntrackd act on it.
+func (i *Instance) Entered(ctx context.Context, namespace netutil.Namespace, active bool) error {
 	word := "backup"
 	if active {
 		word = "primary"
 	}
-	changed, err := i.write(i.path("state"), word, 0o644)
-	_, running := i.conntrackd().PID()
-	if i.flowsPending = (i.flowsPending || changed) && active && running; i.flowsPending {
-		ctx, cancel := context.WithTimeout(ctx, 5*time.Second)
-		defer cancel()
-		for _, order := range []string{"-R", "-B"} {
-			if output, failed := exec.CommandContext(ctx, "conntrackd", "-C", i.path("conntrackd.conf"), order).CombinedOutput(); failed != nil {
-				return errors.Join(err, fmt.Errorf("conntrackd %s: %w: %s", order, failed, output))
-			}
-		}
-		i.flowsPending = false
-	}
-	return err
-}
-
-// Resign ends keepalived. If it is active, it tells its peers to take over at once.
-func (i *Instance) Resign(ctx context.Context) error {
-	return errors.Join(i.keepalived().Stop(ctx), i.vrrpChild().Stop(ctx))
+	_ = i.share(i.stockPath("state"), word, 0o644) // Unsaved tells
+	return i.directFlows(ctx, namespace, active)
 }
 
 // Stop ends both daemons.
 func (i *Instance) Stop(ctx context.Context) (changes []netutil.Change, err error) {
-	if _, running := i.keepalived().PID(); running {
+	stopped, err := i.stopKeepalived(ctx)
+	if stopped {
 		changes = append(changes, daemonChange("remove", "keepalived"))
 	}
-	return changes, errors.Join(i.Resign(ctx), i.conntrackd().Stop(ctx))
+	// While keepalived may still hold the router, its peers need the flows.
+	if err == nil {
+		err = i.stopConntrackd(ctx)
+	}
+	return changes, err
 }
 
 // Remove ends both daemons and removes their files.
@@ -264,5 +232,19 @@ func (i *Instance) Remove(ctx context.Context) ([]netutil.Change, error) {
 	if err != nil {
 		return changes, err
 	}
-	return changes, os.RemoveAll(i.path(""))
+	i.closeFolder()
+	if err := i.store.RemoveAll(i.stockFolder()); err != nil && !state.IsDiskFault(err) {
+		return changes, err
+	}
+	return changes, os.RemoveAll(i.runPath(""))
+}
+
+// Close leaves the daemons running, and lets a stock agent configure keepalived.
+func (i *Instance) Close() {
+	i.stopResending()
+	if i.folder != nil {
+		// keepalived must have read root's file by then.
+		time.Sleep(time.Until(i.loaded.at.Add(reloadPause)))
+	}
+	i.closeFolder()
 }

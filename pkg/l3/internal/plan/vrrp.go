@@ -45,6 +45,29 @@ type SharedAddress struct {
 	Device string
 }
 
+// Devices lists each device that v names once.
+func (v *VRRP) Devices() []string {
+	names := []string{v.Device}
+	for _, shared := range v.Addresses {
+		names = append(names, shared.Device)
+	}
+	for _, route := range v.Routes {
+		if route.Device != "" {
+			names = append(names, route.Device)
+		}
+	}
+	slices.Sort(names)
+	return slices.Compact(names)
+}
+
+// Only returns v without the addresses and routes of devices that do not exist.
+func (v *VRRP) Only(exists func(device string) bool) *VRRP {
+	only := *v
+	only.Addresses = slices.DeleteFunc(slices.Clone(v.Addresses), func(shared SharedAddress) bool { return !exists(shared.Device) })
+	only.Routes = slices.DeleteFunc(slices.Clone(v.Routes), func(route netutil.Route) bool { return route.Device != "" && !exists(route.Device) })
+	return &only
+}
+
 // HANamespace is where keepalived runs for a router, or empty if it does not on this host.
 func HANamespace(router *neutron.Router, settings Settings) netutil.Namespace {
 	switch {
