@@ -8,6 +8,7 @@ import (
 	"net/http"
 	"net/netip"
 	"net/url"
+	"os"
 	"strings"
 	"sync"
 
@@ -175,7 +176,7 @@ var errForbidden = errors.New("403 Forbidden: is metadata_proxy_shared_secret th
 // relay passes on a good answer, and of any other only the status: an error page may tell of the cloud's inside.
 func (s *Service) relay(w http.ResponseWriter, upstream string, response *http.Response, err error) result {
 	s.upstreamFault.note(s.log, upstream, err)
-	if errors.Is(err, context.DeadlineExceeded) {
+	if errors.Is(err, context.DeadlineExceeded) || errors.Is(err, os.ErrDeadlineExceeded) {
 		return refuse(w, http.StatusGatewayTimeout, upstreamFailed)
 	} else if err != nil {
 		return refuse(w, http.StatusServiceUnavailable, upstreamFailed)

@@ -137,7 +137,7 @@ func TestConnectTimeout(t *testing.T) {
 	defer box.Sh(t, "ip link delete void")
 	s := run(t, Options{Server: new(cloud), Nova: Nova{Host: "192.0.2.2", Port: 8775}})
 	n := newTenant(t, s, Endpoint{NetworkID: red, Timeouts: Timeouts{Connect: 100 * time.Millisecond}})
-	if got := ending(t, n.send(t, heldRequest)); !strings.HasPrefix(got, "HTTP/1.1 50") {
+	if got := ending(t, n.send(t, heldRequest)); !strings.HasPrefix(got, "HTTP/1.1 504") {
 		t.Errorf("got %q", got)
 	}
 }

@@ -65,7 +65,8 @@ func TestSilenceIsNoDenial(t *testing.T) {
 
 func TestWithNoWayOutOwnNamesDoNotWait(t *testing.T) {
 	t.Parallel()
-	n := newTenant(t, run(t, New(upstreams("10.0.0.53"))), "web 10.0.0.10")
+	r := run(t, New(upstreams("10.0.0.53")))
+	n := newTenant(t, r, "web 10.0.0.10")
 	newUpstream(t, n.guest, "10.0.0.53:53", silent)
 	conn := n.dial(t, "udp")
 	want := map[string]int{"nobody.cloud.test.": mdns.RcodeServerFailure, "host-10-0-0-99.cloud.test.": mdns.RcodeNameError}
@@ -80,7 +81,12 @@ func TestWithNoWayOutOwnNamesDoNotWait(t *testing.T) {
 		receive(conn)
 	}
 	n.expect(t, "web.cloud.test AAAA", "NOERROR")
+
+	n.endpoint.Names = names("- 10.0.0.10")
+	n.endpoint.Names.Settings.Domain = placeholderDomain
+	n.serve(t, r)
 	n.expect(t, "nobody.openstacklocal", "NXDOMAIN")
+	n.expect(t, "host-10-0-0-10.openstacklocal MX", "NOERROR")
 }
 
 func TestADeadFirstUpstreamFailsNoRealName(t *testing.T) {

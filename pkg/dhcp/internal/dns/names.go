@@ -29,7 +29,7 @@ func ownerOfReverse(names *model.Network, name string) (model.Name, bool) {
 // neverPublic reports whether a name is of a kind that only Neutron makes up, so that it may be denied on a network
 // with no way out.
 func neverPublic(names *model.Network, name string) bool {
-	return within(name, placeholderDomain) || generatedHere(names, name)
+	return names.Settings.Domain == placeholderDomain && inDomain(names, name) || generatedHere(names, name)
 }
 
 func hasRouter(names *model.Network) bool {
