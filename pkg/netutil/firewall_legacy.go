@@ -5,7 +5,6 @@ import (
 	"fmt"
 	"hash/maphash"
 	"io/fs"
-	"os"
 	"strings"
 	"unsafe"
 
@@ -13,7 +12,7 @@ import (
 )
 
 // legacyFamily says where the kernel keeps the tables of iptables-legacy, which it hands out by getsockopt. Reading
-// them so costs a hundredth of an iptables-save, and needs neither that program nor the host's lock.
+// them so costs a twentieth of an iptables-save, and needs neither that program nor the host's lock.
 type legacyFamily struct {
 	names         string
 	domain, level int
@@ -49,7 +48,7 @@ func (n Namespace) visitLegacyTables(visit func(family int, entries []byte)) err
 // visit reads the calling thread's namespace.
 func (f legacyFamily) visit(visit func(entries []byte)) error {
 	// Asking for a table that is not listed would make it.
-	names, err := os.ReadFile("/proc/thread-self/net/" + f.names)
+	names, err := readProcFile("/proc/thread-self/net/"+f.names, make([]byte, 8*tableNameSize))
 	if err != nil || len(names) == 0 {
 		return unless(err, fs.ErrNotExist)
 	}

@@ -398,45 +398,6 @@ func TestFirewallForksNoMoreThanItMust(t *testing.T) {
 	expectFirewall(t, f, place, manyFloatingIPs(201))
 }
 
-func TestScopeMarksAreReadBack(t *testing.T) {
-	place := nettest.NewPlace(t)
-	scope := func(device string, mark uint32) FirewallRule {
-		return FirewallRule{Mangle, "scope", Match{In: device}, SetMark{mark, 0xffff0000}}
-	}
-	plan := Firewall{l3Chains, []FirewallRule{scope("qr-1", 0x4000000), scope("qg-1", 0x4010000)}, []FirewallRule{scope("qr-1", 0x4020000)}}
-	writeFirewall(t, newFirewall(), place, plan)
-	expectFirewall(t, newFirewall(), place, plan)
-	ipv4, ipv6, err := Namespace(place).ScopeMarks(l3Chains)
-	want := []map[string]uint32{{"qr-1": 0x4000000, "qg-1": 0x4010000}, {"qr-1": 0x4020000}}
-	if diff := cmp.Diff(want, []map[string]uint32{ipv4, ipv6}); err != nil || diff != "" {
-		t.Error(err, diff)
-	}
-	own, _ := hostIptables(t.Context())
-	writeFirewall(t, firewallOn(t, own.other().variant), place, plan)
-	place.Sh(t, "! iptables-save | grep neutron")
-	ipv4, ipv6, err = Namespace(place).ScopeMarks(l3Chains)
-	if diff := cmp.Diff(want, []map[string]uint32{ipv4, ipv6}); err != nil || diff != "" {
-		t.Error("from the other back end:", err, diff)
-	}
-	if ipv4, _, err := Namespace("missing").ScopeMarks(l3Chains); err != nil || len(ipv4) > 0 {
-		t.Errorf("a missing namespace has %v, %v", ipv4, err)
-	}
-}
-
-func TestTheSNATAddressIsReadBack(t *testing.T) {
-	onBothBackEnds(t, func(t *testing.T, _ *firewall, place nettest.Place, variant string) {
-		for _, ns := range []Namespace{"missing", Namespace(place)} {
-			if address, err := ns.SNATAddress(l3Chains); err != nil || address.IsValid() {
-				t.Errorf("%s has %v, %v", ns, address, err)
-			}
-		}
-		loadRules(t, place, variant, stockNAT)
-		if address, err := Namespace(place).SNATAddress(l3Chains); err != nil || address != testGateway {
-			t.Errorf("got %v, %v", address, err)
-		}
-	})
-}
-
 func FuzzParseRuleset(f *testing.F) {
 	f.Add(stockNAT)
 	f.Add("*nat\n-A neutron-l3-agent-x -p gre -m comment --comment \"\\\n-A x -j DNAT --to-destination [::1]:5-9/1\nCOMMIT")

@@ -15,7 +15,7 @@ import (
 )
 
 // legacyPollInterval passes between two looks at the tables of iptables-legacy, which send no notice.
-const legacyPollInterval = 3 * time.Second
+const legacyPollInterval = 3500 * time.Millisecond
 
 // commitFilter drops in the kernel all of nftables' notices but the one that ends a commit.
 func commitFilter() []bpf.Instruction {
@@ -42,15 +42,23 @@ func (h *Host) followCommits(ctx context.Context) error {
 func (h *Host) pollLegacyTables(ctx context.Context) {
 	select {
 	case <-ctx.Done():
+		return
 	case <-h.firewall.usesLegacy:
 	}
-	for ctx.Err() == nil {
+	poll := time.NewTicker(legacyPollInterval)
+	defer poll.Stop()
+	for {
+		select {
+		case <-ctx.Done():
+			return
+		case <-poll.C:
+		}
 		for _, rec := range h.registry.records() {
 			if ctx.Err() == nil && h.firewall.legacyTablesMoved(rec.name) {
 				h.registry.update(rec.name, h.registry.suspectFirewall)
+				h.examineFirewall(ctx, rec) // the change has had its time to settle
 			}
 		}
-		wait.For(ctx, legacyPollInterval)
 	}
 }
 
@@ -64,7 +72,7 @@ func (h *Host) lookForFirewallDrift(ctx context.Context) {
 		}
 		wait.For(ctx, settleTime)
 		for _, rec := range h.registry.records() {
-			panics.Log("looking at the firewall of "+string(rec.name), func() { h.examineFirewall(ctx, rec) })
+			h.examineFirewall(ctx, rec)
 		}
 	}
 }
@@ -75,9 +83,11 @@ func (h *Host) examineFirewall(ctx context.Context, rec *record) {
 		return
 	}
 	defer rec.turn.Unlock()
-	if rec.plan != nil && rec.hasFirewall && h.firewall.changed(ctx, rec.name) && ctx.Err() == nil {
-		drifted()
-	}
+	panics.Log("looking at the firewall of "+string(rec.name), func() {
+		if rec.plan != nil && rec.hasFirewall && h.firewall.changed(ctx, rec.name) && ctx.Err() == nil {
+			drifted()
+		}
+	})
 }
 
 // legacyTablesMoved reports whether the tables are not those that were last judged.

@@ -23,19 +23,27 @@ func disableIPv6(device string) Sysctl { return Sysctl{"ipv6/conf/" + device + "
 // A write to a setting such as ip_forward does not sleep on that lock, but spins until it is free.
 var deviceMove sync.RWMutex
 
-// loadSysctl reads a setting of the calling thread's namespace. It avoids os.File, which triples the system calls.
-func loadSysctl(path string) (int, error) {
-	file, err := unix.Open(sysctlDir+path, unix.O_RDONLY|unix.O_CLOEXEC, 0)
+// readProcFile reads a short file of /proc into the buffer. It avoids os.File, which triples the system calls.
+func readProcFile(path string, buffer []byte) ([]byte, error) {
+	file, err := unix.Open(path, unix.O_RDONLY|unix.O_CLOEXEC, 0)
 	if err != nil {
-		return 0, err
+		return nil, err
 	}
 	defer unix.Close(file)
-	var text [32]byte
-	length, err := unix.Read(file, text[:])
+	length, err := unix.Read(file, buffer)
+	if err != nil {
+		return nil, err
+	}
+	return buffer[:length], nil
+}
+
+// loadSysctl reads a setting of the calling thread's namespace.
+func loadSysctl(path string) (int, error) {
+	text, err := readProcFile(sysctlDir+path, make([]byte, 32))
 	if err != nil {
 		return 0, err
 	}
-	return strconv.Atoi(string(bytes.TrimSpace(text[:length])))
+	return strconv.Atoi(string(bytes.TrimSpace(text)))
 }
 
 func (s Sysctl) store() error {
