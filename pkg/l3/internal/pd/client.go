@@ -10,6 +10,7 @@ import (
 	"slices"
 	"sync"
 
+	"netagent/internal/panics"
 	"netagent/pkg/netutil"
 	"netagent/pkg/neutron"
 )
@@ -73,7 +74,10 @@ func (c *Client) Want(ns netutil.Namespace, requests []Request) error {
 	sessions := slices.DeleteFunc(c.sessions[ns], func(s *session) bool {
 		unwanted := !slices.ContainsFunc(requests, func(r Request) bool { return r.Subnet == s.subnet })
 		if unwanted {
-			releases.Go(func() { s.stop(); s.release() })
+			releases.Go(func() {
+				s.stop()
+				panics.Log("the release of a delegated prefix", s.release)
+			})
 		}
 		return unwanted
 	})

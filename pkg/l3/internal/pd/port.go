@@ -14,6 +14,7 @@ import (
 	"golang.org/x/time/rate"
 
 	"netagent/internal/budget"
+	"netagent/internal/panics"
 	"netagent/pkg/netutil"
 )
 
@@ -101,7 +102,7 @@ func openPort(ns netutil.Namespace, key portKey, log *slog.Logger) (*port, error
 	p := &port{key: key, file: os.NewFile(uintptr(fd), "dhcpv6"), waiting: map[dhcpv6.TransactionID]chan<- answer{}}
 	ctx, cancel := context.WithCancel(context.Background())
 	var reader sync.WaitGroup
-	reader.Go(func() { p.read(ctx, log) })
+	reader.Go(func() { panics.Restart(ctx, "the reader of DHCPv6 answers", func() { p.read(ctx, log) }) })
 	p.stop = func() {
 		cancel()
 		_ = p.file.Close()
@@ -127,12 +128,12 @@ func (p *port) send(packet []byte) error {
 }
 
 func (p *port) read(ctx context.Context, log *slog.Logger) {
-	panics := budget.NewCounters[string]("pd")
+	counters := budget.NewCounters[string]("pd")
 	buffer := make([]byte, maxAnswer)
 	for reads := rate.NewLimiter(readsPerSecond, readsPerSecond); reads.Wait(ctx) == nil; {
 		if n, err := p.file.Read(buffer); err == nil && n >= headerLength {
 			func() {
-				defer panics.Recover(log)
+				defer counters.Recover(log)
 				p.deliver(buffer[:n])
 			}()
 		}

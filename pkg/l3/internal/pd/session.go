@@ -15,6 +15,7 @@ import (
 	"github.com/insomniacslk/dhcp/dhcpv6"
 	"github.com/insomniacslk/dhcp/iana"
 
+	"netagent/internal/panics"
 	"netagent/internal/wait"
 	"netagent/pkg/netutil"
 	"netagent/pkg/neutron"
@@ -63,7 +64,10 @@ func startSession(client *Client, ns netutil.Namespace, request Request, held le
 		duid: clientID(client.options.VendorPEN, request.Subnet), cancel: cancel, done: make(chan struct{}), held: held,
 	}
 	s.current.Store(&request.Current)
-	go s.run(ctx)
+	go func() {
+		defer close(s.done)
+		panics.Restart(ctx, "the prefix delegation client", func() { s.run(ctx) })
+	}()
 	return s
 }
 
@@ -73,7 +77,6 @@ func (s *session) stop() {
 }
 
 func (s *session) run(ctx context.Context) {
-	defer close(s.done)
 	bound := s.held.prefix.IsValid() && s.ask(ctx, time.Now().Add(confirmTime), question{kind: dhcpv6.MessageTypeRebind, prefix: s.held.prefix})
 	for ctx.Err() == nil {
 		if bound {

@@ -9,6 +9,7 @@ import (
 
 	"golang.org/x/time/rate"
 
+	"netagent/internal/panics"
 	"netagent/pkg/netutil"
 )
 
@@ -56,13 +57,16 @@ func startAdvertiser(server *Server, ns netutil.Namespace, device netutil.Device
 	a.mu.Lock()
 	defer a.mu.Unlock()
 	a.timer = time.AfterFunc(time.Hour, a.onTimer)
+	go func() {
+		defer close(a.done)
+		panics.Restart(ctx, "the reader of router solicitations", func() { a.listen(ctx) })
+	}()
 	a.multicast()
-	go a.listen(ctx)
 	return a
 }
 
 func (a *advertiser) lifetime() time.Duration {
-	return min(3*a.server.options.MaxInterval, maxRouterLifetime)
+	return advertsPerLifetime * a.server.options.MaxInterval
 }
 
 func (a *advertiser) update(wanted Interface) {
@@ -78,7 +82,15 @@ func (a *advertiser) update(wanted Interface) {
 }
 
 func (a *advertiser) stop(farewell bool) {
+	a.fallSilent(farewell)
+	a.cancel()
+	a.socket.close()
+	<-a.done
+}
+
+func (a *advertiser) fallSilent(farewell bool) {
 	a.mu.Lock()
+	defer a.mu.Unlock()
 	a.stopped = true
 	a.timer.Stop()
 	if farewell {
@@ -87,10 +99,6 @@ func (a *advertiser) stop(farewell bool) {
 		// The device may have gone first.
 		_ = a.send(netip.IPv6LinkLocalAllNodes(), 0)
 	}
-	a.mu.Unlock()
-	a.cancel()
-	a.socket.close()
-	<-a.done
 }
 
 func (a *advertiser) send(destination netip.Addr, lifetime time.Duration) error {
@@ -120,7 +128,8 @@ func (a *advertiser) schedule(pause time.Duration) {
 // multicast advertises to everyone, and schedules the next time.
 func (a *advertiser) multicast() {
 	options := a.server.options
-	if err := a.send(netip.IPv6LinkLocalAllNodes(), a.lifetime()); err != nil {
+	// A panic is retried like any failure, or it would end the periodic adverts.
+	if err := panics.Catch(func() error { return a.send(netip.IPv6LinkLocalAllNodes(), a.lifetime()) }); err != nil {
 		// Usually the link-local address is not there yet.
 		if a.retry = min(max(2*a.retry, firstRetry), lastRetry); a.retry == logRetry {
 			options.Logger.Warn("cannot send router advertisements; retrying", "namespace", a.ns, "device", a.current.Device, "error", err)
@@ -139,7 +148,6 @@ func (a *advertiser) multicast() {
 }
 
 func (a *advertiser) listen(ctx context.Context) {
-	defer close(a.done)
 	reads := a.server.reads.Tenant()
 	buffer := make([]byte, maxSolicitation)
 	for reads.Wait(ctx) {

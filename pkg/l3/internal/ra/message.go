@@ -1,6 +1,7 @@
 package ra
 
 import (
+	"math"
 	"net/netip"
 	"slices"
 	"time"
@@ -17,7 +18,10 @@ const (
 	validLifetime     = 24 * time.Hour
 	preferredLifetime = 4 * time.Hour
 
-	maxRouterLifetime = 9000 * time.Second
+	// maxRouterLifetime is all that the field holds (RFC 8319).
+	maxRouterLifetime = math.MaxUint16 * time.Second
+	// advertsPerLifetime lets a guest miss two adverts.
+	advertsPerLifetime = 3
 	minimumMTU        = 1280
 	maxResolvers      = 3
 	// prefixesPerAdvert keeps an advert within the minimum MTU, since hosts drop fragmented ones (RFC 6980).
@@ -82,7 +86,7 @@ func adverts(i Interface, gone withdrawal, lifetime time.Duration) ([][]byte, er
 			OnLink: true, AutonomousAddressConfiguration: prefix.Autonomous,
 		}
 		if n < len(i.Prefixes) {
-			option.ValidLifetime, option.PreferredLifetime = validLifetime, preferredLifetime
+			option.ValidLifetime, option.PreferredLifetime = validLifetime, max(preferredLifetime, lifetime)
 		}
 		prefixes = append(prefixes, option)
 	}

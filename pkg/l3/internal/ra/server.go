@@ -67,7 +67,7 @@ type Server struct {
 
 // New returns a server that advertises nothing yet.
 func New(options Options) *Server {
-	options.MaxInterval = cmp.Or(options.MaxInterval, 100*time.Second)
+	options.MaxInterval = min(cmp.Or(options.MaxInterval, 100*time.Second), maxRouterLifetime/advertsPerLifetime)
 	options.MinInterval = min(cmp.Or(options.MinInterval, 30*time.Second), options.MaxInterval*3/4)
 	options.Logger = cmp.Or(options.Logger, slog.New(slog.DiscardHandler))
 	return &Server{

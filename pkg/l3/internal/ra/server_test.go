@@ -69,6 +69,17 @@ func (l link) sent(t *testing.T) string {
 	return l.router.Sh(t, "awk '/Icmp6OutRouterAdvertisements/ { print $2 }' /proc/net/snmp6")
 }
 
+func TestLifetimesOutlastTheLongestInterval(t *testing.T) {
+	for interval, want := range map[time.Duration]string{10000 * time.Second: "30000", 65535 * time.Second: "65535"} {
+		l := newLink(t, Options{MinInterval: interval * 3 / 4, MaxInterval: interval})
+		l.serve(t, slaac("2001:db8:1::/64"))
+		l.expect(t, "Router lifetime: "+want, "Pref. time: "+want, "Route lifetime: "+want)
+		if longest := l.server.options.MaxInterval; longest > maxRouterLifetime/3 {
+			t.Errorf("adverts come only every %s", longest)
+		}
+	}
+}
+
 func slaac(prefixes ...string) Interface {
 	i := Interface{Device: "qr-1", MAC: routerMAC, MTU: 1400}
 	for _, prefix := range prefixes {
