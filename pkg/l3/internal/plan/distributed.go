@@ -20,6 +20,9 @@ const (
 	sameScopePriority         = 80000
 )
 
+// toSNATHostPriority lies between those of floating IPs and sameScopePriority.
+const toSNATHostPriority = sameScopePriority - 1
+
 // UplinkRange is where the /31 of each uplink comes from.
 var UplinkRange = netip.MustParsePrefix("169.254.64.0/18")
 
@@ -64,6 +67,11 @@ func (b *builder) distribute(interfaces []neutron.RouterPort) {
 		for i := range interfaces {
 			b.wayOut(&interfaces[i], &main.Links[i])
 		}
+		for _, floating := range router.FloatingIPs {
+			if floating.SNATBound {
+				b.plan.SendToSNATHost(floating.FixedAddress)
+			}
+		}
 	}
 
 	elected := !router.HA && router.GatewayPort != nil && b.CentralSNAT && router.GatewayPortHost == b.HostName
@@ -85,6 +93,7 @@ func (b *builder) neighbours(port *neutron.RouterPort, device string) {
 		if central, mac, ok := b.centralAddress(fixed.SubnetID); ok {
 			known[central] = mac
 		}
+		delete(known, fixed.Address)
 	}
 	for _, address := range slices.SortedFunc(maps.Keys(known), netip.Addr.Compare) {
 		b.plan.Main.Neighbours = append(b.plan.Main.Neighbours, netutil.Neighbour{Device: device, Address: address, MAC: known[address]})
@@ -109,14 +118,38 @@ func (b *builder) wayOut(port *neutron.RouterPort, link *netutil.Link) {
 	direct := b.Uplink != nil && scope != "" && scope == b.router.GatewayPort.AddressScopes.IPv4
 	for _, fixed := range port.FixedIPs {
 		own := netip.PrefixFrom(fixed.Address, fixed.PrefixLen)
-		if direct && fixed.Address.Is4() {
+		central, _, hasCentral := b.centralAddress(fixed.SubnetID)
+		toCentral := netutil.Route{Destination: everywhere(central), Via: []netip.Addr{central}, Device: link.Name, Table: tableOf(own)}
+		switch {
+		case direct && fixed.Address.Is4():
 			main.Rules = append(main.Rules, netutil.Rule{Priority: sameScopePriority, Source: own.Masked(), Table: UplinkTable})
 			b.routeBack(own.Masked())
-		} else if central, _, ok := b.centralAddress(fixed.SubnetID); ok {
-			table := tableOf(own)
-			main.Rules = append(main.Rules, netutil.Rule{Priority: table, Source: own, IPv6: own.Addr().Is6(), Table: table})
-			main.Routes = append(main.Routes,
-				netutil.Route{Destination: everywhere(central), Via: []netip.Addr{central}, Device: link.Name, Table: table})
+			if hasCentral {
+				b.plan.direct = append(b.plan.direct, directSubnet{own.Masked(), toCentral})
+			}
+		case hasCentral:
+			main.Rules = append(main.Rules, netutil.Rule{Priority: toCentral.Table, Source: own, IPv6: own.Addr().Is6(), Table: toCentral.Table})
+			main.Routes = append(main.Routes, toCentral)
+		}
+	}
+}
+
+// directSubnet leaves by the uplink, and has a route to the SNAT host only for the machines that need one.
+type directSubnet struct {
+	prefix    netip.Prefix
+	toCentral netutil.Route
+}
+
+// SendToSNATHost keeps a machine's traffic from leaving by the uplink, because the SNAT host must translate its answers.
+func (r *Router) SendToSNATHost(machine netip.Addr) {
+	for _, subnet := range r.direct {
+		rule := netutil.Rule{Priority: toSNATHostPriority, Source: Single(machine), Table: subnet.toCentral.Table}
+		if !subnet.prefix.Contains(machine) || slices.Contains(r.Main.Rules, rule) {
+			continue
+		}
+		r.Main.Rules = append(r.Main.Rules, rule)
+		if !slices.ContainsFunc(r.Main.Routes, func(route netutil.Route) bool { return route.Table == rule.Table }) {
+			r.Main.Routes = append(r.Main.Routes, subnet.toCentral)
 		}
 	}
 }
@@ -148,7 +181,7 @@ func (b *builder) uplink() {
 	})
 	main.Neighbours = append(main.Neighbours, netutil.Neighbour{Device: device, Address: far, MAC: uplink.FarMAC})
 	main.Routes = append(main.Routes, netutil.Route{Destination: everywhere(far), Via: []netip.Addr{far}, Device: device, Table: UplinkTable})
-	b.scope(main, device, router.GatewayPort, router.EnableSNAT)
+	b.outerScope(main, device)
 
 	farAddress := netip.PrefixFrom(far, uplink.Subnet.Bits())
 	table, outer := tableOf(farAddress), ExternalLink(uplink.Port)

@@ -90,31 +90,49 @@ func (b *builder) scopeMark(scope neutron.ID) netutil.Mark {
 	return netutil.Mark{Value: b.ScopeMarks[scope], Mask: scopeMask}
 }
 
-// scope marks what enters by a device, and lets only packets of the same scope leave by it. IPv4 of any scope may
-// leave by a device that translates it.
+// scope marks what enters by a device, and lets only packets of the same scope leave by it. It does so in both
+// families, whichever addresses the port has: a link-local one is enough to route by. IPv4 of any scope may leave by a
+// device that translates it.
 func (b *builder) scope(namespace *netutil.Plan, device string, port *neutron.RouterPort, translates bool) {
-	add := func(rules *[]netutil.FirewallRule, inFamily func(netip.Addr) bool, scope neutron.ID, open bool) {
-		if !slices.ContainsFunc(port.FixedIPs, func(fixed neutron.FixedIP) bool { return inFamily(fixed.Address) }) {
-			return
-		}
-		mark := b.scopeMark(scope)
-		*rules = append(*rules, Rule(netutil.Mangle, scopeChain, netutil.Match{In: device}, netutil.SetMark(mark)))
-		if !open {
-			*rules = append(*rules, Rule(netutil.Filter, scopeChain, netutil.Match{Out: device, NotMark: mark}, netutil.Drop{}))
-		}
+	firewall, ipv4, ipv6 := &namespace.Firewall, b.scopeMark(port.AddressScopes.IPv4), b.scopeMark(port.AddressScopes.IPv6)
+	firewall.IPv4 = append(firewall.IPv4, Rule(netutil.Mangle, scopeChain, netutil.Match{In: device}, netutil.SetMark(ipv4)))
+	if !translates {
+		// Floating IPs and port forwardings are open to every scope, and so are their answers.
+		foreign := netutil.Match{Out: device, NotMark: ipv4, NotDNATed: b.hasSeveralIPv4Scopes}
+		firewall.IPv4 = append(firewall.IPv4, Rule(netutil.Filter, scopeChain, foreign, netutil.Drop{}))
 	}
-	add(&namespace.Firewall.IPv4, netip.Addr.Is4, port.AddressScopes.IPv4, translates)
-	add(&namespace.Firewall.IPv6, netip.Addr.Is6, port.AddressScopes.IPv6, false)
+	firewall.IPv6 = append(firewall.IPv6,
+		Rule(netutil.Mangle, scopeChain, netutil.Match{In: device}, netutil.SetMark(ipv6)),
+		Rule(netutil.Filter, scopeChain, netutil.Match{Out: device, NotMark: ipv6}, netutil.Drop{}))
+	if slices.ContainsFunc(port.FixedIPs, func(fixed neutron.FixedIP) bool { return fixed.Address.Is6() }) {
+		b.withIPv6[namespace] = true
+	}
 }
 
-// snatAddress is the address that a gateway port translates to, if it has one of IPv4.
-func snatAddress(port *neutron.RouterPort) (netip.Addr, bool) {
-	for _, fixed := range port.FixedIPs {
-		if fixed.Address.Is4() {
-			return fixed.Address, true
+// severalIPv4Scopes counts no scope as one.
+func severalIPv4Scopes(router *neutron.Router) bool {
+	scopes := map[neutron.ID]bool{}
+	for _, port := range ScopedPorts(router) {
+		scopes[port.AddressScopes.IPv4] = true
+	}
+	return len(scopes) > 1
+}
+
+// outerScope is scope for a device that leads to the external network.
+func (b *builder) outerScope(namespace *netutil.Plan, device string) {
+	gateway, rules := b.router.GatewayPort, &namespace.Firewall.IPv6
+	b.scope(namespace, device, gateway, b.router.EnableSNAT && b.plan.Egress.SNATAddress.IsValid())
+	// A delegated subnet can have no scope, yet its prefix belongs to the external network that delegated it.
+	for _, port := range Interfaces(b.router) {
+		inner, outer := b.scopeMark(port.AddressScopes.IPv6), b.scopeMark(gateway.AddressScopes.IPv6)
+		for _, subnet := range port.Subnets {
+			if subnet.Delegated() && !awaitsDelegation(subnet.CIDR) && inner != outer {
+				*rules = append(*rules,
+					Rule(netutil.Mangle, scopeChain, netutil.Match{Destination: subnet.CIDR, In: device}, netutil.SetMark(inner)),
+					Rule(netutil.Mangle, "FORWARD", netutil.Match{Source: subnet.CIDR, Out: device, Mark: inner}, netutil.SetMark(outer)))
+			}
 		}
 	}
-	return netip.Addr{}, false
 }
 
 // untranslated lets traffic between inner ports pass as it is, unless it was sent to a floating IP.
@@ -126,8 +144,8 @@ func untranslated(outerDevice string) netutil.FirewallRule {
 func (b *builder) translate(namespace *netutil.Plan, gateway netutil.Link) {
 	port, device, rules := b.router.GatewayPort, gateway.Name, &namespace.Firewall.IPv4
 	*rules = append(*rules, untranslated(device))
-	address, ok := snatAddress(port)
-	if !ok {
+	address := b.plan.Egress.SNATAddress
+	if !address.IsValid() {
 		return
 	}
 	snat := netutil.SNAT{To: address, RandomFully: b.RandomFully}

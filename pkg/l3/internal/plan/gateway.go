@@ -32,7 +32,7 @@ func (b *builder) gateway(namespace *netutil.Plan, floatingIPs []neutron.Floatin
 		deviceSysctl("ipv6", link.Name, "proxy_ndp", 0),
 	}
 
-	b.scope(namespace, link.Name, port, b.router.EnableSNAT)
+	b.outerScope(namespace, link.Name)
 	b.translate(namespace, link)
 	b.floatingIPs(namespace, floatingIPs, "")
 	for _, floating := range floatingIPs {

@@ -51,6 +51,8 @@ type Resolved struct {
 	Role       Role
 	// Drained keeps this host out of an HA router's election.
 	Drained bool
+	// InUse is what the last plan chose or, before the first, what the kernel shows.
+	InUse Egress
 	// Uplink is set for a distributed router that reaches the outside from this host.
 	Uplink *Uplink
 	// Neighbours are the ports on a distributed router's subnets.
@@ -67,6 +69,7 @@ type Router struct {
 	// Edge is Main or SNAT, whichever holds the gateway port, or nil.
 	Edge          *netutil.Plan
 	GatewayDevice string
+	Egress        Egress
 	// UplinkDevice, in Main, carries a distributed router's local floating IPs.
 	UplinkDevice string
 	// FloatingIPs are those that this host serves.
@@ -74,6 +77,8 @@ type Router struct {
 	Adverts     []ra.Interface
 	Delegations []pd.Request
 	VRRP        *VRRP
+
+	direct []directSubnet
 }
 
 // Addition is an extension's part of a plan.
@@ -113,11 +118,16 @@ type builder struct {
 	Resolved
 	router *neutron.Router
 	plan   *Router
+	// withIPv6 are the namespaces in which a port has an IPv6 address.
+	withIPv6             map[*netutil.Plan]bool
+	hasSeveralIPv4Scopes bool
 }
 
 // Build plans a router.
 func Build(router *neutron.Router, settings Settings, resolved Resolved, additions ...Addition) *Router {
-	b := &builder{Settings: settings, Resolved: resolved, router: router, plan: &Router{}}
+	b := &builder{Settings: settings, Resolved: resolved, router: router, plan: &Router{}, withIPv6: map[*netutil.Plan]bool{}}
+	b.hasSeveralIPv4Scopes = severalIPv4Scopes(router)
+	b.chooseEgress()
 	interfaces := Interfaces(router)
 	b.plan.Main = b.namespace(RouterNamespace(router.ID), "qr-", interfaces)
 	b.plan.Adverts = adverts(interfaces)
@@ -139,7 +149,7 @@ func Build(router *neutron.Router, settings Settings, resolved Resolved, additio
 	for _, namespace := range b.plan.Namespaces() {
 		// No forwarded packet could match, and each family with rules costs two programs to run. The rules in OUTPUT
 		// stay, because they keep an HA standby silent.
-		if !HasIPv6(namespace) {
+		if !b.withIPv6[namespace] {
 			namespace.Firewall.IPv6 = slices.DeleteFunc(namespace.Firewall.IPv6, func(rule netutil.FirewallRule) bool {
 				return rule.Chain != "OUTPUT"
 			})
@@ -148,12 +158,9 @@ func Build(router *neutron.Router, settings Settings, resolved Resolved, additio
 	return b.plan
 }
 
-// HasIPv6 reports whether a namespace routes IPv6.
+// HasIPv6 reports whether a planned namespace routes IPv6.
 func HasIPv6(in *netutil.Plan) bool {
-	routed := func(address netip.Prefix) bool { return address.Addr().Is6() && !address.Addr().IsLinkLocalUnicast() }
-	return slices.ContainsFunc(in.Links, func(link netutil.Link) bool {
-		return slices.ContainsFunc(link.Addresses, routed) || slices.ContainsFunc(link.KeptAddresses, routed)
-	}) || slices.ContainsFunc(in.Firewall.IPv6, func(rule netutil.FirewallRule) bool { return rule.Chain == scopeChain })
+	return slices.ContainsFunc(in.Firewall.IPv6, func(rule netutil.FirewallRule) bool { return rule.Chain == scopeChain })
 }
 
 // Interfaces lists a router's interfaces that are administratively up.

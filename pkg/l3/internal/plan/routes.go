@@ -26,24 +26,6 @@ func onLinkRoutes(port *neutron.RouterPort, device string) []netutil.Route {
 	return routes
 }
 
-// defaultRoutes has at most one route a family, by the first subnet that has a gateway.
-func (s Settings) defaultRoutes(port *neutron.RouterPort, device string) []netutil.Route {
-	var routes []netutil.Route
-	add := func(gateway netip.Addr) {
-		if !gateway.IsValid() || awaitsDelegation(Single(gateway)) {
-			return
-		}
-		if !slices.ContainsFunc(routes, func(route netutil.Route) bool { return route.Destination == everywhere(gateway) }) {
-			routes = append(routes, netutil.Route{Destination: everywhere(gateway), Via: []netip.Addr{gateway}, Device: device})
-		}
-	}
-	for _, subnet := range port.Subnets {
-		add(subnet.GatewayIP)
-	}
-	add(s.IPv6Gateway)
-	return routes
-}
-
 // withExtraRoutes adds a router's extra routes to the main table, where they take the place of any route to the same
 // destination. A next hop that no link reaches is left out: its interface is down, or lives in another namespace.
 func withExtraRoutes(routes []netutil.Route, links []netutil.Link, extra []neutron.Route) []netutil.Route {
