@@ -16,6 +16,7 @@ import (
 	"netagent/internal/panics"
 	"netagent/internal/queue"
 	"netagent/pkg/l3/internal/alloc"
+	"netagent/pkg/l3/internal/holder"
 	"netagent/pkg/l3/internal/pd"
 	"netagent/pkg/l3/internal/plan"
 	"netagent/pkg/l3/internal/ra"
@@ -35,6 +36,7 @@ type Agent struct {
 	ledger     *inspect.Ledger
 	adverts    *ra.Server
 	delegation *pd.Client
+	holders    *holder.Finder
 	uplinks    *alloc.Pool[neutron.ID, netip.Prefix]
 	priorities *alloc.Pool[netip.Addr, uint32]
 	externals  *externals
@@ -43,7 +45,7 @@ type Agent struct {
 	syncs *queue.Queue[struct{}]
 	// A full sync has a fetch queue of its own, so that a router in a slow chunk can still be fetched live.
 	liveFetches, syncFetches, applies *queue.Queue[neutron.ID]
-	chunkSize                         atomic.Int64
+	chunks                            *chunks
 	// listed is closed once the server has listed this host's routers. Nothing is fetched before.
 	listed  chan struct{}
 	drained atomic.Bool
@@ -52,6 +54,7 @@ type Agent struct {
 	mutex    sync.Mutex
 	routers  map[neutron.ID]*router
 	schedule map[neutron.ID]scheduling
+	pushes   pushes
 }
 
 // New returns an agent that does nothing until Run.
@@ -67,17 +70,16 @@ func New(options Options) *Agent {
 		},
 		adverts: ra.New(ra.Options{MinInterval: options.MinAdvertInterval, MaxInterval: options.MaxAdvertInterval, Logger: log}),
 		uplinks: alloc.Uplinks(options.Store), priorities: alloc.Priorities(options.Store),
-		outbox: newOutbox(options.Server, log),
-		syncs:  queue.New[struct{}](), liveFetches: queue.New[neutron.ID](), syncFetches: queue.New[neutron.ID](),
+		outbox: newOutbox(options.Server, log), holders: holder.New(options.HostName),
+		syncs: queue.New[struct{}](), liveFetches: queue.New[neutron.ID](), syncFetches: queue.New[neutron.ID](),
 		applies: queue.New[neutron.ID](), listed: make(chan struct{}), routers: map[neutron.ID]*router{},
-		schedule: map[neutron.ID]scheduling{},
+		schedule: map[neutron.ID]scheduling{}, chunks: newChunks(), pushes: newPushes(),
 	}
 	if options.Metadata != nil {
 		a.settings.MetadataPort = options.MetadataPort
 	}
 	a.delegation = pd.New(pd.Options{VendorPEN: options.VendorPEN, Logger: log, Changed: a.outbox.prefixDelegated})
 	a.externals = newExternals(a)
-	a.chunkSize.Store(largestChunk)
 	a.ledger.Synced = a.externals.sweep
 	return a
 }
@@ -87,6 +89,7 @@ func New(options Options) *Agent {
 func (a *Agent) Run(ctx context.Context) error {
 	defer a.adverts.Close()
 	defer a.delegation.Close()
+	defer a.holders.Close()
 	a.begin(ctx)
 	defer a.end()
 
@@ -117,8 +120,8 @@ func (a *Agent) Notify(notice neutron.Notice) {
 	case neutron.RouterRemoved:
 		a.noteUnscheduled(notice.ID)
 		a.refetchIfKnown(notice.ID)
-	case neutron.RouterObjectsChanged:
-		a.refetchIfKnown(notice.RouterID)
+	case neutron.RouterObjectChanged:
+		a.objectChanged(notice)
 	case neutron.NeighbourChanged:
 		a.neighbourChanged(notice)
 	case neutron.NetworkTouched:
@@ -126,7 +129,7 @@ func (a *Agent) Notify(notice neutron.Notice) {
 	case neutron.ExternalNetworkUnused:
 		a.refetchWhere(func(router *neutron.Router) bool { return router.Distributed && usesNetwork(router, notice.ID) })
 	case neutron.QoSPolicyChanged:
-		a.refetchWhere(func(router *neutron.Router) bool { return usesPolicy(router, notice.Policy.ID) })
+		a.policyChanged(notice.Policy)
 	}
 }
 
@@ -151,12 +154,6 @@ func usesNetwork(router *neutron.Router, network neutron.ID) bool {
 	on := func(port *neutron.RouterPort) bool { return port != nil && port.NetworkID == network }
 	return on(router.GatewayPort) || on(router.HAInterface) ||
 		slices.ContainsFunc(router.Interfaces, func(port neutron.RouterPort) bool { return on(&port) })
-}
-
-func usesPolicy(router *neutron.Router, policy neutron.ID) bool {
-	uses := func(floating neutron.FloatingIP) bool { return floating.QoSPolicyID == policy }
-	return router.GatewayQoSPolicyID == policy ||
-		slices.ContainsFunc(router.FloatingIPs, uses) || slices.ContainsFunc(router.PortForwardingIPs, uses)
 }
 
 // Load is what the agent carries, for its state report.

@@ -153,7 +153,7 @@ func (e *externals) apply(ctx context.Context, network *external) ([]netutil.Cha
 	case planned == nil:
 		return nil, err
 	}
-	host.Watch(namespace, func() { e.queue.Add(network.id, queue.Repair) })
+	host.Watch(namespace, func() { e.queue.AddDrift(network.id) })
 	changes, err := host.Apply(ctx, *planned)
 	network.settled = complete && err == nil
 	return changes, err

@@ -10,15 +10,13 @@ import (
 	"time"
 
 	"netagent/internal/inspect"
+	"netagent/internal/panics"
 	"netagent/internal/queue"
 	"netagent/pkg/l3/internal/extension"
 	"netagent/pkg/l3/internal/plan"
 	"netagent/pkg/netutil"
 	"netagent/pkg/neutron"
 )
-
-// largestChunk is small enough that the first routers are built while the server gathers the next.
-const largestChunk = 32
 
 // fullSync queues every router that is scheduled here, and every one that has left a trace here. The latter go,
 // unless a notice has brought them back meanwhile.
@@ -63,6 +61,7 @@ func (a *Agent) list(ctx context.Context) ([]neutron.ID, error) {
 		}
 	}
 	a.externals.found(owners(namespaces, plan.ExternalPrefix))
+	a.chunks.keep(ids)
 
 	a.mutex.Lock()
 	defer a.mutex.Unlock()
@@ -99,7 +98,7 @@ func (a *Agent) fetch(ctx context.Context, ids []neutron.ID, priority queue.Prio
 	failed, priority := map[neutron.ID]error{}, min(priority, queue.Resync)
 	for rest := ids; len(rest) > 0; {
 		var chunk []neutron.ID
-		for ; len(rest) > 0 && len(chunk) < int(a.chunkSize.Load()); rest = rest[1:] {
+		for ; len(rest) > 0 && len(chunk) < a.chunks.limit(); rest = rest[1:] {
 			if askedAt := time.Now(); a.mayAsk(rest[0]) {
 				chunk = append(chunk, rest[0])
 			} else {
@@ -127,25 +126,17 @@ func (a *Agent) countFetches(ids []neutron.ID, step int) {
 
 func (a *Agent) fetchChunk(ctx context.Context, ids []neutron.ID, priority queue.Priority, failed map[neutron.ID]error) {
 	askedAt := time.Now()
-	batch, additions, err := a.ask(ctx, ids)
-	if errors.Is(err, neutron.ErrRefused) && len(ids) > 1 {
-		// One router may be all that the server trips over.
-		a.fetchChunk(ctx, ids[:len(ids)/2], priority, failed)
-		a.fetchChunk(ctx, ids[len(ids)/2:], priority, failed)
-		return
-	}
+	var batch neutron.Batch[neutron.Router]
+	var objects map[neutron.ID]extension.Objects
+	err := panics.Catch(func() (err error) {
+		batch, objects, err = a.ask(ctx, ids)
+		return err
+	})
 	fail := func(id neutron.ID, err error) {
 		failed[id] = err
 		a.ledger.Record(id, inspect.Pass{Err: err})
 	}
-	switch {
-	case errors.Is(err, neutron.ErrRefused):
-		fail(ids[0], err)
-		return
-	case err != nil:
-		if errors.Is(err, neutron.ErrTimeout) && len(ids) > 1 {
-			a.chunkSize.Store(int64(len(ids) / 2))
-		}
+	if a.chunks.isOutage(ids, err) {
 		a.ledger.SyncFailed(err)
 		for _, id := range ids {
 			failed[id] = err
@@ -153,9 +144,17 @@ func (a *Agent) fetchChunk(ctx context.Context, ids []neutron.ID, priority queue
 		return
 	}
 	a.ledger.Answered()
-	if size := a.chunkSize.Load(); len(ids) == int(size) {
-		a.chunkSize.CompareAndSwap(size, min(size+1, largestChunk))
+	switch {
+	case err != nil && len(ids) > 1:
+		// One router may be all that the server, or an extension, trips over.
+		a.fetchChunk(ctx, ids[:len(ids)/2], priority, failed)
+		a.fetchChunk(ctx, ids[len(ids)/2:], priority, failed)
+		return
+	case err != nil:
+		fail(ids[0], err)
+		return
 	}
+	a.chunks.answered(ids)
 
 	routers := map[neutron.ID]*neutron.Router{}
 	for i, router := range batch.Items {
@@ -174,8 +173,8 @@ func (a *Agent) fetchChunk(ctx context.Context, ids []neutron.ID, priority queue
 			continue
 		}
 		if router := routers[id]; router != nil && a.belongsHere(router) {
-			fetched.router, fetched.additions = router, additions[id]
-			if err := a.complete(ctx, fetched, priority); err != nil {
+			fetched.router, fetched.objects = router, objects[id]
+			if err := panics.Catch(func() error { return a.complete(ctx, fetched, priority) }); err != nil {
 				fail(id, err)
 				continue
 			}
@@ -185,17 +184,20 @@ func (a *Agent) fetchChunk(ctx context.Context, ids []neutron.ID, priority queue
 	}
 }
 
-func (a *Agent) ask(ctx context.Context, ids []neutron.ID) (neutron.Batch[neutron.Router], map[neutron.ID][]plan.Addition, error) {
+func (a *Agent) ask(ctx context.Context, ids []neutron.ID) (neutron.Batch[neutron.Router], map[neutron.ID]extension.Objects, error) {
 	batch, err := a.options.Server.Routers(ctx, ids)
 	if err != nil {
 		return batch, nil, fmt.Errorf("fetch routers: %w", err)
 	}
-	routers := make([]*neutron.Router, len(batch.Items))
-	for i := range batch.Items {
-		routers[i] = &batch.Items[i]
+	// The objects of a router that the server added of its own accord must not fail those asked for.
+	var routers []*neutron.Router
+	for i, router := range batch.Items {
+		if slices.Contains(ids, router.ID) {
+			routers = append(routers, &batch.Items[i])
+		}
 	}
-	additions, err := extension.Fetch(ctx, a.options.Server, a.options.Extensions, routers)
-	return batch, additions, err
+	objects, err := extension.Fetch(ctx, a.options.Server, a.options.Extensions, routers)
+	return batch, objects, err
 }
 
 // complete sets aside the floating IPs that cannot be served, and fetches what a distributed router needs besides.
@@ -231,11 +233,12 @@ func (a *Agent) complete(ctx context.Context, fetched *answer, priority queue.Pr
 // accept drops an answer that a newer one has overtaken. The router is applied either way, for a sync to count it.
 func (a *Agent) accept(id neutron.ID, fetched *answer, priority queue.Priority) {
 	a.mutex.Lock()
+	defer a.mutex.Unlock()
 	r := a.routers[id]
 	if r.answer == nil || !fetched.askedAt.Before(r.answer.askedAt) {
-		r.answer = fetched
+		a.confirmPushes(id, fetched)
+		r.answer = a.withPushes(*fetched)
 	}
 	r.removed = false
-	a.mutex.Unlock()
 	a.applies.Add(id, priority)
 }

@@ -2,6 +2,7 @@ package l3
 
 import (
 	"context"
+	"errors"
 	"fmt"
 	"log/slog"
 	"maps"
@@ -79,6 +80,8 @@ type cloud struct {
 	forwardings []neutron.PortForwarding
 	helpers     []neutron.ConntrackHelper
 	proxies     []neutron.NDPProxy
+	// unreadable is a QoS policy that cannot be fetched.
+	unreadable neutron.ID
 	// intercept runs when an answer to Routers is ready, and can hold it up or fail it.
 	intercept func(ids []neutron.ID) error
 }
@@ -148,19 +151,22 @@ func (*cloud) AgentGatewayPort(context.Context, neutron.ID) (*neutron.RouterPort
 }
 
 func (c *cloud) PortForwardings(context.Context, []neutron.ID) ([]neutron.PortForwarding, error) {
-	return c.forwardings, nil
+	return locked(c, func() []neutron.PortForwarding { return c.forwardings }), nil
 }
 
 func (c *cloud) ConntrackHelpers(context.Context, []neutron.ID) ([]neutron.ConntrackHelper, error) {
-	return c.helpers, nil
+	return locked(c, func() []neutron.ConntrackHelper { return c.helpers }), nil
 }
 
 func (c *cloud) NDPProxies(context.Context, []neutron.ID) ([]neutron.NDPProxy, error) {
-	return c.proxies, nil
+	return locked(c, func() []neutron.NDPProxy { return c.proxies }), nil
 }
 
 // QoSPolicy has a rate for any id.
-func (*cloud) QoSPolicy(_ context.Context, id neutron.ID) (neutron.QoSPolicy, error) {
+func (c *cloud) QoSPolicy(_ context.Context, id neutron.ID) (neutron.QoSPolicy, error) {
+	if id == locked(c, func() neutron.ID { return c.unreadable }) {
+		return neutron.QoSPolicy{}, errors.New("bad answer to pull: unknown direction")
+	}
 	rate := neutron.BandwidthLimit{MaxKbps: 100 * uint64(id[6])}
 	return neutron.QoSPolicy{ID: id, Ingress: rate, Egress: rate}, nil
 }

@@ -53,7 +53,7 @@ func TestAnUnscheduledRouterGoesThoughTheServerStillReturnsIt(t *testing.T) {
 	server := newCloud(plainRouter(1))
 	agent, _ := start(t, newOptions(t, server))
 	agent.Notify(neutron.RouterRemoved{ID: id(1)})
-	agent.Notify(neutron.RouterObjectsChanged{RouterID: id(1)})
+	agent.Notify(neutron.RouterObjectChanged{RouterID: id(1), ID: id(601)})
 	nettest.Eventually(t, "the notices are dealt with", idle(agent))
 	if exists(plan.RouterNamespace(id(1)))() {
 		t.Fatal("the router has stayed")
@@ -117,6 +117,43 @@ func TestChunksShrinkOnATimeoutAndSplitOnAnError(t *testing.T) {
 	}
 	server.change(func() { server.intercept = nil })
 	nettest.Eventually(t, "the failed router is retried", exists(plan.RouterNamespace(id(5))))
+}
+
+func TestARouterThatCannotBeFetchedIsNoOutage(t *testing.T) {
+	for name, fault := range map[string]func() error{
+		"not found":  func() error { return neutron.ErrNotFound },
+		"bad answer": func() error { return errors.New("bad answer to sync_routers") },
+		"too slow":   func() error { return neutron.ErrTimeout },
+		"panic":      func() error { panic("a bug") },
+		"QoS policy": nil,
+	} {
+		t.Run(name, func(t *testing.T) {
+			server := newCloud(neutron.Router{ID: id(1)}, neutron.Router{ID: id(2)}, neutron.Router{ID: id(3)})
+			if fault == nil {
+				server.unreadable = id(9)
+				server.routers[id(2)] = neutron.Router{ID: id(2), GatewayPort: plainRouter(2).GatewayPort, GatewayQoSPolicyID: id(9)}
+			} else {
+				server.intercept = func(ids []neutron.ID) error {
+					if slices.Contains(ids, id(2)) {
+						return fault()
+					}
+					return nil
+				}
+			}
+			agent, _ := start(t, newOptions(t, server))
+			status := agent.Status()
+			for _, resource := range status.Resources {
+				if failing := resource.State == inspect.Failing; failing != (resource.ID == id(2)) {
+					t.Errorf("%+v", resource)
+				}
+			}
+			if status.Sync.Error != "" || len(status.Resources) != 3 {
+				t.Errorf("%+v", status)
+			}
+			server.change(func() { server.intercept, server.unreadable = nil, "" })
+			nettest.Eventually(t, "the failed router is retried", exists(plan.RouterNamespace(id(2))))
+		})
+	}
 }
 
 func TestABrokenFloatingIPHarmsNoOther(t *testing.T) {

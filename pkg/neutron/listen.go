@@ -186,16 +186,28 @@ func (s subscription) serve(rpc *rpcclient.Client, notify func(Notice)) {
 	rpc.Serve(rpcclient.Target{Topic: s.kind.topic(), Fanout: true}, s.endpoint(notify))
 }
 
-func extensionSubscriptions(extensions []string) (subscriptions []subscription) {
-	for _, extension := range []struct {
-		name string
-		kind objectType
-	}{{"port_forwarding", portForwardingType}, {"conntrack_helper", conntrackHelperType}, {"ndp_proxy", ndpProxyType}} {
-		if slices.Contains(extensions, extension.name) {
-			subscriptions = append(subscriptions, subscribe(extension.kind, func(r resource, _ bool) (Notice, error) {
-				return RouterObjectsChanged{RouterID: r.RouterID}, checkIDs(r.RouterID)
-			}))
+func subscribeToRouterObject[W any, T RouterObject](kind objectType, convert func(W) (T, error)) subscription {
+	return subscription{kind, func(text json.RawMessage, deleted bool) (Notice, error) {
+		notice, err := decodeObject(kind, text, func(r resource) (RouterObjectChanged, error) {
+			return RouterObjectChanged{RouterID: r.RouterID, ID: r.ID}, checkIDs(r.RouterID, r.ID)
+		})
+		// A fetch leaves an unusable object out too, and logs why.
+		if object, fault := decodeObject(kind, text, convert); fault == nil && !deleted {
+			notice.Object = object
 		}
+		return notice, err
+	}}
+}
+
+func extensionSubscriptions(extensions []string) (subscriptions []subscription) {
+	if slices.Contains(extensions, "port_forwarding") {
+		subscriptions = append(subscriptions, subscribeToRouterObject(portForwardingType, wirePortForwarding.convert))
+	}
+	if slices.Contains(extensions, "conntrack_helper") {
+		subscriptions = append(subscriptions, subscribeToRouterObject(conntrackHelperType, wireConntrackHelper.convert))
+	}
+	if slices.Contains(extensions, "ndp_proxy") {
+		subscriptions = append(subscriptions, subscribeToRouterObject(ndpProxyType, wireNDPProxy.convert))
 	}
 	if slices.Contains(extensions, "fip_qos") || slices.Contains(extensions, "gateway_ip_qos") {
 		subscriptions = append(subscriptions, subscribe(qosPolicyType, func(wire wireQoSPolicy, deleted bool) (Notice, error) {

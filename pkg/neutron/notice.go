@@ -30,10 +30,14 @@ type RouterRemoved struct {
 	ID ID
 }
 
-// RouterObjectsChanged tells every host that a router's port forwardings, helpers or NDP proxies changed.
-type RouterObjectsChanged struct {
+// RouterObjectChanged tells every host of a router's port forwarding, conntrack helper or NDP proxy. The server may
+// send it before it has committed the change.
+type RouterObjectChanged struct {
 	isNotice
 	RouterID ID
+	ID       ID
+	// Object is nil if it was deleted, or has become unusable.
+	Object RouterObject
 }
 
 // QoSPolicyChanged tells every host of a policy's new limits.

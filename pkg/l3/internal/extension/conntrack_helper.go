@@ -9,23 +9,24 @@ import (
 	"netagent/pkg/neutron"
 )
 
-func conntrackHelper(ctx context.Context, server neutron.L3Server, routers []*neutron.Router) (map[neutron.ID]plan.Addition, error) {
-	ids := make([]neutron.ID, len(routers))
-	for i, router := range routers {
-		ids[i] = router.ID
+func fetchConntrackHelpers(ctx context.Context, server neutron.L3Server, routers []*neutron.Router, into map[neutron.ID]Objects) error {
+	owners := map[neutron.ID]Objects{}
+	for _, router := range routers {
+		owners[router.ID] = into[router.ID]
 	}
-	helpers, err := pull(ctx, server.ConntrackHelpers, ids, func(h neutron.ConntrackHelper) (_, _ neutron.ID) { return h.RouterID, h.ID })
-	additions := map[neutron.ID]plan.Addition{}
-	for id, own := range helpers {
-		additions[id] = func(to *plan.Router) {
-			// A distributed router translates in both of its namespaces.
-			for _, namespace := range to.Namespaces() {
-				namespace.Firewall.IPv4 = append(namespace.Firewall.IPv4, helperRules(own)...)
-				namespace.Firewall.IPv6 = append(namespace.Firewall.IPv6, helperRules(slices.DeleteFunc(slices.Clone(own), onlyIPv4))...)
-			}
-		}
+	return pull(ctx, server.ConntrackHelpers, owners, func(helper neutron.ConntrackHelper) neutron.ID { return helper.RouterID })
+}
+
+func addConntrackHelpers(to *plan.Router, _ *neutron.Router, objects Objects) {
+	helpers := ofType[neutron.ConntrackHelper](objects)
+	if len(helpers) == 0 {
+		return
 	}
-	return additions, err
+	// A distributed router translates in both of its namespaces.
+	for _, namespace := range to.Namespaces() {
+		namespace.Firewall.IPv4 = append(namespace.Firewall.IPv4, helperRules(helpers)...)
+		namespace.Firewall.IPv6 = append(namespace.Firewall.IPv6, helperRules(slices.DeleteFunc(slices.Clone(helpers), onlyIPv4))...)
+	}
 }
 
 func helperRules(helpers []neutron.ConntrackHelper) []netutil.FirewallRule {

@@ -11,23 +11,24 @@ import (
 	"netagent/pkg/neutron"
 )
 
-// Extension fetches what some routers need, and returns an addition for each router that needs one. Additions are
-// pure, and are run again for every repair.
-type Extension func(context.Context, neutron.L3Server, []*neutron.Router) (map[neutron.ID]plan.Addition, error)
-
 // Objects are one router's, by their ids.
 type Objects map[neutron.ID]neutron.RouterObject
 
-// registered is in the order in which additions run: floating IP limits also cover forwarded addresses.
+// fetcher asks the server for an extension's objects, and puts each among those of its router.
+type fetcher func(ctx context.Context, server neutron.L3Server, routers []*neutron.Router, into map[neutron.ID]Objects) error
+
+// registered is in the order in which extensions add to a plan: floating IP limits also cover forwarded addresses.
 var registered = []struct {
-	name      string
-	extension Extension
+	name  string
+	fetch fetcher
+	// add is pure, and is run again for every repair.
+	add func(*plan.Router, *neutron.Router, Objects)
 }{
-	{"port_forwarding", portForwarding},
-	{"conntrack_helper", conntrackHelper},
-	{"ndp_proxy", ndpProxy},
-	{"fip_qos", floatingIPQoS},
-	{"gateway_ip_qos", gatewayQoS},
+	{"port_forwarding", fetchPortForwardings, addPortForwardings},
+	{"conntrack_helper", fetchConntrackHelpers, addConntrackHelpers},
+	{"ndp_proxy", fetchNDPProxies, addNDPProxies},
+	{"fip_qos", fetchPolicies(floatingIPPolicies), addFloatingIPLimits},
+	{"gateway_ip_qos", fetchPolicies(gatewayPolicies), addGatewayLimits},
 }
 
 // Names lists the extensions that exist.
@@ -39,42 +40,55 @@ func Names() []string {
 	return names
 }
 
-// Fetch runs the named extensions, and returns each router's additions.
-func Fetch(ctx context.Context, server neutron.L3Server, names []string, routers []*neutron.Router) (map[neutron.ID][]plan.Addition, error) {
-	all := map[neutron.ID][]plan.Addition{}
+// Fetch returns each router's objects of the named extensions.
+func Fetch(ctx context.Context, server neutron.L3Server, names []string, routers []*neutron.Router) (map[neutron.ID]Objects, error) {
+	all := make(map[neutron.ID]Objects, len(routers))
+	for _, router := range routers {
+		all[router.ID] = Objects{}
+	}
 	for _, entry := range registered {
-		if len(routers) == 0 || !slices.Contains(names, entry.name) {
+		if !slices.Contains(names, entry.name) {
 			continue
 		}
-		additions, err := entry.extension(ctx, server, routers)
-		if err != nil {
+		if err := entry.fetch(ctx, server, routers, all); err != nil {
 			return nil, fmt.Errorf("extension %s: %w", entry.name, err)
-		}
-		for id, addition := range additions {
-			all[id] = append(all[id], addition)
 		}
 	}
 	return all, nil
 }
 
+// Additions gives the named extensions' parts of a router's plan.
+func Additions(names []string, router *neutron.Router, objects Objects) (additions []plan.Addition) {
+	for _, entry := range registered {
+		if slices.Contains(names, entry.name) {
+			additions = append(additions, func(to *plan.Router) { entry.add(to, router, objects) })
+		}
+	}
+	return additions
+}
+
 // pull asks for the objects of some owners, unless there are none: to the server, no filter means everything.
-// It groups them by owner, in an order that does not depend on the server's.
-func pull[T any](
-	ctx context.Context, ask func(context.Context, []neutron.ID) ([]T, error), owners []neutron.ID, keys func(T) (owner, id neutron.ID),
-) (map[neutron.ID][]T, error) {
+func pull[T neutron.RouterObject](
+	ctx context.Context, ask func(context.Context, []neutron.ID) ([]T, error), owners map[neutron.ID]Objects, ownerOf func(T) neutron.ID,
+) error {
 	if len(owners) == 0 {
-		return nil, nil
+		return nil
 	}
-	objects, err := ask(ctx, owners)
-	byID := map[neutron.ID]T{}
+	objects, err := ask(ctx, slices.Sorted(maps.Keys(owners)))
 	for _, object := range objects {
-		_, id := keys(object)
-		byID[id] = object
+		if into := owners[ownerOf(object)]; into != nil {
+			into[object.ObjectID()] = object
+		}
 	}
-	grouped := map[neutron.ID][]T{}
-	for _, id := range slices.Sorted(maps.Keys(byID)) {
-		owner, _ := keys(byID[id])
-		grouped[owner] = append(grouped[owner], byID[id])
+	return err
+}
+
+// ofType lists the objects of one type, in an order that does not depend on the server's.
+func ofType[T neutron.RouterObject](objects Objects) (all []T) {
+	for _, id := range slices.Sorted(maps.Keys(objects)) {
+		if object, ok := objects[id].(T); ok {
+			all = append(all, object)
+		}
 	}
-	return grouped, err
+	return all
 }

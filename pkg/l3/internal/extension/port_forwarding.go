@@ -8,31 +8,29 @@ import (
 	"netagent/pkg/neutron"
 )
 
-func portForwarding(ctx context.Context, server neutron.L3Server, routers []*neutron.Router) (map[neutron.ID]plan.Addition, error) {
-	var ids []neutron.ID
+func fetchPortForwardings(ctx context.Context, server neutron.L3Server, routers []*neutron.Router, into map[neutron.ID]Objects) error {
+	owners := map[neutron.ID]Objects{}
 	for _, router := range routers {
 		for _, floating := range router.PortForwardingIPs {
-			ids = append(ids, floating.ID)
+			owners[floating.ID] = into[router.ID]
 		}
 	}
-	forwardings, err := pull(ctx, server.PortForwardings, ids, func(f neutron.PortForwarding) (_, _ neutron.ID) { return f.FloatingIPID, f.ID })
-	additions := map[neutron.ID]plan.Addition{}
-	for _, router := range routers {
-		if len(router.PortForwardingIPs) > 0 {
-			additions[router.ID] = func(to *plan.Router) { forward(to, router.PortForwardingIPs, forwardings) }
-		}
-	}
-	return additions, err
+	return pull(ctx, server.PortForwardings, owners, func(forwarding neutron.PortForwarding) neutron.ID { return forwarding.FloatingIPID })
 }
 
-func forward(to *plan.Router, floatingIPs []neutron.FloatingIP, forwardings map[neutron.ID][]neutron.PortForwarding) {
-	if to.Edge == nil {
+func addPortForwardings(to *plan.Router, router *neutron.Router, objects Objects) {
+	forwardings := map[neutron.ID][]neutron.PortForwarding{}
+	for _, forwarding := range ofType[neutron.PortForwarding](objects) {
+		forwardings[forwarding.FloatingIPID] = append(forwardings[forwarding.FloatingIPID], forwarding)
+		to.SendToSNATHost(forwarding.InternalAddress)
+	}
+	if to.Edge == nil || len(router.PortForwardingIPs) == 0 {
 		return
 	}
 	const chain = "fip-pf"
 	gateway, rules := plan.Link(to.Edge, to.GatewayDevice), &to.Edge.Firewall.IPv4
 	*rules = append(*rules, plan.Jump(netutil.NAT, "PREROUTING", chain))
-	for _, floating := range floatingIPs {
+	for _, floating := range router.PortForwardingIPs {
 		if len(forwardings[floating.ID]) == 0 {
 			continue
 		}

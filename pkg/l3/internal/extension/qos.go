@@ -3,6 +3,7 @@ package extension
 import (
 	"context"
 	"errors"
+	"fmt"
 	"net/netip"
 	"slices"
 
@@ -11,19 +12,43 @@ import (
 	"netagent/pkg/neutron"
 )
 
-type policies map[neutron.ID]neutron.QoSPolicy
+// fetchPolicies asks once for each policy, whichever routers use it. One that was deleted meanwhile limits nothing.
+func fetchPolicies(used func(*neutron.Router) []neutron.ID) fetcher {
+	return func(ctx context.Context, server neutron.L3Server, routers []*neutron.Router, into map[neutron.ID]Objects) error {
+		users := map[neutron.ID][]neutron.ID{}
+		for _, router := range routers {
+			for _, policy := range used(router) {
+				users[policy] = append(users[policy], router.ID)
+			}
+		}
+		delete(users, "")
+		for id, routers := range users {
+			policy, err := server.QoSPolicy(ctx, id)
+			if errors.Is(err, neutron.ErrNotFound) {
+				policy = neutron.QoSPolicy{ID: id}
+			} else if err != nil {
+				return fmt.Errorf("QoS policy %s: %w", id, err)
+			}
+			for _, router := range routers {
+				into[router][id] = policy
+			}
+		}
+		return nil
+	}
+}
 
-// fetch gets a policy once. One that was deleted meanwhile limits nothing.
-func (p policies) fetch(ctx context.Context, server neutron.L3Server, id neutron.ID) error {
-	if _, have := p[id]; have || id == "" {
+func floatingIPPolicies(router *neutron.Router) (policies []neutron.ID) {
+	for _, floating := range slices.Concat(router.FloatingIPs, router.PortForwardingIPs) {
+		policies = append(policies, floating.QoSPolicyID)
+	}
+	return policies
+}
+
+func gatewayPolicies(router *neutron.Router) []neutron.ID {
+	if router.GatewayPort == nil {
 		return nil
 	}
-	policy, err := server.QoSPolicy(ctx, id)
-	if errors.Is(err, neutron.ErrNotFound) {
-		return nil
-	}
-	p[id] = policy
-	return err
+	return []neutron.ID{router.GatewayQoSPolicyID}
 }
 
 func limit(link *netutil.Link, address netip.Addr, policy neutron.QoSPolicy) {
@@ -37,46 +62,28 @@ func limit(link *netutil.Link, address netip.Addr, policy neutron.QoSPolicy) {
 	add(policy.Egress, false)
 }
 
-func floatingIPQoS(ctx context.Context, server neutron.L3Server, routers []*neutron.Router) (map[neutron.ID]plan.Addition, error) {
-	known, additions := policies{}, map[neutron.ID]plan.Addition{}
-	for _, router := range routers {
-		for _, floating := range slices.Concat(router.FloatingIPs, router.PortForwardingIPs) {
-			if err := known.fetch(ctx, server, floating.QoSPolicyID); err != nil {
-				return nil, err
-			}
-		}
-		additions[router.ID] = func(to *plan.Router) {
-			for _, floating := range to.FloatingIPs {
-				if floating.QoSPolicyID == "" {
-					continue
-				}
-				if to.Attachment != nil && slices.Contains(to.Attachment.FloatingIPs, floating.Address) {
-					limit(plan.Link(to.Main, to.UplinkDevice), floating.Address, known[floating.QoSPolicyID])
-				} else {
-					limit(plan.Link(to.Edge, to.GatewayDevice), floating.Address, known[floating.QoSPolicyID])
-				}
-			}
-		}
-	}
-	return additions, nil
-}
-
-func gatewayQoS(ctx context.Context, server neutron.L3Server, routers []*neutron.Router) (map[neutron.ID]plan.Addition, error) {
-	known, additions := policies{}, map[neutron.ID]plan.Addition{}
-	for _, router := range routers {
-		if router.GatewayQoSPolicyID == "" || router.GatewayPort == nil {
+func addFloatingIPLimits(to *plan.Router, _ *neutron.Router, objects Objects) {
+	for _, floating := range to.FloatingIPs {
+		policy, limited := objects[floating.QoSPolicyID].(neutron.QoSPolicy)
+		if !limited {
 			continue
 		}
-		if err := known.fetch(ctx, server, router.GatewayQoSPolicyID); err != nil {
-			return nil, err
-		}
-		additions[router.ID] = func(to *plan.Router) {
-			for _, fixed := range router.GatewayPort.FixedIPs {
-				if to.Edge != nil && fixed.Address.Is4() {
-					limit(plan.Link(to.Edge, to.GatewayDevice), fixed.Address, known[router.GatewayQoSPolicyID])
-				}
-			}
+		if to.Attachment != nil && slices.Contains(to.Attachment.FloatingIPs, floating.Address) {
+			limit(plan.Link(to.Main, to.UplinkDevice), floating.Address, policy)
+		} else {
+			limit(plan.Link(to.Edge, to.GatewayDevice), floating.Address, policy)
 		}
 	}
-	return additions, nil
+}
+
+func addGatewayLimits(to *plan.Router, router *neutron.Router, objects Objects) {
+	policy, limited := objects[router.GatewayQoSPolicyID].(neutron.QoSPolicy)
+	if to.Edge == nil || !limited {
+		return
+	}
+	for _, fixed := range router.GatewayPort.FixedIPs {
+		if fixed.Address.Is4() {
+			limit(plan.Link(to.Edge, to.GatewayDevice), fixed.Address, policy)
+		}
+	}
 }
