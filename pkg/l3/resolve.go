@@ -1,6 +1,7 @@
 package l3
 
 import (
+	"cmp"
 	"crypto/sha256"
 	"errors"
 	"fmt"
@@ -20,6 +21,16 @@ func (a *Agent) resolve(r *router, fetched *answer) (resolved plan.Resolved, err
 	if resolved.ScopeMarks, err = r.resolveScopeMarks(fetched.router); err != nil {
 		return resolved, fmt.Errorf("read the scope marks: %w", err)
 	}
+	if before := a.view(r).planned; before != nil {
+		resolved.InUse = before.Egress
+	} else {
+		if resolved.InUse, err = observeEgress(fetched); err != nil {
+			return resolved, fmt.Errorf("read the SNAT address and the default routes: %w", err)
+		}
+		if err := a.adoptHolders(r, fetched.router); err != nil {
+			return resolved, fmt.Errorf("read the neighbour entries: %w", err)
+		}
+	}
 	if fetched.router.Distributed {
 		resolved.Neighbours = a.neighboursOf(r)
 	}
@@ -30,6 +41,34 @@ func (a *Agent) resolve(r *router, fetched *answer) (resolved plan.Resolved, err
 	}
 	r.uplink = resolved.Uplink
 	return resolved, nil
+}
+
+// observeEgress reads what the agent before chose, where there is a choice.
+func observeEgress(fetched *answer) (inUse plan.Egress, err error) {
+	router := fetched.router
+	var routes []netutil.Route
+	if plan.OffersChoice(router.GatewayPort) {
+		for _, namespace := range []netutil.Namespace{plan.RouterNamespace(router.ID), plan.SNATNamespace(router.ID)} {
+			address, addressErr := namespace.SNATAddress(plan.ChainPrefix)
+			observed, observeErr := namespace.Observe()
+			if err := errors.Join(addressErr, unlessMissing(observeErr)); err != nil {
+				return inUse, err
+			}
+			inUse.SNATAddress = cmp.Or(inUse.SNATAddress, address)
+			routes = append(routes, observed.Routes...)
+		}
+	}
+	if plan.OffersChoice(fetched.externalPort) {
+		observed, err := plan.ExternalNamespace(fetched.externalPort.NetworkID).Observe()
+		if err = unlessMissing(err); err != nil {
+			return inUse, err
+		}
+		if share := plan.Found(observed)[plan.AttachedDevice(router.ID)]; share != nil {
+			routes = append(routes, share.Routes...)
+		}
+	}
+	inUse.DefaultRoutes = slices.DeleteFunc(routes, func(route netutil.Route) bool { return route.Destination.Bits() != 0 })
+	return inUse, nil
 }
 
 func (r *router) resolveScopeMarks(router *neutron.Router) (map[neutron.ID]uint32, error) {
@@ -147,8 +186,16 @@ func unlessMissing(err error) error {
 // saveAllocations writes the files that a stock agent would need after a hand-back. It releases only what no router
 // may claim, so nothing while one is still unplanned.
 func (a *Agent) saveAllocations() error {
-	routers, floatingIPs, unplanned := map[neutron.ID]bool{}, map[netip.Addr]bool{}, false
+	routers, floatingIPs, unplanned := a.allocationsInUse()
+	return errors.Join(
+		a.uplinks.Keep(func(id neutron.ID) bool { return unplanned || routers[id] }),
+		a.priorities.Keep(func(address netip.Addr) bool { return unplanned || floatingIPs[address] }))
+}
+
+func (a *Agent) allocationsInUse() (routers map[neutron.ID]bool, floatingIPs map[netip.Addr]bool, unplanned bool) {
+	routers, floatingIPs = map[neutron.ID]bool{}, map[netip.Addr]bool{}
 	a.mutex.Lock()
+	defer a.mutex.Unlock()
 	for id, r := range a.routers {
 		unplanned = unplanned || r.answer == nil
 		if r.wanted() != nil && r.answer.externalPort != nil {
@@ -158,8 +205,5 @@ func (a *Agent) saveAllocations() error {
 			}
 		}
 	}
-	a.mutex.Unlock()
-	return errors.Join(
-		a.uplinks.Keep(func(id neutron.ID) bool { return unplanned || routers[id] }),
-		a.priorities.Keep(func(address netip.Addr) bool { return unplanned || floatingIPs[address] }))
+	return routers, floatingIPs, unplanned
 }
