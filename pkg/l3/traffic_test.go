@@ -36,7 +36,7 @@ func connect(t *testing.T, from nettest.Place, address string, to nettest.Place)
 	defer listener.Close()
 	var made connection
 	err = netutil.Namespace(from).Do(func() (err error) {
-		made.client, err = net.DialTimeout("tcp", netip.AddrPortFrom(addr(address), servedPort).String(), 500*time.Millisecond)
+		made.client, err = net.DialTimeout("tcp", netip.AddrPortFrom(addr(address), servedPort).String(), 200*time.Millisecond)
 		return err
 	})
 	if err != nil {

@@ -142,6 +142,24 @@ func TestPrefixesAreObtainedRenewedAndReleased(t *testing.T) {
 	}
 }
 
+func TestASessionOutlivesAPanic(t *testing.T) {
+	u := newUplink(t)
+	u.kea(t, 1, 64, 600)
+	client := u.client(t)
+	record, panicked := client.options.Changed, false
+	client.options.Changed = func(subnet neutron.ID, prefix netip.Prefix) {
+		if !panicked {
+			panicked = true
+			panic("a bug")
+		}
+		record(subnet, prefix)
+	}
+	u.want(t, client, request(subnetA, unassigned))
+	if prefix := u.await(t, subnetA, 1); !inPool(prefix, 1) {
+		t.Errorf("got %s", prefix)
+	}
+}
+
 func TestPrefixSurvivesARestartAndAMove(t *testing.T) {
 	for _, length := range []int{64, 56} {
 		t.Run(fmt.Sprint(length), func(t *testing.T) {
