@@ -21,8 +21,8 @@ const servedPort = 7000
 // connection has both ends of a TCP connection.
 type connection struct{ client, server net.Conn }
 
-// connect goes from one machine to an address that should lead to another. It returns nil if it does not.
-func connect(t *testing.T, from nettest.Place, address string, to nettest.Place) *connection {
+// tryConnection goes from one machine to an address that should lead to another. It returns nil if it does not.
+func tryConnection(t *testing.T, from nettest.Place, address string, to nettest.Place) *connection {
 	t.Helper()
 	var listener *net.TCPListener
 	err := netutil.Namespace(to).Do(func() (err error) {
@@ -55,7 +55,7 @@ func connect(t *testing.T, from nettest.Place, address string, to nettest.Place)
 func awaitConnection(t *testing.T, from nettest.Place, address string, to nettest.Place, seenAs string) (made *connection) {
 	t.Helper()
 	nettest.Eventually(t, fmt.Sprintf("%s is reached from %s", address, seenAs), func() bool {
-		made = connect(t, from, address, to)
+		made = tryConnection(t, from, address, to)
 		return made != nil && made.server.RemoteAddr().(*net.TCPAddr).IP.String() == seenAs
 	})
 	return made
@@ -167,23 +167,36 @@ func TestEveryWayThroughARouterWithAddressScopes(t *testing.T) {
 			alsoIPv6(t, scoped, "2001:db8:0::11/64")
 			alsoIPv6(t, other, "2001:db8:1::11/64")
 
-			awaitConnection(t, scoped, "203.0.113.7", outside, "10.0.0.11")
-			awaitConnection(t, outside, "10.0.0.11", scoped, "203.0.113.7")
-			awaitConnection(t, scoped, "2001:db8:ffff::7", outside, "2001:db8::11")
-			awaitConnection(t, outside, "2001:db8::11", scoped, "2001:db8:ffff::7")
-			awaitConnection(t, scopedFloating, "203.0.113.7", outside, "203.0.113.20")
-			awaitConnection(t, outside, "203.0.113.20", scopedFloating, "203.0.113.7")
-			awaitConnection(t, otherFloating, "203.0.113.7", outside, "203.0.113.21")
-			awaitConnection(t, outside, "203.0.113.21", otherFloating, "203.0.113.7")
-			awaitConnection(t, outside, "203.0.113.30", scoped, "203.0.113.7")
-			awaitConnection(t, outside, "203.0.113.31", other, "203.0.113.7")
-			awaitConnection(t, scopedFloating, "203.0.113.21", otherFloating, "203.0.113.20")
-			awaitConnection(t, otherFloating, "203.0.113.20", scopedFloating, "203.0.113.21")
-			awaitConnection(t, scopedFloating, "203.0.113.31", other, "203.0.113.20")
+			type way struct {
+				from    nettest.Place
+				address string
+				to      nettest.Place
+				seenAs  string
+			}
+			open := []way{
+				{scoped, "203.0.113.7", outside, "10.0.0.11"},
+				{outside, "10.0.0.11", scoped, "203.0.113.7"},
+				{scoped, "2001:db8:ffff::7", outside, "2001:db8::11"},
+				{outside, "2001:db8::11", scoped, "2001:db8:ffff::7"},
+				{scopedFloating, "203.0.113.7", outside, "203.0.113.20"},
+				{outside, "203.0.113.20", scopedFloating, "203.0.113.7"},
+				{otherFloating, "203.0.113.7", outside, "203.0.113.21"},
+				{outside, "203.0.113.21", otherFloating, "203.0.113.7"},
+				{outside, "203.0.113.30", scoped, "203.0.113.7"},
+				{outside, "203.0.113.31", other, "203.0.113.7"},
+				{scopedFloating, "203.0.113.21", otherFloating, "203.0.113.20"},
+				{otherFloating, "203.0.113.20", scopedFloating, "203.0.113.21"},
+				{scopedFloating, "203.0.113.31", other, "203.0.113.20"},
+			}
 			if kind.snat {
-				awaitConnection(t, other, "203.0.113.7", outside, "203.0.113.101")
-				awaitConnection(t, other, "203.0.113.20", scopedFloating, "203.0.113.101")
-				awaitConnection(t, other, "203.0.113.30", scoped, "203.0.113.101")
+				open = append(open,
+					way{other, "203.0.113.7", outside, "203.0.113.101"},
+					way{other, "203.0.113.20", scopedFloating, "203.0.113.101"},
+					way{other, "203.0.113.30", scoped, "203.0.113.101"},
+				)
+			}
+			for _, way := range open {
+				awaitConnection(t, way.from, way.address, way.to, way.seenAs)
 			}
 
 			for _, way := range []struct {
@@ -193,7 +206,7 @@ func TestEveryWayThroughARouterWithAddressScopes(t *testing.T) {
 				{outside, other, "10.0.1.11"}, {outside, other, "2001:db8:1::11"}, {other, outside, "2001:db8:ffff::7"},
 				{other, scoped, "10.0.0.11"}, {scoped, other, "10.0.1.11"}, {scoped, other, "2001:db8:1::11"},
 			} {
-				if connect(t, way.from, way.address, way.to) != nil {
+				if tryConnection(t, way.from, way.address, way.to) != nil {
 					t.Errorf("%s is reached from another scope", way.address)
 				}
 			}
