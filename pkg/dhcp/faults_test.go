@@ -8,9 +8,11 @@ import (
 	"strings"
 	"syscall"
 	"testing"
+	"time"
 
 	"netagent/internal/inspect"
 	"netagent/internal/nettest"
+	"netagent/internal/queue"
 	"netagent/pkg/neutron"
 )
 
@@ -56,6 +58,7 @@ func TestNetworksThatKeepTimingOutLeaveAWorker(t *testing.T) {
 		r.Notify(neutron.NetworkScheduled{ID: network.ID})
 		nettest.Eventually(t, "the fault shows", func() bool { return r.state(network.ID) == inspect.Failing })
 	}
+	time.Sleep(2 * queue.Backoff(1)) // Both are due for their retry.
 	good := newNetwork("10.0.0.0/24")
 	r.server.put(good)
 	r.Notify(neutron.NetworkScheduled{ID: good.ID})

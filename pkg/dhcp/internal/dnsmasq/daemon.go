@@ -185,6 +185,10 @@ func (d *daemon) restart(ctx context.Context, wanted *files) (pid int, err error
 		if running, _ := d.process.Running(); running && d.restartDue != hungFault || !state.IsDiskFault(err) {
 			return 0, err
 		}
+		// dnsmasq opens the file as root, and would follow a link.
+		if info, missing := os.Lstat(d.instance.path(leasesFile)); missing == nil && !info.Mode().IsRegular() {
+			return 0, err
+		}
 		d.supervisor.Logger.Warn("dnsmasq starts with the leases that it had", "network", d.network, "error", err)
 	}
 	// An agent that is exiting must not end a dnsmasq without starting the next.

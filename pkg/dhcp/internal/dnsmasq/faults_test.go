@@ -17,7 +17,7 @@ import (
 	"netagent/pkg/neutron"
 )
 
-var largePorts = flag.Int("ports", 2000, "the size of the large network")
+var largePorts = flag.Int("ports", 5000, "the size of the large network")
 
 func pidOf(t *testing.T, s *Supervisor, instance Instance) int {
 	t.Helper()

@@ -1,0 +1,29 @@
+package neutron
+
+import (
+	"context"
+	"encoding/json"
+	"errors"
+	"testing"
+
+	"netagent/pkg/rpcclient"
+)
+
+// nullOrRaise answers each call with null, or raises the exception that it names.
+type nullOrRaise string
+
+func (class nullOrRaise) Call(context.Context, rpcclient.Request) (json.RawMessage, error) {
+	if class == "" {
+		return json.RawMessage("null"), nil
+	}
+	return nil, &rpcclient.RemoteError{Class: string(class)}
+}
+
+func TestARefusedClaimTellsALostRaceFromANetworkThatIsElsewhere(t *testing.T) {
+	for class, elsewhere := range map[nullOrRaise]bool{"": false, "NetworkNotFound": true, "NetworkNotFound_Remote": true} {
+		_, err := NewDHCPServer(class, "host1", nil).UpdateDHCPPort(t.Context(), "port", DHCPPortRequest{})
+		if !errors.Is(err, ErrNotFound) || errors.Is(err, ErrNotScheduled) != elsewhere {
+			t.Errorf("%q gives %v", class, err)
+		}
+	}
+}
