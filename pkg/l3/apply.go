@@ -109,6 +109,7 @@ func (a *Agent) apply(ctx context.Context, r *router, fetched *answer, done *out
 	}
 	a.attach(ctx, r, planned.Attachment, done)
 	a.announceArrivals(before, planned)
+	done.fail(asItem(a.followSharedAddresses(r, fetched.router)))
 	done.fail(asItem(fetched.lack))
 	if planned.VRRP != nil {
 		a.runDaemons(ctx, r, fetched, planned.VRRP, done)
@@ -166,6 +167,7 @@ func (a *Agent) tellLocalInterfaces(id neutron.ID, ports []neutron.RouterPort) {
 // remove takes all that a router may have had off this host, whichever agent made it.
 func (a *Agent) remove(ctx context.Context, r *router, fetched *answer, done *outcome) {
 	a.stopServices(ctx, r)
+	a.holders.Stop(plan.RouterNamespace(r.id))
 	a.tellLocalInterfaces(r.id, nil)
 	a.detach(r, nil)
 	a.dismantle(ctx, r, done)
