@@ -24,7 +24,7 @@ var errNotRunning = errors.New("not running")
 // No other process is ever signalled, even if the number is reused meanwhile.
 type Process struct {
 	PIDFile string
-	// Program is the name of the daemon's executable or script, without its folder.
+	// Program is the name of the daemon's executable or script, without its folder. An empty one matches nothing.
 	Program string
 	// Marker is usually the id of the router or network. An empty one matches nothing.
 	Marker string
@@ -35,12 +35,6 @@ type Process struct {
 	OnHost bool
 	// Remove, if set, removes the pid file from a folder in which another user may have planted links.
 	Remove func(path string) error
-}
-
-// PID is Find without the error.
-func (p Process) PID() (int, bool) {
-	pid, _ := p.Find()
-	return pid, pid != 0
 }
 
 func (p Process) open() (pidFD, error) {

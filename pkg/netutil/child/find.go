@@ -94,7 +94,7 @@ func (p Process) matches(pid int) (bool, error) {
 }
 
 func (p Process) describes(commandLine string) bool {
-	return p.Marker != "" && strings.Contains(commandLine, p.Marker) && (p.Program == "" || programOf(commandLine) == p.Program)
+	return p.Marker != "" && strings.Contains(commandLine, p.Marker) && p.Program != "" && programOf(commandLine) == p.Program
 }
 
 // programOf looks past a script's interpreter, which Python's daemons name twice: "python3 (python3 script ...)".
