@@ -1,8 +1,12 @@
 package l3
 
 import (
+	"errors"
+	"os"
 	"strings"
 	"testing"
+
+	"golang.org/x/sys/unix"
 
 	"netagent/internal/inspect"
 	"netagent/internal/nettest"
@@ -60,7 +64,7 @@ func TestARouterThatNoPeerTookOutlivesARestartOfTheDrainedHost(t *testing.T) {
 	if shownAs(agent, 1, "drained")() {
 		t.Fatal("the router is served nowhere")
 	}
-	nettest.Eventually(t, "it is active again", isActive(1))
+	nettest.Eventually(t, "keepalived runs again", runs(1, "keepalived"))
 }
 
 func TestKeepalivedStaysWhenNobodyCanTellWhetherItRuns(t *testing.T) {
@@ -82,4 +86,19 @@ func TestKeepalivedStaysWhenNobodyCanTellWhetherItRuns(t *testing.T) {
 	box.Sh(t, "umount -l %s", pidFile)
 	nettest.Eventually(t, "the router recovers", not(inState(agent, inspect.Failing)))
 	undisturbed()
+}
+
+// A keepalived that is built with BFD, as Debian's is, takes this lock while it starts.
+func TestKeepalivedStartsWhileAnotherHoldsTheDefaultPIDFile(t *testing.T) {
+	options := haOptions(t, newCloud(haPeer(1)))
+	held, err := os.Create("/run/bfd.pid")
+	if err == nil {
+		t.Cleanup(func() { _ = errors.Join(held.Close(), os.Remove(held.Name())) })
+		err = unix.FcntlFlock(held.Fd(), unix.F_OFD_SETLK, &unix.Flock_t{Type: unix.F_WRLCK})
+	}
+	if err != nil {
+		t.Fatal(err)
+	}
+	start(t, options)
+	nettest.Eventually(t, "keepalived runs", runs(1, "keepalived"))
 }

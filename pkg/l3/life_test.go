@@ -56,5 +56,7 @@ func TestAnExitDuringAHandOverThatFailsLeavesKeepalivedRunning(t *testing.T) {
 	if err := <-drained; err == nil || !strings.Contains(err.Error(), "no peer took over") {
 		t.Errorf("the drain: %v", err)
 	}
-	nettest.Eventually(t, "it is active again", isActive(1))
+	if !runs(1, "keepalived")() {
+		t.Error("the router is served nowhere")
+	}
 }

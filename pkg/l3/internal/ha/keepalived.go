@@ -1,12 +1,14 @@
 package ha
 
 import (
+	"bytes"
 	"context"
 	"errors"
 	"fmt"
 	"io/fs"
 	"maps"
 	"os"
+	"os/exec"
 	"slices"
 	"syscall"
 	"time"
@@ -15,6 +17,7 @@ import (
 	"netagent/pkg/l3/internal/plan"
 	"netagent/pkg/netutil"
 	"netagent/pkg/netutil/child"
+	"netagent/pkg/netutil/child/environ"
 )
 
 const (
@@ -25,6 +28,7 @@ const (
 	reloadPause = 700 * time.Millisecond
 	// vrrpStartTimeout bounds the wait for keepalived's VRRP process, which starts a moment after it.
 	vrrpStartTimeout = 2 * time.Second
+	helpTimeout      = 5 * time.Second
 )
 
 // loaded is what this process has had keepalived read. It is zero at first: the process before may have ended between
@@ -119,7 +123,12 @@ func (i *Instance) startKeepalived(ctx context.Context, vrrp *plan.VRRP, config 
 		return 0, err
 	}
 	own := i.keepalived.own
-	if err := i.keepalived.start(ctx, vrrp.Namespace, "-P", "-f", i.runPath(entryFile), "-p", own.PIDFile, "-r", vrrpProcess.own.PIDFile); err != nil {
+	arguments := []string{"-P", "-f", i.runPath(entryFile), "-p", own.PIDFile, "-r", vrrpProcess.own.PIDFile}
+	if hasBFD(ctx) {
+		// Such a build locks /run/bfd.pid while it starts, even with -P, and exits if another keepalived has the lock.
+		arguments = append(arguments, "--bfd_pid", i.runPath("bfd.pid"))
+	}
+	if err := i.keepalived.start(ctx, vrrp.Namespace, arguments...); err != nil {
 		return 0, err
 	}
 	for deadline := time.Now().Add(vrrpStartTimeout); time.Now().Before(deadline) && ctx.Err() == nil; wait.For(ctx, 2*time.Millisecond) {
@@ -128,6 +137,16 @@ func (i *Instance) startKeepalived(ctx context.Context, vrrp *plan.VRRP, config 
 		}
 	}
 	return own.Find()
+}
+
+// hasBFD asks each time, since keepalived may be upgraded while the agent runs.
+func hasBFD(ctx context.Context) bool {
+	ctx, cancel := context.WithTimeout(ctx, helpTimeout)
+	defer cancel()
+	command := exec.CommandContext(ctx, "keepalived", "--help")
+	command.Env = environ.Minimal()
+	help, _ := command.CombinedOutput() // the start tells of a keepalived that cannot run
+	return bytes.Contains(help, []byte("--bfd_pid"))
 }
 
 func (i *Instance) reloadKeepalived(ctx context.Context, running found, config string) error {
