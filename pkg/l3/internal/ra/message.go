@@ -22,8 +22,8 @@ const (
 	maxRouterLifetime = math.MaxUint16 * time.Second
 	// advertsPerLifetime lets a guest miss two adverts.
 	advertsPerLifetime = 3
-	minimumMTU        = 1280
-	maxResolvers      = 3
+	minimumMTU         = 1280
+	maxResolvers       = 3
 	// prefixesPerAdvert keeps an advert within the minimum MTU, since hosts drop fragmented ones (RFC 6980).
 	prefixesPerAdvert = 30
 )
