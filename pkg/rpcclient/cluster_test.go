@@ -92,6 +92,9 @@ func testFailedNode(t *testing.T, nodes []*rabbittest.Node) {
 		agent.log.Want(t, 0, "another agent")
 	}
 	agents["durable"].awaitMissing(t, hostOf("durable").key())
+	nettest.Eventually(t, "the broker takes casts for the host whose queue is lost", func() bool {
+		return server.Cast(t.Context(), Request{Target: hostOf("durable"), Method: "echo"}) == nil
+	})
 	quorum := agents["quorum"]
 	quorum.awaitMissing(t)
 	quorum.wantWorking(t, hostOf("quorum"), Target{Topic: hostOf("quorum").Topic, Fanout: true})

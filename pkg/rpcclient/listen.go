@@ -2,8 +2,11 @@ package rpcclient
 
 import (
 	"context"
+	"errors"
 	"sync"
 	"time"
+
+	amqp "github.com/rabbitmq/amqp091-go"
 )
 
 // listenerPause is the longest pause between two tries to set up a listener.
@@ -57,6 +60,8 @@ type queueListener struct {
 	ghosts int
 	// standIn is the life of the private queue that gets a missing host queue's messages, or zero.
 	standIn lifetime
+	// unbound means that the stand-in alone gets them.
+	unbound bool
 }
 
 func (q *queueListener) isHostQueue() bool { return q.target.Server != "" }
@@ -73,9 +78,11 @@ func (q *queueListener) keep(tried func()) {
 		s.roster.note(map[string]error{q.name(): err})
 		if err == nil {
 			q.closeStandIn()
+			q.unbound = false
 		} else {
 			life.fail(err)
 			q.openStandIn()
+			q.unbindIfLost(err)
 		}
 		q.side.close()
 		tried()
@@ -112,7 +119,7 @@ func (q *queueListener) listen(life lifetime) error {
 // out of reach: a durable classic one is, for as long as its node is down.
 func (q *queueListener) openStandIn() {
 	s := q.session
-	if !q.isHostQueue() || s.ctx.Err() != nil || q.standIn.ctx != nil && q.standIn.ctx.Err() == nil {
+	if !q.isHostQueue() || s.ctx.Err() != nil || q.hasStandIn() {
 		return
 	}
 	q.standIn = newLifetime(s.ctx)
@@ -132,8 +139,23 @@ func (q *queueListener) openStandIn() {
 	s.roster.announceGap()
 }
 
+// unbindIfLost takes a durable classic queue on a failed node off the exchange. The broker rejects each message that
+// is routed there, and the server sends it again and again while its API request waits. Any agent that gets to
+// consume the queue binds it anew.
+func (q *queueListener) unbindIfLost(fault error) {
+	s := q.session
+	lost := errors.Is(fault, errNoAnswer) || hasCode(fault, amqp.NotFound)
+	if q.unbound || !lost || !q.hasStandIn() || !s.options.durableClassic() || !s.client.nodeMayBeDown(s.ctx) {
+		return
+	}
+	err := q.side.try(func(c *amqp.Channel) error { return c.QueueUnbind(q.name(), q.name(), s.options.Exchange, nil) })
+	q.unbound = err == nil
+}
+
+func (q *queueListener) hasStandIn() bool { return q.standIn.ctx != nil && q.standIn.ctx.Err() == nil }
+
 func (q *queueListener) closeStandIn() {
-	if q.standIn.ctx != nil {
+	if q.hasStandIn() {
 		q.standIn.fail(nil)
 	}
 }

@@ -92,6 +92,8 @@ func (o *Options) complete() error {
 
 func (o *Options) lookInterval() time.Duration { return o.Heartbeat / 6 }
 
+func (o *Options) durableClassic() bool { return o.DurableQueues && !o.QuorumQueues }
+
 func (o *Options) compresses() bool { return o.Compression == "gzip" || o.Compression == "zlib" }
 
 func oneOf(key, value string, choices ...string) error {

@@ -95,6 +95,10 @@ func (q *inquiry) step() (verdict, error) {
 	now := time.Now()
 	if q.seen.IsZero() {
 		q.seen, q.moved, q.marked, q.answered = now, now, time.Time{}, false
+		if o := q.session.options; o.durableClassic() {
+			// A queue that was only slow may have been unbound as lost, and its consumer would not know.
+			_ = q.side.bind(q.name(), q.name(), o.Exchange)
+		}
 	}
 	if found.Messages == 0 || found.Messages < q.backlog {
 		q.moved = now

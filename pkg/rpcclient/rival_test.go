@@ -93,3 +93,14 @@ func TestKeepsOffASlowAgent(t *testing.T) {
 		})
 	}
 }
+
+func TestBindsAnotherAgentsQueueThatWasTakenForLost(t *testing.T) {
+	host, options := Target{Topic: topicOf(t), Server: "one"}, Options{DurableQueues: true}
+	stock := connectedPeer(t, options, host)
+	if err := rabbittest.Channel(t).QueueUnbind(host.key(), host.key(), topicOf(t), nil); err != nil {
+		t.Fatal(err)
+	}
+	p := newPeer(t, options, host)
+	nettest.Eventually(t, "the client waits", func() bool { return p.Status().WaitingFor == host.key() })
+	stock.wantEcho(t, host)
+}
