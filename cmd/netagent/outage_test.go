@@ -87,9 +87,12 @@ func TestCheckNamesWhatIsMissing(t *testing.T) {
 			t.Errorf("%s is %q, want %q", subject, got[subject], want)
 		}
 	}
-	t.Setenv("PATH", "")
-	if got := verdicts(); got["iptables-save"] != "FAILED" || got["keepalived"] != "warning" {
-		t.Errorf("with no programs: %v", got)
+	old := t.TempDir()
+	write(t, filepath.Join(old, "iptables"), "#!/bin/sh\n[ -z \"$OS_DEFAULT__METADATA_PROXY_SHARED_SECRET\" ] && echo 'iptables v1.6.1'\n")
+	t.Setenv("OS_DEFAULT__METADATA_PROXY_SHARED_SECRET", "hunter2")
+	t.Setenv("PATH", old)
+	if got := verdicts(); got["iptables-save"] != "FAILED" || got["keepalived"] != "warning" || got["[agent] use_random_fully"] != "warning" {
+		t.Errorf("with only an old iptables: %v", got)
 	}
 }
 

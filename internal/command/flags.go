@@ -113,8 +113,16 @@ func (f *flags) load() (*config.Config, error) {
 	if err != nil {
 		return nil, exit{exitUsage, err}
 	}
+	environment := slices.Concat(f.environment, os.Environ())
+	// Any setting can be a password, and a library would pass it on to the programs that it runs.
+	for _, assignment := range environment {
+		if variable, _, _ := strings.Cut(assignment, "="); strings.HasPrefix(variable, "OS_") {
+			_ = os.Unsetenv(variable)
+		}
+	}
+	f.environment = environment
 	return config.Load(config.Request{
-		Roles: roles, Sources: f.sources, Environment: slices.Concat(f.environment, os.Environ()), StatePath: f.statePath, Standalone: f.topology != "",
+		Roles: roles, Sources: f.sources, Environment: environment, StatePath: f.statePath, Standalone: f.topology != "",
 	}), nil
 }
 

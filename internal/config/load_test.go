@@ -9,6 +9,7 @@ import (
 	"testing"
 	"time"
 
+	"netagent/internal/metadata"
 	"netagent/pkg/dhcp"
 	"netagent/pkg/l3"
 	"netagent/pkg/netutil"
@@ -269,5 +270,20 @@ func BenchmarkLoad(b *testing.B) {
 		if err := Load(Request{Roles: Roles, UsualDirectory: "../../etc"}).Err(); err != nil {
 			b.Fatal(err)
 		}
+	}
+}
+
+func TestEachProxyTakesItsRolesMetadataTimeouts(t *testing.T) {
+	config := accepted(t, load(t, source(t, "", "[metadata_haproxy]\ntimeout_server = 120"), source(t, DHCP, "[metadata_haproxy]\ntimeout_client = 7")))
+	want := metadata.DefaultTimeouts
+	want.Server = 2 * time.Minute
+	equal(t, "l3's", config.Of(L3).L3.MetadataTimeouts, want)
+	want.Client = 7 * time.Second
+	equal(t, "dhcp's", config.Of(DHCP).DHCP.MetadataTimeouts, want)
+}
+
+func TestTheBrokersNameIsCheckedUnlessTheOperatorSaysOtherwise(t *testing.T) {
+	for text, skip := range map[string]bool{"": false, "[oslo_messaging_rabbit]\nssl_enforce_hostname_verification = false": true} {
+		equal(t, text, accepted(t, load(t, source(t, "", text))).Shared().Broker.TLSSkipHostname, skip)
 	}
 }

@@ -147,7 +147,7 @@ func (s *Settings) interfaceOptions() []option {
 		own("external_pids", "$state_path/external/pids", path(&s.externalPIDs), "Where the stock agents' children left their pid files"),
 		switchOption("integration_bridge", "br-int", word(&i.Bridge), "The bridge that ports are plugged into"),
 		switchOption("ovsdb_connection", "tcp:127.0.0.1:6640", ovsdbAddress(&i.OVSDB), "`unix:PATH`, `tcp:HOST:PORT` or `ssl:HOST:PORT`"),
-		switchOption("ovsdb_timeout", "10", seconds(&i.OVSDBTimeout, 1, maxSeconds), "Seconds to wait for OVSDB"),
+		switchOption("ovsdb_timeout", "10", seconds(&i.OVSDBTimeout, 1, maxSeconds), "Seconds to wait for OVSDB; a change to the host waits 40 at most"),
 		switchOption("ssl_key_file", "", text(&i.OVSDBKeyFile), "Our key, for `ssl:`"),
 		switchOption("ssl_cert_file", "", text(&i.OVSDBCertFile), "Our certificate, for `ssl:`"),
 		switchOption("ssl_ca_cert_file", "", text(&i.OVSDBCAFile), "The authority of OVSDB's certificate"),

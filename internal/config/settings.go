@@ -88,5 +88,5 @@ func (s *Settings) complete(standalone bool) {
 	}
 
 	s.DHCP.StatePath, s.DHCP.PIDDir, s.DHCP.MetadataRateLimit = s.StatePath, s.externalPIDs, s.RateLimit
-	s.DHCP.MetadataTimeouts = s.MetadataTimeouts
+	s.L3.MetadataTimeouts, s.DHCP.MetadataTimeouts = s.MetadataTimeouts, s.MetadataTimeouts
 }

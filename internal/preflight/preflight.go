@@ -13,6 +13,7 @@ import (
 	"strings"
 	"time"
 
+	"github.com/coreos/go-iptables/iptables"
 	"golang.org/x/sync/errgroup"
 	"golang.org/x/sys/unix"
 
@@ -113,6 +114,11 @@ func checkRoles(loaded *config.Config, n needs) (results []Result) {
 	if n.l3 || n.dhcp {
 		for _, name := range []string{"iptables", "iptables-save", "iptables-restore", "ip6tables-save", "ip6tables-restore"} {
 			results = append(results, program(name, "the firewall"))
+		}
+	}
+	if settings := loaded.Of(config.L3); settings != nil && settings.L3.RandomFully {
+		if features, err := iptables.New(); err == nil && !features.HasRandomFully() {
+			results = append(results, Result{Warned, "setting", "[agent] use_random_fully", "is not honoured: it needs iptables 1.6.2"})
 		}
 	}
 	if settings := loaded.Of(config.L3); settings != nil && !n.standalone && (settings.L3.Mode == l3.Legacy || settings.L3.Mode == l3.DVRSNAT) {
