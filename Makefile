@@ -70,7 +70,7 @@ test-e2e: build
 REAL := real-kernel real-neutron29-threehosts real-cluster real-neutron29-onehost real-guests
 REAL_TEST := $(GO) test -count=1 -tags e2e -timeout 30m $(ARGS)
 # kolla-ansible's queues, and a folder that no other part uses.
-NEUTRON29 = LAB_SUITE=sid LAB_QUEUES=quorum LAB_DIR=/tmp/netagent-lab-$@
+NEUTRON29 = LAB_SUITE=sid LAB_QUEUES=quorum LAB_DIR=/tmp/netagent-lab-sid-$(@:real-neutron29-%=%)
 
 .PHONY: test-real real-neutron29 $(REAL)
 
