@@ -24,9 +24,10 @@ import (
 const (
 	floodTime = 10 * time.Second
 	// Past a network's limit on forwarded queries, and within what the lab's userspace switch carries beside the other tenant's packets.
-	floodRate      = 4000
-	floodClients   = 32
-	floodIdleConns = 300
+	floodRate    = 4000
+	floodClients = 32
+	// Of one address's connections, 256 are served or wait. The rest are turned away, and counted.
+	floodIdleConns = 600
 	growthLimitMiB = 32
 )
 
@@ -139,7 +140,7 @@ func TestOneTenantsFloodSparesAnother(t *testing.T) {
 			t.Logf("%s %s: %d", outcome.Service, outcome.Result, outcome.Count)
 		}
 	}
-	if min(heard["dhcp4"], heard["dns"]) < floodRate || heard["metadata"] < floodIdleConns {
+	if min(heard["dhcp4"], heard["dns"]) < floodRate || heard["metadata"] < floodIdleConns/2 {
 		t.Errorf("the flood did not reach netagent: %v", heard)
 	}
 
