@@ -55,7 +55,9 @@ func (n network) String() string {
 	return fmt.Sprintf("%d_routes", n.routes)
 }
 
-func (n network) mac(client int) string { return fmt.Sprintf("fa:16:3e:00:%02x:%02x", n.number, client) }
+func (n network) mac(client int) string {
+	return fmt.Sprintf("fa:16:3e:00:%02x:%02x", n.number, client)
+}
 
 func (n network) wanted() (routes []string) {
 	for i := range n.routes {
