@@ -66,7 +66,8 @@ func (a *Agent) converge(ctx context.Context, r *router, fetched *answer, priori
 		return nil
 	}))
 	a.ledger.Record(r.id, inspect.Pass{
-		Began: began, Changes: done.changes, Repair: priority == queue.Repair, Removed: fetched.router == nil, Err: done.err,
+		Began: began, Changes: done.changes, Repair: priority == queue.Repair, Removed: fetched.router == nil,
+		Err: errors.Join(a.view(r).fetchErr, done.err),
 	})
 	return done.err
 }

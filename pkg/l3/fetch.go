@@ -134,7 +134,7 @@ func (a *Agent) fetchChunk(ctx context.Context, ids []neutron.ID, priority queue
 	})
 	fail := func(id neutron.ID, err error) {
 		failed[id] = err
-		a.ledger.Record(id, inspect.Pass{Err: err})
+		a.noteFetchError(id, err)
 	}
 	if a.chunks.isOutage(ids, err) {
 		a.ledger.SyncFailed(err)
@@ -230,6 +230,13 @@ func (a *Agent) complete(ctx context.Context, fetched *answer, priority queue.Pr
 	return a.fetchNeighbours(ctx, router, priority != queue.Live)
 }
 
+func (a *Agent) noteFetchError(id neutron.ID, err error) {
+	a.mutex.Lock()
+	a.routers[id].fetchErr = err
+	a.mutex.Unlock()
+	a.ledger.Record(id, inspect.Pass{Err: err})
+}
+
 // accept drops an answer that a newer one has overtaken. The router is applied either way, for a sync to count it.
 func (a *Agent) accept(id neutron.ID, fetched *answer, priority queue.Priority) {
 	a.mutex.Lock()
@@ -239,6 +246,6 @@ func (a *Agent) accept(id neutron.ID, fetched *answer, priority queue.Priority) 
 		a.confirmPushes(id, fetched)
 		r.answer = a.withPushes(*fetched)
 	}
-	r.removed = false
+	r.removed, r.fetchErr = false, nil
 	a.applies.Add(id, priority)
 }

@@ -1,16 +1,22 @@
 package l3
 
 import (
+	"context"
 	"errors"
 	"fmt"
+	"log/slog"
 	"net/netip"
 	"slices"
+	"sync"
 	"sync/atomic"
 	"testing"
+	"testing/synctest"
 	"time"
 
 	"netagent/internal/inspect"
 	"netagent/internal/nettest"
+	"netagent/internal/queue"
+	"netagent/internal/state"
 	"netagent/pkg/l3/internal/plan"
 	"netagent/pkg/neutron"
 )
@@ -209,4 +215,60 @@ func TestAddressesAreAnnouncedAgainAndAgain(t *testing.T) {
 		// More than a new address's own announcements would give.
 		box.Sh(t, "timeout 50 tcpdump -n -c 20 -i %s 'arp src host %[2]s and arp dst host %[2]s'", id(network).Device("brq"), address)
 	}
+}
+
+func TestARepairDoesNotHideThatARouterCannotBeFetched(t *testing.T) {
+	server := newCloud(plainRouter(1))
+	agent, _ := start(t, newOptions(t, server))
+	shown := func() inspect.Resource { return agent.Status().Resources[0] }
+
+	// The retry hangs, so that only the first failure can show.
+	var asked atomic.Int32
+	retried := make(chan struct{})
+	release := sync.OnceFunc(func() { close(retried) })
+	defer release()
+	server.change(func() {
+		server.intercept = func([]neutron.ID) error {
+			if asked.Add(1) == 1 {
+				return neutron.ErrNotFound
+			}
+			<-retried
+			return nil
+		}
+	})
+	agent.Notify(neutron.RoutersChanged{IDs: []neutron.ID{id(1)}})
+	nettest.Eventually(t, "the router fails", func() bool { return shown().State == inspect.Failing })
+
+	before := agent.Status().Repairs
+	box.Sh(t, "ip -n %s route del default", plan.RouterNamespace(id(1)))
+	nettest.Eventually(t, "the repair", func() bool { return agent.Status().Repairs > before })
+	if after := shown(); after.State != inspect.Failing {
+		t.Errorf("after the repair: %+v", after)
+	}
+	release()
+	nettest.Eventually(t, "the router recovers", func() bool { return shown().State == inspect.OK })
+}
+
+func TestStatusNamesWhatAWorkerIsStuckOn(t *testing.T) {
+	store, err := state.Open(t.TempDir(), thisHost, slog.Default())
+	if err != nil {
+		t.Fatal(err)
+	}
+	synctest.Test(t, func(t *testing.T) {
+		agent := New(Options{Server: newCloud(), HostName: thisHost, Store: store, Logger: slog.Default()})
+		// A fetch waits for the server, and a restart would not help it.
+		for n, work := range []*queue.Queue[neutron.ID]{agent.externals.queue, agent.applies, agent.liveFetches, agent.syncFetches} {
+			go work.Work(t.Context(), 1, 1, func(ctx context.Context, _ []neutron.ID, _ queue.Priority) map[neutron.ID]error {
+				<-ctx.Done()
+				return nil
+			})
+			work.Add(id(n+1), queue.Live)
+		}
+		time.Sleep(queue.Deadline)
+		early := agent.Status().Stuck
+		time.Sleep(time.Second)
+		if late := agent.Status().Stuck; len(early) > 0 || !slices.Equal(late, []neutron.ID{id(1), id(2)}) {
+			t.Errorf("stuck at the deadline: %v; after it: %v", early, late)
+		}
+	})
 }

@@ -35,8 +35,10 @@ type router struct {
 	id neutron.ID
 
 	// Under Agent.mutex.
-	answer     *answer
-	fetches    int
+	answer  *answer
+	fetches int
+	// fetchErr is why the last fetch gave no answer. No pass over an older answer mends that.
+	fetchErr   error
 	neighbours map[neutron.ID]*subnetNeighbours
 	planned    *plan.Router
 	statuses   map[neutron.ID]neutron.FloatingIPStatus
@@ -117,6 +119,7 @@ func (a *Agent) unattached() (ids []neutron.ID) {
 type view struct {
 	*router
 	answer   *answer
+	fetchErr error
 	planned  *plan.Router
 	statuses map[neutron.ID]neutron.FloatingIPStatus
 }
@@ -124,7 +127,7 @@ type view struct {
 func (a *Agent) view(r *router) view {
 	a.mutex.Lock()
 	defer a.mutex.Unlock()
-	return view{r, r.answer, r.planned, r.statuses}
+	return view{r, r.answer, r.fetchErr, r.planned, r.statuses}
 }
 
 // views lists all routers, in order.
@@ -134,7 +137,7 @@ func (a *Agent) views() []view {
 	views := make([]view, 0, len(a.routers))
 	for _, id := range slices.Sorted(maps.Keys(a.routers)) {
 		r := a.routers[id]
-		views = append(views, view{r, r.answer, r.planned, r.statuses})
+		views = append(views, view{r, r.answer, r.fetchErr, r.planned, r.statuses})
 	}
 	return views
 }
