@@ -30,7 +30,7 @@ func (h *Host) Apply(ctx context.Context, plan Plan) ([]Change, error) {
 	p.write, p.former = true, record.plan
 	err := p.run()
 	record.hasFirewall, record.unmet = plan.Firewall.Prefix != "", nil
-	plan.Firewall = Firewall{} // large, and watched by other means
+	plan.Firewall = Firewall{} // watched by other means
 	h.registry.setPlan(record, &plan)
 	if err != nil {
 		record.unmet = h.compare(ctx, plan).changes

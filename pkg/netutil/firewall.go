@@ -8,13 +8,9 @@ import (
 	"io/fs"
 	"maps"
 	"os"
-	"slices"
 	"sync"
 	"time"
 )
-
-// refusalLifetime is how long a refused rule is not offered again: its module may have been installed since.
-const refusalLifetime = 10 * time.Minute
 
 // firewall makes namespaces' iptables rules match their plans. Only one reconcile may write to a namespace at a time;
 // anything else may run concurrently.
@@ -39,14 +35,8 @@ type firewallRecord struct {
 	differs bool
 	// refusals is never changed once it is recorded.
 	refusals refusals
-}
-
-// refusals are the rules that the kernel would not take, by family and text.
-type refusals map[string]refusal
-
-type refusal struct {
-	cause error
-	until time.Time
+	// good are the rules of the last plan whose filters were written: IPv4, then IPv6. The plan's owner shares them.
+	good [2][]FirewallRule
 }
 
 func newFirewall() *firewall {
@@ -96,15 +86,17 @@ func (f *firewall) run(ctx context.Context, p *firewallPass, plan Firewall) (err
 		return err
 	}
 	// Both families before either is written: a plan that lacks one drop is not worth a part of it.
+	planned := [2][]FirewallRule{plan.IPv4, plan.IPv6}
 	rendered := [2][]renderedRule{p.render(false, plan.IPv4), p.render(true, plan.IPv6)}
-	if !p.sound() {
+	valid := p.sound()
+	last, known := f.record(p.ns)
+	if !valid && (!p.write || !known) {
 		return errors.Join(p.errs...)
 	}
 	if p.current, err = p.tools.snapshot(ctx, p.ns); err != nil && (p.write || !errors.Is(err, fs.ErrNotExist)) {
 		return fmt.Errorf("read the firewall of %s: %w", p.ns, err)
 	}
-	last, _ := f.record(p.ns)
-	p.refusals = refusals{}
+	p.good, p.refusals = last.good, refusals{}
 	maps.Copy(p.refusals, last.refusals)
 	maps.DeleteFunc(p.refusals, func(_ string, r refusal) bool { return p.write && time.Now().After(r.until) })
 	if p.write {
@@ -113,7 +105,11 @@ func (f *firewall) run(ctx context.Context, p *firewallPass, plan Firewall) (err
 	}
 
 	for family, rules := range rendered {
-		p.reconcileFamily(ctx, family, rules)
+		if valid && p.reconcileFamily(ctx, family, rules) {
+			p.good[family] = planned[family]
+		} else {
+			p.fallBack(ctx, family)
+		}
 	}
 	if p.write {
 		f.setRecord(p.ns, p.finish())
@@ -144,6 +140,7 @@ type firewallPass struct {
 	current  firewallSnapshot
 	wrote    bool
 	refusals refusals
+	good     [2][]FirewallRule
 
 	// journal is nil unless the pass writes. found are our translating rules at the start, and lost are those that
 	// left by other means than this pass's edit of our chains.
@@ -174,29 +171,41 @@ func (p *firewallPass) endOverdueFlows() {
 	p.journal.standing, p.journal.complete = standing, true
 }
 
-func (p *firewallPass) reconcileFamily(ctx context.Context, family int, rules []renderedRule) {
+// fallBack writes the last good rules again. They may have been flushed, or stand beside the marks of a later plan.
+func (p *firewallPass) fallBack(ctx context.Context, family int) {
+	if good := p.good[family]; len(good) > 0 && ctx.Err() == nil {
+		p.reconcileFamily(ctx, family, p.render(family == 1, good))
+	}
+}
+
+// reconcileFamily returns false if it could not write the filter table.
+func (p *firewallPass) reconcileFamily(ctx context.Context, family int, rules []renderedRule) (filtered bool) {
 	ipv6, before := family == 1, p.current.families[family]
 	rules = p.withoutRefused(ipv6, rules)
 	edit := editRuleset(p.prefix, ipv6, before, layOut(p.prefix, ipv6, rules))
 	if !p.write || edit.commits == 0 {
 		p.changes = append(p.changes, edit.changes...)
-		return
+		return true
 	}
+	filtered = true
 	if err := p.commit(ctx, family, edit); err == nil {
 		p.changes = append(p.changes, edit.changes...)
 	} else {
+		wanted := layOut(p.prefix, ipv6, rules)
 		// Either the kernel refuses a rule or someone else wrote meanwhile. Mend both, and try once more.
 		if ctx.Err() == nil {
 			p.findRefused(ctx, ipv6, rules)
-			wanted := layOut(p.prefix, ipv6, p.withoutRefused(ipv6, rules))
+			wanted = layOut(p.prefix, ipv6, p.withoutRefused(ipv6, rules))
 			err = p.commit(ctx, family, editRuleset(p.prefix, ipv6, p.current.families[family], wanted))
 		}
 		if err != nil {
 			p.errs = append(p.errs, fmt.Errorf("write the firewall of %s: %w", p.ns, err))
+			filtered = !editRuleset(p.prefix, ipv6, p.current.families[family], wanted).editsFilter
 		}
 		p.changes = append(p.changes, editRuleset(p.prefix, ipv6, before, ownPart(p.prefix, p.current.families[family])).changes...)
 	}
 	p.ended = append(p.ended, endedFlows(p.prefix, before[NAT], p.current.families[family][NAT])...)
+	return filtered
 }
 
 // ownPart strips a ruleset of what is foreign, which makes it one that editRuleset can aim for.
@@ -246,7 +255,7 @@ func (p *firewallPass) commit(ctx context.Context, family int, edit rulesetEdit)
 }
 
 func (p *firewallPass) finish() firewallRecord {
-	record := firewallRecord{version: p.current.version}
+	record := firewallRecord{version: p.current.version, good: p.good}
 	if len(p.refusals) > 0 {
 		record.refusals = p.refusals
 	}
@@ -296,49 +305,4 @@ func (p *firewallPass) leaveOut(rule *FirewallRule, err error) {
 		err = item
 	}
 	p.errs = append(p.errs, err)
-}
-
-func refusalKey(ipv6 bool, rule renderedRule) string { return iptablesName(ipv6) + " " + rule.String() }
-
-func (p *firewallPass) withoutRefused(ipv6 bool, rules []renderedRule) []renderedRule {
-	if len(p.refusals) == 0 {
-		return rules
-	}
-	return slices.DeleteFunc(rules, func(rule renderedRule) bool {
-		refused, found := p.refusals[refusalKey(ipv6, rule)]
-		if found {
-			p.leaveOut(rule.planned, fmt.Errorf("%s is refused: %w", refusalKey(ipv6, rule), refused.cause))
-		}
-		return found
-	})
-}
-
-// findRefused bisects the rules in scratch namespaces, since iptables-legacy does not tell which line it disliked.
-func (p *firewallPass) findRefused(ctx context.Context, ipv6 bool, rules []renderedRule) {
-	var frame, suspects []renderedRule
-	for _, rule := range rules {
-		if rule.planned.isolates() {
-			frame = append(frame, rule)
-		} else {
-			suspects = append(suspects, rule)
-		}
-	}
-	try := func(some []renderedRule) error {
-		edit := editRuleset(p.prefix, ipv6, nil, layOut(p.prefix, ipv6, slices.Concat(frame, some)))
-		return p.tools.restore(ctx, inScratchNamespace, ipv6, edit.script)
-	}
-	var bisect func(some []renderedRule)
-	bisect = func(some []renderedRule) {
-		switch err := try(some); {
-		case err == nil || ctx.Err() != nil:
-		case len(some) > 1:
-			bisect(some[:len(some)/2])
-			bisect(some[len(some)/2:])
-		case try(nil) == nil && try(some) != nil: // A passing fault must not be blamed on the rule.
-			p.refusals[refusalKey(ipv6, some[0])] = refusal{err, time.Now().Add(refusalLifetime)}
-		}
-	}
-	if len(suspects) > 0 && try(nil) == nil {
-		bisect(suspects)
-	}
 }

@@ -95,11 +95,11 @@ func ownsChain(prefix, chain string) bool {
 // rulesetEdit is the way from one ruleset to another.
 type rulesetEdit struct {
 	// script is for iptables-restore --noflush, which commits it table by table.
-	script   string
-	commits  int
-	editsNAT bool
-	changes  []Change
-	result   ruleset
+	script                string
+	commits               int
+	editsFilter, editsNAT bool
+	changes               []Change
+	result                ruleset
 }
 
 func editRuleset(prefix string, ipv6 bool, found, wanted ruleset) rulesetEdit {
@@ -122,6 +122,7 @@ func (e *rulesetEdit) addTable(prefix, program string, name Table, found, wanted
 	if len(table.changes) > 0 {
 		e.script += "*" + string(name) + "\n" + table.declarations.String() + table.commands.String() + "COMMIT\n"
 		e.commits++
+		e.editsFilter = e.editsFilter || name == Filter
 		e.editsNAT = e.editsNAT || name == NAT
 		e.changes = append(e.changes, table.changes...)
 	}

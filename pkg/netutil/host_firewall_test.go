@@ -288,3 +288,29 @@ func TestFlowsOfARemovedAddressEndAfterAKill(t *testing.T) {
 	}
 	wantText(t, trackedFlows(t, plan.Namespace), "10.0.0.1", "!10.0.0.2", "!10.1.0.3")
 }
+
+func TestAPlanWhoseFiltersCannotBeWrittenLeavesTheLastGoodRules(t *testing.T) {
+	bothBackEnds(t, func(t *testing.T, h rig, own, _ string) {
+		for name, bad := range map[string]FirewallRule{
+			"invalid": {Table: Filter, Chain: "INPUT", Match: Match{In: "no such name"}, Target: Drop{}},
+			"refused": {Table: Filter, Chain: "INPUT", Target: Jump{Chain: "INPUT"}},
+		} {
+			good := guardedPlan(h.namespace(), 10)
+			h.apply(good)
+			before := savedRules(t, good.Namespace, own)
+			plan := guardedPlan(good.Namespace, 11)
+			// The old filters would read this mark in their own way.
+			mark := FirewallRule{Table: Mangle, Chain: "PREROUTING", Target: SetMark{Value: 0x4010000, Mask: 0xffff0000}}
+			plan.Firewall.IPv4 = append(plan.Firewall.IPv4, mark, bad)
+			for _, damage := range []string{"true", "iptables" + own + " -F; ip6tables" + own + " -F"} {
+				in(good.Namespace).Sh(t, "%s", damage)
+				if _, err := h.Apply(t.Context(), plan); err == nil || errors.As(err, new(*ItemError)) {
+					t.Errorf("%s, after %q: error %v", name, damage, err)
+				}
+				if after := savedRules(t, good.Namespace, own); after != before {
+					t.Errorf("%s, after %q, the rules became:\n%s", name, damage, after)
+				}
+			}
+		}
+	})
+}
