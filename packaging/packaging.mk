@@ -21,7 +21,7 @@ install: build
 	$(call generate,completion bash,share/bash-completion/completions/netagent)
 	$(call generate,completion zsh,share/zsh/site-functions/_netagent)
 	$(call generate,completion fish,share/fish/vendor_completions.d/netagent.fish)
-	install -D -m644 -t $(call to,share/doc/netagent) README.md LICENSE
+	install -D -m644 -t $(call to,share/doc/netagent) README.md CHANGELOG.md LICENSE
 	install -D -m644 -t $(call to,share/doc/netagent/docs) docs/*
 	install -D -m644 -t $(call to,share/doc/netagent/examples) etc/*.ini etc/*.conf etc/*.yaml etc/netagent.default
 
