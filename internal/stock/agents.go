@@ -31,7 +31,8 @@ func (a Agent) String() string { return fmt.Sprintf("%s (process %d)", a.Role.Pr
 
 func (a Agent) path(name string) string { return filepath.Join("/proc", strconv.Itoa(a.PID), name) }
 
-// Find returns one agent for each of the roles that has one in our network namespace.
+// Find returns one agent for each of the roles that has one in our network namespace. Of an agent's processes, it
+// prefers one that shows its arguments.
 func Find(roles ...config.Role) (agents []Agent) {
 	ours, _ := os.Readlink("/proc/self/ns/net")
 	processes, _ := os.ReadDir("/proc")
@@ -41,12 +42,16 @@ func Find(roles ...config.Role) (agents []Agent) {
 			continue
 		}
 		agent := inspect(pid)
-		isWorker := slices.ContainsFunc(agents, func(found Agent) bool { return found.Role == agent.Role })
-		if isWorker || !slices.Contains(roles, agent.Role) {
+		if !slices.Contains(roles, agent.Role) {
 			continue
 		}
-		if theirs, _ := os.Readlink(agent.path("ns/net")); theirs == ours {
+		if theirs, _ := os.Readlink(agent.path("ns/net")); theirs != ours {
+			continue
+		}
+		if i := slices.IndexFunc(agents, func(found Agent) bool { return found.Role == agent.Role }); i < 0 {
 			agents = append(agents, agent)
+		} else if agents[i].cut && !agent.cut {
+			agents[i] = agent
 		}
 	}
 	return agents
@@ -62,13 +67,19 @@ func inspect(pid int) Agent {
 	return agent
 }
 
-// parseCommandLine knows the command line as it was given, and the title that an agent then gives itself:
-// "PROGRAM (COMMAND LINE)". The role is empty for any other process, such as an editor that has the program open.
+// titles are the forms that an agent gives its command line: the program, start, the arguments and end.
+var titles = []struct{ start, end string }{
+	{" (", ")"},
+	{": master process [", "]"}, // without eventlet, as in Neutron 29
+}
+
+// parseCommandLine knows the command line as it was given, the titles, and a worker's "PROGRAM: NAME". The role is
+// empty for any other process, such as an editor that has the program open.
 func parseCommandLine(commandLine string) (agent Agent) {
 	words := strings.Split(strings.TrimRight(commandLine, "\x00"), "\x00")
-	if program, given, titled := strings.Cut(words[0], " ("); titled && roleOf(program) != "" {
-		given, whole := strings.CutSuffix(strings.TrimSpace(given), ")")
-		return Agent{Role: roleOf(program), arguments: strings.Fields(given), cut: !whole}
+	program, _, titled := strings.Cut(words[0], " ")
+	if program = strings.TrimSuffix(program, ":"); titled && roleOf(program) != "" {
+		return parseTitle(program, words[0])
 	}
 	if strings.HasPrefix(filepath.Base(words[0]), "python") {
 		words = words[1:]
@@ -80,6 +91,16 @@ func parseCommandLine(commandLine string) (agent Agent) {
 		return agent
 	}
 	return Agent{Role: roleOf(words[0]), arguments: words[1:]}
+}
+
+func parseTitle(program, title string) Agent {
+	for _, form := range titles {
+		if given, matches := strings.CutPrefix(title, program+form.start); matches {
+			given, whole := strings.CutSuffix(strings.TrimSpace(given), form.end)
+			return Agent{Role: roleOf(program), arguments: strings.Fields(given), cut: !whole}
+		}
+	}
+	return Agent{Role: roleOf(program), cut: true}
 }
 
 func roleOf(program string) config.Role {
