@@ -39,6 +39,10 @@ type roleName struct {
 	host    string
 	records nameRecords
 	record  nameRecord
+	// unsaved is set while the last write of the record has failed.
+	unsaved bool
+	// awaited is closed by the name's first proof. It is nil unless the role's namespaces still wait for that.
+	awaited chan struct{}
 	// doubt is why the name is not trusted, if it is not.
 	doubt string
 }
@@ -46,6 +50,8 @@ type roleName struct {
 func (r *roleName) proven() bool {
 	return r.record.Host == r.host && !slices.Contains(r.record.Unproven, r.host)
 }
+
+func (r *roleName) vouched() bool { return r.proven() && r.record.Vouched }
 
 func newHostProof(log *slog.Logger, askPorts func(context.Context, []neutron.MAC) ([]neutron.Port, error)) *hostProof {
 	p := &hostProof{
@@ -62,8 +68,11 @@ func (p *hostProof) add(role config.Role, host string, records nameRecords) {
 	p.mu.Lock()
 	defer p.mu.Unlock()
 	p.roles[role] = name
+	if name.proven() || !p.occupied(role) {
+		return
+	}
+	name.awaited = make(chan struct{})
 	switch {
-	case !p.occupied(role):
 	case name.record.Host != "" && name.record.Host != host:
 		p.doubt(role, fmt.Sprintf("the %s role last ran here as %q", role, name.record.Host))
 	case slices.Contains(name.record.Unproven, host):
@@ -92,21 +101,42 @@ func (p *hostProof) doubt(role config.Role, why string) {
 func (p *hostProof) noteUnproven(name *roleName) {
 	if !slices.Contains(name.record.Unproven, name.host) {
 		name.record.Unproven = append(name.record.Unproven, name.host)
-		name.records.save(name.record, p.log)
+		p.save(name)
 	}
 }
 
+func (p *hostProof) save(name *roleName) {
+	err := name.records.save(name.record)
+	if err != nil && !name.unsaved {
+		p.log.Warn("a record of the host name cannot be written", "error", err)
+	}
+	name.unsaved = err != nil
+}
+
+// witness is who proves a name.
+type witness string
+
+const (
+	byServer   witness = "the server"
+	byPorts    witness = "ports that are here and bound to it"
+	byOperator witness = "an operator"
+)
+
 // prove needs mu.
-func (p *hostProof) prove(name *roleName, how string) {
-	if !name.proven() {
-		name.record = nameRecord{Host: name.host}
-		name.records.save(name.record, p.log)
+func (p *hostProof) prove(name *roleName, by witness) {
+	if vouched := by != byServer; !name.proven() || name.record.Vouched != vouched || name.unsaved {
+		name.record = nameRecord{Host: name.host, Vouched: vouched}
+		p.save(name)
+	}
+	if name.awaited != nil {
+		close(name.awaited)
+		name.awaited = nil
 	}
 	if name.doubt == "" {
 		return
 	}
 	name.doubt = ""
-	p.log.Info("the host name is proven", "host", name.host, "by", how)
+	p.log.Info("the host name is proven", "host", name.host, "by", string(by))
 	if p.explain() == "" {
 		close(p.settled)
 	}
@@ -138,7 +168,7 @@ func (p *hostProof) Confirm() error {
 		return errors.New("the host name is not in doubt")
 	}
 	for _, name := range p.roles {
-		p.prove(name, "an operator")
+		p.prove(name, byOperator)
 	}
 	return nil
 }
@@ -150,20 +180,34 @@ type roleGuard struct {
 }
 
 func (g roleGuard) AwaitReport(ctx context.Context) {
-	g.mu.Lock()
-	settled := g.settled
-	g.mu.Unlock()
-	select {
-	case <-settled:
-	case <-ctx.Done():
-		return
+	for hold := g.admit(); hold != nil; hold = g.admit() {
+		select {
+		case <-hold:
+		case <-ctx.Done():
+			return
+		}
 	}
+}
+
+// admit returns what the role must wait for, or nil if it is now to report.
+func (g roleGuard) admit() (hold <-chan struct{}) {
 	g.mu.Lock()
 	defer g.mu.Unlock()
-	// The server calls a name new only once, and a crash could lose that answer.
-	if name := g.roles[g.role]; name != nil && !name.proven() && g.occupied(g.role) {
-		g.noteUnproven(name)
+	if g.explain() != "" {
+		return g.settled
 	}
+	if name := g.roles[g.role]; name != nil && !name.proven() && (name.awaited != nil || g.occupied(g.role)) {
+		// The server calls a name new only once, and a crash could lose that answer.
+		g.noteUnproven(name)
+		return nil
+	}
+	// A role with nothing to lose would build under a name that another role's answer then puts in doubt.
+	for _, other := range g.roles {
+		if other.awaited != nil {
+			return other.awaited
+		}
+	}
+	return nil
 }
 
 func (g roleGuard) Reported(registration neutron.Registration) bool {
@@ -171,10 +215,10 @@ func (g roleGuard) Reported(registration neutron.Registration) bool {
 	defer g.mu.Unlock()
 	switch name := g.roles[g.role]; {
 	case name == nil, name.doubt != "", registration == neutron.NotDelivered:
-	case registration == neutron.NewAgent && g.occupied(g.role):
+	case registration == neutron.NewAgent && !name.vouched() && g.occupied(g.role):
 		g.doubt(g.role, fmt.Sprintf("the server had no %s agent of that name", g.role))
 	case registration != neutron.Unanswered:
-		g.prove(name, "the server")
+		g.prove(name, byServer)
 	case !name.proven() && g.occupied(g.role):
 		g.doubt(g.role, "the server's answer to the first report under that name was lost")
 	}
@@ -223,7 +267,7 @@ func (p *hostProof) lookForBoundPorts(ctx context.Context) {
 		p.mu.Lock()
 		for _, same := range p.roles {
 			if same.host == name.host {
-				p.prove(same, "ports that are here and bound to it")
+				p.prove(same, byPorts)
 			}
 		}
 		p.mu.Unlock()

@@ -3,7 +3,6 @@ package daemon
 import (
 	"encoding/json"
 	"errors"
-	"log/slog"
 
 	"netagent/internal/config"
 	"netagent/internal/state"
@@ -16,6 +15,9 @@ var savedKinds = map[config.Role]string{config.L3: "routers", config.DHCP: "netw
 type nameRecord struct {
 	// Host is the name under which the role's namespaces were made or taken over.
 	Host string `json:"host,omitempty"`
+	// Vouched is set from an operator's or the ports' word for Host until the server answers a report, since it may yet
+	// call the name new.
+	Vouched bool `json:"vouched,omitempty"`
 	// Unproven are names that the server may know only because netagent has reported under them.
 	Unproven []string `json:"unproven,omitempty"`
 }
@@ -43,10 +45,8 @@ func (n nameRecords) load() nameRecord {
 	return nameRecord{Host: n.state.SavedHost(savedKinds[n.role])}
 }
 
-func (n nameRecords) save(record nameRecord, log *slog.Logger) {
+func (n nameRecords) save(record nameRecord) error {
 	runPath, statePath := n.paths()
 	text, _ := json.Marshal(record)
-	if err := errors.Join(n.run.WriteFile(runPath, text, 0o600), n.state.WriteFile(statePath, text, 0o600)); err != nil {
-		log.Warn("a record of the host name cannot be written", "error", err)
-	}
+	return errors.Join(n.run.WriteFile(runPath, text, 0o600), n.state.WriteFile(statePath, text, 0o600))
 }

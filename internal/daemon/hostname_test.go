@@ -3,8 +3,12 @@ package daemon
 import (
 	"context"
 	"log/slog"
+	"os"
+	"path/filepath"
 	"strings"
+	"sync/atomic"
 	"testing"
+	"testing/synctest"
 
 	"netagent/internal/config"
 	"netagent/internal/state"
@@ -127,4 +131,64 @@ func TestOnlyPortsThatAreHereProveAName(t *testing.T) {
 	guard.lookForBoundPorts(t.Context())
 	m.wantDoubt(guard, "")
 	m.wantDoubt(m.start("now"), "")
+}
+
+func TestOneConfirmationCoversTheFirstReportUnderANewName(t *testing.T) {
+	m := newMachine(t)
+	m.report(m.start("former"), neutron.KnownAgent)
+	if err := m.start("renamed").Confirm(); err != nil {
+		t.Fatal(err)
+	}
+	guard := m.start("renamed")
+	m.report(guard, neutron.Unanswered)
+	if !m.report(guard, neutron.NewAgent) {
+		t.Errorf("after the confirmation: %s", guard.Doubt())
+	}
+	if m.report(m.start("renamed"), neutron.NewAgent) {
+		t.Error("the confirmation outlasts the agent that it was for")
+	}
+}
+
+func TestRolesWithNothingHereReportOnlyUnderAProvenName(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		m := newMachine(t)
+		routers := m.start("untried")
+		routers.occupied = func(role config.Role) bool { return role == config.L3 }
+		routers.add(config.DHCP, "untried", nameRecords{config.DHCP, m.store(m.run, "untried"), m.store(m.statePath, "untried")})
+		var reports atomic.Int32
+		for _, role := range []config.Role{config.DHCP, config.Metadata} {
+			go func() {
+				roleGuard{routers.hostProof, role}.AwaitReport(t.Context())
+				reports.Add(1)
+			}()
+		}
+		expect := func(when string, want int32) {
+			if synctest.Wait(); reports.Load() != want {
+				t.Errorf("%s, %d other roles have reported, want %d", when, reports.Load(), want)
+			}
+		}
+		expect("before the server's answer", 0)
+		m.report(routers, neutron.NewAgent)
+		expect("in doubt", 0)
+		if err := routers.Confirm(); err != nil {
+			t.Fatal(err)
+		}
+		expect("after the confirmation", 2)
+	})
+}
+
+func TestARecordThatCouldNotBeWrittenIsWrittenLater(t *testing.T) {
+	m := newMachine(t)
+	obstacle := filepath.Join(m.statePath, "netagent")
+	if err := os.WriteFile(obstacle, nil, 0o600); err != nil {
+		t.Fatal(err)
+	}
+	guard := m.start("right")
+	m.report(guard, neutron.KnownAgent)
+	if err := os.Remove(obstacle); err != nil {
+		t.Fatal(err)
+	}
+	m.report(guard, neutron.KnownAgent)
+	m.run = t.TempDir()
+	m.wantDoubt(m.start("wrong"), `last ran here as "right"`)
 }
