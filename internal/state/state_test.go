@@ -167,3 +167,17 @@ func TestLinksAndPipesOfAnotherUserLeadNowhere(t *testing.T) {
 		t.Errorf("root's folder holds %q", found)
 	}
 }
+
+func TestAMissingStatePathIsMadeAgain(t *testing.T) {
+	statePath := filepath.Join(t.TempDir(), "state")
+	store, _ := open(t, statePath)
+	for name, write := range map[string]func() error{
+		"a file":   func() error { return Save(store, "kind", good, "new") },
+		"a folder": func() error { return store.MkdirAll(store.Path("folder")) },
+		"a link":   func() error { return store.Symlink("target", store.Path("link")) },
+	} {
+		if err := errors.Join(os.RemoveAll(statePath), write(), store.Fault()); err != nil {
+			t.Errorf("%s: %v", name, err)
+		}
+	}
+}

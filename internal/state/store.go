@@ -132,8 +132,17 @@ func (s *Store) confined(verb, path string, operate func(root *os.Root, name str
 	return &fs.PathError{Op: verb, Path: path, Err: err}
 }
 
+// making is confined for an operation that makes something. state_path may have been removed, or its disk may have
+// refused it at the start.
+func (s *Store) making(verb, path string, operate func(root *os.Root, name string) error) error {
+	if _, err := os.Lstat(s.path); errors.Is(err, fs.ErrNotExist) && os.MkdirAll(s.path, 0o755) == nil {
+		_ = os.Lchown(s.path, s.owner, s.group) // root can do without
+	}
+	return s.confined(verb, path, operate)
+}
+
 // MkdirAll makes folders that belong to the owner of state_path, who needs them after a hand-back.
-func (s *Store) MkdirAll(path string) error { return s.confined("make", path, s.mkdirAll) }
+func (s *Store) MkdirAll(path string) error { return s.making("make", path, s.mkdirAll) }
 
 func (s *Store) mkdirAll(root *os.Root, name string) error {
 	err := root.Mkdir(name, 0o755)
@@ -152,7 +161,7 @@ func (s *Store) mkdirAll(root *os.Root, name string) error {
 
 // WriteFile atomically writes a file that belongs to the owner of state_path, making its folder if need be.
 func (s *Store) WriteFile(path string, data []byte, permissions fs.FileMode) error {
-	err := s.confined("write", path, func(root *os.Root, name string) error {
+	err := s.making("write", path, func(root *os.Root, name string) error {
 		if err := s.mkdirAll(root, filepath.Dir(name)); err != nil {
 			return err
 		}
@@ -227,7 +236,7 @@ func (s *Store) RemoveAll(path string) error {
 
 // Symlink makes path a link to target, in the place of whatever is there.
 func (s *Store) Symlink(target, path string) error {
-	return s.confined("link", path, func(root *os.Root, name string) error {
+	return s.making("link", path, func(root *os.Root, name string) error {
 		if found, _ := root.Readlink(name); found == target {
 			return nil
 		}
