@@ -81,6 +81,10 @@ func TestCheckTakesTheUnitsFlagsAndEnvironment(t *testing.T) {
 	if output := expect(t, "check --role=dhcp", 1, `"by-unit"`, directory+"/neutron.conf"); strings.Contains(output, "agent_mode") {
 		t.Errorf("the unit's roles beat those that were given:\n%s", output)
 	}
+	write(t, unit, "[Service]\nExecStart=/usr/bin/netagent --misspelt\n")
+	expect(t, "check "+flags, 2, unit, "--misspelt")
+	write(t, unit, "[Service]\nExecStart=/usr/bin/podman run --rm image\n")
+	expect(t, "check "+flags, 1, "podman", directory+"/neutron.conf")
 }
 
 func TestADiskThatTakesNoWritesStopsNothingAndShows(t *testing.T) {

@@ -89,7 +89,10 @@ func (f *flags) adoptUnit(given *pflag.FlagSet) (results []preflight.Result, err
 	}
 	theirs, parser := new(flags), new(cobra.Command)
 	theirs.declare(parser)
-	if err := parser.PersistentFlags().Parse(start.Arguments); err != nil {
+	if err := parser.PersistentFlags().Parse(start.Arguments); err != nil && filepath.Base(start.Program) != "netagent" {
+		return []preflight.Result{{Verdict: preflight.Warned, Kind: "unit", Subject: "netagent.service", Detail: fmt.Sprintf(
+			"starts %s, so its flags and environment are not used; give check the daemon's flags", start.Program)}}, nil
+	} else if err != nil {
 		return nil, fmt.Errorf("the flags in %s: %w", strings.Join(start.Files, " or "), err)
 	}
 	if f.topology != "" && f.topology != theirs.topology {

@@ -27,6 +27,7 @@ var directories = []string{"/etc/systemd/system", "/run/systemd/system", "/usr/l
 
 // Start is what the daemon would be given.
 type Start struct {
+	Program   string
 	Arguments []string
 	// Environment has the form of os.Environ.
 	Environment []string
@@ -76,7 +77,7 @@ func Read(root string) (start Start, err error) {
 	if err != nil || len(words) == 0 {
 		return Start{}, fmt.Errorf("the command line of %s is empty, or has a quote that is not closed", name)
 	}
-	start.Arguments = words[1:]
+	start.Program, start.Arguments = words[0], words[1:]
 	return start, nil
 }
 
