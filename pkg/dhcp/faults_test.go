@@ -8,6 +8,7 @@ import (
 	"strings"
 	"syscall"
 	"testing"
+	"testing/synctest"
 	"time"
 
 	"netagent/internal/inspect"
@@ -159,5 +160,28 @@ func TestStateSavedUnderAnotherHostNameIsServedAndLeftAlone(t *testing.T) {
 		equal(t, "the host", strings.ReplaceAll(box.Sh(t, snapshot, namespaceOf(network.ID), r.folder(network.ID)), " tentative", ""),
 			strings.ReplaceAll(before, " tentative", ""))
 		equal(t, "the calls", len(r.server.calls), 0)
+	})
+}
+
+func TestOnlyAWorkerThatChangesTheHostCountsAsStuck(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		a, applied, fetched := New(Options{}), newID(), newID()
+		hang := func(ctx context.Context, _ []neutron.ID, _ queue.Priority) map[neutron.ID]error {
+			<-ctx.Done()
+			return nil
+		}
+		ctx, release := context.WithCancel(t.Context())
+		defer release()
+		go a.queue.Work(ctx, 1, 1, hang)
+		go a.fetches.Work(ctx, 1, 1, hang)
+		a.queue.Add(applied, queue.Live)
+		a.fetches.Add(fetched, queue.Live)
+		time.Sleep(queue.Deadline - time.Second)
+		equal(t, "the stuck networks before the deadline", len(a.Status().Stuck), 0)
+		time.Sleep(2 * time.Second)
+		equal(t, "the stuck networks", fmt.Sprint(a.Status().Stuck), fmt.Sprint([]neutron.ID{applied}))
+		release()
+		synctest.Wait()
+		equal(t, "the stuck networks once the worker is done", len(a.Status().Stuck), 0)
 	})
 }
