@@ -44,9 +44,11 @@ type Agent struct {
 	answered atomic.Bool
 
 	paces movePaces
-	// reservations is claimReserved's alone. reservedAt is when it last found a new one.
+	// reservations is claimReserved's alone.
 	reservations map[neutron.ID]reservation
-	reservedAt   atomic.Pointer[time.Time]
+	// reservedRevisions is listUnprompted's alone. reservedAt is when it last found a newly reserved port.
+	reservedRevisions map[neutron.ID]int
+	reservedAt        time.Time
 
 	// segmentFolders are the names in dhcp_confs under which a stock agent keeps routed networks.
 	segmentFolders atomic.Pointer[[]string]

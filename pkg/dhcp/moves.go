@@ -28,10 +28,14 @@ type pace struct {
 	share int
 }
 
-func (p pace) after(took time.Duration) time.Duration {
-	pause := min(max(p.least, took*time.Duration(p.share)), maxPollInterval)
-	return pause + rand.N(pause/4)
+// after returns the pause that follows a call, be it one that timed out: the server works on that all the same. Pauses
+// grow by steps, so that one call that sat out a restart of the server does not put the next far off.
+func (p pace) after(took, lastPause time.Duration) time.Duration {
+	return max(p.least, min(took*time.Duration(p.share), took+2*lastPause, maxPollInterval))
 }
+
+// rest waits a little longer than pause, so that hosts do not fall into step.
+func rest(ctx context.Context, pause time.Duration) { wait.For(ctx, pause+rand.N(pause/4)) }
 
 // movePaces are those of the looks for networks that were moved.
 type movePaces struct {
@@ -47,26 +51,26 @@ var defaultMovePaces = movePaces{
 
 // recur calls look at a pace until ctx ends. Before the first sync has an answer there is nothing to compare with.
 func (a *Agent) recur(ctx context.Context, p pace, look func(context.Context) error) {
-	var took time.Duration
-	for wait.For(ctx, p.after(0)); ctx.Err() == nil; wait.For(ctx, p.after(took)) {
+	pause := p.least
+	for rest(ctx, pause); ctx.Err() == nil; rest(ctx, pause) {
 		if a.answered.Load() {
-			took = a.timeLook(ctx, look)
+			pause = p.after(a.timeLook(ctx, look), pause)
 		}
 	}
 }
 
-// timeLook counts a failure as no time, so that an outage does not put the next look off. The syncs report outages.
+// timeLook leaves it to the syncs to report outages.
 func (a *Agent) timeLook(ctx context.Context, look func(context.Context) error) time.Duration {
 	began := time.Now()
 	if err := look(ctx); err != nil {
 		a.options.Logger.Debug("a look for moved networks failed", "error", err)
-		return 0
 	}
 	return time.Since(began)
 }
 
 // listWhenPrompted merges the prompts that come during a pause into one look.
 func (a *Agent) listWhenPrompted(ctx context.Context) {
+	var pause time.Duration
 	for {
 		select {
 		case <-ctx.Done():
@@ -80,7 +84,8 @@ func (a *Agent) listWhenPrompted(ctx context.Context) {
 			}
 			return err
 		})
-		wait.For(ctx, a.paces.prompted.after(took))
+		pause = a.paces.prompted.after(took, pause)
+		rest(ctx, pause)
 	}
 }
 
@@ -104,10 +109,26 @@ func (a *Agent) compareListing(ctx context.Context) error {
 // listUnprompted finds a network that came with neither a notice nor a reserved port. The server takes the question
 // for a wish to host whatever lacks an agent, which would spoil a move that an operator has only begun.
 func (a *Agent) listUnprompted(ctx context.Context) error {
-	if at := a.reservedAt.Load(); at != nil && time.Since(*at) < a.paces.quiet {
+	ports, err := a.reservedPorts(ctx)
+	if err != nil {
+		return err
+	}
+	earlier := a.reservedRevisions
+	a.reservedRevisions = make(map[neutron.ID]int, len(ports))
+	for _, p := range ports {
+		if revision, seen := earlier[p.ID]; !seen || revision != p.RevisionNumber {
+			a.reservedAt = time.Now()
+		}
+		a.reservedRevisions[p.ID] = p.RevisionNumber
+	}
+	if time.Since(a.reservedAt) < a.paces.quiet {
 		return nil
 	}
 	return a.compareListing(ctx)
+}
+
+func (a *Agent) reservedPorts(ctx context.Context) ([]neutron.Port, error) {
+	return a.options.Ports.Ports(ctx, neutron.PortFilter{DeviceID: reservedDeviceID, DeviceOwners: []string{neutron.OwnerDHCP}})
 }
 
 // compareOwnPorts finds the ports that another host has taken over, which would otherwise answer in two places.
@@ -137,12 +158,16 @@ func (a *Agent) compareOwnPorts(ctx context.Context) error {
 }
 
 // reservation is what is remembered of a reserved port.
-type reservation struct{ since, nextClaim time.Time }
+type reservation struct {
+	since, nextClaim time.Time
+	// hosted says that the port has led to a full sync, so that it has no more to tell.
+	hosted bool
+}
 
 // claimReserved finds moves by the port that the server keeps in reserve when it takes a network from an agent. The
-// server lets only an agent that hosts the network claim it, so a claim tells, and schedules nothing.
+// server lets only an agent that hosts the network update it, so an update tells, and schedules nothing.
 func (a *Agent) claimReserved(ctx context.Context) error {
-	ports, err := a.options.Ports.Ports(ctx, neutron.PortFilter{DeviceID: reservedDeviceID, DeviceOwners: []string{neutron.OwnerDHCP}})
+	ports, err := a.reservedPorts(ctx)
 	if err != nil {
 		return err
 	}
@@ -155,14 +180,20 @@ func (a *Agent) claimReserved(ctx context.Context) error {
 		r.nextClaim = now.Add(min(now.Sub(r.since)/4, maxClaimInterval))
 		a.reservations[p.ID] = r
 		began := a.registry.now()
-		claimed, err := a.options.Server.UpdateDHCPPort(ctx, p.ID,
-			neutron.DHCPPortRequest{NetworkID: p.NetworkID, DeviceID: deviceID(a.options.HostName, p.NetworkID)})
+		// Any other port stays in reserve until its network is listed: a disabled agent hosts networks too.
+		request := neutron.DHCPPortRequest{NetworkID: p.NetworkID}
+		if a.wasOurs(p) {
+			request.DeviceID = deviceID(a.options.HostName, p.NetworkID)
+		}
+		updated, err := a.options.Server.UpdateDHCPPort(ctx, p.ID, request)
 		switch {
+		case err == nil && request.DeviceID != "":
+			a.registry.putPort(&updated)
 		case err == nil:
-			if a.registry.putPort(&claimed).network == nil {
-				a.requestSync() // which takes all other networks that came, and their ports
-				return nil
-			}
+			r.hosted = true
+			a.reservations[p.ID] = r
+			a.requestSync() // which takes all networks that came, and their ports
+			return nil
 		case errors.Is(err, neutron.ErrNotScheduled):
 			if a.registry.find(p.NetworkID) != nil && a.registry.unschedule(p.NetworkID, began) {
 				a.enqueue(p.NetworkID, queue.Live)
@@ -177,6 +208,11 @@ func (a *Agent) claimReserved(ctx context.Context) error {
 	return nil
 }
 
+func (a *Agent) wasOurs(reserved neutron.Port) bool {
+	believed := a.registry.portOf(reserved.NetworkID, reserved.ID).Port
+	return believed != nil && a.owns(believed)
+}
+
 // dueForClaim picks the reserved ports that were ours, and then those of networks that are not served here, the
 // longest due first.
 func (a *Agent) dueForClaim(reserved []neutron.Port) []neutron.Port {
@@ -188,15 +224,16 @@ func (a *Agent) dueForClaim(reserved []neutron.Port) []neutron.Port {
 		r, seen := earlier[p.ID]
 		if !seen {
 			r.since = now
-			a.reservedAt.Store(&now)
 		}
 		a.reservations[p.ID] = r
 		_, served := slices.BinarySearch(scheduled, p.NetworkID)
-		switch believed := a.registry.portOf(p.NetworkID, p.ID).Port; {
+		switch {
 		case now.Before(r.nextClaim):
-		case believed != nil && a.owns(believed):
+		case a.wasOurs(p):
+			r.hosted = false // since it was claimed and reserved again between two looks
+			a.reservations[p.ID] = r
 			ours = append(ours, p)
-		case !served:
+		case !served && !r.hosted:
 			others = append(others, p)
 		}
 	}

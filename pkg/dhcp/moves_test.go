@@ -3,6 +3,7 @@ package dhcp
 import (
 	"context"
 	"testing"
+	"testing/synctest"
 	"time"
 
 	"netagent/internal/inspect"
@@ -139,4 +140,64 @@ func TestClaimsOfOtherHostsPortsAreBounded(t *testing.T) {
 	equal(t, "the further claims of old ports", server.count("update")-maxRefusedClaims, 2*maxRefusedClaims+1)
 	check(t, a.listUnprompted(t.Context()))
 	equal(t, "the listings soon after a port was reserved", server.count("sync"), 0)
+}
+
+func reservedPort(network neutron.Network, address string) neutron.Port {
+	p := newPort(network, address)
+	p.DeviceOwner, p.DeviceID = neutron.OwnerDHCP, reservedDeviceID
+	return p
+}
+
+// The server lets a host update the port although it lists no network that is down, and none to a disabled agent.
+func TestReservedPortsOfANetworkThatIsNotListedStayInReserve(t *testing.T) {
+	server, network := newFakeServer(), newNetwork("10.0.0.0/24")
+	network.AdminStateUp = false
+	server.put(network, reservedPort(network, "10.0.0.2"), reservedPort(network, "10.0.0.3"))
+	a := New(Options{Server: server, Ports: server, HostName: testHost})
+	for range 10 {
+		check(t, a.claimReserved(t.Context()))
+	}
+	for _, p := range server.dhcpPorts(network.ID) {
+		equal(t, "the device id", p.DeviceID, reservedDeviceID)
+	}
+	equal(t, "the calls", server.count("update"), 2)
+}
+
+func TestListingWaitsForAMoveThatHasJustBegun(t *testing.T) {
+	server, network := newFakeServer(), newNetwork("10.0.0.0/24")
+	a := New(Options{Server: server, Ports: server, HostName: testHost})
+	check(t, a.listUnprompted(t.Context()))
+	equal(t, "the listings at rest", server.count("sync"), 1)
+	server.put(network, reservedPort(network, "10.0.0.2"))
+	check(t, a.listUnprompted(t.Context()))
+	equal(t, "the listings once a port is reserved", server.count("sync"), 1)
+}
+
+func TestLooksBackOffFromASlowServerAndComeBack(t *testing.T) {
+	for name, answer := range map[string]error{"late answers": nil, "timeouts": neutron.ErrTimeout} {
+		t.Run(name, func(t *testing.T) {
+			synctest.Test(t, func(t *testing.T) {
+				a := New(Options{})
+				a.answered.Store(true)
+				ctx, cancel := context.WithCancel(t.Context())
+				defer cancel()
+				const slowLooks = 6
+				var pauses []time.Duration
+				ended := time.Now()
+				a.recur(ctx, defaultMovePaces.reserved, func(context.Context) (err error) {
+					if pauses = append(pauses, time.Since(ended)); len(pauses) <= slowLooks {
+						time.Sleep(time.Minute)
+						err = answer
+					} else if len(pauses) == slowLooks+2 {
+						cancel()
+					}
+					ended = time.Now()
+					return err
+				})
+				equal(t, "a short pause after one slow call", pauses[1] < 2*time.Minute, true)
+				equal(t, "a long pause after many", pauses[slowLooks] >= 20*time.Minute, true)
+				equal(t, "a short pause after a quick call", pauses[slowLooks+1] < 10*time.Second, true)
+			})
+		})
+	}
 }
