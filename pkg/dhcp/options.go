@@ -5,7 +5,6 @@ import (
 	"errors"
 	"fmt"
 	"log/slog"
-	"os"
 	"os/exec"
 	"path/filepath"
 	"strings"
@@ -146,7 +145,9 @@ func (s Settings) checkDnsmasq() (warnings []string, err error) {
 	if _, readErr := dnsmasqSettingsIn(s.DnsmasqConfigFile); readErr != nil {
 		err = errors.Join(err, readErr)
 	} else {
-		err = errors.Join(err, dnsmasq.CheckConfigFile(s.DnsmasqConfigFile))
+		var checkErr error
+		warnings, checkErr = dnsmasq.CheckConfigFile(s.DnsmasqConfigFile)
+		err = errors.Join(err, checkErr)
 	}
 	if _, lookErr := exec.LookPath("dhcp_release"); lookErr != nil {
 		warnings = append(warnings, "dhcp_release is not installed: dnsmasq is restarted to end the lease of a port that went")
@@ -174,12 +175,9 @@ func (s Settings) checkNative() (warnings []string, err error) {
 
 // dnsmasqSettingsIn names the settings of a dnsmasq configuration file. Their values may be secret.
 func dnsmasqSettingsIn(path string) (names []string, err error) {
-	if path == "" {
-		return nil, nil
-	}
-	text, err := os.ReadFile(path)
+	text, err := dnsmasq.ReadConfigFile(path)
 	if err != nil {
-		return nil, fmt.Errorf("dnsmasq_config_file: %w", err)
+		return nil, err
 	}
 	for line := range strings.Lines(strings.TrimPrefix(string(text), "\ufeff")) {
 		name, _, _ := strings.Cut(line, "=")

@@ -115,7 +115,7 @@ func (s Settings) commandLine(instance Instance) []string {
 		argv = append(argv, "--log-queries", "--log-dhcp", "--log-facility="+filepath.Join(s.logFolder(instance), "dhcp_dns_log"))
 	}
 	// dnsmasq takes one such file only, and the operator's comes first.
-	config, _ := os.ReadFile(s.ConfigFile)
+	config, _ := ReadConfigFile(s.ConfigFile)
 	add(!setsServersFile.Match(config), "%s%s", serversFlag, instance.path(serversFile))
 	return argv
 }

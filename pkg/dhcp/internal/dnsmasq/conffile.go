@@ -4,6 +4,7 @@ import (
 	"bytes"
 	"crypto/sha256"
 	"fmt"
+	"io"
 	"io/fs"
 	"os"
 	"path/filepath"
@@ -18,47 +19,74 @@ const (
 	confFlag = "--conf-file="
 	// copyFolder holds the checked copies of configuration files that are not root's alone.
 	copyFolder = "/run/netagent-dnsmasq"
+	giveToRoot = "give the configuration file and the folders above it to root alone"
 )
 
-// runsAsRoot matches the options by which dnsmasq runs a program as root, or reads more options.
-var runsAsRoot = regexp.MustCompile(`dhcp-(lua)?script|conf-(script|file|dir)`)
+var (
+	// actsAsRoot matches the options by which dnsmasq runs a program or writes a file as root, or reads more options.
+	// dhcp-lease is another name of dhcp-leasefile.
+	actsAsRoot = regexp.MustCompile(`dhcp-(lua)?script|conf-(script|file|dir)|pid-file|dumpfile|dhcp-lease(file|\s*=)`)
+	// logsToSyslog matches the harmless kind of log-facility line.
+	logsToSyslog = regexp.MustCompile(`^\s*log-facility\s*=\s*\w+\s*(\s#[^/]*)?$`)
+)
 
 func (s Settings) configCopy() string {
 	return filepath.Join(copyFolder, fmt.Sprintf("%.8x.conf", sha256.Sum256([]byte(s.ConfigFile))))
 }
 
-// CheckConfigFile returns an error if a dnsmasq_config_file would let a user other than root run a program as root.
-func CheckConfigFile(path string) error {
-	_, _, err := checkedOptions(path)
-	return err
+// CheckConfigFile returns an error if a dnsmasq_config_file would let a user other than root act as root.
+func CheckConfigFile(path string) (warnings []string, err error) {
+	if trusted(path) {
+		return nil, nil
+	}
+	_, logsToFile, err := checkedOptions(path)
+	if logsToFile {
+		warnings = append(warnings, fmt.Sprintf(
+			"dnsmasq_config_file: the log-facility in %s is left out, since root would open that file, and dnsmasq logs to syslog: %s",
+			path, giveToRoot))
+	}
+	return warnings, err
 }
 
-// checkedOptions returns the options of a file that another user can change. Root's own is trusted, and is not read.
-func checkedOptions(path string) (options []byte, trusted bool, err error) {
-	if path == "" || path == os.DevNull || rootsAlone(path) {
-		return nil, true, nil
+func trusted(path string) bool { return path == "" || path == os.DevNull || rootsAlone(path) }
+
+// ReadConfigFile returns the text of a dnsmasq_config_file, and never waits for the writer of a pipe.
+func ReadConfigFile(path string) ([]byte, error) {
+	if path == "" || path == os.DevNull {
+		return nil, nil
 	}
-	// Opening a pipe would wait for its writer.
-	if info, err := os.Stat(path); err == nil && !info.Mode().IsRegular() {
-		return nil, false, fmt.Errorf("dnsmasq_config_file: %s is not a regular file", path)
-	}
-	text, err := os.ReadFile(path)
+	file, err := os.OpenFile(path, os.O_RDONLY|syscall.O_NONBLOCK, 0)
 	if err != nil {
-		return nil, false, fmt.Errorf("dnsmasq_config_file: %w", err)
+		return nil, fmt.Errorf("dnsmasq_config_file: %w", err)
+	}
+	defer file.Close()
+	if info, err := file.Stat(); err != nil || !info.Mode().IsRegular() {
+		return nil, fmt.Errorf("dnsmasq_config_file: %s is not a regular file", path)
+	}
+	return io.ReadAll(file)
+}
+
+// checkedOptions returns the options of a file that another user can change. A log file is left out and not refused,
+// since Kolla names one by default.
+func checkedOptions(path string) (options []byte, logsToFile bool, err error) {
+	text, err := ReadConfigFile(path)
+	if err != nil {
+		return nil, false, err
 	}
 	for line := range bytes.Lines(text) {
-		if bytes.HasPrefix(bytes.TrimSpace(line), []byte("#")) {
+		// dnsmasq drops quotes anywhere in a line, and takes the rest of a long line for a new one.
+		unquoted := bytes.ReplaceAll(line, []byte(`"`), nil)
+		switch option := actsAsRoot.Find(unquoted); {
+		case bytes.HasPrefix(bytes.TrimSpace(line), []byte("#")):
 			line = []byte("\n") // so that dnsmasq's errors name the right line
+		case option != nil:
+			return nil, false, fmt.Errorf("dnsmasq_config_file: %s has %s, which acts as root: %s", path, option, giveToRoot)
+		case bytes.Contains(unquoted, []byte("log-facility")) && !logsToSyslog.Match(unquoted):
+			line, logsToFile = []byte("\n"), true
 		}
 		options = append(options, line...)
 	}
-	// dnsmasq drops quotes anywhere in a line, and takes the rest of a long line for a new one.
-	unquoted := slices.DeleteFunc(slices.Clone(options), func(b byte) bool { return b == '"' })
-	if option := runsAsRoot.Find(unquoted); option != nil {
-		return nil, false, fmt.Errorf(
-			"dnsmasq_config_file: %s has %s, which acts as root: give the file and the folders above it to root alone", path, option)
-	}
-	return options, false, nil
+	return options, logsToFile, nil
 }
 
 // rootsAlone reports whether only root can change a file, a link on the way to it, or a folder above either.
@@ -105,9 +133,12 @@ func (s *Supervisor) prepare(instance Instance) ([]string, error) {
 		}
 	}
 	argv := settings.commandLine(instance)
-	options, trusted, err := checkedOptions(settings.ConfigFile)
-	if trusted || err != nil {
-		return argv, err
+	if trusted(settings.ConfigFile) {
+		return argv, nil
+	}
+	options, _, err := checkedOptions(settings.ConfigFile)
+	if err != nil {
+		return nil, err
 	}
 	if err = os.MkdirAll(copyFolder, 0o700); err == nil {
 		err = renameio.WriteFile(settings.configCopy(), options, 0o600, renameio.WithTempDir(copyFolder))

@@ -138,23 +138,59 @@ func TestUnreadableFilesAreBlamedOnlyOnADnsmasqThatAnswers(t *testing.T) {
 	same(t, "the pid", pidOf(t, s, instance), pid)
 }
 
+func refusal(configFile string) error {
+	_, err := CheckConfigFile(configFile)
+	return err
+}
+
+func TestOnlyRootsConfigFileNamesALogFile(t *testing.T) {
+	for name, owner := range map[string]int{"root": 0, "another user": 4321} {
+		t.Run(name, func(t *testing.T) {
+			nettest.NeedRoot(t)
+			log := filepath.Join(t.TempDir(), "log")
+			config := writeConfig(t, "log-async\ndhcp-lease-max=99\nlog-facility="+log+"\n", owner)
+			warnings, err := CheckConfigFile(config)
+			check(t, err)
+			same(t, "the warning's presence", len(warnings) > 0, owner != 0)
+			s, instance, _ := newSupervisor(t, Settings{ConfigFile: config})
+			serve(t, s, instance)
+			_, err = os.Stat(log)
+			same(t, "the log file's presence", err == nil, owner == 0)
+
+			warnings, err = CheckConfigFile(writeConfig(t, "log-facility = local0 # ours\n", owner))
+			check(t, err)
+			same(t, "the warnings for a facility of syslog", len(warnings), 0)
+		})
+	}
+}
+
+func TestPipeAsConfigFileHoldsNoWorker(t *testing.T) {
+	nettest.NeedRoot(t)
+	pipe := filepath.Join(t.TempDir(), "pipe")
+	check(t, syscall.Mkfifo(pipe, 0o644))
+	check(t, os.Chown(pipe, 4321, 4321))
+	s, instance, _ := newSupervisor(t, Settings{ConfigFile: pipe})
+	_, err := s.Serve(t.Context(), instance)
+	same(t, "the error", fmt.Sprint(err), "dnsmasq_config_file: "+pipe+" is not a regular file")
+}
+
 func TestAnotherUsersConfigFileRunsNothing(t *testing.T) {
 	nettest.NeedRoot(t)
 	const user = 4321
 	for _, text := range []string{
 		"dhcp-script=/bin/true", ` "dhcp-"script = /bin/true`, "conf-file=/x", "conf-dir=/x", "conf-script=/bin/true", "dhcp-luascript=/x",
-		strings.Repeat(" ", 2000) + "dhcp-script=/bin/true",
+		strings.Repeat(" ", 2000) + "dhcp-script=/bin/true", "pid-file=/x", "dumpfile=/x", "dhcp-leasefile=/x", "dhcp-lease = /x",
 	} {
-		same(t, "the refusal of "+text, CheckConfigFile(writeConfig(t, text, user)) != nil, true)
-		check(t, CheckConfigFile(writeConfig(t, text, 0)))
+		same(t, "the refusal of "+text, refusal(writeConfig(t, text, user)) != nil, true)
+		check(t, refusal(writeConfig(t, text, 0)))
 	}
 	roots := writeConfig(t, "dhcp-script=/bin/true", 0)
 	link := filepath.Join(t.TempDir(), "link")
 	check(t, os.Symlink(roots, link))
-	check(t, CheckConfigFile(link))
+	check(t, refusal(link))
 	check(t, os.Chown(filepath.Dir(roots), user, user))
-	same(t, "the refusal in another's folder", CheckConfigFile(roots) != nil, true)
-	same(t, "the refusal of a link into it", CheckConfigFile(link) != nil, true)
+	same(t, "the refusal in another's folder", refusal(roots) != nil, true)
+	same(t, "the refusal of a link into it", refusal(link) != nil, true)
 
 	config := writeConfig(t, "# dhcp-script=/bin/true\nhost-record=own.example,192.0.2.7\n", user)
 	s, instance, _ := newSupervisor(t, Settings{ConfigFile: config})
