@@ -231,7 +231,8 @@ func newGuest(t testing.TB, p neutron.Port) guest {
 	t.Helper()
 	g := guest{nettest.NewPlace(t), t, filepath.Join(t.TempDir(), "script")}
 	check(t, os.WriteFile(g.script, []byte("#!/bin/sh\n[ $1 != bound ] || env\n"), 0o755))
-	box.Sh(t, "ip link show brq%.11[1]s >/dev/null 2>&1 || ip link add brq%.11[1]s up type bridge; "+
+	// The agent may be making the bridge at this moment.
+	box.Sh(t, "ip link add brq%.11[1]s up type bridge 2>/dev/null || ip link set brq%.11[1]s up; "+
 		"ip link add %[2]s up master brq%.11[1]s type veth peer name eth0 address %[3]s netns %[2]s", p.NetworkID, g.Place, p.MAC)
 	g.Sh(t, "echo 0 >/proc/sys/net/ipv6/conf/eth0/accept_dad; ethtool -K eth0 tx off; ip link set eth0 up")
 	nettest.Eventually(t, "the bridge forwards", func() bool {
