@@ -51,7 +51,7 @@ func mustFinishChecksums(t *testing.T, guest *kit.Guest) {
 	}
 	seen, err := io.ReadAll(output)
 	if err = errors.Join(err, capture.Wait()); err != nil || strings.Count(string(seen), "udp sum ok") != replies {
-		t.Errorf("want %d replies with finished checksums: %v\n%s%s", replies, err, listening, seen)
+		t.Fatalf("want %d replies with finished checksums: %v\n%s%s", replies, err, listening, seen)
 	}
 }
 

@@ -6,11 +6,11 @@ import (
 	"encoding/json"
 	"fmt"
 	"math"
-	"net/http"
 	"slices"
 	"testing"
 
 	"github.com/gophercloud/gophercloud/v2"
+	"github.com/gophercloud/gophercloud/v2/openstack/networking/v2/extensions/layer3/floatingips"
 	"github.com/gophercloud/gophercloud/v2/openstack/networking/v2/extensions/qos/policies"
 	"github.com/gophercloud/gophercloud/v2/openstack/networking/v2/extensions/qos/rules"
 
@@ -47,13 +47,18 @@ func awaitRates(t *testing.T, guest *kit.Guest, least, most float64) {
 	}
 }
 
-// gophercloud has no options for a floating IP's policy. Nil takes it away.
+// gophercloud's own options lack the policy. Nil takes it away.
+type policyOptions struct {
+	ID *string `json:"qos_policy_id"`
+}
+
+func (o policyOptions) ToFloatingIPUpdateMap() (map[string]any, error) {
+	return gophercloud.BuildRequestBody(o, "floatingip")
+}
+
 func setPolicy(t *testing.T, floating *kit.FloatingIP, id *string) {
 	t.Helper()
-	body := map[string]map[string]*string{"floatingip": {"qos_policy_id": id}}
-	_, err := kit.API.Put(t.Context(), kit.API.ServiceURL("floatingips", floating.ID), body, nil,
-		&gophercloud.RequestOpts{OkCodes: []int{http.StatusOK}})
-	kit.Check(t, err)
+	kit.Check(t, floatingips.Update(t.Context(), kit.API, floating.ID, policyOptions{id}).Err)
 }
 
 func TestFloatingIPQoS(t *testing.T) {
