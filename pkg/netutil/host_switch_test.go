@@ -242,7 +242,28 @@ func TestOVSDBOutage(t *testing.T) {
 	ovs.startServer()
 	await("a port that can now be plugged")
 	h.apply(a)
+	h.apply(b)
 	mustPing(t, b.Namespace, "10.0.0.3")
+}
+
+func TestAPortThatCannotBeUnpluggedStopsForwarding(t *testing.T) {
+	bothKinds(t, func(t *testing.T, ovs *vswitch, h rig, _ func(Link) string) {
+		both := guardedPlan(h.namespace())
+		both.Links = []Link{newPort("qr-", "n", "10.0.0.1/24"), newPort("qr-", "m", "10.1.0.1/24")}
+		h.apply(both)
+		ovs.kill(ovs.server)
+		nettest.Eventually(t, "the outage is seen", func() bool { return h.Ready(t.Context()) != nil })
+		standing := func() string { return in(both.Namespace).Sh(t, "ip route; ip link show up") }
+
+		one := both
+		one.Links = both.Links[:1]
+		_, err := h.Apply(t.Context(), one)
+		wantText(t, fmt.Sprint(err), "OVSDB is unreachable")
+		wantText(t, standing(), "10.0.0.0/24", "!10.1.0.0/24", "!"+both.Links[1].Name)
+
+		h.apply(both)
+		wantText(t, standing(), "10.0.0.0/24", "10.1.0.0/24")
+	})
 }
 
 func TestInternalPortsComeBackAfterASwitchRestart(t *testing.T) {

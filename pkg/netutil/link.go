@@ -83,6 +83,12 @@ func (p *pass) removeStaleLinks() error {
 			p.endFlowsOf(addresses...)
 		}
 	}
+	// One that could not be unplugged is about to lose its filters.
+	for _, link := range p.staleLinks() {
+		if isUp(link) {
+			p.do(step{Change{"link", "change", link.Attrs().Name + " down"}, func() error { return p.kernel.LinkSetDown(link) }})
+		}
+	}
 	return nil
 }
 
