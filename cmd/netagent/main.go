@@ -4,12 +4,12 @@ package main
 import (
 	"os"
 
-	"netagent/internal/command"
+	"netagent/cmd/netagent/internal/cli"
 )
 
 // version is set by the Makefile.
 var version = "devel"
 
 func main() {
-	os.Exit(command.Run(version, os.Args[1:], os.Stdout, os.Stderr))
+	os.Exit(cli.Run(version, os.Args[1:], os.Stdout, os.Stderr))
 }

@@ -9,10 +9,10 @@ import (
 	"sync/atomic"
 	"time"
 
-	"netagent/internal/inspect"
 	"netagent/internal/panics"
 	"netagent/internal/queue"
-	"netagent/pkg/dhcp/internal/dnsmasq"
+	"netagent/pkg/dhcp/dnsmasq"
+	"netagent/pkg/inspect"
 	"netagent/pkg/netutil"
 	"netagent/pkg/neutron"
 )

@@ -13,8 +13,8 @@ import (
 	"syscall"
 	"testing"
 
-	"netagent/internal/inspect"
 	"netagent/internal/nettest"
+	"netagent/pkg/inspect"
 	"netagent/pkg/neutron"
 )
 

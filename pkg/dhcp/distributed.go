@@ -11,14 +11,14 @@ import (
 	"sync"
 	"time"
 
-	"netagent/internal/inspect"
 	"netagent/internal/panics"
 	"netagent/internal/queue"
-	"netagent/internal/state"
-	"netagent/pkg/dhcp/internal/model"
-	"netagent/pkg/dhcp/internal/native"
+	native "netagent/pkg/guest/dhcp"
+	"netagent/pkg/guest/model"
+	"netagent/pkg/inspect"
 	"netagent/pkg/netutil"
 	"netagent/pkg/neutron"
+	"netagent/pkg/state"
 )
 
 const (

@@ -10,7 +10,7 @@ import (
 
 	"netagent/internal/panics"
 	"netagent/internal/queue"
-	"netagent/pkg/dhcp/internal/model"
+	"netagent/pkg/guest/model"
 	"netagent/pkg/neutron"
 )
 

@@ -6,7 +6,7 @@ import (
 	"net/netip"
 	"slices"
 
-	"netagent/internal/inspect"
+	"netagent/pkg/inspect"
 	"netagent/pkg/neutron"
 )
 

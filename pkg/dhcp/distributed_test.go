@@ -4,8 +4,8 @@ import (
 	"context"
 	"testing"
 
-	"netagent/internal/inspect"
 	"netagent/internal/nettest"
+	"netagent/pkg/inspect"
 	"netagent/pkg/netutil"
 	"netagent/pkg/neutron"
 )

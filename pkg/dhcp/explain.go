@@ -7,9 +7,9 @@ import (
 	"strings"
 	"time"
 
-	"netagent/internal/inspect"
-	"netagent/pkg/dhcp/internal/dnsmasq"
-	"netagent/pkg/dhcp/internal/model"
+	"netagent/pkg/dhcp/dnsmasq"
+	"netagent/pkg/guest/model"
+	"netagent/pkg/inspect"
 	"netagent/pkg/neutron"
 )
 

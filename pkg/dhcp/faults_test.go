@@ -11,9 +11,9 @@ import (
 	"testing/synctest"
 	"time"
 
-	"netagent/internal/inspect"
 	"netagent/internal/nettest"
 	"netagent/internal/queue"
+	"netagent/pkg/inspect"
 	"netagent/pkg/neutron"
 )
 

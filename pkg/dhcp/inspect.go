@@ -5,8 +5,8 @@ import (
 	"errors"
 	"slices"
 
-	"netagent/internal/inspect"
 	"netagent/internal/queue"
+	"netagent/pkg/inspect"
 	"netagent/pkg/netutil"
 	"netagent/pkg/neutron"
 )

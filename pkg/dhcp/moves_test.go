@@ -6,8 +6,8 @@ import (
 	"testing/synctest"
 	"time"
 
-	"netagent/internal/inspect"
 	"netagent/internal/nettest"
+	"netagent/pkg/inspect"
 	"netagent/pkg/neutron"
 )
 

@@ -10,13 +10,13 @@ import (
 	"strings"
 	"time"
 
-	"netagent/internal/metadata"
-	"netagent/internal/state"
-	"netagent/pkg/dhcp/internal/dns"
-	"netagent/pkg/dhcp/internal/dnsmasq"
-	"netagent/pkg/dhcp/internal/model"
+	"netagent/pkg/dhcp/dnsmasq"
+	"netagent/pkg/guest/dns"
+	"netagent/pkg/guest/model"
+	"netagent/pkg/metadata"
 	"netagent/pkg/netutil"
 	"netagent/pkg/neutron"
+	"netagent/pkg/state"
 )
 
 // Options are what an Agent or a Distributed works with.

@@ -9,10 +9,10 @@ import (
 	"sync/atomic"
 	"time"
 
-	"netagent/internal/inspect"
 	"netagent/internal/panics"
 	"netagent/internal/queue"
 	"netagent/internal/wait"
+	"netagent/pkg/inspect"
 	"netagent/pkg/netutil"
 	"netagent/pkg/neutron"
 )

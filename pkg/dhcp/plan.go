@@ -8,8 +8,8 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"netagent/internal/metadata"
-	"netagent/pkg/dhcp/internal/model"
+	"netagent/pkg/guest/model"
+	"netagent/pkg/metadata"
 	"netagent/pkg/netutil"
 	"netagent/pkg/neutron"
 )

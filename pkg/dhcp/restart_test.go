@@ -15,11 +15,11 @@ import (
 	"github.com/google/go-cmp/cmp"
 	"github.com/insomniacslk/dhcp/dhcpv4"
 
-	"netagent/internal/inspect"
 	"netagent/internal/nettest"
-	"netagent/internal/state"
+	"netagent/pkg/inspect"
 	"netagent/pkg/netutil"
 	"netagent/pkg/neutron"
+	"netagent/pkg/state"
 )
 
 func TestSavedStateServesAndNeverBuilds(t *testing.T) {

@@ -18,13 +18,13 @@ import (
 	"testing"
 	"time"
 
-	"netagent/internal/inspect"
-	"netagent/internal/metadata"
 	"netagent/internal/nettest"
 	"netagent/internal/queue"
-	"netagent/internal/state"
+	"netagent/pkg/inspect"
+	"netagent/pkg/metadata"
 	"netagent/pkg/netutil"
 	"netagent/pkg/neutron"
+	"netagent/pkg/state"
 )
 
 func TestMain(m *testing.M) { nettest.Main(m) }

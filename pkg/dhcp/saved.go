@@ -11,8 +11,8 @@ import (
 	"golang.org/x/sync/errgroup"
 
 	"netagent/internal/panics"
-	"netagent/internal/state"
 	"netagent/pkg/neutron"
+	"netagent/pkg/state"
 )
 
 const savedNetworks = "networks"

@@ -9,9 +9,9 @@ import (
 	"time"
 
 	"netagent/internal/panics"
-	"netagent/internal/state"
 	"netagent/internal/wait"
 	"netagent/pkg/neutron"
+	"netagent/pkg/state"
 )
 
 const (

@@ -9,10 +9,10 @@ import (
 	"slices"
 
 	"netagent/internal/queue"
-	"netagent/pkg/dhcp/internal/dns"
-	"netagent/pkg/dhcp/internal/dnsmasq"
-	"netagent/pkg/dhcp/internal/model"
-	"netagent/pkg/dhcp/internal/native"
+	"netagent/pkg/dhcp/dnsmasq"
+	native "netagent/pkg/guest/dhcp"
+	"netagent/pkg/guest/dns"
+	"netagent/pkg/guest/model"
 	"netagent/pkg/netutil"
 	"netagent/pkg/neutron"
 )

@@ -12,14 +12,14 @@ import (
 	"sync"
 	"sync/atomic"
 
-	"netagent/internal/inspect"
 	"netagent/internal/panics"
 	"netagent/internal/queue"
-	"netagent/pkg/l3/internal/alloc"
-	"netagent/pkg/l3/internal/holder"
-	"netagent/pkg/l3/internal/pd"
-	"netagent/pkg/l3/internal/plan"
-	"netagent/pkg/l3/internal/ra"
+	"netagent/pkg/guest/holder"
+	"netagent/pkg/guest/pd"
+	"netagent/pkg/guest/ra"
+	"netagent/pkg/inspect"
+	"netagent/pkg/l3/dvr/alloc"
+	"netagent/pkg/l3/plan"
 	"netagent/pkg/neutron"
 )
 

@@ -7,7 +7,7 @@ import (
 	"slices"
 	"time"
 
-	"netagent/pkg/l3/internal/plan"
+	"netagent/pkg/l3/plan"
 	"netagent/pkg/netutil"
 )
 

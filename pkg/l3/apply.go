@@ -6,13 +6,13 @@ import (
 	"slices"
 	"time"
 
-	"netagent/internal/inspect"
 	"netagent/internal/panics"
 	"netagent/internal/queue"
-	"netagent/internal/state"
-	"netagent/pkg/l3/internal/plan"
+	"netagent/pkg/inspect"
+	"netagent/pkg/l3/plan"
 	"netagent/pkg/netutil"
 	"netagent/pkg/neutron"
+	"netagent/pkg/state"
 )
 
 // outcome gathers the changes and errors of steps that do not depend on each other.

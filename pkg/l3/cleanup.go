@@ -4,7 +4,7 @@ import (
 	"context"
 	"slices"
 
-	"netagent/pkg/l3/internal/plan"
+	"netagent/pkg/l3/plan"
 )
 
 // Cleanup takes every router off the host, with its ports, daemons and files, and lists the namespaces that it

@@ -8,8 +8,8 @@ import (
 
 	"netagent/internal/panics"
 	"netagent/internal/queue"
-	"netagent/pkg/l3/internal/ha"
-	"netagent/pkg/l3/internal/plan"
+	"netagent/pkg/l3/ha"
+	"netagent/pkg/l3/plan"
 	"netagent/pkg/netutil"
 	"netagent/pkg/neutron"
 )

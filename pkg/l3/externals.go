@@ -8,10 +8,10 @@ import (
 	"sync"
 	"time"
 
-	"netagent/internal/inspect"
 	"netagent/internal/queue"
 	"netagent/internal/wait"
-	"netagent/pkg/l3/internal/plan"
+	"netagent/pkg/inspect"
+	"netagent/pkg/l3/plan"
 	"netagent/pkg/netutil"
 	"netagent/pkg/neutron"
 )

@@ -9,11 +9,11 @@ import (
 	"strings"
 	"time"
 
-	"netagent/internal/inspect"
 	"netagent/internal/panics"
 	"netagent/internal/queue"
-	"netagent/pkg/l3/internal/extension"
-	"netagent/pkg/l3/internal/plan"
+	"netagent/pkg/inspect"
+	"netagent/pkg/l3/ext"
+	"netagent/pkg/l3/plan"
 	"netagent/pkg/netutil"
 	"netagent/pkg/neutron"
 )
@@ -127,7 +127,7 @@ func (a *Agent) countFetches(ids []neutron.ID, step int) {
 func (a *Agent) fetchChunk(ctx context.Context, ids []neutron.ID, priority queue.Priority, failed map[neutron.ID]error) {
 	askedAt := time.Now()
 	var batch neutron.Batch[neutron.Router]
-	var objects map[neutron.ID]extension.Objects
+	var objects map[neutron.ID]ext.Objects
 	err := panics.Catch(func() (err error) {
 		batch, objects, err = a.ask(ctx, ids)
 		return err
@@ -184,7 +184,7 @@ func (a *Agent) fetchChunk(ctx context.Context, ids []neutron.ID, priority queue
 	}
 }
 
-func (a *Agent) ask(ctx context.Context, ids []neutron.ID) (neutron.Batch[neutron.Router], map[neutron.ID]extension.Objects, error) {
+func (a *Agent) ask(ctx context.Context, ids []neutron.ID) (neutron.Batch[neutron.Router], map[neutron.ID]ext.Objects, error) {
 	batch, err := a.options.Server.Routers(ctx, ids)
 	if err != nil {
 		return batch, nil, fmt.Errorf("fetch routers: %w", err)
@@ -196,7 +196,7 @@ func (a *Agent) ask(ctx context.Context, ids []neutron.ID) (neutron.Batch[neutro
 			routers = append(routers, &batch.Items[i])
 		}
 	}
-	objects, err := extension.Fetch(ctx, a.options.Server, a.options.Extensions, routers)
+	objects, err := ext.Fetch(ctx, a.options.Server, a.options.Extensions, routers)
 	return batch, objects, err
 }
 

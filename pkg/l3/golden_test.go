@@ -13,11 +13,11 @@ import (
 	"testing"
 
 	"netagent/internal/queue"
-	"netagent/internal/state"
 	"netagent/pkg/internal/plantest"
-	"netagent/pkg/l3/internal/plan"
+	"netagent/pkg/l3/plan"
 	"netagent/pkg/neutron"
 	"netagent/pkg/rpcclient"
+	"netagent/pkg/state"
 )
 
 // The recording has a legacy router with every extension, and a distributed HA router, both on host1.

@@ -8,8 +8,8 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"netagent/internal/inspect"
 	"netagent/internal/nettest"
+	"netagent/pkg/inspect"
 	"netagent/pkg/neutron"
 )
 

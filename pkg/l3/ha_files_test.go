@@ -3,8 +3,8 @@ package l3
 import (
 	"testing"
 
-	"netagent/internal/inspect"
 	"netagent/internal/nettest"
+	"netagent/pkg/inspect"
 	"netagent/pkg/neutron"
 )
 

@@ -10,7 +10,7 @@ import (
 	"time"
 
 	"netagent/internal/nettest"
-	"netagent/pkg/l3/internal/plan"
+	"netagent/pkg/l3/plan"
 	"netagent/pkg/netutil"
 	"netagent/pkg/neutron"
 )

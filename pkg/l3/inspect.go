@@ -8,8 +8,8 @@ import (
 	"slices"
 	"strings"
 
-	"netagent/internal/inspect"
-	"netagent/pkg/l3/internal/plan"
+	"netagent/pkg/inspect"
+	"netagent/pkg/l3/plan"
 	"netagent/pkg/netutil"
 	"netagent/pkg/neutron"
 )

@@ -12,9 +12,9 @@ import (
 	"testing"
 
 	"netagent/internal/nettest"
-	"netagent/internal/state"
 	"netagent/pkg/netutil"
 	"netagent/pkg/neutron"
+	"netagent/pkg/state"
 )
 
 func TestMain(m *testing.M) { nettest.Main(m) }

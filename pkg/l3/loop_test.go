@@ -13,12 +13,12 @@ import (
 	"testing/synctest"
 	"time"
 
-	"netagent/internal/inspect"
 	"netagent/internal/nettest"
 	"netagent/internal/queue"
-	"netagent/internal/state"
-	"netagent/pkg/l3/internal/plan"
+	"netagent/pkg/inspect"
+	"netagent/pkg/l3/plan"
 	"netagent/pkg/neutron"
+	"netagent/pkg/state"
 )
 
 func idle(agent *Agent) func() bool { return func() bool { return agent.Status().QueueDepth == 0 } }

@@ -9,9 +9,9 @@ import (
 	"time"
 
 	"netagent/internal/nettest"
-	"netagent/pkg/l3/internal/ha"
-	"netagent/pkg/l3/internal/pd"
-	"netagent/pkg/l3/internal/plan"
+	"netagent/pkg/guest/pd"
+	"netagent/pkg/l3/ha"
+	"netagent/pkg/l3/plan"
 	"netagent/pkg/neutron"
 )
 

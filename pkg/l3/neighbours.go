@@ -9,8 +9,8 @@ import (
 	"time"
 
 	"netagent/internal/queue"
-	"netagent/pkg/l3/internal/holder"
-	"netagent/pkg/l3/internal/plan"
+	"netagent/pkg/guest/holder"
+	"netagent/pkg/l3/plan"
 	"netagent/pkg/neutron"
 )
 

@@ -6,7 +6,7 @@ import (
 	"testing"
 
 	"netagent/internal/nettest"
-	"netagent/pkg/l3/internal/plan"
+	"netagent/pkg/l3/plan"
 	"netagent/pkg/neutron"
 )
 

@@ -6,12 +6,12 @@ import (
 	"net/netip"
 	"time"
 
-	"netagent/internal/metadata"
-	"netagent/internal/state"
-	"netagent/pkg/l3/internal/extension"
-	"netagent/pkg/l3/internal/ha"
+	"netagent/pkg/l3/ext"
+	"netagent/pkg/l3/ha"
+	"netagent/pkg/metadata"
 	"netagent/pkg/netutil"
 	"netagent/pkg/neutron"
+	"netagent/pkg/state"
 )
 
 // Mode is Neutron's agent_mode.
@@ -29,7 +29,7 @@ const (
 )
 
 // Extensions lists the L3 extensions that Options may name.
-func Extensions() []string { return extension.Names() }
+func Extensions() []string { return ext.Names() }
 
 // Options configure an Agent. Unless its comment says otherwise, a zero number or path means the stock agent's default.
 type Options struct {

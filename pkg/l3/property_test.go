@@ -16,7 +16,7 @@ import (
 
 	"netagent/internal/nettest"
 	"netagent/internal/queue"
-	"netagent/pkg/l3/internal/plan"
+	"netagent/pkg/l3/plan"
 	"netagent/pkg/netutil"
 	"netagent/pkg/neutron"
 )

@@ -6,7 +6,7 @@ import (
 
 	"netagent/internal/panics"
 	"netagent/internal/queue"
-	"netagent/pkg/l3/internal/extension"
+	"netagent/pkg/l3/ext"
 	"netagent/pkg/neutron"
 )
 
@@ -110,7 +110,7 @@ func (a *Agent) withPushes(fetched answer) *answer {
 			fetched.objects[id] = pushed.object
 		}
 	}
-	fetched.additions = extension.Additions(a.options.Extensions, fetched.router, fetched.objects)
+	fetched.additions = ext.Additions(a.options.Extensions, fetched.router, fetched.objects)
 	return &fetched
 }
 

@@ -7,7 +7,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"netagent/internal/nettest"
-	"netagent/pkg/l3/internal/plan"
+	"netagent/pkg/l3/plan"
 	"netagent/pkg/neutron"
 )
 

@@ -10,7 +10,7 @@ import (
 	"sync"
 
 	"netagent/internal/queue"
-	"netagent/pkg/l3/internal/plan"
+	"netagent/pkg/l3/plan"
 	"netagent/pkg/netutil"
 	"netagent/pkg/neutron"
 )

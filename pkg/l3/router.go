@@ -7,9 +7,9 @@ import (
 	"sync"
 	"time"
 
-	"netagent/pkg/l3/internal/extension"
-	"netagent/pkg/l3/internal/ha"
-	"netagent/pkg/l3/internal/plan"
+	"netagent/pkg/l3/ext"
+	"netagent/pkg/l3/ha"
+	"netagent/pkg/l3/plan"
 	"netagent/pkg/neutron"
 )
 
@@ -20,7 +20,7 @@ type answer struct {
 	router    *neutron.Router
 	additions []plan.Addition
 	// objects are the extensions', from which additions were made.
-	objects extension.Objects
+	objects ext.Objects
 	// externalPort is this host's on the external network of a distributed router.
 	externalPort *neutron.RouterPort
 	// lack is why there is no such port.

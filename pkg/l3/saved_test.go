@@ -5,9 +5,9 @@ import (
 	"strings"
 	"testing"
 
-	"netagent/internal/inspect"
 	"netagent/internal/nettest"
-	"netagent/pkg/l3/internal/plan"
+	"netagent/pkg/inspect"
+	"netagent/pkg/l3/plan"
 	"netagent/pkg/neutron"
 )
 

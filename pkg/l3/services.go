@@ -7,14 +7,14 @@ import (
 	"slices"
 	"time"
 
-	"netagent/internal/metadata"
 	"netagent/internal/panics"
 	"netagent/internal/queue"
-	"netagent/internal/state"
-	"netagent/pkg/l3/internal/pd"
-	"netagent/pkg/l3/internal/plan"
-	"netagent/pkg/l3/internal/ra"
+	"netagent/pkg/guest/pd"
+	"netagent/pkg/guest/ra"
+	"netagent/pkg/l3/plan"
+	"netagent/pkg/metadata"
 	"netagent/pkg/neutron"
+	"netagent/pkg/state"
 )
 
 const (

@@ -11,7 +11,7 @@ import (
 	"github.com/vishvananda/netlink"
 	"golang.org/x/sys/unix"
 
-	"netagent/pkg/netutil/internal/ovsdb"
+	"netagent/pkg/netutil/ovsdb"
 )
 
 // switchDriver is OpenVSwitch.

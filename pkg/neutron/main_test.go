@@ -10,7 +10,7 @@ import (
 	"time"
 
 	"netagent/internal/nettest"
-	"netagent/pkg/internal/rabbittest"
+	"netagent/internal/rabbittest"
 	"netagent/pkg/rpcclient"
 )
 

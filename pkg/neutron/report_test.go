@@ -11,7 +11,7 @@ import (
 	"github.com/google/go-cmp/cmp"
 
 	"netagent/internal/nettest"
-	"netagent/pkg/internal/rabbittest"
+	"netagent/internal/rabbittest"
 	"netagent/pkg/rpcclient"
 )
 

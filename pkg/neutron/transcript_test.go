@@ -14,7 +14,7 @@ import (
 
 	"github.com/google/go-cmp/cmp"
 
-	"netagent/pkg/internal/rabbittest"
+	"netagent/internal/rabbittest"
 	"netagent/pkg/rpcclient"
 )
 

@@ -8,7 +8,7 @@ import (
 	"time"
 
 	"netagent/internal/nettest"
-	"netagent/pkg/internal/rabbittest"
+	"netagent/internal/rabbittest"
 )
 
 // A cluster takes long to start, so one serves all that needs it. It refuses transient queues, as RabbitMQ 4.3 does.

@@ -10,7 +10,7 @@ import (
 	"go.uber.org/goleak"
 
 	"netagent/internal/nettest"
-	"netagent/pkg/internal/rabbittest"
+	"netagent/internal/rabbittest"
 )
 
 func hostAndFanout(t *testing.T) (host, all Target) {

@@ -5,7 +5,7 @@ import (
 	"time"
 
 	"netagent/internal/nettest"
-	"netagent/pkg/internal/rabbittest"
+	"netagent/internal/rabbittest"
 )
 
 func TestWaitsWhileAnotherAgentIsOnAHostQueue(t *testing.T) {

@@ -16,7 +16,7 @@ import (
 	amqp "github.com/rabbitmq/amqp091-go"
 
 	"netagent/internal/nettest"
-	"netagent/pkg/internal/rabbittest"
+	"netagent/internal/rabbittest"
 )
 
 var queueKinds = map[string]string{

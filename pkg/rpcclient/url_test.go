@@ -11,7 +11,7 @@ import (
 
 	"pgregory.net/rapid"
 
-	"netagent/pkg/internal/rabbittest"
+	"netagent/internal/rabbittest"
 )
 
 func TestTransportURL(t *testing.T) {

@@ -11,8 +11,8 @@ import (
 	"strings"
 	"testing"
 
-	"netagent/internal/control"
-	"netagent/internal/inspect"
+	"netagent/pkg/control"
+	"netagent/pkg/inspect"
 )
 
 // Process returns the path of a file of the host's netagent under /proc.

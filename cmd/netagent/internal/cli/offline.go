@@ -1,0 +1,62 @@
+package cli
+
+import (
+	"slices"
+
+	"github.com/spf13/cobra"
+
+	"netagent/cmd/netagent/internal/daemon"
+	"netagent/cmd/netagent/internal/preflight"
+)
+
+func checkCommand(f *flags) *cobra.Command {
+	return f.printing(&cobra.Command{
+		Use:   "check",
+		Short: "Check the configuration and the host before a switch",
+		Long: "Prints the host name, mode and files in effect, and compares them with the running stock agents'. Lists\n" +
+			"each setting that netagent would not honour, and each missing program, kernel feature, socket or broker\n" +
+			"login. It uses the systemd unit's environment, and its flags where you give none. It needs no daemon\n" +
+			"and is safe beside the stock agents. Exits with 1 if anything fails; warnings do not count.",
+		RunE: action(func(command *cobra.Command, _ []string) error {
+			results, err := f.adoptUnit(command.Flags())
+			if err != nil {
+				return exit{exitUsage, err}
+			}
+			loaded, err := f.load()
+			if err != nil {
+				return err
+			}
+			results = append(results, preflight.Check(command.Context(), loaded, f.topology)...)
+			failed := slices.ContainsFunc(results, func(r preflight.Result) bool { return r.Verdict == preflight.Failed })
+			return show(f.output(command), results, printResults, troubleIf(failed))
+		}),
+	})
+}
+
+type cleanupResult struct {
+	DryRun  bool     `json:"dry_run"`
+	Removed []string `json:"removed"`
+}
+
+func cleanupCommand(f *flags) *cobra.Command {
+	var dryRun bool
+	command := f.printing(&cobra.Command{
+		Use:   "cleanup",
+		Short: "Remove what netagent made on this host",
+		Long: "Removes the namespaces, ports, child processes and files of the roles' routers and networks, which\n" +
+			"cuts their traffic. Give it the daemon's flags. It refuses while the daemon or a stock agent runs.",
+		RunE: action(func(command *cobra.Command, _ []string) error {
+			options, err := f.daemonOptions(command)
+			if err != nil {
+				return err
+			}
+			removed, err := daemon.Cleanup(command.Context(), options, dryRun)
+			if err != nil && len(removed) == 0 {
+				return err
+			}
+			return show(f.output(command), cleanupResult{dryRun, append([]string{}, removed...)}, printCleanup, err)
+		}),
+	})
+	command.Flags().BoolVar(&dryRun, "dry-run", false, "list what would go, and remove nothing")
+	return command
+}

@@ -1,0 +1,92 @@
+package config
+
+import (
+	"cmp"
+	"os/exec"
+	"path/filepath"
+	"slices"
+	"time"
+
+	"netagent/pkg/dhcp"
+	"netagent/pkg/l3"
+	"netagent/pkg/metadata"
+	"netagent/pkg/netutil"
+	"netagent/pkg/rpcclient"
+)
+
+// StandaloneStatePath is the default state_path with a topology file. It is not Neutron's, so that a trial cannot
+// disturb the stock agents' files.
+const StandaloneStatePath = "/var/lib/netagent"
+
+// Settings is one role's view. Where a package has a type for its settings, that type is filled in directly.
+type Settings struct {
+	Host, StatePath string
+	MetricsAddress  string
+	Log             Log
+	Broker          rpcclient.Options
+	Report          Report
+	Interface       netutil.Options
+
+	L3            l3.Options
+	MetadataProxy bool
+
+	DHCP            dhcp.Settings
+	DistributedDHCP bool
+
+	Nova             metadata.Nova
+	MetadataSocket   metadata.Socket
+	RateLimit        metadata.RateLimit
+	MetadataTimeouts metadata.Timeouts
+
+	// These are as they were written; complete turns them into the fields above.
+	externalPIDs, novaProtocol                                        string
+	internalOnlyRouters, skipFIPNamespace, checkBrokerName, limitRate bool
+	conntrackd                                                        tristate
+	limitedVersions                                                   []int
+}
+
+// Log says where a role's log goes.
+type Log struct {
+	File, Directory     string
+	Debug, JSON, Stderr bool
+}
+
+// Path returns the file that oslo.log would write, or nothing if the log goes to standard error alone.
+func (l Log) Path() string {
+	if l.Directory == "" || filepath.IsAbs(l.File) {
+		return l.File
+	}
+	return filepath.Join(l.Directory, cmp.Or(l.File, "netagent.log"))
+}
+
+// Report holds the settings of a role's state reports.
+type Report struct {
+	Interval         time.Duration
+	AvailabilityZone string
+	LogHeartbeats    bool
+}
+
+// complete derives the fields that no option sets directly.
+func (s *Settings) complete(standalone bool) {
+	if standalone {
+		s.Interface = netutil.Options{Driver: netutil.OwnBridges}
+	}
+	s.Broker.TLSSkipHostname = !s.checkBrokerName
+	s.Nova.HTTPS = s.novaProtocol == "https"
+	s.RateLimit.IPv4 = s.limitRate && slices.Contains(s.limitedVersions, 4)
+	s.RateLimit.IPv6 = s.limitRate && slices.Contains(s.limitedVersions, 6)
+
+	s.L3.ExternalPIDs, s.L3.MetadataRateLimit = s.externalPIDs, s.RateLimit
+	s.L3.SkipInternalOnlyRouters = !s.internalOnlyRouters
+	if s.skipFIPNamespace && s.L3.Mode == l3.DVR {
+		s.L3.Mode = l3.DVRNoExternal
+	}
+	s.L3.HA.Conntrackd = s.conntrackd == on
+	if s.conntrackd == auto {
+		_, err := exec.LookPath("conntrackd")
+		s.L3.HA.Conntrackd = err == nil
+	}
+
+	s.DHCP.StatePath, s.DHCP.PIDDir, s.DHCP.MetadataRateLimit = s.StatePath, s.externalPIDs, s.RateLimit
+	s.L3.MetadataTimeouts, s.DHCP.MetadataTimeouts = s.MetadataTimeouts, s.MetadataTimeouts
+}

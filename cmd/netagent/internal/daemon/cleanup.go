@@ -1,0 +1,55 @@
+package daemon
+
+import (
+	"context"
+	"errors"
+
+	"golang.org/x/sync/errgroup"
+
+	"netagent/cmd/netagent/internal/config"
+	"netagent/pkg/dhcp"
+	"netagent/pkg/l3"
+)
+
+// Cleanup removes what the roles made, and names each thing. It holds the daemon's locks, so the two exclude each other.
+func Cleanup(ctx context.Context, options Options, dryRun bool) (removed []string, err error) {
+	d, err := prepare(options)
+	if err != nil {
+		return nil, err
+	}
+	if err := d.claimHost(true); err != nil {
+		return nil, err
+	}
+	var steps []func() ([]string, error)
+	if d.Config.Of(config.L3) != nil {
+		routers, err := d.l3Options()
+		if err != nil {
+			return nil, err
+		}
+		steps = append(steps,
+			func() ([]string, error) { return l3.Cleanup(ctx, routers, dryRun) },
+			func() ([]string, error) { return dhcp.CleanupDistributed(dhcp.Options{Store: routers.Store}, dryRun) })
+	}
+	if d.Config.Of(config.DHCP) != nil {
+		networks, err := d.dhcpOptions(config.DHCP)
+		if err != nil {
+			return nil, err
+		}
+		steps = append(steps, func() ([]string, error) { return dhcp.Cleanup(ctx, networks, dryRun) })
+	}
+
+	var hosts errgroup.Group
+	running, stop := context.WithCancel(ctx)
+	for _, host := range d.hosts {
+		hosts.Go(func() error { return host.Run(running) })
+	}
+	for _, step := range steps {
+		items, stepErr := step()
+		removed, err = append(removed, items...), errors.Join(err, stepErr)
+	}
+	stop()
+	if err = errors.Join(err, hosts.Wait()); err == nil && !dryRun {
+		err = d.dropClaim()
+	}
+	return removed, err
+}

@@ -1,0 +1,292 @@
+package daemon
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"log/slog"
+	"maps"
+	"slices"
+	"strings"
+	"sync"
+	"time"
+
+	"netagent/cmd/netagent/internal/config"
+	"netagent/internal/queue"
+	"netagent/pkg/neutron"
+)
+
+// hostProof keeps the roles from acting under a wrong host name, for which the server would list none of the routers
+// and networks that are here.
+//
+// A role's name is in doubt if the role has namespaces here, and either the server did not know the name or the role
+// last ran under another. While any is, no role reports or syncs: the server schedules to every agent that reports.
+type hostProof struct {
+	log *slog.Logger
+	// occupied reports whether a role has namespaces here, and plugged lists the ports in them.
+	occupied func(config.Role) bool
+	plugged  func(config.Role) []pluggedPort
+	askPorts func(context.Context, []neutron.MAC) ([]neutron.Port, error)
+	doubted  chan struct{}
+
+	mu    sync.Mutex
+	roles map[config.Role]*roleName
+	// settled is closed while no name is in doubt.
+	settled chan struct{}
+}
+
+type roleName struct {
+	host    string
+	records nameRecords
+	record  nameRecord
+	// unsaved is set while the last write of the record has failed.
+	unsaved bool
+	// awaited is closed by the name's first proof. It is nil unless the role's namespaces still wait for that.
+	awaited chan struct{}
+	// doubt is why the name is not trusted, if it is not.
+	doubt string
+}
+
+func (r *roleName) proven() bool {
+	return r.record.Host == r.host && !slices.Contains(r.record.Unproven, r.host)
+}
+
+func (r *roleName) vouched() bool { return r.proven() && r.record.Vouched }
+
+func newHostProof(log *slog.Logger, askPorts func(context.Context, []neutron.MAC) ([]neutron.Port, error)) *hostProof {
+	p := &hostProof{
+		log: log, occupied: hasNamespaces, plugged: pluggedPorts, askPorts: askPorts,
+		doubted: make(chan struct{}, 1), roles: map[config.Role]*roleName{}, settled: make(chan struct{}),
+	}
+	close(p.settled)
+	return p
+}
+
+// add judges a role's name by what earlier runs have left. Call it before the role reports.
+func (p *hostProof) add(role config.Role, host string, records nameRecords) {
+	name := &roleName{host: host, records: records, record: records.load()}
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	p.roles[role] = name
+	if name.proven() || !p.occupied(role) {
+		return
+	}
+	name.awaited = make(chan struct{})
+	switch {
+	case name.record.Host != "" && name.record.Host != host:
+		p.doubt(role, fmt.Sprintf("the %s role last ran here as %q", role, name.record.Host))
+	case slices.Contains(name.record.Unproven, host):
+		p.doubt(role, "it was not proven when netagent last ran")
+	}
+}
+
+// doubt needs mu.
+func (p *hostProof) doubt(role config.Role, why string) {
+	name := p.roles[role]
+	if name.doubt != "" {
+		return
+	}
+	if p.explain() == "" {
+		p.settled = make(chan struct{})
+	}
+	name.doubt = why
+	p.noteUnproven(name)
+	p.log.Warn("the host name is in doubt; nothing changes until the server's ports or an operator confirm it", "host", name.host, "reason", why)
+	select {
+	case p.doubted <- struct{}{}:
+	default:
+	}
+}
+
+func (p *hostProof) noteUnproven(name *roleName) {
+	if !slices.Contains(name.record.Unproven, name.host) {
+		name.record.Unproven = append(name.record.Unproven, name.host)
+		p.save(name)
+	}
+}
+
+func (p *hostProof) save(name *roleName) {
+	err := name.records.save(name.record)
+	if err != nil && !name.unsaved {
+		p.log.Warn("a record of the host name cannot be written", "error", err)
+	}
+	name.unsaved = err != nil
+}
+
+// witness is who proves a name.
+type witness string
+
+const (
+	byServer   witness = "the server"
+	byPorts    witness = "ports that are here and bound to it"
+	byOperator witness = "an operator"
+)
+
+// prove needs mu.
+func (p *hostProof) prove(name *roleName, by witness) {
+	if vouched := by != byServer; !name.proven() || name.record.Vouched != vouched || name.unsaved {
+		name.record = nameRecord{Host: name.host, Vouched: vouched}
+		p.save(name)
+	}
+	if name.awaited != nil {
+		close(name.awaited)
+		name.awaited = nil
+	}
+	if name.doubt == "" {
+		return
+	}
+	name.doubt = ""
+	p.log.Info("the host name is proven", "host", name.host, "by", string(by))
+	if p.explain() == "" {
+		close(p.settled)
+	}
+}
+
+// explain needs mu.
+func (p *hostProof) explain() string {
+	for _, role := range slices.Sorted(maps.Keys(p.roles)) {
+		if name := p.roles[role]; name.doubt != "" {
+			return fmt.Sprintf("the host name %q is in doubt, because %s; netagent changes nothing. Correct `host` and restart it, "+
+				"or run `netagent confirm-host`, which removes from here all that is not scheduled to this name", name.host, name.doubt)
+		}
+	}
+	return ""
+}
+
+// Doubt says what an operator must decide, or nothing.
+func (p *hostProof) Doubt() string {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	return p.explain()
+}
+
+// Confirm takes an operator's word.
+func (p *hostProof) Confirm() error {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	if p.explain() == "" {
+		return errors.New("the host name is not in doubt")
+	}
+	for _, name := range p.roles {
+		p.prove(name, byOperator)
+	}
+	return nil
+}
+
+// roleGuard is one role's neutron.HostGuard.
+type roleGuard struct {
+	*hostProof
+	role config.Role
+}
+
+func (g roleGuard) AwaitReport(ctx context.Context) {
+	for hold := g.admit(); hold != nil; hold = g.admit() {
+		select {
+		case <-hold:
+		case <-ctx.Done():
+			return
+		}
+	}
+}
+
+// admit returns what the role must wait for, or nil if it is now to report.
+func (g roleGuard) admit() (hold <-chan struct{}) {
+	g.mu.Lock()
+	defer g.mu.Unlock()
+	if g.explain() != "" {
+		return g.settled
+	}
+	if name := g.roles[g.role]; name != nil && !name.proven() && (name.awaited != nil || g.occupied(g.role)) {
+		// The server calls a name new only once, and a crash could lose that answer.
+		g.noteUnproven(name)
+		return nil
+	}
+	// A role with nothing to lose would build under a name that another role's answer then puts in doubt.
+	for _, other := range g.roles {
+		if other.awaited != nil {
+			return other.awaited
+		}
+	}
+	return nil
+}
+
+func (g roleGuard) Reported(registration neutron.Registration) bool {
+	g.mu.Lock()
+	defer g.mu.Unlock()
+	switch name := g.roles[g.role]; {
+	case name == nil, name.doubt != "", registration == neutron.NotDelivered:
+	case registration == neutron.NewAgent && !name.vouched() && g.occupied(g.role):
+		g.doubt(g.role, fmt.Sprintf("the server had no %s agent of that name", g.role))
+	case registration != neutron.Unanswered:
+		g.prove(name, byServer)
+	case !name.proven() && g.occupied(g.role):
+		g.doubt(g.role, "the server's answer to the first report under that name was lost")
+	}
+	return g.explain() == ""
+}
+
+// run asks the server about the ports that are here for as long as a name is in doubt.
+func (p *hostProof) run(ctx context.Context) error {
+	for tries := 0; ; tries++ {
+		var again <-chan time.Time
+		if p.Doubt() != "" {
+			p.lookForBoundPorts(ctx)
+			again = time.After(queue.Backoff(tries))
+		}
+		select {
+		case <-ctx.Done():
+			return nil
+		case <-p.doubted:
+			tries = 0
+		case <-again:
+		}
+	}
+}
+
+// lookForBoundPorts asks only about the namespaces of roles in doubt. Nothing has been added to those under this name.
+func (p *hostProof) lookForBoundPorts(ctx context.Context) {
+	for _, role := range config.Roles {
+		p.mu.Lock()
+		var name roleName
+		if p.roles[role] != nil {
+			name = *p.roles[role]
+		}
+		p.mu.Unlock()
+		if name.doubt == "" {
+			continue
+		}
+		hosts, err := p.boundHosts(ctx, role)
+		if err != nil {
+			p.log.Debug("the server was not asked where this host's ports are bound", "error", err)
+		}
+		// A router that has moved to the host whose name was copied would otherwise prove that name.
+		stillFormer := name.record.Host != name.host && hosts[name.record.Host]
+		if !hosts[name.host] || stillFormer {
+			continue
+		}
+		p.mu.Lock()
+		for _, same := range p.roles {
+			if same.host == name.host {
+				p.prove(same, byPorts)
+			}
+		}
+		p.mu.Unlock()
+	}
+}
+
+// boundHosts returns the hosts to which a role's ports here are bound.
+func (p *hostProof) boundHosts(ctx context.Context, role config.Role) (map[string]bool, error) {
+	idPrefixes := map[neutron.MAC]string{}
+	for _, port := range p.plugged(role) {
+		idPrefixes[port.mac] = port.idPrefix
+	}
+	ports, err := p.askPorts(ctx, slices.Collect(maps.Keys(idPrefixes)))
+	hosts := map[string]bool{}
+	for _, port := range ports {
+		// A MAC is unique only on its network.
+		if prefix, here := idPrefixes[port.MAC]; here && port.BindingHost != "" && strings.HasPrefix(string(port.ID), prefix) {
+			hosts[port.BindingHost] = true
+		}
+	}
+	return hosts, err
+}

@@ -1,0 +1,57 @@
+package daemon
+
+import (
+	"slices"
+	"strings"
+
+	"netagent/cmd/netagent/internal/config"
+	"netagent/pkg/netutil"
+	"netagent/pkg/neutron"
+)
+
+// namespacePrefixes are what a role takes for its own, whoever made them.
+var namespacePrefixes = map[config.Role][]string{config.L3: {"qrouter-", "snat-", "fip-"}, config.DHCP: {"qdhcp-"}}
+
+// portPrefixes start the names of devices that go on with the start of a port's ID.
+var portPrefixes = []string{"tap", "ns-", "qr-", "qg-", "sg-", "fg-", haPortPrefix}
+
+const haPortPrefix = "ha-"
+
+func namespacesOf(role config.Role) ([]netutil.Namespace, error) {
+	namespaces, err := netutil.Namespaces()
+	return slices.DeleteFunc(namespaces, func(namespace netutil.Namespace) bool {
+		return !slices.ContainsFunc(namespacePrefixes[role], func(prefix string) bool { return strings.HasPrefix(string(namespace), prefix) })
+	}), err
+}
+
+// hasNamespaces is true also if it cannot tell.
+func hasNamespaces(role config.Role) bool {
+	namespaces, err := namespacesOf(role)
+	return err != nil || len(namespaces) > 0
+}
+
+// pluggedPort is a Neutron port as its device shows it.
+type pluggedPort struct {
+	idPrefix string
+	mac      neutron.MAC
+}
+
+// pluggedPorts leaves out the ports that an HA router has on all its hosts, since those are bound to the active one.
+func pluggedPorts(role config.Role) (ports []pluggedPort) {
+	namespaces, _ := namespacesOf(role)
+	for _, namespace := range namespaces {
+		observed, _ := namespace.Observe()
+		prefixes := portPrefixes
+		if slices.ContainsFunc(observed.Links, func(link netutil.ObservedLink) bool { return strings.HasPrefix(link.Name, haPortPrefix) }) {
+			prefixes = []string{haPortPrefix}
+		}
+		for _, link := range observed.Links {
+			for _, prefix := range prefixes {
+				if idPrefix, isPort := strings.CutPrefix(link.Name, prefix); isPort {
+					ports = append(ports, pluggedPort{idPrefix, link.MAC})
+				}
+			}
+		}
+	}
+	return ports
+}

@@ -1,0 +1,275 @@
+package daemon
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"log/slog"
+	"os"
+	"sync/atomic"
+	"time"
+
+	"netagent/cmd/netagent/internal/config"
+	"netagent/cmd/netagent/internal/metrics"
+	"netagent/cmd/netagent/internal/stockagents"
+	"netagent/pkg/control"
+	"netagent/pkg/dhcp"
+	"netagent/pkg/l3"
+	"netagent/pkg/metadata"
+	"netagent/pkg/netutil"
+	"netagent/pkg/neutron"
+	"netagent/pkg/state"
+)
+
+// source is where the roles learn what to serve: neutron-server, or a topology file.
+type source interface {
+	l3Server(host string, log *slog.Logger) neutron.L3Server
+	dhcpServer(host string, log *slog.Logger) neutron.DHCPServer
+	metadataServer(log *slog.Logger) neutron.MetadataServer
+	// attach makes the source notify the daemon's roles once it runs.
+	attach(d *daemon)
+	run(ctx context.Context) error
+	// reload answers SIGHUP.
+	reload()
+	// answering returns an error while a full sync would not get a true answer.
+	answering() error
+	describe(status *control.Status)
+	// confirmHost takes an operator's word that the host name is right.
+	confirmHost() error
+}
+
+// daemon is not changed once its parts run, but for waitingFor.
+type daemon struct {
+	Options
+	startedAt time.Time
+	log       *slog.Logger
+	logs      map[config.Role]*slog.Logger
+	calls     *metrics.Calls
+	source    source
+	hosts     map[netutil.Options]*netutil.Host
+	stores    map[string]*state.Store
+	locks     []lockFile
+	// Only the observers run beside a stock agent, and the other parts outlast the roleLoops.
+	observers, roleLoops, parts []part
+	waitingFor                  atomic.Pointer[stockagents.Agent]
+	syncStarts                  chan struct{}
+
+	metadata *metadata.Service
+	// Each of these is nil unless it runs.
+	routers     *l3.Agent
+	networks    *dhcp.Agent
+	distributed *dhcp.Distributed
+}
+
+// prepare makes what the roles share.
+func prepare(options Options) (*daemon, error) {
+	if os.Geteuid() != 0 {
+		return nil, errors.New("this needs root, to make network namespaces")
+	}
+	d := &daemon{
+		Options: options, startedAt: time.Now(), logs: map[config.Role]*slog.Logger{}, calls: metrics.NewCalls(),
+		hosts: map[netutil.Options]*netutil.Host{}, stores: map[string]*state.Store{}, syncStarts: make(chan struct{}, 1),
+	}
+	for _, role := range options.Config.Roles {
+		log, err := newLogger(options.Config.Of(role).Log, options.Stderr)
+		if err != nil {
+			return nil, BadInput{fmt.Errorf("log_file or log_dir: %w", err)}
+		}
+		if d.logs[role] = log.With("role", role); d.log == nil {
+			d.log = log
+		}
+	}
+	slog.SetDefault(d.log)
+	return d, nil
+}
+
+func assemble(options Options) (*daemon, error) {
+	d, err := prepare(options)
+	if err != nil {
+		return nil, err
+	}
+	if err := d.claimHost(false); err != nil {
+		return nil, err
+	}
+	if options.Topology != "" {
+		d.source, err = newFileSource(d)
+	} else {
+		d.source, err = newNeutronSource(d)
+	}
+	if err != nil {
+		return nil, err
+	}
+	d.addMetadata()
+	if d.Config.Of(config.DHCP) != nil {
+		if err := d.addDHCP(); err != nil {
+			return nil, err
+		}
+	}
+	if d.Config.Of(config.L3) != nil {
+		if err := d.addL3(); err != nil {
+			return nil, err
+		}
+	}
+	return d, nil
+}
+
+// checkSettings refuses what the files alone do not show to be wrong.
+func (d *daemon) checkSettings() (err error) {
+	if settings := d.Config.Of(config.DHCP); settings != nil {
+		_, err = settings.DHCP.Check()
+	}
+	if settings := d.Config.Of(config.Metadata); settings != nil {
+		err = errors.Join(err, settings.Nova.Check())
+	}
+	return err
+}
+
+// host returns one Host for all roles that plug their ports alike.
+func (d *daemon) host(settings *config.Settings) *netutil.Host {
+	if d.hosts[settings.Interface] == nil {
+		options := settings.Interface
+		options.Logger = d.log
+		d.hosts[settings.Interface] = netutil.NewHost(options)
+		d.parts = append(d.parts, d.hosts[settings.Interface].Run)
+	}
+	return d.hosts[settings.Interface]
+}
+
+// store returns one Store for all roles that have the same host name.
+func (d *daemon) store(role config.Role) (*state.Store, error) {
+	settings := d.Config.Of(role)
+	if store := d.stores[settings.Host]; store != nil {
+		return store, nil
+	}
+	store, err := state.Open(settings.StatePath, settings.Host, d.log)
+	if err == nil {
+		d.stores[settings.Host] = store
+	}
+	return store, err
+}
+
+func (d *daemon) addMetadata() {
+	options := metadata.Options{Socket: d.Config.Shared().MetadataSocket, Logger: d.log}
+	if settings := d.Config.Of(config.Metadata); settings != nil {
+		log := d.logs[config.Metadata]
+		options = metadata.Options{Server: d.source.metadataServer(log), Nova: settings.Nova, Socket: settings.MetadataSocket, Logger: log}
+	}
+	d.metadata = metadata.New(options)
+	d.parts = append(d.parts, d.metadata.Run)
+}
+
+// dhcpOptions returns all but the server, from the view of one role.
+func (d *daemon) dhcpOptions(role config.Role) (dhcp.Options, error) {
+	settings := d.Config.Of(role)
+	store, err := d.store(role)
+	return dhcp.Options{
+		Host: d.host(settings), HostName: settings.Host, Store: store, Logger: d.logs[role], Settings: settings.DHCP,
+	}, err
+}
+
+func (d *daemon) l3Options() (options l3.Options, err error) {
+	settings := d.Config.Of(config.L3)
+	options = settings.L3
+	options.Host, options.HostName, options.Logger = d.host(settings), settings.Host, d.logs[config.L3]
+	options.Store, err = d.store(config.L3)
+	return options, err
+}
+
+func (d *daemon) addDHCP() error {
+	options, err := d.dhcpOptions(config.DHCP)
+	if err != nil {
+		return err
+	}
+	options.Server, options.Metadata = d.source.dhcpServer(options.HostName, options.Logger), d.metadata
+	if d.Topology == "" {
+		options.Ports = d.source.metadataServer(options.Logger)
+	}
+	leisure := make(chan struct{})
+	options.Leisure = leisure
+	d.networks = dhcp.New(options)
+	d.roleLoops = append(d.roleLoops, d.networks.Run, func(ctx context.Context) error {
+		d.awaitRouters(ctx)
+		close(leisure)
+		<-ctx.Done()
+		return nil
+	})
+	return nil
+}
+
+// awaitRouters waits for the routers' first sync, but not for ever. The server shares its time among all calls, so
+// after a reboot each other call delays the routers.
+func (d *daemon) awaitRouters(ctx context.Context) {
+	ctx, cancel := context.WithTimeout(ctx, 2*time.Minute)
+	defer cancel()
+	for d.routers != nil && !d.routers.Status().Sync.Ready && ctx.Err() == nil {
+		select {
+		case <-ctx.Done():
+		case <-time.After(busyInterval):
+		}
+	}
+}
+
+func (d *daemon) addL3() error {
+	options, err := d.l3Options()
+	if err != nil {
+		return err
+	}
+	settings := d.Config.Of(config.L3)
+	options.Server = d.source.l3Server(options.HostName, options.Logger)
+	if settings.MetadataProxy {
+		options.Metadata = d.metadata
+	}
+	if settings.DistributedDHCP {
+		if err := d.addDistributedDHCP(); err != nil {
+			return err
+		}
+		options.LocalInterfaces = d.distributed.SetInterfaces
+	}
+	d.routers = l3.New(options)
+	d.roleLoops = append(d.roleLoops, d.routers.Run)
+	return nil
+}
+
+// addDistributedDHCP works on the routers' ports, but gives the DHCP role's leases where that runs too.
+func (d *daemon) addDistributedDHCP() error {
+	options, err := d.dhcpOptions(config.L3)
+	if err != nil {
+		return err
+	}
+	options.Settings = d.Config.Leases()
+	options.Server = d.source.dhcpServer(options.HostName, options.Logger)
+	d.distributed = dhcp.NewDistributed(options)
+	d.roleLoops = append(d.roleLoops, d.distributed.Run)
+	return nil
+}
+
+func (d *daemon) notifyL3(notice neutron.Notice) {
+	if d.routers != nil {
+		d.routers.Notify(notice)
+	}
+	if d.distributed != nil {
+		d.distributed.Notify(notice)
+	}
+	d.noteSync(notice)
+}
+
+func (d *daemon) notifyDHCP(notice neutron.Notice) {
+	if d.networks != nil {
+		d.networks.Notify(notice)
+	}
+	d.noteSync(notice)
+}
+
+func (d *daemon) notifyAll(notice neutron.Notice) {
+	d.notifyL3(notice)
+	d.notifyDHCP(notice)
+}
+
+func (d *daemon) noteSync(notice neutron.Notice) {
+	if _, syncs := notice.(neutron.ResyncNeeded); syncs {
+		select {
+		case d.syncStarts <- struct{}{}:
+		default:
+		}
+	}
+}

@@ -1,0 +1,206 @@
+package daemon
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"log/slog"
+	"time"
+
+	"netagent/cmd/netagent/internal/config"
+	"netagent/cmd/netagent/internal/stockagents"
+	"netagent/pkg/control"
+	"netagent/pkg/dhcp"
+	"netagent/pkg/neutron"
+	"netagent/pkg/rpcclient"
+	"netagent/pkg/state"
+)
+
+// neutronSource is neutron-server, over one connection for all roles.
+type neutronSource struct {
+	rpc    *rpcclient.Client
+	log    *slog.Logger
+	agents map[config.Role]*neutron.Agent
+	proof  *hostProof
+	// names are the host names and records of the roles that have namespaces.
+	names  map[config.Role]nameRecords
+	config *config.Config
+}
+
+func newNeutronSource(d *daemon) (source, error) {
+	shared := d.Config.Shared()
+	options := shared.Broker
+	options.ConnectionName, options.Logger, options.Observe = "netagent on "+shared.Host, d.log, d.calls.Observe
+	rpc, err := rpcclient.New(options)
+	if err != nil {
+		return nil, BadInput{err}
+	}
+	n := &neutronSource{rpc: rpc, log: d.log, config: d.Config, agents: map[config.Role]*neutron.Agent{}, names: map[config.Role]nameRecords{}}
+	n.proof = newHostProof(d.log, func(ctx context.Context, macs []neutron.MAC) ([]neutron.Port, error) {
+		return neutron.PortsWithMACs(ctx, rpc, macs, d.log)
+	})
+	for _, role := range d.namespaceRoles() {
+		run, runErr := state.Open(control.RunDirectory, d.Config.Of(role).Host, d.log)
+		store, err := d.store(role)
+		if err := errors.Join(runErr, err); err != nil {
+			return nil, err
+		}
+		n.names[role] = nameRecords{role, run, store}
+	}
+	return n, nil
+}
+
+func (n *neutronSource) l3Server(host string, log *slog.Logger) neutron.L3Server {
+	return neutron.NewL3Server(n.rpc, host, log)
+}
+
+func (n *neutronSource) dhcpServer(host string, log *slog.Logger) neutron.DHCPServer {
+	return neutron.NewDHCPServer(n.rpc, host, log)
+}
+
+func (n *neutronSource) metadataServer(log *slog.Logger) neutron.MetadataServer {
+	return neutron.NewMetadataServer(n.rpc, log)
+}
+
+func (n *neutronSource) attach(d *daemon) {
+	for _, role := range d.Config.Roles {
+		settings := d.Config.Of(role)
+		options := neutron.AgentOptions{
+			Host: settings.Host, AvailabilityZone: settings.Report.AvailabilityZone,
+			ReportInterval: settings.Report.Interval, LogHeartbeats: settings.Report.LogHeartbeats, Logger: d.logs[role],
+			Guard: roleGuard{n.proof, role},
+		}
+		var agent *neutron.Agent
+		switch role {
+		case config.L3:
+			options.Notify = d.notifyL3
+			agent = neutron.NewL3Agent(n.rpc, options, settings.L3.Extensions, d.l3Report)
+		case config.DHCP:
+			options.Notify = d.notifyDHCP
+			agent = neutron.NewDHCPAgent(n.rpc, options, d.dhcpReport)
+		case config.Metadata:
+			agent = neutron.NewMetadataAgent(n.rpc, options, d.metadataReport)
+		}
+		n.agents[role] = agent
+	}
+	if d.distributed != nil {
+		neutron.WatchPorts(n.rpc, d.distributed.Notify)
+	}
+}
+
+func (d *daemon) l3Report() neutron.L3Configurations {
+	settings, load := d.Config.Of(config.L3), d.routers.Load()
+	return neutron.L3Configurations{
+		AgentMode: string(settings.L3.Mode), HandleInternalOnlyRouters: !settings.L3.SkipInternalOnlyRouters,
+		InterfaceDriver: string(settings.Interface.Driver),
+		Routers:         load.Routers, GatewayPorts: load.GatewayPorts, Interfaces: load.Interfaces, FloatingIPs: load.FloatingIPs,
+	}
+}
+
+func (d *daemon) dhcpReport() neutron.DHCPConfigurations {
+	settings, load := d.Config.Of(config.DHCP).DHCP, d.networks.Load()
+	driver := string(settings.Backend)
+	if settings.Backend == dhcp.Dnsmasq {
+		driver = config.StockDHCPDriver
+	}
+	return neutron.DHCPConfigurations{
+		Driver: driver, LeaseSeconds: int(settings.LeaseDuration / time.Second),
+		Networks: load.Networks, Subnets: load.Subnets, Ports: load.Ports,
+	}
+}
+
+func (d *daemon) metadataReport() neutron.MetadataConfigurations {
+	settings := d.Config.Of(config.Metadata)
+	return neutron.MetadataConfigurations{
+		ProxySocket: settings.MetadataSocket.Path, NovaHost: settings.Nova.Host, NovaPort: int(settings.Nova.Port),
+	}
+}
+
+func (n *neutronSource) run(ctx context.Context) error {
+	for role, records := range n.names {
+		n.proof.add(role, n.config.Of(role).Host, records)
+	}
+	parts := []part{n.rpc.Run, n.proof.run}
+	for role, agent := range n.agents {
+		parts = append(parts, func(ctx context.Context) error {
+			if role == config.Metadata {
+				// A stock metadata agent holds up no other role, since it shares no namespace with them.
+				awaitStockAgents(ctx, []config.Role{role}, func(found stockagents.Agent) {
+					n.log.Warn("the metadata role sends no state report while the stock agent runs", "agent", found.String())
+				})
+			}
+			return agent.Run(ctx)
+		})
+	}
+	running, fail := context.WithCancelCause(ctx)
+	defer fail(nil)
+	<-startParts(running, parts, fail)
+	if ctx.Err() != nil {
+		return nil //nolint:nilerr // Being told to stop is no fault.
+	}
+	return context.Cause(running)
+}
+
+func (n *neutronSource) confirmHost() error { return n.proof.Confirm() }
+
+func (n *neutronSource) reload() {
+	n.log.Info("SIGHUP changes nothing: the configuration is read at the start, and a restart leaves forwarding up")
+}
+
+func brokerTrouble(status rpcclient.Status) error {
+	switch {
+	case status.WaitingFor != "":
+		return fmt.Errorf("another agent consumes the broker's queue %s; netagent changes nothing until it is stopped", status.WaitingFor)
+	case !status.Connected:
+		return fmt.Errorf("the broker is not connected: %w", cmp.Or(status.LastError, errors.New("trying "+status.Broker)))
+	case status.Blocked != "":
+		return fmt.Errorf("the broker refuses messages: %s", status.Blocked)
+	}
+	return nil
+}
+
+func (n *neutronSource) serverTrouble() error {
+	for _, role := range n.config.Roles {
+		report := n.agents[role].Status()
+		if report.Err != nil {
+			return report.Err
+		}
+		// The metadata role may be waiting for a stock agent, and the other roles show as well whether the server answers.
+		if report.Accepted.IsZero() && (role != config.Metadata || len(n.config.Roles) == 1) {
+			return errors.New("the first has had no answer yet")
+		}
+	}
+	return nil
+}
+
+func (n *neutronSource) answering() error {
+	if err := brokerTrouble(n.rpc.Status()); err != nil {
+		return err
+	}
+	if doubt := n.proof.Doubt(); doubt != "" {
+		return errors.New(doubt)
+	}
+	if err := n.serverTrouble(); err != nil {
+		return fmt.Errorf("neutron-server does not accept state reports: %w", err)
+	}
+	return nil
+}
+
+func (n *neutronSource) describe(status *control.Status) {
+	broker := n.rpc.Status()
+	status.HostDoubt = n.proof.Doubt()
+	status.Broker = &control.Broker{
+		Connected: broker.Connected, Address: broker.Broker, Since: broker.Since,
+		Connections: broker.Connections, BadMessages: broker.BadMessages,
+	}
+	for _, missing := range broker.Missing {
+		status.Broker.MissingListeners = append(status.Broker.MissingListeners,
+			fmt.Sprintf("no notice arrives by the queue %s: %v", missing.Name, missing.Err))
+	}
+	if err := brokerTrouble(broker); err != nil {
+		status.Broker.Error = err.Error()
+	} else if err := n.serverTrouble(); err != nil && status.HostDoubt == "" {
+		status.Broker.ServerError = err.Error()
+	}
+}

@@ -1,0 +1,146 @@
+package metrics
+
+import (
+	"errors"
+	"io/fs"
+
+	"github.com/prometheus/client_golang/prometheus"
+
+	"netagent/pkg/control"
+	"netagent/pkg/inspect"
+	"netagent/pkg/netutil"
+	"netagent/pkg/neutron"
+)
+
+type family struct {
+	kind prometheus.ValueType
+	desc *prometheus.Desc
+}
+
+func gauge(name, help string, labels ...string) family {
+	return family{prometheus.GaugeValue, prometheus.NewDesc("netagent_"+name, help, labels, nil)}
+}
+
+func counter(name, help string, labels ...string) family {
+	return family{prometheus.CounterValue, prometheus.NewDesc("netagent_"+name+"_total", help, labels, nil)}
+}
+
+var (
+	buildInfo     = gauge("build_info", "The version, as a label.", "version")
+	hostInDoubt   = gauge("host_in_doubt", "1 while the host name is not trusted, and nothing is changed.")
+	stateWritable = gauge("state_writable", "1 if files under state_path can be written.")
+
+	brokerUp         = gauge("broker_up", "1 if RabbitMQ is connected and takes messages.")
+	serverUp         = gauge("server_up", "1 if neutron-server accepted the latest state reports.")
+	connections      = counter("broker_connections", "Connections made to RabbitMQ.")
+	missingListeners = gauge("broker_missing_listeners", "Queues for notices that cannot be consumed.")
+	badMessages      = counter("rpc_bad_messages", "Messages that were malformed, oversized or unknown.")
+
+	syncReady    = gauge("sync_ready", "1 once a full sync has tried every resource.", "role")
+	syncFailing  = gauge("sync_failing", "1 while the server gives a full sync no complete answer.", "role")
+	syncFinished = gauge("sync_finished_timestamp_seconds", "When the latest full sync ended.", "role")
+	syncLag      = gauge("sync_lag_seconds", "How long the oldest queued change has waited.", "role")
+	queueDepth   = gauge("queue_depth", "Resources that wait for a worker.", "role")
+	resources    = gauge("resources", "Routers or networks, by state.", "role", "state")
+	repairs      = counter("repairs", "Passes that undid someone else's change to the host.", "role")
+	requests     = counter("requests", "Guests' DHCP, DNS and metadata requests, by how they ended.", "role", "service", "result")
+
+	haActive        = gauge("router_ha_active", "1 if the HA router is active on this host.", "router")
+	flows           = gauge("router_conntrack_entries", "Tracked connections.", "router", "namespace")
+	flowLimit       = gauge("router_conntrack_limit", "The most connections that the namespace can track.", "router", "namespace")
+	receivedBytes   = counter("router_receive_bytes", "Bytes that entered the router by a device.", "router", "device")
+	sentBytes       = counter("router_transmit_bytes", "Bytes that left it.", "router", "device")
+	receivedPackets = counter("router_receive_packets", "Packets that entered the router by a device.", "router", "device")
+	sentPackets     = counter("router_transmit_packets", "Packets that left it.", "router", "device")
+)
+
+type collector struct{ status func() control.Status }
+
+// Describe names nothing ahead, which client_golang allows for: the set of series follows the routers.
+func (collector) Describe(chan<- *prometheus.Desc) {}
+
+type scrape chan<- prometheus.Metric
+
+func (s scrape) add(f family, value float64, labels ...string) {
+	metric, err := prometheus.NewConstMetric(f.desc, f.kind, value, labels...)
+	if err != nil {
+		metric = prometheus.NewInvalidMetric(f.desc, err)
+	}
+	s <- metric
+}
+
+func truth(holds bool) float64 {
+	if holds {
+		return 1
+	}
+	return 0
+}
+
+func (c collector) Collect(out chan<- prometheus.Metric) {
+	s, status := scrape(out), c.status()
+	s.add(buildInfo, 1, status.Version)
+	s.add(hostInDoubt, truth(status.HostDoubt != ""))
+	s.add(stateWritable, truth(status.StateError == ""))
+	if broker := status.Broker; broker != nil {
+		s.add(brokerUp, truth(broker.Error == ""))
+		s.add(serverUp, truth(broker.Error == "" && broker.ServerError == ""))
+		s.add(connections, float64(broker.Connections))
+		s.add(missingListeners, float64(len(broker.MissingListeners)))
+		s.add(badMessages, float64(broker.BadMessages))
+	}
+	s.outcomes("metadata", status.Metadata)
+	for _, role := range status.Roles {
+		s.role(role)
+	}
+}
+
+func (s scrape) outcomes(role string, outcomes []inspect.Outcome) {
+	for _, outcome := range outcomes {
+		s.add(requests, float64(outcome.Count), role, outcome.Service, outcome.Result)
+	}
+}
+
+func (s scrape) role(role inspect.RoleStatus) {
+	s.add(syncReady, truth(role.Sync.Ready), role.Role)
+	s.add(syncFailing, truth(role.Sync.Error != ""), role.Role)
+	if !role.Sync.Finished.IsZero() {
+		s.add(syncFinished, float64(role.Sync.Finished.Unix()), role.Role)
+	}
+	s.add(syncLag, role.LagSeconds, role.Role)
+	s.add(queueDepth, float64(role.QueueDepth), role.Role)
+	s.add(repairs, float64(role.Repairs), role.Role)
+	s.outcomes(role.Role, role.Outcomes)
+	counts := control.CountStates(role)
+	for _, state := range []inspect.State{inspect.Saved, inspect.Pending, inspect.OK, inspect.Failing} {
+		s.add(resources, float64(counts[state]), role.Role, string(state))
+	}
+	for _, resource := range role.Resources {
+		if resource.Kind == "router" {
+			s.router(resource)
+		}
+	}
+}
+
+func (s scrape) router(router inspect.Resource) {
+	id := string(router.ID)
+	if router.HAState != "" {
+		s.add(haActive, truth(router.HAState == string(neutron.HAActive)), id)
+	}
+	for _, kind := range []string{"qrouter", "snat"} {
+		observed, err := netutil.Namespace(kind + "-" + id).Observe()
+		if errors.Is(err, fs.ErrNotExist) {
+			continue
+		} else if err != nil {
+			s <- prometheus.NewInvalidMetric(flows.desc, err)
+			continue
+		}
+		s.add(flows, float64(observed.Flows), id, kind)
+		s.add(flowLimit, float64(observed.MaxFlows), id, kind)
+		for _, link := range observed.Links {
+			s.add(receivedBytes, float64(link.RxBytes), id, link.Name)
+			s.add(sentBytes, float64(link.TxBytes), id, link.Name)
+			s.add(receivedPackets, float64(link.RxPackets), id, link.Name)
+			s.add(sentPackets, float64(link.TxPackets), id, link.Name)
+		}
+	}
+}

@@ -1,0 +1,242 @@
+// Package preflight finds out, without a daemon and without changing the host, whether netagent would work on it.
+package preflight
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"io/fs"
+	"maps"
+	"os/exec"
+	"path/filepath"
+	"slices"
+	"strings"
+	"time"
+
+	"github.com/coreos/go-iptables/iptables"
+	"golang.org/x/sync/errgroup"
+	"golang.org/x/sys/unix"
+
+	"netagent/cmd/netagent/internal/config"
+	"netagent/cmd/netagent/internal/standalone"
+	"netagent/pkg/l3"
+	"netagent/pkg/netutil"
+	"netagent/pkg/rpcclient"
+)
+
+const probeTimeout = 15 * time.Second
+
+// Verdict is the outcome of one check.
+type Verdict string
+
+// The verdicts.
+const (
+	Passed Verdict = "ok"
+	// Noted is a setting that netagent has no need of.
+	Noted Verdict = "note"
+	// Warned is something that is lost, while the rest works.
+	Warned Verdict = "warning"
+	Failed Verdict = "FAILED"
+)
+
+// Result is one line of `netagent check`.
+type Result struct {
+	Verdict Verdict `json:"verdict"`
+	// Kind is unit, role, stock, setting, program, kernel, socket, broker or file; with a topology also network or port.
+	Kind    string `json:"kind"`
+	Subject string `json:"subject"`
+	Detail  string `json:"detail"`
+}
+
+func judge(kind, subject, purpose string, err error) Result {
+	if err != nil {
+		return Result{Failed, kind, subject, "needed for " + purpose + ": " + err.Error()}
+	}
+	return Result{Passed, kind, subject, "for " + purpose}
+}
+
+// optional makes a failure a warning.
+func (r Result) optional() Result {
+	if r.Verdict == Failed {
+		r.Verdict = Warned
+	}
+	return r
+}
+
+// needs is what the configuration asks of the kernel.
+type needs struct {
+	l3, dhcp, dvr, veth, standalone bool
+	extensions                      []string
+}
+
+// Check returns every result. The host is looked at only if the configuration says clearly what to look for.
+func Check(ctx context.Context, loaded *config.Config, topologyFile string) []Result {
+	results := describeSettings(loaded)
+	if topologyFile == "" {
+		results = append(results, compareWithStock(loaded)...)
+	}
+	verdicts := map[config.Severity]Verdict{config.Needless: Noted, config.Warning: Warned, config.Refused: Failed}
+	for _, remark := range loaded.Remarks {
+		subject := remark.Setting
+		remark.Setting = ""
+		results = append(results, Result{verdicts[remark.Severity], "setting", subject, remark.String()})
+	}
+	if loaded.Err() != nil {
+		return append(results, Result{Warned, "setting", "", "the host and the broker are checked once these faults are mended"})
+	}
+
+	n := needs{standalone: topologyFile != "", veth: topologyFile != ""}
+	if settings := loaded.Of(config.L3); settings != nil {
+		n.l3, n.dvr, n.extensions = true, settings.L3.Mode != l3.Legacy, settings.L3.Extensions
+		n.veth = n.dvr || plugsVeths(settings)
+	}
+	if settings := loaded.Of(config.DHCP); settings != nil {
+		n.dhcp, n.veth = true, n.veth || plugsVeths(settings)
+	}
+	results = append(results, checkRoles(loaded, n)...)
+	results = append(results, judge("file", loaded.Shared().StatePath, "state_path", writable(loaded.Shared().StatePath)))
+	results = append(results, checkLogs(loaded)...)
+	if n.l3 || n.dhcp {
+		results = append(results, checkKernel(ctx, n.features())...)
+	}
+	if n.standalone {
+		return append(results, checkTopology(topologyFile, loaded.Leases().Domain)...)
+	}
+	return slices.Concat(results, checkSwitches(ctx, loaded), checkMetadataSocket(loaded), checkBroker(ctx, loaded.Shared().Broker))
+}
+
+func program(name, purpose string) Result {
+	_, err := exec.LookPath(name)
+	return judge("program", name, purpose, errors.Unwrap(err))
+}
+
+func checkRoles(loaded *config.Config, n needs) (results []Result) {
+	if n.l3 || n.dhcp {
+		for _, name := range []string{"iptables", "iptables-save", "iptables-restore", "ip6tables-save", "ip6tables-restore"} {
+			results = append(results, program(name, "the firewall"))
+		}
+	}
+	if settings := loaded.Of(config.L3); settings != nil && settings.L3.RandomFully {
+		if features, err := iptables.New(); err == nil && !features.HasRandomFully() {
+			results = append(results, Result{Warned, "setting", "[agent] use_random_fully", "is not honoured: it needs iptables 1.6.2"})
+		}
+	}
+	if settings := loaded.Of(config.L3); settings != nil && !n.standalone && (settings.L3.Mode == l3.Legacy || settings.L3.Mode == l3.DVRSNAT) {
+		conntrackd := program("conntrackd", "keeping connections over an HA failover")
+		if !settings.L3.HA.Conntrackd {
+			conntrackd = conntrackd.optional()
+		}
+		results = append(results, program("keepalived", "HA routers").optional(), conntrackd)
+	}
+	if settings := loaded.Of(config.DHCP); settings != nil {
+		warnings, err := settings.DHCP.Check()
+		driver := "dhcp_driver = " + string(settings.DHCP.Backend)
+		results = append(results, judge("setting", driver, "DHCP and DNS", err))
+		for _, warning := range warnings {
+			results = append(results, Result{Warned, "setting", driver, warning})
+		}
+	}
+	if settings := loaded.Of(config.Metadata); settings != nil && settings.Nova.HTTPS {
+		results = append(results, judge("file", "Nova's TLS files", "metadata", settings.Nova.Check()))
+	}
+	return results
+}
+
+// writable accepts a directory that is still to be made.
+func writable(directory string) error {
+	err := unix.Access(directory, unix.W_OK)
+	if errors.Is(err, fs.ErrNotExist) {
+		return writable(filepath.Dir(directory))
+	}
+	return err
+}
+
+// checkLogs accepts a missing file but not a missing directory, since the daemon makes only the file.
+func checkLogs(loaded *config.Config) (results []Result) {
+	for _, role := range loaded.Roles {
+		path := loaded.Of(role).Log.Path()
+		if path == "" {
+			continue
+		}
+		err := unix.Access(path, unix.W_OK)
+		if errors.Is(err, fs.ErrNotExist) {
+			err = unix.Access(filepath.Dir(path), unix.W_OK)
+		}
+		if result := judge("file", path, "the log", err); !slices.Contains(results, result) {
+			results = append(results, result)
+		}
+	}
+	return results
+}
+
+func checkSwitches(ctx context.Context, loaded *config.Config) (results []Result) {
+	var seen []netutil.Options
+	for _, role := range loaded.Roles {
+		options := loaded.Of(role).Interface
+		if options.Driver != netutil.OpenVSwitch || slices.Contains(seen, options) {
+			continue
+		}
+		seen = append(seen, options)
+		host := netutil.NewHost(options)
+		probing, stop := context.WithCancel(ctx)
+		var running errgroup.Group
+		running.Go(func() error { return host.Run(probing) })
+		err := host.Ready(probing)
+		stop()
+		results = append(results, judge("socket", options.OVSDB, "plugging ports into "+options.Bridge, errors.Join(err, running.Wait())))
+	}
+	return results
+}
+
+// checkMetadataSocket only warns, since the stock agent may be started later.
+func checkMetadataSocket(loaded *config.Config) []Result {
+	routers, networks := loaded.Of(config.L3), loaded.Of(config.DHCP)
+	proxies := routers != nil && routers.MetadataProxy || networks != nil && (networks.DHCP.IsolatedMetadata || networks.DHCP.ForceMetadata)
+	if !proxies || loaded.Of(config.Metadata) != nil {
+		return nil
+	}
+	path := loaded.Shared().MetadataSocket.Path
+	return []Result{judge("socket", path, "metadata by the stock agent, unless the metadata role runs", unix.Access(path, unix.W_OK)).optional()}
+}
+
+func checkBroker(ctx context.Context, options rpcclient.Options) (results []Result) {
+	options.ConnectionName = "netagent check"
+	client, err := rpcclient.New(options)
+	if err != nil {
+		return []Result{judge("setting", "[oslo_messaging_rabbit]", "reaching the broker", err)}
+	}
+	probing, cancel := context.WithTimeout(ctx, probeTimeout)
+	defer cancel()
+	logins, reached := client.Probe(probing), false
+	for _, host := range slices.Sorted(maps.Keys(logins)) {
+		results = append(results, judge("broker", host, "reaching neutron-server", logins[host]))
+		reached = reached || logins[host] == nil
+	}
+	if !reached {
+		return results
+	}
+	declaring, cancel := context.WithTimeout(ctx, 2*probeTimeout)
+	defer cancel()
+	return append(results, judge("broker", "queues", "hearing from neutron-server", client.CheckQueues(declaring)))
+}
+
+// checkTopology also lists the bridges, MACs and addresses, which a file may leave to netagent.
+func checkTopology(file, domain string) []Result {
+	server, err := standalone.Open(standalone.Options{Path: file, DNSDomain: domain})
+	results := []Result{judge("file", file, "--topology", err)}
+	if err != nil {
+		return results
+	}
+	for _, network := range server.Wiring() {
+		results = append(results, Result{Passed, "network", network.Name, fmt.Sprintf("bridge %s, ID %s", network.Bridge, network.ID)})
+		for _, port := range network.Ports {
+			detail := strings.TrimSpace(fmt.Sprintf("%s %s %s", port.MAC, port.Addresses, port.Owner))
+			results = append(results, Result{Passed, "port", network.Name + "/" + port.Name, detail})
+		}
+	}
+	return results
+}
+
+func plugsVeths(settings *config.Settings) bool {
+	return netutil.NewHost(settings.Interface).UsesVeth()
+}

@@ -1,0 +1,189 @@
+package standalone
+
+import (
+	"cmp"
+	"crypto/sha256"
+	"fmt"
+	"net/netip"
+	"strings"
+
+	"github.com/google/uuid"
+
+	"netagent/pkg/neutron"
+)
+
+// cloud is what a file comes to. It is never changed once it is built.
+type cloud struct {
+	networks map[neutron.ID]*neutron.Network
+	// routers leaves out those that are down.
+	routers map[neutron.ID]*neutron.Router
+	wiring  []NetworkWiring
+	// chosen holds the addresses that the file left out.
+	chosen choices
+}
+
+// builder checks a file's entries against each other, and fills in what they leave out.
+type builder struct {
+	*verdict
+	dnsDomain string
+
+	networks    registry[network]
+	subnets     registry[subnet]
+	ports       registry[port]
+	routers     registry[router]
+	floatingIPs registry[floatingIP]
+	// ids and devices hold the line of each id, and of each name on the host that is cut from one.
+	ids      map[neutron.ID]int
+	devices  map[string]int
+	mappings map[mapping]int
+	// requests are the addresses to choose, once all that the file names are taken.
+	requests  []request
+	addresses int
+}
+
+// build prefers the former choices of addresses.
+func build(text []byte, dnsDomain string, former choices) (*cloud, *Error) {
+	v := new(verdict)
+	root := v.parseYAML(text)
+	if v.fault != nil {
+		return nil, v.fault
+	}
+	entries := v.readFile(root)
+	b := &builder{verdict: v, dnsDomain: dnsDomain, ids: map[neutron.ID]int{}, devices: map[string]int{}, mappings: map[mapping]int{}}
+	b.networks.kind, b.subnets.kind, b.ports.kind = "network", "subnet", "port"
+	b.routers.kind, b.floatingIPs.kind = "router", "floating IP"
+
+	each(v, entries.networks, b.addNetwork)
+	each(v, entries.subnets, b.addSubnet)
+	each(v, entries.ports, b.addPort)
+	each(v, entries.routers, b.addRouter)
+	each(v, entries.floatingIPs, b.addFloatingIP)
+	each(v, b.networks.all, b.addDHCPPort)
+	chosen := b.chooseAddresses(former)
+	each(v, b.floatingIPs.all, b.associate)
+	if v.fault != nil {
+		return nil, v.fault
+	}
+	built := &cloud{networks: map[neutron.ID]*neutron.Network{}, routers: map[neutron.ID]*neutron.Router{}, chosen: chosen}
+	for _, n := range b.networks.all {
+		built.networks[n.ID] = b.finishNetwork(n)
+		built.wiring = append(built.wiring, n.wiring())
+	}
+	for _, r := range b.routers.all {
+		if r.up {
+			built.routers[r.id] = r.finish()
+		}
+	}
+	return built, nil
+}
+
+// each stops at the first fault, so that a step may rely on all before it.
+func each[T any](v *verdict, items []T, step func(T)) {
+	for _, item := range items {
+		if v.fault == nil {
+			step(item)
+		}
+	}
+}
+
+// identity is how a resource is known.
+type identity struct {
+	id neutron.ID
+	// name is empty for what the file does not name.
+	name string
+	line int
+}
+
+func (i identity) String() string { return fmt.Sprintf("%q", cmp.Or(i.name, string(i.id))) }
+
+// registry finds the resources of one kind by name or id.
+type registry[T any] struct {
+	kind  string
+	all   []*T
+	byKey map[string]*T
+	lines map[string]int
+}
+
+// add gives the entry its identity. fallback stands for the name of one that has neither name nor id.
+func (r *registry[T]) add(b *builder, e entry, fallback string, resource *T) identity {
+	if r.byKey == nil {
+		r.byKey, r.lines = map[string]*T{}, map[string]int{}
+	}
+	seed := e.name.or(fallback)
+	if seed == "" && !e.id.set() {
+		b.fail(e.line, "a %s needs name", r.kind)
+	}
+	self := identity{id: e.id.or(deriveID(r.kind, seed)), name: e.name.value, line: e.line}
+	if e.name.set() {
+		if first, taken := r.lines[self.name]; taken {
+			b.fail(e.name.line, "there is a %s %s on line %d already", r.kind, self, first)
+		}
+		r.byKey[self.name], r.lines[self.name] = resource, e.line
+	}
+	if first, taken := b.ids[self.id]; taken && !e.id.set() {
+		b.fail(e.line, "this %s repeats the one on line %d", r.kind, first)
+	} else if taken {
+		b.fail(e.id.line, "the id %s is used on line %d already", self.id, first)
+	}
+	b.ids[self.id] = e.line
+	r.byKey[string(self.id)], r.lines[string(self.id)] = resource, e.line
+	r.all = append(r.all, resource)
+	return self
+}
+
+func (r *registry[T]) find(v *verdict, reference given[string]) *T {
+	found := r.byKey[reference.value]
+	if id, err := neutron.ParseID(reference.value); found == nil && err == nil {
+		found = r.byKey[string(id)]
+	}
+	if found == nil {
+		v.fail(reference.line, "there is no %s %.64q", r.kind, reference.value)
+	}
+	return found
+}
+
+// reserveDevice refuses two ids that start alike, since a device is named after the start alone.
+func (b *builder) reserveDevice(name string, line int) {
+	if first, taken := b.devices[name]; taken {
+		b.fail(line, "this id and the one on line %d both give the device name %s; make their first 11 characters differ", first, name)
+	}
+	b.devices[name] = line
+}
+
+// digest is the source of all that is derived. Changing it would rebuild and renumber every user's topology.
+func digest(parts ...string) [sha256.Size]byte {
+	return sha256.Sum256([]byte("netagent topology\x00" + strings.Join(parts, "\x00")))
+}
+
+func deriveID(parts ...string) neutron.ID {
+	sum := digest(parts...)
+	sum[6], sum[8] = sum[6]&0x0f|0x80, sum[8]&0x3f|0x80 // RFC 9562, version 8
+	return neutron.ID(uuid.UUID(sum[:16]).String())
+}
+
+// deriveMAC varies five bytes. With Neutron's three, some of 10,000 ports would be sure to collide.
+func deriveMAC(port neutron.ID) neutron.MAC {
+	sum := digest("mac", string(port))
+	sum[0] = 0xfa
+	return neutron.MAC(sum[:6])
+}
+
+// distinct returns the values of a list in which none may repeat.
+func distinct[T comparable](v *verdict, what string, items []given[T]) (values []T) {
+	lines := map[T]int{}
+	for _, item := range items {
+		if first, repeated := lines[item.value]; repeated {
+			v.fail(item.line, "this %s repeats the one on line %d", what, first)
+		}
+		lines[item.value], values = item.line, append(values, item.value)
+	}
+	return values
+}
+
+func addressesOf(port *neutron.Port) []netip.Addr {
+	addresses := make([]netip.Addr, len(port.FixedIPs))
+	for i, fixed := range port.FixedIPs {
+		addresses[i] = fixed.Address
+	}
+	return addresses
+}

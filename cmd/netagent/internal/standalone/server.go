@@ -1,0 +1,194 @@
+package standalone
+
+import (
+	"cmp"
+	"context"
+	"fmt"
+	"maps"
+	"net/netip"
+	"slices"
+
+	"netagent/pkg/neutron"
+)
+
+var (
+	_ neutron.L3Server       = (*Server)(nil)
+	_ neutron.DHCPServer     = (*Server)(nil)
+	_ neutron.MetadataServer = (*Server)(nil)
+)
+
+// RouterIDs implements neutron.L3Server.
+func (s *Server) RouterIDs(context.Context) ([]neutron.ID, error) {
+	return slices.Sorted(maps.Keys(s.current().routers)), nil
+}
+
+// Routers implements neutron.L3Server.
+func (s *Server) Routers(_ context.Context, ids []neutron.ID) (batch neutron.Batch[neutron.Router], _ error) {
+	s.mu.RLock()
+	defer s.mu.RUnlock()
+	for _, id := range ids {
+		if s.cloud.routers[id] == nil {
+			continue
+		}
+		router := *s.cloud.routers[id]
+		router.Interfaces, router.Routes, router.FloatingIPs = slices.Clone(router.Interfaces), slices.Clone(router.Routes), slices.Clone(router.FloatingIPs)
+		if router.GatewayPort != nil {
+			router.GatewayPort = new(*router.GatewayPort)
+		}
+		for i, floating := range router.FloatingIPs {
+			router.FloatingIPs[i].Status = cmp.Or(s.statuses[id][floating.ID], floating.Status)
+		}
+		batch.Items = append(batch.Items, router)
+	}
+	return batch, nil
+}
+
+// SetFloatingIPStatuses implements neutron.L3Server.
+func (s *Server) SetFloatingIPStatuses(_ context.Context, id neutron.ID, reported map[neutron.ID]neutron.FloatingIPStatus) error {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	if router := s.cloud.routers[id]; router != nil {
+		statuses := map[neutron.ID]neutron.FloatingIPStatus{}
+		for _, floating := range router.FloatingIPs {
+			statuses[floating.ID] = cmp.Or(reported[floating.ID], s.statuses[id][floating.ID])
+		}
+		s.statuses[id] = statuses
+	}
+	return nil
+}
+
+// ActiveNetworks implements neutron.DHCPServer.
+func (s *Server) ActiveNetworks(context.Context) (batch neutron.Batch[neutron.Network], _ error) {
+	s.mu.RLock()
+	defer s.mu.RUnlock()
+	for _, id := range slices.Sorted(maps.Keys(s.cloud.networks)) {
+		if network := s.cloud.networks[id]; network.AdminStateUp {
+			batch.Items = append(batch.Items, s.withClaim(network))
+		}
+	}
+	return batch, nil
+}
+
+// Network implements neutron.DHCPServer.
+func (s *Server) Network(_ context.Context, id neutron.ID) (neutron.Network, error) {
+	s.mu.RLock()
+	defer s.mu.RUnlock()
+	if s.cloud.networks[id] == nil {
+		return neutron.Network{}, fmt.Errorf("network %s: %w", id, neutron.ErrNotFound)
+	}
+	return s.withClaim(s.cloud.networks[id]), nil
+}
+
+func isDHCPPort(port neutron.Port) bool { return port.DeviceOwner == neutron.OwnerDHCP }
+
+func (s *Server) withClaim(network *neutron.Network) neutron.Network {
+	copied := *network
+	copied.Subnets, copied.Ports = slices.Clone(network.Subnets), slices.Clone(network.Ports)
+	if at := slices.IndexFunc(copied.Ports, isDHCPPort); at >= 0 {
+		copied.Ports[at].DeviceID = cmp.Or(s.claims[network.ID], reservedDHCPPort)
+	}
+	return copied
+}
+
+// CreateDHCPPort hands out the port that each network with DHCP has. The file decides its addresses.
+func (s *Server) CreateDHCPPort(ctx context.Context, request neutron.DHCPPortRequest) (neutron.Port, error) {
+	return s.UpdateDHCPPort(ctx, "", request)
+}
+
+// UpdateDHCPPort changes the port's device_id. The file decides its addresses.
+func (s *Server) UpdateDHCPPort(_ context.Context, id neutron.ID, request neutron.DHCPPortRequest) (neutron.Port, error) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	if network := s.cloud.networks[request.NetworkID]; network != nil {
+		if at := slices.IndexFunc(network.Ports, isDHCPPort); at >= 0 && (id == "" || id == network.Ports[at].ID) {
+			port := network.Ports[at]
+			port.DeviceID = cmp.Or(request.DeviceID, s.claims[network.ID], reservedDHCPPort)
+			s.claims[network.ID] = port.DeviceID
+			return port, nil
+		}
+	}
+	return neutron.Port{}, fmt.Errorf("the DHCP port of network %s: %w", request.NetworkID, neutron.ErrNotFound)
+}
+
+// ReleaseDHCPPort makes the port a reserved one again, so that its addresses stay.
+func (s *Server) ReleaseDHCPPort(_ context.Context, network neutron.ID, deviceID string) error {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	if s.claims[network] == deviceID {
+		delete(s.claims, network)
+	}
+	return nil
+}
+
+// DeclarePortsReady has nothing to do: no port waits for it.
+func (*Server) DeclarePortsReady(context.Context, []neutron.ID) error { return nil }
+
+// Ports implements neutron.MetadataServer.
+func (s *Server) Ports(_ context.Context, filter neutron.PortFilter) ([]neutron.Port, error) {
+	return s.findPorts(filter.NetworkIDs, func(port *neutron.Port) bool {
+		return (filter.DeviceID == "" || port.DeviceID == filter.DeviceID) &&
+			(len(filter.DeviceOwners) == 0 || slices.Contains(filter.DeviceOwners, port.DeviceOwner)) &&
+			(filter.MAC == neutron.MAC{} || port.MAC == filter.MAC) &&
+			(!filter.Address.IsValid() || slices.ContainsFunc(port.FixedIPs, func(fixed neutron.FixedIP) bool { return fixed.Address == filter.Address }))
+	}), nil
+}
+
+// SubnetPorts implements neutron.L3Server.
+func (s *Server) SubnetPorts(_ context.Context, subnet neutron.ID) ([]neutron.Port, error) {
+	return s.findPorts(nil, func(port *neutron.Port) bool {
+		return slices.ContainsFunc(port.FixedIPs, func(fixed neutron.FixedIP) bool { return fixed.SubnetID == subnet })
+	}), nil
+}
+
+// findPorts searches every network if none is named.
+func (s *Server) findPorts(networks []neutron.ID, matches func(*neutron.Port) bool) (found []neutron.Port) {
+	for id, network := range s.current().networks {
+		if len(networks) > 0 && !slices.Contains(networks, id) {
+			continue
+		}
+		for i := range network.Ports {
+			if matches(&network.Ports[i]) {
+				found = append(found, network.Ports[i])
+			}
+		}
+	}
+	return found
+}
+
+// A file has no HA or distributed router, no delegated prefix and no object of an extension.
+
+// SetHAStates implements neutron.L3Server.
+func (*Server) SetHAStates(context.Context, map[neutron.ID]neutron.HAState) error {
+	return neutron.ErrUnsupported
+}
+
+// ResetHAPorts implements neutron.L3Server.
+func (*Server) ResetHAPorts(context.Context) error { return nil }
+
+// AgentGatewayPort implements neutron.L3Server.
+func (*Server) AgentGatewayPort(context.Context, neutron.ID) (*neutron.RouterPort, error) {
+	return nil, nil
+}
+
+// SetDelegatedPrefixes implements neutron.L3Server.
+func (*Server) SetDelegatedPrefixes(context.Context, map[neutron.ID]netip.Prefix) error {
+	return neutron.ErrUnsupported
+}
+
+// PortForwardings implements neutron.L3Server.
+func (*Server) PortForwardings(context.Context, []neutron.ID) ([]neutron.PortForwarding, error) {
+	return nil, nil
+}
+
+// ConntrackHelpers implements neutron.L3Server.
+func (*Server) ConntrackHelpers(context.Context, []neutron.ID) ([]neutron.ConntrackHelper, error) {
+	return nil, nil
+}
+
+// NDPProxies implements neutron.L3Server.
+func (*Server) NDPProxies(context.Context, []neutron.ID) ([]neutron.NDPProxy, error) { return nil, nil }
+
+// QoSPolicy implements neutron.L3Server.
+func (*Server) QoSPolicy(context.Context, neutron.ID) (neutron.QoSPolicy, error) {
+	return neutron.QoSPolicy{}, neutron.ErrNotFound
+}

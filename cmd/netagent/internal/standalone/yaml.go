@@ -1,0 +1,254 @@
+package standalone
+
+import (
+	"bytes"
+	"errors"
+	"fmt"
+	"io"
+	"slices"
+	"strings"
+	"unicode"
+
+	"go.yaml.in/yaml/v3"
+	textunicode "golang.org/x/text/encoding/unicode"
+	"golang.org/x/text/transform"
+)
+
+// The limits. docs/standalone.md lists them.
+const (
+	maxFileBytes = 8 << 20
+	// maxSeparators bounds the parser's memory: every value needs a separator, and takes some 200 bytes.
+	maxSeparators = 600_000
+	maxDepth      = 16
+	// maxValues counts an alias as all that it stands for.
+	maxValues = 1_000_000
+)
+
+// Error is a reason to refuse a file.
+type Error struct {
+	File string
+	// Line is zero where the cause is the file as a whole.
+	Line  int
+	Cause string
+}
+
+func (e *Error) Error() string {
+	if e.Line == 0 {
+		return e.File + ": " + e.Cause
+	}
+	return fmt.Sprintf("%s:%d: %s", e.File, e.Line, e.Cause)
+}
+
+// verdict keeps the first fault that is found, since later ones mostly follow from it.
+type verdict struct{ fault *Error }
+
+func (v *verdict) fail(line int, format string, args ...any) {
+	if v.fault == nil {
+		v.fault = &Error{Line: line, Cause: fmt.Sprintf(format, args...)}
+	}
+}
+
+// parseYAML returns the file's one document, within the limits.
+func (v *verdict) parseYAML(file []byte) *yaml.Node {
+	if len(file) > maxFileBytes {
+		v.fail(0, "the file is larger than %d MiB", maxFileBytes>>20)
+		return nil
+	}
+	decoded, _, err := transform.Bytes(textunicode.BOMOverride(transform.Nop), file)
+	if err != nil {
+		v.fail(0, "%v", err)
+		return nil
+	}
+	// Text that is pasted from a web page has no-break spaces.
+	decoded = bytes.ReplaceAll(decoded, []byte("\u00a0"), []byte(" "))
+	text, separators, number := make([]byte, 0, len(decoded)+1), 0, 0
+	for line := range bytes.Lines(decoded) {
+		// YAML takes a tab at a line's end for indentation.
+		line, number = bytes.TrimRightFunc(line, unicode.IsSpace), number+1
+		// The parser would give no line for these.
+		if bytes.ContainsFunc(line, func(r rune) bool { return r == unicode.ReplacementChar || unicode.IsControl(r) && !unicode.IsSpace(r) }) {
+			v.fail(number, "this line is not text in UTF-8")
+			return nil
+		}
+		text = append(append(text, line...), '\n')
+	}
+	for _, separator := range []string{",", "[", "{", "?", ":", "- ", "-\n", "-\r", "-\t"} {
+		separators += bytes.Count(text, []byte(separator))
+	}
+	if separators > maxSeparators {
+		v.fail(0, "the file has more than %d commas, colons, brackets and list items", maxSeparators)
+		return nil
+	}
+
+	var root *yaml.Node
+	for decoder := yaml.NewDecoder(bytes.NewReader(text)); v.fault == nil; {
+		var document yaml.Node
+		switch err := decoder.Decode(&document); {
+		case errors.Is(err, io.EOF) && root == nil:
+			// An editor may have cut the file short, and obeying it would delete everything.
+			v.fail(0, "the file is empty; to serve nothing, write `networks: []`")
+		case errors.Is(err, io.EOF):
+			remaining := maxValues
+			v.measure(root, 1, &remaining)
+			return root
+		case err != nil:
+			v.failSyntax(err, text)
+		case isNull(document.Content[0]):
+		case root != nil:
+			v.fail(document.Line, "a second document starts here; the file holds one")
+		default:
+			root = document.Content[0]
+		}
+	}
+	return nil
+}
+
+func (v *verdict) failSyntax(err error, text []byte) {
+	line, cause := 1, strings.TrimPrefix(err.Error(), "yaml: ")
+	var anchor string
+	if _, err := fmt.Sscanf(cause, "line %d:", &line); err == nil {
+		_, cause, _ = strings.Cut(cause, ": ")
+	} else if _, err := fmt.Sscanf(cause, "unknown anchor %s", &anchor); err == nil {
+		before, _, _ := bytes.Cut(text, []byte("*"+strings.Trim(anchor, "'")))
+		line += bytes.Count(before, []byte("\n"))
+	}
+	v.fail(line, "not valid YAML: %.200s", cause)
+}
+
+func (v *verdict) measure(node *yaml.Node, depth int, remaining *int) {
+	if *remaining--; *remaining < 0 {
+		v.fail(node.Line, "with its aliases expanded, the file has more than %d values", maxValues)
+	} else if depth > maxDepth {
+		v.fail(node.Line, "nested more than %d deep", maxDepth)
+	}
+	for _, child := range resolve(node).Content {
+		if v.fault == nil {
+			v.measure(child, depth+1, remaining)
+		}
+	}
+}
+
+func resolve(node *yaml.Node) *yaml.Node {
+	if node.Kind == yaml.AliasNode {
+		return node.Alias
+	}
+	return node
+}
+
+func isNull(node *yaml.Node) bool { return resolve(node).ShortTag() == "!!null" }
+
+// object is a mapping whose keys are known, and each given once.
+type object struct {
+	*verdict
+	line   int
+	kind   string
+	values map[string]*yaml.Node
+}
+
+// references may also be written with Neutron's "_id" after them.
+var references = []string{"network", "subnet", "port", "router", "floating_network"}
+
+func (v *verdict) object(node *yaml.Node, kind string, keys []string) object {
+	o := object{verdict: v, line: node.Line, kind: kind, values: map[string]*yaml.Node{}}
+	if node = resolve(node); node.Kind != yaml.MappingNode {
+		v.fail(o.line, "expected %s, with the keys %s", kind, strings.Join(keys, ", "))
+		return o
+	}
+	var merged []*yaml.Node
+	for pair := range slices.Chunk(node.Content, 2) {
+		key, value := resolve(pair[0]).Value, pair[1]
+		if short := strings.TrimSuffix(key, "_id"); slices.Contains(references, short) {
+			key = short
+		}
+		switch {
+		case key == "<<" && resolve(value).Kind == yaml.SequenceNode:
+			merged = append(merged, resolve(value).Content...)
+		case key == "<<":
+			merged = append(merged, value)
+		case !slices.Contains(keys, key):
+			v.fail(pair[0].Line, "unknown key %.64q in %s; it takes %s", resolve(pair[0]).Value, kind, strings.Join(keys, ", "))
+		case o.values[key] != nil:
+			v.fail(pair[0].Line, "%s is given twice; the first is on line %d", key, o.values[key].Line)
+		default:
+			o.values[key] = value
+		}
+	}
+	for _, base := range merged {
+		for key, value := range v.object(base, kind, keys).values {
+			if o.values[key] == nil {
+				o.values[key] = value
+			}
+		}
+	}
+	return o
+}
+
+// given is a value with its place in the file. It is unset if the key is missing or null.
+type given[T any] struct {
+	value T
+	line  int
+}
+
+func (g given[T]) set() bool { return g.line != 0 }
+
+func (g given[T]) or(fallback T) T {
+	if g.set() {
+		return g.value
+	}
+	return fallback
+}
+
+func (o object) has(key string) bool { return o.values[key] != nil && !isNull(o.values[key]) }
+
+func scalar[T any](v *verdict, node *yaml.Node, key string, parse func(string) (T, error)) given[T] {
+	if resolve(node).Kind != yaml.ScalarNode {
+		v.fail(node.Line, "%s takes a single value", key)
+		return given[T]{}
+	}
+	const maxValueBytes = 4096
+	text := strings.TrimSpace(resolve(node).Value)
+	if len(text) > maxValueBytes {
+		v.fail(node.Line, "%s is longer than %d bytes", key, maxValueBytes)
+		return given[T]{}
+	}
+	value, err := parse(text)
+	if err != nil {
+		v.fail(node.Line, "%s: %v", key, err)
+	}
+	return given[T]{value, node.Line}
+}
+
+func optional[T any](o object, key string, parse func(string) (T, error)) given[T] {
+	if !o.has(key) {
+		return given[T]{}
+	}
+	return scalar(o.verdict, o.values[key], key, parse)
+}
+
+func required[T any](o object, key string, parse func(string) (T, error)) given[T] {
+	if !o.has(key) {
+		o.fail(o.line, "%s needs %s", o.kind, key)
+	}
+	return optional(o, key, parse)
+}
+
+func list[T any](o object, key string, read func(*yaml.Node) T) (items []T) {
+	if !o.has(key) {
+		return nil
+	}
+	sequence := resolve(o.values[key])
+	if sequence.Kind != yaml.SequenceNode {
+		o.fail(o.values[key].Line, "%s takes a list", key)
+	}
+	for _, item := range sequence.Content {
+		if o.fault == nil {
+			items = append(items, read(item))
+		}
+	}
+	return items
+}
+
+func objects[T any](o object, key, kind, keys string, read func(object) T) []T {
+	known := strings.Fields(keys)
+	return list(o, key, func(item *yaml.Node) T { return read(o.object(item, kind, known)) })
+}

@@ -1,0 +1,51 @@
+package unit
+
+import (
+	"os"
+	"path/filepath"
+	"testing"
+
+	"github.com/google/go-cmp/cmp"
+)
+
+func TestTheUnitItsDropInsAndItsEnvironmentFile(t *testing.T) {
+	root := t.TempDir()
+	write := func(path, text string) {
+		path = filepath.Join(root, path)
+		if err := os.MkdirAll(filepath.Dir(path), 0o755); err != nil {
+			t.Fatal(err)
+		}
+		if err := os.WriteFile(path, []byte(text), 0o644); err != nil {
+			t.Fatal(err)
+		}
+	}
+	expect := func(arguments, environment []string) {
+		t.Helper()
+		start, err := Read(root)
+		if diff := cmp.Diff([][]string{arguments, environment}, [][]string{start.Arguments, start.Environment}); diff != "" || err != nil {
+			t.Error(err, diff)
+		}
+	}
+	expect([]string{}, nil)
+
+	shipped, err := os.ReadFile("../../../../etc/netagent.service")
+	if err != nil {
+		t.Fatal(err)
+	}
+	write("usr/lib/systemd/system/netagent.service", string(shipped))
+	expect([]string{"--role=l3,dhcp,metadata"}, []string{"NETAGENT_FLAGS=--role=l3,dhcp,metadata"})
+
+	write("etc/default/netagent", "\r\n# a comment\rNETAGENT_FLAGS=\"--role=l3 \\\n--config-dir /a\"\r\n  OS_DEFAULT__HOST = a#b$c\r\n")
+	write("etc/systemd/system/netagent.service.d/a.conf", "[Service]\nEnvironment=\"A=1 2\" OS_DEFAULT__HOST=loses\n")
+	write("usr/lib/systemd/system/netagent.service.d/a.conf", "[Service]\nEnvironment=HIDDEN=1\n")
+	environment := []string{"A=1 2", "NETAGENT_FLAGS=--role=l3 --config-dir /a", "OS_DEFAULT__HOST=a#b$c"}
+	expect([]string{"--role=l3", "--config-dir", "/a"}, environment)
+
+	write("etc/systemd/system/netagent.service.d/b.conf", "[Service]\nExecStart=\nExecStart=/opt/netagent \\\n  --state-path '/a b'\n")
+	expect([]string{"--state-path", "/a b"}, environment)
+
+	write("etc/systemd/system/netagent.service.d/c.conf", "[Service]\nEnvironmentFile=/missing\n")
+	if _, err := Read(root); err == nil {
+		t.Error("a file that the unit needs is missing, and that is no error")
+	}
+}

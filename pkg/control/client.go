@@ -1,0 +1,116 @@
+package control
+
+import (
+	"context"
+	"encoding/json"
+	"fmt"
+	"io"
+	"net"
+	"net/http"
+	"net/url"
+	"strings"
+
+	"netagent/pkg/inspect"
+)
+
+// Client is the path of a daemon's socket.
+type Client string
+
+// Status asks for the state of the daemon and of all that it serves.
+func (c Client) Status(ctx context.Context) (Status, error) {
+	return ask[Status](ctx, c, http.MethodGet, "/status")
+}
+
+// Show asks for the router or network whose ID starts with prefix. The error may match ErrNotFound.
+func (c Client) Show(ctx context.Context, kind, prefix string) (inspect.Detail, error) {
+	return ask[inspect.Detail](ctx, c, http.MethodGet, "/show?"+url.Values{"kind": {kind}, "id": {prefix}}.Encode())
+}
+
+// Diff asks where the host is not what the server wants.
+func (c Client) Diff(ctx context.Context) ([]inspect.Difference, error) {
+	return ask[[]inspect.Difference](ctx, c, http.MethodGet, "/diff")
+}
+
+// Explain asks about a guest, named as for ParseSubject.
+func (c Client) Explain(ctx context.Context, subject string) (Explanation, error) {
+	return ask[Explanation](ctx, c, http.MethodGet, "/explain?subject="+url.QueryEscape(subject))
+}
+
+// Order is something that the daemon can be told to do.
+type Order string
+
+// The orders.
+const (
+	Resync      Order = "resync"
+	Drain       Order = "drain"
+	Undrain     Order = "undrain"
+	ConfirmHost Order = "confirm-host"
+)
+
+// Give gives an order.
+func (c Client) Give(ctx context.Context, order Order) error {
+	_, err := ask[struct{}](ctx, c, http.MethodPost, "/"+string(order))
+	return err
+}
+
+// Profile copies one of Go's profiles, such as "heap" or "profile?seconds=30".
+func (c Client) Profile(ctx context.Context, name string, to io.Writer) error {
+	body, err := c.request(ctx, http.MethodGet, "/debug/pprof/"+name)
+	if err != nil {
+		return err
+	}
+	defer body.Close()
+	_, err = io.Copy(to, body)
+	return err
+}
+
+func ask[T any](ctx context.Context, c Client, method, target string) (result T, _ error) {
+	body, err := c.request(ctx, method, target)
+	if err != nil {
+		return result, err
+	}
+	defer body.Close()
+	if err := json.NewDecoder(body).Decode(&result); err != nil {
+		return result, fmt.Errorf("read the daemon's answer: %w", err)
+	}
+	return result, nil
+}
+
+// refusal is an error that the daemon sent.
+type refusal struct {
+	status int
+	text   string
+}
+
+func (r refusal) Error() string { return r.text }
+
+func (r refusal) Is(target error) bool { return target == ErrNotFound && r.status == http.StatusGone }
+
+func (c Client) request(ctx context.Context, method, target string) (io.ReadCloser, error) {
+	request, err := http.NewRequestWithContext(ctx, method, "http://netagent"+target, nil)
+	if err != nil {
+		return nil, err
+	}
+	transport := &http.Transport{DisableKeepAlives: true, DialContext: c.dial}
+	response, err := transport.RoundTrip(request)
+	if err != nil {
+		if ctx.Err() != nil {
+			return nil, fmt.Errorf("the daemon on %s did not answer in time", c)
+		}
+		return nil, err
+	}
+	if response.StatusCode != http.StatusOK {
+		defer response.Body.Close()
+		text, _ := io.ReadAll(response.Body)
+		return nil, refusal{response.StatusCode, strings.TrimSpace(string(text))}
+	}
+	return response.Body, nil
+}
+
+func (c Client) dial(ctx context.Context, _, _ string) (net.Conn, error) {
+	if err := checkLength(string(c)); err != nil {
+		return nil, err
+	}
+	conn, err := new(net.Dialer).DialContext(ctx, "unix", string(c))
+	return conn, explainDial(string(c), err)
+}

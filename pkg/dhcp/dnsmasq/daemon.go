@@ -1,0 +1,304 @@
+package dnsmasq
+
+import (
+	"bytes"
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"net/netip"
+	"os"
+	"slices"
+	"strings"
+	"sync"
+	"syscall"
+	"time"
+
+	"netagent/internal/wait"
+	"netagent/pkg/guest/model"
+	"netagent/pkg/netutil"
+	"netagent/pkg/netutil/child"
+	"netagent/pkg/neutron"
+	"netagent/pkg/state"
+)
+
+const (
+	// readTimeout bounds the wait for a dnsmasq that is hard at work on its files, to less than a worker's deadline.
+	readTimeout = 2 * time.Minute
+	// stopTimeout bounds the wait for a process that not even SIGKILL ends.
+	stopTimeout = 10 * time.Second
+
+	hungFault = "it was hung"
+)
+
+var errBusy = fmt.Errorf("dnsmasq is still at work on its files after %v: so large a network needs dhcp_driver = native", readTimeout)
+
+// daemon is the dnsmasq of one folder.
+type daemon struct {
+	supervisor *Supervisor
+	network    neutron.ID
+	process    child.Process
+	supervised context.Context
+	cancel     context.CancelFunc
+
+	mutex    sync.Mutex
+	instance Instance
+	watched  bool
+	// adopted is set while only saved state speaks for a running dnsmasq, so that it and its files must stay as they are.
+	adopted bool
+	// restartDue is why the next pass must start a new dnsmasq, if it must.
+	restartDue string
+	// loadedBy is the process that has read the files as they are now, or zero.
+	loadedBy  int
+	holders   map[netip.Addr]holder
+	skipped   []string
+	startedAt time.Time
+}
+
+func started(what string) []netutil.Change {
+	return []netutil.Change{{Kind: "process", Action: "add", Detail: what}}
+}
+
+// converge makes the files and the process what the instance says.
+func (d *daemon) converge(ctx context.Context) ([]netutil.Change, error) {
+	wanted := d.supervisor.Settings.render(d.instance.Network)
+	if len(wanted.skipped) > 0 && !slices.Equal(wanted.skipped, d.skipped) {
+		d.supervisor.Logger.Warn("dnsmasq cannot give some options", "network", d.network, "skipped", wanted.skipped)
+	}
+	d.skipped = wanted.skipped
+	pid, err := d.process.Find()
+	if err != nil {
+		return nil, err
+	}
+	// On a disk that takes no writes, a running dnsmasq is left alone, and a dead one starts with the files that it had.
+	writeErr := d.write(wanted)
+	if writeErr != nil && (pid != 0 || !state.IsDiskFault(writeErr)) {
+		return nil, writeErr
+	}
+	fault, err := d.refresh(ctx, pid, wanted)
+	if err != nil {
+		return nil, err
+	}
+	var changes []netutil.Change
+	if fault != "" {
+		if pid, err = d.restart(ctx, wanted); err != nil {
+			return nil, errors.Join(writeErr, err)
+		}
+		changes = started("dnsmasq: " + fault)
+	}
+	if writeErr == nil {
+		d.loadedBy, d.holders = pid, wanted.holders
+	}
+	return changes, writeErr
+}
+
+// refresh has a running dnsmasq read its files if need be. It returns why one must be started instead, if one must.
+func (d *daemon) refresh(ctx context.Context, pid int, wanted *files) (fault string, err error) {
+	if d.restartDue != "" {
+		return d.restartDue, nil
+	} else if pid == 0 {
+		return "it did not run", nil
+	}
+	if fault, err = d.supervisor.unfit(d.instance, pid); fault != "" || err != nil || d.loadedBy == pid {
+		return fault, err
+	}
+	return d.reload(ctx, wanted)
+}
+
+type namedFile struct {
+	name string
+	text []byte
+}
+
+func (f *files) list() []namedFile {
+	return []namedFile{
+		{serversFile, f.servers.Bytes()}, {namesFile, f.names.Bytes()}, {optsFile, f.opts.Bytes()}, {hostFile, f.host.Bytes()},
+	}
+}
+
+func (f namedFile) current(store *state.Store, instance Instance) bool {
+	found, err := store.ReadFile(instance.path(f.name))
+	return err == nil && bytes.Equal(found, f.text)
+}
+
+func (d *daemon) write(wanted *files) error {
+	for _, file := range wanted.list() {
+		if file.current(d.supervisor.Store, d.instance) {
+			continue
+		}
+		d.loadedBy = 0
+		if err := d.supervisor.Store.WriteFile(d.instance.path(file.name), file.text, 0o644); err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
+func (d *daemon) reload(ctx context.Context, wanted *files) (fault string, err error) {
+	leases := d.supervisor.readLeases(d.instance.Folder)
+	if leases.holdsSharableID(wanted.holders) {
+		return "its leases went by client ids", nil
+	}
+	began := time.Now()
+	switch _, err := d.untilRead(ctx, func() error { return d.process.Signal(syscall.SIGHUP) }); {
+	case errors.Is(err, errHung):
+		d.killHung()
+		fault = hungFault
+	case errors.Is(err, errDied):
+		fault = "dnsmasq died while it read its files"
+	case err != nil:
+		return "", err
+	// Only now, or the guest could renew its lease between the release and the reload.
+	case !d.supervisor.releaseStale(ctx, d.instance, leases, d.holders, wanted.holders):
+		fault = "it held leases of ports that went"
+	}
+	if fault != "" && time.Since(began) > readTimeout/4 {
+		// A start takes as long again, which is too long for one pass.
+		d.restartDue = fault
+		return "", errors.New("dnsmasq must be started again: " + fault)
+	}
+	return fault, nil
+}
+
+// killHung spares the restart the wait for SIGTERM to work. The restart tells if the process lives on.
+func (d *daemon) killHung() {
+	d.restartDue = hungFault
+	_ = d.process.Signal(syscall.SIGKILL)
+}
+
+// seed replaces the lease file. A running dnsmasq keeps the old one open.
+func (d *daemon) seed(wanted *files) error {
+	leases := d.supervisor.readLeases(d.instance.Folder).servedBy(d.instance.Network.Own())
+	return d.supervisor.Store.WriteFile(d.instance.path(leasesFile), leases.seed(d.holders, wanted.holders), 0o644)
+}
+
+func (d *daemon) restart(ctx context.Context, wanted *files) (pid int, err error) {
+	if err := ctx.Err(); err != nil {
+		return 0, err
+	}
+	// All that can fail comes before the stop, so that the old process then goes on.
+	argv, err := d.supervisor.prepare(d.instance)
+	if err != nil {
+		return 0, err
+	}
+	if err := d.seed(wanted); err != nil {
+		if running, _ := d.process.Running(); running && d.restartDue != hungFault || !state.IsDiskFault(err) {
+			return 0, err
+		}
+		// dnsmasq opens the file as root, and would follow a link.
+		if info, missing := os.Lstat(d.instance.path(leasesFile)); missing == nil && !info.Mode().IsRegular() {
+			return 0, err
+		}
+		d.supervisor.Logger.Warn("dnsmasq starts with the leases that it had", "network", d.network, "error", err)
+	}
+	// An agent that is exiting must not end a dnsmasq without starting the next.
+	lasting, cancel := wait.WithGrace(ctx)
+	defer cancel()
+	stopping, cancelStop := context.WithTimeout(lasting, stopTimeout)
+	defer cancelStop()
+	if err := d.process.Stop(stopping); err != nil {
+		return 0, err
+	}
+	d.startedAt, d.restartDue = time.Now(), ""
+	return d.untilRead(ctx, func() error { return d.process.Start(lasting, d.instance.Namespace, argv) })
+}
+
+func (d *daemon) patience() patience {
+	return patience{stall: d.supervisor.stallTimeout, cpu: cpuLimit(d.instance.Network.Len())}
+}
+
+// untilRead runs cause, and waits until dnsmasq has read the last of its files and answers again.
+func (d *daemon) untilRead(ctx context.Context, cause func() error) (pid int, err error) {
+	last := d.instance.path(namesFile)
+	if slices.ContainsFunc(d.instance.Network.Subnets, func(s model.Subnet) bool { return s.Served() }) {
+		last = d.instance.path(optsFile)
+	}
+	read, stop, watchErr := d.supervisor.reads.watch(last)
+	if watchErr == nil {
+		defer stop()
+	}
+	// Guests are served even if we cannot tell when.
+	if err := errors.Join(cause(), watchErr); err != nil {
+		return 0, err
+	}
+	if pid, err = d.process.Find(); pid == 0 {
+		return 0, cmp.Or(err, errDied)
+	}
+	ctx, cancel := context.WithTimeoutCause(ctx, readTimeout, errBusy)
+	defer cancel()
+	p := newProbe(ctx, d.instance.Namespace)
+	defer p.close()
+	// dnsmasq answers nothing while it reads, so answers without a read mean that it could not open the file.
+	var answers time.Duration
+	unreadable := false
+	err = d.patience().await(ctx, pid, func() bool {
+		select {
+		case <-read:
+			return true
+		case <-time.After(pollInterval):
+		}
+		if p.ask(time.Millisecond) == answered {
+			answers += pollInterval
+		}
+		unreadable = answers > d.supervisor.stallTimeout/2
+		return unreadable
+	})
+	if unreadable {
+		return pid, fmt.Errorf("dnsmasq answers, but has not read %s: the user that it runs as must be able to", last)
+	} else if err != nil {
+		return pid, err
+	}
+	return pid, d.patience().await(ctx, pid, func() bool { return p.responsive(pid, pollInterval) })
+}
+
+// unfit returns why a running process cannot serve the instance, whatever its files say.
+func (s *Supervisor) unfit(instance Instance, pid int) (fault string, err error) {
+	commandLine, err := os.ReadFile(fmt.Sprintf("/proc/%d/cmdline", pid))
+	if err != nil {
+		return "", err
+	}
+	if !s.Settings.equivalent(strings.Split(string(commandLine), "\x00"), s.Settings.commandLine(instance)) {
+		return "its command line was out of date", nil
+	}
+	if inside, err := s.Process(instance.Folder, instance.Network.ID).RunsIn(instance.Namespace); err != nil {
+		return "", err
+	} else if !inside {
+		return "its namespace was made anew", nil
+	}
+	config, configErr := os.Stat(s.Settings.ConfigFile)
+	start, startErr := os.Stat(instance.path(pidFile))
+	if configErr == nil && startErr == nil && config.Mode().IsRegular() &&
+		config.ModTime().After(start.ModTime()) && config.ModTime().Before(time.Now()) {
+		return "dnsmasq_config_file changed", nil
+	}
+	return "", nil
+}
+
+// Diff returns what Serve would change, and changes nothing.
+func (s *Supervisor) Diff(ctx context.Context, instance Instance) (changes []netutil.Change, err error) {
+	pid, err := s.Process(instance.Folder, instance.Network.ID).Find()
+	fault := "it does not run"
+	if pid != 0 {
+		fault, err = s.unfit(instance, pid)
+	}
+	if fault == "" && !Responsive(ctx, instance.Namespace, pid) {
+		fault = "it does not answer"
+	}
+	if fault != "" && err == nil {
+		changes = started("dnsmasq: " + fault)
+	}
+	// A read of ours must not be taken for dnsmasq's.
+	s.mutex.Lock()
+	d := s.daemons[instance.Folder]
+	s.mutex.Unlock()
+	if d != nil {
+		d.mutex.Lock()
+		defer d.mutex.Unlock()
+	}
+	for _, file := range s.Settings.render(instance.Network).list() {
+		if !file.current(s.Store, instance) {
+			changes = append(changes, netutil.Change{Kind: "file", Action: "change", Detail: instance.path(file.name)})
+		}
+	}
+	return changes, err
+}

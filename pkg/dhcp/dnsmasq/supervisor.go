@@ -1,0 +1,133 @@
+package dnsmasq
+
+import (
+	"context"
+	"log/slog"
+	"path/filepath"
+	"sync"
+	"time"
+
+	"netagent/pkg/netutil"
+	"netagent/pkg/netutil/child"
+	"netagent/pkg/neutron"
+	"netagent/pkg/state"
+)
+
+// Options configure a Supervisor.
+type Options struct {
+	Settings Settings
+	Store    *state.Store
+	Logger   *slog.Logger
+	// Revived is told of each attempt to bring a dead dnsmasq back, and of one that hangs or has ceased to.
+	Revived func(network neutron.ID, changes []netutil.Change, err error)
+}
+
+// Supervisor keeps dnsmasq processes running. Calls for different folders may be concurrent.
+type Supervisor struct {
+	Options
+	reads                       readWatcher
+	probeInterval, stallTimeout time.Duration
+
+	mutex    sync.Mutex
+	daemons  map[string]*daemon
+	watchers sync.WaitGroup
+}
+
+// New returns a supervisor of no processes.
+func New(options Options) *Supervisor {
+	return &Supervisor{Options: options, daemons: map[string]*daemon{}, probeInterval: probeInterval, stallTimeout: stallTimeout}
+}
+
+// Process is the dnsmasq of a folder, whoever started it.
+func (s *Supervisor) Process(folder string, network neutron.ID) child.Process {
+	return child.Process{PIDFile: filepath.Join(folder, pidFile), Program: "dnsmasq", Marker: string(network), Remove: s.Store.RemoveAll}
+}
+
+// Serve returns once a dnsmasq answers as the instance says. It reloads one that runs with the right command line,
+// whoever started it, and otherwise starts one.
+func (s *Supervisor) Serve(ctx context.Context, instance Instance) ([]netutil.Change, error) {
+	d := s.lock(instance)
+	defer d.mutex.Unlock()
+	d.instance, d.adopted = instance, false
+	changes, err := d.converge(ctx)
+	// One that runs is watched even if its files cannot be brought up to date.
+	if running, _ := d.process.Running(); err == nil || running {
+		s.watch(d)
+	}
+	return changes, err
+}
+
+// Adopt is Serve for saved state. A dnsmasq that runs may know more than that, so it is only supervised.
+func (s *Supervisor) Adopt(ctx context.Context, instance Instance) error {
+	d := s.lock(instance)
+	defer d.mutex.Unlock()
+	d.instance = instance
+	running, err := d.process.Running()
+	d.adopted = running || err != nil
+	if !d.adopted {
+		if _, err := d.converge(ctx); err != nil {
+			return err
+		}
+	}
+	s.watch(d)
+	return err
+}
+
+// Stop ends the dnsmasq of a folder, whoever started it, and reports whether there was one.
+func (s *Supervisor) Stop(ctx context.Context, folder string, network neutron.ID) (stopped bool, err error) {
+	s.mutex.Lock()
+	d := s.daemons[folder]
+	delete(s.daemons, folder)
+	s.mutex.Unlock()
+	if d != nil {
+		d.unwatch()
+	}
+	process := s.Process(folder, network)
+	running, err := process.Running()
+	if err != nil {
+		return false, err
+	}
+	return running, process.Stop(ctx)
+}
+
+// Close ends the supervision, and leaves every dnsmasq running.
+func (s *Supervisor) Close() {
+	s.mutex.Lock()
+	daemons := s.daemons
+	s.daemons = map[string]*daemon{}
+	s.mutex.Unlock()
+	for _, d := range daemons {
+		d.cancel()
+	}
+	for _, d := range daemons {
+		d.unwatch()
+	}
+	s.watchers.Wait()
+	s.reads.close()
+}
+
+func (s *Supervisor) lock(instance Instance) *daemon {
+	d := s.daemonOf(instance)
+	d.mutex.Lock()
+	return d
+}
+
+func (s *Supervisor) daemonOf(instance Instance) *daemon {
+	s.mutex.Lock()
+	defer s.mutex.Unlock()
+	d := s.daemons[instance.Folder]
+	if d == nil {
+		d = &daemon{supervisor: s, network: instance.Network.ID, process: s.Process(instance.Folder, instance.Network.ID)}
+		d.supervised, d.cancel = context.WithCancel(context.Background())
+		s.daemons[instance.Folder] = d
+	}
+	return d
+}
+
+// unwatch returns when no revival is under way.
+func (d *daemon) unwatch() {
+	d.cancel()
+	d.mutex.Lock()
+	defer d.mutex.Unlock()
+	d.holders = nil
+}

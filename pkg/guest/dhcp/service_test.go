@@ -1,0 +1,310 @@
+package dhcp
+
+import (
+	"errors"
+	"fmt"
+	"io/fs"
+	"net/netip"
+	"os"
+	"path/filepath"
+	"runtime"
+	"slices"
+	"strings"
+	"testing"
+	"time"
+
+	"github.com/insomniacslk/dhcp/dhcpv4"
+	"go.uber.org/goleak"
+	"golang.org/x/sys/unix"
+
+	"netagent/internal/nettest"
+	"netagent/pkg/inspect"
+	"netagent/pkg/netutil"
+	"netagent/pkg/neutron"
+)
+
+func count(service *Service, protocol string, outcome result) uint64 {
+	outcomes := service.Outcomes()
+	return outcomes[slices.IndexFunc(outcomes, func(o inspect.Outcome) bool { return o.Service == protocol && o.Result == string(outcome) })].Count
+}
+
+func TestDelivery(t *testing.T) {
+	l, routerMAC := newLink(t), neutron.MAC{2, 0, 0, 0, 0, 1}
+	l.server.Sh(t, "ip neighbour add 10.0.0.1 lladdr %s dev tap0", routerMAC)
+	l.serve(t, newService(t), endpointWith())
+	w, guest := openWire(t, l.guest), guestPort.MAC
+	for name, c := range map[string]struct {
+		request frame
+		toMAC   neutron.MAC
+		to      string
+	}{
+		"no address yet": {frame4(message4(discover, guest)), guest, "10.0.0.10:68"},
+		"broadcast flag": {frame4(message4(discover, guest, dhcpv4.WithBroadcast(true))), broadcastMAC, "255.255.255.255:68"},
+		"renewal":        {frame4(message4(request, guest, from("10.0.0.10"))), guest, "10.0.0.10:68"},
+		"NAK":            {frame4(message4(request, guest, from("10.0.0.99"))), broadcastMAC, "255.255.255.255:68"},
+		"relay":          {frame4(message4(discover, remotePort.MAC, via("10.1.0.1"))), routerMAC, "10.1.0.1:67"},
+		"remote renewal": {frame4(message4(request, remotePort.MAC, from("10.1.0.11"))), routerMAC, "10.1.0.11:68"},
+		"DHCPv6":         {frame6(guest, message6(solicit, associationOf(1))), guest, "[fe80::f816:3eff:fe00:a]:546"},
+	} {
+		reply := w.exchange(c.request)
+		if reply.toMAC != c.toMAC || reply.to.String() != c.to || !reply.intact {
+			t.Errorf("%s: sent to %s at %s, with a good checksum: %t", name, reply.to, reply.toMAC, reply.intact)
+		}
+	}
+}
+
+func TestNoNeighbourEntryStays(t *testing.T) {
+	l, service := newLink(t), newService(t)
+	endpoint, ports := stormNetwork(300)
+	l.serve(t, service, endpoint)
+	w := openWire(t, l.guest)
+	for _, p := range ports {
+		if reply := w.exchange(frame4(message4(discover, p.MAC))); reply.toMAC != p.MAC {
+			t.Fatalf("the offer for %s went to %s", p.MAC, reply.toMAC)
+		}
+		w.exchange(frame6(p.MAC, message6(information)))
+	}
+	nettest.Eventually(t, "every request is done", func() bool {
+		return count(service, "dhcp4", offered) == 300 && count(service, "dhcp6", informed) == 300
+	})
+	if entries := l.server.Sh(t, "ip neighbour show nud all | grep -v NOARP || true"); entries != "" {
+		t.Errorf("left in the table:\n%s", entries)
+	}
+
+	for _, p := range ports[:100] {
+		w.send(frame4(message4(discover, p.MAC, via(p.FixedIPs[0].Address.String()))))
+	}
+	nettest.Eventually(t, "every relay is heard", func() bool {
+		return count(service, "dhcp4", offered)+count(service, "dhcp4", rateLimited) == 400
+	})
+	if limited := count(service, "dhcp4", rateLimited); limited < 50 {
+		t.Errorf("only %d of 100 made-up relays were refused", limited)
+	}
+}
+
+func TestSocketsFollowTheDevice(t *testing.T) {
+	defer goleak.VerifyNone(t, goleak.IgnoreCurrent())
+	l, service := newLink(t), newService(t)
+	l.serve(t, service, endpointWith())
+	endpoint := Endpoint{Namespace: l.namespace(), Device: "tap0", Network: endpointWith().Network}
+	if err := newService(t).Serve(endpoint); !errors.Is(err, unix.EADDRINUSE) {
+		t.Errorf("a second server on the device: %v", err)
+	}
+
+	l.server.Sh(t, "ip link delete tap0")
+	if err := service.Serve(endpoint); !errors.Is(err, fs.ErrNotExist) {
+		t.Errorf("without the device: %v", err)
+	}
+	l.plug(t)
+	l.serve(t, service, endpointWith(port(10, "10.0.0.77")))
+	if reply := openWire(t, l.guest).exchange(frame4(message4(discover, guestPort.MAC))); reply.to.Addr() != ip("10.0.0.77") {
+		t.Errorf("the new device's offer went to %s", reply.to)
+	}
+
+	service.Stop(l.namespace(), "tap0")
+	if sockets := l.server.Sh(t, "ss -Hanu0"); sockets != "" {
+		t.Errorf("still open:\n%s", sockets)
+	}
+}
+
+func TestDistributedServersShareANamespace(t *testing.T) {
+	router, service := nettest.NewPlace(t), newService(t)
+	var wires []wire
+	for i, address := range []string{"10.0.0.10", "10.0.0.77"} {
+		guest, device := nettest.NewPlace(t), fmt.Sprint("qr-", i)
+		nettest.Join(t, router, device, guest, "eth0")
+		// A distributed router keeps a permanent entry for each port.
+		router.Sh(t, "ip address add 10.0.0.1/16 dev %[1]s; ip neighbour add %s lladdr %s dev %[1]s", device, address, guestPort.MAC)
+		err := service.Serve(Endpoint{
+			Namespace: netutil.Namespace(router), Device: device, Gateways: []netip.Addr{ip("10.0.0.1")},
+			Network: endpointWith(port(10, address), port(20, "10.0.0.20")).Network,
+			Answers: func(mac neutron.MAC) bool { return mac == guestPort.MAC },
+		})
+		if err != nil {
+			t.Fatal(err)
+		}
+		wires = append(wires, openWire(t, guest))
+	}
+	for i, want := range []string{"10.0.0.10", "10.0.0.77"} {
+		reply := wires[i].exchange(frame4(message4(discover, guestPort.MAC)))
+		if offer := decode4(t, reply.payload); offer.YourIPAddr.String() != want || offer.ServerIdentifier().String() != "10.0.0.1" {
+			t.Errorf("qr-%d offers %s", i, offer.Summary())
+		}
+		if wires[i].answerTo(frame4(message4(discover, port(20).MAC))).payload != nil {
+			t.Errorf("qr-%d answers another host's guest", i)
+		}
+	}
+	if entries := router.Sh(t, "ip -4 neighbour show nud permanent | wc -l"); entries != "2" {
+		t.Errorf("%s of the router's 2 entries are left", entries)
+	}
+}
+
+func TestAPanicCostsOnePacket(t *testing.T) {
+	l, service, endpoint := newLink(t), newService(t), endpointWith()
+	endpoint.Answers = func(mac neutron.MAC) bool {
+		if mac != guestPort.MAC {
+			panic("planted")
+		}
+		return true
+	}
+	l.serve(t, service, endpoint)
+	if openWire(t, l.guest).answerTo(frame4(message4(discover, darkPort.MAC))).payload != nil || count(service, "dhcp4", "panic") != 1 {
+		t.Errorf("outcomes: %v", service.Outcomes())
+	}
+}
+
+func TestAFloodIsLimitedAndSparesOtherNetworks(t *testing.T) {
+	noisy, quiet, service := newLink(t), newLink(t), newService(t)
+	noisy.serve(t, service, endpointWith())
+	quiet.serve(t, service, endpointWith())
+	flood, asker, question := openWire(t, noisy.guest), openWire(t, quiet.guest), frame6(guestPort.MAC, message6(solicit, associationOf(1)))
+	junk, start := frame6(strangerMAC, message6(solicit, associationOf(1), compressedNames())), time.Now()
+	for range 20 {
+		for range 1000 {
+			flood.send(junk)
+		}
+		asker.exchange(question)
+	}
+	heard := count(service, "dhcp6", unknownClient)
+	if allowed := float64(packetRates6.Each) * (1 + time.Since(start).Seconds()); heard == 0 || float64(heard) > allowed {
+		t.Errorf("%d packets of the flood were read, and %.0f allowed", heard, allowed)
+	}
+}
+
+func TestExplain(t *testing.T) {
+	l, service := newLink(t), newService(t)
+	l.serve(t, service, endpointWith())
+	w := openWire(t, l.guest)
+	check := func(mac neutron.MAC, wanted ...string) {
+		t.Helper()
+		var text string
+		for _, finding := range service.Explain(l.namespace(), "tap0", mac) {
+			text += fmt.Sprintln(finding.OK, finding.Text)
+		}
+		for _, want := range wanted {
+			if !strings.Contains(text, want) {
+				t.Errorf("no %q in:\n%s", want, text)
+			}
+		}
+	}
+	check(guestPort.MAC, "no request of", "would now get an OFFER of 10.0.0.10 (server 10.0.0.2, router [10.0.0.1]", "an ADVERTISE of 2001:db8::10")
+	check(remotePort.MAC, "an OFFER of 10.1.0.11", "an ADVERTISE of 2001:db8:1::11")
+	check(darkPort.MAC, "false DHCPv4: DISCOVER", "no address on a subnet that is served")
+
+	w.exchange(frame4(message4(request, guestPort.MAC, from("10.0.0.99"))))
+	for i := range maxStrangers + 1 {
+		w.send(frame4(message4(discover, neutron.MAC{2, 5: byte(i)})))
+	}
+	nettest.Eventually(t, "the strangers are heard", func() bool { return count(service, "dhcp4", unknownClient) == maxStrangers+1 })
+	check(guestPort.MAC, "false DHCPv4: the last request of fa:16:3e:00:00:0a was REQUEST", "it got a NAK")
+	check(neutron.MAC{2, 5: 1}, "was DISCOVER", "no guest's port has its MAC")
+	if service.Heard(l.namespace(), "tap0", neutron.MAC{2}) || !service.Heard(l.namespace(), "tap0", neutron.MAC{2, 5: 1}) {
+		t.Error("only the oldest stranger should be forgotten")
+	}
+}
+
+// runClient runs a real client with a script that records its variables, and returns a wait for some of them.
+func runClient(t *testing.T, guest nettest.Place, command string) func(wanted ...string) {
+	folder := t.TempDir()
+	script := `#!/bin/sh
+		[ "$reason" != BOUND ] || ip address replace "$new_ip_address/$new_subnet_mask" dev eth0
+		echo $(env) "" >>` + folder + "/events"
+	if err := os.WriteFile(filepath.Join(folder, "script"), []byte(script), 0o755); err != nil {
+		t.Fatal(err)
+	}
+	guest.Start(t, "cd %s; touch events leases; echo 'supersede dhcp-renewal-time 2; initial-interval 1;' >conf; exec %s >log 2>&1", folder, command)
+	return func(wanted ...string) {
+		t.Helper()
+		nettest.Eventually(t, fmt.Sprint("the client reports ", wanted), func() bool {
+			events, _ := os.ReadFile(filepath.Join(folder, "events"))
+			return slices.ContainsFunc(strings.Split(string(events), "\n"), func(event string) bool {
+				return !slices.ContainsFunc(wanted, func(want string) bool { return !strings.Contains(" "+event, " "+want+" ") })
+			})
+		})
+	}
+}
+
+const dhclient = "dhclient -d -sf $PWD/script -cf conf -lf leases -pf pid eth0"
+
+func TestUdhcpc(t *testing.T) {
+	t.Parallel()
+	l := newLink(t)
+	l.serve(t, newService(t), endpointWith(withOptions(guestPort, 4, "bootfile-name", "pxelinux.0", "domain-search", "a.test,b.test")))
+	runClient(t, l.guest, "busybox udhcpc -f -i eth0 -O search -O staticroutes -s $PWD/script")(
+		"ip=10.0.0.10", "router=10.0.0.1", "dns=10.0.0.2", "mtu=1450", "hostname=host-10-0-0-10", "boot_file=pxelinux.0",
+		"search=a.test b.test", "staticroutes=10.2.0.0/24 0.0.0.0 169.254.169.254/32 10.0.0.2 0.0.0.0/0 10.0.0.1")
+}
+
+func TestDhclientRenewsAndFollowsAChangedAddress(t *testing.T) {
+	t.Parallel()
+	l, service := newLink(t), newService(t)
+	l.serve(t, service, endpointWith())
+	await := runClient(t, l.guest, dhclient)
+	await("reason=RENEW", "new_ip_address=10.0.0.10", "new_domain_name=lab.test")
+	l.serve(t, service, endpointWith(port(10, "10.0.0.77")))
+	await("reason=BOUND", "new_ip_address=10.0.0.77")
+	if count(service, "dhcp4", nacked) == 0 {
+		t.Error("the old address got no NAK")
+	}
+}
+
+func TestDhclient6WithALinkLocalThatHidesItsMAC(t *testing.T) {
+	t.Parallel()
+	l := newLink(t)
+	l.guest.Sh(t, "ip -6 address flush dev eth0; ip address add fe80::1234/64 dev eth0 nodad")
+	l.serve(t, newService(t), endpointWith(port(10, "2001:db8::10", "2001:db8::11")))
+	await := runClient(t, l.guest, dhclient+" -6")
+	await("reason=BOUND6", "new_ip6_address=2001:db8::10", "new_dhcp6_name_servers=2001:db8::2", "new_dhcp6_domain_search=lab.test.")
+	await("reason=BOUND6", "new_ip6_address=2001:db8::11")
+}
+
+func TestDhclient6Stateless(t *testing.T) {
+	t.Parallel()
+	l := newLink(t)
+	l.serve(t, newService(t), endpointWith(withOptions(port(10, "2001:db8:2::10"), 6, "dns-server", "[2001:db8:2::53]")))
+	runClient(t, l.guest, dhclient+" -6 -S")("new_dhcp6_name_servers=2001:db8:2::53", "new_dhcp6_domain_search=lab.test.")
+}
+
+func cpuSeconds(b *testing.B, who int) float64 {
+	var usage unix.Rusage
+	if err := unix.Getrusage(who, &usage); err != nil {
+		b.Fatal(err)
+	}
+	return time.Duration(usage.Utime.Nano() + usage.Stime.Nano()).Seconds()
+}
+
+// BenchmarkStorm runs whole exchanges through the kernel on a network of 1,000 ports. The server's CPU is the
+// process's less the client's thread's.
+func BenchmarkStorm(b *testing.B) {
+	for _, window := range []int{1, 32} {
+		b.Run(fmt.Sprint("window=", window), func(b *testing.B) {
+			l := newLink(b)
+			endpoint, ports := stormNetwork(1000)
+			l.serve(b, newService(b), endpoint)
+			w, frames := openWire(b, l.guest), make([][2][]byte, len(ports))
+			for i, p := range ports {
+				for j, message := range stormMessages(p) {
+					frames[i][j] = frame4(decode4(b, message)).bytes()
+				}
+			}
+			runtime.LockOSThread()
+			defer runtime.UnlockOSThread()
+			serverCPU := func() float64 { return cpuSeconds(b, unix.RUSAGE_SELF) - cpuSeconds(b, unix.RUSAGE_THREAD) }
+			start, reply := serverCPU(), make([]byte, maxPacket)
+			b.ResetTimer()
+			for sent, received := 0, 0; received < 2*b.N; {
+				for ; sent < min(received+window, 2*b.N); sent++ {
+					if _, err := unix.Write(w.socket, frames[sent/2%len(frames)][sent%2]); err != nil {
+						b.Fatal(err)
+					}
+				}
+				if size, err := unix.Read(w.socket, reply); size >= minMessage4 {
+					received++
+				} else if err != nil && !errors.Is(err, unix.EINTR) {
+					b.Fatal(err)
+				}
+			}
+			b.ReportMetric(float64(b.N)/(serverCPU()-start), "exchanges/cpu-s")
+		})
+	}
+}

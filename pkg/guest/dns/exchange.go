@@ -1,0 +1,110 @@
+package dns
+
+import (
+	"context"
+	"crypto/rand"
+	"errors"
+	"net/netip"
+	"os"
+	"time"
+
+	mdns "github.com/miekg/dns"
+
+	sockets "netagent/pkg/guest/socket"
+)
+
+const (
+	resendInterval = time.Second
+	// streamTimeout leaves time to tell the guest what there is, if an upstream's TCP port is silent.
+	streamTimeout = 2 * time.Second
+)
+
+// ask gets one upstream's answer, or nil. The answer is truncated only if TCP failed.
+func (s *server) ask(ctx context.Context, upstream netip.AddrPort, q *pendingQuery) *response {
+	edns := true
+	answer := s.exchange(ctx, sockets.UDP, upstream, &q.query, edns)
+	if answer != nil && answer.rcode() == mdns.RcodeFormatError { // RFC 6891, section 7
+		edns = false
+		answer = s.exchange(ctx, sockets.UDP, upstream, &q.query, edns)
+	}
+	if answer == nil || !answer.truncated() || q.group.longAnswers.Acquire(ctx, 1) != nil {
+		return answer
+	}
+	defer q.group.longAnswers.Release(1)
+	if !s.longAnswers.Wait(ctx) {
+		return answer
+	}
+	defer s.longAnswers.Release(1)
+	ctx, cancel := context.WithTimeout(ctx, streamTimeout)
+	defer cancel()
+	if whole := s.exchange(ctx, sockets.TCP, upstream, &q.query, edns); whole != nil {
+		return whole
+	}
+	return answer
+}
+
+// exchange uses a socket of its own, and so a random port, and a random id. Of the guest's query only the question
+// and its flags go out.
+func (s *server) exchange(ctx context.Context, transport sockets.Transport, upstream netip.AddrPort, q *query, edns bool) *response {
+	namespace := s.endpoint.Load().Namespace
+	if s.resolver.host != nil {
+		namespace = ""
+	}
+	conn, err := sockets.Dial(namespace, transport, upstream, s.device.Index)
+	if err != nil {
+		return nil
+	}
+	defer conn.Close()
+	defer conn.CloseWhenDone(ctx)()
+
+	var random [2]byte
+	_, _ = rand.Read(random[:])
+	id := be.Uint16(random[:])
+	request := appendHeader(nil, id, q.flags&(flagRecursionDesired|flagCheckingDisabled)|flagAuthenticData, q.question)
+	if edns {
+		request = appendOPT(request, mdns.RcodeSuccess, q.dnssec)
+	}
+	parse := func(message []byte) *response { return parseResponse(message, id, q.question) }
+	if transport == sockets.UDP {
+		return exchangeDatagrams(conn, request, parse)
+	}
+	if writeFrame(conn, request) != nil {
+		return nil
+	}
+	message, err := readFrame(conn, maxMessage)
+	if err != nil {
+		return nil
+	}
+	return parse(message)
+}
+
+// exchangeDatagrams repeats the request until it is answered or conn is closed. A guest's own repeats join the query
+// that is under way, and so would not make up for a loss.
+func exchangeDatagrams(conn *sockets.Conn, request []byte, parse func([]byte) *response) *response {
+	// A few stray datagrams are passed over. More are an attempt to guess the id.
+	const maxStrays = 8
+	buffer := make([]byte, maxDatagram+1)
+	for strays, due := 0, true; strays < maxStrays; {
+		if due {
+			_ = conn.SetDeadline(time.Now().Add(resendInterval))
+			if _, err := conn.Write(request); err != nil {
+				return nil
+			}
+		}
+		n, err := conn.Read(buffer)
+		due = errors.Is(err, os.ErrDeadlineExceeded)
+		if due {
+			continue
+		} else if err != nil {
+			return nil
+		}
+		if n > maxDatagram {
+			be.PutUint16(buffer[flagsAt:], be.Uint16(buffer[flagsAt:])|flagTruncated)
+		}
+		if answer := parse(buffer[:n]); answer != nil {
+			return answer
+		}
+		strays++
+	}
+	return nil
+}

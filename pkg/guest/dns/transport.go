@@ -1,0 +1,122 @@
+package dns
+
+import (
+	"context"
+	"io"
+	"math"
+	"net/netip"
+	"sync"
+	"time"
+
+	sockets "netagent/pkg/guest/socket"
+)
+
+// admits keeps the resolver closed to all but the network's guests, also where its address is public.
+func (e *Endpoint) admits(source netip.Addr) bool {
+	return e.Names.SubnetContaining(source) != nil || source.Is6() && source.IsLinkLocalUnicast()
+}
+
+// readDatagrams reads nothing while the network is over its rate, so the kernel drops a flood at no cost to us.
+func (s *server) readDatagrams(socket *sockets.Socket, fd int) bool {
+	for ; s.unpaid > 0; s.unpaid-- {
+		if !s.queryRate.Allow() {
+			return false
+		}
+	}
+	s.unpaid = s.resolver.batch.Exchange(fd, func(request []byte, from *sockets.ReturnPath, reply []byte) []byte {
+		defer s.resolver.outcomes.Recover(s.resolver.log)
+		if !s.endpoint.Load().admits(from.Peer()) {
+			s.resolver.outcomes.Count(stranger)
+			return nil
+		}
+		reply, pending := s.answer(request, sockets.UDP, reply)
+		if pending != nil {
+			path := *from
+			s.resolver.work.Go(func() {
+				s.forward(pending, func(reply []byte) { socket.Use(func(fd int) { path.Send(fd, reply) }) })
+			})
+		}
+		return reply
+	})
+	return true
+}
+
+func (s *server) accept(_ *sockets.Socket, fd int) bool {
+	if !s.connections.Take(1) {
+		return false
+	}
+	if !s.connectionRate.Allow() {
+		s.connections.Release(1)
+		return false
+	}
+	conn, err := sockets.Accept(fd)
+	if conn == nil {
+		s.connections.Release(1)
+		return err == nil
+	}
+	s.resolver.work.Go(func() {
+		defer s.connections.Release(1)
+		s.converse(conn)
+	})
+	return true
+}
+
+// converse answers a connection's queries, in whatever order their answers come (RFC 7766, section 7).
+func (s *server) converse(conn *sockets.Conn) {
+	defer s.resolver.outcomes.Recover(s.resolver.log)
+	defer conn.Close()
+	if !s.endpoint.Load().admits(conn.Peer.Addr()) {
+		s.resolver.outcomes.Count(stranger)
+		return
+	}
+	ctx, cancel := context.WithTimeout(s.life, connectionLife)
+	defer cancel()
+	conn.CloseWhenDone(ctx)
+
+	send := func(reply []byte) {
+		_ = conn.SetWriteDeadline(time.Now().Add(connectionWriteLimit))
+		if writeFrame(conn, reply) != nil {
+			cancel()
+		}
+	}
+	var forwards sync.WaitGroup
+	defer forwards.Wait()
+	for s.queryRate.Wait(ctx) {
+		_ = conn.SetReadDeadline(time.Now().Add(connectionIdle))
+		request, err := readFrame(conn, maxDatagram)
+		if err != nil {
+			return
+		}
+		switch reply, pending := s.answer(request, sockets.TCP, nil); {
+		case pending != nil:
+			forwards.Go(func() { s.forward(pending, send) })
+		case reply == nil:
+			return
+		default:
+			send(reply)
+		}
+	}
+}
+
+const maxMessage = math.MaxUint16
+
+func readFrame(from io.Reader, limit int) ([]byte, error) {
+	var prefix [2]byte
+	if _, err := io.ReadFull(from, prefix[:]); err != nil {
+		return nil, err
+	}
+	length := int(be.Uint16(prefix[:]))
+	if length > limit {
+		return nil, io.ErrShortBuffer
+	}
+	message := make([]byte, length)
+	_, err := io.ReadFull(from, message)
+	return message, err
+}
+
+// writeFrame writes once, so that the frames of several goroutines do not mix.
+func writeFrame(to io.Writer, message []byte) error {
+	frame := be.AppendUint16(make([]byte, 0, 2+len(message)), uint16(len(message)))
+	_, err := to.Write(append(frame, message...))
+	return err
+}

@@ -1,0 +1,141 @@
+package holder
+
+import (
+	"context"
+	"errors"
+	"maps"
+	"net/netip"
+	"os"
+	"slices"
+	"time"
+
+	"golang.org/x/time/rate"
+
+	"netagent/internal/panics"
+	"netagent/internal/wait"
+	"netagent/pkg/guest/budget"
+	"netagent/pkg/netutil"
+	"netagent/pkg/neutron"
+)
+
+const (
+	answerTimeout = 500 * time.Millisecond
+	// The first rounds are close together, since a new port may not be wired yet. Later ones make up for a lost
+	// announcement.
+	firstInterval, lastInterval = time.Second, 15 * time.Second
+	// addressesAtOnce keeps the answers within the socket's buffer.
+	addressesAtOnce    = 32
+	questionsPerSecond = 500
+	// Each change costs an apply of the router.
+	changesPerSecond, changesAtOnce = 2, 2 * addressesAtOnce
+)
+
+// watcher serves one life of one device.
+type watcher struct {
+	Interface
+	device netutil.Device
+	// stop ends the watcher, and waits for it.
+	stop func()
+
+	socket             *os.File
+	askingMAC          neutron.MAC
+	found              Found
+	reads              *budget.Rate
+	questions, changes *rate.Limiter
+	// answers has an entry for each address that is being asked for.
+	answers map[netip.Addr][]neutron.MAC
+}
+
+func (f *Finder) start(ns netutil.Namespace, device netutil.Device, wanted Interface, found Found) (*watcher, error) {
+	socket, err := openSocket(ns, device.Index)
+	if err != nil {
+		return nil, err
+	}
+	w := &watcher{
+		Interface: wanted, device: device, socket: socket, askingMAC: f.askingMAC(wanted.Device), found: found, reads: f.reads.Tenant(),
+		questions: rate.NewLimiter(questionsPerSecond, addressesAtOnce), changes: rate.NewLimiter(changesPerSecond, changesAtOnce),
+	}
+	ctx, cancel := context.WithCancel(context.Background())
+	done := make(chan struct{})
+	go func() {
+		defer close(done)
+		panics.Restart(ctx, "the watch of shared addresses", func() { w.run(ctx) })
+	}()
+	w.stop = func() {
+		cancel()
+		_ = socket.Close()
+		<-done
+	}
+	return w, nil
+}
+
+func (w *watcher) run(ctx context.Context) {
+	addresses := slices.SortedFunc(maps.Keys(w.Claims), netip.Addr.Compare)
+	for interval := firstInterval; ctx.Err() == nil; interval = min(2*interval, lastInterval) {
+		for some := range slices.Chunk(addresses, addressesAtOnce) {
+			w.ask(ctx, some)
+		}
+		w.listen(ctx, interval)
+	}
+}
+
+// ask also asks from the router's own MAC: a switch may send a local machine's answer to an unknown MAC off the host.
+func (w *watcher) ask(ctx context.Context, addresses []netip.Addr) {
+	w.answers = map[netip.Addr][]neutron.MAC{}
+	for _, address := range addresses {
+		w.answers[address] = nil
+		for _, claimant := range w.Claims[address] {
+			if w.questions.Wait(ctx) != nil {
+				return
+			}
+			// What cannot be sent now is sent in the next round.
+			_ = w.socket.SetWriteDeadline(time.Now().Add(answerTimeout))
+			_, _ = w.socket.Write(question(w.askingMAC, claimant, address))
+			_, _ = w.socket.Write(question(w.MAC, claimant, address))
+		}
+	}
+	w.listen(ctx, answerTimeout)
+	for address, holders := range w.answers {
+		if len(holders) > 0 {
+			w.tell(ctx, address, holders)
+		}
+	}
+	w.answers = nil
+}
+
+func (w *watcher) listen(ctx context.Context, period time.Duration) {
+	_ = w.socket.SetReadDeadline(time.Now().Add(period))
+	buffer := make([]byte, longestHeader)
+	for w.reads.Wait(ctx) {
+		n, err := w.socket.Read(buffer)
+		switch {
+		case err == nil:
+			w.handle(ctx, buffer[:n])
+		case errors.Is(err, os.ErrDeadlineExceeded):
+			return
+		default:
+			// The device is down, or gone.
+			wait.For(ctx, answerTimeout)
+		}
+	}
+}
+
+func (w *watcher) handle(ctx context.Context, frame []byte) {
+	heard, ok := parse(frame)
+	if !ok || !slices.Contains(w.Claims[heard.address], heard.sender) {
+		return
+	}
+	if heard.unasked {
+		// An answer from before the announcement must not undo it.
+		delete(w.answers, heard.address)
+		w.tell(ctx, heard.address, []neutron.MAC{heard.sender})
+	} else if holders, asked := w.answers[heard.address]; asked && !slices.Contains(holders, heard.sender) {
+		w.answers[heard.address] = append(holders, heard.sender)
+	}
+}
+
+func (w *watcher) tell(ctx context.Context, address netip.Addr, holders []neutron.MAC) {
+	if ctx.Err() == nil && w.found(address, holders) {
+		_ = w.changes.Wait(ctx)
+	}
+}

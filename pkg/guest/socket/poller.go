@@ -1,0 +1,207 @@
+// Package socket serves sockets that lie in many namespaces from one goroutine, so that an idle socket costs no
+// stack and no buffer.
+//
+// It bypasses package net, which dumps the host's links whenever it meets a link-local peer on a device that it does
+// not know, and holds a thread in the namespace for as long as a dial takes.
+package socket
+
+import (
+	"context"
+	"fmt"
+	"os"
+	"sync"
+	"time"
+	"unsafe"
+
+	"golang.org/x/sys/unix"
+
+	"netagent/internal/panics"
+)
+
+// Poller calls its sockets' handlers in turn, so a busy socket delays another by one call at most.
+// The zero Poller is ready for use.
+type Poller struct {
+	mu      sync.RWMutex
+	epoll   *os.File
+	epollFD int
+	stopped bool
+	sockets map[int32]*Socket
+}
+
+// Handler does a bounded amount of work on a readable socket, and never blocks. It returns false to have the socket
+// rest for a moment, during which the kernel queues or drops what arrives.
+type Handler func(socket *Socket, fd int) (carryOn bool)
+
+const (
+	rest = 5 * time.Millisecond
+	// restAfterPanic keeps a handler that panics before it reads from filling the log.
+	restAfterPanic = time.Second
+)
+
+// Socket is a descriptor that a Poller watches.
+type Socket struct {
+	poller *Poller
+	ready  Handler
+	// mu keeps Close from freeing the descriptor's number while it is in use.
+	mu sync.RWMutex
+	fd int
+}
+
+// prepare needs p.mu held.
+func (p *Poller) prepare() error {
+	if p.stopped {
+		return os.ErrClosed
+	}
+	if p.epoll != nil {
+		return nil
+	}
+	fd, err := unix.EpollCreate1(unix.EPOLL_CLOEXEC)
+	if err != nil {
+		return fmt.Errorf("create a poller: %w", err)
+	}
+	if err := unix.SetNonblock(fd, true); err != nil {
+		_ = unix.Close(fd)
+		return fmt.Errorf("create a poller: %w", err)
+	}
+	p.epoll, p.epollFD, p.sockets = os.NewFile(uintptr(fd), "epoll"), fd, map[int32]*Socket{}
+	return nil
+}
+
+// Watch takes over a non-blocking descriptor, also when it fails. It may be called before Run.
+func (p *Poller) Watch(fd int, ready Handler) (*Socket, error) {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	err := p.prepare()
+	if err == nil {
+		err = p.control(unix.EPOLL_CTL_ADD, fd)
+	}
+	if err != nil {
+		_ = unix.Close(fd)
+		return nil, err
+	}
+	socket := &Socket{poller: p, ready: ready, fd: fd}
+	p.sockets[int32(fd)] = socket
+	return socket, nil
+}
+
+func (p *Poller) control(operation, fd int) error {
+	if p.stopped {
+		return os.ErrClosed
+	}
+	return unix.EpollCtl(p.epollFD, operation, fd, &unix.EpollEvent{Events: unix.EPOLLIN, Fd: int32(fd)})
+}
+
+// Run calls handlers until ctx ends, and then closes every socket.
+func (p *Poller) Run(ctx context.Context) error {
+	p.mu.Lock()
+	err := p.prepare()
+	p.mu.Unlock()
+	if err != nil {
+		return err
+	}
+	defer p.stop()
+	panics.Restart(ctx, "a poller", func() { err = p.poll(ctx) })
+	return err
+}
+
+func (p *Poller) poll(ctx context.Context) error {
+	raw, err := p.epoll.SyscallConn()
+	if err != nil {
+		return err
+	}
+	defer context.AfterFunc(ctx, func() { panics.Log("stopping a poller", func() { _ = p.epoll.SetReadDeadline(time.Now()) }) })()
+
+	var events [64]unix.EpollEvent
+	var ready, busyRounds int
+	poll := func(fd uintptr) bool {
+		// An ordinary system call wakes the runtime's monitor thread, which costs more than a query. A long busy
+		// stretch needs that thread, so that other goroutines get their turn.
+		if busyRounds++; busyRounds%16 == 0 {
+			ready, _ = unix.EpollWait(int(fd), events[:], 0)
+		} else {
+			n, _, _ := unix.RawSyscall6(unix.SYS_EPOLL_PWAIT, fd, uintptr(unsafe.Pointer(&events)), uintptr(len(events)), 0, 0, 0)
+			ready = int(n)
+		}
+		if ready == 0 {
+			busyRounds = 0
+		}
+		return ready != 0
+	}
+	for {
+		if err := raw.Read(poll); err != nil {
+			if ctx.Err() == nil {
+				return fmt.Errorf("wait for sockets: %w", err)
+			}
+			return nil
+		}
+		for _, event := range events[:max(ready, 0)] {
+			p.mu.RLock()
+			socket := p.sockets[event.Fd]
+			p.mu.RUnlock()
+			if socket != nil {
+				socket.serve()
+			}
+		}
+	}
+}
+
+func (p *Poller) stop() {
+	p.mu.Lock()
+	sockets := p.sockets
+	p.sockets, p.stopped = nil, true
+	p.mu.Unlock()
+	for _, socket := range sockets {
+		socket.Close()
+	}
+	_ = p.epoll.Close()
+}
+
+func (s *Socket) serve() {
+	s.Use(func(fd int) {
+		var carryOn bool
+		if panics.Log("a socket's handler", func() { carryOn = s.ready(s, fd) }) {
+			s.pause(fd, restAfterPanic)
+		} else if !carryOn {
+			s.pause(fd, rest)
+		}
+	})
+}
+
+func (s *Socket) pause(fd int, duration time.Duration) {
+	s.control(unix.EPOLL_CTL_DEL, fd)
+	panics.AfterFunc(duration, "resuming a socket", func() { s.Use(func(fd int) { s.control(unix.EPOLL_CTL_ADD, fd) }) })
+}
+
+func (s *Socket) control(operation, fd int) {
+	s.poller.mu.RLock()
+	defer s.poller.mu.RUnlock()
+	_ = s.poller.control(operation, fd)
+}
+
+// Use runs work on the descriptor, unless the socket is closed.
+func (s *Socket) Use(work func(fd int)) {
+	s.mu.RLock()
+	defer s.mu.RUnlock()
+	if s.fd >= 0 {
+		work(s.fd)
+	}
+}
+
+// Close waits for the socket's handler, so that handler must not call it. A nil or closed Socket is left alone.
+func (s *Socket) Close() {
+	if s == nil {
+		return
+	}
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	if s.fd < 0 {
+		return
+	}
+	s.poller.mu.Lock()
+	delete(s.poller.sockets, int32(s.fd))
+	// Closing alone would not do: a child between fork and exec holds the socket too.
+	_ = s.poller.control(unix.EPOLL_CTL_DEL, s.fd)
+	s.poller.mu.Unlock()
+	_ = unix.Close(s.fd)
+	s.fd = -1
+}

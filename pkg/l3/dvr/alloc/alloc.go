@@ -1,0 +1,157 @@
+// Package alloc hands out the numbers that distributed routers need, and keeps them in the stock agent's files.
+package alloc
+
+import (
+	"encoding/binary"
+	"errors"
+	"fmt"
+	"io/fs"
+	"net/netip"
+	"os"
+	"slices"
+	"strconv"
+	"strings"
+	"sync"
+
+	"netagent/pkg/l3/plan"
+	"netagent/pkg/neutron"
+	"netagent/pkg/state"
+)
+
+// Pool gives each key a value of its own. It may be used from any goroutine.
+type Pool[K, V comparable] struct {
+	store      *state.Store
+	path       string
+	size       int
+	nth        func(int) V
+	parseKey   func(string) (K, error)
+	parseValue func(string) (V, error)
+
+	mutex   sync.Mutex
+	values  map[K]V
+	holders map[V]K
+	next    int
+	unsaved bool
+}
+
+// Uplinks is the pool of the /31 between each router and the namespace of its external network.
+func Uplinks(store *state.Store) *Pool[neutron.ID, netip.Prefix] {
+	first := binary.BigEndian.Uint32(plan.UplinkRange.Addr().AsSlice())
+	return &Pool[neutron.ID, netip.Prefix]{
+		store: store, path: store.Path("fip-linklocal-networks"), size: 1 << (31 - plan.UplinkRange.Bits()),
+		nth: func(n int) netip.Prefix {
+			return netip.PrefixFrom(netip.AddrFrom4([4]byte(binary.BigEndian.AppendUint32(nil, first+2*uint32(n)))), 31)
+		},
+		parseKey: neutron.ParseID,
+		parseValue: func(text string) (netip.Prefix, error) {
+			subnet, err := netip.ParsePrefix(text)
+			if err == nil && (subnet.Bits() != 31 || !plan.UplinkRange.Overlaps(subnet)) {
+				err = fmt.Errorf("%s is not a /31 of %s", subnet, plan.UplinkRange)
+			}
+			return subnet.Masked(), err
+		},
+	}
+}
+
+// Priorities is the pool of the priorities of floating IPs' routing rules.
+func Priorities(store *state.Store) *Pool[netip.Addr, uint32] {
+	return &Pool[netip.Addr, uint32]{
+		store: store, path: store.Path("fip-priorities"), size: plan.Priorities,
+		nth:      func(n int) uint32 { return uint32(plan.FirstPriority + n) },
+		parseKey: netip.ParseAddr,
+		parseValue: func(text string) (uint32, error) {
+			priority, err := strconv.ParseUint(text, 10, 32)
+			return uint32(priority), err
+		},
+	}
+}
+
+// load skips lines that make no sense: the kernel holds what matters, and is asked first.
+func (p *Pool[K, V]) load() error {
+	if p.values != nil {
+		return nil
+	}
+	text, err := os.ReadFile(p.path)
+	if err != nil && !errors.Is(err, fs.ErrNotExist) {
+		return err
+	}
+	p.values, p.holders = map[K]V{}, map[V]K{}
+	for line := range strings.Lines(strings.TrimPrefix(string(text), "\ufeff")) {
+		keyText, valueText, _ := strings.Cut(line, ",")
+		key, keyErr := p.parseKey(strings.TrimSpace(keyText))
+		value, valueErr := p.parseValue(strings.TrimSpace(valueText))
+		if keyErr == nil && valueErr == nil {
+			p.set(key, value)
+		}
+	}
+	p.unsaved = false
+	return nil
+}
+
+func (p *Pool[K, V]) set(key K, value V) {
+	if holder, taken := p.holders[value]; taken {
+		if holder == key {
+			return
+		}
+		p.drop(holder)
+	}
+	p.drop(key)
+	p.values[key], p.holders[value], p.unsaved = value, key, true
+}
+
+func (p *Pool[K, V]) drop(key K) {
+	if value, ok := p.values[key]; ok {
+		delete(p.holders, value)
+		delete(p.values, key)
+		p.unsaved = true
+	}
+}
+
+// Get returns a key's value: the one in use in the kernel unless that is zero, else the file's, else a new one.
+func (p *Pool[K, V]) Get(key K, inUse V) (value V, err error) {
+	p.mutex.Lock()
+	defer p.mutex.Unlock()
+	if err := p.load(); err != nil {
+		return value, err
+	}
+	if inUse != value {
+		p.set(key, inUse)
+	}
+	if value, ok := p.values[key]; ok {
+		return value, nil
+	}
+	for range p.size {
+		candidate := p.nth(p.next)
+		p.next = (p.next + 1) % p.size
+		if _, taken := p.holders[candidate]; !taken {
+			p.set(key, candidate)
+			return candidate, nil
+		}
+	}
+	return value, fmt.Errorf("all %d values of %s are in use", p.size, p.path)
+}
+
+// Keep releases the keys that are not in use, and writes the file if anything has changed.
+func (p *Pool[K, V]) Keep(inUse func(K) bool) error {
+	p.mutex.Lock()
+	defer p.mutex.Unlock()
+	if err := p.load(); err != nil {
+		return err
+	}
+	for key := range p.values {
+		if !inUse(key) {
+			p.drop(key)
+		}
+	}
+	if !p.unsaved {
+		return nil
+	}
+	lines := make([]string, 0, len(p.values))
+	for key, value := range p.values {
+		lines = append(lines, fmt.Sprintf("%v,%v\n", key, value))
+	}
+	slices.Sort(lines)
+	err := p.store.WriteFile(p.path, []byte(strings.Join(lines, "")), 0o644)
+	p.unsaved = err != nil
+	return err
+}

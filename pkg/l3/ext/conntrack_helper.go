@@ -1,0 +1,46 @@
+package ext
+
+import (
+	"context"
+	"slices"
+
+	"netagent/pkg/l3/plan"
+	"netagent/pkg/netutil"
+	"netagent/pkg/neutron"
+)
+
+func fetchConntrackHelpers(ctx context.Context, server neutron.L3Server, routers []*neutron.Router, into map[neutron.ID]Objects) error {
+	owners := map[neutron.ID]Objects{}
+	for _, router := range routers {
+		owners[router.ID] = into[router.ID]
+	}
+	return pull(ctx, server.ConntrackHelpers, owners, func(helper neutron.ConntrackHelper) neutron.ID { return helper.RouterID })
+}
+
+func addConntrackHelpers(to *plan.Router, _ *neutron.Router, objects Objects) {
+	helpers := ofType[neutron.ConntrackHelper](objects)
+	if len(helpers) == 0 {
+		return
+	}
+	// A distributed router translates in both of its namespaces.
+	for _, namespace := range to.Namespaces() {
+		namespace.Firewall.IPv4 = append(namespace.Firewall.IPv4, helperRules(helpers)...)
+		namespace.Firewall.IPv6 = append(namespace.Firewall.IPv6, helperRules(slices.DeleteFunc(slices.Clone(helpers), onlyIPv4))...)
+	}
+}
+
+func helperRules(helpers []neutron.ConntrackHelper) []netutil.FirewallRule {
+	const chain = "cth"
+	rules := []netutil.FirewallRule{plan.Jump(netutil.Raw, "PREROUTING", chain)}
+	for _, helper := range helpers {
+		own := "cth-" + string(helper.ID[:7])
+		match := netutil.Match{Protocol: helper.Protocol, Ports: netutil.Ports{First: helper.Port, Last: helper.Port}}
+		rules = append(rules, plan.Jump(netutil.Raw, chain, own), plan.Rule(netutil.Raw, own, match, netutil.Helper{Name: helper.Helper}))
+	}
+	return rules
+}
+
+// onlyIPv4 knows the helpers that the kernel refuses in an IPv6 rule.
+func onlyIPv4(helper neutron.ConntrackHelper) bool {
+	return slices.Contains([]string{"irc", "netbios-ns", "pptp", "snmp"}, helper.Helper)
+}

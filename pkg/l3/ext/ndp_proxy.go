@@ -1,0 +1,44 @@
+package ext
+
+import (
+	"context"
+
+	"netagent/pkg/l3/plan"
+	"netagent/pkg/netutil"
+	"netagent/pkg/neutron"
+)
+
+func fetchNDPProxies(ctx context.Context, server neutron.L3Server, routers []*neutron.Router, into map[neutron.ID]Objects) error {
+	owners := map[neutron.ID]Objects{}
+	for _, router := range routers {
+		if router.EnableNDPProxy {
+			owners[router.ID] = into[router.ID]
+		}
+	}
+	return pull(ctx, server.NDPProxies, owners, func(proxy neutron.NDPProxy) neutron.ID { return proxy.RouterID })
+}
+
+// addNDPProxies answers for the proxied addresses on the gateway, and shuts the outside out of all others.
+func addNDPProxies(to *plan.Router, router *neutron.Router, objects Objects) {
+	if to.Edge == nil || !router.EnableNDPProxy {
+		return
+	}
+	const chain = "NDP"
+	gateway, rules := plan.Link(to.Edge, to.GatewayDevice), &to.Edge.Firewall.IPv6
+	plan.SetIPv6Sysctl(gateway, "proxy_ndp", 1)
+	for _, proxy := range ofType[neutron.NDPProxy](objects) {
+		to.Edge.Neighbours = append(to.Edge.Neighbours, netutil.Neighbour{Device: gateway.Name, Address: proxy.Address, Proxy: true})
+		*rules = append(*rules,
+			plan.Rule(netutil.Filter, chain, netutil.Match{In: gateway.Name, Destination: plan.Single(proxy.Address)}, netutil.Accept{}))
+	}
+	*rules = append(*rules, plan.Rule(netutil.Filter, chain, netutil.Match{In: gateway.Name}, netutil.Drop{}))
+	for _, port := range plan.Interfaces(router) {
+		for _, subnet := range port.Subnets {
+			reachable := subnet.Delegated() || port.AddressScopes.IPv6 == router.GatewayPort.AddressScopes.IPv6
+			if subnet.CIDR.Addr().Is6() && reachable {
+				*rules = append(*rules,
+					plan.Rule(netutil.Filter, "FORWARD", netutil.Match{In: gateway.Name, Destination: subnet.CIDR}, netutil.Jump{Chain: chain}))
+			}
+		}
+	}
+}

@@ -1,0 +1,168 @@
+package ha
+
+import (
+	"context"
+	"encoding/binary"
+	"errors"
+	"fmt"
+	"io"
+	"io/fs"
+	"net"
+	"os"
+	"syscall"
+	"time"
+
+	"netagent/internal/panics"
+	"netagent/internal/wait"
+	"netagent/pkg/l3/plan"
+	"netagent/pkg/netutil"
+)
+
+const (
+	conntrackdFile   = "conntrackd.conf"
+	conntrackdLock   = "conntrackd.lock"
+	conntrackdSocket = "conntrackd.ctl"
+	requestTimeout   = 5 * time.Second
+)
+
+// request is a number of conntrackd's control socket. Its own client would cost a fork for each.
+type request int32
+
+const (
+	fillCache  request = 1  // conntrackd -R ct
+	sendCache  request = 22 // conntrackd -B
+	emptyCache request = 33 // conntrackd -f internal
+)
+
+// flows is what a conntrackd has been told.
+type flows struct {
+	pid    int
+	active bool
+	// device is the HA device on which it joined its multicast group, if this process has seen it run.
+	device        netutil.Device
+	stopResending context.CancelFunc
+}
+
+func (i *Instance) isCurrent(running found, vrrp *plan.VRRP) bool {
+	return running.pid != 0 && !running.inherited && holds(i.runPath(conntrackdFile), i.conntrackdConfig(vrrp))
+}
+
+// runConntrackd replaces a conntrackd freely, since the flows are in the kernel.
+func (i *Instance) runConntrackd(ctx context.Context, vrrp *plan.VRRP, device netutil.Device) (changes []netutil.Change, err error) {
+	if !i.Conntrackd {
+		return nil, i.stopConntrackd(ctx)
+	}
+	running, err := i.conntrackd.findIn(vrrp.Namespace)
+	if err != nil {
+		return nil, err
+	}
+	config := i.conntrackdConfig(vrrp)
+	replugged := i.flows.device != netutil.Device{} && i.flows.device != device
+	if replugged || !i.isCurrent(running, vrrp) {
+		if err := i.restartConntrackd(ctx, vrrp.Namespace, config); err != nil {
+			return nil, err
+		}
+		changes = append(changes, daemonChange("add", "conntrackd"))
+	}
+	i.flows.device = device
+	// After a hand-back, the stock agent directs and ends this conntrackd by the socket in its own folder.
+	_ = i.share(i.stockPath(conntrackdFile), config, 0o644) // Unsaved tells
+	link, socket := i.stockPath(conntrackdSocket), i.runPath(conntrackdSocket)
+	if target, _ := os.Readlink(link); target != socket {
+		i.noteShared(link, i.store.Symlink(socket, link))
+	}
+	return changes, nil
+}
+
+func (i *Instance) restartConntrackd(ctx context.Context, namespace netutil.Namespace, config string) error {
+	// Written before the stop, so that a full disk leaves the old one running. Named after it, so that the old one
+	// never passes for current.
+	const pending = conntrackdFile + ".new"
+	if err := i.write(pending, config); err != nil {
+		return err
+	}
+	if err := i.stopConntrackd(ctx); err != nil {
+		return err
+	}
+	if err := os.Rename(i.runPath(pending), i.runPath(conntrackdFile)); err != nil {
+		return err
+	}
+	// One that was killed leaves these behind, and they would keep the next from starting.
+	for _, name := range []string{conntrackdLock, conntrackdSocket} {
+		if err := os.RemoveAll(i.runPath(name)); err != nil {
+			return err
+		}
+	}
+	return i.conntrackd.start(ctx, namespace, "-C", i.runPath(conntrackdFile))
+}
+
+func (i *Instance) stopConntrackd(ctx context.Context) error {
+	if _, err := i.conntrackd.stop(ctx); err != nil {
+		return err
+	}
+	i.stopResending()
+	i.flows = flows{}
+	return nil
+}
+
+// directFlows makes the active host the only one that speaks. conntrackd sends what it has in its cache to a peer that
+// starts, and deletes a flow on all peers when a cached one expires. A standby's copies see no traffic, so it must
+// have none in its cache. The active host must have all, those that it was sent too.
+func (i *Instance) directFlows(ctx context.Context, namespace netutil.Namespace, active bool) error {
+	running, err := i.conntrackd.findIn(namespace)
+	if running.pid == 0 || running.inherited || running.pid == i.flows.pid && active == i.flows.active {
+		return err
+	}
+	i.stopResending()
+	i.flows.pid = 0
+	socket, requests := i.runPath(conntrackdSocket), []request{emptyCache}
+	if active {
+		requests = []request{fillCache, sendCache}
+	}
+	for _, request := range requests {
+		if err := request.send(ctx, socket); err != nil {
+			return fmt.Errorf("tell conntrackd of this host's state: %w", err)
+		}
+	}
+	i.flows.pid, i.flows.active = running.pid, active
+	if active {
+		ctx, i.flows.stopResending = context.WithCancel(ctx)
+		go panics.Restart(ctx, "the resending of flows", func() { resend(ctx, socket, i.ResendInterval) })
+	}
+	return nil
+}
+
+// resend makes up for lost messages, which nobody acknowledges, and renews the standbys' copies of lasting UDP flows.
+func resend(ctx context.Context, socket string, interval time.Duration) {
+	for wait.For(ctx, interval); ctx.Err() == nil; wait.For(ctx, interval) {
+		_ = sendCache.send(ctx, socket) // the watch notices a conntrackd that has ended
+	}
+}
+
+func (i *Instance) stopResending() {
+	if i.flows.stopResending != nil {
+		i.flows.stopResending()
+	}
+}
+
+// send returns when conntrackd has acted, and waits for one that is still starting.
+func (r request) send(ctx context.Context, socket string) error {
+	ctx, cancel := context.WithTimeout(ctx, requestTimeout)
+	defer cancel()
+	var dialer net.Dialer
+	conn, err := dialer.DialContext(ctx, "unix", socket)
+	for errors.Is(err, fs.ErrNotExist) || errors.Is(err, syscall.ECONNREFUSED) {
+		wait.For(ctx, 10*time.Millisecond)
+		conn, err = dialer.DialContext(ctx, "unix", socket)
+	}
+	if err != nil {
+		return err
+	}
+	defer conn.Close()
+	defer context.AfterFunc(ctx, func() { _ = conn.SetDeadline(time.Now()) })()
+	if err := binary.Write(conn, binary.NativeEndian, r); err != nil {
+		return err
+	}
+	_, err = io.Copy(io.Discard, conn)
+	return err
+}

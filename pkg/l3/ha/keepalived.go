@@ -1,0 +1,209 @@
+package ha
+
+import (
+	"bytes"
+	"context"
+	"errors"
+	"fmt"
+	"io/fs"
+	"maps"
+	"os"
+	"os/exec"
+	"slices"
+	"syscall"
+	"time"
+
+	"netagent/internal/wait"
+	"netagent/pkg/l3/plan"
+	"netagent/pkg/netutil"
+	"netagent/pkg/netutil/child"
+	"netagent/pkg/netutil/child/environ"
+)
+
+const (
+	keepalivedFile = "keepalived.conf"
+	entryFile      = "entry.conf"
+	scriptFile     = "check.sh"
+	// keepalived may miss, or die of, a reload that comes while it starts or reloads.
+	reloadPause = 700 * time.Millisecond
+	// vrrpStartTimeout bounds the wait for keepalived's VRRP process, which starts a moment after it.
+	vrrpStartTimeout = 2 * time.Second
+	helpTimeout      = 5 * time.Second
+)
+
+// loaded is what this process has had keepalived read. It is zero at first: the process before may have ended between
+// writing the file and the signal.
+type loaded struct {
+	at     time.Time
+	pid    int
+	config string
+	// devices are what the names stood for. keepalived must look up again one that was plugged anew.
+	devices map[string]netutil.Device
+}
+
+// findDevices returns those of the plan that exist. The daemons are left as they are while the HA device does not.
+func findDevices(vrrp *plan.VRRP) (map[string]netutil.Device, error) {
+	devices := map[string]netutil.Device{}
+	for _, name := range vrrp.Devices() {
+		device, err := vrrp.Namespace.Device(name)
+		if err == nil {
+			devices[name] = device
+		} else if name == vrrp.Device || !errors.Is(err, fs.ErrNotExist) {
+			return nil, err
+		}
+	}
+	return devices, nil
+}
+
+func (i *Instance) vrrpProcess() *daemon {
+	return new(i.newDaemon("keepalived", "vrrp.pid", i.keepalived.inherited.PIDFile+"-vrrp"))
+}
+
+func (i *Instance) runKeepalived(ctx context.Context, vrrp *plan.VRRP, devices map[string]netutil.Device) (changes []netutil.Change, err error) {
+	running, err := i.keepalived.findIn(vrrp.Namespace)
+	if err != nil {
+		return nil, err
+	}
+	config := i.keepalivedConfig(vrrp)
+	changed := !holds(i.runPath(keepalivedFile), config)
+	if i.checksHealth(vrrp) {
+		if err := i.write(scriptFile, healthScript(vrrp)); err != nil {
+			return nil, err
+		}
+	}
+	replace, err := mayReplace(running, vrrp)
+	if err != nil {
+		return nil, err
+	}
+	switch {
+	case running.pid == 0 || replace:
+		if running.pid, err = i.startKeepalived(ctx, vrrp, config, replace); err != nil {
+			return nil, err
+		}
+		changes = append(changes, daemonChange("add", "keepalived"))
+	case changed || i.loaded.pid != running.pid || i.loaded.config != config || !maps.Equal(i.loaded.devices, devices):
+		if err := i.reloadKeepalived(ctx, running, config); err != nil {
+			return nil, fmt.Errorf("reload keepalived: %w", err)
+		}
+		if changed {
+			changes = append(changes, daemonChange("change", "keepalived"))
+		}
+	default:
+		i.shareKeepalived(config)
+		return nil, nil
+	}
+	i.loaded = loaded{time.Now(), running.pid, config, devices}
+	i.shareKeepalived(config)
+	return changes, nil
+}
+
+// mayReplace is true for a standby's keepalived that was started on the file in ConfsPath. It cannot be told to read
+// another, and an active one cannot be replaced without a failover.
+func mayReplace(running found, vrrp *plan.VRRP) (bool, error) {
+	if running.pid == 0 || !running.inherited {
+		return false, nil
+	}
+	observed, err := vrrp.Namespace.Observe()
+	active := slices.ContainsFunc(observed.Links, func(link netutil.ObservedLink) bool { return slices.Contains(link.Addresses, vrrp.Token) })
+	return err == nil && !active, err
+}
+
+func (i *Instance) startKeepalived(ctx context.Context, vrrp *plan.VRRP, config string, replace bool) (pid int, err error) {
+	if err := i.writeKeepalived(config); err != nil {
+		return 0, err
+	}
+	vrrpProcess := i.vrrpProcess()
+	if replace {
+		// A standby has nothing to say, and SIGTERM would keep it out of the election for a second.
+		for _, process := range []child.Process{i.keepalived.inherited, vrrpProcess.inherited} {
+			_ = process.Signal(syscall.SIGKILL) // Resign makes sure
+		}
+	}
+	if err := i.Resign(ctx); err != nil {
+		return 0, err
+	}
+	own := i.keepalived.own
+	arguments := []string{"-P", "-f", i.runPath(entryFile), "-p", own.PIDFile, "-r", vrrpProcess.own.PIDFile}
+	if hasBFD(ctx) {
+		// Such a build locks /run/bfd.pid while it starts, even with -P, and exits if another keepalived has the lock.
+		arguments = append(arguments, "--bfd_pid", i.runPath("bfd.pid"))
+	}
+	if err := i.keepalived.start(ctx, vrrp.Namespace, arguments...); err != nil {
+		return 0, err
+	}
+	for deadline := time.Now().Add(vrrpStartTimeout); time.Now().Before(deadline) && ctx.Err() == nil; wait.For(ctx, 2*time.Millisecond) {
+		if running, _ := vrrpProcess.own.Running(); running {
+			break
+		}
+	}
+	return own.Find()
+}
+
+// hasBFD asks each time, since keepalived may be upgraded while the agent runs.
+func hasBFD(ctx context.Context) bool {
+	ctx, cancel := context.WithTimeout(ctx, helpTimeout)
+	defer cancel()
+	command := exec.CommandContext(ctx, "keepalived", "--help")
+	command.Env = environ.Minimal()
+	help, _ := command.CombinedOutput() // the start tells of a keepalived that cannot run
+	return bytes.Contains(help, []byte("--bfd_pid"))
+}
+
+func (i *Instance) reloadKeepalived(ctx context.Context, running found, config string) error {
+	wait.For(ctx, time.Until(i.loaded.at.Add(reloadPause)))
+	if err := i.writeKeepalived(config); err != nil {
+		return err
+	}
+	if running.inherited {
+		if err := i.share(i.stockPath(keepalivedFile), config, 0o600); err != nil {
+			return err
+		}
+	}
+	return running.Signal(syscall.SIGHUP)
+}
+
+func (i *Instance) writeKeepalived(config string) error {
+	if err := errors.Join(i.write(keepalivedFile, config), i.write(i.choiceFile(), i.choiceConfig())); err != nil {
+		return err
+	}
+	folder, err := os.Open(i.runPath(""))
+	if err != nil {
+		return err
+	}
+	if err := i.write(entryFile, i.entryConfig(folder)); err != nil {
+		return errors.Join(err, folder.Close())
+	}
+	i.closeFolder()
+	i.folder = folder
+	return nil
+}
+
+func (i *Instance) closeFolder() {
+	if i.folder != nil {
+		_ = i.folder.Close()
+		i.folder = nil
+	}
+}
+
+func (i *Instance) shareKeepalived(config string) {
+	_ = i.share(i.stockPath(keepalivedFile), config, 0o600) // Unsaved tells
+	vrrpProcess := i.vrrpProcess()
+	if pid, _ := vrrpProcess.own.Find(); pid != 0 {
+		i.sharePID(vrrpProcess.inherited, pid)
+	}
+}
+
+// Resign ends keepalived. If it is active, it tells its peers to take over at once.
+func (i *Instance) Resign(ctx context.Context) error {
+	_, err := i.stopKeepalived(ctx)
+	return err
+}
+
+func (i *Instance) stopKeepalived(ctx context.Context) (stopped bool, err error) {
+	if stopped, err = i.keepalived.stop(ctx); err != nil {
+		return stopped, err
+	}
+	clear(i.unsaved)
+	_, err = i.vrrpProcess().stop(ctx)
+	return stopped, err
+}

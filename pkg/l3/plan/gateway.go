@@ -1,0 +1,62 @@
+package plan
+
+import (
+	"net/netip"
+	"slices"
+
+	"netagent/pkg/guest/pd"
+	"netagent/pkg/netutil"
+	"netagent/pkg/neutron"
+)
+
+// gateway adds the gateway port, and the floating IPs that it holds, to a namespace.
+func (b *builder) gateway(namespace *netutil.Plan, floatingIPs []neutron.FloatingIP) {
+	port := b.router.GatewayPort
+	if port == nil {
+		return
+	}
+	link := portLink("qg-", port)
+	b.plan.Edge, b.plan.GatewayDevice = namespace, link.Name
+
+	defaults := b.defaultRoutes(port, link.Name)
+	namespace.Routes = slices.Concat(namespace.Routes, onLinkRoutes(port, link.Name), defaults)
+	const ignoreAdverts, acceptWhileForwarding = 0, 2
+	acceptRA := acceptWhileForwarding
+	if slices.ContainsFunc(defaults, func(route netutil.Route) bool { return route.Destination.Addr().Is6() }) {
+		acceptRA = ignoreAdverts
+	}
+	link.Sysctls = []netutil.Sysctl{
+		// Neutron assigns every address. One that the kernel formed from an advert would be removed again.
+		deviceSysctl("ipv6", link.Name, "autoconf", 0),
+		deviceSysctl("ipv6", link.Name, "accept_ra", acceptRA),
+		deviceSysctl("ipv6", link.Name, "proxy_ndp", 0),
+	}
+
+	b.outerScope(namespace, link.Name)
+	b.translate(namespace, link)
+	b.floatingIPs(namespace, floatingIPs, "")
+	for _, floating := range floatingIPs {
+		link.Addresses = append(link.Addresses, Single(floating.Address))
+	}
+	b.delegate(&link)
+	namespace.Links = append(namespace.Links, link)
+}
+
+// delegate asks the upstream router for the prefixes of subnets that take one.
+func (b *builder) delegate(gateway *netutil.Link) {
+	for _, port := range Interfaces(b.router) {
+		for _, subnet := range port.Subnets {
+			if !subnet.Delegated() {
+				continue
+			}
+			request := pd.Request{Subnet: subnet.ID, Device: gateway.Name, Source: netutil.LinkLocal(port.MAC)}
+			if !awaitsDelegation(subnet.CIDR) {
+				request.Current = subnet.CIDR
+			}
+			b.plan.Delegations = append(b.plan.Delegations, request)
+			if source := netip.PrefixFrom(request.Source, 64); !slices.Contains(gateway.Addresses, source) {
+				gateway.Addresses = append(gateway.Addresses, source)
+			}
+		}
+	}
+}

@@ -1,0 +1,217 @@
+// Package plan turns a router into all that it should be on this host. It is pure: legacy, HA and distributed
+// routers differ in the value that comes out, not in how that value is applied.
+package plan
+
+import (
+	"net/netip"
+	"slices"
+
+	"netagent/pkg/guest/pd"
+	"netagent/pkg/guest/ra"
+	"netagent/pkg/netutil"
+	"netagent/pkg/neutron"
+)
+
+// ChainPrefix is the stock agent's, so that either agent can change what the other wrote.
+const ChainPrefix = "neutron-l3-agent"
+
+// The starts of namespaces' names.
+const (
+	RouterPrefix   = "qrouter-"
+	SNATPrefix     = "snat-"
+	ExternalPrefix = "fip-"
+)
+
+// RouterNamespace is where a router's interfaces are.
+func RouterNamespace(router neutron.ID) netutil.Namespace {
+	return netutil.Namespace(RouterPrefix + router)
+}
+
+// SNATNamespace is where the central part of a distributed router is.
+func SNATNamespace(router neutron.ID) netutil.Namespace {
+	return netutil.Namespace(SNATPrefix + router)
+}
+
+// Settings are the same for every router of a host.
+type Settings struct {
+	HostName string
+	// CentralSNAT lets the host run the central part of distributed routers.
+	CentralSNAT bool
+	// MetadataPort is zero when routers serve no metadata.
+	MetadataPort                            uint16
+	MetadataAccessMark, ExternalIngressMark uint32
+	RandomFully                             bool
+	IPv6Gateway                             netip.Addr
+}
+
+// Resolved is what a plan needs that is neither a setting nor in the server's answer.
+type Resolved struct {
+	// ScopeMarks has a mark for each of Scopes.
+	ScopeMarks map[neutron.ID]uint32
+	Role       Role
+	// Drained keeps this host out of an HA router's election.
+	Drained bool
+	// InUse is what the last plan chose or, before the first, what the kernel shows.
+	InUse Egress
+	// Uplink is set for a distributed router that reaches the outside from this host.
+	Uplink *Uplink
+	// Neighbours are the ports on a distributed router's subnets.
+	Neighbours map[neutron.ID]map[netip.Addr]neutron.MAC
+}
+
+// Router is a router's plan.
+type Router struct {
+	Main *netutil.Plan
+	// SNAT is set on the host that runs a distributed router's central part.
+	SNAT *netutil.Plan
+	// Attachment is the router's share of the namespace of its external network.
+	Attachment *Attachment
+	// Edge is Main or SNAT, whichever holds the gateway port, or nil.
+	Edge          *netutil.Plan
+	GatewayDevice string
+	Egress        Egress
+	// UplinkDevice, in Main, carries a distributed router's local floating IPs.
+	UplinkDevice string
+	// FloatingIPs are those that this host serves.
+	FloatingIPs []neutron.FloatingIP
+	Adverts     []ra.Interface
+	Delegations []pd.Request
+	VRRP        *VRRP
+
+	direct []directSubnet
+}
+
+// Addition is an extension's part of a plan.
+type Addition func(*Router)
+
+// Namespaces lists the router's own plans.
+func (r *Router) Namespaces() []*netutil.Plan {
+	if r.SNAT == nil {
+		return []*netutil.Plan{r.Main}
+	}
+	return []*netutil.Plan{r.Main, r.SNAT}
+}
+
+// Link returns a link of a plan, to add to, or nil.
+func Link(in *netutil.Plan, name string) *netutil.Link {
+	if i := slices.IndexFunc(in.Links, func(link netutil.Link) bool { return link.Name == name }); i >= 0 {
+		return &in.Links[i]
+	}
+	return nil
+}
+
+// SetIPv6Sysctl changes a setting that a link's plan has already.
+func SetIPv6Sysctl(link *netutil.Link, name string, value int) {
+	wanted := deviceSysctl("ipv6", link.Name, name, value)
+	for i := range link.Sysctls {
+		if link.Sysctls[i].Path == wanted.Path {
+			link.Sysctls[i] = wanted
+		}
+	}
+}
+
+// Single is the prefix that holds one address.
+func Single(address netip.Addr) netip.Prefix { return netip.PrefixFrom(address, address.BitLen()) }
+
+type builder struct {
+	Settings
+	Resolved
+	router *neutron.Router
+	plan   *Router
+	// withIPv6 are the namespaces in which a port has an IPv6 address.
+	withIPv6             map[*netutil.Plan]bool
+	hasSeveralIPv4Scopes bool
+}
+
+// Build plans a router.
+func Build(router *neutron.Router, settings Settings, resolved Resolved, additions ...Addition) *Router {
+	b := &builder{Settings: settings, Resolved: resolved, router: router, plan: &Router{}, withIPv6: map[*netutil.Plan]bool{}}
+	b.hasSeveralIPv4Scopes = severalIPv4Scopes(router)
+	b.chooseEgress()
+	interfaces := Interfaces(router)
+	b.plan.Main = b.namespace(RouterNamespace(router.ID), "qr-", interfaces)
+	b.plan.Adverts = adverts(interfaces)
+	if router.Distributed {
+		b.distribute(interfaces)
+	} else {
+		b.gateway(b.plan.Main, router.FloatingIPs)
+	}
+	b.metadata(b.plan.Main)
+	for _, add := range additions {
+		add(b.plan)
+	}
+	for _, namespace := range b.plan.Namespaces() {
+		namespace.Routes = withExtraRoutes(namespace.Routes, namespace.Links, router.Routes)
+	}
+	if namespace := HANamespace(router, settings); namespace != "" {
+		b.share(namespace)
+	}
+	for _, namespace := range b.plan.Namespaces() {
+		// No forwarded packet could match, and each family with rules costs two programs to run. The rules in OUTPUT
+		// stay, because they keep an HA standby silent.
+		if !b.withIPv6[namespace] {
+			namespace.Firewall.IPv6 = slices.DeleteFunc(namespace.Firewall.IPv6, func(rule netutil.FirewallRule) bool {
+				return rule.Chain != "OUTPUT"
+			})
+		}
+	}
+	return b.plan
+}
+
+// HasIPv6 reports whether a planned namespace routes IPv6.
+func HasIPv6(in *netutil.Plan) bool {
+	return slices.ContainsFunc(in.Firewall.IPv6, func(rule netutil.FirewallRule) bool { return rule.Chain == scopeChain })
+}
+
+// Interfaces lists a router's interfaces that are administratively up.
+func Interfaces(router *neutron.Router) []neutron.RouterPort {
+	return slices.DeleteFunc(slices.Clone(router.Interfaces), func(port neutron.RouterPort) bool { return !port.AdminStateUp })
+}
+
+func routerSysctls() []netutil.Sysctl {
+	return []netutil.Sysctl{
+		{Path: "ipv4/conf/all/promote_secondaries", Value: 1},
+		{Path: "ipv4/conf/all/arp_ignore", Value: 1},
+		{Path: "ipv4/conf/all/arp_announce", Value: 2},
+		{Path: "ipv4/ip_forward", Value: 1},
+		{Path: "ipv6/conf/all/forwarding", Value: 1},
+		{Path: "netfilter/nf_conntrack_tcp_be_liberal", Value: 1},
+	}
+}
+
+// namespace plans a namespace that routes between inner ports.
+func (b *builder) namespace(name netutil.Namespace, devicePrefix string, ports []neutron.RouterPort) *netutil.Plan {
+	namespace := &netutil.Plan{Namespace: name, Sysctls: routerSysctls(), Firewall: baseFirewall()}
+	for i := range ports {
+		link := portLink(devicePrefix, &ports[i])
+		namespace.Links = append(namespace.Links, link)
+		b.scope(namespace, link.Name, &ports[i], false)
+	}
+	return namespace
+}
+
+func portLink(devicePrefix string, port *neutron.RouterPort) netutil.Link {
+	return netutil.Link{
+		Name: port.ID.Device(devicePrefix), MAC: port.MAC, MTU: port.MTU, Addresses: addresses(port), Announce: true,
+		Port: &netutil.Port{ID: string(port.ID), NetworkID: string(port.NetworkID)},
+	}
+}
+
+func addresses(port *neutron.RouterPort) []netip.Prefix {
+	var all []netip.Prefix
+	for _, fixed := range port.FixedIPs {
+		if address := netip.PrefixFrom(fixed.Address, fixed.PrefixLen); !awaitsDelegation(address) {
+			all = append(all, address)
+		}
+	}
+	return all
+}
+
+// Undelegated is the prefix of a subnet that waits for one.
+var Undelegated = netip.MustParsePrefix("::/64")
+
+func awaitsDelegation(prefix netip.Prefix) bool { return Undelegated.Contains(prefix.Addr()) }
+
+func deviceSysctl(family, device, name string, value int) netutil.Sysctl {
+	return netutil.Sysctl{Path: family + "/conf/" + device + "/" + name, Value: value}
+}

@@ -1,0 +1,170 @@
+package plan
+
+import (
+	"net/netip"
+	"slices"
+
+	"netagent/pkg/metadata"
+	"netagent/pkg/netutil"
+	"netagent/pkg/neutron"
+)
+
+// Role is this host's part in an HA router.
+type Role int
+
+// The roles.
+const (
+	// Stopped means that no keepalived runs, so that no shared address may stay.
+	Stopped Role = iota
+	// Standby leaves the shared addresses to keepalived, which may raise them at any moment.
+	Standby
+	// Demoted is Standby just after Active: what keepalived had not yet been told of must go too.
+	Demoted
+	// Active adds what keepalived lacks, so that a change does not wait for a reload, and damage heals.
+	Active
+)
+
+// VRRP is what keepalived raises on the active host.
+type VRRP struct {
+	Namespace netutil.Namespace
+	Device    string
+	// Self is this host's address on Device.
+	Self netip.Addr
+	ID   int
+	// Token is the one address that adverts name. The host that holds it is active.
+	Token     netip.Prefix
+	Addresses []SharedAddress
+	Routes    []netutil.Route
+	// Gateways are what the health check pings.
+	Gateways []netip.Addr
+}
+
+// SharedAddress is an address that moves with the active host.
+type SharedAddress struct {
+	Prefix netip.Prefix
+	Device string
+}
+
+// Devices lists each device that v names once.
+func (v *VRRP) Devices() []string {
+	names := []string{v.Device}
+	for _, shared := range v.Addresses {
+		names = append(names, shared.Device)
+	}
+	for _, route := range v.Routes {
+		if route.Device != "" {
+			names = append(names, route.Device)
+		}
+	}
+	slices.Sort(names)
+	return slices.Compact(names)
+}
+
+// Only returns v without the addresses and routes of devices that do not exist.
+func (v *VRRP) Only(exists func(device string) bool) *VRRP {
+	only := *v
+	only.Addresses = slices.DeleteFunc(slices.Clone(v.Addresses), func(shared SharedAddress) bool { return !exists(shared.Device) })
+	only.Routes = slices.DeleteFunc(slices.Clone(v.Routes), func(route netutil.Route) bool { return route.Device != "" && !exists(route.Device) })
+	return &only
+}
+
+// HANamespace is where keepalived runs for a router, or empty if it does not on this host.
+func HANamespace(router *neutron.Router, settings Settings) netutil.Namespace {
+	switch {
+	case !router.HA || router.HAInterface == nil || router.Distributed && !settings.CentralSNAT:
+		return ""
+	case router.Distributed:
+		return SNATNamespace(router.ID)
+	}
+	return RouterNamespace(router.ID)
+}
+
+// Token takes the first /24 of 169.254.0.0/16 that nothing else uses. Every peer, stock or not, must find the same.
+func Token(router *neutron.Router) netip.Prefix {
+	taken := []netip.Prefix{Single(metadata.IPv4Address), UplinkRange}
+	for _, subnet := range router.HAInterface.Subnets {
+		taken = append(taken, subnet.CIDR)
+	}
+	for third := range 256 {
+		token := netip.PrefixFrom(netip.AddrFrom4([4]byte{169, 254, byte(third), byte(router.VRID)}), 24)
+		if !slices.ContainsFunc(taken, token.Overlaps) {
+			return token
+		}
+	}
+	return netip.Prefix{}
+}
+
+// share hands a namespace's addresses and routes to keepalived.
+func (b *builder) share(name netutil.Namespace) {
+	namespace := b.plan.Main
+	if name != namespace.Namespace {
+		namespace = b.plan.SNAT
+	}
+	own := portLink("ha-", b.router.HAInterface)
+	vrrp := &VRRP{Namespace: name, Device: own.Name, ID: b.router.VRID, Token: Token(b.router), Routes: namespace.Routes}
+	b.plan.VRRP = vrrp
+	if len(own.Addresses) > 0 {
+		vrrp.Self = own.Addresses[0].Addr()
+	}
+	if b.plan.Edge != nil {
+		for _, route := range b.defaultRoutes(b.router.GatewayPort, b.plan.GatewayDevice) {
+			vrrp.Gateways = append(vrrp.Gateways, route.Via[0].WithZone(linkLocalZone(route)))
+		}
+	}
+
+	for i := range namespace.Links {
+		link := &namespace.Links[i]
+		linkLocal := netip.PrefixFrom(netutil.LinkLocal(link.MAC), 64)
+		for _, address := range append(slices.Clone(link.Addresses), linkLocal) {
+			vrrp.Addresses = append(vrrp.Addresses, SharedAddress{address, link.Name})
+		}
+		b.shareLink(link, linkLocal)
+		// All hosts use this MAC, and a switch follows whichever spoke last. Without an address, the kernel still
+		// reports multicast groups, from the unspecified address.
+		silent := netutil.Match{Source: Single(netip.IPv6Unspecified()), Out: link.Name}
+		namespace.Firewall.IPv6 = append(namespace.Firewall.IPv6, Rule(netutil.Filter, "OUTPUT", silent, netutil.Drop{}))
+	}
+	if b.Role != Active {
+		namespace.Routes, namespace.ForeignRoutes = nil, b.Role == Standby
+		namespace.Neighbours = nil
+	}
+
+	own.Announce = false
+	if b.Role != Stopped {
+		own.KeptAddresses = []netip.Prefix{vrrp.Token}
+	} else if b.Drained {
+		// Without its address, a drained host does not pass for a peer that could take over.
+		own.Addresses = nil
+	}
+	namespace.Links = append(namespace.Links, own)
+	namespace.Sysctls = append(namespace.Sysctls,
+		netutil.Sysctl{Path: "ipv4/ip_nonlocal_bind", Value: 1},
+		netutil.Sysctl{Path: "ipv6/conf/default/addr_gen_mode", Value: noLinkLocal},
+		// Otherwise the flows that began before conntrackd started would never reach it.
+		netutil.Sysctl{Path: "netfilter/nf_conntrack_events", Value: 1})
+}
+
+const noLinkLocal = 1
+
+func (b *builder) shareLink(link *netutil.Link, linkLocal netip.Prefix) {
+	link.Sysctls = append(link.Sysctls, deviceSysctl("ipv6", link.Name, "addr_gen_mode", noLinkLocal),
+		// A stock agent turns it off on a standby, where it would stay off after a failover without the agent.
+		deviceSysctl("ipv6", link.Name, "forwarding", 1))
+	link.KeptAddresses = []netip.Prefix{linkLocal}
+	if b.Role == Active {
+		return
+	}
+	if b.Role == Standby {
+		link.KeptAddresses = append(link.KeptAddresses, link.Addresses...)
+	}
+	link.Addresses, link.Proxied, link.Announce = nil, nil, false
+	// A standby that learned a default route could answer what a switch floods to it.
+	SetIPv6Sysctl(link, "accept_ra", 0)
+}
+
+func linkLocalZone(route netutil.Route) string {
+	if route.Via[0].IsLinkLocalUnicast() {
+		return route.Device
+	}
+	return ""
+}

@@ -1,0 +1,129 @@
+package metadata
+
+import (
+	"slices"
+	"sync"
+	"time"
+
+	"netagent/internal/panics"
+	sockets "netagent/pkg/guest/socket"
+)
+
+// source is the connections of one address. Those past its limit wait here, and not in the kernel's queue, where
+// they would stand in the way of the other guests.
+type source struct {
+	served  int
+	waiting []*guestConn
+}
+
+// guestConn holds one of its listener's waiting slots while it waits, and then one of its connections until it is closed.
+type guestConn struct {
+	*sockets.Conn
+	listener *listener
+	timeouts Timeouts
+	// timer ends the wait for a turn, and later the wait for the request's header.
+	timer   *time.Timer
+	detach  func() bool
+	release sync.Once
+}
+
+// accept leaves connections in the kernel's queue while the namespace is at a limit, so that guests that boot
+// together are delayed and not refused.
+func (l *listener) accept(_ *sockets.Socket, fd int) bool {
+	if !l.connections.Take(1) {
+		return false
+	}
+	served := false
+	defer func() {
+		if !served {
+			l.connections.Release(1)
+		}
+	}()
+	if !l.rate.Allow() {
+		return false
+	}
+	conn, err := sockets.Accept(fd)
+	if conn == nil {
+		return err == nil
+	}
+	served = l.admit(&guestConn{Conn: conn, listener: l, detach: conn.CloseWhenDone(l.stopped)})
+	return true
+}
+
+// admit reports whether the connection is served at once. Otherwise it waits, or is closed.
+func (l *listener) admit(conn *guestConn) bool {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	conn.timeouts = l.timeouts
+	from := l.bySource[conn.Peer.Addr()]
+	if from == nil {
+		from = new(source)
+		l.bySource[conn.Peer.Addr()] = from
+	}
+	switch {
+	case from.served < connectionsPerSource:
+		from.served++
+		conn.serve()
+		return true
+	case len(from.waiting) < waitingPerSource && l.waiting.Take(1):
+		from.waiting = append(from.waiting, conn)
+		conn.timer = panics.AfterFunc(conn.timeouts.turn(), "a metadata timeout", func() { l.expire(from, conn) })
+	default:
+		conn.turnAway()
+	}
+	return false
+}
+
+func (l *listener) expire(from *source, conn *guestConn) {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	if place := slices.Index(from.waiting, conn); place >= 0 {
+		l.endWait(from, place).turnAway()
+	}
+}
+
+// endWait needs l.mu held.
+func (l *listener) endWait(from *source, place int) *guestConn {
+	conn := from.waiting[place]
+	from.waiting = slices.Delete(from.waiting, place, place+1)
+	conn.timer.Stop()
+	l.waiting.Release(1)
+	return conn
+}
+
+// leave passes a closed connection's slot to the next of its source.
+func (l *listener) leave(conn *guestConn) {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	from := l.bySource[conn.Peer.Addr()]
+	if len(from.waiting) > 0 {
+		l.endWait(from, 0).serve()
+		return
+	}
+	l.connections.Release(1)
+	from.served--
+	if from.served == 0 {
+		delete(l.bySource, conn.Peer.Addr())
+	}
+}
+
+func (c *guestConn) serve() {
+	c.timer = panics.AfterFunc(c.timeouts.HTTPRequest, "a metadata timeout", func() { _ = c.Conn.Close() })
+	c.listener.service.accepted <- c // never blocks: it has room for every slot
+}
+
+func (c *guestConn) turnAway() {
+	c.listener.service.outcomes.Count(overloaded)
+	c.detach()
+	_ = c.Conn.Close()
+}
+
+// Close is for a connection that is being served.
+func (c *guestConn) Close() error {
+	c.release.Do(func() {
+		c.timer.Stop()
+		c.detach()
+		c.listener.leave(c)
+	})
+	return c.Conn.Close()
+}
