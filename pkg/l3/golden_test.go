@@ -175,6 +175,7 @@ func TestGoldenPlans(t *testing.T) {
 			agent := New(Options{
 				Server:   variant{neutron.NewL3Server(loadRecording(t), recordedHost, log), kind.edits},
 				HostName: recordedHost, Store: store, Logger: log, Mode: kind.mode, Extensions: kind.extensions, RandomFully: true,
+				HandleInternalOnlyRouters: true,
 			})
 			agent.settings.MetadataPort = agent.options.MetadataPort
 			agent.noteScheduled(kind.router)

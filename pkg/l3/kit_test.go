@@ -197,7 +197,8 @@ func newOptions(t *testing.T, server *cloud) Options {
 	}
 	options := Options{
 		Server: server, HostName: thisHost, Store: store, Logger: log, Extensions: Extensions(), Mode: DVRSNAT, RandomFully: true,
-		Host: netutil.NewHost(netutil.Options{Driver: netutil.OwnBridges, Logger: log}),
+		HandleInternalOnlyRouters: true,
+		Host:                      netutil.NewHost(netutil.Options{Driver: netutil.OwnBridges, Logger: log}),
 	}
 	background(t, options.Host.Run)
 	t.Cleanup(func() {

@@ -255,7 +255,7 @@ func TestStatusNamesWhatAWorkerIsStuckOn(t *testing.T) {
 		t.Fatal(err)
 	}
 	synctest.Test(t, func(t *testing.T) {
-		agent := New(Options{Server: newCloud(), HostName: thisHost, Store: store, Logger: slog.Default()})
+		agent := New(Options{Server: newCloud(), HostName: thisHost, Store: store, Logger: slog.Default(), HandleInternalOnlyRouters: true})
 		// A fetch waits for the server, and a restart would not help it.
 		for n, work := range []*queue.Queue[neutron.ID]{agent.externals.queue, agent.applies, agent.liveFetches, agent.syncFetches} {
 			go work.Work(t.Context(), 1, 1, func(ctx context.Context, _ []neutron.ID, _ queue.Priority) map[neutron.ID]error {

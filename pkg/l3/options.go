@@ -61,8 +61,8 @@ type Options struct {
 	Mode Mode
 	// Extensions are names that Extensions lists.
 	Extensions []string
-	// SkipInternalOnlyRouters leaves out routers that have no gateway.
-	SkipInternalOnlyRouters bool
+	// HandleInternalOnlyRouters also takes routers that have no gateway.
+	HandleInternalOnlyRouters bool
 	// MetadataAccessMark marks metadata requests, and ExternalIngressMark packets from outside. Each has 16 bits.
 	MetadataAccessMark, ExternalIngressMark uint32
 	// RandomFully has SNAT pick its ports at random.

@@ -56,7 +56,7 @@ func (a *Agent) mayAsk(id neutron.ID) bool {
 // belongsHere weeds out what the server returns for the sake of a local port alone.
 func (a *Agent) belongsHere(router *neutron.Router) bool {
 	switch mode := a.options.Mode; {
-	case router.GatewayPort == nil && a.options.SkipInternalOnlyRouters:
+	case router.GatewayPort == nil && !a.options.HandleInternalOnlyRouters:
 		return false
 	case router.Distributed:
 		return true

@@ -42,8 +42,8 @@ type Options struct {
 	TLSCertFile string // ssl_cert_file
 	TLSKeyFile  string // ssl_key_file; TLSCertFile by default
 	TLSVersion  string // ssl_version, taken as the lowest version, and never below 1.2
-	// TLSSkipHostname is the opposite of ssl_enforce_hostname_verification. The chain is verified either way.
-	TLSSkipHostname bool
+	// TLSVerifyHostname is ssl_enforce_hostname_verification. The chain is verified either way.
+	TLSVerifyHostname bool
 
 	// ConnectionName labels the connection in the broker's listings.
 	ConnectionName string
@@ -124,9 +124,6 @@ func (o *Options) override(key, value string) (known bool, err error) {
 		*field = time.Duration(seconds) * time.Second
 	case *bool:
 		*field, err = parseBool(value)
-		if field == &o.TLSSkipHostname {
-			*field = !*field
-		}
 	default:
 		return false, nil
 	}
@@ -157,7 +154,7 @@ func (o *Options) field(key string) any {
 		"ssl_cert_file":                     &o.TLSCertFile,
 		"ssl_key_file":                      &o.TLSKeyFile,
 		"ssl_version":                       &o.TLSVersion,
-		"ssl_enforce_hostname_verification": &o.TLSSkipHostname,
+		"ssl_enforce_hostname_verification": &o.TLSVerifyHostname,
 	}[key]
 }
 

@@ -346,7 +346,7 @@ func TestLogin(t *testing.T) {
 	} {
 		t.Run(name, func(t *testing.T) {
 			host := Target{Topic: topicOf(t), Server: "one"}
-			p := newPeer(t, Options{TransportURL: test.url}, host)
+			p := newPeer(t, Options{TransportURL: test.url, TLSVerifyHostname: true}, host)
 			outcomes := p.Probe(t.Context())
 			err, probed := outcomes[p.brokers[0].String()]
 			if !probed || (err == nil) != (test.fault == "") || !strings.Contains(fmt.Sprint(err), test.fault) {

@@ -40,7 +40,7 @@ func (o *Options) tlsConfig(serverName string) (*tls.Config, error) {
 			intermediates.AddCert(certificate)
 		}
 		_, err := leaf.Verify(x509.VerifyOptions{Roots: config.RootCAs, Intermediates: intermediates})
-		if err != nil || o.TLSSkipHostname {
+		if err != nil || !o.TLSVerifyHostname {
 			return err
 		}
 		return verifyName(*leaf, serverName)

@@ -40,7 +40,7 @@ type Config struct {
 	assigned map[Role]*view
 }
 
-// Of returns a role's settings, or nil if the role does not run. Those of other roles' options are zero.
+// Of returns a role's settings, or nil if the role does not run. Other roles' options have their defaults.
 func (c *Config) Of(role Role) *Settings { return c.views[role] }
 
 // Shared returns a view from which to take the settings that are one for the process.
@@ -138,6 +138,9 @@ func (c *Config) decode(role Role, v *view) *Settings {
 	settings := new(Settings)
 	for _, o := range settings.options() {
 		if !slices.Contains(o.roles, role) {
+			// Only a bad state_path can make a default fail, and that is reported in its own right.
+			value, _ := v.substitute(entry{name: o.name, value: o.fallback}, nil)
+			_ = o.set(value)
 			continue
 		}
 		value, err := v.expand(o.name)

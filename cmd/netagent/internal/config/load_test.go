@@ -151,6 +151,21 @@ extensions = FIP_QOS, ndp_proxy`)))
 	equal(t, "dnsmasq_dns_servers", leases.DNSServers, []string{"192.0.2.1", "192.0.2.2#5353"})
 }
 
+// Distributed DHCP runs on the L3 role's view, and no package has defaults to fall back on.
+func TestEveryViewIsComplete(t *testing.T) {
+	text := "state_path = /s\nresync_interval = 0\nnum_sync_threads = 9\n[agent]\navailability_zone ="
+	for _, standalone := range []bool{false, true} {
+		config := accepted(t, Load(Request{Roles: Roles, Sources: []Source{source(t, "", text)}, Standalone: standalone, UsualDirectory: t.TempDir()}))
+		routing := config.Of(L3)
+		equal(t, "dhcp_confs", routing.DHCP.ConfDir, "/s/dhcp")
+		equal(t, "num_sync_threads", []int{routing.DHCP.Workers, config.Of(DHCP).DHCP.Workers}, []int{4, 9})
+		equal(t, "resync_interval", config.Of(DHCP).DHCP.ResyncInterval, 5*time.Second)
+		equal(t, "availability_zone", routing.Report.AvailabilityZone, "nova")
+		equal(t, "handle_internal_only_routers", routing.L3.HandleInternalOnlyRouters, true)
+		equal(t, "keepalived's directory", routing.L3.HA.RunPath, "/run/netagent/ha")
+	}
+}
+
 func TestZeroForOffIsAcceptedWithAWarning(t *testing.T) {
 	for _, key := range []string{"heartbeat_timeout_threshold", "rabbit_transient_queues_ttl"} {
 		config := accepted(t, load(t, source(t, "", "[oslo_messaging_rabbit]\n"+key+" = 0")))
@@ -275,15 +290,14 @@ func BenchmarkLoad(b *testing.B) {
 
 func TestEachProxyTakesItsRolesMetadataTimeouts(t *testing.T) {
 	config := accepted(t, load(t, source(t, "", "[metadata_haproxy]\ntimeout_server = 120"), source(t, DHCP, "[metadata_haproxy]\ntimeout_client = 7")))
-	want := metadata.DefaultTimeouts
-	want.Server = 2 * time.Minute
+	want := metadata.Timeouts{Connect: 30 * time.Second, Client: 32 * time.Second, Server: 2 * time.Minute, HTTPRequest: 30 * time.Second}
 	equal(t, "l3's", config.Of(L3).L3.MetadataTimeouts, want)
 	want.Client = 7 * time.Second
 	equal(t, "dhcp's", config.Of(DHCP).DHCP.MetadataTimeouts, want)
 }
 
 func TestTheBrokersNameIsCheckedUnlessTheOperatorSaysOtherwise(t *testing.T) {
-	for text, skip := range map[string]bool{"": false, "[oslo_messaging_rabbit]\nssl_enforce_hostname_verification = false": true} {
-		equal(t, text, accepted(t, load(t, source(t, "", text))).Shared().Broker.TLSSkipHostname, skip)
+	for text, verify := range map[string]bool{"": true, "[oslo_messaging_rabbit]\nssl_enforce_hostname_verification = false": false} {
+		equal(t, text, accepted(t, load(t, source(t, "", text))).Shared().Broker.TLSVerifyHostname, verify)
 	}
 }

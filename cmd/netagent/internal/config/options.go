@@ -3,6 +3,7 @@ package config
 import (
 	"math"
 	"slices"
+	"strconv"
 
 	"netagent/pkg/dhcp"
 	"netagent/pkg/l3"
@@ -98,7 +99,7 @@ func (s *Settings) commonOptions() []option {
 		own("use_json", "false", boolean(&s.Log.JSON), "Log JSON in the place of `key=value` text"),
 		reports("report_interval", "30", seconds(&s.Report.Interval, 0, maxSeconds), "Seconds between state reports; 0 for no periodic ones"),
 		reports("log_agent_heartbeats", "false", boolean(&s.Report.LogHeartbeats), "Ask the server to log each report"),
-		section(agent, l3AndDHCP, perRole)("availability_zone", "nova", text(&s.Report.AvailabilityZone), "The zone to report"),
+		section(agent, l3AndDHCP, perRole)("availability_zone", "nova", text(&s.Report.AvailabilityZone).orDefault(), "The zone to report"),
 	}
 }
 
@@ -129,7 +130,7 @@ func (s *Settings) brokerOptions() []option {
 		r("ssl_cert_file", "", text(&o.TLSCertFile), "Our certificate"),
 		r("ssl_key_file", "", text(&o.TLSKeyFile), "Our key"),
 		r("ssl_version", "", text(&o.TLSVersion), "The lowest version, but never below `TLSv1_2`"),
-		r("ssl_enforce_hostname_verification", "true", boolean(&s.checkBrokerName), "Check that the certificate names the broker's host"),
+		r("ssl_enforce_hostname_verification", "true", boolean(&o.TLSVerifyHostname), "Check that the certificate names the broker's host"),
 	}
 }
 
@@ -159,14 +160,14 @@ func (s *Settings) l3Options() []option {
 	return []option{
 		own("agent_mode", "legacy", choice(&o.Mode, nil, l3.Legacy, l3.DVR, l3.DVRSNAT, l3.DVRNoExternal),
 			"`legacy`, `dvr`, `dvr_snat` or `dvr_no_external`"),
-		own("enable_inat_enat", "false", boolean(&s.skipFIPNamespace),
+		own("enable_inat_enat", "false", boolean(&s.enableINATENAT),
 			"(some forks) With `dvr`, another spelling of `dvr_no_external`; refused in `legacy` and `dvr_snat`"),
 		section(general, Roles, anyRole)("distributed_dhcp", "false", boolean(&s.DistributedDHCP),
 			"(netagent) Answer DHCPv4 for this host's guests from their distributed router; needs the `l3` role in a DVR mode"),
 		inAgent("extensions", "", list(&o.Extensions, parseExtension),
 			"Any of `port_forwarding`, `conntrack_helper`, `ndp_proxy`, `fip_qos`, `gateway_ip_qos`; another stops the start"),
 		inAgent("use_random_fully", "true", boolean(&o.RandomFully), "Pick SNAT's ports at random"),
-		own("handle_internal_only_routers", "true", boolean(&s.internalOnlyRouters), "Take routers that have no gateway"),
+		own("handle_internal_only_routers", "true", boolean(&o.HandleInternalOnlyRouters), "Take routers that have no gateway"),
 		own("enable_metadata_proxy", "true", boolean(&s.MetadataProxy), "Answer metadata requests in routers"),
 		own("metadata_port", "9697", integer(&o.MetadataPort, 1, math.MaxUint16), "The port to which they are redirected"),
 		own("metadata_access_mark", "0x1", mark(&o.MetadataAccessMark), "The mark on metadata requests"),
@@ -198,6 +199,8 @@ func (s *Settings) l3Options() []option {
 	}
 }
 
+const resyncSeconds = 5
+
 // StockDHCPDriver is the stock agent's name for the dnsmasq back end.
 const StockDHCPDriver = "neutron.agent.linux.dhcp.Dnsmasq"
 
@@ -220,7 +223,7 @@ func (s *Settings) dhcpOptions() []option {
 		own("dnsmasq_dns_servers", "", list(&o.DNSServers, parseText), "Where DNS is forwarded to: `ADDRESS` or `ADDRESS#PORT`, with commas between"),
 		own("dnsmasq_local_resolv", "false", boolean(&o.LocalResolver), "With no such servers, forward to the host's resolvers"),
 		own("num_sync_threads", "4", integer(&o.Workers, 1, 1024), "Networks that are worked on at once"),
-		own("resync_interval", "5", seconds(&o.ResyncInterval, 0, maxSeconds), "Seconds before a failed sync is tried again; 0 means 5"),
+		own("resync_interval", strconv.Itoa(resyncSeconds), seconds(&o.ResyncInterval, 0, maxSeconds), "Seconds before a failed sync is tried again; 0 means 5"),
 		own("dhcp_confs", "$state_path/dhcp", path(&o.ConfDir), "dnsmasq's files"),
 		own("dnsmasq_config_file", "", text(&o.DnsmasqConfigFile), "More settings; dnsmasq only"),
 		own("dnsmasq_base_log_dir", "", text(&o.DnsmasqLogDir), "Log DHCP and DNS below this directory; dnsmasq only"),
@@ -250,7 +253,7 @@ func (s *Settings) metadataOptions() []option {
 			"Who may use the socket: `deduce`, `user`, `group` or `all`"),
 		own("metadata_proxy_user", "", text(&socket.User), "The user of stock proxies, for `deduce`"),
 		own("metadata_proxy_group", "", text(&socket.Group), "Their group, for `deduce`"),
-		limit("rate_limit_enabled", "false", boolean(&s.limitRate), "Limit each guest's metadata requests"),
+		limit("rate_limit_enabled", "false", boolean(&s.rateLimitEnabled), "Limit each guest's metadata requests"),
 		limit("ip_versions", "4", list(&s.limitedVersions, parseIPVersion), "Whose requests: `4`, `6` or both"),
 		limit("base_window_duration", "10", seconds(&rate.Base.Duration, 0, maxSeconds), "Seconds in the long window"),
 		limit("base_query_rate_limit", "10", integer(&rate.Base.Requests, 0, math.MaxInt32), "Requests allowed in it"),

@@ -30,7 +30,7 @@ func (c *Config) contradictions(role Role, v *view) {
 		general, "distributed_dhcp", "needs the l3 role, with a DVR agent_mode")
 	switch role {
 	case L3:
-		refuse(s.skipFIPNamespace && s.L3.Mode != l3.DVRNoExternal,
+		refuse(s.enableINATENAT && s.L3.Mode != l3.DVRNoExternal,
 			general, "enable_inat_enat", "means dvr_no_external, and so does not go with agent_mode = "+string(s.L3.Mode))
 		refuse(s.L3.MinAdvertInterval > s.L3.MaxAdvertInterval,
 			general, "min_rtr_adv_interval", "must not be above max_rtr_adv_interval")

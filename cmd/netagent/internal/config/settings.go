@@ -7,6 +7,7 @@ import (
 	"slices"
 	"time"
 
+	"netagent/pkg/control"
 	"netagent/pkg/dhcp"
 	"netagent/pkg/l3"
 	"netagent/pkg/metadata"
@@ -18,7 +19,8 @@ import (
 // disturb the stock agents' files.
 const StandaloneStatePath = "/var/lib/netagent"
 
-// Settings is one role's view. Where a package has a type for its settings, that type is filled in directly.
+// Settings is one role's view. Where a package has a type for its settings, that type is filled in directly,
+// and completely: no package has defaults of its own.
 type Settings struct {
 	Host, StatePath string
 	MetricsAddress  string
@@ -39,10 +41,10 @@ type Settings struct {
 	MetadataTimeouts metadata.Timeouts
 
 	// These are as they were written; complete turns them into the fields above.
-	externalPIDs, novaProtocol                                        string
-	internalOnlyRouters, skipFIPNamespace, checkBrokerName, limitRate bool
-	conntrackd                                                        tristate
-	limitedVersions                                                   []int
+	externalPIDs, novaProtocol       string
+	enableINATENAT, rateLimitEnabled bool
+	conntrackd                       tristate
+	limitedVersions                  []int
 }
 
 // Log says where a role's log goes.
@@ -66,27 +68,33 @@ type Report struct {
 	LogHeartbeats    bool
 }
 
-// complete derives the fields that no option sets directly.
+// complete sets the fields that no option sets directly.
 func (s *Settings) complete(standalone bool) {
 	if standalone {
 		s.Interface = netutil.Options{Driver: netutil.OwnBridges}
 	}
-	s.Broker.TLSSkipHostname = !s.checkBrokerName
 	s.Nova.HTTPS = s.novaProtocol == "https"
-	s.RateLimit.IPv4 = s.limitRate && slices.Contains(s.limitedVersions, 4)
-	s.RateLimit.IPv6 = s.limitRate && slices.Contains(s.limitedVersions, 6)
+	s.RateLimit.IPv4 = s.rateLimitEnabled && slices.Contains(s.limitedVersions, 4)
+	s.RateLimit.IPv6 = s.rateLimitEnabled && slices.Contains(s.limitedVersions, 6)
 
-	s.L3.ExternalPIDs, s.L3.MetadataRateLimit = s.externalPIDs, s.RateLimit
-	s.L3.SkipInternalOnlyRouters = !s.internalOnlyRouters
-	if s.skipFIPNamespace && s.L3.Mode == l3.DVR {
+	s.L3.ExternalPIDs = s.externalPIDs
+	s.L3.MetadataRateLimit = s.RateLimit
+	s.L3.MetadataTimeouts = s.MetadataTimeouts
+	if s.enableINATENAT && s.L3.Mode == l3.DVR {
 		s.L3.Mode = l3.DVRNoExternal
 	}
+	s.L3.HA.RunPath = filepath.Join(control.RunDirectory, "ha")
+	// Twice within the 120 s for which the kernel keeps an idle UDP stream.
+	s.L3.HA.ResendInterval = 50 * time.Second
 	s.L3.HA.Conntrackd = s.conntrackd == on
 	if s.conntrackd == auto {
 		_, err := exec.LookPath("conntrackd")
 		s.L3.HA.Conntrackd = err == nil
 	}
 
-	s.DHCP.StatePath, s.DHCP.PIDDir, s.DHCP.MetadataRateLimit = s.StatePath, s.externalPIDs, s.RateLimit
-	s.L3.MetadataTimeouts, s.DHCP.MetadataTimeouts = s.MetadataTimeouts, s.MetadataTimeouts
+	s.DHCP.StatePath = s.StatePath
+	s.DHCP.PIDDir = s.externalPIDs
+	s.DHCP.MetadataRateLimit = s.RateLimit
+	s.DHCP.MetadataTimeouts = s.MetadataTimeouts
+	s.DHCP.ResyncInterval = cmp.Or(s.DHCP.ResyncInterval, resyncSeconds*time.Second)
 }

@@ -21,9 +21,13 @@ import (
 type field struct {
 	set func(text string) error
 	// show is the same for two texts that mean the same.
-	show func() string
-	// emptyIsDefault marks numbers: oslo.config reads an empty one as unset.
+	show           func() string
 	emptyIsDefault bool
+}
+
+func (f field) orDefault() field {
+	f.emptyIsDefault = true
+	return f
 }
 
 func bind[T any](place *T, parse func(string) (T, error)) field {
@@ -94,10 +98,9 @@ func booleanOrAuto(place *tristate) field {
 	})
 }
 
+// number takes an empty value for the default, as oslo.config does.
 func number[T any](place *T, parse func(string) (T, error)) field {
-	f := bind(place, parse)
-	f.emptyIsDefault = true
-	return f
+	return bind(place, parse).orDefault()
 }
 
 func integer[T int | uint16 | uint32](place *T, least, most T) field {

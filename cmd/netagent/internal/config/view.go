@@ -71,9 +71,18 @@ func (v *view) expand(n name, within ...name) (string, error) {
 	if len(within) > maxNesting {
 		return "", fmt.Errorf("$names nest more than %d deep", maxNesting)
 	}
+	value, err := v.substitute(v.entries[n], within)
+	if err != nil {
+		return "", err
+	}
+	v.expanded[n] = value
+	return value, nil
+}
+
+func (v *view) substitute(e entry, within []name) (string, error) {
 	var err error
-	size := len(v.entries[n].value)
-	value := reference.ReplaceAllStringFunc(v.entries[n].value, func(written string) (value string) {
+	n, size := e.name, len(e.value)
+	value := reference.ReplaceAllStringFunc(e.value, func(written string) (value string) {
 		switch target, known := v.resolve(strings.Trim(written, "${}"), n.section); {
 		case err != nil:
 		case written == "$$" || written == `\$`:
@@ -88,11 +97,7 @@ func (v *view) expand(n name, within ...name) (string, error) {
 		}
 		return value
 	})
-	if err != nil {
-		return "", err
-	}
-	v.expanded[n] = value
-	return value, nil
+	return value, err
 }
 
 // resolve finds the option that $key or ${section.key} means in a value of the given section.

@@ -92,7 +92,7 @@ func (n *neutronSource) attach(d *daemon) {
 func (d *daemon) l3Report() neutron.L3Configurations {
 	settings, load := d.Config.Of(config.L3), d.routers.Load()
 	return neutron.L3Configurations{
-		AgentMode: string(settings.L3.Mode), HandleInternalOnlyRouters: !settings.L3.SkipInternalOnlyRouters,
+		AgentMode: string(settings.L3.Mode), HandleInternalOnlyRouters: settings.L3.HandleInternalOnlyRouters,
 		InterfaceDriver: string(settings.Interface.Driver),
 		Routers:         load.Routers, GatewayPorts: load.GatewayPorts, Interfaces: load.Interfaces, FloatingIPs: load.FloatingIPs,
 	}
