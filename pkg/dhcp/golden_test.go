@@ -13,6 +13,7 @@ import (
 	"netagent/pkg/internal/plantest"
 	"netagent/pkg/netutil"
 	"netagent/pkg/neutron"
+	"netagent/pkg/neutron/rpc"
 	"netagent/pkg/rpcclient"
 )
 
@@ -22,7 +23,7 @@ const recordedHost = "host1"
 type recording string
 
 func (r recording) Call(_ context.Context, request rpcclient.Request) (json.RawMessage, error) {
-	text, err := os.ReadFile("../neutron/testdata/" + string(r) + ".jsonl")
+	text, err := os.ReadFile("../neutron/rpc/testdata/" + string(r) + ".jsonl")
 	if err != nil {
 		return nil, err
 	}
@@ -40,7 +41,7 @@ func (r recording) Call(_ context.Context, request rpcclient.Request) (json.RawM
 
 // recordedNetwork has an IPv4 subnet, a SLAAC one and one without DHCP, a router, and a machine with a name and an option.
 func recordedNetwork(t *testing.T, release recording) neutron.Network {
-	batch, err := neutron.NewDHCPServer(release, recordedHost, nil).ActiveNetworks(t.Context())
+	batch, err := rpc.NewDHCPServer(release, recordedHost, nil).ActiveNetworks(t.Context())
 	check(t, err)
 	return batch.Items[slices.IndexFunc(batch.Items, func(n neutron.Network) bool { return len(n.Subnets) == 3 })]
 }

@@ -8,6 +8,7 @@ import (
 	"time"
 
 	"netagent/pkg/neutron"
+	"netagent/pkg/neutron/rpc"
 )
 
 // largestChunk is small enough that the first routers are built while the server gathers the next.
@@ -46,7 +47,7 @@ func (c *chunks) answered(ids []neutron.ID) {
 // others in between, is no outage.
 func (c *chunks) isOutage(ids []neutron.ID, err error) bool {
 	if !errors.Is(err, neutron.ErrTimeout) {
-		return neutron.IsOutage(err)
+		return rpc.IsOutage(err)
 	}
 	c.mu.Lock()
 	defer c.mu.Unlock()

@@ -16,13 +16,14 @@ import (
 	"netagent/pkg/internal/plantest"
 	"netagent/pkg/l3/plan"
 	"netagent/pkg/neutron"
+	"netagent/pkg/neutron/rpc"
 	"netagent/pkg/rpcclient"
 	"netagent/pkg/state"
 )
 
 // The recording has a legacy router with every extension, and a distributed HA router, both on host1.
 const (
-	recordingPath       = "../neutron/testdata/2025.1.jsonl"
+	recordingPath       = "../neutron/rpc/testdata/2025.1.jsonl"
 	recordedHost        = "host1"
 	recordedLegacy      = neutron.ID("4295fa98-c21c-4aa2-9971-178213138ae0")
 	recordedDistributed = neutron.ID("463638e2-1d51-47c7-9887-abe0b2747849")
@@ -173,7 +174,7 @@ func TestGoldenPlans(t *testing.T) {
 				t.Fatal(err)
 			}
 			agent := New(Options{
-				Server:   variant{neutron.NewL3Server(loadRecording(t), recordedHost, log), kind.edits},
+				Server:   variant{rpc.NewL3Server(loadRecording(t), recordedHost, log), kind.edits},
 				HostName: recordedHost, Store: store, Logger: log, Mode: kind.mode, Extensions: kind.extensions, RandomFully: true,
 				HandleInternalOnlyRouters: true,
 			})

@@ -1,6 +1,5 @@
-// Package neutron holds Neutron's data as Go types, and the RPC methods and notices that carry it.
-//
-// Everything is validated as it is decoded: past this package an ID is safe in a path and an address is an address.
+// Package neutron holds Neutron's data, notices and calls as Go types. Package rpc carries and validates them, so
+// that an ID is safe in a path and an address is an address.
 package neutron
 
 import (

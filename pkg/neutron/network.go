@@ -1,6 +1,11 @@
 package neutron
 
-import "net/netip"
+import (
+	"encoding/json"
+	"fmt"
+	"net/netip"
+	"strings"
+)
 
 // Network is a network as the DHCP agent is told of it.
 type Network struct {
@@ -115,4 +120,25 @@ type DNSAssignment struct {
 type AddressPair struct {
 	Prefix netip.Prefix `json:"ip_address"`
 	MAC    MAC          `json:"mac_address"`
+}
+
+// UnmarshalJSON implements json.Unmarshaler.
+func (p *AddressPair) UnmarshalJSON(text []byte) error {
+	var wire struct {
+		Address string `json:"ip_address"`
+		MAC     MAC    `json:"mac_address"`
+	}
+	if err := json.Unmarshal(text, &wire); err != nil {
+		return err
+	}
+	*p = AddressPair{MAC: wire.MAC}
+	if wire.Address == "" || strings.Contains(wire.Address, "/") {
+		return p.Prefix.UnmarshalText([]byte(wire.Address))
+	}
+	address, err := netip.ParseAddr(wire.Address)
+	if address.Zone() != "" {
+		return fmt.Errorf("the address %s has a zone", address.WithZone(""))
+	}
+	p.Prefix = netip.PrefixFrom(address, address.BitLen())
+	return err
 }

@@ -3,6 +3,7 @@ package neutron
 import (
 	"context"
 	"errors"
+	"fmt"
 	"net/netip"
 )
 
@@ -14,6 +15,9 @@ var (
 	ErrUnsupported = errors.New("the server lacks this call")
 	// ErrNotFound means that what the call names is gone, or is not scheduled to this host.
 	ErrNotFound = errors.New("not found")
+	// ErrNotScheduled is how the server refuses to update a DHCP port for a host that the network is not scheduled to.
+	// It is an ErrNotFound.
+	ErrNotScheduled = fmt.Errorf("%w: the network is not scheduled to this host", ErrNotFound)
 	// ErrRefused means that the server ran the call and it raised an error.
 	ErrRefused = errors.New("the server answered with an error")
 )

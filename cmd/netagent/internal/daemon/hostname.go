@@ -14,6 +14,7 @@ import (
 	"netagent/cmd/netagent/internal/config"
 	"netagent/internal/queue"
 	"netagent/pkg/neutron"
+	"netagent/pkg/neutron/rpc"
 )
 
 // hostProof keeps the roles from acting under a wrong host name, for which the server would list none of the routers
@@ -173,7 +174,7 @@ func (p *hostProof) Confirm() error {
 	return nil
 }
 
-// roleGuard is one role's neutron.HostGuard.
+// roleGuard is one role's rpc.HostGuard.
 type roleGuard struct {
 	*hostProof
 	role config.Role
@@ -210,14 +211,14 @@ func (g roleGuard) admit() (hold <-chan struct{}) {
 	return nil
 }
 
-func (g roleGuard) Reported(registration neutron.Registration) bool {
+func (g roleGuard) Reported(registration rpc.Registration) bool {
 	g.mu.Lock()
 	defer g.mu.Unlock()
 	switch name := g.roles[g.role]; {
-	case name == nil, name.doubt != "", registration == neutron.NotDelivered:
-	case registration == neutron.NewAgent && !name.vouched() && g.occupied(g.role):
+	case name == nil, name.doubt != "", registration == rpc.NotDelivered:
+	case registration == rpc.NewAgent && !name.vouched() && g.occupied(g.role):
 		g.doubt(g.role, fmt.Sprintf("the server had no %s agent of that name", g.role))
-	case registration != neutron.Unanswered:
+	case registration != rpc.Unanswered:
 		g.prove(name, byServer)
 	case !name.proven() && g.occupied(g.role):
 		g.doubt(g.role, "the server's answer to the first report under that name was lost")

@@ -12,6 +12,7 @@ import (
 
 	"netagent/cmd/netagent/internal/config"
 	"netagent/pkg/neutron"
+	"netagent/pkg/neutron/rpc"
 	"netagent/pkg/state"
 )
 
@@ -46,7 +47,7 @@ func (m *machine) start(host string) roleGuard {
 }
 
 // report fails the test unless the role may report, and tells whether it may then sync.
-func (m *machine) report(guard roleGuard, registration neutron.Registration) bool {
+func (m *machine) report(guard roleGuard, registration rpc.Registration) bool {
 	m.Helper()
 	m.wantDoubt(guard, "")
 	guard.AwaitReport(m.Context())
@@ -69,14 +70,14 @@ func (m *machine) wantDoubt(guard roleGuard, want string) {
 func TestANewNameIsDoubtedThroughRestartsUntilConfirmed(t *testing.T) {
 	m := newMachine(t)
 	guard := m.start("wrong")
-	if m.report(guard, neutron.NewAgent) || (roleGuard{guard.hostProof, config.Metadata}).Reported(neutron.KnownAgent) {
+	if m.report(guard, rpc.NewAgent) || (roleGuard{guard.hostProof, config.Metadata}).Reported(rpc.KnownAgent) {
 		t.Error("a role may go on")
 	}
 	m.wantDoubt(guard, "no l3 agent")
 	m.run = t.TempDir() // as in a new container
 	m.wantDoubt(m.start("wrong"), "not proven")
 	guard = m.start("wrong")
-	if err := guard.Confirm(); err != nil || !m.report(guard, neutron.KnownAgent) || guard.Confirm() == nil {
+	if err := guard.Confirm(); err != nil || !m.report(guard, rpc.KnownAgent) || guard.Confirm() == nil {
 		t.Errorf("after the confirmation: %v", err)
 	}
 	m.wantDoubt(m.start("wrong"), "")
@@ -85,13 +86,13 @@ func TestANewNameIsDoubtedThroughRestartsUntilConfirmed(t *testing.T) {
 func TestAKnownHostSweepsThoughAllItsPortsHaveMoved(t *testing.T) {
 	m := newMachine(t)
 	m.ports = []neutron.Port{{ID: portHere, BindingHost: "elsewhere"}}
-	m.report(m.start("wrong"), neutron.NewAgent)
-	if !m.report(m.start("right"), neutron.KnownAgent) {
+	m.report(m.start("wrong"), rpc.NewAgent)
+	if !m.report(m.start("right"), rpc.KnownAgent) {
 		t.Error("the corrected name is not trusted")
 	}
 	guard := m.start("right")
-	m.report(guard, neutron.Unanswered)
-	if !m.report(guard, neutron.KnownAgent) {
+	m.report(guard, rpc.Unanswered)
+	if !m.report(guard, rpc.KnownAgent) {
 		t.Error("an outage raised a doubt")
 	}
 	m.statePath = t.TempDir() // the file that was missed may have set that too
@@ -101,7 +102,7 @@ func TestAKnownHostSweepsThoughAllItsPortsHaveMoved(t *testing.T) {
 func TestAnEmptyHostTakesAnyName(t *testing.T) {
 	m := newMachine(t)
 	m.empty = true
-	if !m.report(m.start("first"), neutron.NewAgent) || !m.report(m.start("second"), neutron.NewAgent) {
+	if !m.report(m.start("first"), rpc.NewAgent) || !m.report(m.start("second"), rpc.NewAgent) {
 		t.Error("a name is not trusted")
 	}
 }
@@ -111,8 +112,8 @@ func TestALostFirstAnswerIsNoProof(t *testing.T) {
 	m.start("crashed").AwaitReport(t.Context())
 	m.wantDoubt(m.start("crashed"), "not proven")
 	guard := m.start("slow")
-	m.report(guard, neutron.NotDelivered)
-	m.report(guard, neutron.Unanswered)
+	m.report(guard, rpc.NotDelivered)
+	m.report(guard, rpc.Unanswered)
 	m.wantDoubt(guard, "was lost")
 }
 
@@ -135,16 +136,16 @@ func TestOnlyPortsThatAreHereProveAName(t *testing.T) {
 
 func TestOneConfirmationCoversTheFirstReportUnderANewName(t *testing.T) {
 	m := newMachine(t)
-	m.report(m.start("former"), neutron.KnownAgent)
+	m.report(m.start("former"), rpc.KnownAgent)
 	if err := m.start("renamed").Confirm(); err != nil {
 		t.Fatal(err)
 	}
 	guard := m.start("renamed")
-	m.report(guard, neutron.Unanswered)
-	if !m.report(guard, neutron.NewAgent) {
+	m.report(guard, rpc.Unanswered)
+	if !m.report(guard, rpc.NewAgent) {
 		t.Errorf("after the confirmation: %s", guard.Doubt())
 	}
-	if m.report(m.start("renamed"), neutron.NewAgent) {
+	if m.report(m.start("renamed"), rpc.NewAgent) {
 		t.Error("the confirmation outlasts the agent that it was for")
 	}
 }
@@ -168,7 +169,7 @@ func TestRolesWithNothingHereReportOnlyUnderAProvenName(t *testing.T) {
 			}
 		}
 		expect("before the server's answer", 0)
-		m.report(routers, neutron.NewAgent)
+		m.report(routers, rpc.NewAgent)
 		expect("in doubt", 0)
 		if err := routers.Confirm(); err != nil {
 			t.Fatal(err)
@@ -184,11 +185,11 @@ func TestARecordThatCouldNotBeWrittenIsWrittenLater(t *testing.T) {
 		t.Fatal(err)
 	}
 	guard := m.start("right")
-	m.report(guard, neutron.KnownAgent)
+	m.report(guard, rpc.KnownAgent)
 	if err := os.Remove(obstacle); err != nil {
 		t.Fatal(err)
 	}
-	m.report(guard, neutron.KnownAgent)
+	m.report(guard, rpc.KnownAgent)
 	m.run = t.TempDir()
 	m.wantDoubt(m.start("wrong"), `last ran here as "right"`)
 }

@@ -13,15 +13,16 @@ import (
 	"netagent/pkg/control"
 	"netagent/pkg/dhcp"
 	"netagent/pkg/neutron"
+	"netagent/pkg/neutron/rpc"
 	"netagent/pkg/rpcclient"
 	"netagent/pkg/state"
 )
 
 // neutronSource is neutron-server, over one connection for all roles.
 type neutronSource struct {
-	rpc    *rpcclient.Client
+	broker *rpcclient.Client
 	log    *slog.Logger
-	agents map[config.Role]*neutron.Agent
+	agents map[config.Role]*rpc.Agent
 	proof  *hostProof
 	// names are the host names and records of the roles that have namespaces.
 	names  map[config.Role]nameRecords
@@ -32,13 +33,13 @@ func newNeutronSource(d *daemon) (source, error) {
 	shared := d.Config.Shared()
 	options := shared.Broker
 	options.ConnectionName, options.Logger, options.Observe = "netagent on "+shared.Host, d.log, d.calls.Observe
-	rpc, err := rpcclient.New(options)
+	client, err := rpcclient.New(options)
 	if err != nil {
 		return nil, BadInput{err}
 	}
-	n := &neutronSource{rpc: rpc, log: d.log, config: d.Config, agents: map[config.Role]*neutron.Agent{}, names: map[config.Role]nameRecords{}}
+	n := &neutronSource{broker: client, log: d.log, config: d.Config, agents: map[config.Role]*rpc.Agent{}, names: map[config.Role]nameRecords{}}
 	n.proof = newHostProof(d.log, func(ctx context.Context, macs []neutron.MAC) ([]neutron.Port, error) {
-		return neutron.PortsWithMACs(ctx, rpc, macs, d.log)
+		return rpc.PortsWithMACs(ctx, client, macs, d.log)
 	})
 	for _, role := range d.namespaceRoles() {
 		run, runErr := state.Open(control.RunDirectory, d.Config.Of(role).Host, d.log)
@@ -52,67 +53,67 @@ func newNeutronSource(d *daemon) (source, error) {
 }
 
 func (n *neutronSource) l3Server(host string, log *slog.Logger) neutron.L3Server {
-	return neutron.NewL3Server(n.rpc, host, log)
+	return rpc.NewL3Server(n.broker, host, log)
 }
 
 func (n *neutronSource) dhcpServer(host string, log *slog.Logger) neutron.DHCPServer {
-	return neutron.NewDHCPServer(n.rpc, host, log)
+	return rpc.NewDHCPServer(n.broker, host, log)
 }
 
 func (n *neutronSource) metadataServer(log *slog.Logger) neutron.MetadataServer {
-	return neutron.NewMetadataServer(n.rpc, log)
+	return rpc.NewMetadataServer(n.broker, log)
 }
 
 func (n *neutronSource) attach(d *daemon) {
 	for _, role := range d.Config.Roles {
 		settings := d.Config.Of(role)
-		options := neutron.AgentOptions{
+		options := rpc.AgentOptions{
 			Host: settings.Host, AvailabilityZone: settings.Report.AvailabilityZone,
 			ReportInterval: settings.Report.Interval, LogHeartbeats: settings.Report.LogHeartbeats, Logger: d.logs[role],
 			Guard: roleGuard{n.proof, role},
 		}
-		var agent *neutron.Agent
+		var agent *rpc.Agent
 		switch role {
 		case config.L3:
 			options.Notify = d.notifyL3
-			agent = neutron.NewL3Agent(n.rpc, options, settings.L3.Extensions, d.l3Report)
+			agent = rpc.NewL3Agent(n.broker, options, settings.L3.Extensions, d.l3Report)
 		case config.DHCP:
 			options.Notify = d.notifyDHCP
-			agent = neutron.NewDHCPAgent(n.rpc, options, d.dhcpReport)
+			agent = rpc.NewDHCPAgent(n.broker, options, d.dhcpReport)
 		case config.Metadata:
-			agent = neutron.NewMetadataAgent(n.rpc, options, d.metadataReport)
+			agent = rpc.NewMetadataAgent(n.broker, options, d.metadataReport)
 		}
 		n.agents[role] = agent
 	}
 	if d.distributed != nil {
-		neutron.WatchPorts(n.rpc, d.distributed.Notify)
+		rpc.WatchPorts(n.broker, d.distributed.Notify)
 	}
 }
 
-func (d *daemon) l3Report() neutron.L3Configurations {
+func (d *daemon) l3Report() rpc.L3Configurations {
 	settings, load := d.Config.Of(config.L3), d.routers.Load()
-	return neutron.L3Configurations{
+	return rpc.L3Configurations{
 		AgentMode: string(settings.L3.Mode), HandleInternalOnlyRouters: settings.L3.HandleInternalOnlyRouters,
 		InterfaceDriver: string(settings.Interface.Driver),
 		Routers:         load.Routers, GatewayPorts: load.GatewayPorts, Interfaces: load.Interfaces, FloatingIPs: load.FloatingIPs,
 	}
 }
 
-func (d *daemon) dhcpReport() neutron.DHCPConfigurations {
+func (d *daemon) dhcpReport() rpc.DHCPConfigurations {
 	settings, load := d.Config.Of(config.DHCP).DHCP, d.networks.Load()
 	driver := string(settings.Backend)
 	if settings.Backend == dhcp.Dnsmasq {
 		driver = config.StockDHCPDriver
 	}
-	return neutron.DHCPConfigurations{
+	return rpc.DHCPConfigurations{
 		Driver: driver, LeaseSeconds: int(settings.LeaseDuration / time.Second),
 		Networks: load.Networks, Subnets: load.Subnets, Ports: load.Ports,
 	}
 }
 
-func (d *daemon) metadataReport() neutron.MetadataConfigurations {
+func (d *daemon) metadataReport() rpc.MetadataConfigurations {
 	settings := d.Config.Of(config.Metadata)
-	return neutron.MetadataConfigurations{
+	return rpc.MetadataConfigurations{
 		ProxySocket: settings.MetadataSocket.Path, NovaHost: settings.Nova.Host, NovaPort: int(settings.Nova.Port),
 	}
 }
@@ -121,7 +122,7 @@ func (n *neutronSource) run(ctx context.Context) error {
 	for role, records := range n.names {
 		n.proof.add(role, n.config.Of(role).Host, records)
 	}
-	parts := []part{n.rpc.Run, n.proof.run}
+	parts := []part{n.broker.Run, n.proof.run}
 	for role, agent := range n.agents {
 		parts = append(parts, func(ctx context.Context) error {
 			if role == config.Metadata {
@@ -175,7 +176,7 @@ func (n *neutronSource) serverTrouble() error {
 }
 
 func (n *neutronSource) answering() error {
-	if err := brokerTrouble(n.rpc.Status()); err != nil {
+	if err := brokerTrouble(n.broker.Status()); err != nil {
 		return err
 	}
 	if doubt := n.proof.Doubt(); doubt != "" {
@@ -188,7 +189,7 @@ func (n *neutronSource) answering() error {
 }
 
 func (n *neutronSource) describe(status *control.Status) {
-	broker := n.rpc.Status()
+	broker := n.broker.Status()
 	status.HostDoubt = n.proof.Doubt()
 	status.Broker = &control.Broker{
 		Connected: broker.Connected, Address: broker.Broker, Since: broker.Since,

@@ -1,4 +1,4 @@
-package neutron
+package rpc
 
 import (
 	"bytes"
@@ -9,6 +9,8 @@ import (
 	"net/netip"
 	"slices"
 	"sync"
+
+	"netagent/pkg/neutron"
 )
 
 var errNoID = errors.New("an id is missing")
@@ -54,11 +56,8 @@ func decodeList[T any](text json.RawMessage) ([]T, error) {
 	return items, nil
 }
 
-// checked is a value that can tell whether it makes sense.
-type checked interface{ check() error }
-
 // lenient is a list whose bad items are set aside, so that they spoil nothing around them.
-type lenient[T checked] struct {
+type lenient[T any] struct {
 	items  []T
 	faults []error
 }
@@ -73,11 +72,7 @@ func (l *lenient[T]) UnmarshalJSON(text []byte) error {
 	}
 	for _, text := range items {
 		var item T
-		err := json.Unmarshal(text, &item)
-		if err == nil {
-			err = item.check()
-		}
-		if err != nil {
+		if err := json.Unmarshal(text, &item); err != nil {
 			l.faults = append(l.faults, err)
 		} else {
 			l.items = append(l.items, item)
@@ -87,11 +82,21 @@ func (l *lenient[T]) UnmarshalJSON(text []byte) error {
 }
 
 // keep returns the good items, and logs the others as the field of a resource.
-func (l *lenient[T]) keep(d *decoder, resource string, id ID, field string) []T {
+func (l *lenient[T]) keep(d *decoder, resource string, id neutron.ID, field string, check func(T) error) []T {
+	good := slices.DeleteFunc(l.items, func(item T) bool {
+		err := check(item)
+		if err != nil {
+			l.faults = append(l.faults, err)
+		}
+		return err != nil
+	})
 	for _, fault := range l.faults {
 		d.skip(fmt.Errorf("%s %s: %s: %w", resource, id, field, fault))
 	}
-	return l.items
+	if len(good) == 0 {
+		return nil
+	}
+	return good
 }
 
 // stream walks through a large answer without copying it. A value that fails to decode is still consumed, so the
@@ -177,7 +182,7 @@ func checkMTU(mtu int) error {
 	return nil
 }
 
-func checkIDs(ids ...ID) error {
+func checkIDs(ids ...neutron.ID) error {
 	if slices.Contains(ids, "") {
 		return errNoID
 	}
@@ -193,17 +198,17 @@ func within(place string, err error) error {
 }
 
 // idOf reads only the id of a resource that is otherwise unreadable.
-func idOf(text json.RawMessage) ID {
+func idOf(text json.RawMessage) neutron.ID {
 	var named struct {
-		ID ID `json:"id"`
+		ID neutron.ID `json:"id"`
 	}
 	_ = json.Unmarshal(text, &named)
 	return named.ID
 }
 
-func (b *Batch[T]) reject(id ID, fault error) {
+func reject[T any](b *neutron.Batch[T], id neutron.ID, fault error) {
 	if b.Invalid == nil {
-		b.Invalid = make(map[ID]error)
+		b.Invalid = make(map[neutron.ID]error)
 	}
 	b.Invalid[id] = fault
 }

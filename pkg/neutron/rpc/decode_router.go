@@ -1,24 +1,26 @@
-package neutron
+package rpc
 
 import (
 	"cmp"
 	"encoding/json"
 	"fmt"
 	"slices"
+
+	"netagent/pkg/neutron"
 )
 
 // wireRouter is a router of sync_routers, where a key is absent rather than empty.
 type wireRouter struct {
-	ID             ID             `json:"id"`
-	Distributed    bool           `json:"distributed"`
-	HA             bool           `json:"ha"`
-	VRID           int            `json:"ha_vr_id"`
-	HAState        HAState        `json:"_ha_state"`
-	EnableSNAT     *bool          `json:"enable_snat"`
-	EnableNDPProxy bool           `json:"enable_ndp_proxy"`
-	Routes         lenient[Route] `json:"routes"`
+	ID             neutron.ID             `json:"id"`
+	Distributed    bool                   `json:"distributed"`
+	HA             bool                   `json:"ha"`
+	VRID           int                    `json:"ha_vr_id"`
+	HAState        neutron.HAState        `json:"_ha_state"`
+	EnableSNAT     *bool                  `json:"enable_snat"`
+	EnableNDPProxy bool                   `json:"enable_ndp_proxy"`
+	Routes         lenient[neutron.Route] `json:"routes"`
 	Gateway        struct {
-		QoSPolicyID ID `json:"qos_policy_id"`
+		QoSPolicyID neutron.ID `json:"qos_policy_id"`
 	} `json:"external_gateway_info"`
 	GatewayPortHost string `json:"gw_port_host"`
 
@@ -28,35 +30,35 @@ type wireRouter struct {
 	SNATInterfaces    []json.RawMessage `json:"_snat_router_interfaces"`
 	AgentGatewayPorts []json.RawMessage `json:"_floatingip_agent_interfaces"`
 
-	FloatingIPs       []FloatingIP `json:"_floatingips"`
-	PortForwardingIPs []FloatingIP `json:"_pf_floatingips"`
+	FloatingIPs       []neutron.FloatingIP `json:"_floatingips"`
+	PortForwardingIPs []neutron.FloatingIP `json:"_pf_floatingips"`
 }
 
 type wireRouterPort struct {
 	wirePort
-	AdminStateUp  *bool         `json:"admin_state_up"`
-	MTU           int           `json:"mtu"`
-	Subnets       []wireSubnet  `json:"subnets"`
-	ExtraSubnets  []wireSubnet  `json:"extra_subnets"`
-	AddressScopes AddressScopes `json:"address_scopes"`
+	AdminStateUp  *bool                 `json:"admin_state_up"`
+	MTU           int                   `json:"mtu"`
+	Subnets       []wireSubnet          `json:"subnets"`
+	ExtraSubnets  []wireSubnet          `json:"extra_subnets"`
+	AddressScopes neutron.AddressScopes `json:"address_scopes"`
 }
 
 // routers decodes the answer to a request for the routers asked. A router without an id could be any of those that
 // are missing, so all of them are invalid then: to be missing is to be deleted.
-func (d *decoder) routers(text json.RawMessage, asked []ID) (Batch[Router], error) {
-	var batch Batch[Router]
+func (d *decoder) routers(text json.RawMessage, asked []neutron.ID) (neutron.Batch[neutron.Router], error) {
+	var batch neutron.Batch[neutron.Router]
 	items, err := decodeList[json.RawMessage](text)
 	if err != nil {
 		return batch, err
 	}
 	var nameless error
-	answered := make(map[ID]bool)
+	answered := make(map[neutron.ID]bool)
 	for _, item := range items {
 		router, err := d.router(item)
 		if err == nil {
 			batch.Items = append(batch.Items, router)
 		} else if router.ID = idOf(item); router.ID != "" {
-			batch.reject(router.ID, err)
+			reject(&batch, router.ID, err)
 		} else {
 			nameless = within("a router that cannot be named", err)
 			d.skip(nameless)
@@ -65,30 +67,30 @@ func (d *decoder) routers(text json.RawMessage, asked []ID) (Batch[Router], erro
 	}
 	for _, id := range asked {
 		if nameless != nil && !answered[id] {
-			batch.reject(id, nameless)
+			reject(&batch, id, nameless)
 		}
 	}
 	return batch, nil
 }
 
-func (d *decoder) router(text json.RawMessage) (Router, error) {
+func (d *decoder) router(text json.RawMessage) (neutron.Router, error) {
 	var wire wireRouter
 	if err := json.Unmarshal(text, &wire); err != nil {
-		return Router{}, err
+		return neutron.Router{}, err
 	}
-	r := Router{
+	r := neutron.Router{
 		ID: wire.ID, Distributed: wire.Distributed, HA: wire.HA, VRID: wire.VRID, HAState: wire.HAState,
 		EnableSNAT: wire.EnableSNAT == nil || *wire.EnableSNAT, EnableNDPProxy: wire.EnableNDPProxy,
 		GatewayPortHost: wire.GatewayPortHost, GatewayQoSPolicyID: wire.Gateway.QoSPolicyID,
-		Routes: masked(wire.Routes.keep(d, "router", wire.ID, "routes")),
+		Routes: masked(wire.Routes.keep(d, "router", wire.ID, "routes", checkRoute)),
 	}
 	fault := checkIDs(r.ID)
-	one := func(field string, text json.RawMessage) *RouterPort {
+	one := func(field string, text json.RawMessage) *neutron.RouterPort {
 		port, err := d.routerPort(text)
 		fault = cmp.Or(fault, within(field, err))
 		return port
 	}
-	all := func(field string, texts []json.RawMessage) (ports []RouterPort) {
+	all := func(field string, texts []json.RawMessage) (ports []neutron.RouterPort) {
 		for _, text := range texts {
 			if port := one(field, text); port != nil {
 				ports = append(ports, *port)
@@ -103,7 +105,7 @@ func (d *decoder) router(text json.RawMessage) (Router, error) {
 
 	r.FloatingIPs, r.PortForwardingIPs = wire.FloatingIPs, wire.PortForwardingIPs
 	for _, floating := range slices.Concat(r.FloatingIPs, r.PortForwardingIPs) {
-		fault = cmp.Or(fault, floating.check())
+		fault = cmp.Or(fault, checkFloatingIP(floating))
 	}
 	for _, floating := range r.FloatingIPs {
 		if floating.FixedAddress.IsValid() {
@@ -115,18 +117,18 @@ func (d *decoder) router(text json.RawMessage) (Router, error) {
 	if r.VRID < 0 || r.VRID > 255 || r.VRID == 0 && r.HAInterface != nil {
 		fault = cmp.Or(fault, fmt.Errorf("the VRID %d is not from 1 to 255", r.VRID))
 	}
-	if !slices.Contains([]HAState{"", HAActive, HAStandby}, r.HAState) {
-		r.HAState = HAUnknown
+	if !slices.Contains([]neutron.HAState{"", neutron.HAActive, neutron.HAStandby}, r.HAState) {
+		r.HAState = neutron.HAUnknown
 	}
 	return r, fault
 }
 
-func (f FloatingIP) check() error {
+func checkFloatingIP(f neutron.FloatingIP) error {
 	return within("floating IP "+string(f.ID), cmp.Or(checkIDs(f.ID), checkIPv4(f.Address)))
 }
 
 // routerPort returns nil for no port, which the server writes as null, {} or [].
-func (d *decoder) routerPort(text json.RawMessage) (*RouterPort, error) {
+func (d *decoder) routerPort(text json.RawMessage) (*neutron.RouterPort, error) {
 	if isNull(text) || string(text) == "{}" || string(text) == "[]" {
 		return nil, nil
 	}
@@ -134,21 +136,21 @@ func (d *decoder) routerPort(text json.RawMessage) (*RouterPort, error) {
 	if err := json.Unmarshal(text, &wire); err != nil {
 		return nil, within("port "+string(idOf(text)), err)
 	}
-	p := &RouterPort{
+	p := &neutron.RouterPort{
 		AdminStateUp: wire.AdminStateUp == nil || *wire.AdminStateUp, MTU: wire.MTU, AddressScopes: wire.AddressScopes,
 	}
 	var portFault, subnetFault, extraFault error
 	p.Port, portFault = d.convertPort(&wire.wirePort)
 	p.Subnets, subnetFault = d.subnets(wire.Subnets)
 	p.ExtraSubnets, extraFault = d.subnets(wire.ExtraSubnets)
-	if err := cmp.Or(portFault, subnetFault, extraFault, checkMTU(p.MTU), p.completePrefixes()); err != nil {
+	if err := cmp.Or(portFault, subnetFault, extraFault, checkMTU(p.MTU), completePrefixes(p)); err != nil {
 		return nil, within("port "+string(wire.ID), err)
 	}
 	return p, nil
 }
 
 // completePrefixes makes sure that each address has its subnet, and that subnet's prefix length.
-func (p *RouterPort) completePrefixes() error {
+func completePrefixes(p *neutron.RouterPort) error {
 	for i := range p.FixedIPs {
 		fixed := &p.FixedIPs[i]
 		subnet := findSubnet(p.Subnets, fixed.SubnetID)

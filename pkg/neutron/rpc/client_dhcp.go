@@ -1,4 +1,4 @@
-package neutron
+package rpc
 
 import (
 	"context"
@@ -8,50 +8,47 @@ import (
 	"net/netip"
 	"strings"
 
+	"netagent/pkg/neutron"
 	"netagent/pkg/rpcclient"
 )
 
-// ErrNotScheduled is how the server refuses to update a DHCP port for a host that the network is not scheduled to.
-// It is an ErrNotFound.
-var ErrNotScheduled = fmt.Errorf("%w: the network is not scheduled to this host", ErrNotFound)
-
 // NewDHCPServer returns the server as the DHCP agent of host sees it. The log takes what is skipped in its answers.
-func NewDHCPServer(rpc Transport, host string, log *slog.Logger) DHCPServer {
-	return dhcpClient{newCaller(rpc, host, log)}
+func NewDHCPServer(client Transport, host string, log *slog.Logger) neutron.DHCPServer {
+	return dhcpClient{newCaller(client, host, log)}
 }
 
 type dhcpClient struct{ caller }
 
-func (c dhcpClient) ActiveNetworks(ctx context.Context) (Batch[Network], error) {
+func (c dhcpClient) ActiveNetworks(ctx context.Context) (neutron.Batch[neutron.Network], error) {
 	const method = "get_active_networks_info"
 	result, err := c.call(ctx, pluginTopic, method, "1.1", arguments{"host": c.host, "enable_dhcp_filter": false})
 	if err != nil {
-		return Batch[Network]{}, err
+		return neutron.Batch[neutron.Network]{}, err
 	}
 	batch, err := c.networks(result)
 	return batch, badAnswer(method, err)
 }
 
-func (c dhcpClient) Network(ctx context.Context, id ID) (Network, error) {
+func (c dhcpClient) Network(ctx context.Context, id neutron.ID) (neutron.Network, error) {
 	const method = "get_network_info"
 	result, err := c.call(ctx, pluginTopic, method, "1.0", arguments{"host": c.host, "network_id": id, "enable_dhcp": nil})
 	if err != nil {
-		return Network{}, inconclusive(err) // The answer for a network that is gone is null.
+		return neutron.Network{}, inconclusive(err) // The answer for a network that is gone is null.
 	}
 	if isNull(result) {
-		return Network{}, fmt.Errorf("network %s: %w", id, ErrNotFound)
+		return neutron.Network{}, fmt.Errorf("network %s: %w", id, neutron.ErrNotFound)
 	}
 	network, err := c.network(newStream(result))
 	if err == nil && network.ID != id {
 		err = errors.New("it holds another network")
 	}
 	if err != nil {
-		return Network{}, badAnswer(method, err)
+		return neutron.Network{}, badAnswer(method, err)
 	}
 	return network, nil
 }
 
-func (r DHCPPortRequest) fields() arguments {
+func portFields(r neutron.DHCPPortRequest) arguments {
 	fields := arguments{"network_id": r.NetworkID}
 	if r.ProjectID != "" {
 		fields["project_id"] = r.ProjectID
@@ -60,44 +57,44 @@ func (r DHCPPortRequest) fields() arguments {
 		fields["device_id"] = r.DeviceID
 	}
 	if len(r.FixedIPs) > 0 {
-		fixedIPs := make([]FixedIP, len(r.FixedIPs))
+		fixedIPs := make([]neutron.FixedIP, len(r.FixedIPs))
 		for i, fixed := range r.FixedIPs {
-			fixedIPs[i] = FixedIP{SubnetID: fixed.SubnetID, Address: fixed.Address}
+			fixedIPs[i] = neutron.FixedIP{SubnetID: fixed.SubnetID, Address: fixed.Address}
 		}
 		fields["fixed_ips"] = fixedIPs
 	}
 	return fields
 }
 
-func (c dhcpClient) CreateDHCPPort(ctx context.Context, port DHCPPortRequest) (Port, error) {
-	fields := port.fields()
+func (c dhcpClient) CreateDHCPPort(ctx context.Context, port neutron.DHCPPortRequest) (neutron.Port, error) {
+	fields := portFields(port)
 	fields["name"], fields["admin_state_up"], fields["project_id"] = "", true, port.ProjectID
 	return c.portCall(ctx, "create_dhcp_port", arguments{"host": c.host, "port": arguments{"port": fields}})
 }
 
-func (c dhcpClient) UpdateDHCPPort(ctx context.Context, id ID, port DHCPPortRequest) (Port, error) {
+func (c dhcpClient) UpdateDHCPPort(ctx context.Context, id neutron.ID, port neutron.DHCPPortRequest) (neutron.Port, error) {
 	port.ProjectID = "" // A port never changes its project.
-	updated, err := c.portCall(ctx, "update_dhcp_port", arguments{"host": c.host, "port_id": id, "port": arguments{"port": port.fields()}})
+	updated, err := c.portCall(ctx, "update_dhcp_port", arguments{"host": c.host, "port_id": id, "port": arguments{"port": portFields(port)}})
 	// For anything that is gone, the answer is null.
 	if remote, raised := errors.AsType[*rpcclient.RemoteError](err); raised && strings.HasPrefix(remote.Class, "NetworkNotFound") {
-		err = classified{err, ErrNotScheduled}
+		err = classified{err, neutron.ErrNotScheduled}
 	}
 	return updated, err
 }
 
-func (c dhcpClient) portCall(ctx context.Context, method string, args arguments) (Port, error) {
+func (c dhcpClient) portCall(ctx context.Context, method string, args arguments) (neutron.Port, error) {
 	result, err := c.call(ctx, pluginTopic, method, "1.1", args)
 	if err != nil {
-		return Port{}, err
+		return neutron.Port{}, err
 	}
 	if isNull(result) {
-		return Port{}, fmt.Errorf("%s: the port, its network or its subnet: %w", method, ErrNotFound)
+		return neutron.Port{}, fmt.Errorf("%s: the port, its network or its subnet: %w", method, neutron.ErrNotFound)
 	}
 	port, err := c.port(newStream(result))
 	return port, badAnswer(method, err)
 }
 
-func (c dhcpClient) ReleaseDHCPPort(ctx context.Context, network ID, deviceID string) error {
+func (c dhcpClient) ReleaseDHCPPort(ctx context.Context, network neutron.ID, deviceID string) error {
 	// The server deletes every port that matches, and takes a missing network for any network.
 	if network == "" || deviceID == "" {
 		return errors.New("release_dhcp_port needs a network and a device id")
@@ -105,7 +102,7 @@ func (c dhcpClient) ReleaseDHCPPort(ctx context.Context, network ID, deviceID st
 	return c.tell(ctx, pluginTopic, "release_dhcp_port", "1.0", arguments{"host": c.host, "network_id": network, "device_id": deviceID})
 }
 
-func (c dhcpClient) DeclarePortsReady(ctx context.Context, ports []ID) error {
+func (c dhcpClient) DeclarePortsReady(ctx context.Context, ports []neutron.ID) error {
 	if len(ports) == 0 {
 		return nil
 	}
@@ -113,14 +110,14 @@ func (c dhcpClient) DeclarePortsReady(ctx context.Context, ports []ID) error {
 }
 
 // NewMetadataServer returns the server as the metadata agent sees it.
-func NewMetadataServer(rpc Transport, log *slog.Logger) MetadataServer {
-	return metadataClient{newCaller(rpc, "", log)}
+func NewMetadataServer(client Transport, log *slog.Logger) neutron.MetadataServer {
+	return metadataClient{newCaller(client, "", log)}
 }
 
 type metadataClient struct{ caller }
 
 // Ports skips nothing: leaving out one of two ports that match would give a guest the other's identity.
-func (c metadataClient) Ports(ctx context.Context, filter PortFilter) ([]Port, error) {
+func (c metadataClient) Ports(ctx context.Context, filter neutron.PortFilter) ([]neutron.Port, error) {
 	filters := arguments{}
 	if len(filter.NetworkIDs) > 0 {
 		filters["network_id"] = filter.NetworkIDs
@@ -137,8 +134,8 @@ func (c metadataClient) Ports(ctx context.Context, filter PortFilter) ([]Port, e
 	if filter.Address.IsValid() {
 		filters["fixed_ips"] = arguments{"ip_address": []netip.Addr{filter.Address.Unmap().WithZone("")}}
 	}
-	if filter.MAC != (MAC{}) {
-		filters["mac_address"] = []MAC{filter.MAC}
+	if filter.MAC != (neutron.MAC{}) {
+		filters["mac_address"] = []neutron.MAC{filter.MAC}
 	}
 	// Any version above 1.0 reaches only the DHCP endpoint, which lacks the method.
 	result, err := c.call(ctx, pluginTopic, "get_ports", "1.0", arguments{"filters": filters})

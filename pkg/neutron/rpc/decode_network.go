@@ -1,4 +1,4 @@
-package neutron
+package rpc
 
 import (
 	"cmp"
@@ -7,11 +7,13 @@ import (
 	"fmt"
 	"net/netip"
 	"slices"
+
+	"netagent/pkg/neutron"
 )
 
 // networks fails as a whole over a network without an id, since leaving that out would have it deleted.
-func (d *decoder) networks(text json.RawMessage) (Batch[Network], error) {
-	var batch Batch[Network]
+func (d *decoder) networks(text json.RawMessage) (neutron.Batch[neutron.Network], error) {
+	var batch neutron.Batch[neutron.Network]
 	s := newStream(text)
 	err := s.each('[', func() error {
 		network, err := d.network(s)
@@ -19,22 +21,22 @@ func (d *decoder) networks(text json.RawMessage) (Batch[Network], error) {
 		case err == nil:
 			batch.Items = append(batch.Items, network)
 		case network.ID != "":
-			batch.reject(network.ID, err)
+			reject(&batch, network.ID, err)
 		default:
 			return within("a network that cannot be named", err)
 		}
 		return nil
 	})
 	if err != nil {
-		return Batch[Network]{}, err
+		return neutron.Batch[neutron.Network]{}, err
 	}
 	return batch, nil
 }
 
 // network returns at least the id with an error, if that is readable.
-func (d *decoder) network(s stream) (Network, error) {
+func (d *decoder) network(s stream) (neutron.Network, error) {
 	var (
-		n               Network
+		n               neutron.Network
 		tenant          string
 		up              *bool
 		local, nonLocal []wireSubnet
@@ -72,15 +74,15 @@ func (d *decoder) network(s stream) (Network, error) {
 		n.NonLocalSubnets, err = d.subnets(nonLocal)
 	}
 	for _, segment := range n.Segments {
-		err = cmp.Or(err, segment.check())
+		err = cmp.Or(err, checkSegment(segment))
 	}
 	if err != nil {
-		return Network{ID: n.ID}, err
+		return neutron.Network{ID: n.ID}, err
 	}
 	n.ProjectID, n.AdminStateUp = cmp.Or(n.ProjectID, tenant), *up
 	subnets := slices.Concat(n.Subnets, n.NonLocalSubnets)
-	n.Ports = slices.DeleteFunc(n.Ports, func(port Port) bool {
-		err := port.checkAgainst(n.ID, subnets)
+	n.Ports = slices.DeleteFunc(n.Ports, func(port neutron.Port) bool {
+		err := checkPort(&port, n.ID, subnets)
 		if err != nil {
 			portFaults = append(portFaults, within("port "+string(port.ID), err))
 		}
@@ -92,15 +94,15 @@ func (d *decoder) network(s stream) (Network, error) {
 	return n, nil
 }
 
-func (s Segment) check() error {
+func checkSegment(s neutron.Segment) error {
 	if s.SegmentationID < 0 {
 		return fmt.Errorf("the segmentation id %d is negative", s.SegmentationID)
 	}
 	return within("segments", checkIDs(s.ID))
 }
 
-// checkAgainst lets an unknown subnet pass: the server reads a network's subnets and ports at different moments.
-func (p *Port) checkAgainst(network ID, subnets []Subnet) error {
+// checkPort lets an unknown subnet pass: the server reads a network's subnets and ports at different moments.
+func checkPort(p *neutron.Port, network neutron.ID, subnets []neutron.Subnet) error {
 	if p.NetworkID != network {
 		return fmt.Errorf("it belongs to network %s", p.NetworkID)
 	}
@@ -114,7 +116,7 @@ func (p *Port) checkAgainst(network ID, subnets []Subnet) error {
 	return nil
 }
 
-func findSubnet(subnets []Subnet, id ID) *Subnet {
+func findSubnet(subnets []neutron.Subnet, id neutron.ID) *neutron.Subnet {
 	for i := range subnets {
 		if subnets[i].ID == id {
 			return &subnets[i]
@@ -124,38 +126,34 @@ func findSubnet(subnets []Subnet, id ID) *Subnet {
 }
 
 type wireSubnet struct {
-	Subnet
-	DNSNameservers lenient[nameserver] `json:"dns_nameservers"`
-	HostRoutes     lenient[Route]      `json:"host_routes"`
+	neutron.Subnet
+	DNSNameservers lenient[netip.Addr]    `json:"dns_nameservers"`
+	HostRoutes     lenient[neutron.Route] `json:"host_routes"`
 }
 
-type nameserver struct{ netip.Addr }
-
-func (n nameserver) check() error { return checkAddress(n.Addr) }
-
-func (r Route) check() error {
+func checkRoute(r neutron.Route) error {
 	return cmp.Or(checkAddress(r.Destination.Addr()), checkFamily(r.NextHop, r.Destination))
 }
 
-func masked(routes []Route) []Route {
+func masked(routes []neutron.Route) []neutron.Route {
 	for i := range routes {
 		routes[i].Destination = routes[i].Destination.Masked()
 	}
 	return routes
 }
 
-func (m IPv6Mode) check() error {
-	if !slices.Contains([]IPv6Mode{"", SLAAC, DHCPv6Stateless, DHCPv6Stateful}, m) {
+func checkIPv6Mode(m neutron.IPv6Mode) error {
+	if !slices.Contains([]neutron.IPv6Mode{"", neutron.SLAAC, neutron.DHCPv6Stateless, neutron.DHCPv6Stateful}, m) {
 		return fmt.Errorf("unknown IPv6 mode %.64q", m)
 	}
 	return nil
 }
 
-func (d *decoder) subnets(wires []wireSubnet) ([]Subnet, error) {
-	subnets := make([]Subnet, 0, len(wires))
+func (d *decoder) subnets(wires []wireSubnet) ([]neutron.Subnet, error) {
+	subnets := make([]neutron.Subnet, 0, len(wires))
 	for _, wire := range wires {
 		s := wire.Subnet
-		err := cmp.Or(checkIDs(s.ID), checkAddress(s.CIDR.Addr()), s.IPv6RAMode.check(), s.IPv6AddressMode.check())
+		err := cmp.Or(checkIDs(s.ID), checkAddress(s.CIDR.Addr()), checkIPv6Mode(s.IPv6RAMode), checkIPv6Mode(s.IPv6AddressMode))
 		if err == nil && s.GatewayIP.IsValid() {
 			err = checkFamily(s.GatewayIP, s.CIDR)
 		}
@@ -170,12 +168,12 @@ func (d *decoder) subnets(wires []wireSubnet) ([]Subnet, error) {
 			}
 			return err == nil
 		}
-		for _, server := range wire.DNSNameservers.keep(d, "subnet", s.ID, "dns_nameservers") {
-			if fits("dns_nameservers", server.Addr) {
-				s.DNSNameservers = append(s.DNSNameservers, server.Addr)
+		for _, server := range wire.DNSNameservers.keep(d, "subnet", s.ID, "dns_nameservers", checkAddress) {
+			if fits("dns_nameservers", server) {
+				s.DNSNameservers = append(s.DNSNameservers, server)
 			}
 		}
-		for _, route := range masked(wire.HostRoutes.keep(d, "subnet", s.ID, "host_routes")) {
+		for _, route := range masked(wire.HostRoutes.keep(d, "subnet", s.ID, "host_routes", checkRoute)) {
 			if fits("host_routes", route.NextHop) {
 				s.HostRoutes = append(s.HostRoutes, route)
 			}

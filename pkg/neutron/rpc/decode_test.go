@@ -1,4 +1,4 @@
-package neutron
+package rpc
 
 import (
 	"encoding/json"
@@ -12,6 +12,7 @@ import (
 	"github.com/google/go-cmp/cmp/cmpopts"
 	"pgregory.net/rapid"
 
+	"netagent/pkg/neutron"
 	"netagent/pkg/rpcclient"
 )
 
@@ -44,12 +45,12 @@ func TestOneBadRouterHarmsNoOther(t *testing.T) {
 		{"_pf_floatingips.0.floating_ip_address", `"2001:db8::1"`, "no IPv4"},
 	} {
 		bad := edit(edit(good, "id", quote(idB)), test.path, test.value)
-		batch, err := newDecoder(nil).routers(list(bad, good), []ID{idA, idB})
+		batch, err := newDecoder(nil).routers(list(bad, good), []neutron.ID{idA, idB})
 		if err != nil || len(batch.Items) != 1 || batch.Items[0].ID != idA || !strings.Contains(fmt.Sprint(batch.Invalid[idB]), test.cause) {
 			t.Errorf("%s = %.40s gave %d routers, %v, %v", test.path, test.value, len(batch.Items), batch.Invalid, err)
 		}
 	}
-	batch, err := newDecoder(nil).routers(list(edit(good, "id", `"x"`), good), []ID{idA, idB})
+	batch, err := newDecoder(nil).routers(list(edit(good, "id", `"x"`), good), []neutron.ID{idA, idB})
 	if err != nil || len(batch.Items) != 1 || len(batch.Invalid) != 1 || batch.Invalid[idB] == nil {
 		t.Errorf("a router without an id gave %v, %v: the missing one would be deleted", batch.Invalid, err)
 	}
@@ -59,7 +60,7 @@ func TestRouterDefaults(t *testing.T) {
 	d, log := loggingDecoder()
 	got := must(d.router([]byte(`{"id":"AAAAAAAA-AAAA-4AAA-8AAA-AAAAAAAAAAAA","ha":true,"ha_vr_id":null,"external_gateway_info":null,
 		"gw_port":null,"_ha_interface":{},"routes":[{"destination":"10.1.2.3/8","nexthop":"10.0.0.2"},{"destination":"::/0","nexthop":"10.0.0.2"}]}`)))
-	want := Router{ID: idA, HA: true, EnableSNAT: true, Routes: []Route{{netip.MustParsePrefix("10.0.0.0/8"), netip.MustParseAddr("10.0.0.2")}}}
+	want := neutron.Router{ID: idA, HA: true, EnableSNAT: true, Routes: []neutron.Route{{Destination: netip.MustParsePrefix("10.0.0.0/8"), NextHop: netip.MustParseAddr("10.0.0.2")}}}
 	if diff := cmp.Diff(want, got, alike); diff != "" {
 		t.Error(diff)
 	}
@@ -96,26 +97,26 @@ func TestOneBadNetworkHarmsNoOther(t *testing.T) {
 
 func TestBadPartsOfANetworkAreSkipped(t *testing.T) {
 	good := sample("get_network_info")
-	dropPort := func(n *Network) { n.Ports = n.Ports[1:] }
+	dropPort := func(n *neutron.Network) { n.Ports = n.Ports[1:] }
 	for _, test := range []struct {
 		path, value string
-		change      func(*Network)
+		change      func(*neutron.Network)
 	}{
 		{"ports.0", `[1,{}]`, dropPort},
 		{"ports.0.id", `"x"`, dropPort},
 		{"ports.0.mac_address", `"fa:16:3e:00:00:01,id:*"`, dropPort},
 		{"ports.0.network_id", quote(idB), dropPort},
 		{"ports.0.fixed_ips.0.ip_address", `"2001:db8::1"`, dropPort},
-		{"ports.0.extra_dhcp_opts", `[{"opt_name":7},{"opt_name":"mtu","opt_value":"9"}]`, func(n *Network) {
-			n.Ports[0].ExtraDHCPOptions = []DHCPOption{{"mtu", "9", 4}}
+		{"ports.0.extra_dhcp_opts", `[{"opt_name":7},{"opt_name":"mtu","opt_value":"9"}]`, func(n *neutron.Network) {
+			n.Ports[0].ExtraDHCPOptions = []neutron.DHCPOption{{Name: "mtu", Value: "9", IPVersion: 4}}
 		}},
-		{"ports.0.allowed_address_pairs", `[{"ip_address":"fe80::1%x"},{"ip_address":"10.0.0.7"}]`, func(n *Network) {
-			n.Ports[0].AllowedAddressPairs = []AddressPair{{netip.MustParsePrefix("10.0.0.7/32"), n.Ports[0].MAC}}
+		{"ports.0.allowed_address_pairs", `[{"ip_address":"fe80::1%x"},{"ip_address":"10.0.0.7"}]`, func(n *neutron.Network) {
+			n.Ports[0].AllowedAddressPairs = []neutron.AddressPair{{Prefix: netip.MustParsePrefix("10.0.0.7/32"), MAC: n.Ports[0].MAC}}
 		}},
-		{"ports.0.dns_assignment", `7`, func(n *Network) { n.Ports[0].DNSAssignments = nil }},
-		{"subnets.0.dns_nameservers", `["ns.example","10.0.0.53"]`, func(*Network) {}},
-		{"subnets.0.dns_nameservers", `["2001:db8::53","10.0.0.53"]`, func(*Network) {}},
-		{"subnets.0.host_routes.0.nexthop", `"::1"`, func(n *Network) { n.Subnets[0].HostRoutes = nil }},
+		{"ports.0.dns_assignment", `7`, func(n *neutron.Network) { n.Ports[0].DNSAssignments = nil }},
+		{"subnets.0.dns_nameservers", `["ns.example","10.0.0.53"]`, func(*neutron.Network) {}},
+		{"subnets.0.dns_nameservers", `["2001:db8::53","10.0.0.53"]`, func(*neutron.Network) {}},
+		{"subnets.0.host_routes.0.nexthop", `"::1"`, func(n *neutron.Network) { n.Subnets[0].HostRoutes = nil }},
 	} {
 		d, log := loggingDecoder()
 		want := must(d.network(newStream(good)))
@@ -185,7 +186,7 @@ func TestObjects(t *testing.T) {
 }
 
 // noticeHandlers returns each method that the server can invoke, but agent_updated.
-func noticeHandlers(notify func(Notice)) map[string]rpcclient.Handler {
+func noticeHandlers(notify func(neutron.Notice)) map[string]rpcclient.Handler {
 	endpoints := map[string]rpcclient.Endpoint{"l3": l3Endpoint(notify, nil), "dhcp": dhcpEndpoint(newDecoder(nil), notify, nil)}
 	for _, s := range slices.Concat(portSubscriptions(), extensionSubscriptions([]string{"port_forwarding", "fip_qos"})) {
 		endpoints[s.kind.name] = s.endpoint(notify)
@@ -202,8 +203,8 @@ func noticeHandlers(notify func(Notice)) map[string]rpcclient.Handler {
 }
 
 func TestNoticesNeedTheirIDs(t *testing.T) {
-	var notices []Notice
-	handlers := noticeHandlers(func(n Notice) { notices = append(notices, n) })
+	var notices []neutron.Notice
+	handlers := noticeHandlers(func(n neutron.Notice) { notices = append(notices, n) })
 	for name, handler := range handlers {
 		for _, args := range []string{
 			`{"resource_list":[{}]}`,
@@ -216,7 +217,7 @@ func TestNoticesNeedTheirIDs(t *testing.T) {
 	}
 	must(handlers["l3 routers_updated"]([]byte(`{"routers":[{"id":` + quote(idA) + `},` + quote(idB) + `]}`)))
 	must(handlers["l3 fipnamespace_delete_on_ext_net"]([]byte(`{"ext_net_id":` + quote(idA) + `}`)))
-	want := []Notice{RoutersChanged{IDs: []ID{idA, idB}}, ExternalNetworkUnused{ID: idA}}
+	want := []neutron.Notice{neutron.RoutersChanged{IDs: []neutron.ID{idA, idB}}, neutron.ExternalNetworkUnused{ID: idA}}
 	if fmt.Sprintf("%#v", notices) != fmt.Sprintf("%#v", want) {
 		t.Errorf("got %#v", notices)
 	}
@@ -225,8 +226,8 @@ func TestNoticesNeedTheirIDs(t *testing.T) {
 	}
 }
 
-func drawNetwork(t *rapid.T) Network {
-	id := func() ID { return ID(fmt.Sprintf("%08x", rapid.Uint32().Draw(t, "id"))) + idA[8:] }
+func drawNetwork(t *rapid.T) neutron.Network {
+	id := func() neutron.ID { return neutron.ID(fmt.Sprintf("%08x", rapid.Uint32().Draw(t, "id"))) + idA[8:] }
 	address := func(ipv6 bool) netip.Addr {
 		low := rapid.Byte().Draw(t, "address")
 		if ipv6 {
@@ -235,23 +236,23 @@ func drawNetwork(t *rapid.T) Network {
 		return netip.AddrFrom4([4]byte{10, 0, 0, low})
 	}
 	text := func() string { return rapid.String().Draw(t, "text") }
-	n := Network{ID: id(), ProjectID: text(), AdminStateUp: rapid.Bool().Draw(t, "up"), MTU: rapid.IntRange(68, 9000).Draw(t, "mtu"), Ports: []Port{}}
-	n.Segments = []Segment{{ID: id(), SegmentationID: 7, Hosts: []string{text()}}}
-	for i, subnetID := range []ID{idA, idB} {
+	n := neutron.Network{ID: id(), ProjectID: text(), AdminStateUp: rapid.Bool().Draw(t, "up"), MTU: rapid.IntRange(68, 9000).Draw(t, "mtu"), Ports: []neutron.Port{}}
+	n.Segments = []neutron.Segment{{ID: id(), SegmentationID: 7, Hosts: []string{text()}}}
+	for i, subnetID := range []neutron.ID{idA, idB} {
 		ipv6 := i == 1
 		cidr := must(address(ipv6).Prefix(24))
-		subnet := Subnet{ID: subnetID, CIDR: cidr, DNSNameservers: []netip.Addr{address(ipv6)}, HostRoutes: []Route{{cidr, address(ipv6)}}}
+		subnet := neutron.Subnet{ID: subnetID, CIDR: cidr, DNSNameservers: []netip.Addr{address(ipv6)}, HostRoutes: []neutron.Route{{Destination: cidr, NextHop: address(ipv6)}}}
 		if rapid.Bool().Draw(t, "gateway") {
 			subnet.GatewayIP, subnet.SegmentID = address(ipv6), id()
 		}
 		n.Subnets = append(n.Subnets, subnet)
 		for range rapid.IntRange(0, 3).Draw(t, "ports") {
-			mac, pair := MAC{0xfa, 5: rapid.Byte().Draw(t, "mac")}, address(ipv6)
-			n.Ports = append(n.Ports, Port{
-				ID: id(), NetworkID: n.ID, MAC: mac, DeviceID: text(), BindingHost: text(), FixedIPs: []FixedIP{{SubnetID: subnetID, Address: address(ipv6)}},
-				ExtraDHCPOptions:    []DHCPOption{{"x" + text(), text(), 6}},
-				DNSAssignments:      []DNSAssignment{{address(ipv6), text(), text()}},
-				AllowedAddressPairs: []AddressPair{{netip.PrefixFrom(pair, rapid.IntRange(0, pair.BitLen()).Draw(t, "bits")), mac}},
+			mac, pair := neutron.MAC{0xfa, 5: rapid.Byte().Draw(t, "mac")}, address(ipv6)
+			n.Ports = append(n.Ports, neutron.Port{
+				ID: id(), NetworkID: n.ID, MAC: mac, DeviceID: text(), BindingHost: text(), FixedIPs: []neutron.FixedIP{{SubnetID: subnetID, Address: address(ipv6)}},
+				ExtraDHCPOptions:    []neutron.DHCPOption{{Name: "x" + text(), Value: text(), IPVersion: 6}},
+				DNSAssignments:      []neutron.DNSAssignment{{Address: address(ipv6), Hostname: text(), FQDN: text()}},
+				AllowedAddressPairs: []neutron.AddressPair{{Prefix: netip.PrefixFrom(pair, rapid.IntRange(0, pair.BitLen()).Draw(t, "bits")), MAC: mac}},
 			})
 		}
 	}
@@ -263,7 +264,7 @@ func TestNetworkRoundTrip(t *testing.T) {
 	rapid.Check(t, func(t *rapid.T) {
 		want := drawNetwork(t)
 		text := must(json.Marshal(want))
-		for _, got := range []Network{parse[Network](text), must(newDecoder(nil).network(newStream(text)))} {
+		for _, got := range []neutron.Network{parse[neutron.Network](text), must(newDecoder(nil).network(newStream(text)))} {
 			if diff := cmp.Diff(want, got, alike); diff != "" {
 				t.Fatal(diff)
 			}
@@ -280,7 +281,7 @@ func FuzzAnswers(f *testing.F) {
 		d := newDecoder(nil)
 		networks, _ := d.networks(text)
 		for _, n := range networks.Items {
-			if diff := cmp.Diff(n, parse[Network](must(json.Marshal(n))), alike); diff != "" || len(n.ID) != idLength {
+			if diff := cmp.Diff(n, parse[neutron.Network](must(json.Marshal(n))), alike); diff != "" || len(n.ID) != 36 {
 				t.Errorf("network %q: %s", n.ID, diff)
 			}
 		}
@@ -288,7 +289,7 @@ func FuzzAnswers(f *testing.F) {
 		for _, r := range routers.Items {
 			for _, port := range r.Interfaces {
 				for _, fixed := range port.FixedIPs {
-					if !netip.PrefixFrom(fixed.Address, fixed.PrefixLen).IsValid() || len(port.ID) != idLength {
+					if !netip.PrefixFrom(fixed.Address, fixed.PrefixLen).IsValid() || len(port.ID) != 36 {
 						t.Errorf("accepted %+v", port)
 					}
 				}
@@ -310,7 +311,7 @@ func FuzzNotices(f *testing.F) {
 		}
 	}
 	f.Fuzz(func(t *testing.T, args []byte) {
-		for _, handler := range noticeHandlers(func(n Notice) {
+		for _, handler := range noticeHandlers(func(n neutron.Notice) {
 			text := must(json.Marshal(n))
 			if id, named := parse[map[string]json.RawMessage](text)["ID"]; named && len(id) != len(quote(idA)) {
 				t.Errorf("accepted %s", text)

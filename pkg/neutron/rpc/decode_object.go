@@ -1,4 +1,4 @@
-package neutron
+package rpc
 
 import (
 	"cmp"
@@ -9,6 +9,8 @@ import (
 	"regexp"
 	"strconv"
 	"strings"
+
+	"netagent/pkg/neutron"
 )
 
 // objectType is a type of Neutron's versioned objects, at one version.
@@ -95,7 +97,7 @@ func (s scalar) protocol() (uint8, error) {
 }
 
 // ports reads "80" or "80:89".
-func (s scalar) ports() (PortRange, error) {
+func (s scalar) ports() (neutron.PortRange, error) {
 	firstText, lastText, isRange := strings.Cut(string(s), ":")
 	if !isRange {
 		lastText = firstText
@@ -103,14 +105,14 @@ func (s scalar) ports() (PortRange, error) {
 	first, firstErr := strconv.ParseUint(firstText, 10, 16)
 	last, lastErr := strconv.ParseUint(lastText, 10, 16)
 	if firstErr != nil || lastErr != nil || first == 0 || first > last {
-		return PortRange{}, fmt.Errorf("%.32q is no port or range of ports", s)
+		return neutron.PortRange{}, fmt.Errorf("%.32q is no port or range of ports", s)
 	}
-	return PortRange{uint16(first), uint16(last)}, nil
+	return neutron.PortRange{First: uint16(first), Last: uint16(last)}, nil
 }
 
 type wirePortForwarding struct {
-	ID              ID         `json:"id"`
-	FloatingIPID    ID         `json:"floatingip_id"`
+	ID              neutron.ID `json:"id"`
+	FloatingIPID    neutron.ID `json:"floatingip_id"`
 	FloatingAddress netip.Addr `json:"floating_ip_address"`
 	Protocol        scalar     `json:"protocol"`
 	InternalAddress netip.Addr `json:"internal_ip_address"`
@@ -120,7 +122,7 @@ type wirePortForwarding struct {
 	InternalPort    scalar     `json:"internal_port"`
 }
 
-func (w wirePortForwarding) convert() (PortForwarding, error) {
+func (w wirePortForwarding) convert() (neutron.PortForwarding, error) {
 	protocol, protocolErr := w.Protocol.protocol()
 	external, externalErr := cmp.Or(w.ExternalRange, w.ExternalPort).ports()
 	internal, internalErr := cmp.Or(w.InternalRange, w.InternalPort).ports()
@@ -129,55 +131,55 @@ func (w wirePortForwarding) convert() (PortForwarding, error) {
 	if span := internal.Last - internal.First; err == nil && span != 0 && span != external.Last-external.First {
 		err = errors.New("the internal ports are neither one port nor as many as the external ones")
 	}
-	return PortForwarding{
+	return neutron.PortForwarding{
 		ID: w.ID, FloatingIPID: w.FloatingIPID, FloatingAddress: w.FloatingAddress, Protocol: protocol,
 		ExternalPorts: external, InternalAddress: w.InternalAddress, InternalPorts: internal,
 	}, err
 }
 
 type wireConntrackHelper struct {
-	ID       ID     `json:"id"`
-	RouterID ID     `json:"router_id"`
-	Protocol scalar `json:"protocol"`
-	Port     uint16 `json:"port"`
-	Helper   string `json:"helper"`
+	ID       neutron.ID `json:"id"`
+	RouterID neutron.ID `json:"router_id"`
+	Protocol scalar     `json:"protocol"`
+	Port     uint16     `json:"port"`
+	Helper   string     `json:"helper"`
 }
 
 // The kernel's names are like tftp, netbios-ns and Q.931, and have at most 15 characters.
 var helperName = regexp.MustCompile(`^[A-Za-z0-9][A-Za-z0-9_.-]{0,14}$`)
 
-func (w wireConntrackHelper) convert() (ConntrackHelper, error) {
+func (w wireConntrackHelper) convert() (neutron.ConntrackHelper, error) {
 	protocol, err := w.Protocol.protocol()
 	if !helperName.MatchString(w.Helper) {
 		err = fmt.Errorf("%.32q is no helper's name", w.Helper)
 	} else if w.Port == 0 {
 		err = errors.New("the port is missing")
 	}
-	helper := ConntrackHelper{ID: w.ID, RouterID: w.RouterID, Protocol: protocol, Port: w.Port, Helper: w.Helper}
+	helper := neutron.ConntrackHelper{ID: w.ID, RouterID: w.RouterID, Protocol: protocol, Port: w.Port, Helper: w.Helper}
 	return helper, cmp.Or(checkIDs(w.ID, w.RouterID), err)
 }
 
 type wireNDPProxy struct {
-	ID       ID         `json:"id"`
-	RouterID ID         `json:"router_id"`
-	PortID   ID         `json:"port_id"`
+	ID       neutron.ID `json:"id"`
+	RouterID neutron.ID `json:"router_id"`
+	PortID   neutron.ID `json:"port_id"`
 	Address  netip.Addr `json:"ip_address"`
 }
 
-func (w wireNDPProxy) convert() (NDPProxy, error) {
+func (w wireNDPProxy) convert() (neutron.NDPProxy, error) {
 	if w.Address.Is4() {
-		return NDPProxy{}, fmt.Errorf("%s is no IPv6 address", w.Address)
+		return neutron.NDPProxy{}, fmt.Errorf("%s is no IPv6 address", w.Address)
 	}
-	return NDPProxy(w), cmp.Or(checkIDs(w.ID, w.RouterID), checkAddress(w.Address))
+	return neutron.NDPProxy(w), cmp.Or(checkIDs(w.ID, w.RouterID), checkAddress(w.Address))
 }
 
 type wireQoSPolicy struct {
-	ID    ID                            `json:"id"`
+	ID    neutron.ID                    `json:"id"`
 	Rules []wireObject[json.RawMessage] `json:"rules"`
 }
 
-func (w wireQoSPolicy) convert() (QoSPolicy, error) {
-	policy := QoSPolicy{ID: w.ID}
+func (w wireQoSPolicy) convert() (neutron.QoSPolicy, error) {
+	policy := neutron.QoSPolicy{ID: w.ID}
 	for _, object := range w.Rules {
 		if object.Name != "QosBandwidthLimitRule" {
 			continue
@@ -189,16 +191,16 @@ func (w wireQoSPolicy) convert() (QoSPolicy, error) {
 			Direction    string `json:"direction"`
 		}
 		if err := json.Unmarshal(object.Data, &rule); err != nil {
-			return QoSPolicy{}, err
+			return neutron.QoSPolicy{}, err
 		}
-		limit := BandwidthLimit{MaxKbps: uint64(rule.MaxKbps), MaxBurstKbit: uint64(rule.MaxBurstKbit)}
+		limit := neutron.BandwidthLimit{MaxKbps: uint64(rule.MaxKbps), MaxBurstKbit: uint64(rule.MaxBurstKbit)}
 		switch rule.Direction {
 		case "ingress":
 			policy.Ingress = limit
 		case "egress", "":
 			policy.Egress = limit
 		default:
-			return QoSPolicy{}, fmt.Errorf("unknown direction %.32q", rule.Direction)
+			return neutron.QoSPolicy{}, fmt.Errorf("unknown direction %.32q", rule.Direction)
 		}
 	}
 	return policy, checkIDs(w.ID)

@@ -1,4 +1,4 @@
-package neutron
+package rpc
 
 import (
 	"cmp"
@@ -7,48 +7,50 @@ import (
 	"fmt"
 	"log/slog"
 	"net/netip"
+
+	"netagent/pkg/neutron"
 )
 
 // NewL3Server returns the server as the L3 agent of host sees it. The log takes what is skipped in its answers.
-func NewL3Server(rpc Transport, host string, log *slog.Logger) L3Server {
-	return l3Client{newCaller(rpc, host, log)}
+func NewL3Server(client Transport, host string, log *slog.Logger) neutron.L3Server {
+	return l3Client{newCaller(client, host, log)}
 }
 
 type l3Client struct{ caller }
 
-func (c l3Client) RouterIDs(ctx context.Context) ([]ID, error) {
+func (c l3Client) RouterIDs(ctx context.Context) ([]neutron.ID, error) {
 	result, err := c.call(ctx, l3Topic, "get_router_ids", "1.9", arguments{"host": c.host})
 	if err != nil {
 		return nil, err
 	}
-	ids, err := decodeList[ID](result)
+	ids, err := decodeList[neutron.ID](result)
 	if err = cmp.Or(err, checkIDs(ids...)); err != nil {
 		return nil, badAnswer("get_router_ids", err)
 	}
 	return ids, nil
 }
 
-func (c l3Client) Routers(ctx context.Context, ids []ID) (Batch[Router], error) {
+func (c l3Client) Routers(ctx context.Context, ids []neutron.ID) (neutron.Batch[neutron.Router], error) {
 	if len(ids) == 0 {
-		return Batch[Router]{}, nil // To the server, no ids mean all routers.
+		return neutron.Batch[neutron.Router]{}, nil // To the server, no ids mean all routers.
 	}
 	result, err := c.call(ctx, l3Topic, "sync_routers", "1.0", arguments{"host": c.host, "router_ids": ids})
 	if err != nil {
-		return Batch[Router]{}, err
+		return neutron.Batch[neutron.Router]{}, err
 	}
 	batch, err := c.routers(result, ids)
 	return batch, badAnswer("sync_routers", err)
 }
 
-func (c l3Client) SetFloatingIPStatuses(ctx context.Context, router ID, statuses map[ID]FloatingIPStatus) error {
+func (c l3Client) SetFloatingIPStatuses(ctx context.Context, router neutron.ID, statuses map[neutron.ID]neutron.FloatingIPStatus) error {
 	if statuses == nil {
-		statuses = map[ID]FloatingIPStatus{}
+		statuses = map[neutron.ID]neutron.FloatingIPStatus{}
 	}
 	return c.tell(ctx, l3Topic, "update_floatingip_statuses", "1.1", arguments{"router_id": router, "fip_statuses": statuses})
 }
 
 // SetHAStates calls where the stock agent casts, so that a report that the server lost is known to be lost.
-func (c l3Client) SetHAStates(ctx context.Context, states map[ID]HAState) error {
+func (c l3Client) SetHAStates(ctx context.Context, states map[neutron.ID]neutron.HAState) error {
 	if len(states) == 0 {
 		return nil
 	}
@@ -59,7 +61,7 @@ func (c l3Client) ResetHAPorts(ctx context.Context) error {
 	return c.tell(ctx, l3Topic, "update_all_ha_network_port_statuses", "1.10", arguments{"host": c.host})
 }
 
-func (c l3Client) SubnetPorts(ctx context.Context, subnet ID) ([]Port, error) {
+func (c l3Client) SubnetPorts(ctx context.Context, subnet neutron.ID) ([]neutron.Port, error) {
 	result, err := c.call(ctx, l3Topic, "get_ports_by_subnet", "1.2", arguments{"host": c.host, "subnet_id": subnet})
 	if err != nil {
 		return nil, err
@@ -68,7 +70,7 @@ func (c l3Client) SubnetPorts(ctx context.Context, subnet ID) ([]Port, error) {
 	return ports, badAnswer("get_ports_by_subnet", err)
 }
 
-func (c l3Client) AgentGatewayPort(ctx context.Context, network ID) (*RouterPort, error) {
+func (c l3Client) AgentGatewayPort(ctx context.Context, network neutron.ID) (*neutron.RouterPort, error) {
 	result, err := c.call(ctx, l3Topic, "get_agent_gateway_port", "1.2", arguments{"host": c.host, "network_id": network})
 	if err != nil || isNull(result) {
 		return nil, err
@@ -77,26 +79,26 @@ func (c l3Client) AgentGatewayPort(ctx context.Context, network ID) (*RouterPort
 	return port, badAnswer("get_agent_gateway_port", err)
 }
 
-func (c l3Client) SetDelegatedPrefixes(ctx context.Context, prefixes map[ID]netip.Prefix) error {
+func (c l3Client) SetDelegatedPrefixes(ctx context.Context, prefixes map[neutron.ID]netip.Prefix) error {
 	if len(prefixes) == 0 {
 		return nil
 	}
 	return c.tell(ctx, l3Topic, "process_prefix_update", "1.6", arguments{"subnets": prefixes})
 }
 
-func (c l3Client) PortForwardings(ctx context.Context, floatingIPs []ID) ([]PortForwarding, error) {
+func (c l3Client) PortForwardings(ctx context.Context, floatingIPs []neutron.ID) ([]neutron.PortForwarding, error) {
 	return bulkPull(ctx, c, portForwardingType, "floatingip_id", floatingIPs, wirePortForwarding.convert)
 }
 
-func (c l3Client) ConntrackHelpers(ctx context.Context, routers []ID) ([]ConntrackHelper, error) {
+func (c l3Client) ConntrackHelpers(ctx context.Context, routers []neutron.ID) ([]neutron.ConntrackHelper, error) {
 	return bulkPull(ctx, c, conntrackHelperType, "router_id", routers, wireConntrackHelper.convert)
 }
 
-func (c l3Client) NDPProxies(ctx context.Context, routers []ID) ([]NDPProxy, error) {
+func (c l3Client) NDPProxies(ctx context.Context, routers []neutron.ID) ([]neutron.NDPProxy, error) {
 	return bulkPull(ctx, c, ndpProxyType, "router_id", routers, wireNDPProxy.convert)
 }
 
-func bulkPull[W, T any](ctx context.Context, c l3Client, kind objectType, key string, ids []ID, convert func(W) (T, error)) ([]T, error) {
+func bulkPull[W, T any](ctx context.Context, c l3Client, kind objectType, key string, ids []neutron.ID, convert func(W) (T, error)) ([]T, error) {
 	if len(ids) == 0 {
 		return nil, nil
 	}
@@ -110,19 +112,19 @@ func bulkPull[W, T any](ctx context.Context, c l3Client, kind objectType, key st
 	return objects, badAnswer("bulk_pull", err)
 }
 
-func (c l3Client) QoSPolicy(ctx context.Context, id ID) (QoSPolicy, error) {
+func (c l3Client) QoSPolicy(ctx context.Context, id neutron.ID) (neutron.QoSPolicy, error) {
 	result, err := c.call(ctx, pluginTopic, "pull", "1.1", arguments{
 		"resource_type": qosPolicyType.name, "version": qosPolicyType.version, "resource_id": id,
 	})
 	if err != nil {
-		return QoSPolicy{}, err
+		return neutron.QoSPolicy{}, err
 	}
 	if isNull(result) {
-		return QoSPolicy{}, fmt.Errorf("QoS policy %s: %w", id, ErrNotFound)
+		return neutron.QoSPolicy{}, fmt.Errorf("QoS policy %s: %w", id, neutron.ErrNotFound)
 	}
 	policy, err := decodeObject(qosPolicyType, result, wireQoSPolicy.convert)
 	if err == nil && policy.ID != id {
-		return QoSPolicy{}, badAnswer("pull", errors.New("it holds another policy"))
+		return neutron.QoSPolicy{}, badAnswer("pull", errors.New("it holds another policy"))
 	}
 	return policy, badAnswer("pull", err)
 }

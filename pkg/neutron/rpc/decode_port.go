@@ -1,24 +1,23 @@
-package neutron
+package rpc
 
 import (
 	"cmp"
-	"encoding/json"
 	"errors"
 	"fmt"
-	"net/netip"
 	"slices"
-	"strings"
+
+	"netagent/pkg/neutron"
 )
 
 type wirePort struct {
-	Port
-	TenantID            string                 `json:"tenant_id"`
-	ExtraDHCPOptions    lenient[DHCPOption]    `json:"extra_dhcp_opts"`
-	DNSAssignments      lenient[DNSAssignment] `json:"dns_assignment"`
-	AllowedAddressPairs lenient[AddressPair]   `json:"allowed_address_pairs"`
+	neutron.Port
+	TenantID            string                         `json:"tenant_id"`
+	ExtraDHCPOptions    lenient[neutron.DHCPOption]    `json:"extra_dhcp_opts"`
+	DNSAssignments      lenient[neutron.DNSAssignment] `json:"dns_assignment"`
+	AllowedAddressPairs lenient[neutron.AddressPair]   `json:"allowed_address_pairs"`
 }
 
-func (o DHCPOption) check() error {
+func checkDHCPOption(o neutron.DHCPOption) error {
 	if o.Name == "" {
 		return errors.New("an option has no name")
 	}
@@ -28,48 +27,30 @@ func (o DHCPOption) check() error {
 	return nil
 }
 
-func (m MAC) check() error {
-	if m == (MAC{}) {
+func checkMAC(m neutron.MAC) error {
+	if m == (neutron.MAC{}) {
 		return errors.New("the MAC address is missing")
 	}
 	return nil
 }
 
-func (a DNSAssignment) check() error { return checkAddress(a.Address) }
+func checkDNSAssignment(a neutron.DNSAssignment) error { return checkAddress(a.Address) }
 
-func (p AddressPair) check() error { return checkAddress(p.Prefix.Addr()) }
+func checkAddressPair(p neutron.AddressPair) error { return checkAddress(p.Prefix.Addr()) }
 
-// UnmarshalJSON implements json.Unmarshaler.
-func (p *AddressPair) UnmarshalJSON(text []byte) error {
-	var wire struct {
-		Address string `json:"ip_address"`
-		MAC     MAC    `json:"mac_address"`
-	}
-	if err := json.Unmarshal(text, &wire); err != nil {
-		return err
-	}
-	*p = AddressPair{MAC: wire.MAC}
-	if wire.Address == "" || strings.Contains(wire.Address, "/") {
-		return p.Prefix.UnmarshalText([]byte(wire.Address))
-	}
-	address, err := netip.ParseAddr(wire.Address)
-	p.Prefix = netip.PrefixFrom(address, address.BitLen())
-	return cmp.Or(err, checkAddress(address))
-}
-
-func (d *decoder) convertPort(wire *wirePort) (Port, error) {
+func (d *decoder) convertPort(wire *wirePort) (neutron.Port, error) {
 	p := wire.Port
-	err := cmp.Or(checkIDs(p.ID, p.NetworkID), p.MAC.check())
+	err := cmp.Or(checkIDs(p.ID, p.NetworkID), checkMAC(p.MAC))
 	for _, fixed := range p.FixedIPs {
 		err = cmp.Or(err, checkIDs(fixed.SubnetID), checkAddress(fixed.Address))
 	}
 	if err != nil {
-		return Port{}, err
+		return neutron.Port{}, err
 	}
 	p.ProjectID = cmp.Or(p.ProjectID, wire.TenantID)
-	p.ExtraDHCPOptions = wire.ExtraDHCPOptions.keep(d, "port", p.ID, "extra_dhcp_opts")
-	p.DNSAssignments = wire.DNSAssignments.keep(d, "port", p.ID, "dns_assignment")
-	p.AllowedAddressPairs = wire.AllowedAddressPairs.keep(d, "port", p.ID, "allowed_address_pairs")
+	p.ExtraDHCPOptions = wire.ExtraDHCPOptions.keep(d, "port", p.ID, "extra_dhcp_opts", checkDHCPOption)
+	p.DNSAssignments = wire.DNSAssignments.keep(d, "port", p.ID, "dns_assignment", checkDNSAssignment)
+	p.AllowedAddressPairs = wire.AllowedAddressPairs.keep(d, "port", p.ID, "allowed_address_pairs", checkAddressPair)
 	for i := range p.ExtraDHCPOptions {
 		p.ExtraDHCPOptions[i].IPVersion = cmp.Or(p.ExtraDHCPOptions[i].IPVersion, 4)
 	}
@@ -79,20 +60,20 @@ func (d *decoder) convertPort(wire *wirePort) (Port, error) {
 	return p, nil
 }
 
-func (d *decoder) port(s stream) (port Port, err error) {
+func (d *decoder) port(s stream) (port neutron.Port, err error) {
 	var wire wirePort
 	if err = s.Decode(&wire); err == nil {
 		port, err = d.convertPort(&wire)
 	}
 	if err != nil {
-		return Port{}, within("port "+cmp.Or(string(wire.ID), "without an id"), err)
+		return neutron.Port{}, within("port "+cmp.Or(string(wire.ID), "without an id"), err)
 	}
 	return port, nil
 }
 
 // ports reads a list of ports, and hands the faults of those that it leaves out to skip.
-func (d *decoder) ports(s stream, skip func(error)) ([]Port, error) {
-	ports, shared := []Port{}, make(sharedStrings)
+func (d *decoder) ports(s stream, skip func(error)) ([]neutron.Port, error) {
+	ports, shared := []neutron.Port{}, make(sharedStrings)
 	err := s.each('[', func() error {
 		if port, err := d.port(s); err != nil {
 			skip(err)
@@ -112,7 +93,7 @@ func (d *decoder) ports(s stream, skip func(error)) ([]Port, error) {
 // sharedStrings lets the ports of a network share the texts that most of them have in common.
 type sharedStrings map[string]string
 
-func (s sharedStrings) apply(p *Port) {
+func (s sharedStrings) apply(p *neutron.Port) {
 	for _, text := range []*string{(*string)(&p.NetworkID), &p.ProjectID, &p.DeviceOwner, &p.Status, &p.BindingHost} {
 		s.share(text)
 	}

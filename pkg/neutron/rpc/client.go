@@ -1,4 +1,5 @@
-package neutron
+// Package rpc speaks to neutron-server: calls, notices and state reports. It validates all that it decodes.
+package rpc
 
 import (
 	"cmp"
@@ -10,6 +11,7 @@ import (
 	"slices"
 	"strings"
 
+	"netagent/pkg/neutron"
 	"netagent/pkg/rpcclient"
 )
 
@@ -30,17 +32,17 @@ type Transport interface {
 
 // caller makes one host's calls.
 type caller struct {
-	rpc  Transport
-	host string
+	client Transport
+	host   string
 	*decoder
 }
 
-func newCaller(rpc Transport, host string, log *slog.Logger) caller {
-	return caller{rpc: rpc, host: host, decoder: newDecoder(log)}
+func newCaller(client Transport, host string, log *slog.Logger) caller {
+	return caller{client: client, host: host, decoder: newDecoder(log)}
 }
 
 func (c caller) call(ctx context.Context, topic, method, version string, args arguments) (json.RawMessage, error) {
-	result, err := c.rpc.Call(ctx, rpcclient.Request{
+	result, err := c.client.Call(ctx, rpcclient.Request{
 		Target: rpcclient.Target{Topic: topic}, Method: method, Version: version, Args: args,
 	})
 	return result, classify(err)
@@ -64,32 +66,32 @@ func classify(err error) error {
 	remote, raised := errors.AsType[*rpcclient.RemoteError](err)
 	switch {
 	case errors.Is(err, rpcclient.ErrTimeout):
-		return classified{err, ErrTimeout}
+		return classified{err, neutron.ErrTimeout}
 	case !raised:
 		return err
 	}
 	// An exception that has crossed RPC before has this suffix.
 	switch strings.TrimSuffix(remote.Class, "_Remote") {
 	case "NoSuchMethod", "UnsupportedVersion", "CallbackNotFound":
-		return classified{err, ErrUnsupported}
+		return classified{err, neutron.ErrUnsupported}
 	case "NetworkNotFound", "SubnetNotFound", "PortNotFound", "RouterNotFound", "QosPolicyNotFound":
-		return classified{err, ErrNotFound}
+		return classified{err, neutron.ErrNotFound}
 	}
 	// Not AgentNotFoundByTypeHost: an agent that the server has forgotten must not take its routers for deleted.
-	return classified{err, ErrRefused}
+	return classified{err, neutron.ErrRefused}
 }
 
 // IsOutage reports whether a call failed because the server was out of reach. Any other error says something about
 // what was asked for.
 func IsOutage(err error) bool {
-	outages := []error{ErrTimeout, rpcclient.ErrUnavailable, rpcclient.ErrNoRoute, context.Canceled, context.DeadlineExceeded}
+	outages := []error{neutron.ErrTimeout, rpcclient.ErrUnavailable, rpcclient.ErrNoRoute, context.Canceled, context.DeadlineExceeded}
 	return slices.ContainsFunc(outages, func(outage error) bool { return errors.Is(err, outage) })
 }
 
 // inconclusive is for calls that touch many resources. An exception about one of them does not say that the rest are gone.
 func inconclusive(err error) error {
-	if raised, ok := errors.AsType[classified](err); ok && errors.Is(raised.kind, ErrNotFound) {
-		return classified{raised.error, ErrRefused}
+	if raised, ok := errors.AsType[classified](err); ok && errors.Is(raised.kind, neutron.ErrNotFound) {
+		return classified{raised.error, neutron.ErrRefused}
 	}
 	return err
 }

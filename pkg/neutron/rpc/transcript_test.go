@@ -1,4 +1,4 @@
-package neutron
+package rpc
 
 import (
 	"context"
@@ -15,6 +15,7 @@ import (
 	"github.com/google/go-cmp/cmp"
 
 	"netagent/internal/rabbittest"
+	"netagent/pkg/neutron"
 	"netagent/pkg/rpcclient"
 )
 
@@ -37,8 +38,8 @@ func TestTranscripts(t *testing.T) {
 			connect(t, server)
 
 			var log rabbittest.Log
-			client, notices := newClient(t), make(chan Notice, 10)
-			options := AgentOptions{Host: "host1", Notify: func(n Notice) { notices <- n }, Logger: log.Logger()}
+			client, notices := newClient(t), make(chan neutron.Notice, 10)
+			options := AgentOptions{Host: "host1", Notify: func(n neutron.Notice) { notices <- n }, Logger: log.Logger()}
 			NewL3Agent(client, options, []string{"port_forwarding", "conntrack_helper", "ndp_proxy", "gateway_ip_qos"}, nil)
 			NewDHCPAgent(client, options, nil)
 			WatchPorts(client, options.Notify)
@@ -86,31 +87,31 @@ func answer(t *testing.T, e exchange, method string, args json.RawMessage) (any,
 func repeatCall(ctx context.Context, c caller, e exchange) (any, error) {
 	args := parse[struct {
 		Host     string
-		Routers  []ID                    `json:"router_ids"`
-		Ports    []ID                    `json:"port_ids"`
-		Router   ID                      `json:"router_id"`
-		Network  ID                      `json:"network_id"`
-		Subnet   ID                      `json:"subnet_id"`
-		PortID   ID                      `json:"port_id"`
-		Resource ID                      `json:"resource_id"`
-		Device   string                  `json:"device_id"`
-		Type     string                  `json:"resource_type"`
-		Kwargs   map[string][]ID         `json:"filter_kwargs"`
-		Statuses map[ID]FloatingIPStatus `json:"fip_statuses"`
-		States   map[ID]HAState
-		Subnets  map[ID]netip.Prefix
-		Port     struct{ Port Port }
+		Routers  []neutron.ID                            `json:"router_ids"`
+		Ports    []neutron.ID                            `json:"port_ids"`
+		Router   neutron.ID                              `json:"router_id"`
+		Network  neutron.ID                              `json:"network_id"`
+		Subnet   neutron.ID                              `json:"subnet_id"`
+		PortID   neutron.ID                              `json:"port_id"`
+		Resource neutron.ID                              `json:"resource_id"`
+		Device   string                                  `json:"device_id"`
+		Type     string                                  `json:"resource_type"`
+		Kwargs   map[string][]neutron.ID                 `json:"filter_kwargs"`
+		Statuses map[neutron.ID]neutron.FloatingIPStatus `json:"fip_statuses"`
+		States   map[neutron.ID]neutron.HAState
+		Subnets  map[neutron.ID]netip.Prefix
+		Port     struct{ Port neutron.Port }
 		Filters  struct {
-			Networks []ID                     `json:"network_id"`
+			Networks []neutron.ID             `json:"network_id"`
 			Devices  [1]string                `json:"device_id"`
 			Owners   []string                 `json:"device_owner"`
-			MACs     [1]MAC                   `json:"mac_address"`
+			MACs     [1]neutron.MAC           `json:"mac_address"`
 			Fixed    map[string][1]netip.Addr `json:"fixed_ips"`
 		}
 	}](e.Args)
 	c.host = args.Host
 	l3, dhcp, port, filters := l3Client{c}, dhcpClient{c}, args.Port.Port, args.Filters
-	request := DHCPPortRequest{NetworkID: port.NetworkID, ProjectID: port.ProjectID, DeviceID: port.DeviceID, FixedIPs: port.FixedIPs}
+	request := neutron.DHCPPortRequest{NetworkID: port.NetworkID, ProjectID: port.ProjectID, DeviceID: port.DeviceID, FixedIPs: port.FixedIPs}
 	switch e.Method + args.Type {
 	case "get_router_ids":
 		return l3.RouterIDs(ctx)
@@ -149,7 +150,7 @@ func repeatCall(ctx context.Context, c caller, e exchange) (any, error) {
 	case "dhcp_ready_on_ports":
 		return nil, dhcp.DeclarePortsReady(ctx, args.Ports)
 	case "get_ports":
-		return metadataClient{c}.Ports(ctx, PortFilter{
+		return metadataClient{c}.Ports(ctx, neutron.PortFilter{
 			NetworkIDs: filters.Networks, DeviceID: filters.Devices[0], DeviceOwners: filters.Owners,
 			MAC: filters.MACs[0], Address: filters.Fixed["ip_address"][0],
 		})
@@ -158,7 +159,7 @@ func repeatCall(ctx context.Context, c caller, e exchange) (any, error) {
 }
 
 // repeatNotice returns the notice that a message causes, or nil.
-func repeatNotice(t *testing.T, server *rpcclient.Client, e exchange, notices <-chan Notice) Notice {
+func repeatNotice(t *testing.T, server *rpcclient.Client, e exchange, notices <-chan neutron.Notice) neutron.Notice {
 	request := rpcclient.Request{
 		Target: rpcclient.Target{Topic: e.Topic, Server: e.To, Fanout: e.To == "all"}, Method: e.Method, Version: e.Version, Args: e.Args,
 	}
@@ -172,7 +173,7 @@ func repeatNotice(t *testing.T, server *rpcclient.Client, e exchange, notices <-
 		request.Method = "network_delete_end"
 	}
 	must(0, server.Cast(t.Context(), request))
-	var caused Notice
+	var caused neutron.Notice
 	for {
 		notice := receive(t, notices)
 		if strings.Contains(fmt.Sprint(notice), string(idA)) {
@@ -185,7 +186,7 @@ func repeatNotice(t *testing.T, server *rpcclient.Client, e exchange, notices <-
 var uuidTail = regexp.MustCompile(`(-[0-9a-f]{4}){3}-[0-9a-f]{12}`)
 
 func describe(outcome any, err error) string {
-	for _, kind := range []error{ErrNotFound, ErrUnsupported, ErrRefused} {
+	for _, kind := range []error{neutron.ErrNotFound, neutron.ErrUnsupported, neutron.ErrRefused} {
 		if errors.Is(err, kind) {
 			return kind.Error()
 		}
@@ -215,15 +216,15 @@ func TestAnswersThatMustNotPassForEmpty(t *testing.T) {
 		bad  []string
 	}{
 		"RouterIDs":       {func() error { return fault(l3.RouterIDs(ctx)) }, []string{`[null]`, `["../x"]`}},
-		"Routers":         {func() error { return fault(l3.Routers(ctx, []ID{idA})) }, nil},
+		"Routers":         {func() error { return fault(l3.Routers(ctx, []neutron.ID{idA})) }, nil},
 		"SubnetPorts":     {func() error { return fault(l3.SubnetPorts(ctx, idA)) }, nil},
-		"PortForwardings": {func() error { return fault(l3.PortForwardings(ctx, []ID{idA})) }, []string{`[null]`, `[7]`}},
+		"PortForwardings": {func() error { return fault(l3.PortForwardings(ctx, []neutron.ID{idA})) }, []string{`[null]`, `[7]`}},
 		"ActiveNetworks":  {func() error { return fault(dhcp.ActiveNetworks(ctx)) }, []string{`[null]`, `[{}]`, `[{"id":"../x"}]`}},
-		"Ports":           {func() error { return fault(metadata.Ports(ctx, PortFilter{DeviceID: "r"})) }, []string{`[{}]`}},
+		"Ports":           {func() error { return fault(metadata.Ports(ctx, neutron.PortFilter{DeviceID: "r"})) }, []string{`[{}]`}},
 	} {
 		for _, result := range append(test.bad, `null`, `{}`, `""`, `0`, `[]`) {
 			results <- json.RawMessage(result)
-			if err := test.call(); (err == nil) != (result == `[]`) || errors.Is(err, ErrNotFound) {
+			if err := test.call(); (err == nil) != (result == `[]`) || errors.Is(err, neutron.ErrNotFound) {
 				t.Errorf("%s, answered with %s, gave %v", name, result, err)
 			}
 		}
@@ -240,9 +241,9 @@ func TestOneMissingResourceDoesNotStandForTheRest(t *testing.T) {
 	client.Serve(rpcclient.Target{Topic: pluginTopic}, rpcclient.Endpoint{Version: "1.10", Methods: methods})
 	connect(t, client)
 	_, networkErr := NewDHCPServer(client, "h", nil).Network(t.Context(), idA)
-	statesErr := NewL3Server(client, "h", nil).SetHAStates(t.Context(), map[ID]HAState{idA: "active", idB: "active"})
+	statesErr := NewL3Server(client, "h", nil).SetHAStates(t.Context(), map[neutron.ID]neutron.HAState{idA: "active", idB: "active"})
 	for _, err := range []error{networkErr, statesErr} {
-		if errors.Is(err, ErrNotFound) || !errors.Is(err, ErrRefused) {
+		if errors.Is(err, neutron.ErrNotFound) || !errors.Is(err, neutron.ErrRefused) {
 			t.Errorf("%v counts as %q, want a refusal", err, describe(nil, err))
 		}
 	}
@@ -258,13 +259,13 @@ func TestEmptyFiltersAreNeverSent(t *testing.T) {
 	if helpers, err := l3.ConntrackHelpers(ctx, nil); err != nil || len(helpers) != 0 {
 		t.Errorf("ConntrackHelpers gave %v, %v", helpers, err)
 	}
-	_, portsErr := NewMetadataServer(client, nil).Ports(ctx, PortFilter{NetworkIDs: []ID{}, Address: netip.MustParseAddr("10.0.0.5")})
+	_, portsErr := NewMetadataServer(client, nil).Ports(ctx, neutron.PortFilter{NetworkIDs: []neutron.ID{}, Address: netip.MustParseAddr("10.0.0.5")})
 	for _, err := range []error{portsErr, NewDHCPServer(client, "h", nil).ReleaseDHCPPort(ctx, "", "reserved_dhcp_port")} {
 		if err == nil || errors.Is(err, rpcclient.ErrUnavailable) {
 			t.Errorf("got %v, want a refusal", err)
 		}
 	}
-	if err := classify(fmt.Errorf("call: %w", rpcclient.ErrTimeout)); !errors.Is(err, ErrTimeout) {
+	if err := classify(fmt.Errorf("call: %w", rpcclient.ErrTimeout)); !errors.Is(err, neutron.ErrTimeout) {
 		t.Errorf("a timeout became %v", err)
 	}
 }

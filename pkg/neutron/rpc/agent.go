@@ -1,4 +1,4 @@
-package neutron
+package rpc
 
 import (
 	"cmp"
@@ -6,6 +6,7 @@ import (
 	"log/slog"
 	"time"
 
+	"netagent/pkg/neutron"
 	"netagent/pkg/rpcclient"
 )
 
@@ -20,7 +21,7 @@ type AgentOptions struct {
 	// LogHeartbeats asks the server to log each report.
 	LogHeartbeats bool
 	// Notify takes the agent's notices, from several goroutines, and must return at once. It may be nil.
-	Notify func(Notice)
+	Notify func(neutron.Notice)
 	// Guard may be nil.
 	Guard HostGuard
 	// Logger may be nil.
@@ -84,9 +85,9 @@ type heartbeatLogging struct {
 
 // NewL3Agent makes this host an L3 agent, which also hears of the objects of the extensions named. Call it before
 // the client runs. configurations is called for each report.
-func NewL3Agent(rpc *rpcclient.Client, options AgentOptions, extensions []string, configurations func() L3Configurations) *Agent {
+func NewL3Agent(client *rpcclient.Client, options AgentOptions, extensions []string, configurations func() L3Configurations) *Agent {
 	extensions = append([]string{}, extensions...)
-	a := newAgent(rpc, options, agentState{
+	a := newAgent(client, options, agentState{
 		Type: "L3 agent", Binary: "neutron-l3-agent", Topic: l3AgentTopic,
 		AvailabilityZone: cmp.Or(options.AvailabilityZone, "nova"),
 	}, func() any {
@@ -98,16 +99,16 @@ func NewL3Agent(rpc *rpcclient.Client, options AgentOptions, extensions []string
 	})
 	endpoint := l3Endpoint(a.options.Notify, a.agentUpdated)
 	a.serve(endpoint)
-	rpc.Serve(rpcclient.Target{Topic: networkUpdateTopic, Fanout: true}, endpoint)
+	client.Serve(rpcclient.Target{Topic: networkUpdateTopic, Fanout: true}, endpoint)
 	for _, s := range extensionSubscriptions(extensions) {
-		s.serve(rpc, a.options.Notify)
+		s.serve(client, a.options.Notify)
 	}
 	return a
 }
 
 // NewDHCPAgent makes this host a DHCP agent. Call it before the client runs. configurations is called for each report.
-func NewDHCPAgent(rpc *rpcclient.Client, options AgentOptions, configurations func() DHCPConfigurations) *Agent {
-	a := newAgent(rpc, options, agentState{
+func NewDHCPAgent(client *rpcclient.Client, options AgentOptions, configurations func() DHCPConfigurations) *Agent {
+	a := newAgent(client, options, agentState{
 		Type: "DHCP agent", Binary: "neutron-dhcp-agent", Topic: dhcpAgentTopic,
 		AvailabilityZone: cmp.Or(options.AvailabilityZone, "nova"),
 	}, func() any {
@@ -121,8 +122,8 @@ func NewDHCPAgent(rpc *rpcclient.Client, options AgentOptions, configurations fu
 }
 
 // NewMetadataAgent makes this host a metadata agent, which only reports.
-func NewMetadataAgent(rpc *rpcclient.Client, options AgentOptions, configurations func() MetadataConfigurations) *Agent {
-	return newAgent(rpc, options, agentState{Type: "Metadata agent", Binary: "neutron-metadata-agent", Topic: "N/A"}, func() any {
+func NewMetadataAgent(client *rpcclient.Client, options AgentOptions, configurations func() MetadataConfigurations) *Agent {
+	return newAgent(client, options, agentState{Type: "Metadata agent", Binary: "neutron-metadata-agent", Topic: "N/A"}, func() any {
 		return struct {
 			MetadataConfigurations
 			heartbeatLogging
@@ -131,6 +132,6 @@ func NewMetadataAgent(rpc *rpcclient.Client, options AgentOptions, configuration
 }
 
 func (a *Agent) serve(endpoint rpcclient.Endpoint) {
-	a.rpc.Serve(rpcclient.Target{Topic: a.state.Topic, Server: a.options.Host}, endpoint)
-	a.rpc.Serve(rpcclient.Target{Topic: a.state.Topic, Fanout: true}, endpoint)
+	a.client.Serve(rpcclient.Target{Topic: a.state.Topic, Server: a.options.Host}, endpoint)
+	a.client.Serve(rpcclient.Target{Topic: a.state.Topic, Fanout: true}, endpoint)
 }

@@ -1,10 +1,11 @@
-package neutron
+package rpc
 
 import (
 	"context"
 	"log/slog"
 	"slices"
 
+	"netagent/pkg/neutron"
 	"netagent/pkg/rpcclient"
 )
 
@@ -13,8 +14,8 @@ const macsPerCall = 100
 
 // PortsWithMACs lists the ports that have one of the addresses, with the hosts that they are bound to. Unlike the
 // agents' own calls, it makes the server schedule and bind nothing. An invalid port is left out.
-func PortsWithMACs(ctx context.Context, rpc *rpcclient.Client, macs []MAC, log *slog.Logger) (all []Port, err error) {
-	c := newCaller(rpc, "", log)
+func PortsWithMACs(ctx context.Context, client *rpcclient.Client, macs []neutron.MAC, log *slog.Logger) (all []neutron.Port, err error) {
+	c := newCaller(client, "", log)
 	for some := range slices.Chunk(macs, macsPerCall) {
 		result, err := c.call(ctx, pluginTopic, "get_ports", "1.0", arguments{"filters": arguments{"mac_address": some}})
 		if err != nil {

@@ -1,4 +1,4 @@
-package neutron
+package rpc
 
 import (
 	"cmp"
@@ -12,12 +12,13 @@ import (
 
 	"github.com/google/uuid"
 
+	"netagent/pkg/neutron"
 	"netagent/pkg/rpcclient"
 )
 
 // Agent is one role of this host as the server knows it. It reports the role's state, and decides when to resync.
 type Agent struct {
-	rpc            *rpcclient.Client
+	client         *rpcclient.Client
 	options        AgentOptions
 	state          agentState
 	configurations func() any
@@ -46,13 +47,13 @@ type agentState struct {
 	Starting         bool   `json:"start_flag,omitempty"`
 }
 
-func newAgent(rpc *rpcclient.Client, options AgentOptions, state agentState, configurations func() any) *Agent {
+func newAgent(client *rpcclient.Client, options AgentOptions, state agentState, configurations func() any) *Agent {
 	options.Logger = orDiscard(options.Logger).With("agent", state.Type)
 	if options.Notify == nil {
-		options.Notify = func(Notice) {}
+		options.Notify = func(neutron.Notice) {}
 	}
 	state.Host = options.Host
-	return &Agent{rpc: rpc, options: options, state: state, configurations: configurations, updated: make(chan struct{}, 1)}
+	return &Agent{client: client, options: options, state: state, configurations: configurations, updated: make(chan struct{}, 1)}
 }
 
 // Status returns the outcome of the latest report.
@@ -81,7 +82,7 @@ const (
 // Run reports as soon as the client is connected, and then at each interval, until ctx ends. It then returns nil.
 func (a *Agent) Run(ctx context.Context) error {
 	for {
-		lost, err := a.rpc.Connected(ctx)
+		lost, err := a.client.Connected(ctx)
 		if err != nil {
 			return nil //nolint:nilerr // The only error is the end of ctx.
 		}
@@ -118,13 +119,13 @@ func (a *Agent) reportUntil(ctx context.Context, lost <-chan struct{}, owed stri
 			due = time.After(retry/2 + rand.N(retry/2))
 			// Only a broker or a server that is not there yet is worth asking so often.
 			limit := lastRetry
-			if errors.Is(err, ErrRefused) || errors.Is(err, errDiscarded) {
+			if errors.Is(err, neutron.ErrRefused) || errors.Is(err, errDiscarded) {
 				limit = max(limit, a.options.ReportInterval/3)
 			}
 			retry = min(2*retry, limit)
 		} else {
 			if reason := cmp.Or(owed, a.reasonToResync(before, verdict)); reason != "" {
-				a.options.Notify(ResyncNeeded{Reason: reason})
+				a.options.Notify(neutron.ResyncNeeded{Reason: reason})
 			}
 			owed, retry = "", firstRetry
 			if a.options.ReportInterval > 0 {
@@ -188,7 +189,7 @@ func (a *Agent) record(before ReportStatus, err error) {
 
 // faultKind tells causes apart, whose texts vary from try to try. It is zero for no fault.
 func faultKind(err error) int {
-	kinds := []error{nil, rpcclient.ErrUnavailable, rpcclient.ErrNoRoute, ErrTimeout, ErrRefused, errDiscarded}
+	kinds := []error{nil, rpcclient.ErrUnavailable, rpcclient.ErrNoRoute, neutron.ErrTimeout, neutron.ErrRefused, errDiscarded}
 	for i, kind := range kinds {
 		if errors.Is(err, kind) {
 			return i
@@ -202,7 +203,7 @@ var errDiscarded = errors.New("the server discarded the report as older than its
 func (a *Agent) report(ctx context.Context, starting bool) (verdict string, err error) {
 	state := a.state
 	state.Configurations, state.UUID, state.Starting = a.configurations(), uuid.NewString(), starting
-	result, err := a.rpc.Call(ctx, rpcclient.Request{
+	result, err := a.client.Call(ctx, rpcclient.Request{
 		Target: rpcclient.Target{Topic: reportsTopic}, Method: "report_state", Version: "1.0",
 		Args: arguments{
 			"agent_state": arguments{"agent_state": state},

@@ -1,4 +1,4 @@
-package neutron
+package rpc
 
 import (
 	"context"
@@ -6,6 +6,7 @@ import (
 	"errors"
 	"testing"
 
+	"netagent/pkg/neutron"
 	"netagent/pkg/rpcclient"
 )
 
@@ -21,8 +22,8 @@ func (class nullOrRaise) Call(context.Context, rpcclient.Request) (json.RawMessa
 
 func TestARefusedClaimTellsALostRaceFromANetworkThatIsElsewhere(t *testing.T) {
 	for class, elsewhere := range map[nullOrRaise]bool{"": false, "NetworkNotFound": true, "NetworkNotFound_Remote": true} {
-		_, err := NewDHCPServer(class, "host1", nil).UpdateDHCPPort(t.Context(), "port", DHCPPortRequest{})
-		if !errors.Is(err, ErrNotFound) || errors.Is(err, ErrNotScheduled) != elsewhere {
+		_, err := NewDHCPServer(class, "host1", nil).UpdateDHCPPort(t.Context(), "port", neutron.DHCPPortRequest{})
+		if !errors.Is(err, neutron.ErrNotFound) || errors.Is(err, neutron.ErrNotScheduled) != elsewhere {
 			t.Errorf("%q gives %v", class, err)
 		}
 	}

@@ -1,4 +1,4 @@
-package neutron
+package rpc
 
 import (
 	"bytes"
@@ -11,6 +11,7 @@ import (
 
 	"netagent/internal/nettest"
 	"netagent/internal/rabbittest"
+	"netagent/pkg/neutron"
 	"netagent/pkg/rpcclient"
 )
 
@@ -106,8 +107,8 @@ func loggingDecoder() (*decoder, *rabbittest.Log) {
 }
 
 const (
-	idA = ID("aaaaaaaa-aaaa-4aaa-8aaa-aaaaaaaaaaaa")
-	idB = ID("bbbbbbbb-bbbb-4bbb-8bbb-bbbbbbbbbbbb")
+	idA = neutron.ID("aaaaaaaa-aaaa-4aaa-8aaa-aaaaaaaaaaaa")
+	idB = neutron.ID("bbbbbbbb-bbbb-4bbb-8bbb-bbbbbbbbbbbb")
 )
 
-func quote(id ID) string { return strconv.Quote(string(id)) }
+func quote(id neutron.ID) string { return strconv.Quote(string(id)) }

@@ -1,4 +1,4 @@
-package neutron
+package rpc
 
 import (
 	"encoding/json"
@@ -12,6 +12,7 @@ import (
 
 	"netagent/internal/nettest"
 	"netagent/internal/rabbittest"
+	"netagent/pkg/neutron"
 	"netagent/pkg/rpcclient"
 )
 
@@ -66,7 +67,7 @@ func newReportRig(t *testing.T, interval time.Duration) *reportRig {
 	r := &reportRig{T: t, client: newClient(t), reasons: make(chan string, 10), reports: make(chan string), verdicts: make(chan any)}
 	r.agent = NewDHCPAgent(r.client, AgentOptions{
 		Host: t.Name(), ReportInterval: interval, Logger: r.log.Logger(),
-		Notify: func(n Notice) { r.reasons <- n.(ResyncNeeded).Reason },
+		Notify: func(n neutron.Notice) { r.reasons <- n.(neutron.ResyncNeeded).Reason },
 	}, func() DHCPConfigurations { return DHCPConfigurations{} })
 	connect(t, r.client)
 	rabbittest.Background(t, r.agent.Run)
@@ -157,7 +158,7 @@ func TestPeriodicReports(t *testing.T) {
 
 func TestOneLostReportCausesNoResync(t *testing.T) {
 	agent := Agent{options: AgentOptions{ReportInterval: time.Minute}}
-	if reason := agent.reasonToResync(ReportStatus{Accepted: time.Now().Add(-2 * time.Minute), Err: ErrTimeout}, "alive"); reason != "" {
+	if reason := agent.reasonToResync(ReportStatus{Accepted: time.Now().Add(-2 * time.Minute), Err: neutron.ErrTimeout}, "alive"); reason != "" {
 		t.Error(reason)
 	}
 }
