@@ -58,9 +58,10 @@ test-packages: packages-trixie packages-bookworm
 packages-trixie: root-trixie tools
 	LAB_SUITE=trixie $(RACE) -count=1 -p 3 -exec '$(LAB) exec' ./...
 
-# Without cgo, as this root's C library may be older than the machine's.
+# Without cgo, as this root's C library may be older than the machine's. Its broker cannot refuse transient queues,
+# which is what the cluster is set to do.
 packages-bookworm: root-bookworm
-	LAB_SUITE=bookworm $(GO) test -count=1 -exec '$(LAB) exec' ./pkg/rpcclient/...
+	LAB_SUITE=bookworm $(GO) test -count=1 -skip TestCluster -exec '$(LAB) exec' ./pkg/rpcclient/...
 
 # Each package starts a lab of its own. The longest begin first, and the flood, which times its answers, runs alone.
 test-e2e: build
