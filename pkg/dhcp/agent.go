@@ -56,7 +56,6 @@ type Agent struct {
 
 // New returns an agent that does nothing until Run.
 func New(options Options) *Agent {
-	options = options.withDefaults()
 	a := &Agent{
 		options:       options,
 		registry:      newRegistry(),
@@ -77,7 +76,7 @@ func New(options Options) *Agent {
 		},
 		Store: options.Store, Logger: options.Logger, Revived: a.recordRevival,
 	})
-	if options.Backend == Native {
+	if options.Driver == Native {
 		a.native = newNativeServers(options)
 	}
 	return a

@@ -52,7 +52,7 @@ func TestNetworkFromBirthToDeath(t *testing.T) {
 			equal(t, field, lease[field], want)
 		}
 		equal(t, "the guest's name", g.lookUp("10.0.0.2", "host-10-0-0-50.example.test"), "10.0.0.50")
-		if r.settings.Backend == Native {
+		if r.settings.Driver == Native {
 			g.Sh(t, "dig +time=2 +tries=5 @10.0.0.2 host-10-0-0-50.example.test AAAA | grep 'status: NOERROR'")
 		}
 		equal(t, "the instance id", g.instanceID(), p.DeviceID)
@@ -147,9 +147,9 @@ func TestPortIsDeclaredOnlyAfterDnsmasqHasReadIt(t *testing.T) {
 	g.boot("10.0.0.51")
 }
 
-func TestActivePortsWaitUntilTheServerIsAtLeisure(t *testing.T) {
+func TestActivePortsWaitForTheRoutersSync(t *testing.T) {
 	r := newRig(t, Native)
-	r.leisure = make(chan struct{})
+	r.routersSynced = make(chan struct{})
 	network := newNetwork("10.0.0.0/24")
 	active, down := newPort(network, "10.0.0.50"), newPort(network, "10.0.0.51")
 	active.Status, active.BindingHost, down.Status, down.BindingHost = statusActive, testHost, "DOWN", testHost
@@ -158,7 +158,7 @@ func TestActivePortsWaitUntilTheServerIsAtLeisure(t *testing.T) {
 	nettest.Eventually(t, "the waiting port is declared", func() bool { return r.server.timesDeclared(down.ID) == 1 })
 	r.putPort(newPort(network, "10.0.0.52"))
 	equal(t, "the active port's declarations", r.server.timesDeclared(active.ID), 0)
-	close(r.leisure)
+	close(r.routersSynced)
 	nettest.Eventually(t, "the active port is declared", func() bool { return r.server.timesDeclared(active.ID) == 1 })
 }
 
@@ -392,7 +392,7 @@ func TestDamageHealsUnasked(t *testing.T) {
 			func() { box.Sh(t, "ip -n %s link delete %s", namespace, device) },
 			func() { box.Sh(t, "ip netns delete %s", namespace) },
 		}
-		if r.settings.Backend == Dnsmasq {
+		if r.settings.Driver == Dnsmasq {
 			damage = append(damage, func() { check(t, syscall.Kill(r.dnsmasqPID(network.ID), syscall.SIGKILL)) })
 		}
 		for _, harm := range damage {
@@ -423,7 +423,7 @@ func TestExplainAndDiffNameTheCause(t *testing.T) {
 		equal(t, "the findings on a DHCP port", len(r.Explain(t.Context(), inspect.Subject{Address: netip.MustParseAddr("10.0.0.2")})), 0)
 		stranger := newPort(network)
 		equal(t, "the findings on a MAC never heard of", len(r.Explain(t.Context(), inspect.Subject{MAC: stranger.MAC})), 0)
-		if r.settings.Backend == Native {
+		if r.settings.Driver == Native {
 			newGuest(t, stranger).ask(1)
 			wantFinding(t, r.Explain(t.Context(), inspect.Subject{MAC: stranger.MAC}), false, "unknown MAC")
 		}
@@ -463,7 +463,7 @@ func TestCleanup(t *testing.T) {
 
 func TestCheck(t *testing.T) {
 	file := filepath.Join(t.TempDir(), "dnsmasq.conf")
-	settings := Settings{Backend: Native, DnsmasqConfigFile: file}
+	settings := Settings{Driver: Native, DnsmasqConfigFile: file}
 	for text, want := range map[string]string{
 		"\ufeff# nothing\r\n\r\n  \n":             "[]",
 		"log-dhcp\r\n dhcp-option = 26,1400 \r\n": "[dnsmasq_config_file has no effect with dhcp_driver = native: " + file + " sets log-dhcp, dhcp-option]",
@@ -474,12 +474,12 @@ func TestCheck(t *testing.T) {
 		equal(t, "the warnings", fmt.Sprint(warnings), want)
 	}
 	for key, bad := range map[string]Settings{
-		"dhcp_driver":         {Backend: "kea"},
-		"dhcp_lease_duration": {Backend: Native, LeaseDuration: 2 * InfiniteLease},
-		"dnsmasq_dns_servers": {Backend: Native, DNSServers: []string{"resolver"}},
+		"dhcp_driver":         {Driver: "kea"},
+		"dhcp_lease_duration": {Driver: Native, LeaseDuration: 2 * InfiniteLease},
+		"dnsmasq_dns_servers": {Driver: Native, DNSServers: []string{"resolver"}},
 		"dnsmasq_config_file": {DnsmasqConfigFile: file + ".missing"},
 	} {
-		if _, err := bad.Check(); err == nil || !strings.Contains(err.Error(), key) {
+		if _, err := withDefaults(bad).Check(); err == nil || !strings.Contains(err.Error(), key) {
 			t.Errorf("a bad %s gives %v", key, err)
 		}
 	}

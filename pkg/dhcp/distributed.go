@@ -85,7 +85,6 @@ type savedDistributedNetwork struct {
 // NewDistributed returns a service that does nothing until Run. Of the server it asks only Network. Of the settings it
 // reads Workers and those that guests can see, which should be the central DHCP agents'.
 func NewDistributed(options Options) *Distributed {
-	options = options.withDefaults()
 	d := &Distributed{
 		options: options, queue: queue.New[neutron.ID](), fetches: queue.New[neutron.ID](),
 		dhcp:     native.New(native.Options{Logger: options.Logger}),

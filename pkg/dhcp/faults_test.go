@@ -88,7 +88,7 @@ func TestGuestsAreServedFromADiskThatTakesNoWrites(t *testing.T) {
 				r.start()
 				equal(t, "dnsmasq's pid", r.dnsmasqPID(network.ID), pid)
 				g.boot("10.0.0.50")
-				if r.settings.Backend == Native {
+				if r.settings.Driver == Native {
 					newGuest(t, added).boot("10.0.0.51")
 					fresh := newNetwork("10.0.0.0/24")
 					p := newPort(fresh, "10.0.0.52")
@@ -165,7 +165,7 @@ func TestStateSavedUnderAnotherHostNameIsServedAndLeftAlone(t *testing.T) {
 
 func TestOnlyAWorkerThatChangesTheHostCountsAsStuck(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
-		a, applied, fetched := New(Options{}), newID(), newID()
+		a, applied, fetched := idleAgent(nil), newID(), newID()
 		hang := func(ctx context.Context, _ []neutron.ID, _ queue.Priority) map[neutron.ID]error {
 			<-ctx.Done()
 			return nil

@@ -5,6 +5,7 @@ import (
 	"context"
 	"encoding/json"
 	"fmt"
+	"log/slog"
 	"net/netip"
 	"os"
 	"slices"
@@ -117,7 +118,7 @@ func TestGoldenPlans(t *testing.T) {
 		t.Run(name, func(t *testing.T) {
 			network := recordedNetwork(t, kind.release)
 			kind.edit(&network)
-			a := New(Options{HostName: recordedHost, Host: netutil.NewHost(netutil.Options{}), Settings: kind.settings})
+			a := New(Options{HostName: recordedHost, Host: netutil.NewHost(netutil.Options{}), Logger: slog.Default(), Settings: withDefaults(kind.settings)})
 			a.registry.absorbSync(neutron.Batch[neutron.Network]{Items: []neutron.Network{network}}, a.registry.beginSync(), nil)
 			n := a.registry.find(network.ID)
 			v := a.registry.view(n)

@@ -128,7 +128,7 @@ func TestClaimsOfOtherHostsPortsAreBounded(t *testing.T) {
 		server.put(network, p)
 		server.schedule(network.ID, false)
 	}
-	a := New(Options{Server: server, Ports: server, HostName: testHost})
+	a := idleAgent(server)
 	check(t, a.claimReserved(t.Context()))
 	equal(t, "the claims of a round", server.count("update"), maxRefusedClaims)
 	for id := range a.reservations {
@@ -153,7 +153,7 @@ func TestReservedPortsOfANetworkThatIsNotListedStayInReserve(t *testing.T) {
 	server, network := newFakeServer(), newNetwork("10.0.0.0/24")
 	network.AdminStateUp = false
 	server.put(network, reservedPort(network, "10.0.0.2"), reservedPort(network, "10.0.0.3"))
-	a := New(Options{Server: server, Ports: server, HostName: testHost})
+	a := idleAgent(server)
 	for range 10 {
 		check(t, a.claimReserved(t.Context()))
 	}
@@ -165,7 +165,7 @@ func TestReservedPortsOfANetworkThatIsNotListedStayInReserve(t *testing.T) {
 
 func TestListingWaitsForAMoveThatHasJustBegun(t *testing.T) {
 	server, network := newFakeServer(), newNetwork("10.0.0.0/24")
-	a := New(Options{Server: server, Ports: server, HostName: testHost})
+	a := idleAgent(server)
 	check(t, a.listUnprompted(t.Context()))
 	equal(t, "the listings at rest", server.count("sync"), 1)
 	server.put(network, reservedPort(network, "10.0.0.2"))
@@ -177,7 +177,7 @@ func TestLooksBackOffFromASlowServerAndComeBack(t *testing.T) {
 	for name, answer := range map[string]error{"late answers": nil, "timeouts": neutron.ErrTimeout} {
 		t.Run(name, func(t *testing.T) {
 			synctest.Test(t, func(t *testing.T) {
-				a := New(Options{})
+				a := idleAgent(nil)
 				a.answered.Store(true)
 				ctx, cancel := context.WithCancel(t.Context())
 				defer cancel()

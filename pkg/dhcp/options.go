@@ -1,12 +1,10 @@
 package dhcp
 
 import (
-	"cmp"
 	"errors"
 	"fmt"
 	"log/slog"
 	"os/exec"
-	"path/filepath"
 	"strings"
 	"time"
 
@@ -34,33 +32,31 @@ type Options struct {
 	Store *state.Store
 	// Metadata may be nil, and then no network gets a metadata listener. The caller runs it.
 	Metadata *metadata.Service
-	// Logger is slog.Default if nil.
-	Logger *slog.Logger
-	// Leisure, unless nil, is closed once the server has time for what no guest waits on. Until then, ports that are
-	// ACTIVE already are not declared ready.
-	Leisure <-chan struct{}
+	Logger   *slog.Logger
+	// RoutersSynced, unless nil, is closed once the L3 role no longer needs the server's time. Until then, ports
+	// that are ACTIVE already are not reported ready.
+	RoutersSynced <-chan struct{}
 	Settings
 }
 
-// Backend is what answers DHCP and DNS.
-type Backend string
+// Driver names the Backend that answers DHCP and DNS.
+type Driver string
 
 const (
-	// Dnsmasq runs one dnsmasq for each network. It is the default.
-	Dnsmasq Backend = "dnsmasq"
+	// Dnsmasq runs one dnsmasq for each network.
+	Dnsmasq Driver = "dnsmasq"
 	// Native answers in process.
-	Native Backend = "native"
+	Native Driver = "native"
 )
 
 // InfiniteLease is the LeaseDuration that dhcp_lease_duration spells -1.
 const InfiniteLease = -1 * time.Second
 
-// Settings are the operator's choices. Each comment gives the stock agent's name. A zero value means its default,
-// except where noted.
+// Settings are the operator's choices. Each comment gives the stock agent's name.
 type Settings struct {
-	// Backend is dhcp_driver.
-	Backend Backend
-	// StatePath is state_path. ConfDir is dhcp_confs, and PIDDir is external_pids; both lie below it by default.
+	// Driver is dhcp_driver.
+	Driver Driver
+	// StatePath is state_path. ConfDir is dhcp_confs, and PIDDir is external_pids. All are absolute.
 	StatePath, ConfDir, PIDDir string
 
 	// Domain is dns_domain. Empty means none.
@@ -102,40 +98,19 @@ type Settings struct {
 	ResyncInterval time.Duration
 }
 
-func (s Settings) withDefaults() Settings {
-	s.Backend = cmp.Or(s.Backend, Dnsmasq)
-	s.StatePath = cmp.Or(s.StatePath, "/var/lib/neutron")
-	s.ConfDir = absolute(cmp.Or(s.ConfDir, filepath.Join(s.StatePath, "dhcp")))
-	s.PIDDir = cmp.Or(s.PIDDir, filepath.Join(s.StatePath, "external", "pids"))
-	s.LeaseDuration = cmp.Or(s.LeaseDuration, 24*time.Hour)
-	s.DnsmasqLeaseMax = cmp.Or(s.DnsmasqLeaseMax, 1<<24)
-	s.Workers = cmp.Or(max(s.Workers, 0), 4)
-	s.ResyncInterval = cmp.Or(max(s.ResyncInterval, 0), 5*time.Second)
-	return s
-}
-
-// absolute matters for dnsmasq, which changes directory before it reads its files.
-func absolute(path string) string {
-	if full, err := filepath.Abs(path); err == nil {
-		return full
-	}
-	return path
-}
-
 // Check returns an error for settings that cannot work on this host, and a warning for each that has no effect.
 // Agent.Run does the same, and logs the warnings.
 func (s Settings) Check() (warnings []string, err error) {
-	s = s.withDefaults()
 	if s.LeaseDuration < 0 && s.LeaseDuration != InfiniteLease {
 		return nil, fmt.Errorf("dhcp_lease_duration is %v: give a positive time, or -1 for ever", s.LeaseDuration)
 	}
-	switch s.Backend {
+	switch s.Driver {
 	case Dnsmasq:
 		return s.checkDnsmasq()
 	case Native:
 		return s.checkNative()
 	}
-	return nil, fmt.Errorf("dhcp_driver is %q: give dnsmasq or native", s.Backend)
+	return nil, fmt.Errorf("dhcp_driver is %q: give dnsmasq or native", s.Driver)
 }
 
 func (s Settings) checkDnsmasq() (warnings []string, err error) {
@@ -205,13 +180,4 @@ func (s Settings) forModel() model.Settings {
 		BroadcastReply: s.BroadcastReply,
 		ForceMetadata:  s.ForceMetadata, IsolatedMetadata: s.IsolatedMetadata, MetadataNetwork: s.MetadataNetwork,
 	}
-}
-
-func (o Options) withDefaults() Options {
-	if o.StatePath == "" && o.Store != nil {
-		o.StatePath = o.Store.Path()
-	}
-	o.Settings = o.Settings.withDefaults()
-	o.Logger = cmp.Or(o.Logger, slog.Default())
-	return o
 }

@@ -34,11 +34,11 @@ type lane struct {
 // outbox declares served ports ready, and retries for as long as they exist. The server works through a call port by
 // port, and sleeps 4.5 s on each that is bound to no host, so such a port goes alone.
 type outbox struct {
-	server   neutron.DHCPServer
-	log      *slog.Logger
-	registry *registry
-	saver    *saver[savedNetwork]
-	leisure  <-chan struct{}
+	server        neutron.DHCPServer
+	log           *slog.Logger
+	registry      *registry
+	saver         *saver[savedNetwork]
+	routersSynced <-chan struct{}
 
 	newBound, newUnbound, oldBound, oldUnbound, active lane
 	failing                                            atomic.Bool
@@ -46,7 +46,7 @@ type outbox struct {
 
 func newOutbox(options Options, registry *registry, saver *saver[savedNetwork]) *outbox {
 	return &outbox{
-		server: options.Server, log: options.Logger, registry: registry, saver: saver, leisure: options.Leisure,
+		server: options.Server, log: options.Logger, registry: registry, saver: saver, routersSynced: options.RoutersSynced,
 		newBound:   lane{queue.New[portKey](), 4, 16},
 		newUnbound: lane{queue.New[portKey](), 16, 1},
 		oldBound:   lane{queue.New[portKey](), 1, 64},
@@ -91,9 +91,9 @@ func (o *outbox) run(ctx context.Context) {
 	all := loops{}
 	for i, l := range o.lanes() {
 		all[fmt.Sprint("lane ", i, " of ready ports")] = func(ctx context.Context) {
-			if l == o.active && o.leisure != nil {
+			if l == o.active && o.routersSynced != nil {
 				select {
-				case <-o.leisure:
+				case <-o.routersSynced:
 				case <-ctx.Done():
 				}
 			}

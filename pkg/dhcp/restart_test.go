@@ -4,6 +4,7 @@ import (
 	"context"
 	"encoding/json"
 	"fmt"
+	"log/slog"
 	"net"
 	"net/netip"
 	"os"
@@ -137,7 +138,7 @@ func TestSwitchingBackendsIsARestart(t *testing.T) {
 	r := newRig(t, Dnsmasq)
 	network, _, g := r.served()
 	pid := r.dnsmasqPID(network.ID)
-	r.settings.Backend = Native
+	r.settings.Driver = Native
 	r.startAlone()
 	g.boot("10.0.0.50")
 	equal(t, "dnsmasq's pid before the server answers", r.dnsmasqPID(network.ID), pid)
@@ -145,7 +146,7 @@ func TestSwitchingBackendsIsARestart(t *testing.T) {
 	equal(t, "dnsmasq's pid", r.dnsmasqPID(network.ID), 0)
 	g.boot("10.0.0.50")
 
-	r.settings.Backend = Dnsmasq
+	r.settings.Driver = Dnsmasq
 	r.start()
 	equal(t, "the state", r.state(network.ID), inspect.OK)
 	g.boot("10.0.0.50")
@@ -197,8 +198,7 @@ func TestSampleOfSavedState(t *testing.T) {
 	check(t, err)
 	text = []byte(strings.Replace(string(text), "00000000-0000-0000-0000-000000000000", strings.TrimSpace(string(bootID)), 1))
 
-	options := Options{HostName: testHost, Settings: Settings{StatePath: t.TempDir()}}.withDefaults()
-	store, err := state.Open(options.StatePath, testHost, options.Logger)
+	store, err := state.Open(t.TempDir(), testHost, slog.Default())
 	check(t, err)
 	path := store.Path("netagent", savedNetworks, string(id)+".json")
 	check(t, store.WriteFile(path, text, 0o600))

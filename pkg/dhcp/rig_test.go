@@ -62,22 +62,40 @@ func (l *logBuffer) String() string {
 	return l.text.String()
 }
 
+// withDefaults fills in what the configuration would.
+func withDefaults(s Settings) Settings {
+	s.Driver = cmp.Or(s.Driver, Dnsmasq)
+	s.StatePath = cmp.Or(s.StatePath, "/var/lib/neutron")
+	s.ConfDir = filepath.Join(s.StatePath, "dhcp")
+	s.PIDDir = filepath.Join(s.StatePath, "external", "pids")
+	s.LeaseDuration = cmp.Or(s.LeaseDuration, 24*time.Hour)
+	s.DnsmasqLeaseMax = 1 << 24
+	s.Workers = 4
+	s.ResyncInterval = 50 * time.Millisecond
+	return s
+}
+
+// idleAgent has no host, and is not run.
+func idleAgent(server *fakeServer) *Agent {
+	return New(Options{Server: server, Ports: server, HostName: testHost, Logger: slog.Default(), Settings: withDefaults(Settings{})})
+}
+
 // rig is a host with a fake server, on which one agent after another may run.
 type rig struct {
 	*Agent
-	t        testing.TB
-	server   *fakeServer
-	settings Settings
-	log      logBuffer
-	nova     netip.AddrPort
-	leisure  chan struct{}
-	stop     func()
-	hostName string
+	t             testing.TB
+	server        *fakeServer
+	settings      Settings
+	log           logBuffer
+	nova          netip.AddrPort
+	routersSynced chan struct{}
+	stop          func()
+	hostName      string
 	// paces, if set, has the agent look for moves.
 	paces *movePaces
 }
 
-func newRig(t testing.TB, backend Backend) *rig {
+func newRig(t testing.TB, backend Driver) *rig {
 	t.Helper()
 	nettest.NeedRoot(t)
 	// Not t.TempDir, into which dnsmasq's own user cannot look.
@@ -89,9 +107,7 @@ func newRig(t testing.TB, backend Backend) *rig {
 	}))
 	r := &rig{
 		t: t, server: newFakeServer(), stop: func() {}, hostName: testHost, nova: netip.MustParseAddrPort(nova.Listener.Addr().String()),
-		settings: Settings{
-			Backend: backend, StatePath: path, Domain: "example.test", IsolatedMetadata: true, ResyncInterval: 50 * time.Millisecond,
-		},
+		settings: withDefaults(Settings{Driver: backend, StatePath: path, Domain: "example.test", IsolatedMetadata: true}),
 	}
 	t.Cleanup(func() {
 		r.stop()
@@ -105,7 +121,7 @@ func newRig(t testing.TB, backend Backend) *rig {
 }
 
 func bothBackends(t *testing.T, test func(*testing.T, *rig)) {
-	for _, backend := range []Backend{Native, Dnsmasq} {
+	for _, backend := range []Driver{Native, Dnsmasq} {
 		t.Run(string(backend), func(t *testing.T) { test(t, newRig(t, backend)) })
 	}
 }
@@ -115,7 +131,7 @@ func (r *rig) options() Options {
 	store, err := state.Open(r.settings.StatePath, testHost, log)
 	check(r.t, err)
 	return Options{
-		Server: r.server, HostName: r.hostName, Store: store, Logger: log, Settings: r.settings, Leisure: r.leisure,
+		Server: r.server, HostName: r.hostName, Store: store, Logger: log, Settings: r.settings, RoutersSynced: r.routersSynced,
 		Host: netutil.NewHost(netutil.Options{Driver: netutil.OwnBridges, Logger: log}),
 	}
 }

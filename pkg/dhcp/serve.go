@@ -70,7 +70,7 @@ func (s Settings) describe(v view, outlets []outlet, ports []*neutron.Port) *ser
 		}
 		next.outlets[i].model = model.New(network, *o.port, s.forModel())
 	}
-	if s.Backend == Dnsmasq {
+	if s.Driver == Dnsmasq {
 		network.Subnets, network.NonLocalSubnets = v.attributes.Subnets, v.attributes.NonLocalSubnets
 		next.instance = s.dnsmasqInstance(network, next.outlets)
 	}

@@ -103,7 +103,7 @@ func TestUsualFiles(t *testing.T) {
 
 	request.Sources, request.Standalone = nil, true
 	standalone := accepted(t, Load(request)).Of(DHCP)
-	equal(t, "standalone", []string{standalone.Host, standalone.StatePath, string(standalone.DHCP.Backend)},
+	equal(t, "standalone", []string{standalone.Host, standalone.StatePath, string(standalone.DHCP.Driver)},
 		[]string{kernel, StandaloneStatePath, "native"})
 }
 
@@ -145,7 +145,7 @@ extensions = FIP_QOS, ndp_proxy`)))
 	equal(t, "external_ingress_mark", routing.L3.ExternalIngressMark, 16)
 	equal(t, "periodic_garp_interval", routing.L3.AnnounceInterval, 3*time.Minute)
 	equal(t, "extensions", routing.L3.Extensions, []string{"fip_qos", "ndp_proxy"})
-	equal(t, "dhcp_driver", leases.Backend, dhcp.Dnsmasq)
+	equal(t, "dhcp_driver", leases.Driver, dhcp.Dnsmasq)
 	equal(t, "force_metadata", leases.ForceMetadata, true)
 	equal(t, "dhcp_lease_duration", leases.LeaseDuration, dhcp.InfiniteLease)
 	equal(t, "dnsmasq_dns_servers", leases.DNSServers, []string{"192.0.2.1", "192.0.2.2#5353"})

@@ -204,13 +204,13 @@ const resyncSeconds = 5
 // StockDHCPDriver is the stock agent's name for the dnsmasq back end.
 const StockDHCPDriver = "neutron.agent.linux.dhcp.Dnsmasq"
 
-var backendSynonyms = map[string]dhcp.Backend{StockDHCPDriver: dhcp.Dnsmasq}
+var backendSynonyms = map[string]dhcp.Driver{StockDHCPDriver: dhcp.Dnsmasq}
 
 func (s *Settings) dhcpOptions() []option {
 	// Distributed DHCP answers from the L3 role, which therefore reads what goes into a lease.
 	own, leases, o := section(general, onlyDHCP, perRole), section(general, l3AndDHCP, perRole), &s.DHCP
 	return []option{
-		own("dhcp_driver", "dnsmasq", choice(&o.Backend, backendSynonyms, dhcp.Dnsmasq, dhcp.Native),
+		own("dhcp_driver", "dnsmasq", choice(&o.Driver, backendSynonyms, dhcp.Dnsmasq, dhcp.Native),
 			"`dnsmasq` (or its Python class), or `native` (netagent) to answer DHCP and DNS in process"),
 		leases("dns_domain", "openstacklocal", domain(&o.Domain), "The guests' domain"),
 		leases("dhcp_lease_duration", "86400", leaseDuration(&o.LeaseDuration), "Seconds that a lease lasts; -1 for ever"),

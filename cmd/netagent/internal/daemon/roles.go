@@ -184,12 +184,12 @@ func (d *daemon) addDHCP() error {
 	if d.Topology == "" {
 		options.Ports = d.source.metadataServer(options.Logger)
 	}
-	leisure := make(chan struct{})
-	options.Leisure = leisure
+	routersSynced := make(chan struct{})
+	options.RoutersSynced = routersSynced
 	d.networks = dhcp.New(options)
 	d.roleLoops = append(d.roleLoops, d.networks.Run, func(ctx context.Context) error {
 		d.awaitRouters(ctx)
-		close(leisure)
+		close(routersSynced)
 		<-ctx.Done()
 		return nil
 	})

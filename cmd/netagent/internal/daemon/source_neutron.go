@@ -101,8 +101,8 @@ func (d *daemon) l3Report() rpc.L3Configurations {
 
 func (d *daemon) dhcpReport() rpc.DHCPConfigurations {
 	settings, load := d.Config.Of(config.DHCP).DHCP, d.networks.Load()
-	driver := string(settings.Backend)
-	if settings.Backend == dhcp.Dnsmasq {
+	driver := string(settings.Driver)
+	if settings.Driver == dhcp.Dnsmasq {
 		driver = config.StockDHCPDriver
 	}
 	return rpc.DHCPConfigurations{

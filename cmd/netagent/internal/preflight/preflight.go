@@ -130,7 +130,7 @@ func checkRoles(loaded *config.Config, n needs) (results []Result) {
 	}
 	if settings := loaded.Of(config.DHCP); settings != nil {
 		warnings, err := settings.DHCP.Check()
-		driver := "dhcp_driver = " + string(settings.DHCP.Backend)
+		driver := "dhcp_driver = " + string(settings.DHCP.Driver)
 		results = append(results, judge("setting", driver, "DHCP and DNS", err))
 		for _, warning := range warnings {
 			results = append(results, Result{Warned, "setting", driver, warning})
