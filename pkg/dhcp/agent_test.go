@@ -19,7 +19,7 @@ import (
 )
 
 // served starts an agent on one network with one guest.
-func (r *rig) served() (neutron.Network, neutron.Port, guest) {
+func (r *rig) served() (neutron.Network, neutron.Port, vm) {
 	network := newNetwork("10.0.0.0/24")
 	p := newPort(network, "10.0.0.50")
 	r.server.put(network, p)

@@ -23,7 +23,7 @@ const cloneID = "ff0000000100020000ab110123456789abcdef"
 func sending(id string) string { return "-C -x 0x3d:" + id }
 
 // renew returns the server's answer to a port's unicast request for its first address.
-func (g guest) renew(p neutron.Port, clientID string) dhcpv4.MessageType {
+func (g vm) renew(p neutron.Port, clientID string) dhcpv4.MessageType {
 	g.t.Helper()
 	address := p.FixedIPs[0].Address
 	g.Sh(g.t, "ip address replace %s/24 dev eth0", address)
@@ -50,7 +50,7 @@ func (g guest) renew(p neutron.Port, clientID string) dhcpv4.MessageType {
 }
 
 // ask6 returns the address that dhclient gets with a DUID.
-func (g guest) ask6(duid string) (address string) {
+func (g vm) ask6(duid string) (address string) {
 	folder := g.t.TempDir()
 	check(g.t, os.WriteFile(filepath.Join(folder, "conf"), []byte("send dhcp6.client-id "+duid+";\n"), 0o644))
 	client := g.Start(g.t, "until ip -6 address show dev eth0 scope link -tentative | grep -q fe80; do sleep 0.1; done; "+

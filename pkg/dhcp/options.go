@@ -9,6 +9,7 @@ import (
 	"time"
 
 	"netagent/pkg/dhcp/dnsmasq"
+	"netagent/pkg/guest"
 	"netagent/pkg/guest/dns"
 	"netagent/pkg/guest/model"
 	"netagent/pkg/metadata"
@@ -72,9 +73,9 @@ type Settings struct {
 	// enable_metadata_network.
 	IsolatedMetadata, ForceMetadata, MetadataNetwork bool
 	// MetadataRateLimit is [metadata_rate_limiting].
-	MetadataRateLimit metadata.RateLimit
+	MetadataRateLimit guest.MetadataRateLimit
 	// MetadataTimeouts is [metadata_haproxy].
-	MetadataTimeouts metadata.Timeouts
+	MetadataTimeouts guest.MetadataTimeouts
 
 	// DNSServers is dnsmasq_dns_servers, in the syntax of dnsmasq's --server. The native back end takes
 	// [/DOMAIN/][ADDRESS[#PORT]].

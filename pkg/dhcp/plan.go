@@ -8,8 +8,8 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	"netagent/pkg/guest"
 	"netagent/pkg/guest/model"
-	"netagent/pkg/metadata"
 	"netagent/pkg/netutil"
 	"netagent/pkg/neutron"
 )
@@ -74,11 +74,11 @@ func (s Settings) planNamespace(network *neutron.Network, outlets []outlet) netu
 		}
 		// Whether a router serves metadata or not, so that a router's coming and going changes no address.
 		if s.ForceMetadata || s.IsolatedMetadata {
-			if !slices.ContainsFunc(link.Addresses, func(p netip.Prefix) bool { return p.Addr() == metadata.IPv4Address }) {
-				link.Addresses = append(link.Addresses, single(metadata.IPv4Address))
+			if !slices.ContainsFunc(link.Addresses, func(p netip.Prefix) bool { return p.Addr() == guest.MetadataIPv4 }) {
+				link.Addresses = append(link.Addresses, single(guest.MetadataIPv4))
 			}
 			if hasIPv6(network) {
-				link.Addresses = append(link.Addresses, single(metadata.IPv6Address))
+				link.Addresses = append(link.Addresses, single(guest.MetadataIPv6))
 			}
 		}
 		plan.Links = append(plan.Links, link)
@@ -122,10 +122,10 @@ func (s site) reaches(subnet neutron.ID) bool {
 }
 
 // metadataEndpoint names a metadata network's router, for whose guests the listener then answers.
-func (s Settings) metadataEndpoint(v view, outlets []outlet) metadata.Endpoint {
+func (s Settings) metadataEndpoint(v view, outlets []outlet) guest.MetadataEndpoint {
 	network := v.attributes
-	endpoint := metadata.Endpoint{
-		Namespace: namespaceOf(network.ID), NetworkID: network.ID, IPv6: hasIPv6(network), RateLimit: s.MetadataRateLimit,
+	endpoint := guest.MetadataEndpoint{
+		NetworkID: network.ID, IPv6: hasIPv6(network), RateLimit: s.MetadataRateLimit,
 		Timeouts: s.MetadataTimeouts,
 	}
 	for _, o := range outlets {

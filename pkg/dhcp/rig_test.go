@@ -20,6 +20,7 @@ import (
 
 	"netagent/internal/nettest"
 	"netagent/internal/queue"
+	"netagent/pkg/guest"
 	"netagent/pkg/inspect"
 	"netagent/pkg/metadata"
 	"netagent/pkg/netutil"
@@ -236,16 +237,16 @@ func exists(id neutron.ID) bool {
 	return err == nil
 }
 
-// guest is a machine with busybox's DHCP client.
-type guest struct {
+// vm is a machine with busybox's DHCP client.
+type vm struct {
 	nettest.Place
 	t      testing.TB
 	script string
 }
 
-func newGuest(t testing.TB, p neutron.Port) guest {
+func newGuest(t testing.TB, p neutron.Port) vm {
 	t.Helper()
-	g := guest{nettest.NewPlace(t), t, filepath.Join(t.TempDir(), "script")}
+	g := vm{nettest.NewPlace(t), t, filepath.Join(t.TempDir(), "script")}
 	check(t, os.WriteFile(g.script, []byte("#!/bin/sh\n[ $1 != bound ] || env\n"), 0o755))
 	// The agent may be making the bridge at this moment.
 	box.Sh(t, "ip link add brq%.11[1]s up type bridge 2>/dev/null || ip link set brq%.11[1]s up; "+
@@ -258,7 +259,7 @@ func newGuest(t testing.TB, p neutron.Port) guest {
 }
 
 // ask makes a number of attempts, of a second each, and returns the lease's fields.
-func (g guest) ask(tries int, flags ...string) map[string]string {
+func (g vm) ask(tries int, flags ...string) map[string]string {
 	output, _ := g.Try("busybox udhcpc -i eth0 -f -q -n -t %d -T 1 -O mtu -O staticroutes -O tftp -s %s %s", tries, g.script, strings.Join(flags, " "))
 	lease := map[string]string{}
 	for line := range strings.Lines(output) {
@@ -270,25 +271,25 @@ func (g guest) ask(tries int, flags ...string) map[string]string {
 }
 
 // boot takes a lease, which must be of this address, and sets it.
-func (g guest) boot(address string) map[string]string {
+func (g vm) boot(address string) map[string]string {
 	g.t.Helper()
 	lease := g.ask(30)
 	equal(g.t, "the leased address", lease["ip"], address)
 	g.Sh(g.t, "ip -4 address flush dev eth0; ip address add %s/%s dev eth0; ip route replace %s via %s",
-		address, lease["mask"], metadata.IPv4Address, lease["serverid"])
+		address, lease["mask"], guest.MetadataIPv4, lease["serverid"])
 	return lease
 }
 
-func (g guest) lookUp(server, name string) string {
+func (g vm) lookUp(server, name string) string {
 	output, _ := g.Try("dig +short +time=2 +tries=5 @%s %s", server, name)
 	return output
 }
 
 // instanceID asks the agent's own listener, which is all that the guest's namespace can reach.
-func (g guest) instanceID() string {
+func (g vm) instanceID() string {
 	ctx, cancel := context.WithTimeout(context.Background(), 10*time.Second)
 	defer cancel()
-	conn, err := netutil.Namespace(g.Place).Dial(ctx, "tcp", netip.AddrPortFrom(metadata.IPv4Address, 80))
+	conn, err := netutil.Namespace(g.Place).Dial(ctx, "tcp", netip.AddrPortFrom(guest.MetadataIPv4, 80))
 	if err != nil {
 		return ""
 	}

@@ -132,7 +132,7 @@ func (a *Agent) resume(ctx context.Context, n *network) (err error) {
 		endpoint := a.options.metadataEndpoint(v, outlets)
 		var taken bool
 		if taken, err = a.options.haproxy(cmp.Or(endpoint.RouterID, n.id)).Running(); !taken && err == nil {
-			err = a.options.Metadata.Serve(endpoint)
+			err = a.options.Metadata.Serve(namespaceOf(n.id), endpoint)
 		}
 	}
 	for _, folder := range a.foldersOf(n.id) {

@@ -253,7 +253,7 @@ func (a *Agent) serveMetadata(ctx context.Context, v view, outlets []outlet) ([]
 		more, failure := a.options.endHaproxy(ctx, endpoint.RouterID)
 		changes, err = append(changes, more...), errors.Join(err, failure)
 	}
-	return changes, errors.Join(err, service.Serve(endpoint))
+	return changes, errors.Join(err, service.Serve(first.namespace, endpoint))
 }
 
 // nativeServers are the native back end.

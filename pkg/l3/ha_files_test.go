@@ -17,7 +17,7 @@ const stockKeepalived = `cd /run/ha; printf '#!/bin/sh\n' >%[1]s/ha_check_script
 func checkedOptions(t *testing.T, server *cloud) Options {
 	options := haOptions(t, server)
 	options.HA.HealthCheckInterval = options.HA.AdvertInterval
-	guest(t, outerNetwork, "203.0.113.7/24").Sh(t, "ip address add 203.0.113.1/24 dev eth0")
+	newGuest(t, outerNetwork, "203.0.113.7/24").Sh(t, "ip address add 203.0.113.1/24 dev eth0")
 	return options
 }
 

@@ -25,7 +25,7 @@ func threePeers(t *testing.T, options Options, server *cloud) *Agent {
 func TestConnectionsSurviveTwoFailoversOverThreeHosts(t *testing.T) {
 	server := newCloud()
 	agent := threePeers(t, haOptions(t, server), server)
-	outside, machine := echoServer(t), guest(t, innerNetwork, "10.0.0.10/24")
+	outside, machine := echoServer(t), newGuest(t, innerNetwork, "10.0.0.10/24")
 	standbys := []int{2, 3}
 	conns := connect(t, machine, outside, 20)
 	// Flows that come and go put the first host's message numbers far ahead of its peers'.
@@ -62,7 +62,7 @@ func TestAStandbyGetsLostFlowsAgainAndEndsNoneOnItsPeers(t *testing.T) {
 	agent, _ := start(t, options)
 	server.put(agent, haPeer(1))
 	nettest.Eventually(t, "the first is active", shownAs(agent, 1, "active"))
-	conns := connect(t, guest(t, innerNetwork, "10.0.0.10/24"), echoServer(t), 5)
+	conns := connect(t, newGuest(t, innerNetwork, "10.0.0.10/24"), echoServer(t), 5)
 	server.put(agent, haPeer(2))
 	nettest.Eventually(t, "a late standby has the flows", tracks(2, len(conns)))
 

@@ -78,7 +78,7 @@ func echoServer(t *testing.T) netip.AddrPort {
 	t.Helper()
 	address := netip.MustParseAddrPort("203.0.113.7:7")
 	var listener net.Listener
-	if err := netutil.Namespace(guest(t, outerNetwork, "203.0.113.7/24")).Do(func() (err error) {
+	if err := netutil.Namespace(newGuest(t, outerNetwork, "203.0.113.7/24")).Do(func() (err error) {
 		listener, err = net.Listen("tcp4", address.String())
 		return err
 	}); err != nil {

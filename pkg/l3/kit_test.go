@@ -225,8 +225,8 @@ func (c *cloud) put(agent *Agent, router neutron.Router) {
 	agent.Notify(neutron.RoutersChanged{IDs: []neutron.ID{router.ID}})
 }
 
-// guest is a machine on a network, whose gateway is the subnet's first host.
-func guest(t *testing.T, network int, address string) nettest.Place {
+// newGuest is a machine on a network, whose gateway is the subnet's first host.
+func newGuest(t *testing.T, network int, address string) nettest.Place {
 	t.Helper()
 	place, bridge := nettest.NewPlace(t), id(network).Device("brq")
 	box.Sh(t, `ip link show %[1]s || ip link add %[1]s up type bridge

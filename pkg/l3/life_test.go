@@ -20,7 +20,7 @@ func TestAnExitSeesABegunApplyThrough(t *testing.T) {
 	server := newCloud(router)
 	options := newOptions(t, server)
 	agent, stop := start(t, options)
-	machine := guest(t, innerNetwork, "10.0.0.10/24")
+	machine := newGuest(t, innerNetwork, "10.0.0.10/24")
 	r := agent.find(id(1))
 
 	r.work.Lock()
@@ -46,7 +46,7 @@ func TestAnExitDuringAHandOverThatFailsLeavesKeepalivedRunning(t *testing.T) {
 	peer.DeviceID = string(id(1))
 	server.ports = []neutron.Port{peer}
 	agent, stop := start(t, haOptions(t, server))
-	guest(t, haNetwork, "169.254.192.6/18")
+	newGuest(t, haNetwork, "169.254.192.6/18")
 	nettest.Eventually(t, "it is active", shownAs(agent, 1, "active"))
 
 	drained := make(chan error, 1)

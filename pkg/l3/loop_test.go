@@ -171,8 +171,8 @@ func TestABrokenFloatingIPHarmsNoOther(t *testing.T) {
 	router.FloatingIPs = []neutron.FloatingIP{broken, loose, floating(10, "10.0.0.10")}
 	server := newCloud(router)
 	start(t, newOptions(t, server))
-	guest(t, innerNetwork, "10.0.0.10/24")
-	nettest.Eventually(t, "the good one answers", pings(guest(t, outerNetwork, "203.0.113.7/24"), "203.0.113.10"))
+	newGuest(t, innerNetwork, "10.0.0.10/24")
+	nettest.Eventually(t, "the good one answers", pings(newGuest(t, outerNetwork, "203.0.113.7/24"), "203.0.113.10"))
 	nettest.Eventually(t, "each is reported", func() bool {
 		return locked(server, func() bool {
 			return server.statuses[id(510)] == neutron.FloatingIPActive && server.statuses[broken.ID] == neutron.FloatingIPError &&
@@ -186,8 +186,8 @@ func TestDamageIsShownRepairedAndCounted(t *testing.T) {
 	router.FloatingIPs = []neutron.FloatingIP{floating(10, "10.0.0.10")}
 	server := newCloud(router)
 	agent, _ := start(t, newOptions(t, server))
-	guest(t, innerNetwork, "10.0.0.10/24")
-	outside, namespace := guest(t, outerNetwork, "203.0.113.7/24"), plan.RouterNamespace(id(1))
+	newGuest(t, innerNetwork, "10.0.0.10/24")
+	outside, namespace := newGuest(t, outerNetwork, "203.0.113.7/24"), plan.RouterNamespace(id(1))
 	server.change(func() { server.intercept = func([]neutron.ID) error { return neutron.ErrTimeout } })
 
 	for _, damage := range []string{"ip -n %s address flush scope global", "ip -n %s route del default", "ip netns delete %s"} {

@@ -9,7 +9,7 @@ import (
 	"time"
 
 	"netagent/internal/nettest"
-	"netagent/pkg/guest/pd"
+	"netagent/pkg/guest"
 	"netagent/pkg/l3/ha"
 	"netagent/pkg/l3/plan"
 	"netagent/pkg/neutron"
@@ -28,8 +28,8 @@ func TestAnHARouterOnItsOwn(t *testing.T) {
 		ConfsPath: "/run/ha", AdvertInterval: time.Second, AuthPassword: "secret\n}", HealthCheckInterval: time.Second, Conntrackd: true,
 	}
 	t.Cleanup(func() { _, _ = Cleanup(context.Background(), options, false) })
-	guest(t, outerNetwork, "203.0.113.7/24").Sh(t, "ip address add 203.0.113.1/24 dev eth0")
-	machine, inside := guest(t, innerNetwork, "10.0.0.10/24"), nettest.Place(plan.RouterNamespace(id(1)))
+	newGuest(t, outerNetwork, "203.0.113.7/24").Sh(t, "ip address add 203.0.113.1/24 dev eth0")
+	machine, inside := newGuest(t, innerNetwork, "10.0.0.10/24"), nettest.Place(plan.RouterNamespace(id(1)))
 	reported := func(state neutron.HAState) func() bool {
 		return func() bool { return locked(server, func() bool { return server.haStates[id(1)] == state }) }
 	}
@@ -84,9 +84,9 @@ func TestDistributedRoutersShareTheExternalNamespace(t *testing.T) {
 	server := newCloud(distributedRouter(1), distributedRouter(2))
 	options := newOptions(t, server)
 	_, stop := start(t, options)
-	outside, plain := guest(t, outerNetwork, "203.0.113.7/24"), guest(t, innerNetwork, "10.0.0.11/24")
-	guest(t, innerNetwork, "10.0.0.10/24")
-	guest(t, innerNetwork+1, "10.0.0.10/24")
+	outside, plain := newGuest(t, outerNetwork, "203.0.113.7/24"), newGuest(t, innerNetwork, "10.0.0.11/24")
+	newGuest(t, innerNetwork, "10.0.0.10/24")
+	newGuest(t, innerNetwork+1, "10.0.0.10/24")
 	nettest.Eventually(t, "central SNAT", pings(plain, "203.0.113.7"))
 	nettest.Eventually(t, "the first floating IP", pings(outside, "203.0.113.11"))
 	nettest.Eventually(t, "the second floating IP", pings(outside, "203.0.113.12"))
@@ -186,7 +186,7 @@ func TestAHostThatStandsDownAsASubnetLeavesForgetsItsPrefix(t *testing.T) {
 	router.HA, router.VRID, router.HAInterface = true, 7, new(port(50, 950, "169.254.192.5/18"))
 	subnet, held := id(700), prefix("2001:db8:7::/64")
 	before := plan.Build(&router, agent.settings, plan.Resolved{Role: plan.Active})
-	before.Delegations = []pd.Request{{Subnet: subnet, Device: before.GatewayDevice, Source: addr("fe80::1"), Current: held}}
+	before.Delegations = []guest.Delegation{{Subnet: subnet, Device: before.GatewayDevice, Source: addr("fe80::1"), Current: held}}
 	r := agent.enter(router.ID)
 	r.role = plan.Active
 	if err := agent.delegate(r, before); err != nil {

@@ -29,12 +29,12 @@ func newPairSite(t *testing.T) *pairSite {
 	router.Interfaces = append(router.Interfaces, port(202, innerNetwork+1, "10.0.1.1/24", "2001:db8:2::1/64"))
 	s := &pairSite{t: t, server: newCloud(router)}
 	s.options = newOptions(t, s.server)
-	s.client = alsoIPv6(t, guest(t, innerNetwork+1, "10.0.1.10/24"), "2001:db8:2::10/64")
+	s.client = alsoIPv6(t, newGuest(t, innerNetwork+1, "10.0.1.10/24"), "2001:db8:2::10/64")
 	own := router.Interfaces[0].MAC
 	for n := range s.machines {
 		ipv4, ipv6 := fmt.Sprintf("10.0.0.2%d/24", n), fmt.Sprintf("2001:db8:1::2%d/64", n)
 		s.ports[n] = port(401+n, innerNetwork, ipv4, ipv6)
-		s.machines[n] = guest(t, innerNetwork, ipv4)
+		s.machines[n] = newGuest(t, innerNetwork, ipv4)
 		s.machines[n].Sh(t, "ip link set eth0 address %s", s.ports[n].MAC)
 		alsoIPv6(t, s.machines[n], ipv6)
 		// As from another host, what the machine tells the router's MAC of its addresses never arrives here.

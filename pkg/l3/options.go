@@ -6,6 +6,7 @@ import (
 	"net/netip"
 	"time"
 
+	"netagent/pkg/guest"
 	"netagent/pkg/l3/ext"
 	"netagent/pkg/l3/ha"
 	"netagent/pkg/metadata"
@@ -47,9 +48,9 @@ type Options struct {
 	// Metadata is nil to leave routers without a metadata listener.
 	Metadata *metadata.Service
 	// MetadataRateLimit limits the requests to each router's listener.
-	MetadataRateLimit metadata.RateLimit
+	MetadataRateLimit guest.MetadataRateLimit
 	// MetadataTimeouts are those of each router's listener.
-	MetadataTimeouts metadata.Timeouts
+	MetadataTimeouts guest.MetadataTimeouts
 	// MetadataPort is the listener's, to which guests' requests are redirected.
 	MetadataPort uint16
 

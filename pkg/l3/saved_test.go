@@ -17,7 +17,7 @@ const advertised = "rdisc6 -1 -r1 -w300 eth0 | grep -q 2001:db8:1::/64"
 func TestTheSampleOfSavedStateServesAndNeverBuilds(t *testing.T) {
 	options := newOptions(t, newCloud(plainRouter(1)))
 	_, stop := start(t, options)
-	machine := guest(t, innerNetwork, "10.0.0.10/24")
+	machine := newGuest(t, innerNetwork, "10.0.0.10/24")
 	nettest.Eventually(t, "an advert", succeeds(machine, advertised))
 	stop()
 	machine.Sh(t, "ip -6 route show default | grep -q 'proto ra'")
@@ -44,7 +44,7 @@ func TestAnInterfaceThatGoesWithdrawsItsRoute(t *testing.T) {
 	router := plainRouter(1)
 	server := newCloud(router)
 	agent, _ := start(t, newOptions(t, server))
-	machine := guest(t, innerNetwork, "10.0.0.10/24")
+	machine := newGuest(t, innerNetwork, "10.0.0.10/24")
 	routed := succeeds(machine, "ip -6 route show default | grep -q 'proto ra'")
 	nettest.Eventually(t, "an advert", succeeds(machine, advertised))
 	nettest.Eventually(t, "a default route", routed)

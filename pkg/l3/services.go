@@ -9,10 +9,8 @@ import (
 
 	"netagent/internal/panics"
 	"netagent/internal/queue"
-	"netagent/pkg/guest/pd"
-	"netagent/pkg/guest/ra"
+	"netagent/pkg/guest"
 	"netagent/pkg/l3/plan"
-	"netagent/pkg/metadata"
 	"netagent/pkg/neutron"
 	"netagent/pkg/state"
 )
@@ -25,7 +23,7 @@ const (
 
 // services is what this process itself answers for a router. It is the router's saved state.
 type services struct {
-	Adverts      []ra.Interface `json:"adverts,omitempty"`
+	Adverts      []guest.Advert `json:"adverts,omitempty"`
 	MetadataPort uint16         `json:"metadata_port,omitempty"`
 	MetadataIPv6 bool           `json:"metadata_ipv6,omitempty"`
 	// Token is set for an HA router. Unless the router is distributed, only the host that holds it advertises.
@@ -125,8 +123,8 @@ func (a *Agent) listen(ctx context.Context, r *router) (err error) {
 		a.adverts.Stop(namespace)
 	}
 	if a.options.Metadata != nil && wanted.MetadataPort != 0 {
-		err = errors.Join(err, a.options.Metadata.Serve(metadata.Endpoint{
-			Namespace: namespace, RouterID: r.id, Port: wanted.MetadataPort, IPv6: wanted.MetadataIPv6, RateLimit: a.options.MetadataRateLimit,
+		err = errors.Join(err, a.options.Metadata.Serve(namespace, guest.MetadataEndpoint{
+			RouterID: r.id, Port: wanted.MetadataPort, IPv6: wanted.MetadataIPv6, RateLimit: a.options.MetadataRateLimit,
 			Timeouts: a.options.MetadataTimeouts,
 		}))
 	}
@@ -140,7 +138,7 @@ func (r *router) advertises() bool {
 // withdrawDeparting withdraws the adverts of interfaces that are about to go, and releases the prefixes of subnets
 // that are.
 func (a *Agent) withdrawDeparting(r *router, router *neutron.Router, before, planned *plan.Router) (err error) {
-	staying := slices.DeleteFunc(slices.Clone(r.services.Adverts), func(advert ra.Interface) bool {
+	staying := slices.DeleteFunc(slices.Clone(r.services.Adverts), func(advert guest.Advert) bool {
 		return plan.Link(planned.Main, advert.Device) == nil
 	})
 	if len(staying) < len(r.services.Adverts) && r.advertises() {
@@ -154,9 +152,9 @@ func (a *Agent) withdrawDeparting(r *router, router *neutron.Router, before, pla
 		a.stopDelegating(before)
 		return err
 	}
-	var kept []pd.Request
+	var kept []guest.Delegation
 	for _, old := range before.Delegations {
-		if slices.ContainsFunc(planned.Delegations, func(now pd.Request) bool { return now.Subnet == old.Subnet && now.Device == old.Device }) {
+		if slices.ContainsFunc(planned.Delegations, func(now guest.Delegation) bool { return now.Subnet == old.Subnet && now.Device == old.Device }) {
 			kept = append(kept, old)
 		} else {
 			a.outbox.prefixDelegated(old.Subnet, plan.Undelegated)

@@ -92,7 +92,7 @@ func TestTheWayOutStaysWhileTheGatewayPortHasIt(t *testing.T) {
 			server := newCloud(router)
 			options := newOptions(t, server)
 			agent, stop := start(t, options)
-			machine, outside := guest(t, innerNetwork, "10.0.0.11/24"), guest(t, outerNetwork, "203.0.113.7/24")
+			machine, outside := newGuest(t, innerNetwork, "10.0.0.11/24"), newGuest(t, outerNetwork, "203.0.113.7/24")
 			// Only the first subnet's gateway exists, and the server lies behind it.
 			outside.Sh(t, "ip address add 203.0.113.1/32 dev eth0; ip address add 192.0.2.9/32 dev lo; ip route add 198.51.100.0/24 dev eth0")
 			first := awaitConnection(t, machine, "192.0.2.9", outside, "203.0.113.101")
@@ -160,10 +160,10 @@ func TestEveryWayThroughARouterWithAddressScopes(t *testing.T) {
 	for _, kind := range []struct{ distributed, snat bool }{{false, true}, {false, false}, {true, true}, {true, false}} {
 		t.Run(fmt.Sprintf("%+v", kind), func(t *testing.T) {
 			start(t, newOptions(t, scopedRouter(kind.distributed, kind.snat)))
-			outside := alsoIPv6(t, guest(t, outerNetwork, "203.0.113.7/24"), "2001:db8:ffff::7/64")
+			outside := alsoIPv6(t, newGuest(t, outerNetwork, "203.0.113.7/24"), "2001:db8:ffff::7/64")
 			outside.Sh(t, "ip route add 10.0.0.0/16 via 203.0.113.101; ip route add 2001:db8::/40 via 2001:db8:ffff::101")
-			scopedFloating, scoped := guest(t, innerNetwork, "10.0.0.10/24"), guest(t, innerNetwork, "10.0.0.11/24")
-			otherFloating, other := guest(t, innerNetwork+1, "10.0.1.10/24"), guest(t, innerNetwork+1, "10.0.1.11/24")
+			scopedFloating, scoped := newGuest(t, innerNetwork, "10.0.0.10/24"), newGuest(t, innerNetwork, "10.0.0.11/24")
+			otherFloating, other := newGuest(t, innerNetwork+1, "10.0.1.10/24"), newGuest(t, innerNetwork+1, "10.0.1.11/24")
 			alsoIPv6(t, scoped, "2001:db8:0::11/64")
 			alsoIPv6(t, other, "2001:db8:1::11/64")
 
@@ -226,8 +226,8 @@ func TestIPv6PassesAGatewayWithOnlyALinkLocalAddress(t *testing.T) {
 			options := newOptions(t, newCloud(router))
 			options.IPv6Gateway = addr("fe80::7")
 			start(t, options)
-			machine := alsoIPv6(t, guest(t, innerNetwork, "10.0.0.11/24"), "2001:db8:1::11/64")
-			outside := guest(t, outerNetwork, "203.0.113.7/24")
+			machine := alsoIPv6(t, newGuest(t, innerNetwork, "10.0.0.11/24"), "2001:db8:1::11/64")
+			outside := newGuest(t, outerNetwork, "203.0.113.7/24")
 			outside.Sh(t, `ip address add fe80::7/64 dev eth0 nodad; ip address add 2001:db8:ffff::1/64 dev eth0 nodad
 				ip address add 2001:db8:99::1/128 dev lo; ip route add 2001:db8:1::/64 via %s dev eth0`, netutil.LinkLocal(router.GatewayPort.MAC))
 			awaitConnection(t, machine, "2001:db8:99::1", outside, "2001:db8:1::11")

@@ -12,6 +12,7 @@ import (
 	"strings"
 	"sync"
 
+	"netagent/pkg/guest"
 	"netagent/pkg/guest/budget"
 	"netagent/pkg/netutil"
 	"netagent/pkg/neutron"
@@ -41,7 +42,7 @@ const (
 // origin is the router or the network on which a request arrived.
 type origin struct{ router, network neutron.ID }
 
-type guest struct {
+type client struct {
 	origin
 	address netip.Addr
 }
@@ -60,10 +61,10 @@ func (s *Service) answerGuest(ctx context.Context, w http.ResponseWriter, r *htt
 	if !l.allow(source) {
 		return refuse(reply, http.StatusTooManyRequests, rateLimited)
 	}
-	return s.answer(ctx, reply, r, guest{l.origin, source}, l.lookups)
+	return s.answer(ctx, reply, r, client{l.origin, source}, l.lookups)
 }
 
-func (s *Service) answer(ctx context.Context, w *timedReply, r *http.Request, who guest, lookups *budget.Slots) result {
+func (s *Service) answer(ctx context.Context, w *timedReply, r *http.Request, who client, lookups *budget.Slots) result {
 	request, status := upstreamRequest(ctx, w.Unwrap(), r)
 	if request == nil {
 		return refuse(w, status, badRequest)
@@ -92,8 +93,8 @@ func (s *Service) answer(ctx context.Context, w *timedReply, r *http.Request, wh
 	return s.relay(w, "Nova at "+request.URL.Host, response, err)
 }
 
-func awaitTurn(ctx context.Context, slots *budget.Slots, timeouts Timeouts) bool {
-	ctx, cancel := context.WithTimeout(ctx, timeouts.turn())
+func awaitTurn(ctx context.Context, slots *budget.Slots, timeouts guest.MetadataTimeouts) bool {
+	ctx, cancel := context.WithTimeout(ctx, timeouts.Turn())
 	defer cancel()
 	return slots.Wait(ctx)
 }
@@ -126,7 +127,7 @@ var routerInterfaceOwners = []string{
 
 // findPort returns the zero Port unless exactly one port is the guest's. It caches nothing: an address that moves to
 // another machine must never fetch the former one's secrets. It releases the caller's slot in lookups.
-func (s *Service) findPort(ctx context.Context, who guest, lookups *budget.Slots) (neutron.Port, error) {
+func (s *Service) findPort(ctx context.Context, who client, lookups *budget.Slots) (neutron.Port, error) {
 	defer lookups.Release(1)
 	filter := neutron.PortFilter{Address: who.address}
 	if who.address.Is6() && who.address.IsLinkLocalUnicast() {
@@ -156,7 +157,7 @@ func (s *Service) findPort(ctx context.Context, who guest, lookups *budget.Slots
 }
 
 // askStockAgent releases the caller's slot in lookups once the agent has begun to answer.
-func (s *Service) askStockAgent(w http.ResponseWriter, request *http.Request, who guest, lookups *budget.Slots) result {
+func (s *Service) askStockAgent(w http.ResponseWriter, request *http.Request, who client, lookups *budget.Slots) result {
 	request.URL.Scheme, request.URL.Host = "http", "localhost"
 	// The spelling is kept as the stock proxies send it.
 	if who.router != "" {

@@ -6,6 +6,7 @@ import (
 	"time"
 
 	"netagent/internal/panics"
+	"netagent/pkg/guest"
 	sockets "netagent/pkg/guest/socket"
 )
 
@@ -20,7 +21,7 @@ type source struct {
 type guestConn struct {
 	*sockets.Conn
 	listener *listener
-	timeouts Timeouts
+	timeouts guest.MetadataTimeouts
 	// timer ends the wait for a turn, and later the wait for the request's header.
 	timer   *time.Timer
 	detach  func() bool
@@ -67,7 +68,7 @@ func (l *listener) admit(conn *guestConn) bool {
 		return true
 	case len(from.waiting) < waitingPerSource && l.waiting.Take(1):
 		from.waiting = append(from.waiting, conn)
-		conn.timer = panics.AfterFunc(conn.timeouts.turn(), "a metadata timeout", func() { l.expire(from, conn) })
+		conn.timer = panics.AfterFunc(conn.timeouts.Turn(), "a metadata timeout", func() { l.expire(from, conn) })
 	default:
 		conn.turnAway()
 	}

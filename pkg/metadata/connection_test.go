@@ -14,6 +14,7 @@ import (
 	"time"
 
 	"netagent/internal/nettest"
+	"netagent/pkg/guest"
 	"netagent/pkg/netutil"
 )
 
@@ -42,7 +43,7 @@ func heldNova(t *testing.T) (_ Nova, release func()) {
 }
 
 func (n *tenant) send(t *testing.T, request string) net.Conn {
-	conn := must(netutil.Namespace(n.guest).Dial(t.Context(), "tcp", netip.AddrPortFrom(IPv4Address, 80)))
+	conn := must(netutil.Namespace(n.guest).Dial(t.Context(), "tcp", netip.AddrPortFrom(guest.MetadataIPv4, 80)))
 	t.Cleanup(func() { _ = conn.Close() })
 	_, _ = io.WriteString(conn, request) // it may have been turned away already
 	return conn
@@ -66,7 +67,7 @@ const heldRequest = "GET /held HTTP/1.1\r\nHost: a\r\n\r\n"
 func TestAGuestsFurtherConnectionsWaitAndSpareItsNeighbours(t *testing.T) {
 	nova, release := heldNova(t)
 	s := run(t, Options{Server: new(cloud), Nova: nova})
-	n := newTenant(t, s, Endpoint{NetworkID: red})
+	n := newTenant(t, s, guest.MetadataEndpoint{NetworkID: red})
 	var conns []net.Conn
 	for range connectionsPerSource + waitingPerSource {
 		conns = append(conns, n.send(t, heldRequest))
@@ -86,7 +87,7 @@ func TestAGuestsFurtherConnectionsWaitAndSpareItsNeighbours(t *testing.T) {
 
 func TestAWaitEnds(t *testing.T) {
 	s := run(t, Options{Server: new(cloud), Nova: newNova(t)})
-	n := newTenant(t, s, Endpoint{NetworkID: red, Timeouts: Timeouts{Connect: time.Millisecond, Server: time.Millisecond, HTTPRequest: time.Hour}})
+	n := newTenant(t, s, guest.MetadataEndpoint{NetworkID: red, Timeouts: guest.MetadataTimeouts{Connect: time.Millisecond, Server: time.Millisecond, HTTPRequest: time.Hour}})
 	for range connectionsPerSource {
 		n.send(t, "")
 	}
@@ -94,11 +95,11 @@ func TestAWaitEnds(t *testing.T) {
 		t.Errorf("got %q, %v", got, s.Outcomes())
 	}
 
-	n.endpoint.Timeouts = Timeouts{}
+	n.endpoint.Timeouts = guest.MetadataTimeouts{}
 	n.serve(t, s)
 	waiter := n.send(t, heldRequest)
 	nettest.Eventually(t, "it waits", func() bool { return s.waiting.Held() == 1 })
-	s.Stop(n.endpoint.Namespace)
+	s.Stop(netutil.Namespace(n.inside))
 	ending(t, waiter)
 }
 
@@ -106,15 +107,15 @@ func TestEachTimeoutEndsItsOwnWait(t *testing.T) {
 	const short = 500 * time.Millisecond
 	nova, _ := heldNova(t)
 	s := run(t, Options{Server: new(cloud), Nova: nova})
-	n := newTenant(t, s, Endpoint{NetworkID: red})
+	n := newTenant(t, s, guest.MetadataEndpoint{NetworkID: red})
 	for name, c := range map[string]struct {
-		timeouts      Timeouts
+		timeouts      guest.MetadataTimeouts
 		request, want string
 	}{
-		"half a header":  {Timeouts{HTTPRequest: short}, "GET / HTTP/1.1\r\n", ""},
-		"half a body":    {Timeouts{Client: short}, "POST / HTTP/1.1\r\nHost: a\r\nContent-Length: 2\r\n\r\nx", "HTTP/1.1 400"},
-		"no answer":      {Timeouts{Server: short}, heldRequest, "HTTP/1.1 504"},
-		"half an answer": {Timeouts{Server: short}, "GET /stalled HTTP/1.1\r\nHost: a\r\n\r\n", "HTTP/1.1 "},
+		"half a header":  {guest.MetadataTimeouts{HTTPRequest: short}, "GET / HTTP/1.1\r\n", ""},
+		"half a body":    {guest.MetadataTimeouts{Client: short}, "POST / HTTP/1.1\r\nHost: a\r\nContent-Length: 2\r\n\r\nx", "HTTP/1.1 400"},
+		"no answer":      {guest.MetadataTimeouts{Server: short}, heldRequest, "HTTP/1.1 504"},
+		"half an answer": {guest.MetadataTimeouts{Server: short}, "GET /stalled HTTP/1.1\r\nHost: a\r\n\r\n", "HTTP/1.1 "},
 	} {
 		n.endpoint.Timeouts = c.timeouts
 		n.serve(t, s)
@@ -124,7 +125,7 @@ func TestEachTimeoutEndsItsOwnWait(t *testing.T) {
 	}
 
 	failures := count(s, upstreamFailed)
-	n.endpoint.Timeouts = Timeouts{Client: short}
+	n.endpoint.Timeouts = guest.MetadataTimeouts{Client: short}
 	n.serve(t, s)
 	n.send(t, "GET /endless HTTP/1.1\r\nHost: a\r\n\r\n")
 	nettest.Eventually(t, "a guest that reads nothing is cut off", func() bool { return count(s, upstreamFailed) > failures })
@@ -136,7 +137,7 @@ func TestConnectTimeout(t *testing.T) {
 		ip address add 192.0.2.1/24 dev void; ip neighbour add 192.0.2.2 lladdr 02:00:00:00:00:02 dev void`)
 	defer box.Sh(t, "ip link delete void")
 	s := run(t, Options{Server: new(cloud), Nova: Nova{Host: "192.0.2.2", Port: 8775}})
-	n := newTenant(t, s, Endpoint{NetworkID: red, Timeouts: Timeouts{Connect: 100 * time.Millisecond}})
+	n := newTenant(t, s, guest.MetadataEndpoint{NetworkID: red, Timeouts: guest.MetadataTimeouts{Connect: 100 * time.Millisecond}})
 	if got := ending(t, n.send(t, heldRequest)); !strings.HasPrefix(got, "HTTP/1.1 504") {
 		t.Errorf("got %q", got)
 	}
@@ -154,7 +155,7 @@ func TestASlowAnswerOutlastsTheOtherTimeouts(t *testing.T) {
 	nova, release := heldNova(t)
 	socket := Socket{Path: filepath.Join(t.TempDir(), "proxy")}
 	s := run(t, Options{Server: new(cloud), Nova: nova, Socket: socket})
-	n := newTenant(t, s, Endpoint{NetworkID: red, Timeouts: Timeouts{Connect: short, Client: short, HTTPRequest: short, Server: time.Hour}})
+	n := newTenant(t, s, guest.MetadataEndpoint{NetworkID: red, Timeouts: guest.MetadataTimeouts{Connect: short, Client: short, HTTPRequest: short, Server: time.Hour}})
 	direct, proxied := n.send(t, heldRequest), sendAsProxy(t, socket)
 	_ = sendAsProxy(t, socket).Close()
 	nettest.Eventually(t, "the request of a proxy that hung up ends", func() bool { return count(s, upstreamFailed) == 1 })

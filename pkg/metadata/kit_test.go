@@ -13,6 +13,7 @@ import (
 	"testing"
 
 	"netagent/internal/nettest"
+	"netagent/pkg/guest"
 	"netagent/pkg/netutil"
 	"netagent/pkg/neutron"
 )
@@ -125,12 +126,12 @@ func count(s *Service, of result) uint64 {
 // tenant is a namespace of the service's, and a guest at 10.0.0.10 whose only link leads there.
 type tenant struct {
 	inside, guest nettest.Place
-	endpoint      Endpoint
+	endpoint      guest.MetadataEndpoint
 }
 
-func newTenant(t testing.TB, s *Service, endpoint Endpoint) *tenant {
+func newTenant(t testing.TB, s *Service, endpoint guest.MetadataEndpoint) *tenant {
 	n := &tenant{inside: nettest.NewPlace(t), guest: nettest.NewPlace(t), endpoint: endpoint}
-	n.endpoint.Namespace, n.endpoint.Devices = netutil.Namespace(n.inside), []string{"tap0"}
+	n.endpoint.Devices = []string{"tap0"}
 	n.wire(t, s)
 	return n
 }
@@ -139,15 +140,15 @@ func newTenant(t testing.TB, s *Service, endpoint Endpoint) *tenant {
 func (n *tenant) wire(t testing.TB, s *Service) {
 	nettest.Join(t, n.inside, "tap0", n.guest, "eth0")
 	n.serve(t, s)
-	n.inside.Sh(t, "for a in 10.0.0.1/24 %s/32 %s/64; do ip address add $a dev tap0; done", IPv4Address, IPv6Address)
+	n.inside.Sh(t, "for a in 10.0.0.1/24 %s/32 %s/64; do ip address add $a dev tap0; done", guest.MetadataIPv4, guest.MetadataIPv6)
 	n.guest.Sh(t, `ip address flush dev eth0
 		for a in 10.0.0.10/24 %s/64; do ip address add $a dev eth0; done
 		for i in $(seq 11 19); do echo address add 10.0.0.$i/24 dev eth0; done | ip -batch -
-		ip route add %s via 10.0.0.1`, netutil.LinkLocal(must(neutron.ParseMAC(guestMAC))), IPv4Address)
+		ip route add %s via 10.0.0.1`, netutil.LinkLocal(must(neutron.ParseMAC(guestMAC))), guest.MetadataIPv4)
 }
 
 func (n *tenant) serve(t testing.TB, s *Service) {
-	if err := s.Serve(n.endpoint); err != nil {
+	if err := s.Serve(netutil.Namespace(n.inside), n.endpoint); err != nil {
 		t.Fatal(err)
 	}
 }

@@ -9,27 +9,11 @@ import (
 	"sync"
 	"time"
 
+	"netagent/pkg/guest"
 	"netagent/pkg/guest/budget"
 	sockets "netagent/pkg/guest/socket"
 	"netagent/pkg/netutil"
-	"netagent/pkg/neutron"
 )
-
-// Endpoint is where the guests of one router or network reach metadata. Either RouterID or NetworkID is set.
-type Endpoint struct {
-	Namespace netutil.Namespace
-	// RouterID listens on every IPv4 address and, with IPv6, every IPv6 one, at Port,
-	// to which the router's firewall redirects.
-	RouterID neutron.ID
-	// NetworkID listens on IPv4Address and, with IPv6, on IPv6Address on each of Devices. The addresses may come later.
-	NetworkID neutron.ID
-	Devices   []string
-	IPv6      bool
-	// Port is 80 when zero.
-	Port      uint16
-	RateLimit RateLimit
-	Timeouts  Timeouts
-}
 
 // listener is the sockets of one namespace.
 type listener struct {
@@ -48,17 +32,17 @@ type listener struct {
 
 	mu       sync.Mutex
 	bySource map[netip.Addr]*source
-	timeouts Timeouts
+	timeouts guest.MetadataTimeouts
 	limiter  limiter
 }
 
 // Serve makes the namespace's listeners those of the endpoint. It changes nothing if they are so already, and opens
 // them again if the namespace or device was made anew. What could be opened stays open when it returns an error.
-func (s *Service) Serve(endpoint Endpoint) error {
+func (s *Service) Serve(ns netutil.Namespace, endpoint guest.MetadataEndpoint) error {
 	if (endpoint.RouterID == "") == (endpoint.NetworkID == "") {
-		return fmt.Errorf("serve metadata in %s: need either a router or a network", endpoint.Namespace)
+		return fmt.Errorf("serve metadata in %s: need either a router or a network", ns)
 	}
-	devices, err := endpoint.devices()
+	devices, err := devicesOf(ns, endpoint)
 	if err != nil {
 		return fmt.Errorf("serve metadata: %w", err)
 	}
@@ -67,7 +51,7 @@ func (s *Service) Serve(endpoint Endpoint) error {
 
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	l := s.listeners[endpoint.Namespace]
+	l := s.listeners[ns]
 	if l != nil && (l.origin != from || l.cookie != cookie) {
 		l.close()
 		l = nil
@@ -79,10 +63,10 @@ func (s *Service) Serve(endpoint Endpoint) error {
 			sockets: map[sockets.Binding]*sockets.Socket{}, bySource: map[netip.Addr]*source{},
 		}
 		l.stopped, l.stop = context.WithCancel(context.Background())
-		s.listeners[endpoint.Namespace] = l
+		s.listeners[ns] = l
 	}
 	l.configure(endpoint)
-	if err := l.bind(endpoint.Namespace, endpoint.bindings(devices)); err != nil {
+	if err := l.bind(ns, bindings(endpoint, devices)); err != nil {
 		return fmt.Errorf("serve metadata: %w", err)
 	}
 	return nil
@@ -99,13 +83,13 @@ func (s *Service) Stop(namespace netutil.Namespace) {
 }
 
 // devices returns one at least, since a device tells which life of the namespace this is.
-func (e Endpoint) devices() (devices []netutil.Device, err error) {
+func devicesOf(ns netutil.Namespace, e guest.MetadataEndpoint) (devices []netutil.Device, err error) {
 	names := e.Devices
 	if len(names) == 0 {
 		names = []string{"lo"}
 	}
 	for _, name := range names {
-		device, err := e.Namespace.Device(name)
+		device, err := ns.Device(name)
 		if err != nil {
 			return nil, err
 		}
@@ -114,7 +98,7 @@ func (e Endpoint) devices() (devices []netutil.Device, err error) {
 	return devices, nil
 }
 
-func (e Endpoint) bindings(devices []netutil.Device) map[sockets.Binding]bool {
+func bindings(e guest.MetadataEndpoint, devices []netutil.Device) map[sockets.Binding]bool {
 	at := func(address netip.Addr, deviceIndex int) sockets.Binding {
 		return sockets.Binding{Transport: sockets.TCP, Address: netip.AddrPortFrom(address, cmp.Or(e.Port, 80)), DeviceIndex: deviceIndex}
 	}
@@ -124,20 +108,20 @@ func (e Endpoint) bindings(devices []netutil.Device) map[sockets.Binding]bool {
 	case e.RouterID != "":
 		return map[sockets.Binding]bool{at(netip.IPv4Unspecified(), 0): true}
 	}
-	wanted := map[sockets.Binding]bool{at(IPv4Address, 0): true}
+	wanted := map[sockets.Binding]bool{at(guest.MetadataIPv4, 0): true}
 	if e.IPv6 {
 		for _, device := range devices {
-			wanted[at(IPv6Address, device.Index)] = true
+			wanted[at(guest.MetadataIPv6, device.Index)] = true
 		}
 	}
 	return wanted
 }
 
-func (l *listener) configure(endpoint Endpoint) {
+func (l *listener) configure(endpoint guest.MetadataEndpoint) {
 	l.mu.Lock()
 	defer l.mu.Unlock()
 	l.limiter.configure(endpoint.RateLimit)
-	l.timeouts = endpoint.Timeouts.withDefaults()
+	l.timeouts = withDefaults(endpoint.Timeouts)
 }
 
 // allow counts a request against the rate limit.

@@ -9,7 +9,6 @@ import (
 	"log/slog"
 	"net"
 	"net/http"
-	"net/netip"
 	"sync"
 	"time"
 
@@ -21,12 +20,6 @@ import (
 	"netagent/pkg/inspect"
 	"netagent/pkg/netutil"
 	"netagent/pkg/neutron"
-)
-
-// The addresses at which guests expect metadata.
-var (
-	IPv4Address = netip.MustParseAddr("169.254.169.254")
-	IPv6Address = netip.MustParseAddr("fe80::a9fe:a9fe")
 )
 
 // The limits. docs/metadata.md lists them.

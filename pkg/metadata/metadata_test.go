@@ -25,6 +25,7 @@ import (
 	"time"
 
 	"netagent/internal/nettest"
+	"netagent/pkg/guest"
 	"netagent/pkg/guest/budget"
 	"netagent/pkg/netutil"
 	"netagent/pkg/neutron"
@@ -32,7 +33,7 @@ import (
 
 func TestGuestsAreKnownByListenerAndAddress(t *testing.T) {
 	s := run(t, Options{Server: new(cloud), Nova: newNova(t)})
-	a, b := newTenant(t, s, Endpoint{NetworkID: red, IPv6: true}), newTenant(t, s, Endpoint{NetworkID: blue})
+	a, b := newTenant(t, s, guest.MetadataEndpoint{NetworkID: red, IPv6: true}), newTenant(t, s, guest.MetadataEndpoint{NetworkID: blue})
 	expect(t, a.guest, "-d password '"+url4+"/a%2Fb?x=1'", "POST /a%2Fb?x=1 body=password", "X-Instance-Id: red-vm\n",
 		"X-Tenant-Id: red-project\n", "X-Forwarded-For: 10.0.0.10\n", "X-Instance-Id-Signature: "+redSignature)
 	expect(t, b.guest, url4, "X-Instance-Id: blue-vm\n")
@@ -53,7 +54,7 @@ func TestGuestsAreKnownByListenerAndAddress(t *testing.T) {
 
 func TestRouters(t *testing.T) {
 	s := run(t, Options{Server: new(cloud), Nova: newNova(t)})
-	n := newTenant(t, s, Endpoint{RouterID: redRouter, Port: 9697})
+	n := newTenant(t, s, guest.MetadataEndpoint{RouterID: redRouter, Port: 9697})
 	expect(t, n.guest, "http://10.0.0.1:9697", "X-Instance-Id: red-vm\n")
 	expect(t, n.guest, url6+":9697", "exit=7")
 	n.endpoint.IPv6 = true
@@ -69,9 +70,9 @@ func TestRouters(t *testing.T) {
 
 func TestEverySegmentHasIPv6Metadata(t *testing.T) {
 	s := run(t, Options{Server: new(cloud), Nova: newNova(t)})
-	n, second := newTenant(t, s, Endpoint{NetworkID: red, IPv6: true}), nettest.NewPlace(t)
+	n, second := newTenant(t, s, guest.MetadataEndpoint{NetworkID: red, IPv6: true}), nettest.NewPlace(t)
 	nettest.Join(t, n.inside, "tap1", second, "eth0")
-	n.inside.Sh(t, "ip address add %s/64 dev tap1", IPv6Address)
+	n.inside.Sh(t, "ip address add %s/64 dev tap1", guest.MetadataIPv6)
 	second.Sh(t, "ip address flush dev eth0; ip address add %s/64 dev eth0", netutil.LinkLocal(must(neutron.ParseMAC(guestMAC))))
 	n.endpoint.Devices = []string{"tap0", "tap1"}
 	n.serve(t, s)
@@ -81,7 +82,7 @@ func TestEverySegmentHasIPv6Metadata(t *testing.T) {
 
 func TestServeFollowsDeviceAndNamespace(t *testing.T) {
 	s := run(t, Options{Server: new(cloud), Nova: newNova(t)})
-	n := newTenant(t, s, Endpoint{NetworkID: red, IPv6: true})
+	n := newTenant(t, s, guest.MetadataEndpoint{NetworkID: red, IPv6: true})
 	sockets := func() string { return n.inside.Sh(t, "ss -Hltne") }
 	before := sockets()
 	if n.serve(t, s); sockets() != before {
@@ -93,13 +94,13 @@ func TestServeFollowsDeviceAndNamespace(t *testing.T) {
 		expect(t, n.guest, url4, "red-vm")
 		expect(t, n.guest, url6, "red-vm")
 	}
-	if s.Stop(n.endpoint.Namespace); sockets() != "" {
+	if s.Stop(netutil.Namespace(n.inside)); sockets() != "" {
 		t.Errorf("still open: %s", sockets())
 	}
 }
 
 func TestStatusesAndLimits(t *testing.T) {
-	n := newTenant(t, run(t, Options{Server: new(cloud), Nova: newNova(t)}), Endpoint{NetworkID: red})
+	n := newTenant(t, run(t, Options{Server: new(cloud), Nova: newNova(t)}), guest.MetadataEndpoint{NetworkID: red})
 	for nova, guest := range map[int]int{302: 500, 400: 400, 401: 500, 403: 403, 404: 404, 409: 409, 500: 500, 503: 503} {
 		expect(t, n.guest, fmt.Sprintf("-i %s/status/%d", url4, nova), fmt.Sprint("status=", guest), "!inner detail", "!elsewhere")
 	}
@@ -124,9 +125,9 @@ func TestAPanicIsNoEmptyAnswer(t *testing.T) {
 }
 
 func TestRateLimitIsPerSource(t *testing.T) {
-	limit := RateLimit{IPv4: true, Base: Window{time.Hour, 100}, Burst: Window{time.Hour, 2}}
+	limit := guest.MetadataRateLimit{IPv4: true, Base: guest.RateWindow{Duration: time.Hour, Requests: 100}, Burst: guest.RateWindow{Duration: time.Hour, Requests: 2}}
 	s := run(t, Options{Server: new(cloud), Nova: newNova(t)})
-	n := newTenant(t, s, Endpoint{NetworkID: red, IPv6: true, RateLimit: limit})
+	n := newTenant(t, s, guest.MetadataEndpoint{NetworkID: red, IPv6: true, RateLimit: limit})
 	for _, status := range []string{"status=200", "status=200", "status=429"} {
 		expect(t, n.guest, url4, status)
 		expect(t, n.guest, url6, "status=200")
@@ -137,7 +138,7 @@ func TestRateLimitIsPerSource(t *testing.T) {
 
 func TestRateLimitSlidesAndStaysSmall(t *testing.T) {
 	var l limiter
-	l.configure(RateLimit{IPv4: true, Base: Window{10 * time.Second, 4}})
+	l.configure(guest.MetadataRateLimit{IPv4: true, Base: guest.RateWindow{Duration: 10 * time.Second, Requests: 4}})
 	start, source := time.Now(), netip.MustParseAddr("10.0.0.1")
 	for _, step := range []struct{ second, asked, allowed int }{{0, 4, 4}, {15, 3, 2}, {40, 5, 4}} {
 		allowed := 0
@@ -162,7 +163,7 @@ func TestRateLimitSlidesAndStaysSmall(t *testing.T) {
 func TestAFloodHarmsNoOtherNetwork(t *testing.T) {
 	server := &cloud{stalled: blue}
 	s := run(t, Options{Server: server, Nova: newNova(t)})
-	quiet, loud := newTenant(t, s, Endpoint{NetworkID: red}), newTenant(t, s, Endpoint{NetworkID: blue})
+	quiet, loud := newTenant(t, s, guest.MetadataEndpoint{NetworkID: red}), newTenant(t, s, guest.MetadataEndpoint{NetworkID: blue})
 	if err := netutil.Namespace(loud.guest).Do(func() error {
 		for i := range 200 {
 			dialer := net.Dialer{LocalAddr: &net.TCPAddr{IP: net.IPv4(10, 0, 0, byte(10+i/25))}}
@@ -212,7 +213,7 @@ func TestTLS(t *testing.T) {
 			nova := novaAt(server)
 			nova.CAFile, nova.CertFile, nova.KeyFile = certificate, certificate, key
 			c.change(&nova)
-			expect(t, newTenant(t, run(t, Options{Server: new(cloud), Nova: nova}), Endpoint{NetworkID: red}).guest, url4, c.status)
+			expect(t, newTenant(t, run(t, Options{Server: new(cloud), Nova: nova}), guest.MetadataEndpoint{NetworkID: red}).guest, url4, c.status)
 		})
 	}
 	if err := (Nova{HTTPS: true, CAFile: key}).Check(); err == nil || !strings.Contains(err.Error(), "auth_ca_cert") {
@@ -231,7 +232,7 @@ func stockAgent(t *testing.T, path string) *http.Server {
 func TestWithoutTheRoleTheStockAgentIsAsked(t *testing.T) {
 	socket := Socket{Path: filepath.Join(t.TempDir(), "proxy")}
 	s := run(t, Options{Socket: socket})
-	network, router := newTenant(t, s, Endpoint{NetworkID: red}), newTenant(t, s, Endpoint{RouterID: redRouter})
+	network, router := newTenant(t, s, guest.MetadataEndpoint{NetworkID: red}), newTenant(t, s, guest.MetadataEndpoint{RouterID: redRouter})
 	expect(t, network.guest, url4, "status=503")
 	stockAgent(t, socket.Path)
 	forged := "-H 'X-Forwarded-For: 10.0.0.11' -H 'X-Neutron-Router-ID: forged' -H 'X-Neutron-Network-ID: forged' " + url4
@@ -321,9 +322,9 @@ func FuzzRequest(f *testing.F) {
 func BenchmarkRequest(b *testing.B) {
 	s := run(b, Options{Server: new(cloud), Nova: newNova(b)})
 	s.rates = budget.NewRatePool(budget.Rates{Assured: 1e6, Each: 1e6, Total: 1e7})
-	guest := netutil.Namespace(newTenant(b, s, Endpoint{NetworkID: red}).guest)
+	inside := netutil.Namespace(newTenant(b, s, guest.MetadataEndpoint{NetworkID: red}).guest)
 	for b.Loop() {
-		conn := must(guest.Dial(b.Context(), "tcp", netip.AddrPortFrom(IPv4Address, 80)))
+		conn := must(inside.Dial(b.Context(), "tcp", netip.AddrPortFrom(guest.MetadataIPv4, 80)))
 		must(io.WriteString(conn, "GET / HTTP/1.0\r\n\r\n"))
 		must(io.Copy(io.Discard, conn))
 		_ = conn.Close()

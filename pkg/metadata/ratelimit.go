@@ -4,32 +4,21 @@ import (
 	"maps"
 	"net/netip"
 	"time"
+
+	"netagent/pkg/guest"
 )
-
-// RateLimit is [metadata_rate_limiting]. The zero value limits nothing.
-type RateLimit struct {
-	// IPv4 and IPv6 say whose requests are limited. Both are false unless rate_limit_enabled is set.
-	IPv4, IPv6  bool
-	Base, Burst Window
-}
-
-// Window allows each source address so many requests in any stretch of this length.
-type Window struct {
-	Duration time.Duration
-	Requests int
-}
 
 const maxTrackedSources = 1024
 
 // limiter counts as haproxy does for the stock agents: refused requests count too.
 type limiter struct {
-	limit   RateLimit
+	limit   guest.MetadataRateLimit
 	sources map[netip.Addr]*history
 }
 
 type history struct{ base, burst slidingCount }
 
-func (l *limiter) configure(limit RateLimit) {
+func (l *limiter) configure(limit guest.MetadataRateLimit) {
 	if l.limit != limit {
 		*l = limiter{limit: limit}
 	}
@@ -65,12 +54,12 @@ type slidingCount struct {
 	current, previous int
 }
 
-func (c *slidingCount) forgotten(window Window, now time.Time) bool {
+func (c *slidingCount) forgotten(window guest.RateWindow, now time.Time) bool {
 	return now.Sub(c.start) >= 2*window.Duration
 }
 
 // add counts a request and reports whether the window allows it.
-func (c *slidingCount) add(window Window, now time.Time) bool {
+func (c *slidingCount) add(window guest.RateWindow, now time.Time) bool {
 	switch {
 	case window.Duration <= 0:
 		return true

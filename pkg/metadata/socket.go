@@ -19,6 +19,7 @@ import (
 	xnetutil "golang.org/x/net/netutil"
 
 	"netagent/internal/panics"
+	"netagent/pkg/guest"
 	"netagent/pkg/guest/budget"
 	"netagent/pkg/neutron"
 )
@@ -197,7 +198,7 @@ func whileProxyWaits(ctx context.Context, r *http.Request, least time.Duration) 
 func (s *Service) answerProxy(ctx context.Context, w http.ResponseWriter, r *http.Request) result {
 	ctx, cancel := whileProxyWaits(ctx, r, DefaultTimeouts.Server)
 	defer cancel()
-	ctx, reply, finish := newTimedReply(ctx, w, Timeouts{Server: maxProxyWait, Client: maxProxyWait}.withDefaults())
+	ctx, reply, finish := newTimedReply(ctx, w, withDefaults(guest.MetadataTimeouts{Server: maxProxyWait, Client: maxProxyWait}))
 	defer finish()
 	who, ok := proxiedGuest(r.Header)
 	if !ok {
@@ -228,7 +229,7 @@ func (s *Service) countProxied(from origin, change int) *proxiedTenant {
 
 // proxiedGuest reads what a stock proxy says of a guest. The proxy appends its X-Forwarded-For to any that the guest
 // sent, so only the last counts.
-func proxiedGuest(header http.Header) (who guest, ok bool) {
+func proxiedGuest(header http.Header) (who client, ok bool) {
 	routers, networks := header.Values(headerRouter), header.Values(headerNetwork)
 	forwarded := strings.Join(header.Values(headerForwardedFor), ",")
 	address, err := netip.ParseAddr(strings.TrimSpace(forwarded[strings.LastIndexByte(forwarded, ',')+1:]))

@@ -8,34 +8,20 @@ import (
 	"time"
 
 	"netagent/internal/panics"
+	"netagent/pkg/guest"
 )
 
-// Timeouts are those of [metadata_haproxy]. One that is zero has its default.
-type Timeouts struct {
-	// Connect is timeout_connect: for a connection to Nova or the stock agent.
-	Connect time.Duration
-	// Client is timeout_client: for a guest to send a request's body, and to take each part of the answer.
-	Client time.Duration
-	// Server is timeout_server: for the look-up and the start of the answer, and then for each further part.
-	Server time.Duration
-	// HTTPRequest is timeout_http_request: for a guest to send a request's header.
-	HTTPRequest time.Duration
-}
-
 // DefaultTimeouts are Neutron's, except that Server is the time that the stock metadata agent gives Nova.
-var DefaultTimeouts = Timeouts{Connect: 30 * time.Second, Client: 32 * time.Second, Server: time.Minute, HTTPRequest: 30 * time.Second}
+var DefaultTimeouts = guest.MetadataTimeouts{Connect: 30 * time.Second, Client: 32 * time.Second, Server: time.Minute, HTTPRequest: 30 * time.Second}
 
-func (t Timeouts) withDefaults() Timeouts {
-	return Timeouts{
+func withDefaults(t guest.MetadataTimeouts) guest.MetadataTimeouts {
+	return guest.MetadataTimeouts{
 		Connect:     cmp.Or(t.Connect, DefaultTimeouts.Connect),
 		Client:      cmp.Or(t.Client, DefaultTimeouts.Client),
 		Server:      cmp.Or(t.Server, DefaultTimeouts.Server),
 		HTTPRequest: cmp.Or(t.HTTPRequest, DefaultTimeouts.HTTPRequest),
 	}
 }
-
-// turn is how long a request may wait behind others: as long as one of those may take to be answered.
-func (t Timeouts) turn() time.Duration { return t.Connect + t.Server }
 
 type connectTimeoutKey struct{}
 
@@ -59,14 +45,14 @@ func guarded(dial dialFunc) dialFunc {
 // timedReply is the answer to one request. It times whichever side is being waited for.
 type timedReply struct {
 	http.ResponseWriter
-	timeouts Timeouts
+	timeouts guest.MetadataTimeouts
 	// serverTimer cancels the request's context.
 	serverTimer *time.Timer
 }
 
 // newTimedReply starts the time for the request's body. The context ends with the cause context.DeadlineExceeded when
 // the server's side has been silent for too long.
-func newTimedReply(ctx context.Context, w http.ResponseWriter, timeouts Timeouts) (context.Context, *timedReply, context.CancelFunc) {
+func newTimedReply(ctx context.Context, w http.ResponseWriter, timeouts guest.MetadataTimeouts) (context.Context, *timedReply, context.CancelFunc) {
 	ctx, cancel := context.WithCancelCause(context.WithValue(ctx, connectTimeoutKey{}, timeouts.Connect))
 	reply := &timedReply{ResponseWriter: w, timeouts: timeouts}
 	reply.serverTimer = panics.AfterFunc(timeouts.Server, "a metadata timeout", func() { cancel(context.DeadlineExceeded) })

@@ -11,6 +11,7 @@ import (
 	"sync"
 
 	"netagent/internal/panics"
+	"netagent/pkg/guest"
 	"netagent/pkg/netutil"
 	"netagent/pkg/neutron"
 )
@@ -25,16 +26,6 @@ type Options struct {
 	// Changed is told a subnet's new /64, or the zero prefix when it is lost. It is told again at each renewal while
 	// the request's Current differs. It must return at once, and not call the Client.
 	Changed func(subnet neutron.ID, prefix netip.Prefix)
-}
-
-// Request asks for one subnet's prefix.
-type Request struct {
-	Subnet neutron.ID
-	// Device is the gateway, and Source a link-local address on it. Neither need exist yet.
-	Device string
-	Source netip.Addr
-	// Current is the prefix that Neutron has now. The zero prefix and ::/64 mean none.
-	Current netip.Prefix
 }
 
 // Client holds the delegations of any number of namespaces. Calls for different namespaces may run concurrently.
@@ -63,7 +54,7 @@ func New(options Options) *Client {
 
 // Want makes these the namespace's requests. The prefix of a subnet that is no longer listed is released first, which
 // takes up to two seconds and needs its Source still in place. An invalid request changes nothing for its subnet.
-func (c *Client) Want(ns netutil.Namespace, requests []Request) error {
+func (c *Client) Want(ns netutil.Namespace, requests []guest.Delegation) error {
 	var releases sync.WaitGroup
 	defer releases.Wait()
 	c.mu.Lock()
@@ -72,7 +63,7 @@ func (c *Client) Want(ns netutil.Namespace, requests []Request) error {
 		return errors.New("the prefix delegation client is closed")
 	}
 	sessions := slices.DeleteFunc(c.sessions[ns], func(s *session) bool {
-		unwanted := !slices.ContainsFunc(requests, func(r Request) bool { return r.Subnet == s.subnet })
+		unwanted := !slices.ContainsFunc(requests, func(r guest.Delegation) bool { return r.Subnet == s.subnet })
 		if unwanted {
 			releases.Go(func() {
 				s.stop()
@@ -83,7 +74,7 @@ func (c *Client) Want(ns netutil.Namespace, requests []Request) error {
 	})
 	var errs []error
 	for _, request := range requests {
-		if err := request.check(); err != nil {
+		if err := check(request); err != nil {
 			errs = append(errs, fmt.Errorf("ask for the prefix of subnet %s: %w", request.Subnet, err))
 			continue
 		}
@@ -106,7 +97,7 @@ func (c *Client) Want(ns netutil.Namespace, requests []Request) error {
 	return errors.Join(errs...)
 }
 
-func (r Request) check() error {
+func check(r guest.Delegation) error {
 	if !r.Source.Is6() || !r.Source.IsLinkLocalUnicast() {
 		return fmt.Errorf("%s is not an IPv6 link-local address", r.Source)
 	}

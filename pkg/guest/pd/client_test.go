@@ -15,6 +15,7 @@ import (
 	"github.com/insomniacslk/dhcp/dhcpv6"
 
 	"netagent/internal/nettest"
+	"netagent/pkg/guest"
 	"netagent/pkg/netutil"
 	"netagent/pkg/neutron"
 )
@@ -102,11 +103,11 @@ func (u *uplink) await(t *testing.T, subnet neutron.ID, nth int) netip.Prefix {
 	return u.history(subnet)[nth-1]
 }
 
-func request(subnet neutron.ID, current netip.Prefix) Request {
-	return Request{Subnet: subnet, Device: "qg-1", Source: netip.MustParseAddr("fe80::10"), Current: current}
+func request(subnet neutron.ID, current netip.Prefix) guest.Delegation {
+	return guest.Delegation{Subnet: subnet, Device: "qg-1", Source: netip.MustParseAddr("fe80::10"), Current: current}
 }
 
-func (u *uplink) want(t *testing.T, client *Client, requests ...Request) {
+func (u *uplink) want(t *testing.T, client *Client, requests ...guest.Delegation) {
 	t.Helper()
 	if err := client.Want(u.ns, requests); err != nil {
 		t.Fatal(err)
@@ -173,7 +174,7 @@ func TestPrefixSurvivesARestartAndAMove(t *testing.T) {
 			client = u.client(t)
 			moved := request(subnetA, prefix)
 			moved.Source = netip.MustParseAddr("fe80::11")
-			for _, next := range []Request{request(subnetA, prefix), moved} {
+			for _, next := range []guest.Delegation{request(subnetA, prefix), moved} {
 				u.want(t, client, next)
 				u.router.Sh(t, "ip -6 address flush dev qg-1; ip address add %s/64 dev qg-1", next.Source)
 				before := u.renewals()
@@ -214,8 +215,8 @@ func TestAnotherServerIsFoundByRebinding(t *testing.T) {
 func TestBadRequestsAreRefused(t *testing.T) {
 	client := New(Options{})
 	defer client.Close()
-	for _, bad := range []Request{request("nonsense", unassigned), {Subnet: subnetA, Source: netip.MustParseAddr("2001:db8::1")}} {
-		if client.Want("none", []Request{bad}) == nil {
+	for _, bad := range []guest.Delegation{request("nonsense", unassigned), {Subnet: subnetA, Source: netip.MustParseAddr("2001:db8::1")}} {
+		if client.Want("none", []guest.Delegation{bad}) == nil {
 			t.Errorf("accepted %v", bad)
 		}
 	}

@@ -17,6 +17,7 @@ import (
 
 	"netagent/internal/panics"
 	"netagent/internal/wait"
+	"netagent/pkg/guest"
 	"netagent/pkg/netutil"
 	"netagent/pkg/neutron"
 )
@@ -56,7 +57,7 @@ type session struct {
 	warned bool
 }
 
-func startSession(client *Client, ns netutil.Namespace, request Request, held lease) *session {
+func startSession(client *Client, ns netutil.Namespace, request guest.Delegation, held lease) *session {
 	ctx, cancel := context.WithCancel(context.Background())
 	s := &session{
 		client: client, log: client.options.Logger.With("namespace", ns, "subnet", request.Subnet),

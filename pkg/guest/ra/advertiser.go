@@ -10,6 +10,7 @@ import (
 	"golang.org/x/time/rate"
 
 	"netagent/internal/panics"
+	"netagent/pkg/guest"
 	"netagent/pkg/netutil"
 )
 
@@ -38,7 +39,7 @@ type advertiser struct {
 	done     chan struct{}
 
 	mu        sync.Mutex
-	current   Interface
+	current   guest.Advert
 	gone      withdrawal
 	goneUntil time.Time
 	timer     *time.Timer
@@ -48,7 +49,7 @@ type advertiser struct {
 	stopped   bool
 }
 
-func startAdvertiser(server *Server, ns netutil.Namespace, device netutil.Device, socket *socket, wanted Interface) *advertiser {
+func startAdvertiser(server *Server, ns netutil.Namespace, device netutil.Device, socket *socket, wanted guest.Advert) *advertiser {
 	ctx, cancel := context.WithCancel(context.Background())
 	a := &advertiser{
 		server: server, ns: ns, device: device, socket: socket, cancel: cancel, done: make(chan struct{}),
@@ -69,10 +70,10 @@ func (a *advertiser) lifetime() time.Duration {
 	return advertsPerLifetime * a.server.options.MaxInterval
 }
 
-func (a *advertiser) update(wanted Interface) {
+func (a *advertiser) update(wanted guest.Advert) {
 	a.mu.Lock()
 	defer a.mu.Unlock()
-	if !a.current.equal(wanted) {
+	if !equal(a.current, wanted) {
 		a.gone, a.goneUntil = a.gone.after(a.current, wanted), time.Now().Add(a.lifetime())
 		a.current, a.initial = wanted, initialAdverts
 	} else if a.retry == 0 {
@@ -94,7 +95,7 @@ func (a *advertiser) fallSilent(farewell bool) {
 	a.stopped = true
 	a.timer.Stop()
 	if farewell {
-		bare := Interface{MAC: a.current.MAC, Managed: a.current.Managed, Other: a.current.Other}
+		bare := guest.Advert{MAC: a.current.MAC, Managed: a.current.Managed, Other: a.current.Other}
 		a.current, a.gone = bare, a.gone.after(a.current, bare)
 		// The device may have gone first.
 		_ = a.send(netip.IPv6LinkLocalAllNodes(), 0)

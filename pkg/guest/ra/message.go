@@ -9,7 +9,7 @@ import (
 	"github.com/mdlayher/ndp"
 	"golang.org/x/net/ipv6"
 
-	"netagent/pkg/metadata"
+	"netagent/pkg/guest"
 )
 
 const (
@@ -29,8 +29,8 @@ const (
 )
 
 // normalised returns a copy without what cannot be advertised.
-func (i Interface) normalised() Interface {
-	var prefixes []Prefix
+func normalised(i guest.Advert) guest.Advert {
+	var prefixes []guest.AdvertPrefix
 	for _, prefix := range i.Prefixes {
 		// A subnet that waits for its delegated prefix is ::/64.
 		if prefix.Prefix = prefix.Prefix.Masked(); isGlobalIPv6(prefix.Prefix.Addr()) {
@@ -52,21 +52,21 @@ func isGlobalIPv6(address netip.Addr) bool {
 	return address.Is6() && !address.Is4In6() && address.IsGlobalUnicast()
 }
 
-func (i Interface) equal(other Interface) bool {
+func equal(i, other guest.Advert) bool {
 	return i.MAC == other.MAC && i.MTU == other.MTU && i.Managed == other.Managed && i.Other == other.Other &&
 		slices.Equal(i.Prefixes, other.Prefixes) && slices.Equal(i.Resolvers, other.Resolvers)
 }
 
 // withdrawal is what was advertised once, and is now advertised with no lifetime.
 type withdrawal struct {
-	prefixes  []Prefix
+	prefixes  []guest.AdvertPrefix
 	resolvers []netip.Addr
 }
 
 // after returns the withdrawal that follows a change from old to wanted. The newest entries are kept.
-func (w withdrawal) after(old, wanted Interface) withdrawal {
-	prefixes := slices.DeleteFunc(slices.Concat(old.Prefixes, w.prefixes), func(gone Prefix) bool {
-		return slices.ContainsFunc(wanted.Prefixes, func(p Prefix) bool { return p.Prefix == gone.Prefix })
+func (w withdrawal) after(old, wanted guest.Advert) withdrawal {
+	prefixes := slices.DeleteFunc(slices.Concat(old.Prefixes, w.prefixes), func(gone guest.AdvertPrefix) bool {
+		return slices.ContainsFunc(wanted.Prefixes, func(p guest.AdvertPrefix) bool { return p.Prefix == gone.Prefix })
 	})
 	resolvers := slices.DeleteFunc(slices.Concat(old.Resolvers, w.resolvers), func(gone netip.Addr) bool {
 		return slices.Contains(wanted.Resolvers, gone)
@@ -78,7 +78,7 @@ func (w withdrawal) after(old, wanted Interface) withdrawal {
 }
 
 // adverts encodes an interface as one packet or, with many prefixes, several. A lifetime of zero is a farewell.
-func adverts(i Interface, gone withdrawal, lifetime time.Duration) ([][]byte, error) {
+func adverts(i guest.Advert, gone withdrawal, lifetime time.Duration) ([][]byte, error) {
 	var prefixes []ndp.Option
 	for n, prefix := range slices.Concat(i.Prefixes, gone.prefixes) {
 		option := &ndp.PrefixInformation{
@@ -90,7 +90,7 @@ func adverts(i Interface, gone withdrawal, lifetime time.Duration) ([][]byte, er
 		}
 		prefixes = append(prefixes, option)
 	}
-	common := []ndp.Option{&ndp.RouteInformation{Prefix: metadata.IPv6Address, PrefixLength: 128, RouteLifetime: lifetime}}
+	common := []ndp.Option{&ndp.RouteInformation{Prefix: guest.MetadataIPv6, PrefixLength: 128, RouteLifetime: lifetime}}
 	if len(i.Resolvers) > 0 {
 		common = append(common, &ndp.RecursiveDNSServer{Servers: i.Resolvers, Lifetime: lifetime})
 	}

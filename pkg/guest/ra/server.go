@@ -6,35 +6,15 @@ import (
 	"errors"
 	"fmt"
 	"log/slog"
-	"net/netip"
 	"slices"
 	"sync"
 	"time"
 
+	"netagent/pkg/guest"
 	"netagent/pkg/guest/budget"
 	"netagent/pkg/inspect"
 	"netagent/pkg/netutil"
 )
-
-// Interface is what one device advertises. It is part of the saved state.
-type Interface struct {
-	Device string  `json:"device"`
-	MAC    [6]byte `json:"mac"`
-	// MTU is advertised if IPv6 allows it.
-	MTU      int      `json:"mtu,omitempty"`
-	Prefixes []Prefix `json:"prefixes,omitempty"`
-	// Managed and Other send guests to DHCPv6, for addresses and for other settings.
-	Managed bool `json:"managed,omitempty"`
-	Other   bool `json:"other,omitempty"`
-	// Resolvers beyond the third are left out.
-	Resolvers []netip.Addr `json:"resolvers,omitempty"`
-}
-
-// Prefix is on the link. Guests form their own addresses in it if it is Autonomous.
-type Prefix struct {
-	Prefix     netip.Prefix `json:"prefix"`
-	Autonomous bool         `json:"autonomous,omitempty"`
-}
 
 // Options configure a Server.
 type Options struct {
@@ -81,7 +61,7 @@ func New(options Options) *Server {
 // Serve makes these the namespace's advertising interfaces. A change is sent at once, and no change sends nothing.
 // An interface that is no longer listed says farewell, which is heard only if its device is still there.
 // The error matches fs.ErrNotExist if a device is missing; the other interfaces are served all the same.
-func (s *Server) Serve(ns netutil.Namespace, interfaces []Interface) error {
+func (s *Server) Serve(ns netutil.Namespace, interfaces []guest.Advert) error {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	if s.closed {
@@ -92,14 +72,14 @@ func (s *Server) Serve(ns netutil.Namespace, interfaces []Interface) error {
 		running = map[string]*advertiser{}
 	}
 	for name, advertiser := range running {
-		if !slices.ContainsFunc(interfaces, func(i Interface) bool { return i.Device == name }) {
+		if !slices.ContainsFunc(interfaces, func(i guest.Advert) bool { return i.Device == name }) {
 			advertiser.stop(true)
 			delete(running, name)
 		}
 	}
 	var errs []error
 	for _, wanted := range interfaces {
-		if err := s.serve(ns, running, wanted.normalised()); err != nil {
+		if err := s.serve(ns, running, normalised(wanted)); err != nil {
 			errs = append(errs, fmt.Errorf("advertise on %s: %w", wanted.Device, err))
 		}
 	}
@@ -109,7 +89,7 @@ func (s *Server) Serve(ns netutil.Namespace, interfaces []Interface) error {
 	return errors.Join(errs...)
 }
 
-func (s *Server) serve(ns netutil.Namespace, running map[string]*advertiser, wanted Interface) error {
+func (s *Server) serve(ns netutil.Namespace, running map[string]*advertiser, wanted guest.Advert) error {
 	device, err := ns.Device(wanted.Device)
 	if current := running[wanted.Device]; current != nil {
 		if err == nil && current.device == device {

@@ -12,6 +12,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"netagent/internal/nettest"
+	"netagent/pkg/guest"
 	"netagent/pkg/netutil"
 )
 
@@ -43,7 +44,7 @@ func (l link) plug(t *testing.T) {
 	l.await(t, "ip -6 address show dev eth0 -tentative", "fe80::", true)
 }
 
-func (l link) serve(t *testing.T, interfaces ...Interface) {
+func (l link) serve(t *testing.T, interfaces ...guest.Advert) {
 	t.Helper()
 	if err := l.server.Serve(l.ns, interfaces); err != nil {
 		t.Fatal(err)
@@ -80,10 +81,10 @@ func TestLifetimesOutlastTheLongestInterval(t *testing.T) {
 	}
 }
 
-func slaac(prefixes ...string) Interface {
-	i := Interface{Device: "qr-1", MAC: routerMAC, MTU: 1400}
+func slaac(prefixes ...string) guest.Advert {
+	i := guest.Advert{Device: "qr-1", MAC: routerMAC, MTU: 1400}
 	for _, prefix := range prefixes {
-		i.Prefixes = append(i.Prefixes, Prefix{netip.MustParsePrefix(prefix), true})
+		i.Prefixes = append(i.Prefixes, guest.AdvertPrefix{Prefix: netip.MustParsePrefix(prefix), Autonomous: true})
 	}
 	return i
 }
@@ -99,7 +100,7 @@ func TestAdvertsFollowTheInterface(t *testing.T) {
 		"Prefix: 2001:db8:1::/64 On-link: Yes Autonomous address conf.: Yes Valid time: 86400 ", "Route: fe80::a9fe:a9fe/128",
 		"Recursive DNS server: 2001:db8::53 DNS server lifetime: 300 ", "02:00:00:00:00:01 from "+routerAddress)
 
-	l.serve(t, Interface{Device: "qr-1", MAC: routerMAC, MTU: 1350, Managed: true, Prefixes: []Prefix{{Prefix: netip.MustParsePrefix("2001:db8:2::/64")}}})
+	l.serve(t, guest.Advert{Device: "qr-1", MAC: routerMAC, MTU: 1350, Managed: true, Prefixes: []guest.AdvertPrefix{{Prefix: netip.MustParsePrefix("2001:db8:2::/64")}}})
 	l.await(t, "cat /proc/sys/net/ipv6/conf/eth0/mtu", "1350", true)
 	l.await(t, "ip -6 address show deprecated", "2001:db8:1:", true)
 	l.await(t, "ip -6 route", "2001:db8:1::/64", false)
@@ -148,7 +149,7 @@ func TestServerWaitsForItsAddressAndFollowsItsDevice(t *testing.T) {
 
 	l.router.Sh(t, "ip link delete qr-1")
 	l.plug(t)
-	if err := l.server.Serve(l.ns, []Interface{{Device: "missing"}, slaac("2001:db8:1::/64")}); !errors.Is(err, fs.ErrNotExist) {
+	if err := l.server.Serve(l.ns, []guest.Advert{{Device: "missing"}, slaac("2001:db8:1::/64")}); !errors.Is(err, fs.ErrNotExist) {
 		t.Errorf("a missing device gave %v", err)
 	}
 	l.expect(t, "2001:db8:1::/64")
@@ -158,7 +159,7 @@ func TestManyPrefixesReachTheGuest(t *testing.T) {
 	l := newLink(t, Options{})
 	many := slaac()
 	for n := range byte(100) {
-		many.Prefixes = append(many.Prefixes, Prefix{Prefix: netip.PrefixFrom(netip.AddrFrom16([16]byte{0x20, 1, 0xd, 0xb8, 5: n}), 64)})
+		many.Prefixes = append(many.Prefixes, guest.AdvertPrefix{Prefix: netip.PrefixFrom(netip.AddrFrom16([16]byte{0x20, 1, 0xd, 0xb8, 5: n}), 64)})
 	}
 	l.serve(t, many)
 	l.await(t, "ip -6 route | grep -c ^2001 || :", "100", true)
@@ -171,11 +172,11 @@ func TestSolicitationsAreCheckedAndLimited(t *testing.T) {
 	if err != nil {
 		t.Fatal(err)
 	}
-	guest, err := openSocket(netutil.Namespace(l.guest), device.Index)
+	client, err := openSocket(netutil.Namespace(l.guest), device.Index)
 	if err != nil {
 		t.Fatal(err)
 	}
-	defer guest.close()
+	defer client.close()
 	count := func(of result) uint64 {
 		for _, outcome := range l.server.Outcomes() {
 			if outcome.Result == string(of) {
@@ -185,7 +186,7 @@ func TestSolicitationsAreCheckedAndLimited(t *testing.T) {
 		return 0
 	}
 	solicit := func() {
-		if err := guest.send([]byte{133, 7: 0}, netip.IPv6Unspecified(), netip.IPv6LinkLocalAllRouters()); err != nil {
+		if err := client.send([]byte{133, 7: 0}, netip.IPv6Unspecified(), netip.IPv6LinkLocalAllRouters()); err != nil {
 			t.Fatal(err)
 		}
 	}
@@ -195,7 +196,7 @@ func TestSolicitationsAreCheckedAndLimited(t *testing.T) {
 		}
 		return count(deferred) > 0
 	})
-	_ = guest.raw.Control(func(fd uintptr) { _ = unix.SetsockoptInt(int(fd), unix.IPPROTO_IPV6, unix.IPV6_MULTICAST_HOPS, 254) })
+	_ = client.raw.Control(func(fd uintptr) { _ = unix.SetsockoptInt(int(fd), unix.IPPROTO_IPV6, unix.IPV6_MULTICAST_HOPS, 254) })
 	nettest.Eventually(t, "a routed solicitation is refused", func() bool { solicit(); return count(malformed) > 0 })
 	l.expect(t, "MTU: 1400 ")
 }

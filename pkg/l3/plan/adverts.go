@@ -3,17 +3,17 @@ package plan
 import (
 	"slices"
 
-	"netagent/pkg/guest/ra"
+	"netagent/pkg/guest"
 	"netagent/pkg/neutron"
 )
 
 const maxResolvers = 3
 
 // adverts has every interface with an IPv6 subnet advertise the router, even where no prefix goes with it.
-func adverts(interfaces []neutron.RouterPort) []ra.Interface {
-	var all []ra.Interface
+func adverts(interfaces []neutron.RouterPort) []guest.Advert {
+	var all []guest.Advert
 	for _, port := range interfaces {
-		advert, routesIPv6 := ra.Interface{Device: port.ID.Device("qr-"), MAC: port.MAC, MTU: port.MTU}, false
+		advert, routesIPv6 := guest.Advert{Device: port.ID.Device("qr-"), MAC: port.MAC, MTU: port.MTU}, false
 		for _, subnet := range port.Subnets {
 			if !subnet.CIDR.Addr().Is6() || awaitsDelegation(subnet.CIDR) {
 				continue
@@ -34,7 +34,7 @@ func adverts(interfaces []neutron.RouterPort) []ra.Interface {
 			default:
 				continue
 			}
-			advert.Prefixes = append(advert.Prefixes, ra.Prefix{Prefix: subnet.CIDR, Autonomous: subnet.IPv6RAMode != neutron.DHCPv6Stateful})
+			advert.Prefixes = append(advert.Prefixes, guest.AdvertPrefix{Prefix: subnet.CIDR, Autonomous: subnet.IPv6RAMode != neutron.DHCPv6Stateful})
 		}
 		if routesIPv6 {
 			all = append(all, advert)

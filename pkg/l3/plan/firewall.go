@@ -6,7 +6,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"netagent/pkg/metadata"
+	"netagent/pkg/guest"
 	"netagent/pkg/netutil"
 	"netagent/pkg/neutron"
 )
@@ -213,6 +213,6 @@ func (b *builder) metadata(namespace *netutil.Plan) {
 			Rule(netutil.Filter, "INPUT", listener, netutil.Drop{}),
 		}
 	}
-	namespace.Firewall.IPv4 = append(namespace.Firewall.IPv4, rules(metadata.IPv4Address)...)
-	namespace.Firewall.IPv6 = append(namespace.Firewall.IPv6, rules(metadata.IPv6Address)...)
+	namespace.Firewall.IPv4 = append(namespace.Firewall.IPv4, rules(guest.MetadataIPv4)...)
+	namespace.Firewall.IPv6 = append(namespace.Firewall.IPv6, rules(guest.MetadataIPv6)...)
 }

@@ -4,7 +4,7 @@ import (
 	"net/netip"
 	"slices"
 
-	"netagent/pkg/guest/pd"
+	"netagent/pkg/guest"
 	"netagent/pkg/netutil"
 	"netagent/pkg/neutron"
 )
@@ -49,7 +49,7 @@ func (b *builder) delegate(gateway *netutil.Link) {
 			if !subnet.Delegated() {
 				continue
 			}
-			request := pd.Request{Subnet: subnet.ID, Device: gateway.Name, Source: netutil.LinkLocal(port.MAC)}
+			request := guest.Delegation{Subnet: subnet.ID, Device: gateway.Name, Source: netutil.LinkLocal(port.MAC)}
 			if !awaitsDelegation(subnet.CIDR) {
 				request.Current = subnet.CIDR
 			}

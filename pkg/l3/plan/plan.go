@@ -6,8 +6,7 @@ import (
 	"net/netip"
 	"slices"
 
-	"netagent/pkg/guest/pd"
-	"netagent/pkg/guest/ra"
+	"netagent/pkg/guest"
 	"netagent/pkg/netutil"
 	"netagent/pkg/neutron"
 )
@@ -74,8 +73,8 @@ type Router struct {
 	UplinkDevice string
 	// FloatingIPs are those that this host serves.
 	FloatingIPs []neutron.FloatingIP
-	Adverts     []ra.Interface
-	Delegations []pd.Request
+	Adverts     []guest.Advert
+	Delegations []guest.Delegation
 	VRRP        *VRRP
 
 	direct []directSubnet

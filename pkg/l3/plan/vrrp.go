@@ -4,7 +4,7 @@ import (
 	"net/netip"
 	"slices"
 
-	"netagent/pkg/metadata"
+	"netagent/pkg/guest"
 	"netagent/pkg/netutil"
 	"netagent/pkg/neutron"
 )
@@ -81,7 +81,7 @@ func HANamespace(router *neutron.Router, settings Settings) netutil.Namespace {
 
 // Token takes the first /24 of 169.254.0.0/16 that nothing else uses. Every peer, stock or not, must find the same.
 func Token(router *neutron.Router) netip.Prefix {
-	taken := []netip.Prefix{Single(metadata.IPv4Address), UplinkRange}
+	taken := []netip.Prefix{Single(guest.MetadataIPv4), UplinkRange}
 	for _, subnet := range router.HAInterface.Subnets {
 		taken = append(taken, subnet.CIDR)
 	}

@@ -10,8 +10,8 @@ import (
 	"time"
 
 	"netagent/pkg/dhcp"
+	"netagent/pkg/guest"
 	"netagent/pkg/l3"
-	"netagent/pkg/metadata"
 	"netagent/pkg/netutil"
 )
 
@@ -290,7 +290,7 @@ func BenchmarkLoad(b *testing.B) {
 
 func TestEachProxyTakesItsRolesMetadataTimeouts(t *testing.T) {
 	config := accepted(t, load(t, source(t, "", "[metadata_haproxy]\ntimeout_server = 120"), source(t, DHCP, "[metadata_haproxy]\ntimeout_client = 7")))
-	want := metadata.Timeouts{Connect: 30 * time.Second, Client: 32 * time.Second, Server: 2 * time.Minute, HTTPRequest: 30 * time.Second}
+	want := guest.MetadataTimeouts{Connect: 30 * time.Second, Client: 32 * time.Second, Server: 2 * time.Minute, HTTPRequest: 30 * time.Second}
 	equal(t, "l3's", config.Of(L3).L3.MetadataTimeouts, want)
 	want.Client = 7 * time.Second
 	equal(t, "dhcp's", config.Of(DHCP).DHCP.MetadataTimeouts, want)

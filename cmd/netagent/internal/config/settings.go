@@ -9,6 +9,7 @@ import (
 
 	"netagent/pkg/control"
 	"netagent/pkg/dhcp"
+	"netagent/pkg/guest"
 	"netagent/pkg/l3"
 	"netagent/pkg/metadata"
 	"netagent/pkg/netutil"
@@ -37,8 +38,8 @@ type Settings struct {
 
 	Nova             metadata.Nova
 	MetadataSocket   metadata.Socket
-	RateLimit        metadata.RateLimit
-	MetadataTimeouts metadata.Timeouts
+	RateLimit        guest.MetadataRateLimit
+	MetadataTimeouts guest.MetadataTimeouts
 
 	// These are as they were written; complete turns them into the fields above.
 	externalPIDs, novaProtocol       string

@@ -1,0 +1,39 @@
+// Package guest holds the plain values that say what guests are served. The packages below it speak the protocols,
+// and get their sockets from package monitor.
+package guest
+
+import (
+	"net/netip"
+
+	"netagent/pkg/neutron"
+)
+
+// Advert is what one device says in its router advertisements. It is part of the saved state.
+type Advert struct {
+	Device string  `json:"device"`
+	MAC    [6]byte `json:"mac"`
+	// MTU is advertised if IPv6 allows it.
+	MTU      int            `json:"mtu,omitempty"`
+	Prefixes []AdvertPrefix `json:"prefixes,omitempty"`
+	// Managed and Other send guests to DHCPv6, for addresses and for other settings.
+	Managed bool `json:"managed,omitempty"`
+	Other   bool `json:"other,omitempty"`
+	// Resolvers beyond the third are left out.
+	Resolvers []netip.Addr `json:"resolvers,omitempty"`
+}
+
+// AdvertPrefix is on the link. Guests form their own addresses in it if it is Autonomous.
+type AdvertPrefix struct {
+	Prefix     netip.Prefix `json:"prefix"`
+	Autonomous bool         `json:"autonomous,omitempty"`
+}
+
+// Delegation asks for one subnet's prefix.
+type Delegation struct {
+	Subnet neutron.ID
+	// Device is the gateway, and Source a link-local address on it. Neither need exist yet.
+	Device string
+	Source netip.Addr
+	// Current is the prefix that Neutron has now. The zero prefix and ::/64 mean none.
+	Current netip.Prefix
+}
