@@ -13,7 +13,7 @@ import (
 	"netagent/internal/queue"
 	"netagent/pkg/dhcp/dnsmasq"
 	"netagent/pkg/inspect"
-	"netagent/pkg/netutil"
+	"netagent/pkg/netutil/spec"
 	"netagent/pkg/neutron"
 )
 
@@ -264,7 +264,7 @@ func (a *Agent) reloadSoon(n *network) {
 	}
 }
 
-func (a *Agent) recordRevival(id neutron.ID, changes []netutil.Change, err error) {
+func (a *Agent) recordRevival(id neutron.ID, changes []spec.Change, err error) {
 	if n := a.registry.find(id); n != nil {
 		a.ledger.Record(id, inspect.Pass{Began: time.Now(), Changes: changes, Repair: true, Err: err})
 		if a.registry.view(n).confirmed() {

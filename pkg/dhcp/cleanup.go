@@ -9,8 +9,9 @@ import (
 	"slices"
 	"strings"
 
-	"netagent/pkg/netutil"
 	"netagent/pkg/netutil/child"
+	"netagent/pkg/netutil/namespace"
+	"netagent/pkg/netutil/spec"
 	"netagent/pkg/neutron"
 )
 
@@ -51,10 +52,10 @@ func (a *Agent) networksOnHost(ctx context.Context) ([]neutron.ID, error) {
 	ids := a.listFolders()
 	namespaces, err := a.options.Host.Namespaces(ctx)
 	if err != nil {
-		namespaces, _ = netutil.Namespaces()
+		namespaces, _ = namespace.List()
 	}
-	for _, namespace := range namespaces {
-		if id, err := neutron.ParseID(strings.TrimPrefix(string(namespace), namespacePrefix)); err == nil && namespaceOf(id) == namespace {
+	for _, ns := range namespaces {
+		if id, err := neutron.ParseID(strings.TrimPrefix(string(ns), namespacePrefix)); err == nil && namespaceOf(id) == ns {
 			ids = append(ids, id)
 		}
 	}
@@ -98,7 +99,7 @@ func (a *Agent) foldersOf(id neutron.ID) []string {
 }
 
 // removeFromHost leaves the folders to the last, since a stock agent finds a network by them.
-func (a *Agent) removeFromHost(ctx context.Context, id neutron.ID, folders []string) ([]netutil.Change, error) {
+func (a *Agent) removeFromHost(ctx context.Context, id neutron.ID, folders []string) ([]spec.Change, error) {
 	changes, err := a.options.endHaproxy(ctx, id)
 	stopped, stopErr := a.endDnsmasqs(ctx, id, folders)
 	removed, removeErr := a.options.Host.Remove(ctx, namespaceOf(id))
@@ -111,7 +112,7 @@ func (a *Agent) removeFromHost(ctx context.Context, id neutron.ID, folders []str
 	return changes, err
 }
 
-func (a *Agent) endDnsmasqs(ctx context.Context, id neutron.ID, folders []string) (changes []netutil.Change, err error) {
+func (a *Agent) endDnsmasqs(ctx context.Context, id neutron.ID, folders []string) (changes []spec.Change, err error) {
 	for _, folder := range folders {
 		stopped, failure := a.dnsmasq.Stop(ctx, folder, id)
 		if err = errors.Join(err, failure); stopped {
@@ -121,8 +122,8 @@ func (a *Agent) endDnsmasqs(ctx context.Context, id neutron.ID, folders []string
 	return changes, err
 }
 
-func ended(program string) netutil.Change {
-	return netutil.Change{Kind: "process", Action: "remove", Detail: program}
+func ended(program string) spec.Change {
+	return spec.Change{Kind: "process", Action: "remove", Detail: program}
 }
 
 // haproxy is a stock agent's metadata proxy for a network or a router.
@@ -132,7 +133,7 @@ func (o Options) haproxy(id neutron.ID) child.Process {
 	}
 }
 
-func (o Options) endHaproxy(ctx context.Context, id neutron.ID) (changes []netutil.Change, err error) {
+func (o Options) endHaproxy(ctx context.Context, id neutron.ID) (changes []spec.Change, err error) {
 	process := o.haproxy(id)
 	running, err := process.Running()
 	if err == nil {

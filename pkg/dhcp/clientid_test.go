@@ -14,7 +14,8 @@ import (
 	"github.com/insomniacslk/dhcp/dhcpv4"
 
 	"netagent/internal/nettest"
-	"netagent/pkg/netutil"
+	"netagent/pkg/netutil/namespace"
+	"netagent/pkg/netutil/spec"
 	"netagent/pkg/neutron"
 )
 
@@ -33,7 +34,7 @@ func (g vm) renew(p neutron.Port, clientID string) dhcpv4.MessageType {
 		dhcpv4.WithClientIP(address.AsSlice()), dhcpv4.WithOption(dhcpv4.OptClientIdentifier(id)))
 	check(g.t, err)
 	var conn *net.UDPConn
-	check(g.t, netutil.Namespace(g.Place).Do(func() (err error) {
+	check(g.t, namespace.Do(spec.Namespace(g.Place), func() (err error) {
 		conn, err = net.ListenUDP("udp4", &net.UDPAddr{Port: clientPort4})
 		return err
 	}))

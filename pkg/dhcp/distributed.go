@@ -16,7 +16,7 @@ import (
 	native "netagent/pkg/guest/dhcp"
 	"netagent/pkg/guest/model"
 	"netagent/pkg/inspect"
-	"netagent/pkg/netutil"
+	"netagent/pkg/netutil/spec"
 	"netagent/pkg/neutron"
 	"netagent/pkg/state"
 )
@@ -70,8 +70,8 @@ type routerInterface struct {
 	restored bool
 }
 
-func (i routerInterface) namespace() netutil.Namespace {
-	return netutil.Namespace("qrouter-" + i.Router)
+func (i routerInterface) namespace() spec.Namespace {
+	return spec.Namespace("qrouter-" + i.Router)
 }
 
 func (i routerInterface) device() string { return i.Port.Device("qr-") }

@@ -7,6 +7,7 @@ import (
 	"netagent/internal/nettest"
 	"netagent/pkg/inspect"
 	"netagent/pkg/netutil"
+	"netagent/pkg/netutil/spec"
 	"netagent/pkg/neutron"
 )
 
@@ -24,11 +25,11 @@ func TestDistributed(t *testing.T) {
 	box.Start(t, "OVS_RUNDIR=%[1]s exec ovsdb-server %[1]s/conf.db --remote=punix:%[1]s/db.sock", database)
 	box.Sh(t, "ovs-vsctl --retry --timeout=60 --no-wait --db=unix:%s/db.sock init -- add-br br-int -- add-port br-int vm "+
 		`-- set interface vm external_ids:iface-id=%s 'external_ids:attached-mac="%s"'`, database, local.ID, local.MAC)
-	routerHost, namespace := r.options().Host, netutil.Namespace("qrouter-"+router)
+	routerHost, namespace := r.options().Host, spec.Namespace("qrouter-"+router)
 	own := site{subnets: network.Subnets, port: &gateway}
-	_, err := routerHost.Apply(t.Context(), netutil.Plan{Namespace: namespace, Links: []netutil.Link{{
+	_, err := routerHost.Apply(t.Context(), spec.Plan{Namespace: namespace, Links: []spec.Link{{
 		Name: gateway.ID.Device("qr-"), MAC: gateway.MAC, MTU: network.MTU, Addresses: own.addresses(),
-		Port: &netutil.Port{ID: string(gateway.ID), NetworkID: string(network.ID)},
+		Port: &spec.Port{ID: string(gateway.ID), NetworkID: string(network.ID)},
 	}}})
 	check(t, err)
 	t.Cleanup(func() { _, _ = routerHost.Remove(context.Background(), namespace) })

@@ -8,6 +8,8 @@ import (
 	"netagent/internal/queue"
 	"netagent/pkg/inspect"
 	"netagent/pkg/netutil"
+	"netagent/pkg/netutil/namespace"
+	"netagent/pkg/netutil/spec"
 	"netagent/pkg/neutron"
 )
 
@@ -30,7 +32,7 @@ func describeQueues(status *inspect.RoleStatus, applies, fetches *queue.Queue[ne
 }
 
 // wanted returns the plan for what is known of a network, which has no links if the network has no DHCP port.
-func (a *Agent) wanted(v view) (netutil.Plan, []outlet) {
+func (a *Agent) wanted(v view) (spec.Plan, []outlet) {
 	outlets := a.outletsOf(v.attributes.ID, a.layOut(v))
 	return a.options.planNamespace(v.attributes, outlets), outlets
 }
@@ -72,7 +74,7 @@ func (a *Agent) diff(ctx context.Context, n *network) (lines []string) {
 	case v.scheduled && v.attributes == nil:
 		return []string{"cannot compare: the server has not described this network"}
 	case !v.scheduled || !wantsDHCP(v.attributes):
-		if _, err := namespaceOf(n.id).Device("lo"); err == nil {
+		if _, err := namespace.FindDevice(namespaceOf(n.id), "lo"); err == nil {
 			return []string{"remove namespace " + string(namespaceOf(n.id))}
 		}
 		return nil
@@ -104,7 +106,7 @@ func (a *Agent) diff(ctx context.Context, n *network) (lines []string) {
 }
 
 // wiringFault returns why a device cannot reach its network's guests, if it cannot.
-func wiringFault(ctx context.Context, host *netutil.Host, namespace netutil.Namespace, device string) string {
+func wiringFault(ctx context.Context, host *netutil.Host, namespace spec.Namespace, device string) string {
 	switch state, err := host.PortState(ctx, namespace, device); {
 	case err != nil:
 		return "the wiring of " + device + " cannot be read: " + err.Error()

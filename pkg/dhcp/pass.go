@@ -14,6 +14,7 @@ import (
 	"netagent/internal/wait"
 	"netagent/pkg/inspect"
 	"netagent/pkg/netutil"
+	"netagent/pkg/netutil/spec"
 	"netagent/pkg/neutron"
 )
 
@@ -34,7 +35,7 @@ type presence struct {
 	// Only the apply worker that has the network uses the rest.
 
 	// applied is the plan of the last apply, if that succeeded.
-	applied *netutil.Plan
+	applied *spec.Plan
 	watched bool
 	// problems holds those that have been logged.
 	problems map[string]bool
@@ -109,7 +110,7 @@ func (a *Agent) reconcile(ctx context.Context, n *network, v view, priority queu
 }
 
 // apply reports whether the namespace can be served from. A route that the kernel refuses harms no lease.
-func (a *Agent) apply(ctx context.Context, n *network, plan netutil.Plan, pass *inspect.Pass) (usable bool, err error) {
+func (a *Agent) apply(ctx context.Context, n *network, plan spec.Plan, pass *inspect.Pass) (usable bool, err error) {
 	unchanged := n.applied != nil && reflect.DeepEqual(*n.applied, plan)
 	if drifted := n.drifted.Swap(false); unchanged && !drifted {
 		return true, nil
@@ -135,8 +136,8 @@ func (a *Agent) apply(ctx context.Context, n *network, plan netutil.Plan, pass *
 	return holdsAddresses(plan), err
 }
 
-func holdsAddresses(plan netutil.Plan) bool {
-	observed, err := plan.Namespace.Observe()
+func holdsAddresses(plan spec.Plan) bool {
+	observed, err := netutil.Observe(plan.Namespace)
 	if err != nil {
 		return false
 	}
@@ -166,7 +167,7 @@ func (a *Agent) retire(ctx context.Context, n *network, pass *inspect.Pass) (err
 	return err
 }
 
-func (a *Agent) dismantle(ctx context.Context, n *network) ([]netutil.Change, error) {
+func (a *Agent) dismantle(ctx context.Context, n *network) ([]spec.Change, error) {
 	folders := a.foldersOf(n.id)
 	if was := n.withdraw(); was != nil {
 		for _, o := range was.outlets {

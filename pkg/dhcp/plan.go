@@ -10,7 +10,7 @@ import (
 
 	"netagent/pkg/guest"
 	"netagent/pkg/guest/model"
-	"netagent/pkg/netutil"
+	"netagent/pkg/netutil/spec"
 	"netagent/pkg/neutron"
 )
 
@@ -21,8 +21,8 @@ const (
 	clientPort6     = 546
 )
 
-func namespaceOf(network neutron.ID) netutil.Namespace {
-	return netutil.Namespace(namespacePrefix + network)
+func namespaceOf(network neutron.ID) spec.Namespace {
+	return spec.Namespace(namespacePrefix + network)
 }
 
 func (a *Agent) deviceOf(port neutron.ID) string {
@@ -61,16 +61,16 @@ func hasIPv6(network *neutron.Network) bool {
 }
 
 // planNamespace is all that a network's namespace should hold.
-func (s Settings) planNamespace(network *neutron.Network, outlets []outlet) netutil.Plan {
-	plan := netutil.Plan{
+func (s Settings) planNamespace(network *neutron.Network, outlets []outlet) spec.Plan {
+	plan := spec.Plan{
 		Namespace: namespaceOf(network.ID),
-		Sysctls:   []netutil.Sysctl{{Path: "ipv4/ip_nonlocal_bind", Value: 1}, {Path: "ipv6/conf/default/accept_ra", Value: 0}},
-		Firewall:  netutil.Firewall{Prefix: firewallPrefix, IPv4: fillChecksums(clientPort4), IPv6: fillChecksums(clientPort6)},
+		Sysctls:   []spec.Sysctl{{Path: "ipv4/ip_nonlocal_bind", Value: 1}, {Path: "ipv6/conf/default/accept_ra", Value: 0}},
+		Firewall:  spec.Firewall{Prefix: firewallPrefix, IPv4: fillChecksums(clientPort4), IPv6: fillChecksums(clientPort6)},
 	}
 	for _, o := range outlets {
-		link := netutil.Link{
+		link := spec.Link{
 			Name: o.device, MAC: o.port.MAC, MTU: network.MTU, Addresses: o.addresses(),
-			Port: &netutil.Port{ID: string(o.port.ID), NetworkID: string(network.ID)},
+			Port: &spec.Port{ID: string(o.port.ID), NetworkID: string(network.ID)},
 		}
 		// Whether a router serves metadata or not, so that a router's coming and going changes no address.
 		if s.ForceMetadata || s.IsolatedMetadata {
@@ -90,15 +90,15 @@ func (s Settings) planNamespace(network *neutron.Network, outlets []outlet) netu
 func single(address netip.Addr) netip.Prefix { return netip.PrefixFrom(address, address.BitLen()) }
 
 // fillChecksums is for DHCP clients that read raw packets, and drop those whose checksum was left to the device.
-func fillChecksums(port uint16) []netutil.FirewallRule {
-	return []netutil.FirewallRule{{
-		Table: netutil.Mangle, Chain: "POSTROUTING", Target: netutil.FillChecksum{},
-		Match: netutil.Match{Protocol: unix.IPPROTO_UDP, Ports: netutil.Ports{First: port, Last: port}},
+func fillChecksums(port uint16) []spec.FirewallRule {
+	return []spec.FirewallRule{{
+		Table: spec.Mangle, Chain: "POSTROUTING", Target: spec.FillChecksum{},
+		Match: spec.Match{Protocol: unix.IPPROTO_UDP, Ports: spec.Ports{First: port, Last: port}},
 	}}
 }
 
 // defaultRoute leads DNS forwarding and replies to relays through the first gateway of a family.
-func defaultRoute(outlets []outlet, anywhere netip.Addr) (routes []netutil.Route) {
+func defaultRoute(outlets []outlet, anywhere netip.Addr) (routes []spec.Route) {
 	for _, o := range outlets {
 		for _, subnet := range o.subnets {
 			gateway := subnet.GatewayIP
@@ -108,9 +108,9 @@ func defaultRoute(outlets []outlet, anywhere netip.Addr) (routes []netutil.Route
 				continue
 			}
 			if !subnet.CIDR.Contains(gateway) && (gateway.Is4() || !gateway.IsLinkLocalUnicast()) {
-				routes = append(routes, netutil.Route{Destination: single(gateway), Device: o.device})
+				routes = append(routes, spec.Route{Destination: single(gateway), Device: o.device})
 			}
-			return append(routes, netutil.Route{Destination: netip.PrefixFrom(anywhere, 0), Via: []netip.Addr{gateway}, Device: o.device})
+			return append(routes, spec.Route{Destination: netip.PrefixFrom(anywhere, 0), Via: []netip.Addr{gateway}, Device: o.device})
 		}
 	}
 	return nil

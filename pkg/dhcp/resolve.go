@@ -10,6 +10,7 @@ import (
 
 	"github.com/google/uuid"
 
+	"netagent/pkg/netutil/namespace"
 	"netagent/pkg/neutron"
 )
 
@@ -42,7 +43,7 @@ func boundElsewhere(p *neutron.Port, hostName string) bool {
 }
 
 func (a *Agent) plugged(p *neutron.Port) bool {
-	_, err := namespaceOf(p.NetworkID).Device(a.deviceOf(p.ID))
+	_, err := namespace.FindDevice(namespaceOf(p.NetworkID), a.deviceOf(p.ID))
 	return err == nil
 }
 

@@ -18,7 +18,8 @@ import (
 
 	"netagent/internal/nettest"
 	"netagent/pkg/inspect"
-	"netagent/pkg/netutil"
+	"netagent/pkg/netutil/namespace"
+	"netagent/pkg/netutil/spec"
 	"netagent/pkg/neutron"
 	"netagent/pkg/state"
 )
@@ -73,7 +74,7 @@ func TestNoNAKUntilConfirmed(t *testing.T) {
 	request, err := dhcpv4.New(dhcpv4.WithHwAddr(p.MAC.HardwareAddr()), dhcpv4.WithMessageType(dhcpv4.MessageTypeRequest),
 		dhcpv4.WithOption(dhcpv4.OptRequestedIPAddress(net.IPv4(10, 0, 0, 99))))
 	check(t, err)
-	conn, err := netutil.Namespace(g.Place).Dial(t.Context(), "udp", netip.MustParseAddrPort("10.0.0.2:67"))
+	conn, err := namespace.Dial(t.Context(), spec.Namespace(g.Place), "udp", netip.MustParseAddrPort("10.0.0.2:67"))
 	check(t, err)
 	defer conn.Close()
 	naksAfterRequest := func() (naks uint64) {

@@ -24,6 +24,8 @@ import (
 	"netagent/pkg/inspect"
 	"netagent/pkg/metadata"
 	"netagent/pkg/netutil"
+	"netagent/pkg/netutil/namespace"
+	"netagent/pkg/netutil/spec"
 	"netagent/pkg/neutron"
 	"netagent/pkg/state"
 )
@@ -233,7 +235,7 @@ func (r *rig) dnsmasqPID(id neutron.ID) int {
 }
 
 func exists(id neutron.ID) bool {
-	_, err := namespaceOf(id).Device("lo")
+	_, err := namespace.FindDevice(namespaceOf(id), "lo")
 	return err == nil
 }
 
@@ -289,7 +291,7 @@ func (g vm) lookUp(server, name string) string {
 func (g vm) instanceID() string {
 	ctx, cancel := context.WithTimeout(context.Background(), 10*time.Second)
 	defer cancel()
-	conn, err := netutil.Namespace(g.Place).Dial(ctx, "tcp", netip.AddrPortFrom(guest.MetadataIPv4, 80))
+	conn, err := namespace.Dial(ctx, spec.Namespace(g.Place), "tcp", netip.AddrPortFrom(guest.MetadataIPv4, 80))
 	if err != nil {
 		return ""
 	}

@@ -11,6 +11,7 @@ import (
 	"golang.org/x/sync/errgroup"
 
 	"netagent/internal/panics"
+	"netagent/pkg/netutil/namespace"
 	"netagent/pkg/neutron"
 	"netagent/pkg/state"
 )
@@ -121,7 +122,7 @@ func (a *Agent) resume(ctx context.Context, n *network) (err error) {
 	l := a.layOut(v)
 	a.noteDeviceIDs(n, l)
 	outlets := slices.DeleteFunc(a.outletsOf(n.id, l), func(o outlet) bool {
-		_, err := o.namespace.Device(o.device)
+		_, err := namespace.FindDevice(o.namespace, o.device)
 		return err != nil
 	})
 	if len(outlets) == 0 {

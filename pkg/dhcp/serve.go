@@ -13,7 +13,7 @@ import (
 	native "netagent/pkg/guest/dhcp"
 	"netagent/pkg/guest/dns"
 	"netagent/pkg/guest/model"
-	"netagent/pkg/netutil"
+	"netagent/pkg/netutil/spec"
 	"netagent/pkg/neutron"
 )
 
@@ -23,7 +23,7 @@ var errBehind = errors.New("the network is not served as it was last fetched")
 // outlet is a site that has its port: one device, with the servers on it.
 type outlet struct {
 	site
-	namespace netutil.Namespace
+	namespace spec.Namespace
 	device    string
 	folder    string
 	model     *model.Network
@@ -116,7 +116,7 @@ func (p *presence) withdraw() *serving {
 }
 
 // serve has the outlets answer for the ports as they are now, and then queues those to be declared.
-func (a *Agent) serve(ctx context.Context, n *network, v view, outlets []outlet, priority queue.Priority) ([]netutil.Change, error) {
+func (a *Agent) serve(ctx context.Context, n *network, v view, outlets []outlet, priority queue.Priority) ([]spec.Change, error) {
 	changes, err := a.endStrayDnsmasqs(ctx, n, outlets)
 	if err != nil {
 		return changes, err
@@ -135,7 +135,7 @@ func (a *Agent) serve(ctx context.Context, n *network, v view, outlets []outlet,
 
 func (a *Agent) publish(
 	ctx context.Context, n *network, v view, outlets []outlet,
-) (next *serving, versions []*neutron.Port, changes []netutil.Change, err error) {
+) (next *serving, versions []*neutron.Port, changes []spec.Change, err error) {
 	n.publishing.Lock()
 	defer n.publishing.Unlock()
 	versions = a.registry.portsOf(n)
@@ -215,7 +215,7 @@ func (a *Agent) logProblem(network neutron.ID, problem model.Problem) {
 }
 
 // endStrayDnsmasqs ends those that an earlier agent, back end or set of segments left.
-func (a *Agent) endStrayDnsmasqs(ctx context.Context, n *network, outlets []outlet) ([]netutil.Change, error) {
+func (a *Agent) endStrayDnsmasqs(ctx context.Context, n *network, outlets []outlet) ([]spec.Change, error) {
 	folders := a.foldersOf(n.id)
 	if was := n.serving.Load(); was != nil {
 		for _, o := range was.outlets {
@@ -238,7 +238,7 @@ func (a *Agent) noteDevices(outlets []outlet) (err error) {
 	return err
 }
 
-func (a *Agent) serveMetadata(ctx context.Context, v view, outlets []outlet) ([]netutil.Change, error) {
+func (a *Agent) serveMetadata(ctx context.Context, v view, outlets []outlet) ([]spec.Change, error) {
 	service, first := a.options.Metadata, outlets[0]
 	if service == nil {
 		return nil, nil

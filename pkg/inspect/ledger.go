@@ -10,7 +10,7 @@ import (
 	"sync"
 	"time"
 
-	"netagent/pkg/netutil"
+	"netagent/pkg/netutil/spec"
 	"netagent/pkg/neutron"
 )
 
@@ -72,7 +72,7 @@ func (l *Ledger) SetHAState(id neutron.ID, state string) {
 // Pass is one attempt to make a resource what it should be.
 type Pass struct {
 	Began   time.Time
-	Changes []netutil.Change
+	Changes []spec.Change
 	// Repair says that the server had asked for nothing new, so that the changes undid someone else's.
 	Repair bool
 	// Removed ends the resource's account, unless the pass failed.
@@ -118,11 +118,11 @@ func (l *Ledger) recordChanges(a *account, pass Pass, now time.Time) {
 }
 
 // telling picks a few changes. A new namespace's many rules and sysctls would crowd out its ports and addresses.
-func telling(changes []netutil.Change, most int) []netutil.Change {
+func telling(changes []spec.Change, most int) []spec.Change {
 	if len(changes) <= most {
 		return changes
 	}
-	var main, routine []netutil.Change
+	var main, routine []spec.Change
 	for _, change := range changes {
 		if change.Kind == "firewall" || change.Kind == "sysctl" {
 			routine = append(routine, change)

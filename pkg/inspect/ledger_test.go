@@ -7,7 +7,7 @@ import (
 	"strings"
 	"testing"
 
-	"netagent/pkg/netutil"
+	"netagent/pkg/netutil/spec"
 	"netagent/pkg/neutron"
 )
 
@@ -23,7 +23,7 @@ func TestLedgerLogsAStandingErrorOnceAndCountsRepairs(t *testing.T) {
 		t.Errorf("half-way through: %+v", sync)
 	}
 	ledger.Record("b", Pass{Repair: true})
-	ledger.Record("b", Pass{Repair: true, Changes: make([]netutil.Change, 100)})
+	ledger.Record("b", Pass{Repair: true, Changes: make([]spec.Change, 100)})
 
 	status := ledger.Status()
 	if !status.Sync.Ready || status.Repairs != 1 || status.Resources[0].State != Failing || status.Resources[1].State != OK {

@@ -8,7 +8,7 @@ import (
 	"time"
 
 	"netagent/pkg/l3/plan"
-	"netagent/pkg/netutil"
+	"netagent/pkg/netutil/spec"
 )
 
 // announcePeriodically refreshes the tables of switches and neighbours that missed an announcement. Each router
@@ -49,7 +49,7 @@ func (a *Agent) dueToAnnounce(now time.Time, interval time.Duration) (due []*pla
 }
 
 func (a *Agent) announce(planned *plan.Router) {
-	announce := func(namespace netutil.Namespace, device string, prefixes []netip.Prefix, addresses ...netip.Addr) {
+	announce := func(namespace spec.Namespace, device string, prefixes []netip.Prefix, addresses ...netip.Addr) {
 		for _, prefix := range prefixes {
 			if prefix.Addr().Is4() {
 				addresses = append(addresses, prefix.Addr())

@@ -10,18 +10,18 @@ import (
 	"netagent/internal/queue"
 	"netagent/pkg/inspect"
 	"netagent/pkg/l3/plan"
-	"netagent/pkg/netutil"
+	"netagent/pkg/netutil/spec"
 	"netagent/pkg/neutron"
 	"netagent/pkg/state"
 )
 
 // outcome gathers the changes and errors of steps that do not depend on each other.
 type outcome struct {
-	changes []netutil.Change
+	changes []spec.Change
 	err     error
 }
 
-func (o *outcome) add(changes []netutil.Change, err error) {
+func (o *outcome) add(changes []spec.Change, err error) {
 	o.changes = append(o.changes, changes...)
 	o.fail(err)
 }
@@ -33,7 +33,7 @@ func (o *outcome) fail(err error) {
 }
 
 func (o *outcome) has(kind, action string) bool {
-	return slices.ContainsFunc(o.changes, func(change netutil.Change) bool { return change.Kind == kind && change.Action == action })
+	return slices.ContainsFunc(o.changes, func(change spec.Change) bool { return change.Kind == kind && change.Action == action })
 }
 
 // pass makes one router what the server last said. It asks the server nothing, so repairs go on during an outage.
@@ -96,7 +96,7 @@ func (a *Agent) apply(ctx context.Context, r *router, fetched *answer, done *out
 		r.adopted = r.adopted && err == nil
 	}
 	a.detach(r, planned.Attachment)
-	applyNamespace := func(namespace *netutil.Plan) {
+	applyNamespace := func(namespace *spec.Plan) {
 		host.Watch(namespace.Namespace, func() { a.applies.AddDrift(r.id) })
 		done.add(host.Apply(ctx, *namespace))
 	}
@@ -156,7 +156,7 @@ func asItem(err error) error {
 	if err == nil {
 		return nil
 	}
-	return &netutil.ItemError{Kind: "file", Err: err}
+	return &spec.ItemError{Kind: "file", Err: err}
 }
 
 func (a *Agent) tellLocalInterfaces(id neutron.ID, ports []neutron.RouterPort) {

@@ -11,20 +11,21 @@ import (
 	"netagent/pkg/l3/ha"
 	"netagent/pkg/l3/plan"
 	"netagent/pkg/netutil"
+	"netagent/pkg/netutil/spec"
 	"netagent/pkg/neutron"
 )
 
 // token is the address that an HA router's active host holds.
 type token struct {
-	Namespace netutil.Namespace `json:"namespace"`
-	Device    string            `json:"device"`
-	Address   netip.Prefix      `json:"address"`
+	Namespace spec.Namespace `json:"namespace"`
+	Device    string         `json:"device"`
+	Address   netip.Prefix   `json:"address"`
 }
 
 func tokenOf(vrrp *plan.VRRP) token { return token{vrrp.Namespace, vrrp.Device, vrrp.Token} }
 
 func (t token) held() (bool, error) {
-	observed, err := t.Namespace.Observe()
+	observed, err := netutil.Observe(t.Namespace)
 	link, _ := observedLink(observed, t.Device)
 	return slices.Contains(link.Addresses, t.Address), unlessMissing(err)
 }
@@ -54,7 +55,7 @@ func (a *Agent) newDaemons(id neutron.ID) *ha.Instance {
 }
 
 // removeDaemons needs no memory of the router.
-func (a *Agent) removeDaemons(ctx context.Context, r *router) ([]netutil.Change, error) {
+func (a *Agent) removeDaemons(ctx context.Context, r *router) ([]spec.Change, error) {
 	if r.daemons == nil {
 		r.daemons = a.newDaemons(r.id)
 	}

@@ -13,6 +13,8 @@ import (
 	"netagent/pkg/inspect"
 	"netagent/pkg/l3/plan"
 	"netagent/pkg/netutil"
+	"netagent/pkg/netutil/namespace"
+	"netagent/pkg/netutil/spec"
 	"netagent/pkg/neutron"
 )
 
@@ -84,11 +86,11 @@ func (e *externals) join(ctx context.Context, router neutron.ID, attachment *pla
 		network.drop(router)
 		network.shares = append(network.shares, share{router, attachment})
 	}
-	namespace := plan.ExternalNamespace(network.id)
-	if _, err := namespace.Device("lo"); err != nil {
+	ns := plan.ExternalNamespace(network.id)
+	if _, err := namespace.FindDevice(ns, "lo"); err != nil {
 		done.add(e.apply(ctx, network))
 	}
-	if _, err := namespace.Device(attachment.Link.Name); err == nil {
+	if _, err := namespace.FindDevice(ns, attachment.Link.Name); err == nil {
 		unlock()
 	}
 	applyRouter()
@@ -99,7 +101,7 @@ func (n *external) drop(router neutron.ID) {
 }
 
 // attach follows join, once the router's veth exists. Set replugged if that veth may be new.
-func (e *externals) attach(ctx context.Context, id neutron.ID, replugged bool) ([]netutil.Change, error) {
+func (e *externals) attach(ctx context.Context, id neutron.ID, replugged bool) ([]spec.Change, error) {
 	network := e.lock(id)
 	defer network.mutex.Unlock()
 	if network.settled && !replugged {
@@ -117,8 +119,8 @@ func (e *externals) detach(router, id neutron.ID) {
 
 // plan returns nil if there is nothing to apply, and then says whether the namespace is still in use. A plan is
 // complete if it has every share.
-func (e *externals) plan(network *external) (planned *netutil.Plan, complete, used bool, err error) {
-	observed, err := plan.ExternalNamespace(network.id).Observe()
+func (e *externals) plan(network *external) (planned *spec.Plan, complete, used bool, err error) {
+	observed, err := netutil.Observe(plan.ExternalNamespace(network.id))
 	if err = unlessMissing(err); err != nil {
 		return nil, false, true, err
 	}
@@ -143,7 +145,7 @@ func (e *externals) plan(network *external) (planned *netutil.Plan, complete, us
 	return &whole, len(present) == len(network.shares), true, nil
 }
 
-func (e *externals) apply(ctx context.Context, network *external) ([]netutil.Change, error) {
+func (e *externals) apply(ctx context.Context, network *external) ([]spec.Change, error) {
 	host, namespace := e.agent.options.Host, plan.ExternalNamespace(network.id)
 	planned, complete, used, err := e.plan(network)
 	network.settled = false
@@ -178,7 +180,7 @@ func (e *externals) run(ctx context.Context) {
 	})
 }
 
-func (e *externals) diff(ctx context.Context, id neutron.ID) ([]netutil.Change, error) {
+func (e *externals) diff(ctx context.Context, id neutron.ID) ([]spec.Change, error) {
 	network := e.lock(id)
 	defer network.mutex.Unlock()
 	planned, _, _, err := e.plan(network)

@@ -14,7 +14,8 @@ import (
 	"netagent/pkg/inspect"
 	"netagent/pkg/l3/ext"
 	"netagent/pkg/l3/plan"
-	"netagent/pkg/netutil"
+	"netagent/pkg/netutil/namespace"
+	"netagent/pkg/netutil/spec"
 	"netagent/pkg/neutron"
 )
 
@@ -74,12 +75,12 @@ func (a *Agent) list(ctx context.Context) ([]neutron.ID, error) {
 
 // freshlyBooted takes a host without any router namespace for one that has just booted.
 func freshlyBooted() bool {
-	namespaces, err := netutil.Namespaces()
+	namespaces, err := namespace.List()
 	return err == nil && len(owners(namespaces, plan.RouterPrefix)) == 0
 }
 
 // owners lists the ids in the names of namespaces of one kind.
-func owners(namespaces []netutil.Namespace, prefix string) (ids []neutron.ID) {
+func owners(namespaces []spec.Namespace, prefix string) (ids []neutron.ID) {
 	for _, namespace := range namespaces {
 		if rest, ok := strings.CutPrefix(string(namespace), prefix); ok {
 			if id, err := neutron.ParseID(rest); err == nil && string(id) == rest {

@@ -35,7 +35,7 @@ func TestAPortThatCannotBePluggedLeavesKeepalivedAlone(t *testing.T) {
 	broken := port(210, innerNetwork+1, "10.0.1.1/24")
 	broken.MTU = 70000
 	router.Interfaces = []neutron.RouterPort{router.Interfaces[0], broken}
-	router.Routes = []neutron.Route{{Destination: prefix("172.16.0.0/24"), NextHop: addr("10.0.1.7")}}
+	router.Routes = []neutron.Route{{Destination: prefix("172.16.0.0/24"), NextHop: ip("10.0.1.7")}}
 	router.FloatingIPs = []neutron.FloatingIP{floating(11, "10.0.0.10")}
 	server.put(agent, router)
 	nettest.Eventually(t, "the router is failing", inState(agent, inspect.Failing))

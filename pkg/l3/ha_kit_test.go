@@ -11,7 +11,8 @@ import (
 
 	"netagent/internal/nettest"
 	"netagent/pkg/l3/plan"
-	"netagent/pkg/netutil"
+	"netagent/pkg/netutil/namespace"
+	"netagent/pkg/netutil/spec"
 	"netagent/pkg/neutron"
 )
 
@@ -78,7 +79,7 @@ func echoServer(t *testing.T) netip.AddrPort {
 	t.Helper()
 	address := netip.MustParseAddrPort("203.0.113.7:7")
 	var listener net.Listener
-	if err := netutil.Namespace(newGuest(t, outerNetwork, "203.0.113.7/24")).Do(func() (err error) {
+	if err := namespace.Do(spec.Namespace(newGuest(t, outerNetwork, "203.0.113.7/24")), func() (err error) {
 		listener, err = net.Listen("tcp4", address.String())
 		return err
 	}); err != nil {
@@ -101,7 +102,7 @@ func echoServer(t *testing.T) netip.AddrPort {
 func connect(t *testing.T, from nettest.Place, to netip.AddrPort, count int) (conns []net.Conn) {
 	t.Helper()
 	for range count {
-		conn, err := netutil.Namespace(from).Dial(t.Context(), "tcp", to)
+		conn, err := namespace.Dial(t.Context(), spec.Namespace(from), "tcp", to)
 		if err != nil {
 			t.Fatal(err)
 		}

@@ -11,6 +11,8 @@ import (
 	"netagent/pkg/inspect"
 	"netagent/pkg/l3/plan"
 	"netagent/pkg/netutil"
+	"netagent/pkg/netutil/namespace"
+	"netagent/pkg/netutil/spec"
 	"netagent/pkg/neutron"
 )
 
@@ -67,7 +69,7 @@ func (a *Agent) Diff(ctx context.Context) (differences []inspect.Difference) {
 		changes, err := a.externals.diff(ctx, id)
 		differences = append(differences, asDifferences("network", id, plan.ExternalNamespace(id), changes, err)...)
 	}
-	namespaces, _ := netutil.Namespaces()
+	namespaces, _ := namespace.List()
 	for _, id := range owners(namespaces, plan.RouterPrefix) {
 		if !known[id] {
 			differences = append(differences, inspect.Difference{
@@ -99,7 +101,7 @@ func (a *Agent) diff(ctx context.Context, v view) (differences []inspect.Differe
 	return differences
 }
 
-func asDifferences(kind string, id neutron.ID, namespace netutil.Namespace, changes []netutil.Change, err error) (differences []inspect.Difference) {
+func asDifferences(kind string, id neutron.ID, namespace spec.Namespace, changes []spec.Change, err error) (differences []inspect.Difference) {
 	for _, change := range changes {
 		differences = append(differences, inspect.Difference{Kind: kind, ID: id, Namespace: string(namespace), Change: change.String()})
 	}
@@ -207,7 +209,7 @@ func (e *explanation) port(ctx context.Context, port *neutron.RouterPort) {
 	}
 }
 
-func (e *explanation) device(ctx context.Context, namespace netutil.Namespace, name string) {
+func (e *explanation) device(ctx context.Context, namespace spec.Namespace, name string) {
 	switch state, err := e.agent.options.Host.PortState(ctx, namespace, name); {
 	case err != nil:
 		e.say(false, "the state of %s is unknown: %v", name, err)

@@ -13,6 +13,8 @@ import (
 
 	"netagent/internal/nettest"
 	"netagent/pkg/netutil"
+	"netagent/pkg/netutil/namespace"
+	"netagent/pkg/netutil/spec"
 	"netagent/pkg/neutron"
 	"netagent/pkg/state"
 )
@@ -25,7 +27,7 @@ const (
 )
 
 var (
-	addr   = netip.MustParseAddr
+	ip     = netip.MustParseAddr
 	prefix = netip.MustParsePrefix
 )
 
@@ -63,7 +65,7 @@ func plainRouter(n int) neutron.Router {
 
 func floating(n int, fixed string) neutron.FloatingIP {
 	return neutron.FloatingIP{
-		ID: id(n + 500), Address: addr(fmt.Sprintf("203.0.113.%d", n)), FixedAddress: addr(fixed), Status: neutron.FloatingIPDown, Host: thisHost,
+		ID: id(n + 500), Address: ip(fmt.Sprintf("203.0.113.%d", n)), FixedAddress: ip(fixed), Status: neutron.FloatingIPDown, Host: thisHost,
 	}
 }
 
@@ -250,9 +252,9 @@ func pings(place nettest.Place, address string) func() bool {
 
 func not(condition func() bool) func() bool { return func() bool { return !condition() } }
 
-func exists(namespace netutil.Namespace) func() bool {
+func exists(ns spec.Namespace) func() bool {
 	return func() bool {
-		_, err := namespace.Device("lo")
+		_, err := namespace.FindDevice(ns, "lo")
 		return err == nil
 	}
 }

@@ -17,6 +17,7 @@ import (
 	"netagent/internal/queue"
 	"netagent/pkg/inspect"
 	"netagent/pkg/l3/plan"
+	"netagent/pkg/netutil/namespace"
 	"netagent/pkg/neutron"
 	"netagent/pkg/state"
 )
@@ -46,10 +47,10 @@ func TestAStaleRemovalRemovesNothing(t *testing.T) {
 	options := newOptions(t, newCloud(plainRouter(1)))
 	options.Mode = Legacy
 	agent, _ := start(t, options)
-	before, _ := plan.RouterNamespace(id(1)).Device("lo")
+	before, _ := namespace.FindDevice(plan.RouterNamespace(id(1)), "lo")
 	agent.Notify(neutron.RouterRemoved{ID: id(1)})
 	nettest.Eventually(t, "the notice is dealt with", idle(agent))
-	if after, err := plan.RouterNamespace(id(1)).Device("lo"); err != nil || after != before {
+	if after, err := namespace.FindDevice(plan.RouterNamespace(id(1)), "lo"); err != nil || after != before {
 		t.Errorf("the namespace was removed: %v", err)
 	}
 }
@@ -165,7 +166,7 @@ func TestARouterThatCannotBeFetchedIsNoOutage(t *testing.T) {
 func TestABrokenFloatingIPHarmsNoOther(t *testing.T) {
 	router := plainRouter(1)
 	broken := floating(11, "10.0.0.11")
-	broken.FixedAddress = addr("2001:db8:1::11")
+	broken.FixedAddress = ip("2001:db8:1::11")
 	loose := floating(12, "10.0.0.12")
 	loose.FixedAddress = netip.Addr{}
 	router.FloatingIPs = []neutron.FloatingIP{broken, loose, floating(10, "10.0.0.10")}

@@ -20,7 +20,7 @@ func TestAnHARouterOnItsOwn(t *testing.T) {
 	router.HA, router.VRID, router.HAInterface = true, 7, new(port(50, 950, "169.254.192.5/18"))
 	router.HAInterface.Status = "DOWN"
 	router.Routes = []neutron.Route{
-		{Destination: prefix("172.16.0.0/24"), NextHop: addr("10.0.0.7")}, {Destination: prefix("172.16.0.0/24"), NextHop: addr("10.0.0.8")},
+		{Destination: prefix("172.16.0.0/24"), NextHop: ip("10.0.0.7")}, {Destination: prefix("172.16.0.0/24"), NextHop: ip("10.0.0.8")},
 	}
 	server := newCloud(router)
 	options := newOptions(t, server)
@@ -186,7 +186,7 @@ func TestAHostThatStandsDownAsASubnetLeavesForgetsItsPrefix(t *testing.T) {
 	router.HA, router.VRID, router.HAInterface = true, 7, new(port(50, 950, "169.254.192.5/18"))
 	subnet, held := id(700), prefix("2001:db8:7::/64")
 	before := plan.Build(&router, agent.settings, plan.Resolved{Role: plan.Active})
-	before.Delegations = []guest.Delegation{{Subnet: subnet, Device: before.GatewayDevice, Source: addr("fe80::1"), Current: held}}
+	before.Delegations = []guest.Delegation{{Subnet: subnet, Device: before.GatewayDevice, Source: ip("fe80::1"), Current: held}}
 	r := agent.enter(router.ID)
 	r.role = plan.Active
 	if err := agent.delegate(r, before); err != nil {

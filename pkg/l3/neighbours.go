@@ -11,6 +11,7 @@ import (
 	"netagent/internal/queue"
 	"netagent/pkg/guest/holder"
 	"netagent/pkg/l3/plan"
+	"netagent/pkg/netutil"
 	"netagent/pkg/neutron"
 )
 
@@ -213,7 +214,7 @@ func (a *Agent) adoptHolders(r *router, router *neutron.Router) error {
 	if len(a.sharedAddresses(r, router)) == 0 {
 		return nil
 	}
-	observed, err := plan.RouterNamespace(r.id).Observe()
+	observed, err := netutil.Observe(plan.RouterNamespace(r.id))
 	for _, neighbour := range observed.Neighbours {
 		a.noteHolders(r, neighbour.Address, []neutron.MAC{neighbour.MAC})
 	}

@@ -53,11 +53,11 @@ func newPairSite(t *testing.T) *pairSite {
 func (s *pairSite) setPairs(n int, addresses ...string) {
 	s.ports[n].AllowedAddressPairs = nil
 	for _, address := range addresses {
-		s.ports[n].AllowedAddressPairs = append(s.ports[n].AllowedAddressPairs, neutron.AddressPair{Prefix: plan.Single(addr(address)), MAC: s.ports[n].MAC})
+		s.ports[n].AllowedAddressPairs = append(s.ports[n].AllowedAddressPairs, neutron.AddressPair{Prefix: plan.Single(ip(address)), MAC: s.ports[n].MAC})
 	}
 	s.server.change(func() { s.server.ports = []neutron.Port{s.ports[0].Port, s.ports[1].Port} })
 	for _, address := range addresses {
-		s.tell(n, addr(address), false)
+		s.tell(n, ip(address), false)
 	}
 	nettest.Eventually(s.t, "the pairs are applied", idle(s.agent))
 }
@@ -76,7 +76,7 @@ func (s *pairSite) leadsTo(n int, address string) func() bool {
 
 func (s *pairSite) awaitOn(n int, address string) {
 	s.t.Helper()
-	awaitConnection(s.t, s.client, address, s.machines[n], map[bool]string{true: "10.0.1.10", false: "2001:db8:2::10"}[addr(address).Is4()])
+	awaitConnection(s.t, s.client, address, s.machines[n], map[bool]string{true: "10.0.1.10", false: "2001:db8:2::10"}[ip(address).Is4()])
 }
 
 func TestAPairThatNamesANeighboursAddressDoesNotTakeIt(t *testing.T) {
@@ -95,7 +95,7 @@ func TestAPairThatNamesANeighboursAddressDoesNotTakeIt(t *testing.T) {
 	s.awaitOn(0, "10.0.0.20")
 
 	s.server.change(func() { s.server.ports = s.server.ports[:1] })
-	s.tell(1, addr("10.0.0.20"), true)
+	s.tell(1, ip("10.0.0.20"), true)
 	nettest.Eventually(t, "the deletion of the pair's port is applied", idle(s.agent))
 	if !s.leadsTo(0, "10.0.0.20")() {
 		t.Error("the owner's entry has gone with the pair's port")
@@ -110,13 +110,13 @@ func TestASharedAddressFollowsItsMachine(t *testing.T) {
 		t.Run(address, func(t *testing.T) {
 			s := newPairSite(t)
 			// The holder is found by asking.
-			s.machines[1].Sh(t, "ip address add %s dev eth0", plan.Single(addr(address)))
+			s.machines[1].Sh(t, "ip address add %s dev eth0", plan.Single(ip(address)))
 			s.setPairs(0, address)
 			s.setPairs(1, address)
 			s.awaitOn(1, address)
 
 			// While both hold it, only an announcement can move it.
-			s.machines[0].Sh(t, "ip address add %s dev eth0", plan.Single(addr(address)))
+			s.machines[0].Sh(t, "ip address add %s dev eth0", plan.Single(ip(address)))
 			if !s.leadsTo(1, address)() {
 				t.Fatal("the address has moved unannounced")
 			}
@@ -130,7 +130,7 @@ func TestASharedAddressFollowsItsMachine(t *testing.T) {
 			if detail, _ := s.agent.Show(t.Context(), id(1)); len(detail.Changes) > 0 {
 				t.Errorf("the restart changed %v", detail.Changes)
 			}
-			s.machines[1].Sh(t, "ip address delete %s dev eth0", plan.Single(addr(address)))
+			s.machines[1].Sh(t, "ip address delete %s dev eth0", plan.Single(ip(address)))
 			s.awaitOn(0, address)
 		})
 	}

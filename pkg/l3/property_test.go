@@ -17,7 +17,8 @@ import (
 	"netagent/internal/nettest"
 	"netagent/internal/queue"
 	"netagent/pkg/l3/plan"
-	"netagent/pkg/netutil"
+	"netagent/pkg/netutil/namespace"
+	"netagent/pkg/netutil/spec"
 	"netagent/pkg/neutron"
 )
 
@@ -52,20 +53,20 @@ func generate(t *rapid.T, distributed bool) *cloud {
 	}
 	for range pick("routes", 4) {
 		destination := prefix([]string{"0.0.0.0/0", "172.16.0.0/24", "10.0.1.0/24"}[pick("destination", 3)])
-		hop := addr([]string{"10.0.0.7", "10.0.0.8", "10.0.1.7", "203.0.113.7"}[pick("hop", 4)])
+		hop := ip([]string{"10.0.0.7", "10.0.0.8", "10.0.1.7", "203.0.113.7"}[pick("hop", 4)])
 		router.Routes = append(router.Routes, neutron.Route{Destination: destination, NextHop: hop})
 	}
 	if maybe("helper") {
 		c.helpers = []neutron.ConntrackHelper{{ID: id(601), RouterID: router.ID, Protocol: unix.IPPROTO_UDP, Port: uint16(69 + pick("port", 2)), Helper: "tftp"}}
 	}
 	if maybe("proxy") {
-		c.proxies = []neutron.NDPProxy{{ID: id(602), RouterID: router.ID, Address: addr("2001:db8::9")}}
+		c.proxies = []neutron.NDPProxy{{ID: id(602), RouterID: router.ID, Address: ip("2001:db8::9")}}
 	}
 	if often("gateway") {
 		outer := dress(101+pick("gateway port", 2), outerNetwork, fmt.Sprintf("203.0.113.%d/25", 101+pick("gateway address", 2)), "2001:db8:ffff::2/64")
 		outer.Subnets[0].GatewayIP = []netip.Addr{outer.Subnets[0].GatewayIP, {}}[pick("no gateway", 2)]
 		if outer.Subnets[0].CIDR.Addr().Is4() && maybe("gateway outside the subnet") {
-			outer.Subnets[0].GatewayIP = addr("192.0.2.1")
+			outer.Subnets[0].GatewayIP = ip("192.0.2.1")
 		}
 		if maybe("second subnet") {
 			outer.ExtraSubnets = []neutron.Subnet{{ID: id(801), CIDR: prefix("203.0.113.128/25")}}
@@ -78,11 +79,11 @@ func generate(t *rapid.T, distributed bool) *cloud {
 			router.FloatingIPs = append(router.FloatingIPs, each)
 		}
 		if maybe("forwarding") {
-			forwarded := neutron.FloatingIP{ID: id(550), Address: addr("203.0.113.50"), QoSPolicyID: policy()}
+			forwarded := neutron.FloatingIP{ID: id(550), Address: ip("203.0.113.50"), QoSPolicyID: policy()}
 			router.PortForwardingIPs = []neutron.FloatingIP{forwarded}
 			width := uint16(pick("width", 3))
 			c.forwardings = []neutron.PortForwarding{{
-				ID: id(603), FloatingIPID: forwarded.ID, Protocol: unix.IPPROTO_TCP, InternalAddress: addr("10.0.0.9"),
+				ID: id(603), FloatingIPID: forwarded.ID, Protocol: unix.IPPROTO_TCP, InternalAddress: ip("10.0.0.9"),
 				ExternalPorts: neutron.PortRange{First: 80, Last: 80 + width}, InternalPorts: neutron.PortRange{First: 90, Last: 90 + width},
 			}}
 		}
@@ -96,14 +97,14 @@ var incidental = regexp.MustCompile(`(?m)^\d+: +|@\S+|link-netns\S* \S+|\[\d+:\d
 	`refcnt \d+|direct_packets_stat \d+|ifb-\S+|index \d+|ref \d+|state \S+|,LOWER_UP|NO-CARRIER,|linkdown|tentative|secondary`)
 
 // kernelState is what the system's own tools say of every namespace.
-func kernelState(t *testing.T) map[netutil.Namespace][]string {
-	namespaces, err := netutil.Namespaces()
+func kernelState(t *testing.T) map[spec.Namespace][]string {
+	namespaces, err := namespace.List()
 	if err != nil {
 		t.Fatal(err)
 	}
-	state := map[netutil.Namespace][]string{}
-	for _, namespace := range namespaces {
-		text := nettest.Place(namespace).Sh(t, `ip -o link | grep -v ifb-; ip -o address | grep -v ifb-
+	state := map[spec.Namespace][]string{}
+	for _, ns := range namespaces {
+		text := nettest.Place(ns).Sh(t, `ip -o link | grep -v ifb-; ip -o address | grep -v ifb-
 			ip route show table all | grep -v -e ifb- -e 'table local' || true; ip rule; ip -6 rule
 			ip neighbour show nud permanent; ip -6 neighbour show proxy
 			tc qdisc | grep -v noqueue | cut -d' ' -f1,2,4,5; for d in $(ls /sys/class/net); do tc class show dev $d | grep -o 'rate [^ ]*' || true; done
@@ -114,15 +115,15 @@ func kernelState(t *testing.T) map[netutil.Namespace][]string {
 		}
 		slices.Sort(lines)
 		// Rules keep their order. The frame that leads to our chains may stay when they are empty.
-		rules := nettest.Place(namespace).Sh(t, `for save in iptables-save ip6tables-save; do
+		rules := nettest.Place(ns).Sh(t, `for save in iptables-save ip6tables-save; do
 			$save | grep -e '^-A %[1]s' | grep -v -e '-j neutron-postrouting-bottom' | sort -s -k2,2; done`, plan.ChainPrefix)
-		state[namespace] = append(lines, strings.Split(rules, "\n")...)
+		state[ns] = append(lines, strings.Split(rules, "\n")...)
 	}
 	return state
 }
 
 // settle takes one router through fetch and apply, and lets the shared namespace follow.
-func settle(t *rapid.T, agent *Agent, server *cloud) (changes []netutil.Change) {
+func settle(t *rapid.T, agent *Agent, server *cloud) (changes []spec.Change) {
 	ctx := context.Background()
 	agent.options.Server = server
 	agent.noteScheduled(id(1))

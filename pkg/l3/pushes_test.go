@@ -13,11 +13,11 @@ import (
 
 var (
 	pushedForwarding = neutron.PortForwarding{
-		ID: id(603), FloatingIPID: id(550), Protocol: unix.IPPROTO_TCP, InternalAddress: addr("10.0.0.9"),
+		ID: id(603), FloatingIPID: id(550), Protocol: unix.IPPROTO_TCP, InternalAddress: ip("10.0.0.9"),
 		ExternalPorts: neutron.PortRange{First: 80, Last: 80}, InternalPorts: neutron.PortRange{First: 90, Last: 90},
 	}
 	pushedHelper = neutron.ConntrackHelper{ID: id(601), RouterID: id(1), Protocol: unix.IPPROTO_UDP, Port: 69, Helper: "tftp"}
-	pushedProxy  = neutron.NDPProxy{ID: id(602), RouterID: id(1), Address: addr("2001:db8:1::9")}
+	pushedProxy  = neutron.NDPProxy{ID: id(602), RouterID: id(1), Address: ip("2001:db8:1::9")}
 )
 
 const hasForwarding = "iptables-save | grep -q 10.0.0.9:90"
@@ -26,7 +26,7 @@ const hasForwarding = "iptables-save | grep -q 10.0.0.9:90"
 func cloudWithObjects() *cloud {
 	router := plainRouter(1)
 	router.EnableNDPProxy, router.GatewayQoSPolicyID = true, id(9)
-	router.PortForwardingIPs = []neutron.FloatingIP{{ID: id(550), Address: addr("203.0.113.50")}}
+	router.PortForwardingIPs = []neutron.FloatingIP{{ID: id(550), Address: ip("203.0.113.50")}}
 	server := newCloud(router)
 	server.forwardings = []neutron.PortForwarding{pushedForwarding}
 	server.helpers = []neutron.ConntrackHelper{pushedHelper}
@@ -46,7 +46,7 @@ func TestAPushOutranksAnswersFromBeforeItsCommit(t *testing.T) {
 		return neutron.RouterObjectChanged{RouterID: id(1), ID: object.ObjectID(), Object: object}
 	}
 	moved, created := pushedForwarding, pushedHelper
-	moved.InternalAddress = addr("10.0.0.8")
+	moved.InternalAddress = ip("10.0.0.8")
 	created.ID, created.Port = id(611), 6969
 
 	for _, step := range []struct {

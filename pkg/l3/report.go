@@ -11,7 +11,7 @@ import (
 
 	"netagent/internal/queue"
 	"netagent/pkg/l3/plan"
-	"netagent/pkg/netutil"
+	"netagent/pkg/netutil/spec"
 	"netagent/pkg/neutron"
 )
 
@@ -70,7 +70,7 @@ func itemFailures(err error, broken map[netip.Addr]bool) (onlyItems bool) {
 	switch err := err.(type) { //nolint:errorlint // errors.As would stop at the first
 	case nil:
 		return true
-	case *netutil.ItemError:
+	case *spec.ItemError:
 		broken[err.Address] = true
 		return true
 	case interface{ Unwrap() []error }:

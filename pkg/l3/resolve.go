@@ -12,6 +12,7 @@ import (
 
 	"netagent/pkg/l3/plan"
 	"netagent/pkg/netutil"
+	"netagent/pkg/netutil/spec"
 	"netagent/pkg/neutron"
 )
 
@@ -46,11 +47,11 @@ func (a *Agent) resolve(r *router, fetched *answer) (resolved plan.Resolved, err
 // observeEgress reads what the agent before chose, where there is a choice.
 func observeEgress(fetched *answer) (inUse plan.Egress, err error) {
 	router := fetched.router
-	var routes []netutil.Route
+	var routes []spec.Route
 	if plan.OffersChoice(router.GatewayPort) {
-		for _, namespace := range []netutil.Namespace{plan.RouterNamespace(router.ID), plan.SNATNamespace(router.ID)} {
-			address, addressErr := namespace.SNATAddress(plan.ChainPrefix)
-			observed, observeErr := namespace.Observe()
+		for _, namespace := range []spec.Namespace{plan.RouterNamespace(router.ID), plan.SNATNamespace(router.ID)} {
+			address, addressErr := netutil.SNATAddress(namespace, plan.ChainPrefix)
+			observed, observeErr := netutil.Observe(namespace)
 			if err := errors.Join(addressErr, unlessMissing(observeErr)); err != nil {
 				return inUse, err
 			}
@@ -59,7 +60,7 @@ func observeEgress(fetched *answer) (inUse plan.Egress, err error) {
 		}
 	}
 	if plan.OffersChoice(fetched.externalPort) {
-		observed, err := plan.ExternalNamespace(fetched.externalPort.NetworkID).Observe()
+		observed, err := netutil.Observe(plan.ExternalNamespace(fetched.externalPort.NetworkID))
 		if err = unlessMissing(err); err != nil {
 			return inUse, err
 		}
@@ -67,7 +68,7 @@ func observeEgress(fetched *answer) (inUse plan.Egress, err error) {
 			routes = append(routes, share.Routes...)
 		}
 	}
-	inUse.DefaultRoutes = slices.DeleteFunc(routes, func(route netutil.Route) bool { return route.Destination.Bits() != 0 })
+	inUse.DefaultRoutes = slices.DeleteFunc(routes, func(route spec.Route) bool { return route.Destination.Bits() != 0 })
 	return inUse, nil
 }
 
@@ -84,8 +85,8 @@ func (r *router) resolveScopeMarks(router *neutron.Router) (map[neutron.ID]uint3
 	}
 	if marks == nil {
 		marks = map[neutron.ID]uint32{}
-		for _, namespace := range []netutil.Namespace{plan.RouterNamespace(r.id), plan.SNATNamespace(r.id)} {
-			ipv4, ipv6, err := namespace.ScopeMarks(plan.ChainPrefix)
+		for _, namespace := range []spec.Namespace{plan.RouterNamespace(r.id), plan.SNATNamespace(r.id)} {
+			ipv4, ipv6, err := netutil.ScopeMarks(namespace, plan.ChainPrefix)
 			if err != nil {
 				return nil, err
 			}
@@ -135,12 +136,12 @@ func observeUplink(router, network neutron.ID, local []neutron.FloatingIP) (plan
 		NearMAC: derivedMAC(plan.UplinkDevice(router)), FarMAC: derivedMAC(plan.AttachedDevice(router)),
 		Priorities: map[netip.Addr]uint32{},
 	}
-	inner, err := plan.RouterNamespace(router).Observe()
+	inner, err := netutil.Observe(plan.RouterNamespace(router))
 	near, exists := observedLink(inner, plan.UplinkDevice(router))
 	if !exists {
 		return inUse, unlessMissing(err)
 	}
-	outer, err := plan.ExternalNamespace(network).Observe()
+	outer, err := netutil.Observe(plan.ExternalNamespace(network))
 	if far, exists := observedLink(outer, plan.AttachedDevice(router)); exists {
 		inUse.NearMAC, inUse.FarMAC = near.MAC, far.MAC
 	}

@@ -8,13 +8,14 @@ import (
 	"golang.org/x/net/ipv6"
 
 	"netagent/internal/panics"
-	"netagent/pkg/netutil"
+	"netagent/pkg/netutil/namespace"
+	"netagent/pkg/netutil/spec"
 )
 
 // solicitRouters asks upstream for an advert, from which the kernel learns its default route. A host that has just
 // become active would otherwise wait for the next periodic one. The first try may come before the device has its
 // link-local address.
-func solicitRouters(ctx context.Context, namespace netutil.Namespace, device string) {
+func solicitRouters(ctx context.Context, namespace spec.Namespace, device string) {
 	for _, pause := range []time.Duration{0, 250 * time.Millisecond, 4 * time.Second} {
 		select {
 		case <-time.After(pause):
@@ -26,12 +27,12 @@ func solicitRouters(ctx context.Context, namespace netutil.Namespace, device str
 	}
 }
 
-func solicit(namespace netutil.Namespace, name string) error {
-	device, err := namespace.Device(name)
+func solicit(ns spec.Namespace, name string) error {
+	device, err := namespace.FindDevice(ns, name)
 	if err != nil {
 		return err
 	}
-	return namespace.Do(func() error {
+	return namespace.Do(ns, func() error {
 		conn, err := net.ListenPacket("ip6:58", "::")
 		if err != nil {
 			return err

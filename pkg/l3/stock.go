@@ -7,8 +7,8 @@ import (
 	"slices"
 	"syscall"
 
-	"netagent/pkg/netutil"
 	"netagent/pkg/netutil/child"
+	"netagent/pkg/netutil/spec"
 	"netagent/pkg/neutron"
 )
 
@@ -52,7 +52,7 @@ func (a *Agent) stockChildrenRun(router neutron.ID) bool {
 	})
 }
 
-func (a *Agent) endStockChildren(ctx context.Context, router neutron.ID) (changes []netutil.Change, err error) {
+func (a *Agent) endStockChildren(ctx context.Context, router neutron.ID) (changes []spec.Change, err error) {
 	for _, c := range a.stockChildren(router) {
 		running, findErr := c.Running()
 		if findErr != nil {
@@ -60,7 +60,7 @@ func (a *Agent) endStockChildren(ctx context.Context, router neutron.ID) (change
 			continue
 		}
 		if running {
-			changes = append(changes, netutil.Change{Kind: "process", Action: "remove", Detail: c.name})
+			changes = append(changes, spec.Change{Kind: "process", Action: "remove", Detail: c.name})
 			if c.unannounced && c.Signal(syscall.SIGKILL) == nil {
 				err = errors.Join(err, c.Wait(ctx))
 			}

@@ -10,9 +10,11 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	"netagent/internal/addr"
 	"netagent/internal/nettest"
 	"netagent/pkg/l3/plan"
-	"netagent/pkg/netutil"
+	"netagent/pkg/netutil/namespace"
+	"netagent/pkg/netutil/spec"
 	"netagent/pkg/neutron"
 )
 
@@ -25,8 +27,8 @@ type connection struct{ client, server net.Conn }
 func tryConnection(t *testing.T, from nettest.Place, address string, to nettest.Place) *connection {
 	t.Helper()
 	var listener *net.TCPListener
-	err := netutil.Namespace(to).Do(func() (err error) {
-		network := map[bool]string{true: "tcp4", false: "tcp6"}[addr(address).Is4()]
+	err := namespace.Do(spec.Namespace(to), func() (err error) {
+		network := map[bool]string{true: "tcp4", false: "tcp6"}[ip(address).Is4()]
 		listener, err = net.ListenTCP(network, &net.TCPAddr{Port: servedPort})
 		return err
 	})
@@ -35,8 +37,8 @@ func tryConnection(t *testing.T, from nettest.Place, address string, to nettest.
 	}
 	defer listener.Close()
 	var made connection
-	err = netutil.Namespace(from).Do(func() (err error) {
-		made.client, err = net.DialTimeout("tcp", netip.AddrPortFrom(addr(address), servedPort).String(), 200*time.Millisecond)
+	err = namespace.Do(spec.Namespace(from), func() (err error) {
+		made.client, err = net.DialTimeout("tcp", netip.AddrPortFrom(ip(address), servedPort).String(), 200*time.Millisecond)
 		return err
 	})
 	if err != nil {
@@ -144,12 +146,12 @@ func scopedRouter(distributed, snat bool) *cloud {
 		own := floating(20+n, fmt.Sprintf("10.0.%d.10", n))
 		own.FixedScope = scopes.IPv4
 		router.FloatingIPs = append(router.FloatingIPs, own)
-		forwarded := neutron.FloatingIP{ID: id(550 + n), Address: addr(fmt.Sprintf("203.0.113.%d", 30+n))}
+		forwarded := neutron.FloatingIP{ID: id(550 + n), Address: ip(fmt.Sprintf("203.0.113.%d", 30+n))}
 		router.PortForwardingIPs = append(router.PortForwardingIPs, forwarded)
 		ports := neutron.PortRange{First: servedPort, Last: servedPort}
 		server.forwardings = append(server.forwardings, neutron.PortForwarding{
 			ID: id(603 + n), FloatingIPID: forwarded.ID, Protocol: unix.IPPROTO_TCP,
-			InternalAddress: addr(fmt.Sprintf("10.0.%d.11", n)), ExternalPorts: ports, InternalPorts: ports,
+			InternalAddress: ip(fmt.Sprintf("10.0.%d.11", n)), ExternalPorts: ports, InternalPorts: ports,
 		})
 	}
 	server.routers[router.ID] = router
@@ -224,12 +226,12 @@ func TestIPv6PassesAGatewayWithOnlyALinkLocalAddress(t *testing.T) {
 	for name, router := range map[string]neutron.Router{"legacy": plainRouter(1), "distributed": distributed, "delegated": delegated} {
 		t.Run(name, func(t *testing.T) {
 			options := newOptions(t, newCloud(router))
-			options.IPv6Gateway = addr("fe80::7")
+			options.IPv6Gateway = ip("fe80::7")
 			start(t, options)
 			machine := alsoIPv6(t, newGuest(t, innerNetwork, "10.0.0.11/24"), "2001:db8:1::11/64")
 			outside := newGuest(t, outerNetwork, "203.0.113.7/24")
 			outside.Sh(t, `ip address add fe80::7/64 dev eth0 nodad; ip address add 2001:db8:ffff::1/64 dev eth0 nodad
-				ip address add 2001:db8:99::1/128 dev lo; ip route add 2001:db8:1::/64 via %s dev eth0`, netutil.LinkLocal(router.GatewayPort.MAC))
+				ip address add 2001:db8:99::1/128 dev lo; ip route add 2001:db8:1::/64 via %s dev eth0`, addr.LinkLocal(router.GatewayPort.MAC))
 			awaitConnection(t, machine, "2001:db8:99::1", outside, "2001:db8:1::11")
 			awaitConnection(t, outside, "2001:db8:1::11", machine, "2001:db8:ffff::1")
 		})
@@ -242,13 +244,13 @@ func TestAStandbyHasTheActiveHostsFirewall(t *testing.T) {
 		router := scopedRouter(distributed, true).routers[id(1)]
 		router.HA, router.VRID, router.HAInterface = true, 7, new(port(50, 950, "169.254.192.5/18"))
 		router.GatewayPort.FixedIPs = router.GatewayPort.FixedIPs[:1]
-		firewall := func(role plan.Role) netutil.Firewall {
+		firewall := func(role plan.Role) spec.Firewall {
 			resolved := resolveAfresh(&answer{router: &router})
 			resolved.Role = role
 			return plan.Build(&router, plan.Settings{CentralSNAT: true}, resolved).Edge.Firewall
 		}
 		active, standby := firewall(plan.Active), firewall(plan.Standby)
-		marked := func(rule netutil.FirewallRule) bool { return rule.Match.In == id(101).Device("qg-") }
+		marked := func(rule spec.FirewallRule) bool { return rule.Match.In == id(101).Device("qg-") }
 		if !slices.Equal(active.IPv4, standby.IPv4) || !slices.Equal(active.IPv6, standby.IPv6) || !slices.ContainsFunc(standby.IPv6, marked) {
 			t.Errorf("the active host has %v, and the standby %v", active, standby)
 		}

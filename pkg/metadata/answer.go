@@ -12,9 +12,9 @@ import (
 	"strings"
 	"sync"
 
+	"netagent/internal/addr"
 	"netagent/pkg/guest"
 	"netagent/pkg/guest/budget"
-	"netagent/pkg/netutil"
 	"netagent/pkg/neutron"
 )
 
@@ -131,7 +131,7 @@ func (s *Service) findPort(ctx context.Context, who client, lookups *budget.Slot
 	defer lookups.Release(1)
 	filter := neutron.PortFilter{Address: who.address}
 	if who.address.Is6() && who.address.IsLinkLocalUnicast() {
-		mac, derived := netutil.MACOfLinkLocal(who.address)
+		mac, derived := addr.MACOfLinkLocal(who.address)
 		if !derived || mac == (neutron.MAC{}) {
 			return neutron.Port{}, nil
 		}

@@ -15,7 +15,8 @@ import (
 
 	"netagent/internal/nettest"
 	"netagent/pkg/guest"
-	"netagent/pkg/netutil"
+	"netagent/pkg/netutil/namespace"
+	"netagent/pkg/netutil/spec"
 )
 
 // heldNova answers /held once it is released, begins /stalled and never ends it, and answers /endless without end.
@@ -43,7 +44,7 @@ func heldNova(t *testing.T) (_ Nova, release func()) {
 }
 
 func (n *tenant) send(t *testing.T, request string) net.Conn {
-	conn := must(netutil.Namespace(n.guest).Dial(t.Context(), "tcp", netip.AddrPortFrom(guest.MetadataIPv4, 80)))
+	conn := must(namespace.Dial(t.Context(), spec.Namespace(n.guest), "tcp", netip.AddrPortFrom(guest.MetadataIPv4, 80)))
 	t.Cleanup(func() { _ = conn.Close() })
 	_, _ = io.WriteString(conn, request) // it may have been turned away already
 	return conn
@@ -99,7 +100,7 @@ func TestAWaitEnds(t *testing.T) {
 	n.serve(t, s)
 	waiter := n.send(t, heldRequest)
 	nettest.Eventually(t, "it waits", func() bool { return s.waiting.Held() == 1 })
-	s.Stop(netutil.Namespace(n.inside))
+	s.Stop(spec.Namespace(n.inside))
 	ending(t, waiter)
 }
 

@@ -12,9 +12,10 @@ import (
 	"sync/atomic"
 	"testing"
 
+	"netagent/internal/addr"
 	"netagent/internal/nettest"
 	"netagent/pkg/guest"
-	"netagent/pkg/netutil"
+	"netagent/pkg/netutil/spec"
 	"netagent/pkg/neutron"
 )
 
@@ -144,11 +145,11 @@ func (n *tenant) wire(t testing.TB, s *Service) {
 	n.guest.Sh(t, `ip address flush dev eth0
 		for a in 10.0.0.10/24 %s/64; do ip address add $a dev eth0; done
 		for i in $(seq 11 19); do echo address add 10.0.0.$i/24 dev eth0; done | ip -batch -
-		ip route add %s via 10.0.0.1`, netutil.LinkLocal(must(neutron.ParseMAC(guestMAC))), guest.MetadataIPv4)
+		ip route add %s via 10.0.0.1`, addr.LinkLocal(must(neutron.ParseMAC(guestMAC))), guest.MetadataIPv4)
 }
 
 func (n *tenant) serve(t testing.TB, s *Service) {
-	if err := s.Serve(netutil.Namespace(n.inside), n.endpoint); err != nil {
+	if err := s.Serve(spec.Namespace(n.inside), n.endpoint); err != nil {
 		t.Fatal(err)
 	}
 }

@@ -12,7 +12,8 @@ import (
 	"netagent/pkg/guest"
 	"netagent/pkg/guest/budget"
 	sockets "netagent/pkg/guest/socket"
-	"netagent/pkg/netutil"
+	"netagent/pkg/netutil/namespace"
+	"netagent/pkg/netutil/spec"
 )
 
 // listener is the sockets of one namespace.
@@ -38,7 +39,7 @@ type listener struct {
 
 // Serve makes the namespace's listeners those of the endpoint. It changes nothing if they are so already, and opens
 // them again if the namespace or device was made anew. What could be opened stays open when it returns an error.
-func (s *Service) Serve(ns netutil.Namespace, endpoint guest.MetadataEndpoint) error {
+func (s *Service) Serve(ns spec.Namespace, endpoint guest.MetadataEndpoint) error {
 	if (endpoint.RouterID == "") == (endpoint.NetworkID == "") {
 		return fmt.Errorf("serve metadata in %s: need either a router or a network", ns)
 	}
@@ -73,7 +74,7 @@ func (s *Service) Serve(ns netutil.Namespace, endpoint guest.MetadataEndpoint) e
 }
 
 // Stop closes the namespace's listeners and connections, if it has any.
-func (s *Service) Stop(namespace netutil.Namespace) {
+func (s *Service) Stop(namespace spec.Namespace) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	if l := s.listeners[namespace]; l != nil {
@@ -83,13 +84,13 @@ func (s *Service) Stop(namespace netutil.Namespace) {
 }
 
 // devices returns one at least, since a device tells which life of the namespace this is.
-func devicesOf(ns netutil.Namespace, e guest.MetadataEndpoint) (devices []netutil.Device, err error) {
+func devicesOf(ns spec.Namespace, e guest.MetadataEndpoint) (devices []namespace.Device, err error) {
 	names := e.Devices
 	if len(names) == 0 {
 		names = []string{"lo"}
 	}
 	for _, name := range names {
-		device, err := ns.Device(name)
+		device, err := namespace.FindDevice(ns, name)
 		if err != nil {
 			return nil, err
 		}
@@ -98,7 +99,7 @@ func devicesOf(ns netutil.Namespace, e guest.MetadataEndpoint) (devices []netuti
 	return devices, nil
 }
 
-func bindings(e guest.MetadataEndpoint, devices []netutil.Device) map[sockets.Binding]bool {
+func bindings(e guest.MetadataEndpoint, devices []namespace.Device) map[sockets.Binding]bool {
 	at := func(address netip.Addr, deviceIndex int) sockets.Binding {
 		return sockets.Binding{Transport: sockets.TCP, Address: netip.AddrPortFrom(address, cmp.Or(e.Port, 80)), DeviceIndex: deviceIndex}
 	}
@@ -131,7 +132,7 @@ func (l *listener) allow(source netip.Addr) bool {
 	return l.limiter.allow(source, time.Now())
 }
 
-func (l *listener) bind(namespace netutil.Namespace, wanted map[sockets.Binding]bool) error {
+func (l *listener) bind(namespace spec.Namespace, wanted map[sockets.Binding]bool) error {
 	for binding, socket := range l.sockets {
 		if !wanted[binding] {
 			socket.Close()

@@ -18,7 +18,7 @@ import (
 	"netagent/pkg/guest/budget"
 	sockets "netagent/pkg/guest/socket"
 	"netagent/pkg/inspect"
-	"netagent/pkg/netutil"
+	"netagent/pkg/netutil/spec"
 	"netagent/pkg/neutron"
 )
 
@@ -65,7 +65,7 @@ type Service struct {
 	neutronFault, upstreamFault, secretFault fault
 
 	mu        sync.Mutex
-	listeners map[netutil.Namespace]*listener
+	listeners map[spec.Namespace]*listener
 	proxied   map[origin]*proxiedTenant
 }
 
@@ -82,7 +82,7 @@ func New(options Options) *Service {
 		rates:       budget.NewRatePool(requestRates),
 		connections: budget.NewSlotPool(connectionSizes),
 		waiting:     budget.NewSlotPool(waitingSizes),
-		listeners:   map[netutil.Namespace]*listener{},
+		listeners:   map[spec.Namespace]*listener{},
 		proxied:     map[origin]*proxiedTenant{},
 	}
 	if options.Server != nil {

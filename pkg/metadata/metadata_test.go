@@ -24,10 +24,12 @@ import (
 	"testing"
 	"time"
 
+	"netagent/internal/addr"
 	"netagent/internal/nettest"
 	"netagent/pkg/guest"
 	"netagent/pkg/guest/budget"
-	"netagent/pkg/netutil"
+	"netagent/pkg/netutil/namespace"
+	"netagent/pkg/netutil/spec"
 	"netagent/pkg/neutron"
 )
 
@@ -73,7 +75,7 @@ func TestEverySegmentHasIPv6Metadata(t *testing.T) {
 	n, second := newTenant(t, s, guest.MetadataEndpoint{NetworkID: red, IPv6: true}), nettest.NewPlace(t)
 	nettest.Join(t, n.inside, "tap1", second, "eth0")
 	n.inside.Sh(t, "ip address add %s/64 dev tap1", guest.MetadataIPv6)
-	second.Sh(t, "ip address flush dev eth0; ip address add %s/64 dev eth0", netutil.LinkLocal(must(neutron.ParseMAC(guestMAC))))
+	second.Sh(t, "ip address flush dev eth0; ip address add %s/64 dev eth0", addr.LinkLocal(must(neutron.ParseMAC(guestMAC))))
 	n.endpoint.Devices = []string{"tap0", "tap1"}
 	n.serve(t, s)
 	expect(t, n.guest, url6, "red-vm")
@@ -94,7 +96,7 @@ func TestServeFollowsDeviceAndNamespace(t *testing.T) {
 		expect(t, n.guest, url4, "red-vm")
 		expect(t, n.guest, url6, "red-vm")
 	}
-	if s.Stop(netutil.Namespace(n.inside)); sockets() != "" {
+	if s.Stop(spec.Namespace(n.inside)); sockets() != "" {
 		t.Errorf("still open: %s", sockets())
 	}
 }
@@ -164,7 +166,7 @@ func TestAFloodHarmsNoOtherNetwork(t *testing.T) {
 	server := &cloud{stalled: blue}
 	s := run(t, Options{Server: server, Nova: newNova(t)})
 	quiet, loud := newTenant(t, s, guest.MetadataEndpoint{NetworkID: red}), newTenant(t, s, guest.MetadataEndpoint{NetworkID: blue})
-	if err := netutil.Namespace(loud.guest).Do(func() error {
+	if err := namespace.Do(spec.Namespace(loud.guest), func() error {
 		for i := range 200 {
 			dialer := net.Dialer{LocalAddr: &net.TCPAddr{IP: net.IPv4(10, 0, 0, byte(10+i/25))}}
 			conn := must(dialer.Dial("tcp", "169.254.169.254:80"))
@@ -322,9 +324,9 @@ func FuzzRequest(f *testing.F) {
 func BenchmarkRequest(b *testing.B) {
 	s := run(b, Options{Server: new(cloud), Nova: newNova(b)})
 	s.rates = budget.NewRatePool(budget.Rates{Assured: 1e6, Each: 1e6, Total: 1e7})
-	inside := netutil.Namespace(newTenant(b, s, guest.MetadataEndpoint{NetworkID: red}).guest)
+	inside := spec.Namespace(newTenant(b, s, guest.MetadataEndpoint{NetworkID: red}).guest)
 	for b.Loop() {
-		conn := must(inside.Dial(b.Context(), "tcp", netip.AddrPortFrom(guest.MetadataIPv4, 80)))
+		conn := must(namespace.Dial(b.Context(), inside, "tcp", netip.AddrPortFrom(guest.MetadataIPv4, 80)))
 		must(io.WriteString(conn, "GET / HTTP/1.0\r\n\r\n"))
 		must(io.Copy(io.Discard, conn))
 		_ = conn.Close()

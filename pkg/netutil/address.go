@@ -11,6 +11,10 @@ import (
 
 	"github.com/vishvananda/netlink"
 	"golang.org/x/sys/unix"
+
+	"netagent/internal/addr"
+	"netagent/pkg/netutil/namespace"
+	"netagent/pkg/netutil/spec"
 )
 
 // deviceAddress is an address on a link that exists.
@@ -20,7 +24,7 @@ type deviceAddress struct {
 }
 
 func newAddress(prefix netip.Prefix) *netlink.Addr {
-	address := &netlink.Addr{IPNet: ipNetOfPrefix(prefix)}
+	address := &netlink.Addr{IPNet: addr.IPNet(prefix)}
 	switch {
 	case prefix.Addr().Is6():
 		address.Flags = unix.IFA_F_NODAD // Neutron hands each address out once
@@ -34,8 +38,8 @@ func newAddress(prefix netip.Prefix) *netlink.Addr {
 }
 
 // linkLocal returns the address that the kernel derives for a device, and whether the plan lets it have that.
-func (p *pass) linkLocal(link Link, device netlink.Link) (address netip.Prefix, wanted bool) {
-	address = netip.PrefixFrom(LinkLocal(macOfHardware(device.Attrs().HardwareAddr)), 64)
+func (p *pass) linkLocal(link spec.Link, device netlink.Link) (address netip.Prefix, wanted bool) {
+	address = netip.PrefixFrom(addr.LinkLocal(addr.MAC(device.Attrs().HardwareAddr)), 64)
 	if link.Down || device.Attrs().EncapType != "ether" || slices.Contains(link.KeptAddresses, address) {
 		return address, false
 	}
@@ -50,7 +54,7 @@ func (p *pass) linkLocal(link Link, device netlink.Link) (address netip.Prefix, 
 }
 
 func (p *pass) reconcileAddresses() error {
-	all, err := dumpAddresses(p.kernel)
+	all, err := namespace.Addresses(p.kernel)
 	if err != nil {
 		return err
 	}
@@ -78,16 +82,16 @@ func (p *pass) reconcileAddresses() error {
 	return nil
 }
 
-func addressChange(action string, prefix netip.Prefix, device string) Change {
-	return Change{"address", action, fmt.Sprintf("%s on %s", prefix, device)}
+func addressChange(action string, prefix netip.Prefix, device string) spec.Change {
+	return spec.Change{Kind: "address", Action: action, Detail: fmt.Sprintf("%s on %s", prefix, device)}
 }
 
 // addAddresses returns the addresses to remove once every link has its new ones.
-func (p *pass) addAddresses(link Link, device netlink.Link, held []netlink.Addr) (unwanted []deviceAddress) {
+func (p *pass) addAddresses(link spec.Link, device netlink.Link, held []netlink.Addr) (unwanted []deviceAddress) {
 	flags := make(map[netip.Prefix]int, len(held))
 	heldIPv6 := map[netip.Addr]netip.Prefix{}
 	for _, address := range held {
-		prefix := prefixOfIPNet(address.IPNet)
+		prefix := addr.FromIPNet(address.IPNet)
 		if flags[prefix] = address.Flags; prefix.Addr().Is6() {
 			heldIPv6[prefix.Addr()] = prefix
 		}
@@ -95,7 +99,7 @@ func (p *pass) addAddresses(link Link, device netlink.Link, held []netlink.Addr)
 	wanted := link.Addresses
 	linkLocal, wantsLinkLocal := p.linkLocal(link, device)
 	// A device that is still down gets it when it is raised.
-	if _, has := flags[linkLocal]; wantsLinkLocal && (has || isUp(device) && p.plan.Namespace.hasIPv6(link.Name)) {
+	if _, has := flags[linkLocal]; wantsLinkLocal && (has || isUp(device) && deviceHasIPv6(p.plan.Namespace, link.Name)) {
 		wanted = append(slices.Clip(wanted), linkLocal)
 	}
 	settled := make(map[netip.Prefix]bool, len(wanted))
@@ -133,7 +137,7 @@ func (p *pass) addAddresses(link Link, device netlink.Link, held []netlink.Addr)
 		kept[prefix.Addr()] = true
 	}
 	for _, address := range held {
-		prefix := prefixOfIPNet(address.IPNet)
+		prefix := addr.FromIPNet(address.IPNet)
 		learned := prefix.Addr().Is6() && address.Flags&unix.IFA_F_PERMANENT == 0
 		if !settled[prefix] && !kept[prefix.Addr()] && prefix != linkLocal && !learned && link.Name != "lo" {
 			unwanted = append(unwanted, deviceAddress{device, prefix})
@@ -145,7 +149,7 @@ func (p *pass) addAddresses(link Link, device netlink.Link, held []netlink.Addr)
 func (p *pass) removeAddress(address deviceAddress) bool {
 	return p.doItem(address.prefix.Addr(), step{addressChange("remove", address.prefix, address.device.Attrs().Name), func() error {
 		p.journal.noteAddress(address.prefix.Addr())
-		err := p.kernel.AddrDel(address.device, &netlink.Addr{IPNet: ipNetOfPrefix(address.prefix)})
+		err := p.kernel.AddrDel(address.device, &netlink.Addr{IPNet: addr.IPNet(address.prefix)})
 		if errors.Is(err, unix.EADDRNOTAVAIL) {
 			return p.removePeerAddress(address)
 		}
@@ -155,9 +159,9 @@ func (p *pass) removeAddress(address deviceAddress) bool {
 
 // removePeerAddress handles a point-to-point address, which the kernel knows by its peer. Any other is gone already.
 func (p *pass) removePeerAddress(address deviceAddress) error {
-	all, err := dumpAddresses(p.kernel)
+	all, err := namespace.Addresses(p.kernel)
 	for _, held := range all {
-		if held.Peer != nil && held.LinkIndex == address.device.Attrs().Index && prefixOfIPNet(held.IPNet) == address.prefix {
+		if held.Peer != nil && held.LinkIndex == address.device.Attrs().Index && addr.FromIPNet(held.IPNet) == address.prefix {
 			return p.kernel.AddrDel(address.device, &netlink.Addr{IPNet: held.IPNet, Peer: held.Peer})
 		}
 	}

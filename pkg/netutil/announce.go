@@ -12,6 +12,10 @@ import (
 	"github.com/mdlayher/ndp"
 	"github.com/vishvananda/netlink"
 	"golang.org/x/sys/unix"
+
+	"netagent/internal/addr"
+	"netagent/pkg/netutil/namespace"
+	"netagent/pkg/netutil/spec"
 )
 
 // announceBurst addresses are announced between two pauses of a millisecond, so that a tap's queue keeps up.
@@ -26,15 +30,15 @@ type announceOutcome struct {
 }
 
 // sendAnnouncements tells the neighbours on each device, once, that the addresses are at its MAC.
-func sendAnnouncements(ns Namespace, byDevice map[string][]netip.Addr) (announceOutcome, error) {
+func sendAnnouncements(ns spec.Namespace, byDevice map[string][]netip.Addr) (announceOutcome, error) {
 	outcome := announceOutcome{gone: map[announcedAddress]bool{}, silent: map[string]bool{}}
 	if len(byDevice) == 0 {
 		return outcome, nil
 	}
 	var handle *netlink.Handle
 	var socket int
-	err := ns.Do(func() (err error) {
-		if handle, err = newRouteHandle(); err != nil {
+	err := namespace.Do(ns, func() (err error) {
+		if handle, err = namespace.NewHandle(); err != nil {
 			return err
 		}
 		// With protocol 0 the socket receives nothing.
@@ -100,11 +104,11 @@ func (o announceOutcome) announceOn(handle *netlink.Handle, socket int, device s
 func answeredAddresses(handle *netlink.Handle, link netlink.Link, wanted []netip.Addr) (map[netip.Addr]bool, error) {
 	answered := map[netip.Addr]bool{}
 	add := func(ip net.IP, ready bool) {
-		if address := addressOfIP(ip); address.IsValid() {
+		if address := addr.FromIP(ip); address.IsValid() {
 			answered[address] = ready
 		}
 	}
-	held, err := wholeDump(func() ([]netlink.Addr, error) { return handle.AddrList(link, netlink.FAMILY_ALL) })
+	held, err := namespace.WholeDump(func() ([]netlink.Addr, error) { return handle.AddrList(link, netlink.FAMILY_ALL) })
 	if err != nil {
 		return nil, err
 	}
@@ -114,7 +118,7 @@ func answeredAddresses(handle *netlink.Handle, link netlink.Link, wanted []netip
 	if !slices.ContainsFunc(wanted, func(address netip.Addr) bool { _, found := answered[address]; return !found }) {
 		return answered, nil
 	}
-	routes, err := wholeDump(func() ([]netlink.Route, error) { return handle.RouteList(nil, netlink.FAMILY_ALL) })
+	routes, err := namespace.WholeDump(func() ([]netlink.Route, error) { return handle.RouteList(nil, netlink.FAMILY_ALL) })
 	if err != nil {
 		return nil, err
 	}

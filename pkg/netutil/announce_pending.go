@@ -14,6 +14,7 @@ import (
 	"golang.org/x/sync/errgroup"
 
 	"netagent/internal/panics"
+	"netagent/pkg/netutil/spec"
 )
 
 const (
@@ -38,7 +39,7 @@ type pending struct {
 	cutOff func(device string) bool
 
 	mu   sync.Mutex
-	work map[Namespace]*pendingWork
+	work map[spec.Namespace]*pendingWork
 }
 
 type pendingWork struct {
@@ -65,12 +66,12 @@ func newPending(log *slog.Logger) *pending {
 		log = slog.New(slog.DiscardHandler)
 	}
 	return &pending{
-		log: log, pauses: announcePauses, wake: make(chan struct{}, 1), work: map[Namespace]*pendingWork{},
+		log: log, pauses: announcePauses, wake: make(chan struct{}, 1), work: map[spec.Namespace]*pendingWork{},
 		cutOff: func(string) bool { return false },
 	}
 }
 
-func (p *pending) add(ns Namespace, change func(*pendingWork)) {
+func (p *pending) add(ns spec.Namespace, change func(*pendingWork)) {
 	p.mu.Lock()
 	defer p.mu.Unlock()
 	if p.work[ns] == nil {
@@ -81,7 +82,7 @@ func (p *pending) add(ns Namespace, change func(*pendingWork)) {
 }
 
 // endFlows deletes the flows now. If it returns an error, run keeps trying.
-func (p *pending) endFlows(ns Namespace, filters []flowFilter) error {
+func (p *pending) endFlows(ns spec.Namespace, filters []flowFilter) error {
 	if len(filters) == 0 {
 		return nil
 	}
@@ -96,7 +97,7 @@ func (p *pending) endFlows(ns Namespace, filters []flowFilter) error {
 }
 
 // announce returns at once. An address that is being announced starts over.
-func (p *pending) announce(ns Namespace, device string, addresses []netip.Addr) {
+func (p *pending) announce(ns spec.Namespace, device string, addresses []netip.Addr) {
 	if len(addresses) == 0 {
 		return
 	}
@@ -109,7 +110,7 @@ func (p *pending) announce(ns Namespace, device string, addresses []netip.Addr) 
 }
 
 // remind has each address announced once, unless it is being announced already.
-func (p *pending) remind(ns Namespace, device string, addresses []netip.Addr) {
+func (p *pending) remind(ns spec.Namespace, device string, addresses []netip.Addr) {
 	now := time.Now()
 	p.add(ns, func(work *pendingWork) {
 		for _, address := range addresses {
@@ -121,7 +122,7 @@ func (p *pending) remind(ns Namespace, device string, addresses []netip.Addr) {
 }
 
 // repeat sends the usual repeats anew, for a port that has just been wired. The switch needs a moment to act on that.
-func (p *pending) repeat(ns Namespace, device string, addresses []netip.Addr) {
+func (p *pending) repeat(ns spec.Namespace, device string, addresses []netip.Addr) {
 	due := time.Now().Add(p.pauses[0] / 8)
 	p.add(ns, func(work *pendingWork) {
 		for _, address := range addresses {
@@ -130,7 +131,7 @@ func (p *pending) repeat(ns Namespace, device string, addresses []netip.Addr) {
 	})
 }
 
-func (p *pending) forget(ns Namespace) {
+func (p *pending) forget(ns spec.Namespace) {
 	p.mu.Lock()
 	defer p.mu.Unlock()
 	delete(p.work, ns)
@@ -170,10 +171,10 @@ func (p *pending) run(ctx context.Context) {
 
 // schedule returns one namespace for each worker, those that wait for a first announcement before
 // all others, and the time at which the next work falls due.
-func (p *pending) schedule(now time.Time) (due map[Namespace]*pendingWork, next time.Time) {
+func (p *pending) schedule(now time.Time) (due map[spec.Namespace]*pendingWork, next time.Time) {
 	p.mu.Lock()
 	defer p.mu.Unlock()
-	var first, repeats []Namespace
+	var first, repeats []spec.Namespace
 	for ns, work := range p.work {
 		earliest, fresh := work.earliest()
 		switch {
@@ -187,7 +188,7 @@ func (p *pending) schedule(now time.Time) (due map[Namespace]*pendingWork, next 
 			next = earliest
 		}
 	}
-	due = map[Namespace]*pendingWork{}
+	due = map[spec.Namespace]*pendingWork{}
 	for _, ns := range slices.Concat(first, repeats)[:min(len(first)+len(repeats), pendingWorkers)] {
 		due[ns] = p.work[ns]
 	}
@@ -219,7 +220,7 @@ func (p *pending) takeDue(work *pendingWork, now time.Time) (flows []flowFilter,
 	return flows, round
 }
 
-func (p *pending) advance(ns Namespace, work *pendingWork) {
+func (p *pending) advance(ns spec.Namespace, work *pendingWork) {
 	now := time.Now()
 	flows, round := p.takeDue(work, now)
 	byDevice := map[string][]netip.Addr{}

@@ -11,6 +11,7 @@ import (
 	"time"
 
 	"netagent/internal/nettest"
+	"netagent/pkg/netutil/spec"
 )
 
 func runPending(t *testing.T, pause time.Duration) *pending {
@@ -47,8 +48,8 @@ func TestNeighboursLearnAnnouncedAddresses(t *testing.T) {
 		addresses = append(addresses, netip.MustParseAddr(address))
 	}
 	p := runPending(t, 10*time.Millisecond)
-	p.announce(Namespace(router), "qg-1", addresses)
-	p.announce(Namespace(router), "missing", addresses)
+	p.announce(spec.Namespace(router), "qg-1", addresses)
+	p.announce(spec.Namespace(router), "missing", addresses)
 	p.announce("missing", "qg-1", addresses)
 	nettest.Eventually(t, "the announcements end", p.idle)
 	for address, entry := range want {
@@ -76,9 +77,9 @@ func TestAnnouncementsAreRepeatedLongerOnASilentPort(t *testing.T) {
 	}
 	router.Sh(t, "ip -batch - <<END\n%sEND", &script)
 	p := runPending(t, 10*time.Millisecond)
-	expect := func(send func(Namespace, string, []netip.Addr), rounds int) {
+	expect := func(send func(spec.Namespace, string, []netip.Addr), rounds int) {
 		t.Helper()
-		send(Namespace(router), "qg-1", addresses)
+		send(spec.Namespace(router), "qg-1", addresses)
 		nettest.Eventually(t, "the announcements end", p.idle)
 		if got := neighbour.Sh(t, "cat /sys/class/net/eth0/statistics/rx_packets"); got != fmt.Sprint(2*count*rounds) {
 			t.Fatalf("%s packets so far, want %d rounds", got, rounds)
@@ -102,7 +103,7 @@ func TestNothingIsAnnouncedWhileAPortIsCutOff(t *testing.T) {
 	router.Sh(t, "ip address add 203.0.113.2/24 dev qg-1")
 	p, rounds := runPending(t, 10*time.Millisecond), 0
 	p.cutOff = func(string) bool { rounds++; return rounds <= 4 }
-	p.announce(Namespace(router), "qg-1", []netip.Addr{netip.MustParseAddr("203.0.113.2")})
+	p.announce(spec.Namespace(router), "qg-1", []netip.Addr{netip.MustParseAddr("203.0.113.2")})
 	nettest.Eventually(t, "the announcements end", p.idle)
 	if got := neighbour.Sh(t, "cat /sys/class/net/eth0/statistics/rx_packets"); got != "4" {
 		t.Errorf("%s packets, want the two each of the fifth and the sixth round", got)

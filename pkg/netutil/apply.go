@@ -13,6 +13,8 @@ import (
 	"golang.org/x/sync/errgroup"
 
 	"netagent/internal/panics"
+	"netagent/pkg/netutil/namespace"
+	"netagent/pkg/netutil/spec"
 )
 
 // maxParallelSteps bounds the threads that one plan can hold in the kernel.
@@ -20,8 +22,8 @@ const maxParallelSteps = 16
 
 // Apply makes a namespace match its plan, and returns what it changed. It carries on past a failure wherever that
 // exposes no traffic, and joins the errors. The host keeps the plan, so the caller must not change it afterwards.
-func (h *Host) Apply(ctx context.Context, plan Plan) ([]Change, error) {
-	if err := errors.Join(h.fault, plan.validate()); err != nil {
+func (h *Host) Apply(ctx context.Context, plan spec.Plan) ([]spec.Change, error) {
+	if err := errors.Join(h.fault, validate(plan)); err != nil {
 		return nil, err
 	}
 	record := h.registry.lock(plan.Namespace)
@@ -30,7 +32,7 @@ func (h *Host) Apply(ctx context.Context, plan Plan) ([]Change, error) {
 	p.write, p.former = true, record.plan
 	err := p.run()
 	record.hasFirewall, record.unmet = plan.Firewall.Prefix != "", nil
-	plan.Firewall = Firewall{} // watched by other means
+	plan.Firewall = spec.Firewall{} // watched by other means
 	h.registry.setPlan(record, &plan)
 	if err != nil {
 		record.unmet = h.compare(ctx, plan).changes
@@ -39,8 +41,8 @@ func (h *Host) Apply(ctx context.Context, plan Plan) ([]Change, error) {
 }
 
 // Diff returns what Apply would change, and writes nothing.
-func (h *Host) Diff(ctx context.Context, plan Plan) ([]Change, error) {
-	if err := errors.Join(h.fault, plan.validate()); err != nil {
+func (h *Host) Diff(ctx context.Context, plan spec.Plan) ([]spec.Change, error) {
+	if err := errors.Join(h.fault, validate(plan)); err != nil {
 		return nil, err
 	}
 	record := h.registry.lock(plan.Namespace)
@@ -49,7 +51,7 @@ func (h *Host) Diff(ctx context.Context, plan Plan) ([]Change, error) {
 	return p.changes, errors.Join(append(p.errs, p.unverified)...)
 }
 
-func (h *Host) compare(ctx context.Context, plan Plan) *pass {
+func (h *Host) compare(ctx context.Context, plan spec.Plan) *pass {
 	p := h.newPass(ctx, plan)
 	_ = p.run() // the errors stay in the pass
 	return p
@@ -57,10 +59,10 @@ func (h *Host) compare(ctx context.Context, plan Plan) *pass {
 
 // Remove unplugs a namespace's ports, also if the namespace itself is gone, deletes it and ends its Watch. If a port
 // cannot be unplugged, the namespace stays.
-func (h *Host) Remove(ctx context.Context, ns Namespace) ([]Change, error) {
+func (h *Host) Remove(ctx context.Context, ns spec.Namespace) ([]spec.Change, error) {
 	record := h.registry.lock(ns)
 	defer h.registry.unlock(record)
-	p := h.newPass(ctx, Plan{Namespace: ns})
+	p := h.newPass(ctx, spec.Plan{Namespace: ns})
 	p.write, p.former = true, record.plan
 	err := p.open()
 	defer p.close()
@@ -77,8 +79,8 @@ func (h *Host) Remove(ctx context.Context, ns Namespace) ([]Change, error) {
 	h.pending.forget(ns)
 	h.firewall.forget(ns)
 	h.registry.forget(record)
-	if _, err := os.Lstat(ns.path()); err == nil {
-		p.do(step{Change{"namespace", "remove", string(ns)}, ns.delete})
+	if _, err := os.Lstat(namespace.Path(ns)); err == nil {
+		p.do(step{spec.Change{Kind: "namespace", Action: "remove", Detail: string(ns)}, func() error { return namespace.Delete(ns) }})
 	}
 	return p.changes, errors.Join(p.errs...)
 }
@@ -88,10 +90,10 @@ func (h *Host) Remove(ctx context.Context, ns Namespace) ([]Change, error) {
 type pass struct {
 	ctx   context.Context
 	host  *Host
-	plan  Plan
+	plan  spec.Plan
 	write bool
 	// former is the plan applied before, if this process knows it.
-	former *Plan
+	former *spec.Plan
 
 	// switchCtx is for the waits on Open vSwitch. It ends when one of them has run out.
 	switchCtx    context.Context
@@ -105,7 +107,7 @@ type pass struct {
 	// connected are the addresses that the kernel should have a route for.
 	connected []deviceAddress
 
-	changes []Change
+	changes []spec.Change
 	errs    []error
 	// unverified is why the switch could not be compared. unmarked is set if a port there lacks its owner.
 	unverified error
@@ -119,12 +121,12 @@ type pass struct {
 
 // step is a change and the way to make it.
 type step struct {
-	Change
+	spec.Change
 	make func() error
 }
 
 // newPass returns a pass that only compares. Run or close it.
-func (h *Host) newPass(ctx context.Context, plan Plan) *pass {
+func (h *Host) newPass(ctx context.Context, plan spec.Plan) *pass {
 	p := &pass{ctx: ctx, host: h, plan: plan}
 	p.switchCtx, p.giveUpSwitch = context.WithCancelCause(ctx)
 	return p
@@ -175,7 +177,7 @@ func (p *pass) endFlows() {
 }
 
 func (p *pass) open() (err error) {
-	p.kernel, err = p.plan.Namespace.routeHandle()
+	p.kernel, err = namespace.Netlink(p.plan.Namespace)
 	return err
 }
 
@@ -190,7 +192,7 @@ func (p *pass) ensureNamespace() error {
 	ns := p.plan.Namespace
 	err := p.open()
 	if errors.Is(err, fs.ErrNotExist) {
-		if err = p.try(step{Change{"namespace", "add", string(ns)}, ns.create}); err == nil && p.write {
+		if err = p.try(step{spec.Change{Kind: "namespace", Action: "add", Detail: string(ns)}, func() error { return namespace.Create(ns) }}); err == nil && p.write {
 			p.host.firewall.forget(ns)
 			p.created, err = true, p.open()
 		}
@@ -213,10 +215,10 @@ func (p *pass) reconcileFirewall() error {
 	}
 	if p.kernel == nil {
 		detail := fmt.Sprintf("%d rules under %s", len(wanted.IPv4)+len(wanted.IPv6), wanted.Prefix)
-		p.changes = append(p.changes, Change{"firewall", "add", detail})
+		p.changes = append(p.changes, spec.Change{Kind: "firewall", Action: "add", Detail: detail})
 		return nil
 	}
-	var changes []Change
+	var changes []spec.Change
 	var flows []flowFilter
 	var err error
 	if p.write {
@@ -237,7 +239,7 @@ func onlyItemErrors(err error) bool {
 	if joined, ok := err.(interface{ Unwrap() []error }); ok {
 		return !slices.ContainsFunc(joined.Unwrap(), func(err error) bool { return !onlyItemErrors(err) })
 	}
-	return err == nil || errors.As(err, new(*ItemError))
+	return err == nil || errors.As(err, new(*spec.ItemError))
 }
 
 func (p *pass) limitRates() error {
@@ -269,7 +271,7 @@ func (p *pass) do(s step) bool {
 func (p *pass) doItem(address netip.Addr, s step) bool {
 	err := p.try(s)
 	if err != nil {
-		p.fail(&ItemError{Kind: s.Kind, Address: address, Err: err})
+		p.fail(&spec.ItemError{Kind: s.Kind, Address: address, Err: err})
 	}
 	return err == nil
 }
@@ -291,7 +293,7 @@ func (p *pass) doTogether(steps []step) {
 		_ = group.Wait()
 	}
 	for i, s := range steps {
-		if s.Change == (Change{}) {
+		if s.Change == (spec.Change{}) {
 			p.fail(errs[i])
 		} else {
 			p.do(step{s.Change, func() error { return errs[i] }})

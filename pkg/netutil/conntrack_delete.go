@@ -9,15 +9,18 @@ import (
 
 	"github.com/vishvananda/netlink/nl"
 	"golang.org/x/sys/unix"
+
+	"netagent/pkg/netutil/namespace"
+	"netagent/pkg/netutil/spec"
 )
 
 // deleteFlows walks the conntrack table once for all filters. The library's own call would hold the whole table in
 // memory, try every filter on every flow, and miss the ports of SCTP and DCCP.
-func deleteFlows(ns Namespace, filters []flowFilter) error {
+func deleteFlows(ns spec.Namespace, filters []flowFilter) error {
 	// The table is the whole host's, and walking it takes 12 ms even for a namespace that has nothing in it.
 	var count int
-	err := ns.Do(func() (err error) {
-		count, err = loadSysctl("netfilter/nf_conntrack_count")
+	err := namespace.Do(ns, func() (err error) {
+		count, err = namespace.ReadSysctl("netfilter/nf_conntrack_count")
 		return err
 	})
 	if err == nil && count == 0 {

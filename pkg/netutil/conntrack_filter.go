@@ -8,6 +8,8 @@ import (
 	"strings"
 
 	"golang.org/x/sys/unix"
+
+	"netagent/pkg/netutil/spec"
 )
 
 // trackedFlow is a conntrack entry: its first packet, and the reply that it expects.
@@ -48,16 +50,18 @@ type natMapping struct {
 	snat                bool
 	source, destination netip.Prefix
 	protocol            uint8
-	ports               Ports
+	ports               spec.Ports
 	// hairpin limits SNAT to flows whose destination was translated too.
 	hairpin bool
 	to      netip.Addr
-	toPorts Ports
+	toPorts spec.Ports
 	// base is the port that maps to the first of toPorts, if they map one to one.
 	base uint16
 }
 
-func (p Ports) admits(port uint16) bool { return p == Ports{} || p.First <= port && port <= p.Last }
+func portsAdmit(p spec.Ports, port uint16) bool {
+	return p == spec.Ports{} || p.First <= port && port <= p.Last
+}
 
 // selects reports whether the mapping's rule is for the flow, as far as addresses and ports tell.
 func (m natMapping) selects(flow trackedFlow) bool {
@@ -68,7 +72,7 @@ func (m natMapping) selects(flow trackedFlow) bool {
 	}
 	return (!m.source.IsValid() || m.source.Contains(flow.source.Addr())) &&
 		(!m.destination.IsValid() || m.destination.Contains(destination.Addr())) &&
-		(m.protocol == 0 || m.protocol == flow.protocol) && m.ports.admits(destination.Port())
+		(m.protocol == 0 || m.protocol == flow.protocol) && portsAdmit(m.ports, destination.Port())
 }
 
 // missed reports whether a flow goes untranslated because it is older than the mapping. Only a flow's first packet
@@ -95,20 +99,20 @@ func (m natMapping) explains(flow trackedFlow) bool {
 		return false
 	}
 	switch port := flow.replySource.Port(); {
-	case m.toPorts == Ports{}:
+	case m.toPorts == spec.Ports{}:
 		return port == flow.destination.Port()
 	case m.base != 0:
 		return int(port-m.toPorts.First) == int(flow.destination.Port()-m.base)%(int(m.toPorts.Last-m.toPorts.First)+1)
 	default:
-		return m.toPorts.admits(port)
+		return portsAdmit(m.toPorts, port)
 	}
 }
 
-func parsePorts(text, separator string) Ports {
+func parsePorts(text, separator string) spec.Ports {
 	firstText, lastText, _ := strings.Cut(text, separator)
 	first, _ := strconv.ParseUint(firstText, 10, 16)
 	last, _ := strconv.ParseUint(lastText, 10, 16)
-	return Ports{uint16(first), uint16(max(first, last))}
+	return spec.Ports{First: uint16(first), Last: uint16(max(first, last))}
 }
 
 func parseMapping(rule savedRule) (m natMapping, ok bool) {
@@ -194,14 +198,14 @@ func endedFlows(prefix string, before, after chainSet) []flowFilter {
 	if len(gone) == 0 {
 		return filters
 	}
-	return append(filters, flowsOfGone(gone, translatingRules(prefix, ruleset{NAT: after}))...)
+	return append(filters, flowsOfGone(gone, translatingRules(prefix, ruleset{spec.NAT: after}))...)
 }
 
 // translatingRules lists the SNAT and DNAT rules of our chains, in a fixed order.
 func translatingRules(prefix string, families ...ruleset) (rules []savedRule) {
 	for _, family := range families {
-		for _, chain := range slices.Sorted(maps.Keys(family[NAT])) {
-			for _, rule := range family[NAT][chain] {
+		for _, chain := range slices.Sorted(maps.Keys(family[spec.NAT])) {
+			for _, rule := range family[spec.NAT][chain] {
 				if ownsChain(prefix, chain) && strings.Contains(string(rule), "NAT --to-") {
 					rules = append(rules, rule)
 				}

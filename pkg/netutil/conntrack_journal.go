@@ -6,6 +6,8 @@ import (
 	"path/filepath"
 	"slices"
 	"strings"
+
+	"netagent/pkg/netutil/spec"
 )
 
 // The kinds of line in a journal.
@@ -22,7 +24,7 @@ const (
 //
 // A file that cannot be read or written stops nothing. It then only fails to cover a kill.
 type flowJournal struct {
-	ns Namespace
+	ns spec.Namespace
 	// rules, addresses and unsettled are what earlier applies left.
 	rules     []savedRule
 	addresses []netip.Addr
@@ -35,16 +37,16 @@ type flowJournal struct {
 	complete bool
 }
 
-func journalPath(ns Namespace) string {
+func journalPath(ns spec.Namespace) string {
 	return filepath.Join(snapshotDir, filepath.Base(string(ns))+".flows")
 }
 
-func openFlowJournal(ns Namespace) *flowJournal {
+func openFlowJournal(ns spec.Namespace) *flowJournal {
 	text, _ := os.ReadFile(journalPath(ns))
 	return parseFlowJournal(ns, string(text))
 }
 
-func parseFlowJournal(ns Namespace, text string) *flowJournal {
+func parseFlowJournal(ns spec.Namespace, text string) *flowJournal {
 	j := &flowJournal{ns: ns, entries: map[string]bool{}}
 	for line := range strings.Lines(text) {
 		entry, whole := strings.CutSuffix(line, "\n")

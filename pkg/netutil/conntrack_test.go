@@ -12,6 +12,8 @@ import (
 	"golang.org/x/sys/unix"
 
 	"netagent/internal/nettest"
+	"netagent/pkg/netutil/namespace"
+	"netagent/pkg/netutil/spec"
 )
 
 func TestOnlyTheFlowsOfALostMappingEnd(t *testing.T) {
@@ -48,21 +50,21 @@ func TestOnlyTheFlowsOfALostMappingEnd(t *testing.T) {
 		}
 		return names
 	}
-	forward := func(outer, inner Ports) []FirewallRule {
+	forward := func(outer, inner spec.Ports) []spec.FirewallRule {
 		return forwardingRule(unix.IPPROTO_UDP, "203.0.113.11", outer, "10.0.0.11", inner)
 	}
-	floating, ssh, span := floatingRules("203.0.113.10", "10.0.0.10"), forward(Ports{22, 22}, Ports{22, 22}), forward(Ports{3001, 3003}, Ports{4005, 4007})
+	floating, ssh, span := floatingRules("203.0.113.10", "10.0.0.10"), forward(spec.Ports{First: 22, Last: 22}, spec.Ports{First: 22, Last: 22}), forward(spec.Ports{First: 3001, Last: 3003}, spec.Ports{First: 4005, Last: 4007})
 	outer := slices.Concat(floatJump, gatewaySNAT, hairpinSNAT)
 	for name, test := range map[string]struct {
-		plan    Firewall
+		plan    spec.Firewall
 		address string
 		want    []string
 	}{
 		"floating IP moved":  {plan: l3Firewall(outer, floatingRules("203.0.113.10", "10.0.0.11"), ssh, span), want: []string{"floating in", "floating out", "hairpin"}},
 		"SNAT off":           {plan: l3Firewall(floatJump, hairpinSNAT, floating, ssh, span), want: []string{"snat"}},
 		"forwarding removed": {plan: l3Firewall(outer, floating, span), want: []string{"port 22"}},
-		"range narrowed":     {plan: l3Firewall(outer, floating, ssh, forward(Ports{3001, 3002}, Ports{4005, 4006})), want: []string{"port 3003"}},
-		"range shifted":      {plan: l3Firewall(outer, floating, ssh, forward(Ports{3001, 3003}, Ports{4004, 4006})), want: []string{"port 3001", "port 3003"}},
+		"range narrowed":     {plan: l3Firewall(outer, floating, ssh, forward(spec.Ports{First: 3001, Last: 3002}, spec.Ports{First: 4005, Last: 4006})), want: []string{"port 3003"}},
+		"range shifted":      {plan: l3Firewall(outer, floating, ssh, forward(spec.Ports{First: 3001, Last: 3003}, spec.Ports{First: 4004, Last: 4006})), want: []string{"port 3001", "port 3003"}},
 		"address removed":    {plan: l3Firewall(outer, floating, ssh, span), address: "203.0.113.2", want: []string{"snat", "hairpin", "router's own"}},
 	} {
 		t.Run(name, func(t *testing.T) {
@@ -79,7 +81,7 @@ func TestOnlyTheFlowsOfALostMappingEnd(t *testing.T) {
 			if test.address != "" {
 				filters = append(filters, flowsOfAddress(netip.MustParseAddr(test.address))...)
 			}
-			if err := newPending(nil).endFlows(Namespace(router), filters); err != nil {
+			if err := newPending(nil).endFlows(spec.Namespace(router), filters); err != nil {
 				t.Fatal(err)
 			}
 			if got := ended(); !slices.Equal(got, test.want) {
@@ -91,7 +93,7 @@ func TestOnlyTheFlowsOfALostMappingEnd(t *testing.T) {
 
 func TestFlowsThatAMappingCameTooLateForEnd(t *testing.T) {
 	floating := floatingRules("203.0.113.10", "10.0.0.10")
-	tunnel := forwardingRule(unix.IPPROTO_UDP, "203.0.113.11", Ports{500, 500}, "10.0.0.11", Ports{500, 500})
+	tunnel := forwardingRule(unix.IPPROTO_UDP, "203.0.113.11", spec.Ports{First: 500, Last: 500}, "10.0.0.11", spec.Ports{First: 500, Last: 500})
 	whole := l3Firewall(floatJump, gatewaySNAT, hairpinSNAT, floating, tunnel)
 	// Each flow is known by its mark, which is its place here.
 	flows := []struct{ name, entry string }{
@@ -106,7 +108,7 @@ func TestFlowsThatAMappingCameTooLateForEnd(t *testing.T) {
 	}
 	untranslated := []string{"floating in", "floating out", "ping", "tunnel", "snat"}
 	for name, test := range map[string]struct {
-		before Firewall
+		before spec.Firewall
 		damage string
 		want   []string
 	}{
@@ -126,7 +128,7 @@ func TestFlowsThatAMappingCameTooLateForEnd(t *testing.T) {
 			}
 			router.Sh(t, "%s", script)
 			_, filters := writeFirewall(t, f, router, whole)
-			if err := newPending(nil).endFlows(Namespace(router), filters); err != nil {
+			if err := newPending(nil).endFlows(spec.Namespace(router), filters); err != nil {
 				t.Fatal(err)
 			}
 			table := router.Sh(t, "conntrack -L -f ipv4; conntrack -L -f ipv6")
@@ -145,7 +147,7 @@ func TestFlowsThatAMappingCameTooLateForEnd(t *testing.T) {
 
 func udpIn(t testing.TB, place nettest.Place, address string) (conn *net.UDPConn) {
 	t.Helper()
-	err := Namespace(place).Do(func() (err error) {
+	err := namespace.Do(spec.Namespace(place), func() (err error) {
 		conn, err = net.ListenUDP("udp4", net.UDPAddrFromAddrPort(netip.MustParseAddrPort(address)))
 		return err
 	})
@@ -168,7 +170,7 @@ func TestEndingFlowsIsRetried(t *testing.T) {
 	p := newPending(nil)
 	filters := slices.Concat(flowsOfAddress(netip.MustParseAddr("10.0.0.2")), flowsOfAddress(netip.MustParseAddr("2001:db8::2")))
 	_ = unix.Setrlimit(unix.RLIMIT_NOFILE, &unix.Rlimit{Max: limit.Max})
-	err := p.endFlows(Namespace(place), filters)
+	err := p.endFlows(spec.Namespace(place), filters)
 	_ = unix.Setrlimit(unix.RLIMIT_NOFILE, &limit)
 	if !errors.Is(err, unix.EMFILE) {
 		t.Fatalf("without descriptors: %v", err)

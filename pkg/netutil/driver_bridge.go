@@ -8,6 +8,9 @@ import (
 	"github.com/vishvananda/netlink"
 	"github.com/vishvananda/netlink/nl"
 	"golang.org/x/sys/unix"
+
+	"netagent/pkg/netutil/namespace"
+	"netagent/pkg/netutil/spec"
 )
 
 // bridgeAlias marks the bridges that were made here. No other is ever removed.
@@ -20,19 +23,19 @@ type bridgeDriver struct {
 	mu sync.Mutex
 }
 
-func (*bridgeDriver) run(context.Context)                    {}
-func (*bridgeDriver) ready(context.Context) error            { return nil }
-func (*bridgeDriver) namespaces(context.Context) []Namespace { return nil }
+func (*bridgeDriver) run(context.Context)                         {}
+func (*bridgeDriver) ready(context.Context) error                 { return nil }
+func (*bridgeDriver) namespaces(context.Context) []spec.Namespace { return nil }
 
 func bridgeName(networkID string) string { return fmt.Sprintf("brq%.11s", networkID) }
 
-func (d *bridgeDriver) plug(p *pass, link Link, device netlink.Link) ([]step, error) {
+func (d *bridgeDriver) plug(p *pass, link spec.Link, device netlink.Link) ([]step, error) {
 	name := bridgeName(link.Port.NetworkID)
 	if d.ownBridges && (link.Port.NetworkID == "" || !deviceName.MatchString(name)) {
 		return nil, fmt.Errorf("no bridge can be named after the network %q", link.Port.NetworkID)
 	}
 	if device == nil {
-		return []step{{Change{"port", "add", link.Name}, func() error {
+		return []step{{spec.Change{Kind: "port", Action: "add", Detail: link.Name}, func() error {
 			outer, err := addPortVeth(p.plan.Namespace, link)
 			if err != nil || !d.ownBridges {
 				return err
@@ -50,7 +53,7 @@ func (d *bridgeDriver) plug(p *pass, link Link, device netlink.Link) ([]step, er
 	}
 	bridge, err := hostLink(name)
 	if err == nil && (bridge == nil || !isUp(bridge) || outer.Attrs().MasterIndex != bridge.Attrs().Index) {
-		steps = append(steps, step{Change{"port", "change", link.Name + " onto " + name}, func() error { return d.join(outer, name) }})
+		steps = append(steps, step{spec.Change{Kind: "port", Action: "change", Detail: link.Name + " onto " + name}, func() error { return d.join(outer, name) }})
 	}
 	return steps, err
 }
@@ -89,7 +92,7 @@ func addBridge(name string) (netlink.Link, error) {
 	}
 	// Otherwise the host would answer tenants' ARP requests for its own addresses.
 	const neverAnswer = 8
-	if err := (Sysctl{"ipv4/conf/" + name + "/arp_ignore", neverAnswer}).store(); err != nil {
+	if err := namespace.WriteSysctl(spec.Sysctl{Path: "ipv4/conf/" + name + "/arp_ignore", Value: neverAnswer}); err != nil {
 		return nil, err
 	}
 	return bridge, raiseSilently(bridge)
@@ -98,12 +101,12 @@ func addBridge(name string) (netlink.Link, error) {
 func (d *bridgeDriver) unplug(p *pass, devices []netlink.Link) (steps []step, err error) {
 	for _, device := range devices {
 		name := device.Attrs().Name
-		steps = append(steps, step{Change{"port", "remove", name}, func() error {
+		steps = append(steps, step{spec.Change{Kind: "port", Action: "remove", Detail: name}, func() error {
 			outer, err := hostLink(outerName(name))
 			if err != nil {
 				return err
 			}
-			if err := p.plan.Namespace.deleteLink(device); err != nil || !arePair(device, outer) {
+			if err := deleteLink(p.plan.Namespace, device); err != nil || !arePair(device, outer) {
 				return err
 			}
 			return d.removeIfEmpty(netlink.LinkByIndex(outer.Attrs().MasterIndex))
@@ -114,7 +117,7 @@ func (d *bridgeDriver) unplug(p *pass, devices []netlink.Link) (steps []step, er
 	}
 	// A namespace that lost its name lives on while a socket is open in it, and so do its veths.
 	for _, link := range p.former.Links {
-		if link.Port == nil || p.links[link.Name] != nil || p.plan.lists(link.Name) || !p.host.registry.holdsPort(p.plan.Namespace, link.Name) {
+		if link.Port == nil || p.links[link.Name] != nil || listsLink(p.plan, link.Name) || !p.host.registry.holdsPort(p.plan.Namespace, link.Name) {
 			continue
 		}
 		steps = append(steps, step{make: func() error {
@@ -145,7 +148,7 @@ func (d *bridgeDriver) removeIfEmpty(bridge netlink.Link, lookup error) error {
 	return unless(netlink.LinkDel(bridge), unix.ENODEV)
 }
 
-func (*bridgeDriver) state(_ context.Context, _ Namespace, device netlink.Link) (PortState, error) {
+func (*bridgeDriver) state(_ context.Context, _ spec.Namespace, device netlink.Link) (PortState, error) {
 	outer, err := hostLink(outerName(device.Attrs().Name))
 	switch {
 	case !arePair(device, outer):

@@ -11,7 +11,10 @@ import (
 	"github.com/vishvananda/netlink"
 	"golang.org/x/sys/unix"
 
+	"netagent/internal/addr"
+	"netagent/pkg/netutil/namespace"
 	"netagent/pkg/netutil/ovsdb"
+	"netagent/pkg/netutil/spec"
 )
 
 // switchDriver is OpenVSwitch.
@@ -42,10 +45,10 @@ func (d *switchDriver) ready(ctx context.Context) error {
 	return nil
 }
 
-func (d *switchDriver) namespaces(ctx context.Context) (owners []Namespace) {
+func (d *switchDriver) namespaces(ctx context.Context) (owners []spec.Namespace) {
 	_ = d.db.Ready(ctx) // what was last known will do
 	for _, owner := range d.db.Owners() {
-		owners = append(owners, Namespace(owner))
+		owners = append(owners, spec.Namespace(owner))
 	}
 	return owners
 }
@@ -67,19 +70,19 @@ func rowName(device netlink.Link) string {
 }
 
 // rowOf returns a device's port on the switch, unless the port has moved on to another namespace.
-func (d *switchDriver) rowOf(ns Namespace, device netlink.Link) (ovsdb.Port, bool) {
+func (d *switchDriver) rowOf(ns spec.Namespace, device netlink.Link) (ovsdb.Port, bool) {
 	row, found := d.db.Port(rowName(device))
 	return row, found && (row.Owner == "" || row.Owner == string(ns))
 }
 
-func identifies(row ovsdb.Port, link Link) bool {
-	return row.ID == link.Port.ID && strings.EqualFold(row.MAC, hardwareOfMAC(link.MAC).String())
+func identifies(row ovsdb.Port, link spec.Link) bool {
+	return row.ID == link.Port.ID && strings.EqualFold(row.MAC, addr.Hardware(link.MAC).String())
 }
 
-func (d *switchDriver) plug(p *pass, link Link, device netlink.Link) (steps []step, err error) {
+func (d *switchDriver) plug(p *pass, link spec.Link, device netlink.Link) (steps []step, err error) {
 	ctx, ns := p.switchCtx, p.plan.Namespace
 	plugAnew := func(action, detail string) []step {
-		return []step{{Change{"port", action, detail}, func() error { return d.plugAnew(ctx, ns, link, device) }}}
+		return []step{{spec.Change{Kind: "port", Action: action, Detail: detail}, func() error { return d.plugAnew(ctx, ns, link, device) }}}
 	}
 	if device == nil {
 		return plugAnew("add", link.Name), nil
@@ -98,7 +101,7 @@ func (d *switchDriver) plug(p *pass, link Link, device netlink.Link) (steps []st
 	row, found := d.rowOf(ns, device)
 	switch {
 	case !found && arePair(device, onHost) && row.Owner == "":
-		return append(steps, step{Change{"port", "add", link.Name + " to " + d.bridge}, func() error {
+		return append(steps, step{spec.Change{Kind: "port", Action: "add", Detail: link.Name + " to " + d.bridge}, func() error {
 			return d.addRow(ctx, ns, link, false)
 		}}), nil
 	case !found:
@@ -107,8 +110,8 @@ func (d *switchDriver) plug(p *pass, link Link, device netlink.Link) (steps []st
 		// The userspace datapath makes new devices when it restarts, and the old ones lead nowhere.
 		return plugAnew("change", link.Name+", which ovs-vswitchd had left behind"), nil
 	case !identifies(row, link):
-		steps = append(steps, step{Change{"port", "change", "the external_ids of " + row.Name}, func() error {
-			return d.db.SetIdentity(ctx, row, link.Port.ID, hardwareOfMAC(link.MAC).String())
+		steps = append(steps, step{spec.Change{Kind: "port", Action: "change", Detail: "the external_ids of " + row.Name}, func() error {
+			return d.db.SetIdentity(ctx, row, link.Port.ID, addr.Hardware(link.MAC).String())
 		}})
 	}
 	if row.Owner == "" {
@@ -119,7 +122,7 @@ func (d *switchDriver) plug(p *pass, link Link, device netlink.Link) (steps []st
 }
 
 // plugAnew plugs a link whose device is missing or, if one is given, dead.
-func (d *switchDriver) plugAnew(ctx context.Context, ns Namespace, link Link, dead netlink.Link) error {
+func (d *switchDriver) plugAnew(ctx context.Context, ns spec.Namespace, link spec.Link, dead netlink.Link) error {
 	if err := d.ready(ctx); err != nil {
 		return err
 	}
@@ -147,7 +150,7 @@ func (d *switchDriver) plugAnew(ctx context.Context, ns Namespace, link Link, de
 	if err != nil {
 		return fmt.Errorf("find the device that ovs-vswitchd made: %w", err)
 	}
-	target, err := ns.open()
+	target, err := namespace.Open(ns)
 	if err != nil {
 		return err
 	}
@@ -160,7 +163,7 @@ func (d *switchDriver) plugAnew(ctx context.Context, ns Namespace, link Link, de
 
 // clearRows removes what is left of a port's earlier life, wherever its device is. It keeps a row whose device
 // waits on the host, and so keeps that port's VLAN.
-func (d *switchDriver) clearRows(ctx context.Context, ns Namespace, link Link, hasDeadDevice bool) (reusable bool, err error) {
+func (d *switchDriver) clearRows(ctx context.Context, ns spec.Namespace, link spec.Link, hasDeadDevice bool) (reusable bool, err error) {
 	names := []string{link.Name}
 	if outer := outerName(link.Name); outer != link.Name {
 		names = append(names, outer)
@@ -196,15 +199,15 @@ func (d *switchDriver) clearRows(ctx context.Context, ns Namespace, link Link, h
 	return reusable, nil
 }
 
-func (d *switchDriver) addRow(ctx context.Context, ns Namespace, link Link, internal bool) error {
+func (d *switchDriver) addRow(ctx context.Context, ns spec.Namespace, link spec.Link, internal bool) error {
 	row := ovsdb.Port{
-		Name: link.Name, Owner: string(ns), ID: link.Port.ID, MAC: hardwareOfMAC(link.MAC).String(), Internal: internal,
+		Name: link.Name, Owner: string(ns), ID: link.Port.ID, MAC: addr.Hardware(link.MAC).String(), Internal: internal,
 	}
 	if !internal {
 		row.Name = outerName(link.Name)
 		// The userspace datapath forwards packets without finishing the checksums that were left to it.
 		if bridge, _ := d.db.Bridge(d.bridge); bridge.Userspace {
-			if err := errors.Join(finishChecksums(row.Name), ns.Do(func() error { return finishChecksums(link.Name) })); err != nil {
+			if err := errors.Join(finishChecksums(row.Name), namespace.Do(ns, func() error { return finishChecksums(link.Name) })); err != nil {
 				return err
 			}
 		}
@@ -213,8 +216,8 @@ func (d *switchDriver) addRow(ctx context.Context, ns Namespace, link Link, inte
 }
 
 // deleteUnplugged removes a device if it outlived its row. The kernel datapath's own go only at its word.
-func deleteUnplugged(ns Namespace, device netlink.Link) error {
-	return unless(ns.deleteLink(device), unix.EOPNOTSUPP)
+func deleteUnplugged(ns spec.Namespace, device netlink.Link) error {
+	return unless(deleteLink(ns, device), unix.EOPNOTSUPP)
 }
 
 func (d *switchDriver) unplug(p *pass, devices []netlink.Link) (steps []step, err error) {
@@ -227,7 +230,7 @@ func (d *switchDriver) unplug(p *pass, devices []netlink.Link) (steps []step, er
 	for _, device := range devices {
 		row, found := d.rowOf(ns, device)
 		accounted[row.Name] = true
-		steps = append(steps, step{Change{"port", "remove", device.Attrs().Name}, func() error {
+		steps = append(steps, step{spec.Change{Kind: "port", Action: "remove", Detail: device.Attrs().Name}, func() error {
 			if found {
 				if err := d.db.Delete(ctx, row); err != nil {
 					return err
@@ -240,7 +243,7 @@ func (d *switchDriver) unplug(p *pass, devices []netlink.Link) (steps []step, er
 		if _, ours := deviceSuffix(row.Name); !ours || accounted[row.Name] {
 			continue
 		}
-		steps = append(steps, step{Change{"port", "remove", row.Name}, func() error {
+		steps = append(steps, step{spec.Change{Kind: "port", Action: "remove", Detail: row.Name}, func() error {
 			if err := d.db.Delete(ctx, row); err != nil || row.Internal {
 				return err
 			}
@@ -262,7 +265,7 @@ func (d *switchDriver) onDeadVLAN(device string) bool {
 	return row.Tag == ovsdb.DeadVLAN && d.db.Ready(context.Background()) == nil
 }
 
-func (d *switchDriver) state(ctx context.Context, ns Namespace, device netlink.Link) (PortState, error) {
+func (d *switchDriver) state(ctx context.Context, ns spec.Namespace, device netlink.Link) (PortState, error) {
 	if err := d.db.Ready(ctx); err != nil {
 		return PortMissing, err
 	}

@@ -4,6 +4,8 @@ import (
 	"context"
 	"errors"
 	"time"
+
+	"netagent/pkg/netutil/spec"
 )
 
 // SweepEvery must be called before Run.
@@ -15,13 +17,13 @@ func (h *Host) UseIptables(variant string) {
 }
 
 // Occupy takes the namespace, as a Diff does, until the result is called.
-func (h *Host) Occupy(ns Namespace) (release func()) {
+func (h *Host) Occupy(ns spec.Namespace) (release func()) {
 	rec := h.registry.lock(ns)
 	return func() { h.registry.unlock(rec) }
 }
 
 // ApplyUntilTheFlows is an Apply that is killed just before it ends flows.
-func (h *Host) ApplyUntilTheFlows(ctx context.Context, plan Plan) error {
+func (h *Host) ApplyUntilTheFlows(ctx context.Context, plan spec.Plan) error {
 	p := h.newPass(ctx, plan)
 	defer p.close()
 	p.write = true
@@ -37,7 +39,7 @@ func (h *Host) Remembers() int {
 }
 
 // Suspects reports whether a notice about the namespace still waits for its comparison.
-func (h *Host) Suspects(ns Namespace) (suspected bool) {
+func (h *Host) Suspects(ns spec.Namespace) (suspected bool) {
 	rec := h.registry.lock(ns)
 	defer h.registry.unlock(rec)
 	h.registry.update(ns, func(rec *record) { suspected = rec.suspected || rec.firewallDue })

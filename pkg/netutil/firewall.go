@@ -10,6 +10,8 @@ import (
 	"os"
 	"sync"
 	"time"
+
+	"netagent/pkg/netutil/spec"
 )
 
 // firewall makes namespaces' iptables rules match their plans. Only one reconcile may write to a namespace at a time;
@@ -21,7 +23,7 @@ type firewall struct {
 	markLegacy func()
 
 	mu      sync.Mutex
-	records map[Namespace]firewallRecord
+	records map[spec.Namespace]firewallRecord
 }
 
 // firewallRecord is how the last reconcile left a namespace.
@@ -36,23 +38,23 @@ type firewallRecord struct {
 	// refusals is never changed once it is recorded.
 	refusals refusals
 	// good are the rules of the last plan whose filters were written: IPv4, then IPv6. The plan's owner shares them.
-	good [2][]FirewallRule
+	good [2][]spec.FirewallRule
 }
 
 func newFirewall() *firewall {
-	f := &firewall{tools: hostIptables, usesLegacy: make(chan struct{}), records: map[Namespace]firewallRecord{}}
+	f := &firewall{tools: hostIptables, usesLegacy: make(chan struct{}), records: map[spec.Namespace]firewallRecord{}}
 	f.markLegacy = sync.OnceFunc(func() { close(f.usesLegacy) })
 	return f
 }
 
-func (f *firewall) record(ns Namespace) (firewallRecord, bool) {
+func (f *firewall) record(ns spec.Namespace) (firewallRecord, bool) {
 	f.mu.Lock()
 	defer f.mu.Unlock()
 	record, known := f.records[ns]
 	return record, known
 }
 
-func (f *firewall) setRecord(ns Namespace, record firewallRecord) {
+func (f *firewall) setRecord(ns spec.Namespace, record firewallRecord) {
 	f.mu.Lock()
 	defer f.mu.Unlock()
 	f.records[ns] = record
@@ -62,7 +64,7 @@ func (f *firewall) setRecord(ns Namespace, record firewallRecord) {
 }
 
 // diff returns how the namespace differs from the plan.
-func (f *firewall) diff(ctx context.Context, ns Namespace, plan Firewall) ([]Change, error) {
+func (f *firewall) diff(ctx context.Context, ns spec.Namespace, plan spec.Firewall) ([]spec.Change, error) {
 	pass := firewallPass{ns: ns, prefix: plan.Prefix}
 	err := f.run(ctx, &pass, plan)
 	return pass.changes, err
@@ -70,13 +72,13 @@ func (f *firewall) diff(ctx context.Context, ns Namespace, plan Firewall) ([]Cha
 
 // apply ends the difference. The filters select the flows of the NAT mappings that changed, and count even beside an
 // error. A rule that is invalid or refused is left out and reported as an *ItemError, unless isolation depends on it.
-func (f *firewall) apply(ctx context.Context, ns Namespace, plan Firewall, journal *flowJournal) ([]Change, []flowFilter, error) {
+func (f *firewall) apply(ctx context.Context, ns spec.Namespace, plan spec.Firewall, journal *flowJournal) ([]spec.Change, []flowFilter, error) {
 	pass := firewallPass{ns: ns, prefix: plan.Prefix, write: true, journal: journal}
 	err := f.run(ctx, &pass, plan)
 	return pass.changes, pass.ended, err
 }
 
-func (f *firewall) run(ctx context.Context, p *firewallPass, plan Firewall) (err error) {
+func (f *firewall) run(ctx context.Context, p *firewallPass, plan spec.Firewall) (err error) {
 	if !isPlainWord(plan.Prefix, maxChainPrefix) {
 		return fmt.Errorf("%q is not a prefix for chains", plan.Prefix)
 	}
@@ -86,7 +88,7 @@ func (f *firewall) run(ctx context.Context, p *firewallPass, plan Firewall) (err
 		return err
 	}
 	// Both families before either is written: a plan that lacks one drop is not worth a part of it.
-	planned := [2][]FirewallRule{plan.IPv4, plan.IPv6}
+	planned := [2][]spec.FirewallRule{plan.IPv4, plan.IPv6}
 	rendered := [2][]renderedRule{p.render(false, plan.IPv4), p.render(true, plan.IPv6)}
 	valid := p.sound()
 	last, known := f.record(p.ns)
@@ -121,7 +123,7 @@ func (f *firewall) run(ctx context.Context, p *firewallPass, plan Firewall) (err
 	return errors.Join(p.errs...)
 }
 
-func (f *firewall) forget(ns Namespace) {
+func (f *firewall) forget(ns spec.Namespace) {
 	f.mu.Lock()
 	defer f.mu.Unlock()
 	delete(f.records, ns)
@@ -132,7 +134,7 @@ func (f *firewall) forget(ns Namespace) {
 // firewallPass is one reconcile.
 type firewallPass struct {
 	tools  iptablesTools
-	ns     Namespace
+	ns     spec.Namespace
 	prefix string
 	write  bool
 
@@ -140,14 +142,14 @@ type firewallPass struct {
 	current  firewallSnapshot
 	wrote    bool
 	refusals refusals
-	good     [2][]FirewallRule
+	good     [2][]spec.FirewallRule
 
 	// journal is nil unless the pass writes. found are our translating rules at the start, and lost are those that
 	// left by other means than this pass's edit of our chains.
 	journal     *flowJournal
 	found, lost []savedRule
 
-	changes []Change
+	changes []spec.Change
 	ended   []flowFilter
 	errs    []error
 }
@@ -204,7 +206,7 @@ func (p *firewallPass) reconcileFamily(ctx context.Context, family int, rules []
 		}
 		p.changes = append(p.changes, editRuleset(p.prefix, ipv6, before, ownPart(p.prefix, p.current.families[family])).changes...)
 	}
-	p.ended = append(p.ended, endedFlows(p.prefix, before[NAT], p.current.families[family][NAT])...)
+	p.ended = append(p.ended, endedFlows(p.prefix, before[spec.NAT], p.current.families[family][spec.NAT])...)
 	return filtered
 }
 
@@ -236,7 +238,7 @@ func (p *firewallPass) commit(ctx context.Context, family int, edit rulesetEdit)
 		p.journal.noteRules(p.found)
 	}
 	p.wrote, p.current.stored, p.current.fingerprint = true, false, 0
-	err := p.tools.restore(ctx, p.ns.Do, family == 1, edit.script)
+	err := p.tools.restore(ctx, entering(p.ns), family == 1, edit.script)
 	if err == nil {
 		p.current.families[family] = edit.result
 		if p.current.version != (rulesVersion{}) {
@@ -273,7 +275,7 @@ func (p *firewallPass) finish() firewallRecord {
 	return record
 }
 
-func (p *firewallPass) render(ipv6 bool, planned []FirewallRule) []renderedRule {
+func (p *firewallPass) render(ipv6 bool, planned []spec.FirewallRule) []renderedRule {
 	writer := ruleWriter{prefix: p.prefix, ipv6: ipv6, randomFully: p.tools.randomFully}
 	rules := make([]renderedRule, 0, len(planned))
 	for i := range planned {
@@ -288,18 +290,18 @@ func (p *firewallPass) render(ipv6 bool, planned []FirewallRule) []renderedRule 
 }
 
 // isolates reports whether going on without the rule could let traffic through that should be dropped.
-func (r *FirewallRule) isolates() bool {
+func isolates(r *spec.FirewallRule) bool {
 	switch r.Target.(type) {
-	case Accept, SetMark, SaveMark, RestoreMark, SNAT, DNAT, Redirect, FillChecksum, Helper, NoTrack:
+	case spec.Accept, spec.SetMark, spec.SaveMark, spec.RestoreMark, spec.SNAT, spec.DNAT, spec.Redirect, spec.FillChecksum, spec.Helper, spec.NoTrack:
 		return false
 	}
 	return true // a drop, a jump, or a target of which nothing is known
 }
 
-func (p *firewallPass) leaveOut(rule *FirewallRule, err error) {
-	if !rule.isolates() {
-		item := &ItemError{Kind: "firewall", Address: rule.Match.Destination.Addr(), Err: err}
-		if snat, translates := rule.Target.(SNAT); translates {
+func (p *firewallPass) leaveOut(rule *spec.FirewallRule, err error) {
+	if !isolates(rule) {
+		item := &spec.ItemError{Kind: "firewall", Address: rule.Match.Destination.Addr(), Err: err}
+		if snat, translates := rule.Target.(spec.SNAT); translates {
 			item.Address = snat.To
 		}
 		err = item

@@ -9,12 +9,14 @@ import (
 	"slices"
 	"strconv"
 	"strings"
+
+	"netagent/pkg/netutil/spec"
 )
 
 // ScopeMarks returns the mark that the mangle chain "scope" under a prefix gives to each device's packets. Live
 // connections carry these marks, so a plan that takes a namespace over must keep them. A missing namespace has none.
-func (n Namespace) ScopeMarks(prefix string) (ipv4, ipv6 map[string]uint32, err error) {
-	families, err := n.rulesToAdopt(prefix, Mangle, "scope")
+func ScopeMarks(n spec.Namespace, prefix string) (ipv4, ipv6 map[string]uint32, err error) {
+	families, err := rulesToAdopt(n, prefix, spec.Mangle, "scope")
 	if err != nil {
 		return nil, nil, err
 	}
@@ -23,9 +25,9 @@ func (n Namespace) ScopeMarks(prefix string) (ipv4, ipv6 map[string]uint32, err 
 
 // SNATAddress returns the IPv4 address to which the nat chain "snat" under a prefix translates first, and which live
 // connections therefore use. It is invalid if there is none, or if the namespace is missing.
-func (n Namespace) SNATAddress(prefix string) (netip.Addr, error) {
-	families, err := n.rulesToAdopt(prefix, NAT, "snat")
-	for _, rule := range families[0][NAT][prefix+"-snat"] {
+func SNATAddress(n spec.Namespace, prefix string) (netip.Addr, error) {
+	families, err := rulesToAdopt(n, prefix, spec.NAT, "snat")
+	for _, rule := range families[0][spec.NAT][prefix+"-snat"] {
 		if mapping, translates := parseMapping(rule); translates && mapping.snat {
 			return mapping.to, nil
 		}
@@ -35,7 +37,7 @@ func (n Namespace) SNATAddress(prefix string) (netip.Addr, error) {
 
 // rulesToAdopt reads the back end of iptables that was the last to write a chain. That is the other one if the chain
 // has rules there, since each apply clears it.
-func (n Namespace) rulesToAdopt(prefix string, table Table, chain string) (families [2]ruleset, err error) {
+func rulesToAdopt(n spec.Namespace, prefix string, table spec.Table, chain string) (families [2]ruleset, err error) {
 	ctx, cancel := context.WithTimeout(context.Background(), iptablesTimeout)
 	defer cancel()
 	tools, err := hostIptables(ctx)
@@ -59,7 +61,7 @@ func (n Namespace) rulesToAdopt(prefix string, table Table, chain string) (famil
 
 func scopeMarks(rules ruleset, prefix string) map[string]uint32 {
 	marks := map[string]uint32{}
-	for _, rule := range rules[Mangle][prefix+"-scope"] {
+	for _, rule := range rules[spec.Mangle][prefix+"-scope"] {
 		value, _, _ := strings.Cut(rule.option("--set-xmark"), "/")
 		// A rule that also names a destination is an exception to the device's own mark.
 		if mark, err := strconv.ParseUint(value, 0, 32); err == nil && strings.HasPrefix(string(rule), "-i ") {

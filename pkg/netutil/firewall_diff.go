@@ -6,6 +6,8 @@ import (
 	"slices"
 	"strconv"
 	"strings"
+
+	"netagent/pkg/netutil/spec"
 )
 
 // The chains that Neutron's agents share, whatever their prefix.
@@ -18,19 +20,19 @@ const (
 const maxChainEdits = 64
 
 // stockHooks are the built-in chains that get a prefixed twin in a table that is in use.
-var stockHooks = map[Table][]string{
-	Raw:    {"PREROUTING", "OUTPUT"},
-	Mangle: builtinChains,
-	Filter: {"INPUT", "FORWARD", "OUTPUT"},
-	NAT:    {"PREROUTING", "OUTPUT", "POSTROUTING"},
+var stockHooks = map[spec.Table][]string{
+	spec.Raw:    {"PREROUTING", "OUTPUT"},
+	spec.Mangle: builtinChains,
+	spec.Filter: {"INPUT", "FORWARD", "OUTPUT"},
+	spec.NAT:    {"PREROUTING", "OUTPUT", "POSTROUTING"},
 }
 
 // renderedRule is a rule of a plan, in iptables' words.
 type renderedRule struct {
-	table   Table
+	table   spec.Table
 	chain   string
 	text    savedRule
-	planned *FirewallRule
+	planned *spec.FirewallRule
 }
 
 func (r renderedRule) String() string {
@@ -46,25 +48,25 @@ func layOut(prefix string, ipv6 bool, rules []renderedRule) ruleset {
 		}
 		table := wanted[rule.table]
 		table[rule.chain] = append(table[rule.chain], rule.text)
-		if _, jumps := rule.planned.Target.(Jump); jumps {
+		if _, jumps := rule.planned.Target.(spec.Jump); jumps {
 			table.declare(rule.text.jump())
 		}
 	}
 	for name, table := range wanted {
-		if name == Filter {
+		if name == spec.Filter {
 			table.addJump("FORWARD", filterTopChain)
 			table.addJump("OUTPUT", filterTopChain)
 			table.addJump(filterTopChain, prefix+"-local")
 		}
 		// For IPv6 the stock agents hook nat PREROUTING alone.
-		sparse := name == NAT && ipv6
+		sparse := name == spec.NAT && ipv6
 		for _, hook := range builtinChains {
 			_, used := table[prefix+"-"+hook]
-			if slices.Contains(stockHooks[name], hook) && (used || !sparse) || used && name == NAT && hook == "INPUT" {
+			if slices.Contains(stockHooks[name], hook) && (used || !sparse) || used && name == spec.NAT && hook == "INPUT" {
 				table.addJump(hook, prefix+"-"+hook)
 			}
 		}
-		if _, used := table[prefix+"-snat"]; name == NAT && (used || !sparse) {
+		if _, used := table[prefix+"-snat"]; name == spec.NAT && (used || !sparse) {
 			table.addJump("POSTROUTING", postroutingBottomChain)
 			table.addJump(postroutingBottomChain, prefix+"-snat")
 		}
@@ -98,7 +100,7 @@ type rulesetEdit struct {
 	script                string
 	commits               int
 	editsFilter, editsNAT bool
-	changes               []Change
+	changes               []spec.Change
 	result                ruleset
 }
 
@@ -111,7 +113,7 @@ func editRuleset(prefix string, ipv6 bool, found, wanted ruleset) rulesetEdit {
 }
 
 // addTable appends the edit of one table. The program is what its changes are told under.
-func (e *rulesetEdit) addTable(prefix, program string, name Table, found, wanted chainSet) {
+func (e *rulesetEdit) addTable(prefix, program string, name spec.Table, found, wanted chainSet) {
 	table := tableEdit{prefix: prefix, label: program + " -t " + string(name), result: chainSet{}}
 	maps.Copy(table.result, found)
 	table.reach(wanted)
@@ -122,8 +124,8 @@ func (e *rulesetEdit) addTable(prefix, program string, name Table, found, wanted
 	if len(table.changes) > 0 {
 		e.script += "*" + string(name) + "\n" + table.declarations.String() + table.commands.String() + "COMMIT\n"
 		e.commits++
-		e.editsFilter = e.editsFilter || name == Filter
-		e.editsNAT = e.editsNAT || name == NAT
+		e.editsFilter = e.editsFilter || name == spec.Filter
+		e.editsNAT = e.editsNAT || name == spec.NAT
 		e.changes = append(e.changes, table.changes...)
 	}
 }
@@ -140,11 +142,11 @@ type tableEdit struct {
 	prefix, label          string
 	result                 chainSet
 	declarations, commands strings.Builder
-	changes                []Change
+	changes                []spec.Change
 }
 
 func (e *tableEdit) note(action string, words ...string) {
-	e.changes = append(e.changes, Change{Kind: "firewall", Action: action, Detail: e.label + " " + strings.Join(words, " ")})
+	e.changes = append(e.changes, spec.Change{Kind: "firewall", Action: action, Detail: e.label + " " + strings.Join(words, " ")})
 }
 
 func (e *tableEdit) reach(wanted chainSet) {

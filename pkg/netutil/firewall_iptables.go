@@ -14,6 +14,8 @@ import (
 	"golang.org/x/sys/unix"
 
 	"netagent/pkg/netutil/child/environ"
+	"netagent/pkg/netutil/namespace"
+	"netagent/pkg/netutil/spec"
 )
 
 const (
@@ -64,8 +66,8 @@ func probeIptables(ctx context.Context, variant string) (iptablesTools, error) {
 	}, nil
 }
 
-func (t iptablesTools) save(ctx context.Context, ns Namespace, ipv6 bool) (ruleset, error) {
-	saved, err := runIptables(ctx, ns.Do, "", iptablesName(ipv6)+t.variant+"-save")
+func (t iptablesTools) save(ctx context.Context, ns spec.Namespace, ipv6 bool) (ruleset, error) {
+	saved, err := runIptables(ctx, entering(ns), "", iptablesName(ipv6)+t.variant+"-save")
 	if err != nil {
 		return nil, err
 	}
@@ -84,16 +86,6 @@ func (t iptablesTools) restore(ctx context.Context, enter func(func() error) err
 	}
 	_, err := runIptables(context.WithoutCancel(ctx), enter, script, iptablesName(ipv6)+t.variant+"-restore", args...)
 	return err
-}
-
-// inScratchNamespace is Namespace.Do for a new, nameless namespace, which ends with what work started in it.
-func inScratchNamespace(work func() error) error {
-	return onBorrowedThread(func() error {
-		if err := unix.Unshare(unix.CLONE_NEWNET); err != nil {
-			return fmt.Errorf("make a scratch namespace: %w", err)
-		}
-		return work()
-	})
 }
 
 func runIptables(ctx context.Context, enter func(func() error) error, input, program string, args ...string) (string, error) {
@@ -132,4 +124,8 @@ func fileInMemory(text string) (*os.File, error) {
 		return nil, err
 	}
 	return file, nil
+}
+
+func entering(ns spec.Namespace) func(func() error) error {
+	return func(work func() error) error { return namespace.Do(ns, work) }
 }

@@ -9,6 +9,9 @@ import (
 	"unsafe"
 
 	"golang.org/x/sys/unix"
+
+	"netagent/pkg/netutil/namespace"
+	"netagent/pkg/netutil/spec"
 )
 
 // legacyFamily says where the kernel keeps the tables of iptables-legacy, which it hands out by getsockopt. Reading
@@ -34,8 +37,8 @@ const (
 )
 
 // visitLegacyTables shows the entries of each table, with their counters cleared. The family is 0 or 1.
-func (n Namespace) visitLegacyTables(visit func(family int, entries []byte)) error {
-	return n.Do(func() error {
+func visitLegacyTables(n spec.Namespace, visit func(family int, entries []byte)) error {
+	return namespace.Do(n, func() error {
 		for i, family := range legacyFamilies {
 			if err := family.visit(func(entries []byte) { visit(i, entries) }); err != nil {
 				return fmt.Errorf("read the legacy tables of %s: %w", n, err)
@@ -48,7 +51,7 @@ func (n Namespace) visitLegacyTables(visit func(family int, entries []byte)) err
 // visit reads the calling thread's namespace.
 func (f legacyFamily) visit(visit func(entries []byte)) error {
 	// Asking for a table that is not listed would make it.
-	names, err := readProcFile("/proc/thread-self/net/"+f.names, make([]byte, 8*tableNameSize))
+	names, err := namespace.ReadProcFile("/proc/thread-self/net/"+f.names, make([]byte, 8*tableNameSize))
 	if err != nil || len(names) == 0 {
 		return unless(err, fs.ErrNotExist)
 	}
@@ -106,10 +109,10 @@ type legacyFingerprint uint64
 
 var fingerprintSeed = maphash.MakeSeed()
 
-func readLegacyFingerprint(ns Namespace) legacyFingerprint {
+func readLegacyFingerprint(ns spec.Namespace) legacyFingerprint {
 	var hash maphash.Hash
 	hash.SetSeed(fingerprintSeed)
-	err := ns.visitLegacyTables(func(_ int, entries []byte) { _, _ = hash.Write(entries) })
+	err := visitLegacyTables(ns, func(_ int, entries []byte) { _, _ = hash.Write(entries) })
 	if err != nil {
 		return 0
 	}

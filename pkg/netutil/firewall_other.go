@@ -10,6 +10,9 @@ import (
 
 	"github.com/vishvananda/netlink/nl"
 	"golang.org/x/sys/unix"
+
+	"netagent/pkg/netutil/namespace"
+	"netagent/pkg/netutil/spec"
 )
 
 // The kernel runs the rules of both back ends, and each set of programs shows only its own. A stock agent in a
@@ -24,9 +27,9 @@ func (t iptablesTools) other() iptablesTools {
 }
 
 // familiesUnder tells, without running a program, which families may have chains under the prefix.
-func (t iptablesTools) familiesUnder(ns Namespace, prefix string) (found [2]bool, err error) {
+func (t iptablesTools) familiesUnder(ns spec.Namespace, prefix string) (found [2]bool, err error) {
 	if !t.nftables {
-		err := ns.visitLegacyTables(func(family int, entries []byte) {
+		err := visitLegacyTables(ns, func(family int, entries []byte) {
 			found[family] = found[family] || bytes.Contains(entries, []byte(prefix+"-"))
 		})
 		return found, err
@@ -36,7 +39,7 @@ func (t iptablesTools) familiesUnder(ns Namespace, prefix string) (found [2]bool
 		return found, err
 	}
 	defer socket.close()
-	chains, err := wholeDump(func() ([][]byte, error) {
+	chains, err := namespace.WholeDump(func() ([][]byte, error) {
 		request := socket.request(unix.NFNL_SUBSYS_NFTABLES, unix.NFT_MSG_GETCHAIN, unix.NLM_F_DUMP, unix.NFPROTO_UNSPEC)
 		return request.Execute(unix.NETLINK_NETFILTER, 0)
 	})
@@ -51,7 +54,7 @@ func (t iptablesTools) familiesUnder(ns Namespace, prefix string) (found [2]bool
 }
 
 // rulesUnder reads the families that have chains under the prefix. The others are nil.
-func (t iptablesTools) rulesUnder(ctx context.Context, ns Namespace, prefix string) (families [2]ruleset, err error) {
+func (t iptablesTools) rulesUnder(ctx context.Context, ns spec.Namespace, prefix string) (families [2]ruleset, err error) {
 	found, err := t.familiesUnder(ns, prefix)
 	if err != nil {
 		return families, unless(err, fs.ErrNotExist)
@@ -79,7 +82,7 @@ func (p *firewallPass) clearOtherBackEnd(ctx context.Context) {
 	}
 	if err != nil {
 		err = fmt.Errorf("clear the other iptables back end in %s: %w", p.ns, err)
-		p.errs = append(p.errs, &ItemError{Kind: "firewall", Err: err})
+		p.errs = append(p.errs, &spec.ItemError{Kind: "firewall", Err: err})
 	}
 }
 
@@ -93,7 +96,7 @@ func (p *firewallPass) clearFamily(ctx context.Context, other iptablesTools, ipv
 		translating := translatingRules(p.prefix, found)
 		p.journal.noteRules(translating)
 		p.lost = append(p.lost, translating...)
-		if err := other.restore(ctx, p.ns.Do, ipv6, edit.script); err != nil {
+		if err := other.restore(ctx, entering(p.ns), ipv6, edit.script); err != nil {
 			return err
 		}
 	}

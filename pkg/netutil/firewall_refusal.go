@@ -5,6 +5,8 @@ import (
 	"fmt"
 	"slices"
 	"time"
+
+	"netagent/pkg/netutil/namespace"
 )
 
 // refusalLifetime is how long a refused rule is not offered again: its module may have been installed since.
@@ -37,7 +39,7 @@ func (p *firewallPass) withoutRefused(ipv6 bool, rules []renderedRule) []rendere
 func (p *firewallPass) findRefused(ctx context.Context, ipv6 bool, rules []renderedRule) {
 	var frame, suspects []renderedRule
 	for _, rule := range rules {
-		if rule.planned.isolates() {
+		if isolates(rule.planned) {
 			frame = append(frame, rule)
 		} else {
 			suspects = append(suspects, rule)
@@ -45,7 +47,7 @@ func (p *firewallPass) findRefused(ctx context.Context, ipv6 bool, rules []rende
 	}
 	try := func(some []renderedRule) error {
 		edit := editRuleset(p.prefix, ipv6, nil, layOut(p.prefix, ipv6, slices.Concat(frame, some)))
-		return p.tools.restore(ctx, inScratchNamespace, ipv6, edit.script)
+		return p.tools.restore(ctx, namespace.DoInScratch, ipv6, edit.script)
 	}
 	var bisect func(some []renderedRule)
 	bisect = func(some []renderedRule) {

@@ -9,6 +9,8 @@ import (
 	"strings"
 
 	"golang.org/x/sys/unix"
+
+	"netagent/pkg/netutil/spec"
 )
 
 const (
@@ -49,7 +51,7 @@ type ruleWriter struct {
 	err  error
 }
 
-func (w *ruleWriter) render(rule FirewallRule) (chain, text string, err error) {
+func (w *ruleWriter) render(rule spec.FirewallRule) (chain, text string, err error) {
 	w.text, w.err = w.text[:0], nil
 	if _, known := stockHooks[rule.Table]; !known {
 		w.fail("%q is not a table", rule.Table)
@@ -81,7 +83,7 @@ func (w *ruleWriter) chain(name string) string {
 	return w.prefix + "-" + cut
 }
 
-func (w *ruleWriter) match(m Match) {
+func (w *ruleWriter) match(m spec.Match) {
 	w.network("-s", m.Source)
 	w.network("-d", m.Destination)
 	w.device("-i", m.In, m.NotIn)
@@ -139,14 +141,14 @@ func (w *ruleWriter) device(option, name, excluded string) {
 }
 
 // text joins the ends of a range. A Last of zero stands for a single port.
-func (p Ports) text(separator string) string {
+func portsText(p spec.Ports, separator string) string {
 	if p.Last <= p.First {
 		return strconv.Itoa(int(p.First))
 	}
 	return strconv.Itoa(int(p.First)) + separator + strconv.Itoa(int(p.Last))
 }
 
-func (w *ruleWriter) checkPorts(protocol uint8, ports Ports) {
+func (w *ruleWriter) checkPorts(protocol uint8, ports spec.Ports) {
 	switch protocol {
 	case unix.IPPROTO_TCP, unix.IPPROTO_UDP, unix.IPPROTO_SCTP, unix.IPPROTO_DCCP:
 	default:
@@ -157,16 +159,16 @@ func (w *ruleWriter) checkPorts(protocol uint8, ports Ports) {
 	}
 }
 
-func (w *ruleWriter) ports(protocol uint8, ports Ports) {
-	if ports != (Ports{}) {
+func (w *ruleWriter) ports(protocol uint8, ports spec.Ports) {
+	if ports != (spec.Ports{}) {
 		w.checkPorts(protocol, ports)
-		w.words("-m", protocolName(protocol), "--dport", ports.text(":"))
+		w.words("-m", protocolName(protocol), "--dport", portsText(ports, ":"))
 	}
 }
 
 func hexMark(value uint32) string { return "0x" + strconv.FormatUint(uint64(value), 16) }
 
-func (w *ruleWriter) mark(module, option string, mark Mark) {
+func (w *ruleWriter) mark(module, option string, mark spec.Mark) {
 	switch mark.Mask {
 	case 0:
 	case math.MaxUint32:
@@ -176,56 +178,56 @@ func (w *ruleWriter) mark(module, option string, mark Mark) {
 	}
 }
 
-func (w *ruleWriter) target(target Target, match Match) {
+func (w *ruleWriter) target(target spec.Target, match spec.Match) {
 	switch t := target.(type) {
-	case Accept:
+	case spec.Accept:
 		w.words("-j ACCEPT")
-	case Drop:
+	case spec.Drop:
 		w.words("-j DROP")
-	case Jump:
+	case spec.Jump:
 		w.words("-j", w.chain(t.Chain))
-	case SetMark:
+	case spec.SetMark:
 		w.words("-j MARK --set-xmark", hexMark(t.Value&t.Mask)+"/"+hexMark(t.Mask))
-	case SaveMark:
+	case spec.SaveMark:
 		w.words("-j CONNMARK --save-mark --nfmask", hexMark(t.Mask), "--ctmask", hexMark(t.Mask))
-	case RestoreMark:
+	case spec.RestoreMark:
 		w.words("-j CONNMARK --restore-mark --nfmask", hexMark(t.Mask), "--ctmask", hexMark(t.Mask))
-	case SNAT:
+	case spec.SNAT:
 		w.checkFamily(t.To)
 		w.words("-j SNAT --to-source", t.To.String())
 		if t.RandomFully && w.randomFully {
 			w.words("--random-fully")
 		}
-	case DNAT:
+	case spec.DNAT:
 		w.words("-j DNAT --to-destination", w.destination(t, match))
-	case Redirect:
-		w.checkPorts(match.Protocol, Ports{First: t.Port})
+	case spec.Redirect:
+		w.checkPorts(match.Protocol, spec.Ports{First: t.Port})
 		w.words("-j REDIRECT --to-ports", strconv.Itoa(int(t.Port)))
-	case FillChecksum:
+	case spec.FillChecksum:
 		w.words("-j CHECKSUM --checksum-fill")
-	case Helper:
+	case spec.Helper:
 		if !isPlainWord(t.Name, maxHelperName) {
 			w.fail("%q is not a conntrack helper's name", t.Name)
 		}
 		w.words("-j CT --helper", t.Name)
-	case NoTrack:
+	case spec.NoTrack:
 		w.words("-j CT --notrack")
 	default:
 		w.fail("%T is not a target", target)
 	}
 }
 
-func (w *ruleWriter) destination(target DNAT, match Match) string {
+func (w *ruleWriter) destination(target spec.DNAT, match spec.Match) string {
 	w.checkFamily(target.To)
 	text := target.To.String()
-	if target.Ports == (Ports{}) {
+	if target.Ports == (spec.Ports{}) {
 		return text
 	}
 	w.checkPorts(match.Protocol, target.Ports)
 	if w.ipv6 {
 		text = "[" + text + "]"
 	}
-	text += ":" + target.Ports.text("-")
+	text += ":" + portsText(target.Ports, "-")
 	// Without a base the kernel would pick any port of the range.
 	if target.Ports.Last > target.Ports.First && match.Ports.First != 0 {
 		text += "/" + strconv.Itoa(int(match.Ports.First))

@@ -9,10 +9,12 @@ import (
 	"strconv"
 	"strings"
 	"sync"
+
+	"netagent/pkg/netutil/spec"
 )
 
 // ruleset is one family's tables, as iptables-save shows them, less the policies and counters.
-type ruleset map[Table]chainSet
+type ruleset map[spec.Table]chainSet
 
 // chainSet is one table's rules by chain. A built-in chain may be missing when it is empty.
 type chainSet map[string][]savedRule
@@ -21,7 +23,7 @@ type chainSet map[string][]savedRule
 type savedRule string
 
 // tableOrder is the order of writing: what isolates comes before what translates.
-var tableOrder = []Table{Raw, Mangle, Filter, NAT}
+var tableOrder = []spec.Table{spec.Raw, spec.Mangle, spec.Filter, spec.NAT}
 
 var builtinChains = []string{"PREROUTING", "INPUT", "FORWARD", "OUTPUT", "POSTROUTING"}
 
@@ -35,13 +37,13 @@ func parseRuleset(saved string) (ruleset, error) {
 		switch {
 		case strings.HasPrefix(line, "# Table `") && strings.Contains(line, "incompatible"):
 			// Taking the table for empty would have us write its rules a second time.
-			if name, _, _ := strings.Cut(line[len("# Table `"):], "'"); slices.Contains(tableOrder, Table(name)) {
+			if name, _, _ := strings.Cut(line[len("# Table `"):], "'"); slices.Contains(tableOrder, spec.Table(name)) {
 				return nil, fmt.Errorf("iptables cannot read table %s, which nft has changed", name)
 			}
 		case line == "" || line[0] == '#':
 		case table == nil && line[0] == '*':
 			table = chainSet{}
-			rules[Table(line[1:])] = table
+			rules[spec.Table(line[1:])] = table
 		case table != nil && line == "COMMIT":
 			table = nil
 		case table != nil && line[0] == ':':

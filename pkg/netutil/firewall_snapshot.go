@@ -14,6 +14,8 @@ import (
 	"github.com/google/renameio/v2"
 	"github.com/vishvananda/netlink/nl"
 	"golang.org/x/sys/unix"
+
+	"netagent/pkg/netutil/spec"
 )
 
 // snapshotDir holds each namespace's rules as last seen, so that neither a change nor a restart has to fork
@@ -67,7 +69,7 @@ func (s netfilterSocket) hasTables(ipv6 bool) bool {
 	return err != nil || len(tables) > 0
 }
 
-func readRulesVersion(ns Namespace) (rulesVersion, error) {
+func readRulesVersion(ns spec.Namespace) (rulesVersion, error) {
 	socket, err := openNetfilter(ns)
 	if err != nil {
 		return rulesVersion{}, err
@@ -77,7 +79,7 @@ func readRulesVersion(ns Namespace) (rulesVersion, error) {
 }
 
 // snapshot reads a namespace's rules, with as few forks as are safe.
-func (t iptablesTools) snapshot(ctx context.Context, ns Namespace) (snapshot firewallSnapshot, err error) {
+func (t iptablesTools) snapshot(ctx context.Context, ns spec.Namespace) (snapshot firewallSnapshot, err error) {
 	if !t.nftables {
 		snapshot.fingerprint = readLegacyFingerprint(ns)
 		for i := range snapshot.families {
@@ -120,11 +122,11 @@ func (v rulesVersion) header() string {
 	return fmt.Sprintf("format 1, boot %s, namespace %d, generation %d\n", bootID(), v.cookie, v.generation)
 }
 
-func snapshotPath(ns Namespace) string {
+func snapshotPath(ns spec.Namespace) string {
 	return filepath.Join(snapshotDir, filepath.Base(string(ns))+".rules")
 }
 
-func loadSnapshot(ns Namespace, version rulesVersion) (firewallSnapshot, bool) {
+func loadSnapshot(ns spec.Namespace, version rulesVersion) (firewallSnapshot, bool) {
 	snapshot := firewallSnapshot{version: version, stored: true}
 	text, err := os.ReadFile(snapshotPath(ns))
 	parts := strings.Split(string(text), snapshotSeparator)
@@ -140,7 +142,7 @@ func loadSnapshot(ns Namespace, version rulesVersion) (firewallSnapshot, bool) {
 }
 
 // store ignores failures: without the file, the next read forks.
-func (s firewallSnapshot) store(ns Namespace) {
+func (s firewallSnapshot) store(ns spec.Namespace) {
 	if s.stored || s.version.generation <= firstGeneration || os.MkdirAll(snapshotDir, 0o700) != nil {
 		return
 	}

@@ -18,6 +18,8 @@ import (
 	"pgregory.net/rapid"
 
 	"netagent/internal/nettest"
+	"netagent/pkg/netutil/namespace"
+	"netagent/pkg/netutil/spec"
 )
 
 const l3Chains = "neutron-l3-agent"
@@ -27,31 +29,31 @@ func singleAddress(text string) netip.Prefix {
 	return netip.PrefixFrom(address, address.BitLen())
 }
 
-func floatingRules(floating, fixed string) []FirewallRule {
-	return []FirewallRule{
-		{NAT, "PREROUTING", Match{Destination: singleAddress(floating)}, DNAT{To: netip.MustParseAddr(fixed)}},
-		{NAT, "OUTPUT", Match{Destination: singleAddress(floating)}, DNAT{To: netip.MustParseAddr(fixed)}},
-		{NAT, "float-snat", Match{Source: singleAddress(fixed)}, SNAT{To: netip.MustParseAddr(floating), RandomFully: true}},
+func floatingRules(floating, fixed string) []spec.FirewallRule {
+	return []spec.FirewallRule{
+		{Table: spec.NAT, Chain: "PREROUTING", Match: spec.Match{Destination: singleAddress(floating)}, Target: spec.DNAT{To: netip.MustParseAddr(fixed)}},
+		{Table: spec.NAT, Chain: "OUTPUT", Match: spec.Match{Destination: singleAddress(floating)}, Target: spec.DNAT{To: netip.MustParseAddr(fixed)}},
+		{Table: spec.NAT, Chain: "float-snat", Match: spec.Match{Source: singleAddress(fixed)}, Target: spec.SNAT{To: netip.MustParseAddr(floating), RandomFully: true}},
 	}
 }
 
-func forwardingRule(protocol uint8, floating string, outer Ports, fixed string, inner Ports) []FirewallRule {
-	match := Match{Destination: singleAddress(floating), Protocol: protocol, Ports: outer}
-	return []FirewallRule{{NAT, "PREROUTING", match, DNAT{netip.MustParseAddr(fixed), inner}}}
+func forwardingRule(protocol uint8, floating string, outer spec.Ports, fixed string, inner spec.Ports) []spec.FirewallRule {
+	match := spec.Match{Destination: singleAddress(floating), Protocol: protocol, Ports: outer}
+	return []spec.FirewallRule{{Table: spec.NAT, Chain: "PREROUTING", Match: match, Target: spec.DNAT{To: netip.MustParseAddr(fixed), Ports: inner}}}
 }
 
 var (
 	testGateway = netip.MustParseAddr("203.0.113.2")
-	floatJump   = []FirewallRule{{NAT, "snat", Match{}, Jump{"float-snat"}}}
-	gatewaySNAT = []FirewallRule{{NAT, "snat", Match{Out: "qg-1"}, SNAT{testGateway, true}}}
-	hairpinSNAT = []FirewallRule{
-		{Mangle, "PREROUTING", Match{In: "qg-1"}, SetMark{2, 0xffff}},
-		{NAT, "snat", Match{NotMark: Mark{2, 0xffff}, DNATed: true}, SNAT{testGateway, true}},
+	floatJump   = []spec.FirewallRule{{Table: spec.NAT, Chain: "snat", Match: spec.Match{}, Target: spec.Jump{Chain: "float-snat"}}}
+	gatewaySNAT = []spec.FirewallRule{{Table: spec.NAT, Chain: "snat", Match: spec.Match{Out: "qg-1"}, Target: spec.SNAT{To: testGateway, RandomFully: true}}}
+	hairpinSNAT = []spec.FirewallRule{
+		{Table: spec.Mangle, Chain: "PREROUTING", Match: spec.Match{In: "qg-1"}, Target: spec.SetMark{Value: 2, Mask: 0xffff}},
+		{Table: spec.NAT, Chain: "snat", Match: spec.Match{NotMark: spec.Mark{Value: 2, Mask: 0xffff}, DNATed: true}, Target: spec.SNAT{To: testGateway, RandomFully: true}},
 	}
 )
 
-func l3Firewall(rules ...[]FirewallRule) Firewall {
-	return Firewall{Prefix: l3Chains, IPv4: slices.Concat(rules...)}
+func l3Firewall(rules ...[]spec.FirewallRule) spec.Firewall {
+	return spec.Firewall{Prefix: l3Chains, IPv4: slices.Concat(rules...)}
 }
 
 func firewallOn(t testing.TB, variant string) *firewall {
@@ -72,7 +74,7 @@ func onBothBackEnds(t *testing.T, test func(t *testing.T, f *firewall, place net
 }
 
 // reconcile is diff or apply, with no memory of earlier flows.
-func (f *firewall) reconcile(ctx context.Context, ns Namespace, plan Firewall, write bool) ([]Change, []flowFilter, error) {
+func (f *firewall) reconcile(ctx context.Context, ns spec.Namespace, plan spec.Firewall, write bool) ([]spec.Change, []flowFilter, error) {
 	if write {
 		return f.apply(ctx, ns, plan, parseFlowJournal(ns, ""))
 	}
@@ -85,9 +87,9 @@ type fataler interface {
 	Fatalf(format string, args ...any)
 }
 
-func writeFirewall(t fataler, f *firewall, place nettest.Place, plan Firewall) ([]Change, []flowFilter) {
+func writeFirewall(t fataler, f *firewall, place nettest.Place, plan spec.Firewall) ([]spec.Change, []flowFilter) {
 	t.Helper()
-	changes, flows, err := f.reconcile(context.Background(), Namespace(place), plan, true)
+	changes, flows, err := f.reconcile(context.Background(), spec.Namespace(place), plan, true)
 	if err != nil {
 		t.Fatalf("reconcile: %v", err)
 	}
@@ -95,10 +97,10 @@ func writeFirewall(t fataler, f *firewall, place nettest.Place, plan Firewall) (
 }
 
 // expectFirewall asks iptables-save, and not the snapshot.
-func expectFirewall(t fataler, f *firewall, place nettest.Place, plan Firewall) {
+func expectFirewall(t fataler, f *firewall, place nettest.Place, plan spec.Firewall) {
 	t.Helper()
-	_ = os.Remove(snapshotPath(Namespace(place)))
-	if changes, _, err := f.reconcile(context.Background(), Namespace(place), plan, false); err != nil || len(changes) > 0 {
+	_ = os.Remove(snapshotPath(spec.Namespace(place)))
+	if changes, _, err := f.reconcile(context.Background(), spec.Namespace(place), plan, false); err != nil || len(changes) > 0 {
 		t.Fatalf("still differs: %v, error %v", changes, err)
 	}
 }
@@ -108,7 +110,7 @@ func loadRules(t *testing.T, place nettest.Place, variant, rules string) {
 	place.Sh(t, "iptables%s-restore --noflush <<'END'\n%s\nEND", variant, rules)
 }
 
-func drawFirewallRules(t *rapid.T, ipv6 bool) []FirewallRule {
+func drawFirewallRules(t *rapid.T, ipv6 bool) []spec.FirewallRule {
 	address := rapid.Custom(func(t *rapid.T) netip.Addr {
 		if last := rapid.ByteRange(1, 9).Draw(t, "byte"); ipv6 {
 			return netip.AddrFrom16([16]byte{0x20, 1, 0xd, 0xb8, 7: last % 2, 15: last})
@@ -124,19 +126,19 @@ func drawFirewallRules(t *rapid.T, ipv6 bool) []FirewallRule {
 		return network
 	})
 	bits := rapid.OneOf(rapid.SampledFrom([]uint32{0, 0xffff, 0xffff0000, 0xffffffff}), rapid.Uint32())
-	mark := rapid.Custom(func(t *rapid.T) (mark Mark) {
+	mark := rapid.Custom(func(t *rapid.T) (mark spec.Mark) {
 		if sometimes(t) {
-			return Mark{bits.Draw(t, "value"), bits.Draw(t, "mask")}
+			return spec.Mark{Value: bits.Draw(t, "value"), Mask: bits.Draw(t, "mask")}
 		}
 		return mark
 	})
-	ports := rapid.Custom(func(t *rapid.T) Ports {
+	ports := rapid.Custom(func(t *rapid.T) spec.Ports {
 		first := rapid.Uint16Min(1).Draw(t, "first")
-		return Ports{first, rapid.Uint16Min(first).Draw(t, "last")}
+		return spec.Ports{First: first, Last: rapid.Uint16Min(first).Draw(t, "last")}
 	})
 	device := rapid.SampledFrom([]string{"", "", "qr-+", "qg-0123456789a"})
-	rule := rapid.Custom(func(t *rapid.T) FirewallRule {
-		m := Match{
+	rule := rapid.Custom(func(t *rapid.T) spec.FirewallRule {
+		m := spec.Match{
 			Source: network.Draw(t, "source"), Destination: network.Draw(t, "destination"),
 			Protocol: rapid.SampledFrom([]uint8{0, 1, 2, 6, 6, 17, 33, 47, 112, 132, 200}).Draw(t, "protocol"),
 			Mark:     mark.Draw(t, "mark"), NotMark: mark.Draw(t, "not mark"),
@@ -148,20 +150,20 @@ func drawFirewallRules(t *rapid.T, ipv6 bool) []FirewallRule {
 		} else {
 			m.In, m.Out = device.Draw(t, "in"), device.Draw(t, "out")
 		}
-		var inner Ports
+		var inner spec.Ports
 		if slices.Contains([]uint8{6, 17, 33, 132}, m.Protocol) {
 			m.Ports, inner = ports.Draw(t, "ports"), ports.Draw(t, "inner")
 		}
-		udp := Match{Protocol: unix.IPPROTO_UDP, Ports: ports.Draw(t, "udp")}
-		return rapid.SampledFrom([]FirewallRule{
-			{Filter, "INPUT", m, Accept{}}, {Filter, "scope", m, Drop{}}, {Filter, "scope", m, Accept{}},
-			{Filter, "FORWARD", m, Jump{"scope"}}, {Filter, "FORWARD", m, Jump{"a-name-that-is-cut"}},
-			{Mangle, "mark", m, SetMark{bits.Draw(t, "value"), bits.Draw(t, "mask")}},
-			{Mangle, "mark", m, SaveMark{bits.Draw(t, "mask")}}, {Mangle, "mark", m, RestoreMark{bits.Draw(t, "mask")}},
-			{Mangle, "POSTROUTING", udp, FillChecksum{}},
-			{NAT, "snat", m, SNAT{address.Draw(t, "to"), sometimes(t)}},
-			{NAT, "PREROUTING", m, DNAT{address.Draw(t, "to"), inner}}, {NAT, "PREROUTING", udp, Redirect{9697}},
-			{Raw, "PREROUTING", udp, Helper{"tftp"}}, {Raw, "OUTPUT", m, NoTrack{}},
+		udp := spec.Match{Protocol: unix.IPPROTO_UDP, Ports: ports.Draw(t, "udp")}
+		return rapid.SampledFrom([]spec.FirewallRule{
+			{Table: spec.Filter, Chain: "INPUT", Match: m, Target: spec.Accept{}}, {Table: spec.Filter, Chain: "scope", Match: m, Target: spec.Drop{}}, {Table: spec.Filter, Chain: "scope", Match: m, Target: spec.Accept{}},
+			{Table: spec.Filter, Chain: "FORWARD", Match: m, Target: spec.Jump{Chain: "scope"}}, {Table: spec.Filter, Chain: "FORWARD", Match: m, Target: spec.Jump{Chain: "a-name-that-is-cut"}},
+			{Table: spec.Mangle, Chain: "mark", Match: m, Target: spec.SetMark{Value: bits.Draw(t, "value"), Mask: bits.Draw(t, "mask")}},
+			{Table: spec.Mangle, Chain: "mark", Match: m, Target: spec.SaveMark{Mask: bits.Draw(t, "mask")}}, {Table: spec.Mangle, Chain: "mark", Match: m, Target: spec.RestoreMark{Mask: bits.Draw(t, "mask")}},
+			{Table: spec.Mangle, Chain: "POSTROUTING", Match: udp, Target: spec.FillChecksum{}},
+			{Table: spec.NAT, Chain: "snat", Match: m, Target: spec.SNAT{To: address.Draw(t, "to"), RandomFully: sometimes(t)}},
+			{Table: spec.NAT, Chain: "PREROUTING", Match: m, Target: spec.DNAT{To: address.Draw(t, "to"), Ports: inner}}, {Table: spec.NAT, Chain: "PREROUTING", Match: udp, Target: spec.Redirect{Port: 9697}},
+			{Table: spec.Raw, Chain: "PREROUTING", Match: udp, Target: spec.Helper{Name: "tftp"}}, {Table: spec.Raw, Chain: "OUTPUT", Match: m, Target: spec.NoTrack{}},
 		}).Draw(t, "rule")
 	})
 	return rapid.SliceOfN(rule, 0, 30).Draw(t, "rules")
@@ -172,15 +174,15 @@ func TestFirewallFollowsAnyPlan(t *testing.T) {
 	onBothBackEnds(t, func(t *testing.T, f *firewall, place nettest.Place, variant string) {
 		const foreign = "-A FORWARD -s 192.0.2.1/32 -j DROP"
 		place.Sh(t, "iptables%s %s", variant, foreign)
-		plans := rapid.Custom(func(t *rapid.T) [2]Firewall {
-			first := Firewall{l3Chains, drawFirewallRules(t, false), drawFirewallRules(t, true)}
+		plans := rapid.Custom(func(t *rapid.T) [2]spec.Firewall {
+			first := spec.Firewall{Prefix: l3Chains, IPv4: drawFirewallRules(t, false), IPv6: drawFirewallRules(t, true)}
 			mixed := slices.Concat(first.IPv4, drawFirewallRules(t, false))
 			kept := rapid.Permutation(mixed).Draw(t, "order")[:rapid.IntRange(0, len(mixed)).Draw(t, "kept")]
-			return [2]Firewall{first, {Prefix: l3Chains, IPv4: kept}}
+			return [2]spec.Firewall{first, {Prefix: l3Chains, IPv4: kept}}
 		})
 		for seed := range 15 {
 			for _, plan := range plans.Example(seed) {
-				planned, _, _ := f.reconcile(t.Context(), Namespace(place), plan, false)
+				planned, _, _ := f.reconcile(t.Context(), spec.Namespace(place), plan, false)
 				if made, _ := writeFirewall(t, f, place, plan); !slices.Equal(planned, made) {
 					t.Fatalf("seed %d: diff and apply disagree:\n%s", seed, cmp.Diff(planned, made))
 				}
@@ -190,7 +192,7 @@ func TestFirewallFollowsAnyPlan(t *testing.T) {
 				expectFirewall(t, f, place, plan)
 			}
 		}
-		writeFirewall(t, f, place, Firewall{Prefix: l3Chains})
+		writeFirewall(t, f, place, spec.Firewall{Prefix: l3Chains})
 		if left := place.Sh(t, "(iptables%[1]s-save; ip6tables%[1]s-save) | grep -e ^-A -e neutron", variant); left != foreign {
 			t.Errorf("an empty plan left:\n%s", left)
 		}
@@ -224,7 +226,7 @@ func TestFirewallTakesOverInPlace(t *testing.T) {
 		if changes, _ := writeFirewall(t, f, place, plan); len(changes) > 0 {
 			t.Errorf("the takeover changed %v", changes)
 		}
-		plan.IPv4[1].Target = SNAT{To: testGateway}
+		plan.IPv4[1].Target = spec.SNAT{To: testGateway}
 		plan.IPv4[2].Match.In = "qg-1"
 		if changes, flows := writeFirewall(t, f, place, plan); len(changes) != 4 || len(flows) > 0 {
 			t.Errorf("respelling two rules changed %v and ended %v", changes, flows)
@@ -248,7 +250,7 @@ func TestFirewallLeavesForeignRules(t *testing.T) {
 -A site -j neutron-l3-agent-pinned
 COMMIT`)
 		list := func() string { return place.Sh(t, "iptables%s -S | grep -v ^-P | LC_ALL=C sort -s -k1,2", variant) }
-		plan := l3Firewall([]FirewallRule{{Filter, "FORWARD", Match{Out: "qr-1"}, Drop{}}})
+		plan := l3Firewall([]spec.FirewallRule{{Table: spec.Filter, Chain: "FORWARD", Match: spec.Match{Out: "qr-1"}, Target: spec.Drop{}}})
 		writeFirewall(t, f, place, plan)
 		expectFirewall(t, f, place, plan)
 		want := "-A FORWARD -j neutron-filter-top\n-A FORWARD -j neutron-l3-agent-FORWARD\n-A FORWARD -j site\n"
@@ -268,7 +270,7 @@ COMMIT`)
 
 func TestFirewallNoticesAndRepairsDamage(t *testing.T) {
 	onBothBackEnds(t, func(t *testing.T, f *firewall, place nettest.Place, variant string) {
-		ns, plan := Namespace(place), l3Firewall(floatJump, gatewaySNAT, hairpinSNAT)
+		ns, plan := spec.Namespace(place), l3Firewall(floatJump, gatewaySNAT, hairpinSNAT)
 		changed := func() bool { return f.changed(t.Context(), ns) }
 		writeFirewall(t, f, place, plan)
 		for _, damage := range []string{"-D neutron-l3-agent-snat 2", "-D POSTROUTING 1", "-A POSTROUTING -j neutron-l3-agent-snat", "-F"} {
@@ -289,22 +291,22 @@ func TestFirewallNoticesAndRepairsDamage(t *testing.T) {
 
 func TestFirewallGoesOnPastBadRules(t *testing.T) {
 	onBothBackEnds(t, func(t *testing.T, f *firewall, place nettest.Place, _ string) {
-		helper := func(name string) []FirewallRule {
-			return []FirewallRule{{Raw, "PREROUTING", Match{Protocol: unix.IPPROTO_UDP, Ports: Ports{69, 69}}, Helper{name}}}
+		helper := func(name string) []spec.FirewallRule {
+			return []spec.FirewallRule{{Table: spec.Raw, Chain: "PREROUTING", Match: spec.Match{Protocol: unix.IPPROTO_UDP, Ports: spec.Ports{First: 69, Last: 69}}, Target: spec.Helper{Name: name}}}
 		}
 		good := slices.Concat(helper("tftp"), floatingRules("203.0.113.10", "10.0.0.10"))
 		bad := slices.Concat(helper("nosuch"), helper("x\n-F"), helper("--notrack"),
-			forwardingRule(unix.IPPROTO_ICMP, "203.0.113.11", Ports{1, 1}, "10.0.0.11", Ports{1, 1}),
-			forwardingRule(unix.IPPROTO_TCP, "203.0.113.11", Ports{1, 1}, "2001:db8::1", Ports{1, 1}),
-			[]FirewallRule{{Filter, "a b", Match{}, Accept{}}, {Filter, "INPUT", Match{In: "x -j DROP"}, Accept{}}})
+			forwardingRule(unix.IPPROTO_ICMP, "203.0.113.11", spec.Ports{First: 1, Last: 1}, "10.0.0.11", spec.Ports{First: 1, Last: 1}),
+			forwardingRule(unix.IPPROTO_TCP, "203.0.113.11", spec.Ports{First: 1, Last: 1}, "2001:db8::1", spec.Ports{First: 1, Last: 1}),
+			[]spec.FirewallRule{{Table: spec.Filter, Chain: "a b", Match: spec.Match{}, Target: spec.Accept{}}, {Table: spec.Filter, Chain: "INPUT", Match: spec.Match{In: "x -j DROP"}, Target: spec.Accept{}}})
 		for _, wantChanges := range []bool{true, false} {
-			changes, _, err := f.reconcile(t.Context(), Namespace(place), l3Firewall(bad, good), true)
+			changes, _, err := f.reconcile(t.Context(), spec.Namespace(place), l3Firewall(bad, good), true)
 			joined, _ := err.(interface{ Unwrap() []error })
 			if joined == nil || len(joined.Unwrap()) != len(bad) || !strings.Contains(err.Error(), "nosuch") || len(changes) > 0 != wantChanges {
 				t.Fatalf("changes %v, error %v", changes, err)
 			}
 			for _, one := range joined.Unwrap() {
-				if !errors.As(one, new(*ItemError)) {
+				if !errors.As(one, new(*spec.ItemError)) {
 					t.Errorf("not an ItemError: %v", one)
 				}
 			}
@@ -352,7 +354,7 @@ func TestAWriteThatHasBegunOutlastsItsContext(t *testing.T) {
 	defer cancel()
 	cancelOnceStarted := func(start func() error) error {
 		defer cancel()
-		return Namespace(place).Do(start)
+		return namespace.Do(spec.Namespace(place), start)
 	}
 	script := "*mangle\n" + strings.Repeat("-A FORWARD -s 192.0.2.1/32 -j ACCEPT\n", 2000) + "COMMIT\n*filter\n-A FORWARD -j DROP\nCOMMIT\n"
 	if err := tools.restore(ctx, cancelOnceStarted, false, script); err != nil {
@@ -361,7 +363,7 @@ func TestAWriteThatHasBegunOutlastsItsContext(t *testing.T) {
 	place.Sh(t, "iptables-nft -C FORWARD -j DROP")
 }
 
-func manyFloatingIPs(count int) Firewall {
+func manyFloatingIPs(count int) spec.Firewall {
 	plan := l3Firewall(floatJump, gatewaySNAT)
 	for i := range count {
 		plan.IPv4 = append(plan.IPv4, floatingRules(fmt.Sprintf("198.18.%d.%d", i/256, i%256), fmt.Sprintf("10.0.%d.%d", i/256, i%256))...)
@@ -383,8 +385,8 @@ func TestFirewallForksNoMoreThanItMust(t *testing.T) {
 	if log := forks(); strings.Count(log, "\n") != 6 {
 		t.Errorf("one more floating IP took:\n%.900s", log)
 	}
-	for _, damaged := range []string{"", "nonsense", f.records[Namespace(place)].version.header() + "\x00*nat\n"} {
-		if err := os.WriteFile(snapshotPath(Namespace(place)), []byte(damaged), 0o600); err != nil {
+	for _, damaged := range []string{"", "nonsense", f.records[spec.Namespace(place)].version.header() + "\x00*nat\n"} {
+		if err := os.WriteFile(snapshotPath(spec.Namespace(place)), []byte(damaged), 0o600); err != nil {
 			t.Fatal(err)
 		}
 		if writeFirewall(t, f, place, manyFloatingIPs(201)); forks() != "iptables-nft-save\n" {
@@ -415,7 +417,7 @@ func FuzzParseRuleset(f *testing.F) {
 		if again := editRuleset(l3Chains, false, edit.result, wanted); again.script != "" {
 			t.Fatalf("a second edit is not empty:\n%s", again.script)
 		}
-		for _, filter := range endedFlows(l3Chains, found[NAT], edit.result[NAT]) {
+		for _, filter := range endedFlows(l3Chains, found[spec.NAT], edit.result[spec.NAT]) {
 			to := netip.AddrPortFrom(filter.address, 7)
 			filter.matches(trackedFlow{replySource: to, replyDestination: to})
 		}
@@ -435,7 +437,7 @@ func cpuWithChildren() (total time.Duration) {
 func BenchmarkFirewall(b *testing.B) {
 	for _, count := range []int{1, 100, 1000} {
 		f, place := firewallOn(b, "-nft"), nettest.NewPlace(b)
-		plans := []Firewall{manyFloatingIPs(count), manyFloatingIPs(count + 1), {Prefix: l3Chains}}
+		plans := []spec.Firewall{manyFloatingIPs(count), manyFloatingIPs(count + 1), {Prefix: l3Chains}}
 		middle := 2 + count/2*3
 		plans[2].IPv4 = slices.Insert(slices.Clone(plans[0].IPv4), middle, floatingRules("198.19.0.1", "10.1.0.1")...)
 		for i, name := range []string{"unchanged", "append", "insert"} {

@@ -12,6 +12,7 @@ import (
 
 	"netagent/internal/panics"
 	"netagent/internal/wait"
+	"netagent/pkg/netutil/spec"
 )
 
 // legacyPollInterval passes between two looks at the tables of iptables-legacy, which send no notice.
@@ -91,14 +92,14 @@ func (h *Host) examineFirewall(ctx context.Context, rec *record) {
 }
 
 // legacyTablesMoved reports whether the tables are not those that were last judged.
-func (f *firewall) legacyTablesMoved(ns Namespace) bool {
+func (f *firewall) legacyTablesMoved(ns spec.Namespace) bool {
 	record, known := f.record(ns)
 	return known && record.legacy && readLegacyFingerprint(ns) != record.judged
 }
 
 // changed reports whether anyone has touched the namespace's rules since its last reconcile. No reconcile may be
 // writing to it.
-func (f *firewall) changed(ctx context.Context, ns Namespace) bool {
+func (f *firewall) changed(ctx context.Context, ns spec.Namespace) bool {
 	record, known := f.record(ns)
 	if !known {
 		return false
@@ -117,7 +118,7 @@ func (f *firewall) changed(ctx context.Context, ns Namespace) bool {
 }
 
 // saves reports whether the rules can be read, and have this digest.
-func (f *firewall) saves(ctx context.Context, ns Namespace, digest [sha256.Size]byte) bool {
+func (f *firewall) saves(ctx context.Context, ns spec.Namespace, digest [sha256.Size]byte) bool {
 	tools, err := f.tools(ctx)
 	if err != nil {
 		return false

@@ -1,3 +1,5 @@
+// Package netutil makes network namespaces match a spec.Plan: their ports, addresses, routes, firewall and limits.
+// It knows Linux and Open vSwitch, and nothing of Neutron.
 package netutil
 
 import (
@@ -13,6 +15,8 @@ import (
 	"golang.org/x/sync/errgroup"
 
 	"netagent/internal/panics"
+	"netagent/pkg/netutil/namespace"
+	"netagent/pkg/netutil/spec"
 )
 
 // Driver is the way in which ports are plugged into networks.
@@ -78,12 +82,12 @@ type driver interface {
 	run(ctx context.Context)
 	ready(ctx context.Context) error
 	// plug returns what it takes to connect a link. The device is nil if the namespace lacks it.
-	plug(p *pass, link Link, device netlink.Link) ([]step, error)
+	plug(p *pass, link spec.Link, device netlink.Link) ([]step, error)
 	// unplug returns what it takes to remove these devices, and any other trace of a port that the plan lacks.
 	unplug(p *pass, devices []netlink.Link) ([]step, error)
-	state(ctx context.Context, ns Namespace, device netlink.Link) (PortState, error)
+	state(ctx context.Context, ns spec.Namespace, device netlink.Link) (PortState, error)
 	// namespaces lists those that the switch still has ports for.
-	namespaces(ctx context.Context) []Namespace
+	namespaces(ctx context.Context) []spec.Namespace
 }
 
 // Host makes this machine's namespaces match plans. It is safe for concurrent use: calls for different namespaces
@@ -168,8 +172,8 @@ func (h *Host) UsesVeth() bool { return h.usesVeth }
 
 // Namespaces lists, in order, the named namespaces and those that are gone but have left ports on the switch.
 // While OVSDB is unreachable the latter are as last known.
-func (h *Host) Namespaces(ctx context.Context) ([]Namespace, error) {
-	named, err := Namespaces()
+func (h *Host) Namespaces(ctx context.Context) ([]spec.Namespace, error) {
+	named, err := namespace.List()
 	if err != nil {
 		return nil, err
 	}
@@ -179,12 +183,12 @@ func (h *Host) Namespaces(ctx context.Context) ([]Namespace, error) {
 }
 
 // Announce tells the device's neighbours of these addresses, in the background.
-func (h *Host) Announce(ns Namespace, device string, addresses ...netip.Addr) {
+func (h *Host) Announce(ns spec.Namespace, device string, addresses ...netip.Addr) {
 	h.pending.announce(ns, device, addresses)
 }
 
 // Remind is Announce for addresses that have not moved: it sends one round, and no repeats.
-func (h *Host) Remind(ns Namespace, device string, addresses ...netip.Addr) {
+func (h *Host) Remind(ns spec.Namespace, device string, addresses ...netip.Addr) {
 	h.pending.remind(ns, device, addresses)
 }
 
@@ -207,8 +211,8 @@ func (h *Host) Plugged(mac [6]byte) bool {
 }
 
 // PortState tells how far a device is connected to its network.
-func (h *Host) PortState(ctx context.Context, ns Namespace, device string) (PortState, error) {
-	link, err := ns.link(device)
+func (h *Host) PortState(ctx context.Context, ns spec.Namespace, device string) (PortState, error) {
+	link, err := findLink(ns, device)
 	if link == nil {
 		return PortMissing, err
 	}

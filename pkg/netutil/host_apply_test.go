@@ -13,28 +13,31 @@ import (
 
 	"github.com/vishvananda/netlink"
 
+	"netagent/internal/addr"
 	"netagent/internal/nettest"
 	. "netagent/pkg/netutil"
+	"netagent/pkg/netutil/namespace"
+	"netagent/pkg/netutil/spec"
 )
 
 func TestApplyBuildsARouter(t *testing.T) {
 	h := startHost(t, Options{Driver: LinuxBridge})
 	inner, outer := newPort("qr-", "a", "10.0.0.1/24", "2001:db8::1/64"), newPort("qg-", "b", "203.0.113.5/24", "203.0.113.9/32")
-	outer.Sysctls = []Sysctl{{"ipv6/conf/" + outer.Name + "/accept_ra", 2}, {"ipv4/neigh/" + outer.Name + "/proxy_delay", 1}}
+	outer.Sysctls = []spec.Sysctl{{Path: "ipv6/conf/" + outer.Name + "/accept_ra", Value: 2}, {Path: "ipv4/neigh/" + outer.Name + "/proxy_delay", Value: 1}}
 	beyondInt32 := via("0.0.0.0/0", "203.0.113.1")
 	beyondInt32.Table = 2852012033
-	plan := Plan{
-		Namespace: h.namespace(), Links: []Link{inner, outer},
-		Sysctls: []Sysctl{{"ipv4/ip_forward", 1}, {"netfilter/not_loaded_yet", 1}},
-		Routes: []Route{
+	plan := spec.Plan{
+		Namespace: h.namespace(), Links: []spec.Link{inner, outer},
+		Sysctls: []spec.Sysctl{{Path: "ipv4/ip_forward", Value: 1}, {Path: "netfilter/not_loaded_yet", Value: 1}},
+		Routes: []spec.Route{
 			via("0.0.0.0/0", "198.51.100.1"), {Destination: cidr("198.51.100.1/32"), Device: outer.Name},
 			via("10.9.0.0/16", "10.0.0.8", "10.0.0.7"), via("2001:db8:9::/48", "2001:db8::8", "2001:db8::7"), beyondInt32,
 		},
-		Rules: []Rule{
+		Rules: []spec.Rule{
 			{Priority: 2852012033, InputDevice: inner.Name, Table: 2852012033},
 			{Priority: 167772161, Source: cidr("10.0.0.1/24"), Table: 167772161},
 		},
-		Neighbours: []Neighbour{
+		Neighbours: []spec.Neighbour{
 			{Device: inner.Name, Address: ip("10.0.0.7"), MAC: [6]byte{2, 0, 0, 0, 0, 7}},
 			{Device: outer.Name, Address: ip("2001:db8::7"), Proxy: true},
 		},
@@ -52,7 +55,7 @@ func TestApplyBuildsARouter(t *testing.T) {
 	wantText(t, fmt.Sprint(foreseen), "add namespace", "add port "+inner.Name, "add address 10.0.0.1/24", "add route 10.9.0.0/16", "add rule")
 	wantText(t, describe(t, plan.Namespace),
 		"lo UP", inner.Name+" UP mtu 1450 link/ether "+macText(inner), "!tentative",
-		"10.0.0.1/24 brd 10.0.0.255", "203.0.113.9/32 brd 203.0.113.9", LinkLocal(inner.MAC).String()+"/64 scope link nodad",
+		"10.0.0.1/24 brd 10.0.0.255", "203.0.113.9/32 brd 203.0.113.9", addr.LinkLocal(inner.MAC).String()+"/64 scope link nodad",
 		"default via 198.51.100.1 dev "+outer.Name+" proto static", "nexthop via 10.0.0.7", "nexthop via 10.0.0.8",
 		"nexthop via 2001:db8::7", "nexthop via 2001:db8::8", "via 203.0.113.1 dev "+outer.Name+" table 2852012033",
 		"iif "+inner.Name+" lookup 2852012033", "from 10.0.0.1/24 lookup 167772161",
@@ -62,11 +65,11 @@ func TestApplyBuildsARouter(t *testing.T) {
 	}
 	wantText(t, box.Sh(t, "ip address show %s", outerEnd(inner)), ",UP", "mtu 1450", "!inet6")
 
-	observed, err := plan.Namespace.Observe()
+	observed, err := Observe(plan.Namespace)
 	beyondInt32.Device = outer.Name
 	if err != nil || len(observed.Links) != 2 || !slices.Contains(observed.Rules, plan.Rules[0]) || len(observed.Rules) != 2 ||
 		!slices.Equal(observed.Neighbours, plan.Neighbours) ||
-		!slices.ContainsFunc(observed.Routes, func(r Route) bool { return reflect.DeepEqual(r, beyondInt32) }) ||
+		!slices.ContainsFunc(observed.Routes, func(r spec.Route) bool { return reflect.DeepEqual(r, beyondInt32) }) ||
 		!slices.ContainsFunc(observed.Links, func(l ObservedLink) bool {
 			return l.MAC == inner.MAC && l.Up && slices.Contains(l.Addresses, inner.Addresses[1])
 		}) {
@@ -79,7 +82,7 @@ func TestApplyBuildsARouter(t *testing.T) {
 		}
 	}
 	wantText(t, box.Sh(t, "ip link; ip netns"), "!"+outerEnd(inner), "!"+string(plan.Namespace))
-	if _, err := plan.Namespace.Observe(); !errors.Is(err, fs.ErrNotExist) || h.Remembers() != 0 {
+	if _, err := Observe(plan.Namespace); !errors.Is(err, fs.ErrNotExist) || h.Remembers() != 0 {
 		t.Errorf("after Remove: %v, and %d entries remembered", err, h.Remembers())
 	}
 }
@@ -87,13 +90,13 @@ func TestApplyBuildsARouter(t *testing.T) {
 func TestOneBadItemStopsNothingElse(t *testing.T) {
 	h := startHost(t, Options{Driver: LinuxBridge})
 	link := newPort("qg-", "a", "ff02::5/64", "10.0.0.1/24")
-	plan := Plan{Namespace: h.namespace(), Links: []Link{link}, Routes: []Route{
+	plan := spec.Plan{Namespace: h.namespace(), Links: []spec.Link{link}, Routes: []spec.Route{
 		via("10.7.0.0/16", "192.0.2.1"), via("10.0.0.0/24", "10.0.0.9"), via("10.8.0.0/16", "192.0.2.1", "10.0.0.9"),
 	}}
 	_, err := h.Apply(t.Context(), plan)
 	var failed []string
 	for _, err := range err.(interface{ Unwrap() []error }).Unwrap() {
-		if item, ok := errors.AsType[*ItemError](err); ok {
+		if item, ok := errors.AsType[*spec.ItemError](err); ok {
 			failed = append(failed, item.Kind+" "+item.Address.String())
 		}
 	}
@@ -106,12 +109,12 @@ func TestOneBadItemStopsNothingElse(t *testing.T) {
 func TestNonsenseIsRefusedBeforeAnyWrite(t *testing.T) {
 	h := startHost(t, Options{Driver: LinuxBridge})
 	ns, port := h.namespace(), newPort("qr-", "a")
-	for want, plan := range map[string]Plan{
+	for want, plan := range map[string]spec.Plan{
 		"not a namespace's name": {Namespace: "../x"},
-		"not a device's name":    {Namespace: ns, Links: []Link{{Name: "qr-a/../b"}}},
-		"listed twice":           {Namespace: ns, Links: []Link{port, port}},
-		"needs an id":            {Namespace: ns, Links: []Link{{Name: "eth0", MAC: port.MAC, Port: port.Port}}},
-		"not a path below":       {Namespace: ns, Sysctls: []Sysctl{{"../no/such", 1}}},
+		"not a device's name":    {Namespace: ns, Links: []spec.Link{{Name: "qr-a/../b"}}},
+		"listed twice":           {Namespace: ns, Links: []spec.Link{port, port}},
+		"needs an id":            {Namespace: ns, Links: []spec.Link{{Name: "eth0", MAC: port.MAC, Port: port.Port}}},
+		"not a path below":       {Namespace: ns, Sysctls: []spec.Sysctl{{Path: "../no/such", Value: 1}}},
 	} {
 		if changes, err := h.Apply(t.Context(), plan); len(changes) > 0 || err == nil || !strings.Contains(err.Error(), want) {
 			t.Errorf("want %q, got %v, %v", want, changes, err)
@@ -125,8 +128,8 @@ func TestNonsenseIsRefusedBeforeAnyWrite(t *testing.T) {
 func TestAFailedFirewallLetsNothingForward(t *testing.T) {
 	h := startHost(t, Options{Driver: LinuxBridge})
 	link := newPort("qr-", "a", "10.0.0.1/24")
-	plan := Plan{Namespace: h.namespace(), Links: []Link{link}, Firewall: Firewall{Prefix: "neutron-l3-agent", IPv4: []FirewallRule{
-		{Table: Filter, Chain: "FORWARD", Match: Match{In: "no such name"}, Target: Drop{}},
+	plan := spec.Plan{Namespace: h.namespace(), Links: []spec.Link{link}, Firewall: spec.Firewall{Prefix: "neutron-l3-agent", IPv4: []spec.FirewallRule{
+		{Table: spec.Filter, Chain: "FORWARD", Match: spec.Match{In: "no such name"}, Target: spec.Drop{}},
 	}}}
 	if _, err := h.Apply(t.Context(), plan); err == nil {
 		t.Fatal("the rule was accepted")
@@ -138,7 +141,7 @@ func TestWhatIsNotOursStays(t *testing.T) {
 	h := startHost(t, Options{Driver: LinuxBridge})
 	link := newPort("qr-", "a", "10.0.0.1/24")
 	link.KeptAddresses = cidrs("10.0.0.2/24")
-	plan := Plan{Namespace: h.namespace(), Links: []Link{link}}
+	plan := spec.Plan{Namespace: h.namespace(), Links: []spec.Link{link}}
 	h.apply(plan)
 	in(plan.Namespace).Sh(t, `ip link add vpn0 up type veth peer name vpn1; ip address add 192.0.2.1/24 dev vpn0
 		ip route add 172.16.0.0/12 via 192.0.2.2; ip address add 10.0.0.2/24 dev %[1]s
@@ -157,7 +160,7 @@ func TestALeftoverNamespaceFileIsReplacedOrRemoved(t *testing.T) {
 	h := startHost(t, Options{Driver: LinuxBridge})
 	first, second := h.namespace(), h.namespace()
 	box.Sh(t, "mkdir -p /run/netns; touch /run/netns/%s /run/netns/%s", first, second)
-	h.apply(Plan{Namespace: first})
+	h.apply(spec.Plan{Namespace: first})
 	wantText(t, describe(t, first), "lo UP")
 	if _, err := h.Remove(t.Context(), second); err != nil {
 		t.Fatal(err)
@@ -167,7 +170,7 @@ func TestALeftoverNamespaceFileIsReplacedOrRemoved(t *testing.T) {
 
 func TestARouteChangesWithoutAGap(t *testing.T) {
 	h := startHost(t, Options{Driver: LinuxBridge})
-	plan := Plan{Namespace: h.namespace(), Links: []Link{newPort("qg-", "a", "10.0.0.1/24", "2001:db8::1/64")}}
+	plan := spec.Plan{Namespace: h.namespace(), Links: []spec.Link{newPort("qg-", "a", "10.0.0.1/24", "2001:db8::1/64")}}
 	for i, hops := range [][]string{{"2"}, {"3"}, {"3", "4"}, {"4", "5"}, {"5"}} {
 		plan.Routes = nil
 		for _, hop := range hops {
@@ -184,9 +187,9 @@ func TestARouteChangesWithoutAGap(t *testing.T) {
 
 func TestRouterLinks(t *testing.T) {
 	h := startHost(t, Options{Driver: LinuxBridge})
-	far := Plan{Namespace: h.namespace(), Links: []Link{{Name: "fpr-1", MTU: 1400, Addresses: cidrs("169.254.64.1/31")}}}
-	near := Plan{Namespace: h.namespace(), Links: []Link{
-		{Name: "rfp-1", MTU: 1400, Addresses: cidrs("169.254.64.0/31"), Peer: &Peer{Namespace: far.Namespace, Name: "fpr-1"}},
+	far := spec.Plan{Namespace: h.namespace(), Links: []spec.Link{{Name: "fpr-1", MTU: 1400, Addresses: cidrs("169.254.64.1/31")}}}
+	near := spec.Plan{Namespace: h.namespace(), Links: []spec.Link{
+		{Name: "rfp-1", MTU: 1400, Addresses: cidrs("169.254.64.0/31"), Peer: &spec.Peer{Namespace: far.Namespace, Name: "fpr-1"}},
 	}}
 	if _, err := h.Apply(t.Context(), far); err == nil {
 		t.Error("a far end without its veth is no error")
@@ -199,17 +202,17 @@ func TestRouterLinks(t *testing.T) {
 	}
 	join()
 	// Either namespace loses its name, and lives on with its end of the veth.
-	for _, plan := range []Plan{far, near} {
+	for _, plan := range []spec.Plan{far, near} {
 		held, err := os.Open("/run/netns/" + string(plan.Namespace))
 		if err != nil {
 			t.Fatal(err)
 		}
 		defer held.Close()
 		box.Sh(t, "ip netns delete %s", plan.Namespace)
-		h.apply(Plan{Namespace: plan.Namespace})
+		h.apply(spec.Plan{Namespace: plan.Namespace})
 		join()
 	}
-	h.apply(Plan{Namespace: far.Namespace})
+	h.apply(spec.Plan{Namespace: far.Namespace})
 	wantText(t, in(near.Namespace).Sh(t, "ip link"), "!rfp-1")
 }
 
@@ -218,8 +221,8 @@ func TestOwnBridges(t *testing.T) {
 	box.Sh(t, "ip link add brqoperators type bridge")
 	t.Cleanup(func() { box.Sh(t, "ip link delete brqoperators") })
 	const network = "0123456789abcdef"
-	a := Plan{Namespace: h.namespace(), Links: []Link{newPort("qr-", network, "10.0.0.1/24"), newPort("qg-", "operators")}}
-	b := Plan{Namespace: h.namespace(), Links: []Link{newPort("ns-", network, "10.0.0.2/24")}}
+	a := spec.Plan{Namespace: h.namespace(), Links: []spec.Link{newPort("qr-", network, "10.0.0.1/24"), newPort("qg-", "operators")}}
+	b := spec.Plan{Namespace: h.namespace(), Links: []spec.Link{newPort("ns-", network, "10.0.0.2/24")}}
 	h.wantState(a.Namespace, a.Links[0].Name, PortMissing)
 	h.apply(a)
 	h.apply(b)
@@ -233,7 +236,7 @@ func TestOwnBridges(t *testing.T) {
 	h.apply(b)
 	mustPing(t, a.Namespace, "10.0.0.2")
 
-	h.apply(Plan{Namespace: a.Namespace})
+	h.apply(spec.Plan{Namespace: a.Namespace})
 	wantText(t, box.Sh(t, "ip link"), "brq0123456789a", "brqoperators")
 	held, err := os.Open("/run/netns/" + string(b.Namespace))
 	if err != nil {
@@ -251,11 +254,11 @@ func TestNewAddressesAreAnnouncedAndFlowsEndWithOldOnes(t *testing.T) {
 	h := startHost(t, Options{Driver: OwnBridges})
 	gateway, neighbour := newPort("qg-", "announced", "10.0.0.1/24"), newPort("ns-", "announced", "10.0.0.2/24")
 	gateway.Announce, gateway.Proxied = true, []netip.Addr{ip("10.0.0.8")}
-	router := Plan{Namespace: h.namespace(), Links: []Link{gateway, newPort("qr-", "inner", "10.1.0.1/24")}}
-	router.Firewall = Firewall{Prefix: "neutron-l3-agent", IPv4: []FirewallRule{
-		{Table: Filter, Chain: "INPUT", Match: Match{DNATed: true}, Target: Accept{}}, // turns tracking on
+	router := spec.Plan{Namespace: h.namespace(), Links: []spec.Link{gateway, newPort("qr-", "inner", "10.1.0.1/24")}}
+	router.Firewall = spec.Firewall{Prefix: "neutron-l3-agent", IPv4: []spec.FirewallRule{
+		{Table: spec.Filter, Chain: "INPUT", Match: spec.Match{DNATed: true}, Target: spec.Accept{}}, // turns tracking on
 	}}
-	outside := Plan{Namespace: h.namespace(), Links: []Link{neighbour}}
+	outside := spec.Plan{Namespace: h.namespace(), Links: []spec.Link{neighbour}}
 	h.apply(router)
 	h.apply(outside)
 	mustPing(t, outside.Namespace, "10.0.0.1")
@@ -264,7 +267,7 @@ func TestNewAddressesAreAnnouncedAndFlowsEndWithOldOnes(t *testing.T) {
 	grown := router
 	grown.Links = slices.Clone(router.Links)
 	grown.Links[0].Addresses = cidrs("10.0.0.1/24", "10.0.0.9/32")
-	grown.Routes = []Route{via("10.0.0.8/32", "10.1.0.2")}
+	grown.Routes = []spec.Route{via("10.0.0.8/32", "10.1.0.2")}
 	h.apply(grown)
 	nettest.Eventually(t, "the neighbour has learned both", func() bool {
 		return !strings.Contains(in(outside.Namespace).Sh(t, "ip neigh"), "02:00:00:00:00:01")
@@ -272,7 +275,7 @@ func TestNewAddressesAreAnnouncedAndFlowsEndWithOldOnes(t *testing.T) {
 	mustPing(t, outside.Namespace, "10.0.0.9")
 	flows := func() string {
 		var all []*netlink.ConntrackFlow
-		if err := router.Namespace.Do(func() (err error) {
+		if err := namespace.Do(router.Namespace, func() (err error) {
 			all, err = netlink.ConntrackTableList(netlink.ConntrackTable, netlink.FAMILY_V4)
 			return err
 		}); err != nil {
@@ -281,7 +284,7 @@ func TestNewAddressesAreAnnouncedAndFlowsEndWithOldOnes(t *testing.T) {
 		return fmt.Sprint(all)
 	}
 	for _, to := range []string{"10.0.0.1:9", "10.0.0.9:9"} {
-		conn, err := outside.Namespace.Dial(t.Context(), "udp", netip.MustParseAddrPort(to))
+		conn, err := namespace.Dial(t.Context(), outside.Namespace, "udp", netip.MustParseAddrPort(to))
 		if err != nil {
 			t.Fatal(err)
 		}
@@ -299,23 +302,23 @@ func TestABackupsLinksAreSilent(t *testing.T) {
 		t.Run(name, func(t *testing.T) {
 			h := startHost(t, options)
 			inner, outer, talker := newPort("qr-", "a"), newPort("qg-", "a"), newPort("ha-", "a")
-			inner.KeptAddresses = []netip.Prefix{cidr("10.0.0.1/24"), netip.PrefixFrom(LinkLocal(inner.MAC), 64)}
+			inner.KeptAddresses = []netip.Prefix{cidr("10.0.0.1/24"), netip.PrefixFrom(addr.LinkLocal(inner.MAC), 64)}
 			outer.Down = true
-			talker.Sysctls = []Sysctl{{"ipv6/conf/" + talker.Name + "/addr_gen_mode", 0}}
-			plan := Plan{
-				Namespace: h.namespace(), Links: []Link{inner, outer, talker}, ForeignRoutes: true,
-				Sysctls: []Sysctl{{"ipv4/ip_forward", 1}, {"ipv6/conf/all/forwarding", 0}, {"ipv6/conf/all/addr_gen_mode", 1}},
+			talker.Sysctls = []spec.Sysctl{{Path: "ipv6/conf/" + talker.Name + "/addr_gen_mode", Value: 0}}
+			plan := spec.Plan{
+				Namespace: h.namespace(), Links: []spec.Link{inner, outer, talker}, ForeignRoutes: true,
+				Sysctls: []spec.Sysctl{{Path: "ipv4/ip_forward", Value: 1}, {Path: "ipv6/conf/all/forwarding", Value: 0}, {Path: "ipv6/conf/all/addr_gen_mode", Value: 1}},
 			}
 			h.apply(plan)
-			sent := func(link Link) string {
+			sent := func(link spec.Link) string {
 				return in(plan.Namespace).Sh(t,
 					"awk '/Icmp6OutMsgs/ {print $2}' /proc/net/dev_snmp6/%[1]s", link.Name)
 			}
 			// The ordinary link, raised last, is the clock.
 			nettest.Eventually(t, "an ordinary link has spoken", func() bool { n := sent(talker); return n != "0" && n != "1" })
-			observed, err := plan.Namespace.Observe()
+			observed, err := Observe(plan.Namespace)
 			for _, link := range observed.Links {
-				if link.Name != talker.Name && (link.TxPackets > 0 || len(link.Addresses) > 0 || sent(Link{Name: link.Name}) != "0") ||
+				if link.Name != talker.Name && (link.TxPackets > 0 || len(link.Addresses) > 0 || sent(spec.Link{Name: link.Name}) != "0") ||
 					link.Up == (link.Name == outer.Name) {
 					t.Errorf("%+v", link)
 				}
@@ -331,14 +334,14 @@ func TestABackupsLinksAreSilent(t *testing.T) {
 	}
 }
 
-func routerPlan(ns Namespace, floatingIPs int) Plan {
+func routerPlan(ns spec.Namespace, floatingIPs int) spec.Plan {
 	gateway := newPort("qg-", "a", "100.64.0.2/10")
 	for address := ip("100.64.1.0"); len(gateway.Addresses) <= floatingIPs; address = address.Next() {
 		gateway.Addresses = append(gateway.Addresses, netip.PrefixFrom(address, 32))
 	}
-	return Plan{
-		Namespace: ns, Links: []Link{newPort("qr-", "b", "10.0.0.1/24"), gateway}, Routes: []Route{via("0.0.0.0/0", "100.64.0.1")},
-		Sysctls: []Sysctl{{"ipv4/ip_forward", 1}, {"ipv4/conf/all/arp_ignore", 1}, {"ipv6/conf/all/forwarding", 1}},
+	return spec.Plan{
+		Namespace: ns, Links: []spec.Link{newPort("qr-", "b", "10.0.0.1/24"), gateway}, Routes: []spec.Route{via("0.0.0.0/0", "100.64.0.1")},
+		Sysctls: []spec.Sysctl{{Path: "ipv4/ip_forward", Value: 1}, {Path: "ipv4/conf/all/arp_ignore", Value: 1}, {Path: "ipv6/conf/all/forwarding", Value: 1}},
 	}
 }
 

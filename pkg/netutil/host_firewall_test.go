@@ -12,6 +12,7 @@ import (
 	"time"
 
 	. "netagent/pkg/netutil"
+	"netagent/pkg/netutil/spec"
 )
 
 const chainPrefix = "neutron-l3-agent"
@@ -31,31 +32,31 @@ func startHostOn(t *testing.T, variant string) rig {
 }
 
 // guardedPlan has a drop in each family, and a floating IP 203.0.113.N for 10.0.0.N.
-func guardedPlan(ns Namespace, hosts ...int) Plan {
-	drop := FirewallRule{Table: Filter, Chain: "INPUT", Match: Match{Protocol: 6, Ports: Ports{First: 9697}}, Target: Drop{}}
-	rules := []FirewallRule{drop}
+func guardedPlan(ns spec.Namespace, hosts ...int) spec.Plan {
+	drop := spec.FirewallRule{Table: spec.Filter, Chain: "INPUT", Match: spec.Match{Protocol: 6, Ports: spec.Ports{First: 9697}}, Target: spec.Drop{}}
+	rules := []spec.FirewallRule{drop}
 	for _, n := range hosts {
 		floating, fixed := fmt.Sprint("203.0.113.", n), fmt.Sprint("10.0.0.", n)
 		rules = append(rules,
-			FirewallRule{Table: NAT, Chain: "PREROUTING", Match: Match{Destination: cidr(floating + "/32")}, Target: DNAT{To: ip(fixed)}},
-			FirewallRule{Table: NAT, Chain: "snat", Match: Match{Source: cidr(fixed + "/32")}, Target: SNAT{To: ip(floating)}})
+			spec.FirewallRule{Table: spec.NAT, Chain: "PREROUTING", Match: spec.Match{Destination: cidr(floating + "/32")}, Target: spec.DNAT{To: ip(fixed)}},
+			spec.FirewallRule{Table: spec.NAT, Chain: "snat", Match: spec.Match{Source: cidr(fixed + "/32")}, Target: spec.SNAT{To: ip(floating)}})
 	}
-	return Plan{Namespace: ns, Firewall: Firewall{Prefix: chainPrefix, IPv4: rules, IPv6: []FirewallRule{drop}}}
+	return spec.Plan{Namespace: ns, Firewall: spec.Firewall{Prefix: chainPrefix, IPv4: rules, IPv6: []spec.FirewallRule{drop}}}
 }
 
-func savedRules(t *testing.T, ns Namespace, variant string) string {
+func savedRules(t *testing.T, ns spec.Namespace, variant string) string {
 	return in(ns).Sh(t, "(iptables%[1]s-save; ip6tables%[1]s-save) 2>/dev/null | grep -e ^-A -e ^:neutron | sort", variant)
 }
 
 // trackFloating makes the entry of an inbound flow to each floating IP.
-func trackFloating(t *testing.T, ns Namespace, hosts ...int) {
+func trackFloating(t *testing.T, ns spec.Namespace, hosts ...int) {
 	for _, n := range hosts {
 		in(ns).Sh(t, "conntrack -I -p udp -t 600 -s 192.0.2.1 -d 203.0.113.%[1]d --sport 1 --dport 7 "+
 			"-r 10.0.0.%[1]d -q 192.0.2.1 --reply-port-src 7 --reply-port-dst 1", n)
 	}
 }
 
-func trackedFlows(t *testing.T, ns Namespace) string { return in(ns).Sh(t, "conntrack -L") }
+func trackedFlows(t *testing.T, ns spec.Namespace) string { return in(ns).Sh(t, "conntrack -L") }
 
 func TestAChangedFirewallIsNoticedWithoutASweep(t *testing.T) {
 	bothBackEnds(t, func(t *testing.T, h rig, own, _ string) {
@@ -64,7 +65,7 @@ func TestAChangedFirewallIsNoticedWithoutASweep(t *testing.T) {
 			// The table keeps its size.
 			"iptables%s -R neutron-l3-agent-INPUT 1 -p tcp --dport 9698 -j DROP",
 		}
-		var plans []Plan
+		var plans []spec.Plan
 		var awaits []func(string)
 		for range damages {
 			plan := guardedPlan(h.namespace(), 10)
@@ -117,14 +118,14 @@ func TestARuleThatIsolatesAndCannotBeRenderedCommitsNothing(t *testing.T) {
 	good := guardedPlan(h.namespace(), 10)
 	h.apply(good)
 	before := savedRules(t, good.Namespace, "-nft")
-	for name, bad := range map[string]FirewallRule{
-		"drop":      {Table: Filter, Chain: "INPUT", Match: Match{In: "no such name"}, Target: Drop{}},
-		"jump":      {Table: Filter, Chain: "INPUT", Target: Jump{Chain: "a b"}},
-		"no target": {Table: Filter, Chain: "INPUT"},
+	for name, bad := range map[string]spec.FirewallRule{
+		"drop":      {Table: spec.Filter, Chain: "INPUT", Match: spec.Match{In: "no such name"}, Target: spec.Drop{}},
+		"jump":      {Table: spec.Filter, Chain: "INPUT", Target: spec.Jump{Chain: "a b"}},
+		"no target": {Table: spec.Filter, Chain: "INPUT"},
 	} {
 		plan := guardedPlan(good.Namespace, 11)
-		plan.Firewall.IPv6 = []FirewallRule{bad}
-		if changes, err := h.Apply(t.Context(), plan); err == nil || errors.As(err, new(*ItemError)) || len(changes) > 0 {
+		plan.Firewall.IPv6 = []spec.FirewallRule{bad}
+		if changes, err := h.Apply(t.Context(), plan); err == nil || errors.As(err, new(*spec.ItemError)) || len(changes) > 0 {
 			t.Errorf("%s: changes %v, error %v", name, changes, err)
 		}
 		if after := savedRules(t, good.Namespace, "-nft"); after != before {
@@ -144,7 +145,7 @@ func TestATakeoverClearsTheOtherBackEnd(t *testing.T) {
 		trackFloating(t, ns, 10, 11)
 
 		unsound := guardedPlan(ns, 10)
-		unsound.Firewall.IPv4 = append(unsound.Firewall.IPv4, FirewallRule{Table: Filter, Chain: "INPUT", Target: Jump{Chain: "INPUT"}})
+		unsound.Firewall.IPv4 = append(unsound.Firewall.IPv4, spec.FirewallRule{Table: spec.Filter, Chain: "INPUT", Target: spec.Jump{Chain: "INPUT"}})
 		if _, err := h.Apply(t.Context(), unsound); err == nil {
 			t.Fatal("the kernel took a loop")
 		}
@@ -172,15 +173,15 @@ func TestAChangeOfBackEndLosesNoPacket(t *testing.T) {
 	hosts := []rig{startHostOn(t, "-legacy"), startHostOn(t, "-nft")}
 	h := hosts[0]
 	router := guardedPlan(h.namespace(), 10)
-	router.Sysctls = []Sysctl{{"ipv4/ip_forward", 1}}
-	router.Links = []Link{newPort("qr-", "moved-in", "10.0.0.1/24"), newPort("qg-", "moved-out", "203.0.113.10/24")}
-	scope := Mark{Value: 0x4000000, Mask: 0xffff0000}
+	router.Sysctls = []spec.Sysctl{{Path: "ipv4/ip_forward", Value: 1}}
+	router.Links = []spec.Link{newPort("qr-", "moved-in", "10.0.0.1/24"), newPort("qg-", "moved-out", "203.0.113.10/24")}
+	scope := spec.Mark{Value: 0x4000000, Mask: 0xffff0000}
 	router.Firewall.IPv4 = append(router.Firewall.IPv4,
-		FirewallRule{Table: Mangle, Chain: "PREROUTING", Target: SetMark(scope)},
-		FirewallRule{Table: Filter, Chain: "FORWARD", Match: Match{NotMark: scope}, Target: Drop{}})
-	guest := Plan{Namespace: h.namespace(), Links: []Link{newPort("ns-", "moved-in", "10.0.0.10/24")}, Routes: []Route{via("0.0.0.0/0", "10.0.0.1")}}
-	outside := Plan{Namespace: h.namespace(), Links: []Link{newPort("ns-", "moved-out", "203.0.113.1/24")}}
-	for _, plan := range []Plan{router, guest, outside} {
+		spec.FirewallRule{Table: spec.Mangle, Chain: "PREROUTING", Target: spec.SetMark(scope)},
+		spec.FirewallRule{Table: spec.Filter, Chain: "FORWARD", Match: spec.Match{NotMark: scope}, Target: spec.Drop{}})
+	guest := spec.Plan{Namespace: h.namespace(), Links: []spec.Link{newPort("ns-", "moved-in", "10.0.0.10/24")}, Routes: []spec.Route{via("0.0.0.0/0", "10.0.0.1")}}
+	outside := spec.Plan{Namespace: h.namespace(), Links: []spec.Link{newPort("ns-", "moved-out", "203.0.113.1/24")}}
+	for _, plan := range []spec.Plan{router, guest, outside} {
 		h.apply(plan)
 	}
 	mustPing(t, guest.Namespace, "203.0.113.1")
@@ -212,9 +213,9 @@ func TestTheOtherBackEndsProgramsAreNeededOnlyForItsRules(t *testing.T) {
 		box.Sh(t, "for p in $(which sh ip iptables%[1]s iptables%[1]s-save iptables%[1]s-restore ip6tables%[1]s-save ip6tables%[1]s-restore); do ln -s $p %s; done", own, dir)
 		t.Setenv("PATH", dir)
 		h.apply(clean)
-		mixed.Links = []Link{newPort("qr-", "mixed", "10.0.0.1/24")}
+		mixed.Links = []spec.Link{newPort("qr-", "mixed", "10.0.0.1/24")}
 		_, err := h.Apply(t.Context(), mixed)
-		if !errors.Is(err, exec.ErrNotFound) || !errors.As(err, new(*ItemError)) || !strings.Contains(err.Error(), "iptables"+other+"-save") {
+		if !errors.Is(err, exec.ErrNotFound) || !errors.As(err, new(*spec.ItemError)) || !strings.Contains(err.Error(), "iptables"+other+"-save") {
 			t.Errorf("got %v", err)
 		}
 		wantText(t, in(mixed.Namespace).Sh(t, "ip address; iptables%s-save", own), "10.0.0.1/24", "203.0.113.10")
@@ -224,7 +225,7 @@ func TestTheOtherBackEndsProgramsAreNeededOnlyForItsRules(t *testing.T) {
 func TestFlowsEndAfterAKillBetweenTheCommitAndTheirDeletion(t *testing.T) {
 	const victimVariable = "NETAGENT_TEST_VICTIM"
 	if own, ns, isVictim := strings.Cut(os.Getenv(victimVariable), " "); isVictim {
-		plan := guardedPlan(Namespace(ns), 10, 12)
+		plan := guardedPlan(spec.Namespace(ns), 10, 12)
 		changes, err := startHostOn(t, own).Apply(t.Context(), plan)
 		t.Fatalf("still alive after %v, %v", changes, err)
 	}
@@ -274,10 +275,10 @@ func TestFlowsEndWithAMappingThatSomeoneElseRemoved(t *testing.T) {
 func TestFlowsOfARemovedAddressEndAfterAKill(t *testing.T) {
 	h := startHostOn(t, "-nft")
 	plan := guardedPlan(h.namespace())
-	plan.Links = []Link{newPort("qg-", "killed", "10.0.0.1/24", "10.0.0.2/32"), newPort("qr-", "killed", "10.1.0.3/24")}
+	plan.Links = []spec.Link{newPort("qg-", "killed", "10.0.0.1/24", "10.0.0.2/32"), newPort("qr-", "killed", "10.1.0.3/24")}
 	h.apply(plan)
 	in(plan.Namespace).Sh(t, "for to in 10.0.0.1 10.0.0.2 10.1.0.3; do conntrack -I -p udp -t 600 -s 192.0.2.1 -d $to --sport 1 --dport 7; done")
-	plan.Links = []Link{plan.Links[0]}
+	plan.Links = []spec.Link{plan.Links[0]}
 	plan.Links[0].Addresses = cidrs("10.0.0.1/24")
 	if err := h.ApplyUntilTheFlows(t.Context(), plan); err != nil {
 		t.Fatal(err)
@@ -291,20 +292,20 @@ func TestFlowsOfARemovedAddressEndAfterAKill(t *testing.T) {
 
 func TestAPlanWhoseFiltersCannotBeWrittenLeavesTheLastGoodRules(t *testing.T) {
 	bothBackEnds(t, func(t *testing.T, h rig, own, _ string) {
-		for name, bad := range map[string]FirewallRule{
-			"invalid": {Table: Filter, Chain: "INPUT", Match: Match{In: "no such name"}, Target: Drop{}},
-			"refused": {Table: Filter, Chain: "INPUT", Target: Jump{Chain: "INPUT"}},
+		for name, bad := range map[string]spec.FirewallRule{
+			"invalid": {Table: spec.Filter, Chain: "INPUT", Match: spec.Match{In: "no such name"}, Target: spec.Drop{}},
+			"refused": {Table: spec.Filter, Chain: "INPUT", Target: spec.Jump{Chain: "INPUT"}},
 		} {
 			good := guardedPlan(h.namespace(), 10)
 			h.apply(good)
 			before := savedRules(t, good.Namespace, own)
 			plan := guardedPlan(good.Namespace, 11)
 			// The old filters would read this mark in their own way.
-			mark := FirewallRule{Table: Mangle, Chain: "PREROUTING", Target: SetMark{Value: 0x4010000, Mask: 0xffff0000}}
+			mark := spec.FirewallRule{Table: spec.Mangle, Chain: "PREROUTING", Target: spec.SetMark{Value: 0x4010000, Mask: 0xffff0000}}
 			plan.Firewall.IPv4 = append(plan.Firewall.IPv4, mark, bad)
 			for _, damage := range []string{"true", "iptables" + own + " -F; ip6tables" + own + " -F"} {
 				in(good.Namespace).Sh(t, "%s", damage)
-				if _, err := h.Apply(t.Context(), plan); err == nil || errors.As(err, new(*ItemError)) {
+				if _, err := h.Apply(t.Context(), plan); err == nil || errors.As(err, new(*spec.ItemError)) {
 					t.Errorf("%s, after %q: error %v", name, damage, err)
 				}
 				if after := savedRules(t, good.Namespace, own); after != before {

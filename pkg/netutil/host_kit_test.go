@@ -15,6 +15,7 @@ import (
 
 	"netagent/internal/nettest"
 	. "netagent/pkg/netutil"
+	"netagent/pkg/netutil/spec"
 )
 
 // box is the sealed namespace that stands for the host.
@@ -33,8 +34,8 @@ func cidrs(texts ...string) (prefixes []netip.Prefix) {
 	return prefixes
 }
 
-func via(destination string, gateways ...string) Route {
-	route := Route{Destination: cidr(destination)}
+func via(destination string, gateways ...string) spec.Route {
+	route := spec.Route{Destination: cidr(destination)}
 	for _, gateway := range gateways {
 		route.Via = append(route.Via, ip(gateway))
 	}
@@ -65,8 +66,8 @@ func startHost(t testing.TB, options Options, prepare ...func(*Host)) rig {
 	return rig{host, t}
 }
 
-func (r rig) namespace() Namespace {
-	ns := Namespace(fmt.Sprint("qrouter-", serial.Add(1)))
+func (r rig) namespace() spec.Namespace {
+	ns := spec.Namespace(fmt.Sprint("qrouter-", serial.Add(1)))
 	r.t.Cleanup(func() {
 		if _, err := r.Remove(context.Background(), ns); err != nil {
 			_, _ = box.Try("ip netns delete %s", ns)
@@ -76,7 +77,7 @@ func (r rig) namespace() Namespace {
 }
 
 // apply also checks that the plan is then met.
-func (r rig) apply(plan Plan) []Change {
+func (r rig) apply(plan spec.Plan) []spec.Change {
 	r.t.Helper()
 	changes, err := r.Apply(r.t.Context(), plan)
 	if err != nil {
@@ -88,7 +89,7 @@ func (r rig) apply(plan Plan) []Change {
 	return changes
 }
 
-func (r rig) wantState(ns Namespace, device string, want PortState) {
+func (r rig) wantState(ns spec.Namespace, device string, want PortState) {
 	r.t.Helper()
 	nettest.Eventually(r.t, fmt.Sprint(device, " is ", want), func() bool {
 		state, err := r.PortState(r.t.Context(), ns, device)
@@ -97,7 +98,7 @@ func (r rig) wantState(ns Namespace, device string, want PortState) {
 }
 
 // watch returns a function that waits for the next call.
-func (r rig) watch(ns Namespace) (calls *atomic.Int64, await func(what string)) {
+func (r rig) watch(ns spec.Namespace) (calls *atomic.Int64, await func(what string)) {
 	calls = new(atomic.Int64)
 	r.Watch(ns, func() { calls.Add(1) })
 	return calls, func(what string) {
@@ -107,26 +108,28 @@ func (r rig) watch(ns Namespace) (calls *atomic.Int64, await func(what string)) 
 }
 
 // quiet waits until all notices so far have been looked into.
-func (r rig) quiet(ns Namespace) {
+func (r rig) quiet(ns spec.Namespace) {
 	nettest.Eventually(r.t, "no notice waits", func() bool { return !r.Suspects(ns) })
 }
 
-func newPort(prefix, network string, addresses ...string) Link {
+func newPort(prefix, network string, addresses ...string) spec.Link {
 	n := serial.Add(1)
 	id := fmt.Sprintf("%08x-00aa-4000-8000-000000000000", n)
-	return Link{
+	return spec.Link{
 		Name: (prefix + id)[:14], MAC: [6]byte{0xfa, 0x16, 0x3e, 0, byte(n >> 8), byte(n)}, MTU: 1450,
-		Port: &Port{ID: id, NetworkID: network}, Addresses: cidrs(addresses...),
+		Port: &spec.Port{ID: id, NetworkID: network}, Addresses: cidrs(addresses...),
 	}
 }
 
-func outerEnd(link Link) string { return "tap" + link.Name[3:] }
+func outerEnd(link spec.Link) string { return "tap" + link.Name[3:] }
 
-func macText(link Link) string { return strings.ReplaceAll(fmt.Sprintf("% x", link.MAC), " ", ":") }
+func macText(link spec.Link) string {
+	return strings.ReplaceAll(fmt.Sprintf("% x", link.MAC), " ", ":")
+}
 
-func in(ns Namespace) nettest.Place { return nettest.Place(ns) }
+func in(ns spec.Namespace) nettest.Place { return nettest.Place(ns) }
 
-func mustPing(t testing.TB, from Namespace, to string) {
+func mustPing(t testing.TB, from spec.Namespace, to string) {
 	t.Helper()
 	nettest.Eventually(t, fmt.Sprint(from, " reaches ", to), func() bool {
 		_, err := in(from).Try("ping -c1 -W0.3 %s", to)
@@ -147,7 +150,7 @@ func wantText(t testing.TB, got string, parts ...string) {
 var incidental = regexp.MustCompile(`(?m)^\d+: |@if\d+| secondary| linkdown|proto kernel_ll |(proto kernel scope link) src \S+|^\s+`)
 
 // describe is iproute2's account of a namespace.
-func describe(t testing.TB, ns Namespace) string {
+func describe(t testing.TB, ns spec.Namespace) string {
 	text := box.Sh(t, `ip -n %s -o -b - <<END
 address
 route show table all type unicast

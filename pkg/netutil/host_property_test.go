@@ -10,10 +10,11 @@ import (
 	"pgregory.net/rapid"
 
 	. "netagent/pkg/netutil"
+	"netagent/pkg/netutil/spec"
 )
 
 // drawPlan picks from small sets, so that two plans often want the same thing in different places.
-func drawPlan(t *rapid.T, ports []Link) (plan Plan) {
+func drawPlan(t *rapid.T, ports []spec.Link) (plan spec.Plan) {
 	pick := func(n int) int { return rapid.IntRange(0, n-1).Draw(t, "pick") }
 	for _, link := range ports {
 		if link.MTU, link.MAC[3] = 1400+50*pick(2), byte(pick(2)); pick(6) != 5 {
@@ -41,22 +42,22 @@ func drawPlan(t *rapid.T, ports []Link) (plan Plan) {
 			continue
 		}
 		if hosts == 0 {
-			plan.Routes = append(plan.Routes, Route{Destination: netip.PrefixFrom(host(0), host(0).BitLen()-hostBits), Device: link.Name})
+			plan.Routes = append(plan.Routes, spec.Route{Destination: netip.PrefixFrom(host(0), host(0).BitLen()-hostBits), Device: link.Name})
 		}
 		gateways[ipv6] = append(gateways[ipv6], host(20), host(21))
 		if pick(2) == 1 {
-			plan.Neighbours = append(plan.Neighbours, Neighbour{link.Name, host(30), [6]byte{2, 5: byte(pick(2))}, pick(2) == 1})
+			plan.Neighbours = append(plan.Neighbours, spec.Neighbour{Device: link.Name, Address: host(30), MAC: [6]byte{2, 5: byte(pick(2))}, Proxy: pick(2) == 1})
 		}
 	}
 	tables := []uint32{0, 16, 2852012033}
 	for range pick(8) {
 		destination := cidrs("0.0.0.0/0", "172.16.0.0/16", "::/0", "2001:db8:ff::/48")[pick(4)]
 		if hops := gateways[destination.Addr().Is6()]; len(hops) > 0 {
-			plan.Routes = append(plan.Routes, Route{Destination: destination, Via: []netip.Addr{hops[pick(len(hops))]}, Table: tables[pick(3)]})
+			plan.Routes = append(plan.Routes, spec.Route{Destination: destination, Via: []netip.Addr{hops[pick(len(hops))]}, Table: tables[pick(3)]})
 		}
 	}
 	for range pick(4) {
-		rule := Rule{Priority: []uint32{32768, 2852012033}[pick(2)], Table: tables[1+pick(2)], IPv6: pick(2) == 1}
+		rule := spec.Rule{Priority: []uint32{32768, 2852012033}[pick(2)], Table: tables[1+pick(2)], IPv6: pick(2) == 1}
 		if kind := pick(4); kind < 3 {
 			rule.Source = cidrs("10.0.0.1/24", "10.0.0.5/32", "2001:db8::1/64")[kind]
 		} else {
@@ -76,11 +77,11 @@ func TestAnyPlanAfterAnotherEqualsThatPlanAlone(t *testing.T) {
 		}
 	}
 	h := startHost(t, Options{Driver: LinuxBridge})
-	ns, ports := h.namespace(), []Link{newPort("qr-", "a"), newPort("qr-", "b"), newPort("qg-", "c")}
+	ns, ports := h.namespace(), []spec.Link{newPort("qr-", "a"), newPort("qr-", "b"), newPort("qg-", "c")}
 	rapid.Check(t, func(rt *rapid.T) {
 		a, b := drawPlan(rt, ports), drawPlan(rt, ports)
 		a.Namespace, b.Namespace = ns, ns
-		outcome := func(plans ...Plan) string {
+		outcome := func(plans ...spec.Plan) string {
 			defer func() { _, _ = h.Remove(t.Context(), ns) }()
 			for _, plan := range plans {
 				if changes, err := h.Apply(t.Context(), plan); err != nil {

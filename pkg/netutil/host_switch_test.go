@@ -12,13 +12,16 @@ import (
 	"testing"
 	"time"
 
+	"netagent/internal/addr"
 	"netagent/internal/nettest"
 	. "netagent/pkg/netutil"
+	"netagent/pkg/netutil/namespace"
+	"netagent/pkg/netutil/spec"
 )
 
 // bothKinds runs a test with internal ports and with veths. row gives a link's name on the switch.
-func bothKinds(t *testing.T, test func(t *testing.T, ovs *vswitch, h rig, row func(Link) string)) {
-	for name, row := range map[string]func(Link) string{"internal": func(link Link) string { return link.Name }, "veth": outerEnd} {
+func bothKinds(t *testing.T, test func(t *testing.T, ovs *vswitch, h rig, row func(spec.Link) string)) {
+	for name, row := range map[string]func(spec.Link) string{"internal": func(link spec.Link) string { return link.Name }, "veth": outerEnd} {
 		t.Run(name, func(t *testing.T) {
 			ovs := startSwitch(t, "")
 			options := ovs.options()
@@ -28,18 +31,18 @@ func bothKinds(t *testing.T, test func(t *testing.T, ovs *vswitch, h rig, row fu
 	}
 }
 
-func twoEnds(h rig) (a, b Plan) {
-	return Plan{Namespace: h.namespace(), Links: []Link{newPort("qr-", "n", "10.0.0.1/24")}},
-		Plan{Namespace: h.namespace(), Links: []Link{newPort("qg-", "n", "10.0.0.2/24")}}
+func twoEnds(h rig) (a, b spec.Plan) {
+	return spec.Plan{Namespace: h.namespace(), Links: []spec.Link{newPort("qr-", "n", "10.0.0.1/24")}},
+		spec.Plan{Namespace: h.namespace(), Links: []spec.Link{newPort("qg-", "n", "10.0.0.2/24")}}
 }
 
 func TestAddressesAreAnnouncedWhenTheirPortIsWired(t *testing.T) {
-	bothKinds(t, func(t *testing.T, ovs *vswitch, h rig, row func(Link) string) {
+	bothKinds(t, func(t *testing.T, ovs *vswitch, h rig, row func(spec.Link) string) {
 		a, b := twoEnds(h)
 		a.Links[0].Announce = false // so that no round of a new address is under way
 		h.apply(a)
 		h.apply(b)
-		a.Links = []Link{a.Links[0]}
+		a.Links = []spec.Link{a.Links[0]}
 		a.Links[0].Announce = true
 		h.apply(a)
 		neighbour := nettest.Place(b.Namespace)
@@ -78,7 +81,7 @@ func TestAFrozenSwitchIsWaitedForOnceAndStopsNoRepair(t *testing.T) {
 }
 
 func TestSwitchPortsFromPlugToUnplug(t *testing.T) {
-	bothKinds(t, func(t *testing.T, ovs *vswitch, h rig, row func(Link) string) {
+	bothKinds(t, func(t *testing.T, ovs *vswitch, h rig, row func(spec.Link) string) {
 		a, b := twoEnds(h)
 		link := a.Links[0]
 		h.apply(a)
@@ -94,17 +97,17 @@ func TestSwitchPortsFromPlugToUnplug(t *testing.T) {
 		mustPing(t, a.Namespace, "10.0.0.2")
 		// Unlike ping, TCP leaves its checksums to the device.
 		var listener net.Listener
-		if err := b.Namespace.Do(func() (err error) { listener, err = net.Listen("tcp4", ":7000"); return err }); err != nil {
+		if err := namespace.Do(b.Namespace, func() (err error) { listener, err = net.Listen("tcp4", ":7000"); return err }); err != nil {
 			t.Fatal(err)
 		}
 		defer listener.Close()
-		conn, err := a.Namespace.Dial(t.Context(), "tcp", netip.MustParseAddrPort("10.0.0.2:7000"))
+		conn, err := namespace.Dial(t.Context(), a.Namespace, "tcp", netip.MustParseAddrPort("10.0.0.2:7000"))
 		if err != nil {
 			t.Fatal(err)
 		}
 		defer conn.Close()
 
-		h.apply(Plan{Namespace: a.Namespace})
+		h.apply(spec.Plan{Namespace: a.Namespace})
 		box.Sh(t, "ip netns delete %s", b.Namespace)
 		restarted := startHost(t, ovs.options())
 		if known, err := restarted.Namespaces(t.Context()); err != nil || !slices.Contains(known, b.Namespace) {
@@ -121,7 +124,7 @@ func TestSwitchPortsFromPlugToUnplug(t *testing.T) {
 }
 
 func TestSwitchDamageHeals(t *testing.T) {
-	bothKinds(t, func(t *testing.T, ovs *vswitch, h rig, row func(Link) string) {
+	bothKinds(t, func(t *testing.T, ovs *vswitch, h rig, row func(spec.Link) string) {
 		a, b := twoEnds(h)
 		link := a.Links[0]
 		h.apply(a)
@@ -144,15 +147,15 @@ func TestSwitchDamageHeals(t *testing.T) {
 }
 
 func TestAPortMovesBetweenNamespacesInEitherOrder(t *testing.T) {
-	bothKinds(t, func(t *testing.T, ovs *vswitch, h rig, row func(Link) string) {
+	bothKinds(t, func(t *testing.T, ovs *vswitch, h rig, row func(spec.Link) string) {
 		stays, old := twoEnds(h)
 		h.apply(stays)
 		h.apply(old)
 		ovs.wire(row(stays.Links[0]))
 		for _, order := range []string{"new first", "old first", "at once"} {
-			moved := Plan{Namespace: h.namespace(), Links: old.Links}
+			moved := spec.Plan{Namespace: h.namespace(), Links: old.Links}
 			leave := func() {
-				if _, err := h.Apply(t.Context(), Plan{Namespace: old.Namespace}); err != nil {
+				if _, err := h.Apply(t.Context(), spec.Plan{Namespace: old.Namespace}); err != nil {
 					t.Error(order, err)
 				}
 			}
@@ -177,10 +180,10 @@ func TestAPortMovesBetweenNamespacesInEitherOrder(t *testing.T) {
 }
 
 func TestAStockAgentsPortIsAdopted(t *testing.T) {
-	bothKinds(t, func(t *testing.T, ovs *vswitch, h rig, row func(Link) string) {
+	bothKinds(t, func(t *testing.T, ovs *vswitch, h rig, row func(spec.Link) string) {
 		a, b := twoEnds(h)
 		link, kind := a.Links[0], "type=internal"
-		a.Routes = []Route{via("0.0.0.0/0", "10.0.0.2")}
+		a.Routes = []spec.Route{via("0.0.0.0/0", "10.0.0.2")}
 		if h.UsesVeth() {
 			kind = ""
 			box.Sh(t, "ip link add %s up mtu 1450 type veth peer name %s", row(link), link.Name)
@@ -193,7 +196,7 @@ func TestAStockAgentsPortIsAdopted(t *testing.T) {
 		h.apply(b)
 		ovs.wire(row(b.Links[0]))
 		mustPing(t, b.Namespace, "10.0.0.1")
-		mustPing(t, b.Namespace, LinkLocal(link.MAC).String()+"%"+b.Links[0].Name)
+		mustPing(t, b.Namespace, addr.LinkLocal(link.MAC).String()+"%"+b.Links[0].Name)
 		identity := func() string {
 			return ovs.ctl("get interface %[1]s _uuid ofport external_ids -- get port %[1]s _uuid tag", row(link)) +
 				in(a.Namespace).Sh(t, "cat /sys/class/net/%[1]s/ifindex /sys/class/net/%[1]s/carrier_changes", link.Name)
@@ -224,12 +227,12 @@ func TestOVSDBOutage(t *testing.T) {
 	ovs.kill(ovs.server)
 	nettest.Eventually(t, "the outage is seen", func() bool { return h.Ready(t.Context()) != nil })
 
-	a.Links = []Link{a.Links[0]}
+	a.Links = []spec.Link{a.Links[0]}
 	a.Links[0].Addresses = cidrs("10.0.0.3/24")
 	startHost(t, ovs.options()).apply(a)
 	a.Links = append(a.Links, newPort("qr-", "n"))
 	_, plugErr := h.Apply(t.Context(), a)
-	_, unplugErr := h.Apply(t.Context(), Plan{Namespace: b.Namespace})
+	_, unplugErr := h.Apply(t.Context(), spec.Plan{Namespace: b.Namespace})
 	_, removeErr := h.Remove(t.Context(), b.Namespace)
 	_, diffErr := h.Diff(t.Context(), b)
 	for _, err := range []error{plugErr, unplugErr, removeErr, diffErr} {
@@ -247,9 +250,9 @@ func TestOVSDBOutage(t *testing.T) {
 }
 
 func TestAPortThatCannotBeUnpluggedStopsForwarding(t *testing.T) {
-	bothKinds(t, func(t *testing.T, ovs *vswitch, h rig, _ func(Link) string) {
+	bothKinds(t, func(t *testing.T, ovs *vswitch, h rig, _ func(spec.Link) string) {
 		both := guardedPlan(h.namespace())
-		both.Links = []Link{newPort("qr-", "n", "10.0.0.1/24"), newPort("qr-", "m", "10.1.0.1/24")}
+		both.Links = []spec.Link{newPort("qr-", "n", "10.0.0.1/24"), newPort("qr-", "m", "10.1.0.1/24")}
 		h.apply(both)
 		ovs.kill(ovs.server)
 		nettest.Eventually(t, "the outage is seen", func() bool { return h.Ready(t.Context()) != nil })
@@ -296,8 +299,8 @@ func TestInternalPortsComeBackAfterASwitchRestart(t *testing.T) {
 	h.wantState(b.Namespace, b.Links[0].Name, PortWired)
 	mustPing(t, a.Namespace, "10.0.0.2")
 	// Before the new daemon ends with the test.
-	h.apply(Plan{Namespace: a.Namespace})
-	h.apply(Plan{Namespace: b.Namespace})
+	h.apply(spec.Plan{Namespace: a.Namespace})
+	h.apply(spec.Plan{Namespace: b.Namespace})
 }
 
 func TestConcurrentPlugsShareTransactions(t *testing.T) {
@@ -353,7 +356,7 @@ func TestRemotes(t *testing.T) {
 		{Options{OVSDB: ovs.options().OVSDB, Bridge: "br-other"}, "bridge br-other does not exist"},
 	} {
 		h := startHost(t, test.options)
-		_, err := h.Apply(t.Context(), Plan{Namespace: h.namespace(), Links: []Link{newPort("tap", "n")}})
+		_, err := h.Apply(t.Context(), spec.Plan{Namespace: h.namespace(), Links: []spec.Link{newPort("tap", "n")}})
 		if (err == nil) != (test.failure == "") || !strings.Contains(fmt.Sprint(err), test.failure) {
 			t.Errorf("%s: got %v, want %q", test.options.OVSDB, err, test.failure)
 		}

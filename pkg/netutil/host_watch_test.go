@@ -11,26 +11,28 @@ import (
 
 	"netagent/internal/nettest"
 	. "netagent/pkg/netutil"
+	"netagent/pkg/netutil/namespace"
+	"netagent/pkg/netutil/spec"
 )
 
-func watchedPlan(ns Namespace) Plan {
+func watchedPlan(ns spec.Namespace) spec.Plan {
 	link := newPort("qg-", "watched", "10.0.0.1/24", "10.0.0.9/32", "2001:db8::1/64")
-	link.Limits = []RateLimit{{Address: ip("10.0.0.9"), Kbps: 1000}}
-	return Plan{
-		Namespace: ns, Links: []Link{link}, Sysctls: []Sysctl{{"ipv4/ip_forward", 1}, {"ipv4/conf/all/arp_ignore", 1}},
-		Routes:     []Route{via("0.0.0.0/0", "10.0.0.2"), via("::/0", "2001:db8::2")},
-		Rules:      []Rule{{Priority: 40000, Source: cidr("10.0.0.9/32"), Table: 16}},
-		Neighbours: []Neighbour{{Device: link.Name, Address: ip("10.0.0.7"), MAC: [6]byte{2, 5: 7}}},
+	link.Limits = []spec.RateLimit{{Address: ip("10.0.0.9"), Kbps: 1000}}
+	return spec.Plan{
+		Namespace: ns, Links: []spec.Link{link}, Sysctls: []spec.Sysctl{{Path: "ipv4/ip_forward", Value: 1}, {Path: "ipv4/conf/all/arp_ignore", Value: 1}},
+		Routes:     []spec.Route{via("0.0.0.0/0", "10.0.0.2"), via("::/0", "2001:db8::2")},
+		Rules:      []spec.Rule{{Priority: 40000, Source: cidr("10.0.0.9/32"), Table: 16}},
+		Neighbours: []spec.Neighbour{{Device: link.Name, Address: ip("10.0.0.7"), MAC: [6]byte{2, 5: 7}}},
 	}
 }
 
-func checkRepairs(t *testing.T, h rig, amend func(*Plan), damages ...string) {
+func checkRepairs(t *testing.T, h rig, amend func(*spec.Plan), damages ...string) {
 	type victim struct {
-		plan   Plan
+		plan   spec.Plan
 		before string
 		await  func(string)
 	}
-	account := func(ns Namespace) string {
+	account := func(ns spec.Namespace) string {
 		return describe(t, ns) + in(ns).Sh(t, "tc qdisc | cut -d' ' -f2,5; cd /proc/sys/net/ipv4; cat ip_forward conf/all/arp_ignore")
 	}
 	victims := map[string]*victim{}
@@ -61,7 +63,7 @@ func checkRepairs(t *testing.T, h rig, amend func(*Plan), damages ...string) {
 
 func TestDamageSendsANoticeAndHeals(t *testing.T) {
 	h := startHost(t, Options{Driver: LinuxBridge}, func(h *Host) { h.SweepEvery(time.Hour) })
-	checkRepairs(t, h, func(*Plan) {},
+	checkRepairs(t, h, func(*spec.Plan) {},
 		"ip -n NS address del 10.0.0.9/32 dev DEV", "ip -n NS -6 address flush dev DEV", "ip -n NS address add 10.5.0.1 peer 10.5.0.2 dev DEV",
 		"ip -n NS route del default", "ip -n NS -6 route del default", "ip -n NS route flush table main", "ip -n NS -6 route flush table main",
 		"ip -n NS route append default via 10.0.0.3", "ip -n NS route replace blackhole default", "ip -n NS -6 route add prohibit 2001:db8:5::/48",
@@ -74,11 +76,11 @@ func TestDamageSendsANoticeAndHeals(t *testing.T) {
 
 func TestTheSweepFindsSilentDamage(t *testing.T) {
 	h := startHost(t, Options{Driver: LinuxBridge}, func(h *Host) { h.SweepEvery(100 * time.Millisecond) })
-	checkRepairs(t, h, func(*Plan) {}, "ip netns exec NS sh -c 'echo 0 >/proc/sys/net/ipv4/conf/all/arp_ignore'")
+	checkRepairs(t, h, func(*spec.Plan) {}, "ip netns exec NS sh -c 'echo 0 >/proc/sys/net/ipv4/conf/all/arp_ignore'")
 	// Each sweep suspects such a namespace, so leave it time to be quiet in between.
 	h = startHost(t, Options{Driver: LinuxBridge}, func(h *Host) { h.SweepEvery(2 * time.Second) })
-	checkRepairs(t, h, func(plan *Plan) {
-		plan.Neighbours = []Neighbour{{Device: plan.Links[0].Name, Address: ip("2001:db8::7"), Proxy: true}}
+	checkRepairs(t, h, func(plan *spec.Plan) {
+		plan.Neighbours = []spec.Neighbour{{Device: plan.Links[0].Name, Address: ip("2001:db8::7"), Proxy: true}}
 	}, "ip -n NS neigh del proxy 2001:db8::7 dev DEV")
 }
 
@@ -87,7 +89,7 @@ func TestANamespaceThatASocketHoldsIsMissedAndRebuilt(t *testing.T) {
 	plan := watchedPlan(h.namespace())
 	h.apply(plan)
 	_, await := h.watch(plan.Namespace)
-	socket, err := plan.Namespace.Dial(t.Context(), "udp", netip.MustParseAddrPort("127.0.0.1:9"))
+	socket, err := namespace.Dial(t.Context(), plan.Namespace, "udp", netip.MustParseAddrPort("127.0.0.1:9"))
 	if err != nil {
 		t.Fatal(err)
 	}
@@ -104,13 +106,13 @@ func TestANamespaceThatASocketHoldsIsMissedAndRebuilt(t *testing.T) {
 func TestOwnWritesTrafficAndKnownFailuresAreNoDrift(t *testing.T) {
 	h := startHost(t, Options{Driver: OwnBridges}, func(h *Host) { h.SweepEvery(time.Hour) })
 	plan := watchedPlan(h.namespace())
-	guest := Plan{Namespace: h.namespace(), Links: []Link{newPort("ns-", "watched", "10.0.0.2/24", "2001:db8::2/64")}}
+	guest := spec.Plan{Namespace: h.namespace(), Links: []spec.Link{newPort("ns-", "watched", "10.0.0.2/24", "2001:db8::2/64")}}
 	calls, _ := h.watch(plan.Namespace)
 	_, awaitGuest := h.watch(guest.Namespace)
 	h.apply(plan)
 	h.apply(guest)
 	failing := plan
-	failing.Links = []Link{plan.Links[0]}
+	failing.Links = []spec.Link{plan.Links[0]}
 	failing.Links[0].Addresses = cidrs("10.0.0.1/24", "2001:db8::1/64", "ff02::5/64")
 	if _, err := h.Apply(t.Context(), failing); err == nil {
 		t.Fatal("a multicast address was accepted")
@@ -129,7 +131,7 @@ func TestWatchAddress(t *testing.T) {
 	h := startHost(t, Options{Driver: LinuxBridge})
 	link := newPort("ha-", "a", "169.254.192.1/18")
 	link.KeptAddresses = cidrs("169.254.0.1/24")
-	plan := Plan{Namespace: h.namespace(), Links: []Link{link}}
+	plan := spec.Plan{Namespace: h.namespace(), Links: []spec.Link{link}}
 	ctx, stop := context.WithCancel(t.Context())
 	reports, done := make(chan bool, 16), make(chan struct{})
 	go func() {

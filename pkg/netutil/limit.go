@@ -11,6 +11,9 @@ import (
 
 	"github.com/vishvananda/netlink"
 	"golang.org/x/sys/unix"
+
+	"netagent/pkg/netutil/namespace"
+	"netagent/pkg/netutil/spec"
 )
 
 // Outbound limits are classes of an HTB at the device's root. Inbound packets cannot be queued where they arrive, so
@@ -29,22 +32,22 @@ func ifbName(device string) string {
 
 // limitPass is one reconcile of a namespace's limits.
 type limitPass struct {
-	ns      Namespace
+	ns      spec.Namespace
 	handle  *netlink.Handle
 	write   bool
 	devices map[string]netlink.Link
 	qdiscs  map[int][]netlink.Qdisc
 
-	changes []Change
+	changes []spec.Change
 	errs    []error
 }
 
 // reconcileLimits returns how the links' rate limits differ from the plan and, with write, ends the difference.
 // A namespace without limits costs one netlink dump. Without write, a nil handle stands for a missing namespace.
-func reconcileLimits(ns Namespace, handle *netlink.Handle, links []Link, write bool) ([]Change, error) {
+func reconcileLimits(ns spec.Namespace, handle *netlink.Handle, links []spec.Link, write bool) ([]spec.Change, error) {
 	pass := limitPass{ns: ns, handle: handle, write: write, devices: map[string]netlink.Link{}, qdiscs: map[int][]netlink.Qdisc{}}
 	if handle != nil {
-		if err := pass.observe(slices.ContainsFunc(links, func(l Link) bool { return len(l.Limits) > 0 })); err != nil {
+		if err := pass.observe(slices.ContainsFunc(links, func(l spec.Link) bool { return len(l.Limits) > 0 })); err != nil {
 			return nil, fmt.Errorf("read the limits of %s: %w", ns, err)
 		}
 	}
@@ -69,7 +72,7 @@ func reconcileLimits(ns Namespace, handle *netlink.Handle, links []Link, write b
 }
 
 func (p *limitPass) observe(anyWanted bool) error {
-	qdiscs, err := wholeDump(func() ([]netlink.Qdisc, error) { return p.handle.QdiscList(nil) })
+	qdiscs, err := namespace.WholeDump(func() ([]netlink.Qdisc, error) { return p.handle.QdiscList(nil) })
 	if err != nil {
 		return err
 	}
@@ -82,7 +85,7 @@ func (p *limitPass) observe(anyWanted bool) error {
 	if len(p.qdiscs) == 0 && !anyWanted {
 		return nil
 	}
-	devices, err := wholeDump(p.handle.LinkList)
+	devices, err := namespace.WholeDump(p.handle.LinkList)
 	for _, device := range devices {
 		p.devices[device.Attrs().Name] = device
 	}
@@ -90,11 +93,11 @@ func (p *limitPass) observe(anyWanted bool) error {
 }
 
 // limitSet is the limits of one direction, by address.
-type limitSet map[netip.Addr]RateLimit
+type limitSet map[netip.Addr]spec.RateLimit
 
 func (s limitSet) sorted() []netip.Addr { return slices.SortedFunc(maps.Keys(s), netip.Addr.Compare) }
 
-func (p *limitPass) split(link Link) (inbound, outbound limitSet) {
+func (p *limitPass) split(link spec.Link) (inbound, outbound limitSet) {
 	inbound, outbound = limitSet{}, limitSet{}
 	for _, limit := range link.Limits {
 		switch {
@@ -111,7 +114,7 @@ func (p *limitPass) split(link Link) (inbound, outbound limitSet) {
 }
 
 func (p *limitPass) fail(address netip.Addr, err error) {
-	p.errs = append(p.errs, &ItemError{Kind: "limit", Address: address, Err: err})
+	p.errs = append(p.errs, &spec.ItemError{Kind: "limit", Address: address, Err: err})
 }
 
 // do notes a change and, if the pass writes, makes it. It reports whether that went well.
@@ -122,7 +125,7 @@ func (p *limitPass) do(action, detail string, address netip.Addr, change func() 
 			return false
 		}
 	}
-	p.changes = append(p.changes, Change{Kind: "limit", Action: action, Detail: detail})
+	p.changes = append(p.changes, spec.Change{Kind: "limit", Action: action, Detail: detail})
 	return true
 }
 
@@ -130,7 +133,7 @@ func (p *limitPass) do(action, detail string, address netip.Addr, change func() 
 func (p *limitPass) unreachable(device string, cause error, sets ...limitSet) {
 	for _, limits := range sets {
 		for _, address := range limits.sorted() {
-			p.do("add", limits[address].describe(device), address, func() error { return cause })
+			p.do("add", describeLimit(limits[address], device), address, func() error { return cause })
 		}
 	}
 }
@@ -142,7 +145,7 @@ func describeLimited(address netip.Addr, inbound bool, device string) string {
 	return fmt.Sprintf("from %s on %s", address, device)
 }
 
-func (l RateLimit) describe(device string) string {
+func describeLimit(l spec.RateLimit, device string) string {
 	return fmt.Sprintf("%d kbit/s %s", l.Kbps, describeLimited(l.Address, l.Inbound, device))
 }
 
@@ -156,7 +159,7 @@ func (p *limitPass) qdiscAt(device netlink.Link, parent uint32) netlink.Qdisc {
 }
 
 func (p *limitPass) filters(device netlink.Link, parent uint32) ([]netlink.Filter, error) {
-	return wholeDump(func() ([]netlink.Filter, error) { return p.handle.FilterList(device, parent) })
+	return namespace.WholeDump(func() ([]netlink.Filter, error) { return p.handle.FilterList(device, parent) })
 }
 
 func (p *limitPass) limitInbound(name string, device netlink.Link, limits limitSet) {
@@ -195,7 +198,7 @@ func (p *limitPass) ensureIFB(device string) (netlink.Link, error) {
 
 func (p *limitPass) raiseIFB(ifb netlink.Link) error {
 	// It needs no link-local address. A kernel without IPv6 has no such file.
-	_ = p.ns.Do(disableIPv6(ifb.Attrs().Name).store)
+	_ = namespace.Do(p.ns, func() error { return namespace.WriteSysctl(disableIPv6(ifb.Attrs().Name)) })
 	return p.handle.LinkSetUp(ifb)
 }
 

@@ -13,6 +13,9 @@ import (
 	"github.com/vishvananda/netlink"
 	"github.com/vishvananda/netlink/nl"
 	"golang.org/x/sys/unix"
+
+	"netagent/pkg/netutil/namespace"
+	"netagent/pkg/netutil/spec"
 )
 
 const (
@@ -88,7 +91,7 @@ type htbTree struct {
 
 func (t *htbTree) observe() ([]netlink.Filter, error) {
 	handle := netlink.MakeHandle(limitMajor, 0)
-	classes, err := wholeDump(func() ([]netlink.Class, error) { return t.pass.handle.ClassList(t.device, handle) })
+	classes, err := namespace.WholeDump(func() ([]netlink.Class, error) { return t.pass.handle.ClassList(t.device, handle) })
 	if err != nil {
 		return nil, err
 	}
@@ -121,11 +124,11 @@ func (t *htbTree) reach(filters []netlink.Filter, limits limitSet) {
 		if id := classOf[address]; id != 0 {
 			found, wanted := t.classes[id], t.class(id, limit)
 			if found.Rate != wanted.Rate || found.Ceil != wanted.Ceil || found.Buffer != wanted.Buffer || p.qdiscAt(t.device, id) == nil {
-				p.do("change", limit.describe(t.name), address, func() error { return t.setClass(wanted) })
+				p.do("change", describeLimit(limit, t.name), address, func() error { return t.setClass(wanted) })
 			}
 			continue
 		}
-		p.do("add", limit.describe(t.name), address, func() error {
+		p.do("add", describeLimit(limit, t.name), address, func() error {
 			filter := newAddressFilter(t.device.Attrs().Index, root, address, t.inbound)
 			if filter.ClassId = freeClass(address, used); filter.ClassId == 0 {
 				return errors.New("too many limits on one device")
@@ -151,7 +154,7 @@ func freeClass(address netip.Addr, used map[uint32]bool) uint32 {
 	return 0
 }
 
-func (t *htbTree) class(id uint32, limit RateLimit) *netlink.HtbClass {
+func (t *htbTree) class(id uint32, limit spec.RateLimit) *netlink.HtbClass {
 	burstSeconds := 0.8
 	if limit.BurstKbit != 0 {
 		burstSeconds = float64(limit.BurstKbit) / float64(limit.Kbps)
@@ -177,7 +180,7 @@ func (t *htbTree) setClass(class *netlink.HtbClass) error {
 	request.AddData(&nl.TcMsg{Family: nl.FAMILY_ALL, Ifindex: int32(class.LinkIndex), Parent: class.Handle})
 	request.AddData(nl.NewRtAttr(nl.TCA_KIND, nl.ZeroTerminated("bfifo")))
 	request.AddData(nl.NewRtAttr(nl.TCA_OPTIONS, nl.Uint32Attr(size)))
-	return t.pass.ns.Do(func() error {
+	return namespace.Do(t.pass.ns, func() error {
 		_, err := request.Execute(unix.NETLINK_ROUTE, 0)
 		return err
 	})

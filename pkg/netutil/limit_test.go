@@ -13,6 +13,8 @@ import (
 	"pgregory.net/rapid"
 
 	"netagent/internal/nettest"
+	"netagent/pkg/netutil/namespace"
+	"netagent/pkg/netutil/spec"
 )
 
 type limitLab struct {
@@ -25,7 +27,7 @@ func newLimitLab(t *testing.T) limitLab {
 	nettest.Join(t, lab.router, "qg-1", lab.outside, "eth0")
 	lab.router.Sh(t, "ip address add 203.0.113.2/24 dev qg-1; ip address add 203.0.113.3/24 dev qg-1")
 	lab.outside.Sh(t, "ip address add 203.0.113.1/24 dev eth0")
-	if err := Namespace(lab.router).Do(func() (err error) { lab.handle, err = netlink.NewHandle(unix.NETLINK_ROUTE); return err }); err != nil {
+	if err := namespace.Do(spec.Namespace(lab.router), func() (err error) { lab.handle, err = netlink.NewHandle(unix.NETLINK_ROUTE); return err }); err != nil {
 		t.Fatal(err)
 	}
 	t.Cleanup(lab.handle.Close)
@@ -33,12 +35,12 @@ func newLimitLab(t *testing.T) limitLab {
 }
 
 // apply also checks that Diff foresees whether anything changes, and that nothing differs afterwards.
-func (l limitLab) apply(t *testing.T, limits ...RateLimit) {
+func (l limitLab) apply(t *testing.T, limits ...spec.RateLimit) {
 	t.Helper()
-	var changes [3][]Change
+	var changes [3][]spec.Change
 	for i, write := range []bool{false, true, false} {
 		var err error
-		if changes[i], err = reconcileLimits(Namespace(l.router), l.handle, []Link{{Name: "qg-1", Limits: limits}}, write); err != nil {
+		if changes[i], err = reconcileLimits(spec.Namespace(l.router), l.handle, []spec.Link{{Name: "qg-1", Limits: limits}}, write); err != nil {
 			t.Fatal(err)
 		}
 	}
@@ -82,7 +84,7 @@ func limitPasses(t *testing.T, from nettest.Place, source string, to nettest.Pla
 func TestLimitsHoldOneAddressInOneDirection(t *testing.T) {
 	lab := newLimitLab(t)
 	for _, inbound := range []bool{true, false} {
-		lab.apply(t, RateLimit{Address: testGateway, Inbound: inbound, Kbps: 80})
+		lab.apply(t, spec.RateLimit{Address: testGateway, Inbound: inbound, Kbps: 80})
 		for _, address := range []string{"203.0.113.2", "203.0.113.3"} {
 			limited := address == testGateway.String()
 			if all, some := limitPasses(t, lab.outside, "203.0.113.1", lab.router, address); !some || all == (limited && inbound) {
@@ -93,7 +95,7 @@ func TestLimitsHoldOneAddressInOneDirection(t *testing.T) {
 			}
 		}
 	}
-	lab.apply(t, RateLimit{Address: testGateway, Kbps: 2000, BurstKbit: 400})
+	lab.apply(t, spec.RateLimit{Address: testGateway, Kbps: 2000, BurstKbit: 400})
 	if got := lab.router.Sh(t, "tc class show dev qg-1"); !strings.Contains(got, "rate 2Mbit ceil 2Mbit burst 50000b") {
 		t.Errorf("tc reads the class as %s", got)
 	}
@@ -102,10 +104,10 @@ func TestLimitsHoldOneAddressInOneDirection(t *testing.T) {
 func TestLimitsFollowAnyPlanAndLeaveNothing(t *testing.T) {
 	lab := newLimitLab(t)
 	clean := lab.state(t)
-	limit := rapid.Custom(func(t *rapid.T) RateLimit {
+	limit := rapid.Custom(func(t *rapid.T) spec.RateLimit {
 		// Addresses share their last bytes, and so compete for a class.
 		address := [4]byte{10, rapid.ByteRange(0, 2).Draw(t, "network"), 0, rapid.ByteRange(0, 2).Draw(t, "host")}
-		return RateLimit{netip.AddrFrom4(address), rapid.Bool().Draw(t, "inbound"), rapid.Uint64().Draw(t, "rate"), rapid.Uint64().Draw(t, "burst")}
+		return spec.RateLimit{Address: netip.AddrFrom4(address), Inbound: rapid.Bool().Draw(t, "inbound"), Kbps: rapid.Uint64().Draw(t, "rate"), BurstKbit: rapid.Uint64().Draw(t, "burst")}
 	})
 	for seed := range 40 {
 		lab.apply(t, rapid.SliceOfN(limit, 0, 12).Example(seed)...)
@@ -115,12 +117,12 @@ func TestLimitsFollowAnyPlanAndLeaveNothing(t *testing.T) {
 	}
 }
 
-var limitsBothWays = []RateLimit{{Address: testGateway, Kbps: 80}, {Address: testGateway, Kbps: 80, Inbound: true}}
+var limitsBothWays = []spec.RateLimit{{Address: testGateway, Kbps: 80}, {Address: testGateway, Kbps: 80, Inbound: true}}
 
 func TestLimitsClearTheStockAgents(t *testing.T) {
 	lab := newLimitLab(t)
 	clean := lab.state(t)
-	for _, limits := range [][]RateLimit{nil, limitsBothWays} {
+	for _, limits := range [][]spec.RateLimit{nil, limitsBothWays} {
 		// The police action is left out, as not every kernel has it.
 		lab.router.Sh(t, `tc qdisc add dev qg-1 root handle 1: htb; tc qdisc add dev qg-1 ingress
 			tc filter add dev qg-1 parent 1: protocol ip prio 1 u32 match ip src 203.0.113.2 flowid :1
@@ -139,8 +141,8 @@ func TestLimitsLeaveForeignQdiscs(t *testing.T) {
 	lab.router.Sh(t, `tc qdisc add dev qg-1 root tbf rate 1gbit burst 9m limit 9m; tc qdisc add dev qg-1 clsact
 		tc filter add dev qg-1 ingress protocol ip prio 7 u32 match ip dst 192.0.2.1 flowid :7`)
 	before := lab.state(t)
-	_, err := reconcileLimits(Namespace(lab.router), lab.handle, []Link{{Name: "qg-1", Limits: limitsBothWays}}, true)
-	if item := (*ItemError)(nil); !errors.As(err, &item) || item.Address != testGateway || !strings.Contains(err.Error(), "foreign tbf") {
+	_, err := reconcileLimits(spec.Namespace(lab.router), lab.handle, []spec.Link{{Name: "qg-1", Limits: limitsBothWays}}, true)
+	if item := (*spec.ItemError)(nil); !errors.As(err, &item) || item.Address != testGateway || !strings.Contains(err.Error(), "foreign tbf") {
 		t.Errorf("got %v", err)
 	}
 	if all, some := limitPasses(t, lab.outside, "203.0.113.1", lab.router, "203.0.113.2"); all || !some {
@@ -160,7 +162,7 @@ func TestLimitsHeal(t *testing.T) {
 		"tc qdisc delete dev qg-1 root", "tc filter delete dev qg-1 parent 4e41:", "tc class change dev qg-1 classid 4e41:7102 htb rate 1gbit",
 	} {
 		lab.router.Sh(t, "%s", damage)
-		if changes, err := reconcileLimits(Namespace(lab.router), lab.handle, []Link{{Name: "qg-1", Limits: limitsBothWays}}, false); err != nil || len(changes) == 0 {
+		if changes, err := reconcileLimits(spec.Namespace(lab.router), lab.handle, []spec.Link{{Name: "qg-1", Limits: limitsBothWays}}, false); err != nil || len(changes) == 0 {
 			t.Errorf("%s went unnoticed (%v)", damage, err)
 		}
 		lab.apply(t, limitsBothWays...)
@@ -169,8 +171,8 @@ func TestLimitsHeal(t *testing.T) {
 		t.Error("the inbound limit does not hold")
 	}
 	lab.router.Sh(t, "ip link delete qg-1")
-	changes, err := reconcileLimits(Namespace(lab.router), lab.handle, nil, true)
-	if err != nil || !slices.Equal(changes, []Change{{"limit", "remove", "device " + ifb}}) {
+	changes, err := reconcileLimits(spec.Namespace(lab.router), lab.handle, nil, true)
+	if err != nil || !slices.Equal(changes, []spec.Change{{Kind: "limit", Action: "remove", Detail: "device " + ifb}}) {
 		t.Errorf("after its device went: %v, %v", changes, err)
 	}
 }

@@ -10,6 +10,10 @@ import (
 
 	"github.com/vishvananda/netlink"
 	"golang.org/x/sys/unix"
+
+	"netagent/internal/addr"
+	"netagent/pkg/netutil/namespace"
+	"netagent/pkg/netutil/spec"
 )
 
 // ownPrefixes start the names of the only devices that are ever removed.
@@ -31,7 +35,7 @@ func isRouterLink(name string) bool {
 }
 
 func (p *pass) readLinks() error {
-	links, err := dumpLinks(p.kernel)
+	links, err := namespace.Links(p.kernel)
 	p.links = make(map[string]netlink.Link, len(links))
 	for _, link := range links {
 		p.links[link.Attrs().Name] = link
@@ -39,14 +43,14 @@ func (p *pass) readLinks() error {
 	return err
 }
 
-func (p Plan) lists(device string) bool {
-	return slices.ContainsFunc(p.Links, func(link Link) bool { return link.Name == device })
+func listsLink(p spec.Plan, device string) bool {
+	return slices.ContainsFunc(p.Links, func(link spec.Link) bool { return link.Name == device })
 }
 
 // staleLinks returns our devices that the plan lacks.
 func (p *pass) staleLinks() (stale []netlink.Link) {
 	for _, name := range slices.Sorted(maps.Keys(p.links)) {
-		if _, ours := deviceSuffix(name); ours && !p.plan.lists(name) {
+		if _, ours := deviceSuffix(name); ours && !listsLink(p.plan, name) {
 			stale = append(stale, p.links[name])
 		}
 	}
@@ -60,7 +64,7 @@ func (p *pass) removeStaleLinks() error {
 		p.removeLinks()
 		return nil
 	}
-	addresses, err := dumpAddresses(p.kernel)
+	addresses, err := namespace.Addresses(p.kernel)
 	if err != nil {
 		return err
 	}
@@ -69,8 +73,8 @@ func (p *pass) removeStaleLinks() error {
 		name := link.Attrs().Name
 		for _, address := range addresses {
 			if address.LinkIndex == link.Attrs().Index {
-				held[name] = append(held[name], addressOfIP(address.IP))
-				p.journal.noteAddress(addressOfIP(address.IP))
+				held[name] = append(held[name], addr.FromIP(address.IP))
+				p.journal.noteAddress(addr.FromIP(address.IP))
 			}
 		}
 	}
@@ -86,7 +90,7 @@ func (p *pass) removeStaleLinks() error {
 	// One that could not be unplugged is about to lose its filters.
 	for _, link := range p.staleLinks() {
 		if isUp(link) {
-			p.do(step{Change{"link", "change", link.Attrs().Name + " down"}, func() error { return p.kernel.LinkSetDown(link) }})
+			p.do(step{spec.Change{Kind: "link", Action: "change", Detail: link.Attrs().Name + " down"}, func() error { return p.kernel.LinkSetDown(link) }})
 		}
 	}
 	return nil
@@ -97,7 +101,7 @@ func (p *pass) removeLinks() {
 	var steps []step
 	for _, link := range p.staleLinks() {
 		if name := link.Attrs().Name; isRouterLink(name) {
-			steps = append(steps, step{Change{"link", "remove", name}, func() error { return p.plan.Namespace.deleteLink(link) }})
+			steps = append(steps, step{spec.Change{Kind: "link", Action: "remove", Detail: name}, func() error { return deleteLink(p.plan.Namespace, link) }})
 		} else {
 			ports = append(ports, link)
 		}
@@ -121,7 +125,7 @@ func (p *pass) plugLinks() error {
 		case link.Peer != nil:
 			steps, err = p.joinPeer(link, device)
 		case device == nil:
-			steps = []step{{Change{"link", "add", link.Name}, func() error { return errors.New("its other end has not been made") }}}
+			steps = []step{{spec.Change{Kind: "link", Action: "add", Detail: link.Name}, func() error { return errors.New("its other end has not been made") }}}
 		}
 		if err != nil {
 			p.fail(fmt.Errorf("plug %s: %w", link.Name, err))
@@ -136,21 +140,21 @@ func (p *pass) plugLinks() error {
 
 // joinPeer makes a veth to another namespace. An end whose partner is elsewhere was left by a namespace that has
 // lost its name but still lives, and is replaced.
-func (p *pass) joinPeer(link Link, device netlink.Link) ([]step, error) {
+func (p *pass) joinPeer(link spec.Link, device netlink.Link) ([]step, error) {
 	peer := *link.Peer
-	far, err := peer.Namespace.link(peer.Name)
+	far, err := findLink(peer.Namespace, peer.Name)
 	if err != nil || arePair(device, far) {
 		return nil, err
 	}
 	detail := fmt.Sprintf("%s, joined to %s in %s", link.Name, peer.Name, peer.Namespace)
-	return []step{{Change{"link", "add", detail}, func() error {
+	return []step{{spec.Change{Kind: "link", Action: "add", Detail: detail}, func() error {
 		if device != nil {
-			if err := p.plan.Namespace.deleteLink(device); err != nil {
+			if err := deleteLink(p.plan.Namespace, device); err != nil {
 				return err
 			}
 		}
 		if _, ours := deviceSuffix(peer.Name); ours && far != nil {
-			if err := peer.Namespace.deleteLink(far); err != nil {
+			if err := deleteLink(peer.Namespace, far); err != nil {
 				return err
 			}
 		}
@@ -160,7 +164,7 @@ func (p *pass) joinPeer(link Link, device netlink.Link) ([]step, error) {
 
 func (p *pass) configureLinks() error {
 	if loopback := p.links["lo"]; loopback != nil && !isUp(loopback) {
-		p.do(step{Change{"link", "change", "lo up"}, func() error { return p.kernel.LinkSetUp(loopback) }})
+		p.do(step{spec.Change{Kind: "link", Action: "change", Detail: "lo up"}, func() error { return p.kernel.LinkSetUp(loopback) }})
 	}
 	for _, link := range p.plan.Links {
 		if device := p.links[link.Name]; device != nil {
@@ -171,16 +175,16 @@ func (p *pass) configureLinks() error {
 }
 
 // configureLink raises a device last, and only if all else is right, so that it never speaks under a wrong setting.
-func (p *pass) configureLink(link Link, device netlink.Link) {
+func (p *pass) configureLink(link spec.Link, device netlink.Link) {
 	actual := device.Attrs()
 	change := func(what string, set func() error) bool {
-		return p.do(step{Change{"link", "change", link.Name + " " + what}, set})
+		return p.do(step{spec.Change{Kind: "link", Action: "change", Detail: link.Name + " " + what}, set})
 	}
 	if link.Down && isUp(device) {
 		change("down", func() error { return p.kernel.LinkSetDown(device) })
 	}
 	ok := true
-	if mac := hardwareOfMAC(link.MAC); mac != nil && link.MAC != macOfHardware(actual.HardwareAddr) {
+	if mac := addr.Hardware(link.MAC); mac != nil && link.MAC != addr.MAC(actual.HardwareAddr) {
 		if ok = change("MAC "+mac.String(), func() error { return p.kernel.LinkSetHardwareAddr(device, mac) }); ok {
 			actual.HardwareAddr = mac
 		}
@@ -193,7 +197,7 @@ func (p *pass) configureLink(link Link, device netlink.Link) {
 	}
 	raised := change("up", func() error {
 		// The kernel would add the same address, but only when it sees a carrier, and then hold it back for DAD.
-		if address, wanted := p.linkLocal(link, device); wanted && p.plan.Namespace.hasIPv6(link.Name) {
+		if address, wanted := p.linkLocal(link, device); wanted && deviceHasIPv6(p.plan.Namespace, link.Name) {
 			if err := unless(p.kernel.AddrAdd(device, newAddress(address)), unix.EEXIST); err != nil {
 				return err
 			}

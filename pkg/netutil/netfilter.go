@@ -5,21 +5,24 @@ import (
 
 	"github.com/vishvananda/netlink/nl"
 	"golang.org/x/sys/unix"
+
+	"netagent/pkg/netutil/namespace"
+	"netagent/pkg/netutil/spec"
 )
 
 // netfilterSocket speaks to one namespace's nftables and conntrack.
 type netfilterSocket struct{ handle *nl.SocketHandle }
 
-func openNetfilter(ns Namespace) (netfilterSocket, error) {
+func openNetfilter(ns spec.Namespace) (netfilterSocket, error) {
 	handle := &nl.SocketHandle{}
-	err := ns.Do(func() (err error) {
+	err := namespace.Do(ns, func() (err error) {
 		handle.Socket, err = nl.Subscribe(unix.NETLINK_NETFILTER)
 		return err
 	})
 	if err != nil {
 		return netfilterSocket{}, err
 	}
-	timeout := unix.NsecToTimeval(netlinkTimeout.Nanoseconds())
+	timeout := unix.NsecToTimeval(namespace.NetlinkTimeout.Nanoseconds())
 	_ = handle.Socket.SetReceiveTimeout(&timeout) // it only notes the value
 	return netfilterSocket{handle}, nil
 }

@@ -10,6 +10,9 @@ import (
 	"github.com/mdlayher/socket"
 	"golang.org/x/net/bpf"
 	"golang.org/x/sys/unix"
+
+	"netagent/pkg/netutil/namespace"
+	"netagent/pkg/netutil/spec"
 )
 
 var noticeGroups = []int{
@@ -146,14 +149,14 @@ func linkNameIn(kind uint16, body []byte) string {
 
 // followNames notices a namespace that loses its name. The kernel says nothing of that while a socket keeps it alive.
 func (h *Host) followNames(ctx context.Context) error {
-	if err := os.MkdirAll(namespaceDir, 0o755); err != nil {
+	if err := os.MkdirAll(namespace.Dir, 0o755); err != nil {
 		return err
 	}
 	descriptor, err := unix.InotifyInit1(unix.IN_CLOEXEC | unix.IN_NONBLOCK)
 	if err == nil {
-		events := os.NewFile(uintptr(descriptor), namespaceDir)
+		events := os.NewFile(uintptr(descriptor), namespace.Dir)
 		defer events.Close()
-		if _, err = unix.InotifyAddWatch(descriptor, namespaceDir, unix.IN_DELETE|unix.IN_MOVED_FROM); err == nil {
+		if _, err = unix.InotifyAddWatch(descriptor, namespace.Dir, unix.IN_DELETE|unix.IN_MOVED_FROM); err == nil {
 			defer context.AfterFunc(ctx, func() { _ = events.Close() })()
 			return h.readNameEvents(events)
 		}
@@ -168,14 +171,14 @@ func (h *Host) readNameEvents(events *os.File) error {
 	for buffer := make([]byte, 4096); ; {
 		length, err := events.Read(buffer)
 		if err != nil {
-			return fmt.Errorf("watch %s: %w", namespaceDir, err)
+			return fmt.Errorf("watch %s: %w", namespace.Dir, err)
 		}
 		for rest := buffer[:length]; len(rest) >= unix.SizeofInotifyEvent; {
 			end := unix.SizeofInotifyEvent + int(binary.NativeEndian.Uint32(rest[lengthOffset:]))
 			if binary.NativeEndian.Uint32(rest[maskOffset:])&unix.IN_Q_OVERFLOW != 0 {
 				h.registry.suspectAll()
 			}
-			h.registry.suspectName(Namespace(unix.ByteSliceToString(rest[unix.SizeofInotifyEvent:end])))
+			h.registry.suspectName(spec.Namespace(unix.ByteSliceToString(rest[unix.SizeofInotifyEvent:end])))
 			rest = rest[end:]
 		}
 	}

@@ -8,6 +8,10 @@ import (
 
 	"github.com/vishvananda/netlink"
 	"golang.org/x/sys/unix"
+
+	"netagent/internal/addr"
+	"netagent/pkg/netutil/namespace"
+	"netagent/pkg/netutil/spec"
 )
 
 // Observed is what a namespace holds now.
@@ -15,11 +19,11 @@ type Observed struct {
 	// Links are all but the loopback device.
 	Links []ObservedLink
 	// Routes are the unicast routes of every table but the local one, the connected routes included.
-	Routes []Route
+	Routes []spec.Route
 	// Rules are all but those that every namespace starts with.
-	Rules []Rule
+	Rules []spec.Rule
 	// Neighbours are the permanent and the proxy entries.
-	Neighbours []Neighbour
+	Neighbours []spec.Neighbour
 	// Flows counts the namespace's tracked connections, and MaxFlows is the limit on them.
 	Flows, MaxFlows int
 }
@@ -35,24 +39,24 @@ type ObservedLink struct {
 }
 
 // Observe reads the namespace. The error matches fs.ErrNotExist if it is missing.
-func (n Namespace) Observe() (observed Observed, err error) {
+func Observe(n spec.Namespace) (observed Observed, err error) {
 	var kernel *netlink.Handle
-	err = n.Do(func() error {
+	err = namespace.Do(n, func() error {
 		var countErr, maxErr error
-		observed.Flows, countErr = loadSysctl("netfilter/nf_conntrack_count")
-		observed.MaxFlows, maxErr = loadSysctl("netfilter/nf_conntrack_max")
+		observed.Flows, countErr = namespace.ReadSysctl("netfilter/nf_conntrack_count")
+		observed.MaxFlows, maxErr = namespace.ReadSysctl("netfilter/nf_conntrack_max")
 		if err := errors.Join(unless(countErr, fs.ErrNotExist), unless(maxErr, fs.ErrNotExist)); err != nil {
 			return err
 		}
-		kernel, err = newRouteHandle()
+		kernel, err = namespace.NewHandle()
 		return err
 	})
 	if err != nil {
 		return Observed{}, err
 	}
 	defer kernel.Close()
-	links, linksErr := dumpLinks(kernel)
-	addresses, addressesErr := dumpAddresses(kernel)
+	links, linksErr := namespace.Links(kernel)
+	addresses, addressesErr := namespace.Addresses(kernel)
 	byName := make(map[string]netlink.Link, len(links))
 	for _, link := range links {
 		if byName[link.Attrs().Name] = link; link.Attrs().Name != "lo" {
@@ -65,7 +69,7 @@ func (n Namespace) Observe() (observed Observed, err error) {
 			observed.Routes = append(observed.Routes, route.exported())
 		}
 	}
-	rules, rulesErr := dumpRules(kernel)
+	rules, rulesErr := namespace.Rules(kernel)
 	for _, raw := range rules {
 		if rule, _ := ruleOf(raw); isIPFamily(raw.Family) && !slices.Contains(builtinRules, rule) {
 			observed.Rules = append(observed.Rules, rule)
@@ -80,21 +84,21 @@ func (n Namespace) Observe() (observed Observed, err error) {
 
 func observeLink(link netlink.Link, addresses []netlink.Addr) ObservedLink {
 	actual := link.Attrs()
-	observed := ObservedLink{Name: actual.Name, MAC: macOfHardware(actual.HardwareAddr), MTU: actual.MTU, Up: isUp(link)}
+	observed := ObservedLink{Name: actual.Name, MAC: addr.MAC(actual.HardwareAddr), MTU: actual.MTU, Up: isUp(link)}
 	if counters := actual.Statistics; counters != nil {
 		observed.RxBytes, observed.TxBytes = counters.RxBytes, counters.TxBytes
 		observed.RxPackets, observed.TxPackets = counters.RxPackets, counters.TxPackets
 	}
 	for _, address := range addresses {
 		if address.LinkIndex == actual.Index {
-			observed.Addresses = append(observed.Addresses, prefixOfIPNet(address.IPNet))
+			observed.Addresses = append(observed.Addresses, addr.FromIPNet(address.IPNet))
 		}
 	}
 	return observed
 }
 
-func (r routeEntry) exported() Route {
-	route := Route{Destination: r.destination, Device: r.hops[0].device}
+func (r routeEntry) exported() spec.Route {
+	route := spec.Route{Destination: r.destination, Device: r.hops[0].device}
 	if r.table != unix.RT_TABLE_MAIN {
 		route.Table = r.table
 	}

@@ -9,19 +9,21 @@ import (
 	"testing"
 
 	"netagent/internal/nettest"
+	"netagent/pkg/netutil/namespace"
+	"netagent/pkg/netutil/spec"
 )
 
 func TestWorkThatBreaksOffLeavesNoThreadInTheNamespace(t *testing.T) {
-	ns := Namespace(nettest.NewPlace(t))
+	ns := spec.Namespace(nettest.NewPlace(t))
 	var inside string
-	err := ns.Do(func() error {
+	err := namespace.Do(ns, func() error {
 		inside, _ = os.Readlink("/proc/thread-self/ns/net")
 		panic("on purpose")
 	})
 	if err == nil || !strings.Contains(err.Error(), "on purpose") {
 		t.Errorf("a panic gave %v", err)
 	}
-	if err := ns.Do(func() error { runtime.Goexit(); return nil }); err == nil {
+	if err := namespace.Do(ns, func() error { runtime.Goexit(); return nil }); err == nil {
 		t.Error("work that never returned gave no error")
 	}
 	nettest.Eventually(t, "every thread is home", func() bool {
@@ -36,12 +38,12 @@ func TestWorkThatBreaksOffLeavesNoThreadInTheNamespace(t *testing.T) {
 }
 
 func TestAStepThatPanicsFailsAlone(t *testing.T) {
-	p := NewHost(Options{}).newPass(t.Context(), Plan{})
+	p := NewHost(Options{}).newPass(t.Context(), spec.Plan{})
 	defer p.close()
 	p.write = true
-	good := Change{"port", "add", "good"}
+	good := spec.Change{Kind: "port", Action: "add", Detail: "good"}
 	p.doTogether([]step{
-		{Change{"port", "add", "bad"}, func() error { panic("on purpose") }},
+		{spec.Change{Kind: "port", Action: "add", Detail: "bad"}, func() error { panic("on purpose") }},
 		{good, func() error { return nil }},
 	})
 	if err := errors.Join(p.errs...); err == nil || len(p.changes) != 1 || p.changes[0] != good {

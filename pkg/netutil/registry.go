@@ -6,20 +6,23 @@ import (
 	"net/netip"
 	"slices"
 	"sync"
+
+	"netagent/pkg/netutil/namespace"
+	"netagent/pkg/netutil/spec"
 )
 
 // record is what the host remembers of a namespace. It holds no descriptor, and so keeps nothing alive.
 type record struct {
-	name Namespace
+	name spec.Namespace
 
 	// turn is held while the namespace is compared or written, and guards the two fields below it.
 	turn        sync.Mutex
 	hasFirewall bool
 	// unmet are the differences that the last Apply failed to remove. Its caller knows of them, so they are no drift.
-	unmet []Change
+	unmet []spec.Change
 
 	// The rest is guarded by the registry's lock. Writing plan takes turn as well, so either is enough to read it.
-	plan    *Plan
+	plan    *spec.Plan
 	users   int
 	id      int
 	hasID   bool
@@ -40,7 +43,7 @@ type addressWatch struct {
 // registry leads from a notice to the namespace that it is about.
 type registry struct {
 	mu     sync.Mutex
-	byName map[Namespace]*record
+	byName map[spec.Namespace]*record
 	byID   map[int]*record
 	// byPort is keyed by deviceSuffix.
 	byPort                     map[string]*record
@@ -49,7 +52,7 @@ type registry struct {
 
 func newRegistry() *registry {
 	return &registry{
-		byName: map[Namespace]*record{}, byID: map[int]*record{}, byPort: map[string]*record{},
+		byName: map[spec.Namespace]*record{}, byID: map[int]*record{}, byPort: map[string]*record{},
 		suspects: make(chan struct{}, 1), firewallSuspects: make(chan struct{}, 1),
 	}
 }
@@ -62,7 +65,7 @@ func nudge(wake chan<- struct{}) {
 }
 
 // update changes a record under the lock. A record lasts only while it has a use.
-func (r *registry) update(ns Namespace, change func(*record)) *record {
+func (r *registry) update(ns spec.Namespace, change func(*record)) *record {
 	r.mu.Lock()
 	defer r.mu.Unlock()
 	rec := r.byName[ns]
@@ -79,7 +82,7 @@ func (r *registry) update(ns Namespace, change func(*record)) *record {
 	return rec
 }
 
-func (r *registry) lock(ns Namespace) *record {
+func (r *registry) lock(ns spec.Namespace) *record {
 	rec := r.update(ns, func(rec *record) { rec.users++ })
 	rec.turn.Lock()
 	return rec
@@ -107,8 +110,8 @@ func (r *registry) dropPorts(rec *record) {
 }
 
 // follow has the namespace's notices reach its record. It is called often, since a name can pass to a new namespace.
-func (r *registry) follow(ns Namespace) error {
-	id, err := ns.id()
+func (r *registry) follow(ns spec.Namespace) error {
+	id, err := namespace.ID(ns)
 	if err != nil {
 		return err
 	}
@@ -123,7 +126,7 @@ func (r *registry) follow(ns Namespace) error {
 }
 
 // setPlan notes what drift is measured against. With nil nothing is, but the ports stay known for their removal.
-func (r *registry) setPlan(rec *record, plan *Plan) {
+func (r *registry) setPlan(rec *record, plan *spec.Plan) {
 	r.mu.Lock()
 	defer r.mu.Unlock()
 	if rec.plan = plan; plan == nil {
@@ -138,7 +141,7 @@ func (r *registry) setPlan(rec *record, plan *Plan) {
 }
 
 // holdsPort is false once a plan for another namespace has taken the port.
-func (r *registry) holdsPort(ns Namespace, device string) bool {
+func (r *registry) holdsPort(ns spec.Namespace, device string) bool {
 	suffix, _ := deviceSuffix(device)
 	r.mu.Lock()
 	defer r.mu.Unlock()
@@ -146,7 +149,7 @@ func (r *registry) holdsPort(ns Namespace, device string) bool {
 }
 
 // linkOf finds the planned link behind a device or its outer end.
-func (r *registry) linkOf(device string) (Namespace, Link, bool) {
+func (r *registry) linkOf(device string) (spec.Namespace, spec.Link, bool) {
 	suffix, ours := deviceSuffix(device)
 	r.mu.Lock()
 	defer r.mu.Unlock()
@@ -157,7 +160,7 @@ func (r *registry) linkOf(device string) (Namespace, Link, bool) {
 			}
 		}
 	}
-	return "", Link{}, false
+	return "", spec.Link{}, false
 }
 
 func (r *registry) forget(rec *record) {
@@ -203,7 +206,7 @@ func (r *registry) suspectPort(device string) {
 	}
 }
 
-func (r *registry) suspectName(ns Namespace) {
+func (r *registry) suspectName(ns spec.Namespace) {
 	r.mu.Lock()
 	defer r.mu.Unlock()
 	if rec := r.byName[ns]; rec != nil {

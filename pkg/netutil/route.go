@@ -10,6 +10,10 @@ import (
 
 	"github.com/vishvananda/netlink"
 	"golang.org/x/sys/unix"
+
+	"netagent/internal/addr"
+	"netagent/pkg/netutil/namespace"
+	"netagent/pkg/netutil/spec"
 )
 
 // The kernel's default metrics for IPv6. IPv4 has 0 for both.
@@ -78,15 +82,15 @@ func (r heldRoute) matches(wanted routeEntry) bool {
 
 func readRoutes(kernel *netlink.Handle, links map[string]netlink.Link) ([]heldRoute, error) {
 	names := namesByIndex(links)
-	routes, err := dumpRoutes(kernel)
+	routes, err := namespace.Routes(kernel)
 	held := make([]heldRoute, len(routes))
 	for i, route := range routes {
-		entry := routeEntry{routeKey: routeKey{uint32(route.Table), prefixOfIPNet(route.Dst), route.Priority}}
+		entry := routeEntry{routeKey: routeKey{uint32(route.Table), addr.FromIPNet(route.Dst), route.Priority}}
 		for _, next := range route.MultiPath {
-			entry.hops = append(entry.hops, hop{addressOfIP(next.Gw), names[next.LinkIndex]})
+			entry.hops = append(entry.hops, hop{addr.FromIP(next.Gw), names[next.LinkIndex]})
 		}
 		if len(entry.hops) == 0 {
-			entry.hops = []hop{{addressOfIP(route.Gw), names[route.LinkIndex]}}
+			entry.hops = []hop{{addr.FromIP(route.Gw), names[route.LinkIndex]}}
 		}
 		slices.SortFunc(entry.hops, compareHops)
 		held[i] = heldRoute{entry, route}
@@ -132,7 +136,7 @@ func (p *pass) reconcileRoutes() error {
 		if len(rivals) > 0 {
 			action = "change"
 		}
-		if p.doItem(destination, step{Change{"route", action, route.String()}, func() error { return p.replaceRoute(route) }}) {
+		if p.doItem(destination, step{spec.Change{Kind: "route", Action: action, Detail: route.String()}, func() error { return p.replaceRoute(route) }}) {
 			if len(rivals) > 0 {
 				replaced[route.routeKey] = true
 			}
@@ -149,14 +153,14 @@ func (p *pass) reconcileRoutes() error {
 	}
 	for _, route := range held {
 		if want, found := wanted[route.routeKey]; p.ownsRoute(route) && !replaced[route.routeKey] && (!found || !route.matches(want)) {
-			p.doItem(route.destination.Addr(), step{Change{"route", "remove", route.String()}, func() error { return p.deleteRoute(route.raw) }})
+			p.doItem(route.destination.Addr(), step{spec.Change{Kind: "route", Action: "remove", Detail: route.String()}, func() error { return p.deleteRoute(route.raw) }})
 		}
 	}
 	return nil
 }
 
 func (p *pass) failRoute(route routeEntry, err error) {
-	p.fail(&ItemError{Kind: "route", Address: route.destination.Addr(), Err: fmt.Errorf("add route %s: %w", route, err)})
+	p.fail(&spec.ItemError{Kind: "route", Address: route.destination.Addr(), Err: fmt.Errorf("add route %s: %w", route, err)})
 }
 
 // ownsRoute is false for what the kernel learned, for keepalived's table and for routes over foreign devices.
@@ -166,7 +170,7 @@ func (p *pass) ownsRoute(route heldRoute) bool {
 	}
 	return slices.ContainsFunc(route.hops, func(hop hop) bool {
 		_, ours := deviceSuffix(hop.device)
-		return ours || hop.device == "" || hop.device == "lo" || p.plan.lists(hop.device)
+		return ours || hop.device == "" || hop.device == "lo" || listsLink(p.plan, hop.device)
 	})
 }
 
@@ -186,13 +190,13 @@ func (p *pass) restoreConnectedRoutes(held []heldRoute) (restored bool) {
 		}
 		present[network], restored = true, true
 		route := &netlink.Route{
-			Dst: ipNetOfPrefix(network.prefix), LinkIndex: address.device.Attrs().Index, Protocol: unix.RTPROT_KERNEL,
+			Dst: addr.IPNet(network.prefix), LinkIndex: address.device.Attrs().Index, Protocol: unix.RTPROT_KERNEL,
 			Priority: connectedMetricIPv6,
 		}
 		if network.prefix.Addr().Is4() {
 			route.Priority, route.Scope, route.Src = 0, netlink.SCOPE_LINK, address.prefix.Addr().AsSlice()
 		}
-		p.doItem(network.prefix.Addr(), step{Change{"route", "add", fmt.Sprint(network.prefix, " dev ", network.device)}, func() error {
+		p.doItem(network.prefix.Addr(), step{spec.Change{Kind: "route", Action: "add", Detail: fmt.Sprint(network.prefix, " dev ", network.device)}, func() error {
 			return unless(p.kernel.RouteAppend(route), unix.EEXIST)
 		}})
 	}
@@ -292,7 +296,7 @@ func (p *pass) wantedRoutes(held []heldRoute) []routeEntry {
 
 func (p *pass) replaceRoute(entry routeEntry) error {
 	route := &netlink.Route{
-		Dst: ipNetOfPrefix(entry.destination), Table: int(entry.table), Priority: entry.metric, Protocol: unix.RTPROT_STATIC,
+		Dst: addr.IPNet(entry.destination), Table: int(entry.table), Priority: entry.metric, Protocol: unix.RTPROT_STATIC,
 	}
 	for _, hop := range entry.hops {
 		device := p.links[hop.device]

@@ -7,10 +7,14 @@ import (
 
 	"github.com/vishvananda/netlink"
 	"golang.org/x/sys/unix"
+
+	"netagent/internal/addr"
+	"netagent/pkg/netutil/namespace"
+	"netagent/pkg/netutil/spec"
 )
 
 // builtinRules are those of a new namespace.
-var builtinRules = []Rule{
+var builtinRules = []spec.Rule{
 	{Priority: 0, Table: unix.RT_TABLE_LOCAL},
 	{Priority: 32766, Table: unix.RT_TABLE_MAIN},
 	{Priority: 32767, Table: unix.RT_TABLE_DEFAULT},
@@ -19,7 +23,7 @@ var builtinRules = []Rule{
 }
 
 // normal returns the rule as the kernel would report it.
-func (r Rule) normal() Rule {
+func normalRule(r spec.Rule) spec.Rule {
 	if r.Source.IsValid() {
 		r.IPv6 = r.Source.Addr().Is6()
 	}
@@ -32,7 +36,7 @@ func (r Rule) normal() Rule {
 	return r
 }
 
-func (r Rule) describe() string {
+func describeRule(r spec.Rule) string {
 	text := fmt.Sprintf("%d: from all", r.Priority)
 	if r.Source.IsValid() {
 		text = fmt.Sprintf("%d: from %s", r.Priority, r.Source)
@@ -46,9 +50,9 @@ func (r Rule) describe() string {
 }
 
 // ruleOf is not exact if the rule selects by more than a Rule can say.
-func ruleOf(held netlink.Rule) (rule Rule, exact bool) {
-	rule = Rule{
-		Priority: uint32(held.Priority), Source: prefixOfIPNet(held.Src), InputDevice: held.IifName,
+func ruleOf(held netlink.Rule) (rule spec.Rule, exact bool) {
+	rule = spec.Rule{
+		Priority: uint32(held.Priority), Source: addr.FromIPNet(held.Src), InputDevice: held.IifName,
 		IPv6: held.Family == unix.AF_INET6, Table: uint32(held.Table),
 	}
 	return rule, held.Dst == nil && held.OifName == "" && held.Mark == 0 && held.Tos == 0 && !held.Invert &&
@@ -56,22 +60,22 @@ func ruleOf(held netlink.Rule) (rule Rule, exact bool) {
 }
 
 func (p *pass) reconcileRules() error {
-	held, err := dumpRules(p.kernel)
+	held, err := namespace.Rules(p.kernel)
 	if err != nil {
 		return err
 	}
 	held = slices.DeleteFunc(held, func(rule netlink.Rule) bool { return !isIPFamily(rule.Family) })
-	present, hasIPv6 := map[Rule]bool{}, false
+	present, hasIPv6 := map[spec.Rule]bool{}, false
 	for _, raw := range held {
 		rule, exact := ruleOf(raw)
 		present[rule], hasIPv6 = present[rule] || exact, hasIPv6 || rule.IPv6
 	}
-	wanted := map[Rule]bool{}
+	wanted := map[spec.Rule]bool{}
 	for i, rule := range slices.Concat(builtinRules, p.plan.Rules) {
-		rule = rule.normal()
+		rule = normalRule(rule)
 		unsupported := i < len(builtinRules) && (p.kernel == nil || rule.IPv6 && !hasIPv6)
 		if !present[rule] && !wanted[rule] && !unsupported {
-			p.do(step{Change{"rule", "add", rule.describe()}, func() error { return p.addRule(rule) }})
+			p.do(step{spec.Change{Kind: "rule", Action: "add", Detail: describeRule(rule)}, func() error { return p.addRule(rule) }})
 		}
 		wanted[rule] = true
 	}
@@ -79,20 +83,20 @@ func (p *pass) reconcileRules() error {
 		if rule, exact := ruleOf(raw); exact && wanted[rule] {
 			delete(wanted, rule) // a second copy goes
 		} else {
-			p.do(step{Change{"rule", "remove", rule.describe()}, func() error { return unless(p.kernel.RuleDel(&raw), unix.ENOENT) }})
+			p.do(step{spec.Change{Kind: "rule", Action: "remove", Detail: describeRule(rule)}, func() error { return unless(p.kernel.RuleDel(&raw), unix.ENOENT) }})
 		}
 	}
 	return nil
 }
 
-func (p *pass) addRule(rule Rule) error {
+func (p *pass) addRule(rule spec.Rule) error {
 	raw := netlink.NewRule()
 	raw.Priority, raw.Table, raw.IifName, raw.Family = int(rule.Priority), int(rule.Table), rule.InputDevice, unix.AF_INET
 	if rule.IPv6 {
 		raw.Family = unix.AF_INET6
 	}
 	if rule.Source.IsValid() {
-		raw.Src = ipNetOfPrefix(rule.Source)
+		raw.Src = addr.IPNet(rule.Source)
 	}
 	return p.kernel.RuleAdd(raw)
 }

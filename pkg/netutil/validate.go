@@ -6,13 +6,15 @@ import (
 	"path/filepath"
 	"regexp"
 	"slices"
+
+	"netagent/pkg/netutil/spec"
 )
 
 // deviceName is stricter than the kernel, because the names go into sysctl paths and firewall rules.
 var deviceName = regexp.MustCompile(`^[A-Za-z0-9][A-Za-z0-9_.-]{0,14}$`)
 
 // validate refuses a plan of which no part can be trusted. A bad address or route only fails by itself.
-func (p Plan) validate() error {
+func validate(p spec.Plan) error {
 	var errs []error
 	refuse := func(format string, args ...any) {
 		errs = append(errs, fmt.Errorf("plan for %s: %s", p.Namespace, fmt.Sprintf(format, args...)))
@@ -37,7 +39,7 @@ func (p Plan) validate() error {
 	}
 	for _, sysctl := range sysctls {
 		if !filepath.IsLocal(sysctl.Path) {
-			refuse("%q is not a path below %s", sysctl.Path, sysctlDir)
+			refuse("%q is not a path below /proc/sys/net/", sysctl.Path)
 		}
 	}
 	return errors.Join(errs...)

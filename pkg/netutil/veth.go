@@ -7,6 +7,10 @@ import (
 
 	"github.com/vishvananda/netlink"
 	"golang.org/x/sys/unix"
+
+	"netagent/internal/addr"
+	"netagent/pkg/netutil/namespace"
+	"netagent/pkg/netutil/spec"
 )
 
 // outerName names the end of a port's veth that stays on the host.
@@ -20,27 +24,27 @@ func arePair(a, b netlink.Link) bool {
 }
 
 // addVeth makes the far end in its namespace at once: moving it there would take 18 ms.
-func addVeth(add func(netlink.Link) error, near Link, far Peer) error {
-	target, err := far.Namespace.open()
+func addVeth(add func(netlink.Link) error, near spec.Link, far spec.Peer) error {
+	target, err := namespace.Open(far.Namespace)
 	if err != nil {
 		return err
 	}
 	defer target.Close()
 	attributes := netlink.NewLinkAttrs()
-	attributes.Name, attributes.MTU, attributes.HardwareAddr = near.Name, near.MTU, hardwareOfMAC(near.MAC)
+	attributes.Name, attributes.MTU, attributes.HardwareAddr = near.Name, near.MTU, addr.Hardware(near.MAC)
 	veth := netlink.NewVeth(attributes)
-	veth.PeerName, veth.PeerHardwareAddr, veth.PeerNamespace = far.Name, hardwareOfMAC(far.MAC), netlink.NsFd(target)
+	veth.PeerName, veth.PeerHardwareAddr, veth.PeerNamespace = far.Name, addr.Hardware(far.MAC), netlink.NsFd(target)
 	return add(veth)
 }
 
 // addPortVeth makes a port's veth and returns the outer end, which is up. An older outer end leads to a namespace
 // that the port has left, and goes.
-func addPortVeth(ns Namespace, link Link) (netlink.Link, error) {
+func addPortVeth(ns spec.Namespace, link spec.Link) (netlink.Link, error) {
 	name := outerName(link.Name)
 	if err := deleteOuterEnd(name); err != nil {
 		return nil, err
 	}
-	if err := addVeth(netlink.LinkAdd, Link{Name: name, MTU: link.MTU}, Peer{ns, link.Name, link.MAC}); err != nil {
+	if err := addVeth(netlink.LinkAdd, spec.Link{Name: name, MTU: link.MTU}, spec.Peer{Namespace: ns, Name: link.Name, MAC: link.MAC}); err != nil {
 		return nil, err
 	}
 	outer, err := netlink.LinkByName(name)
@@ -60,20 +64,20 @@ func deleteOuterEnd(name string) error {
 
 // raiseSilently brings a device of the host up without IPv6, through which tenants could reach the host itself.
 func raiseSilently(device netlink.Link) error {
-	if err := unless(disableIPv6(device.Attrs().Name).store(), fs.ErrNotExist); err != nil {
+	if err := unless(namespace.WriteSysctl(disableIPv6(device.Attrs().Name)), fs.ErrNotExist); err != nil {
 		return err
 	}
 	return netlink.LinkSetUp(device)
 }
 
 // tendOuterEnd keeps an outer end up and at its link's MTU.
-func tendOuterEnd(outer netlink.Link, link Link) []step {
+func tendOuterEnd(outer netlink.Link, link spec.Link) []step {
 	name := outer.Attrs().Name
 	mtuDiffers := link.MTU != 0 && outer.Attrs().MTU != link.MTU
 	if isUp(outer) && !mtuDiffers {
 		return nil
 	}
-	return []step{{Change{"link", "change", fmt.Sprintf("%s on the host up, with the MTU of %s", name, link.Name)}, func() error {
+	return []step{{spec.Change{Kind: "link", Action: "change", Detail: fmt.Sprintf("%s on the host up, with the MTU of %s", name, link.Name)}, func() error {
 		// The MTU goes first: one that rises past 1280 turns IPv6 on again.
 		if mtuDiffers {
 			if err := netlink.LinkSetMTU(outer, link.MTU); err != nil {

@@ -10,7 +10,10 @@ import (
 
 	"github.com/vishvananda/netlink"
 
+	"netagent/internal/addr"
 	"netagent/internal/panics"
+	"netagent/pkg/netutil/namespace"
+	"netagent/pkg/netutil/spec"
 )
 
 const (
@@ -26,7 +29,7 @@ const (
 // earlier function, and ends with Remove. The function must not block.
 //
 // A notice from the kernel or from OVSDB only prompts a comparison, so neither Apply's own writes nor traffic count.
-func (h *Host) Watch(ns Namespace, drifted func()) {
+func (h *Host) Watch(ns spec.Namespace, drifted func()) {
 	h.registry.update(ns, func(rec *record) {
 		if rec.drifted = drifted; rec.suspected {
 			h.registry.suspect(rec)
@@ -73,7 +76,7 @@ func (h *Host) examine(ctx context.Context, rec *record) {
 
 func (h *Host) differs(ctx context.Context, rec *record, retry bool) bool {
 	p := h.compare(ctx, *rec.plan)
-	known := make(map[Change]bool, len(rec.unmet))
+	known := make(map[spec.Change]bool, len(rec.unmet))
 	for _, change := range rec.unmet {
 		known[change] = !retry
 	}
@@ -83,7 +86,7 @@ func (h *Host) differs(ctx context.Context, rec *record, retry bool) bool {
 			return true
 		}
 	}
-	return retry && p.unmarked || slices.ContainsFunc(p.changes, func(change Change) bool { return !known[change] })
+	return retry && p.unmarked || slices.ContainsFunc(p.changes, func(change spec.Change) bool { return !known[change] })
 }
 
 // sweep suspects a share of the namespaces of what sends no notice: of changes to proxy entries each time, and to
@@ -99,7 +102,7 @@ func (h *Host) sweep(round, share int) {
 		if (rec.id/sweepShares+round)%sweepsPerRound == 0 {
 			r.suspect(rec)
 			r.suspectFirewall(rec) // in case a repair was lost
-		} else if slices.ContainsFunc(rec.plan.Neighbours, func(n Neighbour) bool { return n.Proxy }) {
+		} else if slices.ContainsFunc(rec.plan.Neighbours, func(n spec.Neighbour) bool { return n.Proxy }) {
 			r.suspect(rec)
 		}
 	}
@@ -107,7 +110,7 @@ func (h *Host) sweep(round, share int) {
 
 // WatchAddress reports whether a device holds an address, at once and then on each change, until the context ends.
 // A missing device or namespace holds nothing, and the watch carries on when it is made. A failed look is retried.
-func (h *Host) WatchAddress(ctx context.Context, ns Namespace, device string, address netip.Addr, report func(present bool)) {
+func (h *Host) WatchAddress(ctx context.Context, ns spec.Namespace, device string, address netip.Addr, report func(present bool)) {
 	watch := &addressWatch{address: address, wake: make(chan struct{}, 1)}
 	h.registry.update(ns, func(rec *record) { rec.addressWatches = append(rec.addressWatches, watch) })
 	defer h.registry.update(ns, func(rec *record) {
@@ -119,7 +122,7 @@ func (h *Host) WatchAddress(ctx context.Context, ns Namespace, device string, ad
 		var again <-chan time.Time
 		err := h.registry.follow(ns)
 		if err == nil {
-			present, err = ns.holds(device, address)
+			present, err = holdsAddress(ns, device, address)
 		}
 		switch err = unless(err, fs.ErrNotExist); {
 		case err != nil:
@@ -142,15 +145,15 @@ func (h *Host) WatchAddress(ctx context.Context, ns Namespace, device string, ad
 	}
 }
 
-func (n Namespace) holds(device string, address netip.Addr) (bool, error) {
-	kernel, err := n.routeHandle()
+func holdsAddress(n spec.Namespace, device string, address netip.Addr) (bool, error) {
+	kernel, err := namespace.Netlink(n)
 	if err != nil {
 		return false, err
 	}
 	defer kernel.Close()
 	link, linkErr := foundLink(kernel.LinkByName(device))
-	all, err := dumpAddresses(kernel)
+	all, err := namespace.Addresses(kernel)
 	return link != nil && slices.ContainsFunc(all, func(held netlink.Addr) bool {
-		return held.LinkIndex == link.Attrs().Index && addressOfIP(held.IP) == address
+		return held.LinkIndex == link.Attrs().Index && addr.FromIP(held.IP) == address
 	}), errors.Join(linkErr, err)
 }

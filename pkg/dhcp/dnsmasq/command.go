@@ -15,7 +15,7 @@ import (
 	"time"
 
 	"netagent/pkg/guest/model"
-	"netagent/pkg/netutil"
+	"netagent/pkg/netutil/spec"
 )
 
 // The files in an instance's folder.
@@ -47,7 +47,7 @@ type Settings struct {
 
 // Instance is what one dnsmasq should serve.
 type Instance struct {
-	Namespace netutil.Namespace
+	Namespace spec.Namespace
 	// Devices names the device of each local subnet.
 	Devices map[netip.Prefix]string
 	Folder  string

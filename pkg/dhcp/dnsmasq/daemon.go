@@ -16,8 +16,8 @@ import (
 
 	"netagent/internal/wait"
 	"netagent/pkg/guest/model"
-	"netagent/pkg/netutil"
 	"netagent/pkg/netutil/child"
+	"netagent/pkg/netutil/spec"
 	"netagent/pkg/neutron"
 	"netagent/pkg/state"
 )
@@ -55,12 +55,12 @@ type daemon struct {
 	startedAt time.Time
 }
 
-func started(what string) []netutil.Change {
-	return []netutil.Change{{Kind: "process", Action: "add", Detail: what}}
+func started(what string) []spec.Change {
+	return []spec.Change{{Kind: "process", Action: "add", Detail: what}}
 }
 
 // converge makes the files and the process what the instance says.
-func (d *daemon) converge(ctx context.Context) ([]netutil.Change, error) {
+func (d *daemon) converge(ctx context.Context) ([]spec.Change, error) {
 	wanted := d.supervisor.Settings.render(d.instance.Network)
 	if len(wanted.skipped) > 0 && !slices.Equal(wanted.skipped, d.skipped) {
 		d.supervisor.Logger.Warn("dnsmasq cannot give some options", "network", d.network, "skipped", wanted.skipped)
@@ -79,7 +79,7 @@ func (d *daemon) converge(ctx context.Context) ([]netutil.Change, error) {
 	if err != nil {
 		return nil, err
 	}
-	var changes []netutil.Change
+	var changes []spec.Change
 	if fault != "" {
 		if pid, err = d.restart(ctx, wanted); err != nil {
 			return nil, errors.Join(writeErr, err)
@@ -275,7 +275,7 @@ func (s *Supervisor) unfit(instance Instance, pid int) (fault string, err error)
 }
 
 // Diff returns what Serve would change, and changes nothing.
-func (s *Supervisor) Diff(ctx context.Context, instance Instance) (changes []netutil.Change, err error) {
+func (s *Supervisor) Diff(ctx context.Context, instance Instance) (changes []spec.Change, err error) {
 	pid, err := s.Process(instance.Folder, instance.Network.ID).Find()
 	fault := "it does not run"
 	if pid != 0 {
@@ -297,7 +297,7 @@ func (s *Supervisor) Diff(ctx context.Context, instance Instance) (changes []net
 	}
 	for _, file := range s.Settings.render(instance.Network).list() {
 		if !file.current(s.Store, instance) {
-			changes = append(changes, netutil.Change{Kind: "file", Action: "change", Detail: instance.path(file.name)})
+			changes = append(changes, spec.Change{Kind: "file", Action: "change", Detail: instance.path(file.name)})
 		}
 	}
 	return changes, err

@@ -13,7 +13,7 @@ import (
 
 	"netagent/internal/nettest"
 	"netagent/pkg/guest/model"
-	"netagent/pkg/netutil"
+	"netagent/pkg/netutil/spec"
 	"netagent/pkg/neutron"
 )
 
@@ -30,7 +30,7 @@ func pidOf(t *testing.T, s *Supervisor, instance Instance) int {
 func hurry(s *Supervisor) <-chan string {
 	told := make(chan string, 1000)
 	s.probeInterval, s.stallTimeout = 50*time.Millisecond, 500*time.Millisecond
-	s.Revived = func(_ neutron.ID, changes []netutil.Change, err error) { told <- fmt.Sprint(changes, " ", err) }
+	s.Revived = func(_ neutron.ID, changes []spec.Change, err error) { told <- fmt.Sprint(changes, " ", err) }
 	return told
 }
 

@@ -14,7 +14,8 @@ import (
 
 	"github.com/miekg/dns"
 
-	"netagent/pkg/netutil"
+	"netagent/pkg/netutil/namespace"
+	"netagent/pkg/netutil/spec"
 )
 
 const (
@@ -112,8 +113,8 @@ const (
 	unreachable
 )
 
-func newProbe(ctx context.Context, namespace netutil.Namespace) *probe {
-	conn, _ := namespace.Dial(ctx, "udp", netip.MustParseAddrPort("127.0.0.1:53"))
+func newProbe(ctx context.Context, ns spec.Namespace) *probe {
+	conn, _ := namespace.Dial(ctx, ns, "udp", netip.MustParseAddrPort("127.0.0.1:53"))
 	return &probe{conn: conn}
 }
 
@@ -161,7 +162,7 @@ func (p *probe) responsive(pid int, timeout time.Duration) bool {
 }
 
 // Responsive reports whether the dnsmasq that has this pid, in this namespace, answers within a few seconds.
-func Responsive(ctx context.Context, namespace netutil.Namespace, pid int) bool {
+func Responsive(ctx context.Context, namespace spec.Namespace, pid int) bool {
 	p := newProbe(ctx, namespace)
 	defer p.close()
 	return p.responsive(pid, 2*time.Second)

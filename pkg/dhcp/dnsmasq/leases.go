@@ -17,6 +17,7 @@ import (
 
 	"netagent/pkg/guest/model"
 	"netagent/pkg/netutil/child/environ"
+	"netagent/pkg/netutil/namespace"
 )
 
 const (
@@ -163,7 +164,7 @@ func (s *Supervisor) release(ctx context.Context, instance Instance, l lease, se
 	argv := l.releaseCommand(device, serverID)
 	command := exec.CommandContext(ctx, argv[0], argv[1:]...)
 	command.Env = environ.Minimal()
-	if device == "" || !plainFields.MatchString(l.owner+" "+l.clientID+" "+serverID) || instance.Namespace.Do(command.Start) != nil {
+	if device == "" || !plainFields.MatchString(l.owner+" "+l.clientID+" "+serverID) || namespace.Do(instance.Namespace, command.Start) != nil {
 		return false
 	}
 	if l.address.Is6() {

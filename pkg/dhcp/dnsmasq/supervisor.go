@@ -7,8 +7,8 @@ import (
 	"sync"
 	"time"
 
-	"netagent/pkg/netutil"
 	"netagent/pkg/netutil/child"
+	"netagent/pkg/netutil/spec"
 	"netagent/pkg/neutron"
 	"netagent/pkg/state"
 )
@@ -19,7 +19,7 @@ type Options struct {
 	Store    *state.Store
 	Logger   *slog.Logger
 	// Revived is told of each attempt to bring a dead dnsmasq back, and of one that hangs or has ceased to.
-	Revived func(network neutron.ID, changes []netutil.Change, err error)
+	Revived func(network neutron.ID, changes []spec.Change, err error)
 }
 
 // Supervisor keeps dnsmasq processes running. Calls for different folders may be concurrent.
@@ -45,7 +45,7 @@ func (s *Supervisor) Process(folder string, network neutron.ID) child.Process {
 
 // Serve returns once a dnsmasq answers as the instance says. It reloads one that runs with the right command line,
 // whoever started it, and otherwise starts one.
-func (s *Supervisor) Serve(ctx context.Context, instance Instance) ([]netutil.Change, error) {
+func (s *Supervisor) Serve(ctx context.Context, instance Instance) ([]spec.Change, error) {
 	d := s.lock(instance)
 	defer d.mutex.Unlock()
 	d.instance, d.adopted = instance, false

@@ -12,7 +12,7 @@ import (
 	"time"
 
 	"netagent/internal/nettest"
-	"netagent/pkg/netutil"
+	"netagent/pkg/netutil/spec"
 	"netagent/pkg/neutron"
 	"netagent/pkg/state"
 )
@@ -40,9 +40,9 @@ func newSupervisor(t *testing.T, settings Settings) (*Supervisor, Instance, nett
 	store, err := state.Open(path, "host", log)
 	check(t, err)
 	settings.Domain, settings.LeaseMax = "example.test", 1000
-	s := New(Options{Settings: settings, Store: store, Logger: log, Revived: func(neutron.ID, []netutil.Change, error) {}})
+	s := New(Options{Settings: settings, Store: store, Logger: log, Revived: func(neutron.ID, []spec.Change, error) {}})
 	instance := Instance{
-		Namespace: netutil.Namespace(server), Folder: filepath.Join(path, networkID), Network: sampleNetwork(guestPort()),
+		Namespace: spec.Namespace(server), Folder: filepath.Join(path, networkID), Network: sampleNetwork(guestPort()),
 		Devices: map[netip.Prefix]string{netip.MustParsePrefix("10.0.0.0/24"): "tap0", netip.MustParsePrefix("2001:db8::/64"): "tap0"},
 	}
 	t.Cleanup(func() {

@@ -9,7 +9,7 @@ import (
 	"netagent/internal/panics"
 	"netagent/internal/queue"
 	"netagent/internal/wait"
-	"netagent/pkg/netutil"
+	"netagent/pkg/netutil/spec"
 )
 
 const (
@@ -58,7 +58,7 @@ func (d *daemon) pause(failures int) time.Duration {
 	return crashPause - time.Since(d.startedAt)
 }
 
-func (d *daemon) revive(ctx context.Context) ([]netutil.Change, error) {
+func (d *daemon) revive(ctx context.Context) ([]spec.Change, error) {
 	d.mutex.Lock()
 	defer d.mutex.Unlock()
 	if running, err := d.process.Running(); running || err != nil || ctx.Err() != nil {
@@ -114,7 +114,7 @@ func (d *daemon) examine(ctx context.Context) (pid int, err error) {
 	return pid, patience.await(ctx, pid, func() bool { return p.responsive(pid, pollInterval) })
 }
 
-func (d *daemon) current() (netutil.Namespace, patience) {
+func (d *daemon) current() (spec.Namespace, patience) {
 	d.mutex.Lock()
 	defer d.mutex.Unlock()
 	return d.instance.Namespace, d.patience()

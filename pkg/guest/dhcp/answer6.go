@@ -8,8 +8,8 @@ import (
 	"github.com/insomniacslk/dhcp/dhcpv6"
 	"github.com/insomniacslk/dhcp/iana"
 
+	"netagent/internal/addr"
 	"netagent/pkg/guest/model"
-	"netagent/pkg/netutil"
 	"netagent/pkg/neutron"
 )
 
@@ -36,7 +36,7 @@ func (r *request6) relayedMAC() neutron.MAC {
 	if given, _ := relay.options.get(dhcpv6.OptionClientLinkLayerAddr); len(given) == 8 && given[0] == 0 && given[1] == ethernet {
 		return neutron.MAC(given[2:])
 	}
-	if mac, ok := netutil.MACOfLinkLocal(relay.peer()); ok {
+	if mac, ok := addr.MACOfLinkLocal(relay.peer()); ok {
 		return mac
 	}
 	return neutron.MAC{}

@@ -9,7 +9,7 @@ import (
 	"github.com/insomniacslk/dhcp/dhcpv6"
 	"github.com/insomniacslk/dhcp/iana"
 
-	"netagent/pkg/netutil"
+	"netagent/internal/addr"
 	"netagent/pkg/neutron"
 )
 
@@ -81,7 +81,7 @@ func TestDecisions6(t *testing.T) {
 	saved := *central
 	saved.Unconfirmed = true
 	guest, us, empty := guestPort.MAC, serverOf(ownPort), associationOf(1)
-	remotePeer := net.IP(netutil.LinkLocal(remotePort.MAC).AsSlice())
+	remotePeer := net.IP(addr.LinkLocal(remotePort.MAC).AsSlice())
 
 	for name, c := range map[string]struct {
 		endpoint *Endpoint
@@ -156,7 +156,7 @@ func TestOptions6(t *testing.T) {
 }
 
 func TestRelayGetsItsInterfaceBack(t *testing.T) {
-	peer := net.IP(netutil.LinkLocal(remotePort.MAC).AsSlice())
+	peer := net.IP(addr.LinkLocal(remotePort.MAC).AsSlice())
 	packet := relayed(message6(solicit, associationOf(1)), "2001:db8:1::1", peer, dhcpv6.OptInterfaceID([]byte("e0"))).ToBytes()
 	reply, err := dhcpv6.RelayMessageFromBytes(ask6(endpointWith(), neutron.MAC{}, packet).message)
 	if err != nil || reply.MessageType != dhcpv6.MessageTypeRelayReply || !reply.PeerAddr.Equal(peer) || string(reply.Options.InterfaceID()) != "e0" {

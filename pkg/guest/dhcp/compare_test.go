@@ -17,9 +17,9 @@ import (
 	"github.com/insomniacslk/dhcp/dhcpv6"
 	"pgregory.net/rapid"
 
+	"netagent/internal/addr"
 	"netagent/pkg/dhcp/dnsmasq"
 	"netagent/pkg/guest/model"
-	"netagent/pkg/netutil"
 	"netagent/pkg/neutron"
 	"netagent/pkg/state"
 )
@@ -267,7 +267,7 @@ func newComparedLink(t *testing.T) link {
 	l := newLink(t)
 	script := "ip address add 10.2.0.2/24 broadcast + dev tap0"
 	for _, p := range []neutron.Port{port(1, "10.0.0.1"), guestPort, port(20, "10.0.0.20"), port(21, "10.2.0.21"), port(22, "10.0.0.22")} {
-		script += fmt.Sprintf("\nfor to in %s %s; do ip neighbour add $to lladdr %s dev tap0; done", p.FixedIPs[0].Address, netutil.LinkLocal(p.MAC), p.MAC)
+		script += fmt.Sprintf("\nfor to in %s %s; do ip neighbour add $to lladdr %s dev tap0; done", p.FixedIPs[0].Address, addr.LinkLocal(p.MAC), p.MAC)
 	}
 	l.server.Sh(t, "%s", script)
 	return l

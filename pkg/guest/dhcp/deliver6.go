@@ -11,7 +11,8 @@ import (
 	"github.com/vishvananda/netlink"
 	"golang.org/x/sys/unix"
 
-	"netagent/pkg/netutil"
+	"netagent/internal/addr"
+	"netagent/pkg/netutil/namespace"
 	"netagent/pkg/neutron"
 )
 
@@ -72,7 +73,7 @@ type peer6 struct {
 
 func (p *peer6) answerClient(request *request6) verdict {
 	// A DUID does not tell the MAC: it may be random, or come from another interface or from the image's first boot.
-	mac, derived := netutil.MACOfLinkLocal(p.address)
+	mac, derived := addr.MACOfLinkLocal(p.address)
 	if !derived {
 		var failure result
 		if mac, failure = p.resolve(); failure != "" {
@@ -157,7 +158,7 @@ func (p *peer6) open() error {
 	if p.table != nil {
 		return nil
 	}
-	return p.endpoint.Namespace.Do(func() (err error) {
+	return namespace.Do(p.endpoint.Namespace, func() (err error) {
 		p.table, err = netlink.NewHandle(unix.NETLINK_ROUTE)
 		return err
 	})

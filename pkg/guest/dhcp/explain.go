@@ -12,12 +12,12 @@ import (
 
 	"netagent/pkg/guest/model"
 	"netagent/pkg/inspect"
-	"netagent/pkg/netutil"
+	"netagent/pkg/netutil/spec"
 	"netagent/pkg/neutron"
 )
 
 // Heard reports whether a request from a MAC, a port's or not, is remembered on a device.
-func (s *Service) Heard(namespace netutil.Namespace, device string, mac neutron.MAC) bool {
+func (s *Service) Heard(namespace spec.Namespace, device string, mac neutron.MAC) bool {
 	running := s.server(place{namespace, device})
 	if running == nil {
 		return false
@@ -29,7 +29,7 @@ func (s *Service) Heard(namespace netutil.Namespace, device string, mac neutron.
 
 // Explain tells, for each family that concerns a MAC, what it last asked and got, and what it would get now.
 // It sends nothing.
-func (s *Service) Explain(namespace netutil.Namespace, device string, mac neutron.MAC) []inspect.Finding {
+func (s *Service) Explain(namespace spec.Namespace, device string, mac neutron.MAC) []inspect.Finding {
 	running := s.server(place{namespace, device})
 	if running == nil {
 		return []inspect.Finding{{Kind: "network", Text: fmt.Sprintf("no DHCP server runs on %s in %s", device, namespace)}}

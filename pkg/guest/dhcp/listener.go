@@ -13,6 +13,7 @@ import (
 
 	"netagent/internal/panics"
 	"netagent/pkg/guest/budget"
+	"netagent/pkg/netutil/namespace"
 )
 
 // datagram is a packet as it was read, with room for its reply. An idle socket holds none.
@@ -42,7 +43,7 @@ type listener struct {
 func (s *server) start(l *listener, family int, prepare func(socket int) error) (*listener, error) {
 	endpoint := s.endpoint.Load()
 	var socket int
-	err := endpoint.Namespace.Do(func() (err error) {
+	err := namespace.Do(endpoint.Namespace, func() (err error) {
 		socket, err = unix.Socket(family, unix.SOCK_DGRAM|unix.SOCK_NONBLOCK|unix.SOCK_CLOEXEC, 0)
 		return err
 	})

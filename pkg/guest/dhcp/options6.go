@@ -10,8 +10,8 @@ import (
 	"github.com/insomniacslk/dhcp/dhcpv6"
 	"github.com/insomniacslk/dhcp/iana"
 
+	"netagent/internal/addr"
 	"netagent/pkg/guest/model"
-	"netagent/pkg/netutil"
 )
 
 // minRefreshTime is IRT_MINIMUM of RFC 8415.
@@ -84,7 +84,7 @@ func (x *exchange6) encodeAssociation(asked association, assigned []netip.Addr) 
 func (x *exchange6) describe(w *writer6, subnet *model.Subnet) {
 	userClass, _ := x.options.get(dhcpv6.OptionUserClass)
 	client := audience{network: x.Network, host: x.host, subnet: subnet, ipv6: true, ipxe6: bytes.Contains(userClass, []byte("iPXE"))}
-	linkLocal := netutil.LinkLocal(x.own.MAC)
+	linkLocal := addr.LinkLocal(x.own.MAC)
 	self := model.Self{Address: cmp.Or(x.ownAddress(subnet), linkLocal), LinkLocal: linkLocal}
 
 	var wishes []uint16

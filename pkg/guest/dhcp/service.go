@@ -17,7 +17,8 @@ import (
 	"netagent/pkg/guest/budget"
 	"netagent/pkg/guest/model"
 	"netagent/pkg/inspect"
-	"netagent/pkg/netutil"
+	"netagent/pkg/netutil/namespace"
+	"netagent/pkg/netutil/spec"
 	"netagent/pkg/neutron"
 )
 
@@ -40,7 +41,7 @@ type Options struct {
 
 // Endpoint is a device to answer on, and what to answer there.
 type Endpoint struct {
-	Namespace netutil.Namespace
+	Namespace spec.Namespace
 	Device    string
 	Network   *model.Network
 	// Unconfirmed marks a Network from saved state. It may be out of date, so no client is told to give up an address.
@@ -64,14 +65,14 @@ type Service struct {
 }
 
 type place struct {
-	namespace netutil.Namespace
+	namespace spec.Namespace
 	device    string
 }
 
 // server serves one life of one device.
 type server struct {
 	service                       *Service
-	device                        netutil.Device
+	device                        namespace.Device
 	endpoint                      atomic.Pointer[Endpoint]
 	history                       history
 	lendings, solicits, newRelays *budget.Rate
@@ -100,7 +101,7 @@ func New(options Options) *Service {
 // the device is missing, and unix.EADDRINUSE if another server holds the port.
 func (s *Service) Serve(endpoint Endpoint) error {
 	at := place{endpoint.Namespace, endpoint.Device}
-	device, err := endpoint.Namespace.Device(endpoint.Device)
+	device, err := namespace.FindDevice(endpoint.Namespace, endpoint.Device)
 	if err != nil {
 		return fmt.Errorf("serve DHCP: %w", err)
 	}
@@ -124,7 +125,7 @@ func (s *Service) Serve(endpoint Endpoint) error {
 }
 
 // Stop closes a device's sockets, and returns once nothing more is answered there.
-func (s *Service) Stop(namespace netutil.Namespace, device string) {
+func (s *Service) Stop(namespace spec.Namespace, device string) {
 	at := place{namespace, device}
 	s.mu.Lock()
 	running := s.servers[at]

@@ -12,8 +12,10 @@ import (
 	"github.com/insomniacslk/dhcp/dhcpv6"
 	"golang.org/x/sys/unix"
 
+	"netagent/internal/addr"
 	"netagent/internal/nettest"
-	"netagent/pkg/netutil"
+	"netagent/pkg/netutil/namespace"
+	"netagent/pkg/netutil/spec"
 	"netagent/pkg/neutron"
 )
 
@@ -43,7 +45,7 @@ func (l link) plug(t testing.TB) {
 	})
 }
 
-func (l link) namespace() netutil.Namespace { return netutil.Namespace(l.server) }
+func (l link) namespace() spec.Namespace { return spec.Namespace(l.server) }
 
 func (l link) serve(t testing.TB, service *Service, endpoint *Endpoint) {
 	t.Helper()
@@ -67,10 +69,10 @@ type wire struct {
 }
 
 func openWire(t testing.TB, place nettest.Place) wire {
-	namespace, w := netutil.Namespace(place), wire{t: t}
-	device, err := namespace.Device("eth0")
+	ns, w := spec.Namespace(place), wire{t: t}
+	device, err := namespace.FindDevice(ns, "eth0")
 	if err == nil {
-		err = namespace.Do(func() (err error) {
+		err = namespace.Do(ns, func() (err error) {
 			w.socket, err = unix.Socket(unix.AF_PACKET, unix.SOCK_RAW|unix.SOCK_CLOEXEC, 0)
 			return err
 		})
@@ -150,7 +152,7 @@ func frame4(message *dhcpv4.DHCPv4) frame {
 func frame6(mac neutron.MAC, message dhcpv6.DHCPv6) frame {
 	return frame{
 		fromMAC: mac, toMAC: neutron.MAC{0x33, 0x33, 0, 1, 0, 2}, payload: message.ToBytes(),
-		from: netip.AddrPortFrom(netutil.LinkLocal(mac), 546), to: netip.MustParseAddrPort("[ff02::1:2]:547"),
+		from: netip.AddrPortFrom(addr.LinkLocal(mac), 546), to: netip.MustParseAddrPort("[ff02::1:2]:547"),
 	}
 }
 

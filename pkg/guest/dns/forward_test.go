@@ -12,7 +12,7 @@ import (
 
 	"netagent/internal/nettest"
 	sockets "netagent/pkg/guest/socket"
-	"netagent/pkg/netutil"
+	"netagent/pkg/netutil/namespace"
 )
 
 func send(t *testing.T, conn *mdns.Conn, names ...string) {
@@ -201,7 +201,7 @@ func TestWhoMakesRoom(t *testing.T) {
 			{"n%d.example.com.", "www.example.com.", 0, false},
 			{"n%d.dead.example.com.", "www.example.com.", attemptInterval, true},
 		} {
-			s := New(upstreams("192.0.2.53", "/corp.example/192.0.2.54")).newServer(Endpoint{Names: names()}, netutil.Device{})
+			s := New(upstreams("192.0.2.53", "/corp.example/192.0.2.54")).newServer(Endpoint{Names: names()}, namespace.Device{})
 			bystander := ask(s, "slow.example.net.")
 			time.Sleep(time.Millisecond)
 			for i := range 1000 {

@@ -15,7 +15,8 @@ import (
 
 	"netagent/internal/nettest"
 	"netagent/pkg/guest/model"
-	"netagent/pkg/netutil"
+	"netagent/pkg/netutil/namespace"
+	"netagent/pkg/netutil/spec"
 	"netagent/pkg/neutron"
 )
 
@@ -94,7 +95,7 @@ type tenant struct {
 func newTenant(t testing.TB, r *Resolver, entries ...string) *tenant {
 	n := &tenant{port: nettest.NewPlace(t), guest: nettest.NewPlace(t)}
 	n.endpoint = Endpoint{
-		Namespace: netutil.Namespace(n.port), Device: "tap0", Names: names(entries...),
+		Namespace: spec.Namespace(n.port), Device: "tap0", Names: names(entries...),
 		Addresses: []netip.Prefix{netip.MustParsePrefix("10.0.0.2/16")},
 	}
 	n.wire(t)
@@ -144,7 +145,7 @@ func (n *tenant) expect(t *testing.T, question, want string) {
 }
 
 func (n *tenant) dial(t testing.TB, network string) *mdns.Conn {
-	conn := must(netutil.Namespace(n.guest).Dial(t.Context(), network, netip.MustParseAddrPort("10.0.0.2:53")))
+	conn := must(namespace.Dial(t.Context(), spec.Namespace(n.guest), network, netip.MustParseAddrPort("10.0.0.2:53")))
 	t.Cleanup(func() { _ = conn.Close() })
 	return &mdns.Conn{Conn: conn}
 }
@@ -181,7 +182,7 @@ func newUpstream(t testing.TB, place nettest.Place, address string, handle mdns.
 	}
 	if place == "" {
 		_ = listen()
-	} else if err := netutil.Namespace(place).Do(listen); err != nil {
+	} else if err := namespace.Do(spec.Namespace(place), listen); err != nil {
 		t.Fatal(err)
 	}
 	go func() { _ = udp.ActivateAndServe() }()

@@ -15,12 +15,12 @@ import (
 	"pgregory.net/rapid"
 
 	sockets "netagent/pkg/guest/socket"
-	"netagent/pkg/netutil"
+	"netagent/pkg/netutil/namespace"
 )
 
 // offline is a server without sockets.
 func offline(entries ...string) *server {
-	return New(upstreams("192.0.2.53")).newServer(Endpoint{Names: names(entries...)}, netutil.Device{})
+	return New(upstreams("192.0.2.53")).newServer(Endpoint{Names: names(entries...)}, namespace.Device{})
 }
 
 // learn caches an answer as if an upstream had given it.
@@ -102,7 +102,7 @@ func TestCachedAnswersAge(t *testing.T) {
 func TestCacheIsBounded(t *testing.T) {
 	r := New(upstreams("192.0.2.53"))
 	for range 20 {
-		s, before := r.newServer(Endpoint{Names: names()}, netutil.Device{}), r.cache.Held()
+		s, before := r.newServer(Endpoint{Names: names()}, namespace.Device{}), r.cache.Held()
 		defer s.close()
 		var request *mdns.Msg
 		for i := range 300 {

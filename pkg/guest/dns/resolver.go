@@ -16,7 +16,8 @@ import (
 	"netagent/pkg/guest/model"
 	sockets "netagent/pkg/guest/socket"
 	"netagent/pkg/inspect"
-	"netagent/pkg/netutil"
+	"netagent/pkg/netutil/namespace"
+	"netagent/pkg/netutil/spec"
 )
 
 // The limits. docs/dns.md lists them.
@@ -62,7 +63,7 @@ type Options struct {
 
 // Endpoint is one DHCP port.
 type Endpoint struct {
-	Namespace netutil.Namespace
+	Namespace spec.Namespace
 	Device    string
 	// Addresses are the port's own. An upstream among them is never asked, since that would be a loop.
 	Addresses []netip.Prefix
@@ -90,14 +91,14 @@ type Resolver struct {
 }
 
 type place struct {
-	namespace netutil.Namespace
+	namespace spec.Namespace
 	device    string
 }
 
 // server is the resolver of one endpoint, for one life of its device.
 type server struct {
 	resolver *Resolver
-	device   netutil.Device
+	device   namespace.Device
 	endpoint atomic.Pointer[Endpoint]
 	udp, tcp *sockets.Socket // guarded by resolver.mu
 
@@ -168,7 +169,7 @@ func (r *Resolver) Serve(endpoint Endpoint) error {
 	if endpoint.Names == nil {
 		return errors.New("serve DNS: no network")
 	}
-	device, err := endpoint.Namespace.Device(endpoint.Device)
+	device, err := namespace.FindDevice(endpoint.Namespace, endpoint.Device)
 	if err != nil {
 		return fmt.Errorf("serve DNS: %w", err)
 	}
@@ -194,7 +195,7 @@ func (r *Resolver) Serve(endpoint Endpoint) error {
 }
 
 // Stop closes the device's sockets, if it has any.
-func (r *Resolver) Stop(namespace netutil.Namespace, device string) {
+func (r *Resolver) Stop(namespace spec.Namespace, device string) {
 	r.mu.Lock()
 	defer r.mu.Unlock()
 	r.stop(place{namespace, device})
@@ -207,7 +208,7 @@ func (r *Resolver) stop(key place) {
 	}
 }
 
-func (r *Resolver) newServer(endpoint Endpoint, device netutil.Device) *server {
+func (r *Resolver) newServer(endpoint Endpoint, device namespace.Device) *server {
 	s := &server{
 		resolver: r, device: device, cache: cache{room: r.cache.Tenant()},
 		queryRate: r.queryRate.Tenant(), connectionRate: r.connectionRate.Tenant(),

@@ -15,7 +15,7 @@ import (
 	mdns "github.com/miekg/dns"
 
 	"netagent/internal/nettest"
-	"netagent/pkg/netutil"
+	"netagent/pkg/netutil/spec"
 )
 
 func TestNamesOfPorts(t *testing.T) {
@@ -267,7 +267,7 @@ func TestIdleNetworksRunNoGoroutine(t *testing.T) {
 	place.Sh(t, "for i in $(seq %d); do echo link add tap$i type veth; done | ip -batch -", devices)
 	before := runtime.NumGoroutine()
 	for i := range devices {
-		n := tenant{endpoint: Endpoint{Namespace: netutil.Namespace(place), Device: fmt.Sprint("tap", i+1), Names: names()}}
+		n := tenant{endpoint: Endpoint{Namespace: spec.Namespace(place), Device: fmt.Sprint("tap", i+1), Names: names()}}
 		n.serve(t, r)
 	}
 	if grown := runtime.NumGoroutine() - before; grown > devices/4 {

@@ -13,7 +13,9 @@ import (
 	"golang.org/x/net/ipv6"
 	"golang.org/x/sys/unix"
 
-	"netagent/pkg/netutil"
+	"netagent/internal/addr"
+	"netagent/pkg/netutil/namespace"
+	"netagent/pkg/netutil/spec"
 	"netagent/pkg/neutron"
 )
 
@@ -73,7 +75,7 @@ func question(from, to neutron.MAC, address netip.Addr) []byte {
 		frame = append(frame, macLength, addressLength, 0, arpRequest)
 		return slices.Concat(frame, from[:], make([]byte, addressLength+macLength), address.AsSlice())
 	}
-	source := netutil.LinkLocal(from)
+	source := addr.LinkLocal(from)
 	group, groupErr := ndp.SolicitedNodeMulticast(address)
 	message, err := ndp.MarshalMessageChecksum(&ndp.NeighborSolicitation{
 		TargetAddress: address, Options: []ndp.Option{&ndp.LinkLayerAddress{Direction: ndp.Source, Addr: from[:]}},
@@ -108,7 +110,7 @@ var statementsOnly = []bpf.Instruction{
 }
 
 // openSocket also hears frames to other MACs than the device's.
-func openSocket(ns netutil.Namespace, index int) (*os.File, error) {
+func openSocket(ns spec.Namespace, index int) (*os.File, error) {
 	program, err := bpf.Assemble(statementsOnly)
 	if err != nil {
 		return nil, err
@@ -118,7 +120,7 @@ func openSocket(ns netutil.Namespace, index int) (*os.File, error) {
 		filter = append(filter, unix.SockFilter{Code: step.Op, Jt: step.Jt, Jf: step.Jf, K: step.K})
 	}
 	var fd int
-	err = ns.Do(func() (err error) {
+	err = namespace.Do(ns, func() (err error) {
 		// With no protocol it hears nothing until it is bound, behind its filter.
 		fd, err = unix.Socket(unix.AF_PACKET, unix.SOCK_RAW|unix.SOCK_NONBLOCK|unix.SOCK_CLOEXEC, 0)
 		return err

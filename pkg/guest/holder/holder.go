@@ -14,7 +14,8 @@ import (
 	"sync"
 
 	"netagent/pkg/guest/budget"
-	"netagent/pkg/netutil"
+	"netagent/pkg/netutil/namespace"
+	"netagent/pkg/netutil/spec"
 	"netagent/pkg/neutron"
 )
 
@@ -39,18 +40,18 @@ type Finder struct {
 	reads *budget.RatePool
 
 	mu       sync.Mutex
-	watchers map[netutil.Namespace][]*watcher
+	watchers map[spec.Namespace][]*watcher
 }
 
 // New returns a finder for the host of that name, which watches nothing yet.
 func New(host string) *Finder {
-	return &Finder{host: host, reads: budget.NewRatePool(readRates), watchers: map[netutil.Namespace][]*watcher{}}
+	return &Finder{host: host, reads: budget.NewRatePool(readRates), watchers: map[spec.Namespace][]*watcher{}}
 }
 
 // Watch makes these the namespace's watched interfaces. One that is new or has changed asks at once. One that fails
 // does not keep the others from being watched.
-func (f *Finder) Watch(ns netutil.Namespace, interfaces []Interface, found Found) (err error) {
-	old := map[netutil.Device]*watcher{}
+func (f *Finder) Watch(ns spec.Namespace, interfaces []Interface, found Found) (err error) {
+	old := map[namespace.Device]*watcher{}
 	for _, w := range f.swap(ns, nil) {
 		old[w.device] = w
 	}
@@ -62,7 +63,7 @@ func (f *Finder) Watch(ns netutil.Namespace, interfaces []Interface, found Found
 		}
 	}()
 	for _, wanted := range interfaces {
-		device, watchErr := ns.Device(wanted.Device)
+		device, watchErr := namespace.FindDevice(ns, wanted.Device)
 		w := old[device]
 		if w != nil && reflect.DeepEqual(w.Interface, wanted) {
 			delete(old, device)
@@ -78,7 +79,7 @@ func (f *Finder) Watch(ns netutil.Namespace, interfaces []Interface, found Found
 	return err
 }
 
-func (f *Finder) swap(ns netutil.Namespace, running []*watcher) (old []*watcher) {
+func (f *Finder) swap(ns spec.Namespace, running []*watcher) (old []*watcher) {
 	f.mu.Lock()
 	defer f.mu.Unlock()
 	old, f.watchers[ns] = f.watchers[ns], running
@@ -89,7 +90,7 @@ func (f *Finder) swap(ns netutil.Namespace, running []*watcher) (old []*watcher)
 }
 
 // Stop ends a namespace's watch. Its sockets would keep it alive.
-func (f *Finder) Stop(ns netutil.Namespace) {
+func (f *Finder) Stop(ns spec.Namespace) {
 	for _, w := range f.swap(ns, nil) {
 		w.stop()
 	}
@@ -99,7 +100,7 @@ func (f *Finder) Stop(ns netutil.Namespace) {
 func (f *Finder) Close() {
 	f.mu.Lock()
 	all := f.watchers
-	f.watchers = map[netutil.Namespace][]*watcher{}
+	f.watchers = map[spec.Namespace][]*watcher{}
 	f.mu.Unlock()
 	// The close of a packet socket takes milliseconds.
 	var stops sync.WaitGroup

@@ -14,7 +14,8 @@ import (
 	"netagent/internal/panics"
 	"netagent/internal/wait"
 	"netagent/pkg/guest/budget"
-	"netagent/pkg/netutil"
+	"netagent/pkg/netutil/namespace"
+	"netagent/pkg/netutil/spec"
 	"netagent/pkg/neutron"
 )
 
@@ -33,7 +34,7 @@ const (
 // watcher serves one life of one device.
 type watcher struct {
 	Interface
-	device netutil.Device
+	device namespace.Device
 	// stop ends the watcher, and waits for it.
 	stop func()
 
@@ -46,7 +47,7 @@ type watcher struct {
 	answers map[netip.Addr][]neutron.MAC
 }
 
-func (f *Finder) start(ns netutil.Namespace, device netutil.Device, wanted Interface, found Found) (*watcher, error) {
+func (f *Finder) start(ns spec.Namespace, device namespace.Device, wanted Interface, found Found) (*watcher, error) {
 	socket, err := openSocket(ns, device.Index)
 	if err != nil {
 		return nil, err

@@ -12,7 +12,7 @@ import (
 
 	"netagent/internal/panics"
 	"netagent/pkg/guest"
-	"netagent/pkg/netutil"
+	"netagent/pkg/netutil/spec"
 	"netagent/pkg/neutron"
 )
 
@@ -34,7 +34,7 @@ type Client struct {
 	ports   portPool
 
 	mu       sync.Mutex
-	sessions map[netutil.Namespace][]*session
+	sessions map[spec.Namespace][]*session
 	closed   bool
 }
 
@@ -48,13 +48,13 @@ func New(options Options) *Client {
 	return &Client{
 		options:  options,
 		ports:    portPool{log: options.Logger, open: map[portKey]*port{}},
-		sessions: map[netutil.Namespace][]*session{},
+		sessions: map[spec.Namespace][]*session{},
 	}
 }
 
 // Want makes these the namespace's requests. The prefix of a subnet that is no longer listed is released first, which
 // takes up to two seconds and needs its Source still in place. An invalid request changes nothing for its subnet.
-func (c *Client) Want(ns netutil.Namespace, requests []guest.Delegation) error {
+func (c *Client) Want(ns spec.Namespace, requests []guest.Delegation) error {
 	var releases sync.WaitGroup
 	defer releases.Wait()
 	c.mu.Lock()
@@ -106,7 +106,7 @@ func check(r guest.Delegation) error {
 }
 
 // Stop falls silent and releases nothing: another host, or the next start, carries on under the same DUIDs.
-func (c *Client) Stop(ns netutil.Namespace) {
+func (c *Client) Stop(ns spec.Namespace) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	for _, session := range c.sessions[ns] {

@@ -16,7 +16,7 @@ import (
 
 	"netagent/internal/nettest"
 	"netagent/pkg/guest"
-	"netagent/pkg/netutil"
+	"netagent/pkg/netutil/spec"
 	"netagent/pkg/neutron"
 )
 
@@ -32,7 +32,7 @@ const (
 // uplink is a router's gateway, with Kea at its other end.
 type uplink struct {
 	router, upstream nettest.Place
-	ns               netutil.Namespace
+	ns               spec.Namespace
 	dir              string
 
 	mu   sync.Mutex
@@ -42,7 +42,7 @@ type uplink struct {
 func newUplink(t *testing.T) *uplink {
 	t.Parallel()
 	u := &uplink{router: nettest.NewPlace(t), upstream: nettest.NewPlace(t), dir: t.TempDir(), told: map[neutron.ID][]netip.Prefix{}}
-	u.ns = netutil.Namespace(u.router)
+	u.ns = spec.Namespace(u.router)
 	nettest.Join(t, u.router, "qg-1", u.upstream, "eth0")
 	u.router.Sh(t, "ip address add fe80::10/64 dev qg-1")
 	nettest.Eventually(t, "Kea has an address to bind", func() bool { return u.upstream.Sh(t, "ip -6 address show dev eth0 -tentative") != "" })

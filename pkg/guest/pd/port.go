@@ -15,7 +15,8 @@ import (
 
 	"netagent/internal/panics"
 	"netagent/pkg/guest/budget"
-	"netagent/pkg/netutil"
+	"netagent/pkg/netutil/namespace"
+	"netagent/pkg/netutil/spec"
 )
 
 const (
@@ -37,7 +38,7 @@ type portPool struct {
 }
 
 type portKey struct {
-	device netutil.Device
+	device namespace.Device
 	source netip.Addr
 }
 
@@ -52,8 +53,8 @@ type port struct {
 }
 
 // join has a transaction's answers sent to a channel until leave.
-func (p *portPool) join(ns netutil.Namespace, name string, source netip.Addr, id dhcpv6.TransactionID, answers chan<- answer) (*port, error) {
-	device, err := ns.Device(name)
+func (p *portPool) join(ns spec.Namespace, name string, source netip.Addr, id dhcpv6.TransactionID, answers chan<- answer) (*port, error) {
+	device, err := namespace.FindDevice(ns, name)
 	if err != nil {
 		return nil, err
 	}
@@ -87,9 +88,9 @@ func (p *portPool) leave(joined *port, id dhcpv6.TransactionID) {
 }
 
 // openPort fails until the device holds the address, so an HA standby sends nothing.
-func openPort(ns netutil.Namespace, key portKey, log *slog.Logger) (*port, error) {
+func openPort(ns spec.Namespace, key portKey, log *slog.Logger) (*port, error) {
 	var fd int
-	err := ns.Do(func() (err error) {
+	err := namespace.Do(ns, func() (err error) {
 		fd, err = unix.Socket(unix.AF_INET6, unix.SOCK_DGRAM|unix.SOCK_NONBLOCK|unix.SOCK_CLOEXEC, 0)
 		return err
 	})

@@ -18,7 +18,7 @@ import (
 	"netagent/internal/panics"
 	"netagent/internal/wait"
 	"netagent/pkg/guest"
-	"netagent/pkg/netutil"
+	"netagent/pkg/netutil/spec"
 	"netagent/pkg/neutron"
 )
 
@@ -42,7 +42,7 @@ const (
 type session struct {
 	client *Client
 	log    *slog.Logger
-	ns     netutil.Namespace
+	ns     spec.Namespace
 	subnet neutron.ID
 	device string
 	source netip.Addr
@@ -57,7 +57,7 @@ type session struct {
 	warned bool
 }
 
-func startSession(client *Client, ns netutil.Namespace, request guest.Delegation, held lease) *session {
+func startSession(client *Client, ns spec.Namespace, request guest.Delegation, held lease) *session {
 	ctx, cancel := context.WithCancel(context.Background())
 	s := &session{
 		client: client, log: client.options.Logger.With("namespace", ns, "subnet", request.Subnet),

@@ -9,9 +9,11 @@ import (
 
 	"golang.org/x/time/rate"
 
+	"netagent/internal/addr"
 	"netagent/internal/panics"
 	"netagent/pkg/guest"
-	"netagent/pkg/netutil"
+	"netagent/pkg/netutil/namespace"
+	"netagent/pkg/netutil/spec"
 )
 
 const (
@@ -31,8 +33,8 @@ const (
 // advertiser serves one life of one device.
 type advertiser struct {
 	server   *Server
-	ns       netutil.Namespace
-	device   netutil.Device
+	ns       spec.Namespace
+	device   namespace.Device
 	socket   *socket
 	unicasts *rate.Limiter
 	cancel   context.CancelFunc
@@ -49,7 +51,7 @@ type advertiser struct {
 	stopped   bool
 }
 
-func startAdvertiser(server *Server, ns netutil.Namespace, device netutil.Device, socket *socket, wanted guest.Advert) *advertiser {
+func startAdvertiser(server *Server, ns spec.Namespace, device namespace.Device, socket *socket, wanted guest.Advert) *advertiser {
 	ctx, cancel := context.WithCancel(context.Background())
 	a := &advertiser{
 		server: server, ns: ns, device: device, socket: socket, cancel: cancel, done: make(chan struct{}),
@@ -105,7 +107,7 @@ func (a *advertiser) fallSilent(farewell bool) {
 func (a *advertiser) send(destination netip.Addr, lifetime time.Duration) error {
 	packets, err := adverts(a.current, a.gone, lifetime)
 	for _, packet := range packets {
-		if err := a.socket.send(packet, netutil.LinkLocal(a.current.MAC), destination); err != nil {
+		if err := a.socket.send(packet, addr.LinkLocal(a.current.MAC), destination); err != nil {
 			return err
 		}
 	}

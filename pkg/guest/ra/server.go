@@ -13,7 +13,8 @@ import (
 	"netagent/pkg/guest"
 	"netagent/pkg/guest/budget"
 	"netagent/pkg/inspect"
-	"netagent/pkg/netutil"
+	"netagent/pkg/netutil/namespace"
+	"netagent/pkg/netutil/spec"
 )
 
 // Options configure a Server.
@@ -41,7 +42,7 @@ type Server struct {
 	counters *budget.Counters[result]
 
 	mu          sync.Mutex
-	advertisers map[netutil.Namespace]map[string]*advertiser
+	advertisers map[spec.Namespace]map[string]*advertiser
 	closed      bool
 }
 
@@ -54,14 +55,14 @@ func New(options Options) *Server {
 		options:     options,
 		reads:       budget.NewRatePool(readRates),
 		counters:    budget.NewCounters("ra", answered, deferred, malformed),
-		advertisers: map[netutil.Namespace]map[string]*advertiser{},
+		advertisers: map[spec.Namespace]map[string]*advertiser{},
 	}
 }
 
 // Serve makes these the namespace's advertising interfaces. A change is sent at once, and no change sends nothing.
 // An interface that is no longer listed says farewell, which is heard only if its device is still there.
 // The error matches fs.ErrNotExist if a device is missing; the other interfaces are served all the same.
-func (s *Server) Serve(ns netutil.Namespace, interfaces []guest.Advert) error {
+func (s *Server) Serve(ns spec.Namespace, interfaces []guest.Advert) error {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	if s.closed {
@@ -89,8 +90,8 @@ func (s *Server) Serve(ns netutil.Namespace, interfaces []guest.Advert) error {
 	return errors.Join(errs...)
 }
 
-func (s *Server) serve(ns netutil.Namespace, running map[string]*advertiser, wanted guest.Advert) error {
-	device, err := ns.Device(wanted.Device)
+func (s *Server) serve(ns spec.Namespace, running map[string]*advertiser, wanted guest.Advert) error {
+	device, err := namespace.FindDevice(ns, wanted.Device)
 	if current := running[wanted.Device]; current != nil {
 		if err == nil && current.device == device {
 			current.update(wanted)
@@ -111,12 +112,12 @@ func (s *Server) serve(ns netutil.Namespace, running map[string]*advertiser, wan
 }
 
 // Withdraw tells the guests that the router has gone, and stops. Call it before the devices are removed.
-func (s *Server) Withdraw(ns netutil.Namespace) { s.stop(ns, true) }
+func (s *Server) Withdraw(ns spec.Namespace) { s.stop(ns, true) }
 
 // Stop falls silent, and leaves the guests their routes: another host may be serving the router.
-func (s *Server) Stop(ns netutil.Namespace) { s.stop(ns, false) }
+func (s *Server) Stop(ns spec.Namespace) { s.stop(ns, false) }
 
-func (s *Server) stop(ns netutil.Namespace, farewell bool) {
+func (s *Server) stop(ns spec.Namespace, farewell bool) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	for _, advertiser := range s.advertisers[ns] {

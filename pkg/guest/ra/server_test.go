@@ -13,7 +13,8 @@ import (
 
 	"netagent/internal/nettest"
 	"netagent/pkg/guest"
-	"netagent/pkg/netutil"
+	"netagent/pkg/netutil/namespace"
+	"netagent/pkg/netutil/spec"
 )
 
 func TestMain(m *testing.M) { nettest.Main(m) }
@@ -24,13 +25,13 @@ const routerAddress = "fe80::ff:fe00:1"
 
 type link struct {
 	router, guest nettest.Place
-	ns            netutil.Namespace
+	ns            spec.Namespace
 	server        *Server
 }
 
 func newLink(t *testing.T, options Options) link {
 	l := link{router: nettest.NewPlace(t), guest: nettest.NewPlace(t), server: New(options)}
-	l.ns = netutil.Namespace(l.router)
+	l.ns = spec.Namespace(l.router)
 	t.Cleanup(l.server.Close)
 	l.router.Sh(t, "cd /proc/sys/net/ipv6/conf; echo 1 >all/forwarding; echo 1 >default/addr_gen_mode")
 	l.guest.Sh(t, "echo 0 >/proc/sys/net/ipv6/conf/default/router_solicitations")
@@ -168,11 +169,11 @@ func TestManyPrefixesReachTheGuest(t *testing.T) {
 func TestSolicitationsAreCheckedAndLimited(t *testing.T) {
 	l := newLink(t, Options{})
 	l.serve(t, slaac())
-	device, err := netutil.Namespace(l.guest).Device("eth0")
+	device, err := namespace.FindDevice(spec.Namespace(l.guest), "eth0")
 	if err != nil {
 		t.Fatal(err)
 	}
-	client, err := openSocket(netutil.Namespace(l.guest), device.Index)
+	client, err := openSocket(spec.Namespace(l.guest), device.Index)
 	if err != nil {
 		t.Fatal(err)
 	}

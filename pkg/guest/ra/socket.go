@@ -12,7 +12,8 @@ import (
 	"golang.org/x/net/ipv6"
 	"golang.org/x/sys/unix"
 
-	"netagent/pkg/netutil"
+	"netagent/pkg/netutil/namespace"
+	"netagent/pkg/netutil/spec"
 )
 
 const (
@@ -28,9 +29,9 @@ type socket struct {
 	index int
 }
 
-func openSocket(ns netutil.Namespace, index int) (*socket, error) {
+func openSocket(ns spec.Namespace, index int) (*socket, error) {
 	var fd int
-	err := ns.Do(func() (err error) {
+	err := namespace.Do(ns, func() (err error) {
 		fd, err = unix.Socket(unix.AF_INET6, unix.SOCK_RAW|unix.SOCK_NONBLOCK|unix.SOCK_CLOEXEC, unix.IPPROTO_ICMPV6)
 		return err
 	})

@@ -9,7 +9,8 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"netagent/pkg/netutil"
+	"netagent/pkg/netutil/namespace"
+	"netagent/pkg/netutil/spec"
 )
 
 // Transport is UDP or TCP.
@@ -34,7 +35,7 @@ const backlog = 512
 var entering = make(chan struct{}, 4)
 
 // open makes a non-blocking socket. The empty namespace is the host's.
-func open(namespace netutil.Namespace, transport Transport, address netip.Addr) (fd int, err error) {
+func open(ns spec.Namespace, transport Transport, address netip.Addr) (fd int, err error) {
 	family := unix.AF_INET6
 	if address.Is4() {
 		family = unix.AF_INET
@@ -43,13 +44,13 @@ func open(namespace netutil.Namespace, transport Transport, address netip.Addr) 
 		fd, err = unix.Socket(family, int(transport)|unix.SOCK_NONBLOCK|unix.SOCK_CLOEXEC, 0)
 		return err
 	}
-	if namespace == "" {
+	if ns == "" {
 		err = create()
 		return fd, err
 	}
 	entering <- struct{}{}
 	defer func() { <-entering }()
-	err = namespace.Do(create)
+	err = namespace.Do(ns, create)
 	return fd, err
 }
 
@@ -63,7 +64,7 @@ type Binding struct {
 }
 
 // Listen opens a server's socket. A UDP socket reports the destination of each datagram.
-func Listen(namespace netutil.Namespace, binding Binding) (int, error) {
+func Listen(namespace spec.Namespace, binding Binding) (int, error) {
 	address := binding.Address
 	fd, err := open(namespace, binding.Transport, address.Addr())
 	if errors.Is(err, unix.EAFNOSUPPORT) && address.Addr() == netip.IPv6Unspecified() {
@@ -112,7 +113,7 @@ func bind(fd int, transport Transport, address netip.AddrPort, deviceIndex int) 
 // Dial connects from a random port in the namespace, or on the host if that is empty. It never waits: the first
 // Write does, within its deadline, and reports a failure to connect. A link-local peer is sought on deviceIndex or,
 // on the host, in its zone.
-func Dial(namespace netutil.Namespace, transport Transport, peer netip.AddrPort, deviceIndex int) (*Conn, error) {
+func Dial(namespace spec.Namespace, transport Transport, peer netip.AddrPort, deviceIndex int) (*Conn, error) {
 	if zone := peer.Addr().Zone(); zone != "" && namespace == "" {
 		if device, err := net.InterfaceByName(zone); err == nil {
 			deviceIndex = device.Index

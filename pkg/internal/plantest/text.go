@@ -9,11 +9,11 @@ import (
 	"slices"
 	"strings"
 
-	"netagent/pkg/netutil"
+	"netagent/pkg/netutil/spec"
 )
 
 // Text writes a plan with one item a line. Items are sorted, except the rules of one chain, whose order counts.
-func Text(plan *netutil.Plan) string {
+func Text(plan *spec.Plan) string {
 	var text strings.Builder
 	rest := *plan
 	rest.Sysctls, rest.Links, rest.Routes, rest.Rules, rest.Neighbours = nil, nil, nil, nil, nil
@@ -21,7 +21,7 @@ func Text(plan *netutil.Plan) string {
 	text.WriteString(Fields(rest) + "\n")
 
 	text.WriteString(sysctls("  ", plan.Sysctls))
-	byName := func(a, b netutil.Link) int { return cmp.Compare(a.Name, b.Name) }
+	byName := func(a, b spec.Link) int { return cmp.Compare(a.Name, b.Name) }
 	for _, link := range slices.SortedFunc(slices.Values(plan.Links), byName) {
 		own, limits := link.Sysctls, link.Limits
 		link.Sysctls, link.Limits = nil, nil
@@ -47,7 +47,7 @@ func Lines[T any](label string, items []T) string {
 	return strings.Join(lines, "")
 }
 
-func sysctls(indent string, settings []netutil.Sysctl) string {
+func sysctls(indent string, settings []spec.Sysctl) string {
 	var lines []string
 	for _, setting := range settings {
 		lines = append(lines, fmt.Sprintf("%ssysctl %s=%d\n", indent, setting.Path, setting.Value))
@@ -56,8 +56,8 @@ func sysctls(indent string, settings []netutil.Sysctl) string {
 	return strings.Join(lines, "")
 }
 
-func firewall(program string, rules []netutil.FirewallRule) string {
-	byChain := func(a, b netutil.FirewallRule) int {
+func firewall(program string, rules []spec.FirewallRule) string {
+	byChain := func(a, b spec.FirewallRule) int {
 		return cmp.Or(cmp.Compare(a.Table, b.Table), cmp.Compare(a.Chain, b.Chain))
 	}
 	var text strings.Builder
@@ -68,14 +68,14 @@ func firewall(program string, rules []netutil.FirewallRule) string {
 	return text.String()
 }
 
-func target(target netutil.Target) string {
+func target(target spec.Target) string {
 	name := reflect.TypeOf(target).Name()
 	switch typed := target.(type) {
-	case netutil.SetMark:
+	case spec.SetMark:
 		return fmt.Sprintf("%s %#x/%#x", name, typed.Value, typed.Mask)
-	case netutil.SaveMark:
+	case spec.SaveMark:
 		return fmt.Sprintf("%s %#x", name, typed.Mask)
-	case netutil.RestoreMark:
+	case spec.RestoreMark:
 		return fmt.Sprintf("%s %#x", name, typed.Mask)
 	}
 	return name + " " + Fields(target)
@@ -104,7 +104,7 @@ func spell(value reflect.Value) string {
 	switch typed := value.Interface().(type) {
 	case [6]byte:
 		return net.HardwareAddr(typed[:]).String()
-	case netutil.Mark:
+	case spec.Mark:
 		return fmt.Sprintf("%#x/%#x", typed.Value, typed.Mask)
 	case fmt.Stringer:
 		return typed.String()

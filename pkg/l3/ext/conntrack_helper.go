@@ -5,7 +5,7 @@ import (
 	"slices"
 
 	"netagent/pkg/l3/plan"
-	"netagent/pkg/netutil"
+	"netagent/pkg/netutil/spec"
 	"netagent/pkg/neutron"
 )
 
@@ -29,13 +29,13 @@ func addConntrackHelpers(to *plan.Router, _ *neutron.Router, objects Objects) {
 	}
 }
 
-func helperRules(helpers []neutron.ConntrackHelper) []netutil.FirewallRule {
+func helperRules(helpers []neutron.ConntrackHelper) []spec.FirewallRule {
 	const chain = "cth"
-	rules := []netutil.FirewallRule{plan.Jump(netutil.Raw, "PREROUTING", chain)}
+	rules := []spec.FirewallRule{plan.Jump(spec.Raw, "PREROUTING", chain)}
 	for _, helper := range helpers {
 		own := "cth-" + string(helper.ID[:7])
-		match := netutil.Match{Protocol: helper.Protocol, Ports: netutil.Ports{First: helper.Port, Last: helper.Port}}
-		rules = append(rules, plan.Jump(netutil.Raw, chain, own), plan.Rule(netutil.Raw, own, match, netutil.Helper{Name: helper.Helper}))
+		match := spec.Match{Protocol: helper.Protocol, Ports: spec.Ports{First: helper.Port, Last: helper.Port}}
+		rules = append(rules, plan.Jump(spec.Raw, chain, own), plan.Rule(spec.Raw, own, match, spec.Helper{Name: helper.Helper}))
 	}
 	return rules
 }

@@ -4,7 +4,7 @@ import (
 	"context"
 
 	"netagent/pkg/l3/plan"
-	"netagent/pkg/netutil"
+	"netagent/pkg/netutil/spec"
 	"netagent/pkg/neutron"
 )
 
@@ -27,17 +27,17 @@ func addNDPProxies(to *plan.Router, router *neutron.Router, objects Objects) {
 	gateway, rules := plan.Link(to.Edge, to.GatewayDevice), &to.Edge.Firewall.IPv6
 	plan.SetIPv6Sysctl(gateway, "proxy_ndp", 1)
 	for _, proxy := range ofType[neutron.NDPProxy](objects) {
-		to.Edge.Neighbours = append(to.Edge.Neighbours, netutil.Neighbour{Device: gateway.Name, Address: proxy.Address, Proxy: true})
+		to.Edge.Neighbours = append(to.Edge.Neighbours, spec.Neighbour{Device: gateway.Name, Address: proxy.Address, Proxy: true})
 		*rules = append(*rules,
-			plan.Rule(netutil.Filter, chain, netutil.Match{In: gateway.Name, Destination: plan.Single(proxy.Address)}, netutil.Accept{}))
+			plan.Rule(spec.Filter, chain, spec.Match{In: gateway.Name, Destination: plan.Single(proxy.Address)}, spec.Accept{}))
 	}
-	*rules = append(*rules, plan.Rule(netutil.Filter, chain, netutil.Match{In: gateway.Name}, netutil.Drop{}))
+	*rules = append(*rules, plan.Rule(spec.Filter, chain, spec.Match{In: gateway.Name}, spec.Drop{}))
 	for _, port := range plan.Interfaces(router) {
 		for _, subnet := range port.Subnets {
 			reachable := subnet.Delegated() || port.AddressScopes.IPv6 == router.GatewayPort.AddressScopes.IPv6
 			if subnet.CIDR.Addr().Is6() && reachable {
 				*rules = append(*rules,
-					plan.Rule(netutil.Filter, "FORWARD", netutil.Match{In: gateway.Name, Destination: subnet.CIDR}, netutil.Jump{Chain: chain}))
+					plan.Rule(spec.Filter, "FORWARD", spec.Match{In: gateway.Name, Destination: subnet.CIDR}, spec.Jump{Chain: chain}))
 			}
 		}
 	}

@@ -4,7 +4,7 @@ import (
 	"context"
 
 	"netagent/pkg/l3/plan"
-	"netagent/pkg/netutil"
+	"netagent/pkg/netutil/spec"
 	"netagent/pkg/neutron"
 )
 
@@ -29,7 +29,7 @@ func addPortForwardings(to *plan.Router, router *neutron.Router, objects Objects
 	}
 	const chain = "fip-pf"
 	gateway, rules := plan.Link(to.Edge, to.GatewayDevice), &to.Edge.Firewall.IPv4
-	*rules = append(*rules, plan.Jump(netutil.NAT, "PREROUTING", chain))
+	*rules = append(*rules, plan.Jump(spec.NAT, "PREROUTING", chain))
 	for _, floating := range router.PortForwardingIPs {
 		if len(forwardings[floating.ID]) == 0 {
 			continue
@@ -38,9 +38,9 @@ func addPortForwardings(to *plan.Router, router *neutron.Router, objects Objects
 		to.FloatingIPs = append(to.FloatingIPs, floating)
 		for _, f := range forwardings[floating.ID] {
 			own := "pf-" + string(f.ID[:8])
-			match := netutil.Match{Destination: plan.Single(floating.Address), Protocol: f.Protocol, Ports: netutil.Ports(f.ExternalPorts)}
-			*rules = append(*rules, plan.Jump(netutil.NAT, chain, own),
-				plan.Rule(netutil.NAT, own, match, netutil.DNAT{To: f.InternalAddress, Ports: netutil.Ports(f.InternalPorts)}))
+			match := spec.Match{Destination: plan.Single(floating.Address), Protocol: f.Protocol, Ports: spec.Ports(f.ExternalPorts)}
+			*rules = append(*rules, plan.Jump(spec.NAT, chain, own),
+				plan.Rule(spec.NAT, own, match, spec.DNAT{To: f.InternalAddress, Ports: spec.Ports(f.InternalPorts)}))
 		}
 	}
 }

@@ -8,7 +8,7 @@ import (
 	"slices"
 
 	"netagent/pkg/l3/plan"
-	"netagent/pkg/netutil"
+	"netagent/pkg/netutil/spec"
 	"netagent/pkg/neutron"
 )
 
@@ -51,11 +51,11 @@ func gatewayPolicies(router *neutron.Router) []neutron.ID {
 	return []neutron.ID{router.GatewayQoSPolicyID}
 }
 
-func limit(link *netutil.Link, address netip.Addr, policy neutron.QoSPolicy) {
+func limit(link *spec.Link, address netip.Addr, policy neutron.QoSPolicy) {
 	add := func(limit neutron.BandwidthLimit, inbound bool) {
 		if limit.MaxKbps > 0 {
 			link.Limits = append(link.Limits,
-				netutil.RateLimit{Address: address, Inbound: inbound, Kbps: limit.MaxKbps, BurstKbit: limit.MaxBurstKbit})
+				spec.RateLimit{Address: address, Inbound: inbound, Kbps: limit.MaxKbps, BurstKbit: limit.MaxBurstKbit})
 		}
 	}
 	add(policy.Ingress, true)

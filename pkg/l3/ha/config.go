@@ -9,7 +9,7 @@ import (
 	"strings"
 
 	"netagent/pkg/l3/plan"
-	"netagent/pkg/netutil"
+	"netagent/pkg/netutil/spec"
 )
 
 // priority only sets how long a standby waits after the active host resigns: (256 - priority) / 256 s. Nobody
@@ -80,7 +80,7 @@ func (i *Instance) keepalivedConfig(vrrp *plan.VRRP) string {
 	if len(vrrp.Routes) > 0 {
 		t.line("    virtual_routes {")
 		// Routes on the link come first, since others may need them.
-		for _, route := range slices.SortedStableFunc(slices.Values(vrrp.Routes), func(a, b netutil.Route) int {
+		for _, route := range slices.SortedStableFunc(slices.Values(vrrp.Routes), func(a, b spec.Route) int {
 			return cmp.Compare(len(a.Via), len(b.Via))
 		}) {
 			t.line("        %s no_track protocol static%s", route.Destination, nextHops(route))
@@ -91,7 +91,7 @@ func (i *Instance) keepalivedConfig(vrrp *plan.VRRP) string {
 	return t.String()
 }
 
-func nextHops(route netutil.Route) (hops string) {
+func nextHops(route spec.Route) (hops string) {
 	device := ""
 	if route.Device != "" {
 		device = " dev " + route.Device

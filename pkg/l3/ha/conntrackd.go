@@ -15,7 +15,8 @@ import (
 	"netagent/internal/panics"
 	"netagent/internal/wait"
 	"netagent/pkg/l3/plan"
-	"netagent/pkg/netutil"
+	"netagent/pkg/netutil/namespace"
+	"netagent/pkg/netutil/spec"
 )
 
 const (
@@ -39,7 +40,7 @@ type flows struct {
 	pid    int
 	active bool
 	// device is the HA device on which it joined its multicast group, if this process has seen it run.
-	device        netutil.Device
+	device        namespace.Device
 	stopResending context.CancelFunc
 }
 
@@ -48,7 +49,7 @@ func (i *Instance) isCurrent(running found, vrrp *plan.VRRP) bool {
 }
 
 // runConntrackd replaces a conntrackd freely, since the flows are in the kernel.
-func (i *Instance) runConntrackd(ctx context.Context, vrrp *plan.VRRP, device netutil.Device) (changes []netutil.Change, err error) {
+func (i *Instance) runConntrackd(ctx context.Context, vrrp *plan.VRRP, device namespace.Device) (changes []spec.Change, err error) {
 	if !i.Conntrackd {
 		return nil, i.stopConntrackd(ctx)
 	}
@@ -57,7 +58,7 @@ func (i *Instance) runConntrackd(ctx context.Context, vrrp *plan.VRRP, device ne
 		return nil, err
 	}
 	config := i.conntrackdConfig(vrrp)
-	replugged := i.flows.device != netutil.Device{} && i.flows.device != device
+	replugged := i.flows.device != namespace.Device{} && i.flows.device != device
 	if replugged || !i.isCurrent(running, vrrp) {
 		if err := i.restartConntrackd(ctx, vrrp.Namespace, config); err != nil {
 			return nil, err
@@ -74,7 +75,7 @@ func (i *Instance) runConntrackd(ctx context.Context, vrrp *plan.VRRP, device ne
 	return changes, nil
 }
 
-func (i *Instance) restartConntrackd(ctx context.Context, namespace netutil.Namespace, config string) error {
+func (i *Instance) restartConntrackd(ctx context.Context, namespace spec.Namespace, config string) error {
 	// Written before the stop, so that a full disk leaves the old one running. Named after it, so that the old one
 	// never passes for current.
 	const pending = conntrackdFile + ".new"
@@ -108,7 +109,7 @@ func (i *Instance) stopConntrackd(ctx context.Context) error {
 // directFlows makes the active host the only one that speaks. conntrackd sends what it has in its cache to a peer that
 // starts, and deletes a flow on all peers when a cached one expires. A standby's copies see no traffic, so it must
 // have none in its cache. The active host must have all, those that it was sent too.
-func (i *Instance) directFlows(ctx context.Context, namespace netutil.Namespace, active bool) error {
+func (i *Instance) directFlows(ctx context.Context, namespace spec.Namespace, active bool) error {
 	running, err := i.conntrackd.findIn(namespace)
 	if running.pid == 0 || running.inherited || running.pid == i.flows.pid && active == i.flows.active {
 		return err

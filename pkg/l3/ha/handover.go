@@ -12,6 +12,7 @@ import (
 	"golang.org/x/net/ipv4"
 
 	"netagent/pkg/l3/plan"
+	"netagent/pkg/netutil/namespace"
 )
 
 const (
@@ -25,7 +26,7 @@ func Answers(ctx context.Context, vrrp *plan.VRRP, peer netip.Addr) bool {
 	ctx, cancel := context.WithTimeout(ctx, probePatience)
 	defer cancel()
 	const unusedPort = 9
-	conn, err := vrrp.Namespace.Dial(ctx, "tcp", netip.AddrPortFrom(peer, unusedPort))
+	conn, err := namespace.Dial(ctx, vrrp.Namespace, "tcp", netip.AddrPortFrom(peer, unusedPort))
 	if err == nil {
 		_ = conn.Close()
 	}
@@ -34,12 +35,12 @@ func Answers(ctx context.Context, vrrp *plan.VRRP, peer netip.Addr) bool {
 
 // HandOver resigns, and returns once a peer advertises that it is active.
 func (i *Instance) HandOver(ctx context.Context, vrrp *plan.VRRP) error {
-	device, err := vrrp.Namespace.Device(vrrp.Device)
+	device, err := namespace.FindDevice(vrrp.Namespace, vrrp.Device)
 	if err != nil {
 		return err
 	}
 	var adverts net.PacketConn
-	if err := vrrp.Namespace.Do(func() (err error) {
+	if err := namespace.Do(vrrp.Namespace, func() (err error) {
 		adverts, err = net.ListenPacket("ip4:112", "0.0.0.0")
 		return err
 	}); err != nil {

@@ -13,8 +13,9 @@ import (
 	"netagent/internal/panics"
 	"netagent/internal/wait"
 	"netagent/pkg/l3/plan"
-	"netagent/pkg/netutil"
 	"netagent/pkg/netutil/child"
+	"netagent/pkg/netutil/namespace"
+	"netagent/pkg/netutil/spec"
 	"netagent/pkg/neutron"
 	"netagent/pkg/state"
 )
@@ -93,7 +94,7 @@ func (i *Instance) newDaemon(program, pidFile, stockPIDFile string) daemon {
 	}
 }
 
-func (d *daemon) findIn(namespace netutil.Namespace) (found, error) {
+func (d *daemon) findIn(namespace spec.Namespace) (found, error) {
 	for _, process := range []child.Process{d.own, d.inherited} {
 		runs, err := process.RunsIn(namespace)
 		if err == nil && !runs {
@@ -126,7 +127,7 @@ func (d *daemon) stop(ctx context.Context) (stopped bool, err error) {
 }
 
 // start fails for a daemon that has only just been started, so that one which cannot run is not forked in a loop.
-func (d *daemon) start(ctx context.Context, namespace netutil.Namespace, arguments ...string) error {
+func (d *daemon) start(ctx context.Context, namespace spec.Namespace, arguments ...string) error {
 	if time.Since(d.startedAt) < shortestLife {
 		return fmt.Errorf("%s ended right after its start; the system log says why", d.own.Program)
 	}
@@ -138,13 +139,13 @@ func (d *daemon) start(ctx context.Context, namespace netutil.Namespace, argumen
 }
 
 // RunsIn reports whether keepalived runs in the namespace that has this name now. An error means that nobody can tell.
-func (i *Instance) RunsIn(namespace netutil.Namespace) (bool, error) {
+func (i *Instance) RunsIn(namespace spec.Namespace) (bool, error) {
 	keepalived, err := i.keepalived.findIn(namespace)
 	return keepalived.pid != 0, err
 }
 
 // Differences lists what Run would do.
-func (i *Instance) Differences(vrrp *plan.VRRP) (changes []netutil.Change, err error) {
+func (i *Instance) Differences(vrrp *plan.VRRP) (changes []spec.Change, err error) {
 	keepalived, keepalivedErr := i.keepalived.findIn(vrrp.Namespace)
 	conntrackd, conntrackdErr := i.conntrackd.findIn(vrrp.Namespace)
 	if err := errors.Join(keepalivedErr, conntrackdErr); err != nil {
@@ -161,18 +162,18 @@ func (i *Instance) Differences(vrrp *plan.VRRP) (changes []netutil.Change, err e
 	return changes, nil
 }
 
-func daemonChange(action, name string) netutil.Change {
-	return netutil.Change{Kind: "process", Action: action, Detail: name}
+func daemonChange(action, name string) spec.Change {
+	return spec.Change{Kind: "process", Action: action, Detail: name}
 }
 
 // Run starts or reloads the daemons, for as much of the plan as has its devices. They are watched until ctx ends.
-func (i *Instance) Run(ctx context.Context, vrrp *plan.VRRP) ([]netutil.Change, error) {
+func (i *Instance) Run(ctx context.Context, vrrp *plan.VRRP) ([]spec.Change, error) {
 	devices, err := findDevices(vrrp)
 	if err != nil {
 		return nil, err
 	}
 	// keepalived exits if its file names a device that does not exist.
-	vrrp = vrrp.Only(func(name string) bool { return devices[name] != netutil.Device{} })
+	vrrp = vrrp.Only(func(name string) bool { return devices[name] != namespace.Device{} })
 	// First, so that a new standby has its peer's flows by the time that it could take over.
 	synced, syncErr := i.runConntrackd(ctx, vrrp, devices[vrrp.Device])
 	elected, err := i.runKeepalived(ctx, vrrp, devices)
@@ -181,7 +182,7 @@ func (i *Instance) Run(ctx context.Context, vrrp *plan.VRRP) ([]netutil.Change, 
 }
 
 // watch also tells a stock agent where the daemon is.
-func (i *Instance) watch(ctx context.Context, d *daemon, namespace netutil.Namespace) error {
+func (i *Instance) watch(ctx context.Context, d *daemon, namespace spec.Namespace) error {
 	process, err := d.findIn(namespace)
 	if process.pid == 0 {
 		return err
@@ -204,7 +205,7 @@ func (i *Instance) watch(ctx context.Context, d *daemon, namespace netutil.Names
 }
 
 // Entered notes this host's state where a stock agent would look for it, and has conntrackd act on it.
-func (i *Instance) Entered(ctx context.Context, namespace netutil.Namespace, active bool) error {
+func (i *Instance) Entered(ctx context.Context, namespace spec.Namespace, active bool) error {
 	word := "backup"
 	if active {
 		word = "primary"
@@ -214,7 +215,7 @@ func (i *Instance) Entered(ctx context.Context, namespace netutil.Namespace, act
 }
 
 // Stop ends both daemons.
-func (i *Instance) Stop(ctx context.Context) (changes []netutil.Change, err error) {
+func (i *Instance) Stop(ctx context.Context) (changes []spec.Change, err error) {
 	stopped, err := i.stopKeepalived(ctx)
 	if stopped {
 		changes = append(changes, daemonChange("remove", "keepalived"))
@@ -227,7 +228,7 @@ func (i *Instance) Stop(ctx context.Context) (changes []netutil.Change, err erro
 }
 
 // Remove ends both daemons and removes their files.
-func (i *Instance) Remove(ctx context.Context) ([]netutil.Change, error) {
+func (i *Instance) Remove(ctx context.Context) ([]spec.Change, error) {
 	changes, err := i.Stop(ctx)
 	if err != nil {
 		return changes, err

@@ -18,6 +18,8 @@ import (
 	"netagent/pkg/netutil"
 	"netagent/pkg/netutil/child"
 	"netagent/pkg/netutil/child/environ"
+	"netagent/pkg/netutil/namespace"
+	"netagent/pkg/netutil/spec"
 )
 
 const (
@@ -38,14 +40,14 @@ type loaded struct {
 	pid    int
 	config string
 	// devices are what the names stood for. keepalived must look up again one that was plugged anew.
-	devices map[string]netutil.Device
+	devices map[string]namespace.Device
 }
 
 // findDevices returns those of the plan that exist. The daemons are left as they are while the HA device does not.
-func findDevices(vrrp *plan.VRRP) (map[string]netutil.Device, error) {
-	devices := map[string]netutil.Device{}
+func findDevices(vrrp *plan.VRRP) (map[string]namespace.Device, error) {
+	devices := map[string]namespace.Device{}
 	for _, name := range vrrp.Devices() {
-		device, err := vrrp.Namespace.Device(name)
+		device, err := namespace.FindDevice(vrrp.Namespace, name)
 		if err == nil {
 			devices[name] = device
 		} else if name == vrrp.Device || !errors.Is(err, fs.ErrNotExist) {
@@ -59,7 +61,7 @@ func (i *Instance) vrrpProcess() *daemon {
 	return new(i.newDaemon("keepalived", "vrrp.pid", i.keepalived.inherited.PIDFile+"-vrrp"))
 }
 
-func (i *Instance) runKeepalived(ctx context.Context, vrrp *plan.VRRP, devices map[string]netutil.Device) (changes []netutil.Change, err error) {
+func (i *Instance) runKeepalived(ctx context.Context, vrrp *plan.VRRP, devices map[string]namespace.Device) (changes []spec.Change, err error) {
 	running, err := i.keepalived.findIn(vrrp.Namespace)
 	if err != nil {
 		return nil, err
@@ -103,7 +105,7 @@ func mayReplace(running found, vrrp *plan.VRRP) (bool, error) {
 	if running.pid == 0 || !running.inherited {
 		return false, nil
 	}
-	observed, err := vrrp.Namespace.Observe()
+	observed, err := netutil.Observe(vrrp.Namespace)
 	active := slices.ContainsFunc(observed.Links, func(link netutil.ObservedLink) bool { return slices.Contains(link.Addresses, vrrp.Token) })
 	return err == nil && !active, err
 }

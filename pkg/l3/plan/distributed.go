@@ -7,7 +7,8 @@ import (
 	"net/netip"
 	"slices"
 
-	"netagent/pkg/netutil"
+	"netagent/internal/addr"
+	"netagent/pkg/netutil/spec"
 	"netagent/pkg/neutron"
 )
 
@@ -55,7 +56,7 @@ func (b *builder) distribute(interfaces []neutron.RouterPort) {
 	// The way to the SNAT host leads back onto the guest's own subnet.
 	main.Sysctls = append(main.Sysctls, deviceSysctl("ipv4", "all", "send_redirects", 0))
 	for i := range interfaces {
-		main.Links[i].Sysctls = []netutil.Sysctl{deviceSysctl("ipv4", main.Links[i].Name, "send_redirects", 0)}
+		main.Links[i].Sysctls = []spec.Sysctl{deviceSysctl("ipv4", main.Links[i].Name, "send_redirects", 0)}
 		// Every host has these addresses, on the same MAC.
 		main.Links[i].Announce = false
 		b.neighbours(&interfaces[i], main.Links[i].Name)
@@ -78,7 +79,7 @@ func (b *builder) distribute(interfaces []neutron.RouterPort) {
 	if elected || HANamespace(router, b.Settings) != "" {
 		b.plan.SNAT = b.namespace(SNATNamespace(router.ID), "sg-", router.SNATInterfaces)
 		// It sees only one direction of some flows, which must not be picked up half-way and translated.
-		b.plan.SNAT.Sysctls = append(b.plan.SNAT.Sysctls, netutil.Sysctl{Path: "netfilter/nf_conntrack_tcp_loose", Value: 0})
+		b.plan.SNAT.Sysctls = append(b.plan.SNAT.Sysctls, spec.Sysctl{Path: "netfilter/nf_conntrack_tcp_loose", Value: 0})
 		b.gateway(b.plan.SNAT, slices.DeleteFunc(slices.Clone(router.FloatingIPs), func(floating neutron.FloatingIP) bool {
 			return !floating.SNATBound
 		}))
@@ -96,7 +97,7 @@ func (b *builder) neighbours(port *neutron.RouterPort, device string) {
 		delete(known, fixed.Address)
 	}
 	for _, address := range slices.SortedFunc(maps.Keys(known), netip.Addr.Compare) {
-		b.plan.Main.Neighbours = append(b.plan.Main.Neighbours, netutil.Neighbour{Device: device, Address: address, MAC: known[address]})
+		b.plan.Main.Neighbours = append(b.plan.Main.Neighbours, spec.Neighbour{Device: device, Address: address, MAC: known[address]})
 	}
 }
 
@@ -113,22 +114,22 @@ func (b *builder) centralAddress(subnet neutron.ID) (netip.Addr, neutron.MAC, bo
 }
 
 // wayOut sends an interface's subnets to the SNAT host or, if they need no translation, out by the uplink.
-func (b *builder) wayOut(port *neutron.RouterPort, link *netutil.Link) {
+func (b *builder) wayOut(port *neutron.RouterPort, link *spec.Link) {
 	main, scope := b.plan.Main, port.AddressScopes.IPv4
 	direct := b.Uplink != nil && scope != "" && scope == b.router.GatewayPort.AddressScopes.IPv4
 	for _, fixed := range port.FixedIPs {
 		own := netip.PrefixFrom(fixed.Address, fixed.PrefixLen)
 		central, _, hasCentral := b.centralAddress(fixed.SubnetID)
-		toCentral := netutil.Route{Destination: everywhere(central), Via: []netip.Addr{central}, Device: link.Name, Table: tableOf(own)}
+		toCentral := spec.Route{Destination: everywhere(central), Via: []netip.Addr{central}, Device: link.Name, Table: tableOf(own)}
 		switch {
 		case direct && fixed.Address.Is4():
-			main.Rules = append(main.Rules, netutil.Rule{Priority: sameScopePriority, Source: own.Masked(), Table: UplinkTable})
+			main.Rules = append(main.Rules, spec.Rule{Priority: sameScopePriority, Source: own.Masked(), Table: UplinkTable})
 			b.routeBack(own.Masked())
 			if hasCentral {
 				b.plan.direct = append(b.plan.direct, directSubnet{own.Masked(), toCentral})
 			}
 		case hasCentral:
-			main.Rules = append(main.Rules, netutil.Rule{Priority: toCentral.Table, Source: own, IPv6: own.Addr().Is6(), Table: toCentral.Table})
+			main.Rules = append(main.Rules, spec.Rule{Priority: toCentral.Table, Source: own, IPv6: own.Addr().Is6(), Table: toCentral.Table})
 			main.Routes = append(main.Routes, toCentral)
 		}
 	}
@@ -137,18 +138,18 @@ func (b *builder) wayOut(port *neutron.RouterPort, link *netutil.Link) {
 // directSubnet leaves by the uplink, and has a route to the SNAT host only for the machines that need one.
 type directSubnet struct {
 	prefix    netip.Prefix
-	toCentral netutil.Route
+	toCentral spec.Route
 }
 
 // SendToSNATHost keeps a machine's traffic from leaving by the uplink, because the SNAT host must translate its answers.
 func (r *Router) SendToSNATHost(machine netip.Addr) {
 	for _, subnet := range r.direct {
-		rule := netutil.Rule{Priority: toSNATHostPriority, Source: Single(machine), Table: subnet.toCentral.Table}
+		rule := spec.Rule{Priority: toSNATHostPriority, Source: Single(machine), Table: subnet.toCentral.Table}
 		if !subnet.prefix.Contains(machine) || slices.Contains(r.Main.Rules, rule) {
 			continue
 		}
 		r.Main.Rules = append(r.Main.Rules, rule)
-		if !slices.ContainsFunc(r.Main.Routes, func(route netutil.Route) bool { return route.Table == rule.Table }) {
+		if !slices.ContainsFunc(r.Main.Routes, func(route spec.Route) bool { return route.Table == rule.Table }) {
 			r.Main.Routes = append(r.Main.Routes, subnet.toCentral)
 		}
 	}
@@ -175,30 +176,30 @@ func (b *builder) uplink() {
 	device, farDevice := UplinkDevice(router.ID), AttachedDevice(router.ID)
 	b.plan.UplinkDevice = device
 
-	main.Links = append(main.Links, netutil.Link{
+	main.Links = append(main.Links, spec.Link{
 		Name: device, MAC: uplink.NearMAC, MTU: router.GatewayPort.MTU, Addresses: []netip.Prefix{uplink.Subnet},
-		Peer: &netutil.Peer{Namespace: ExternalNamespace(uplink.Port.NetworkID), Name: farDevice, MAC: uplink.FarMAC},
+		Peer: &spec.Peer{Namespace: ExternalNamespace(uplink.Port.NetworkID), Name: farDevice, MAC: uplink.FarMAC},
 	})
-	main.Neighbours = append(main.Neighbours, netutil.Neighbour{Device: device, Address: far, MAC: uplink.FarMAC})
-	main.Routes = append(main.Routes, netutil.Route{Destination: everywhere(far), Via: []netip.Addr{far}, Device: device, Table: UplinkTable})
+	main.Neighbours = append(main.Neighbours, spec.Neighbour{Device: device, Address: far, MAC: uplink.FarMAC})
+	main.Routes = append(main.Routes, spec.Route{Destination: everywhere(far), Via: []netip.Addr{far}, Device: device, Table: UplinkTable})
 	b.outerScope(main, device)
 
 	farAddress := netip.PrefixFrom(far, uplink.Subnet.Bits())
 	table, outer := tableOf(farAddress), ExternalLink(uplink.Port)
 	attachment := &Attachment{
 		Port:       uplink.Port,
-		Link:       netutil.Link{Name: farDevice, MTU: router.GatewayPort.MTU, Addresses: []netip.Prefix{farAddress}},
-		Neighbours: []netutil.Neighbour{{Device: farDevice, Address: near, MAC: uplink.NearMAC}},
-		Rules:      []netutil.Rule{{Priority: table, InputDevice: farDevice, Table: table}},
+		Link:       spec.Link{Name: farDevice, MTU: router.GatewayPort.MTU, Addresses: []netip.Prefix{farAddress}},
+		Neighbours: []spec.Neighbour{{Device: farDevice, Address: near, MAC: uplink.NearMAC}},
+		Rules:      []spec.Rule{{Priority: table, InputDevice: farDevice, Table: table}},
 	}
 	b.plan.Attachment = attachment
-	for _, route := range withExtraRoutes(b.defaultRoutes(uplink.Port, outer.Name), []netutil.Link{outer}, router.Routes) {
+	for _, route := range withExtraRoutes(b.defaultRoutes(uplink.Port, outer.Name), []spec.Link{outer}, router.Routes) {
 		route.Table = table
 		attachment.Routes = append(attachment.Routes, route)
 		if route.Destination == everywhere(netip.IPv6Unspecified()) {
-			attachment.Rules = append(attachment.Rules, netutil.Rule{Priority: table, InputDevice: farDevice, IPv6: true, Table: table})
+			attachment.Rules = append(attachment.Rules, spec.Rule{Priority: table, InputDevice: farDevice, IPv6: true, Table: table})
 			main.Routes = append(main.Routes,
-				netutil.Route{Destination: route.Destination, Via: []netip.Addr{netutil.LinkLocal(uplink.FarMAC)}, Device: device})
+				spec.Route{Destination: route.Destination, Via: []netip.Addr{addr.LinkLocal(uplink.FarMAC)}, Device: device})
 		}
 	}
 
@@ -207,7 +208,7 @@ func (b *builder) uplink() {
 	b.floatingIPs(main, local, device)
 	for _, floating := range local {
 		main.Rules = append(main.Rules,
-			netutil.Rule{Priority: uplink.Priorities[floating.Address], Source: Single(floating.FixedAddress), Table: UplinkTable})
+			spec.Rule{Priority: uplink.Priorities[floating.Address], Source: Single(floating.FixedAddress), Table: UplinkTable})
 		b.routeBack(Single(floating.Address))
 		attachment.FloatingIPs = append(attachment.FloatingIPs, floating.Address)
 	}
@@ -217,5 +218,5 @@ func (b *builder) uplink() {
 func (b *builder) routeBack(destination netip.Prefix) {
 	attachment := b.plan.Attachment
 	attachment.Routes = append(attachment.Routes,
-		netutil.Route{Destination: destination, Via: []netip.Addr{b.Uplink.Subnet.Addr()}, Device: attachment.Link.Name})
+		spec.Route{Destination: destination, Via: []netip.Addr{b.Uplink.Subnet.Addr()}, Device: attachment.Link.Name})
 }

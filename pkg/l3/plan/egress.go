@@ -4,7 +4,7 @@ import (
 	"net/netip"
 	"slices"
 
-	"netagent/pkg/netutil"
+	"netagent/pkg/netutil/spec"
 	"netagent/pkg/neutron"
 )
 
@@ -14,7 +14,7 @@ type Egress struct {
 	// SNATAddress is invalid if the gateway port has no IPv4 address.
 	SNATAddress netip.Addr
 	// DefaultRoutes are those of the gateway port and of this host's port on the external network.
-	DefaultRoutes []netutil.Route
+	DefaultRoutes []spec.Route
 }
 
 // OffersChoice reports whether a port, which may be nil, has several addresses of one family.
@@ -55,10 +55,10 @@ func (b *builder) chooseEgress() {
 
 // defaultRoutes has at most one route a family: by the gateway that is in use, else by that of the SNAT address's
 // subnet, else by the first.
-func (b *builder) defaultRoutes(port *neutron.RouterPort, device string) []netutil.Route {
+func (b *builder) defaultRoutes(port *neutron.RouterPort, device string) []spec.Route {
 	var inUse, ofSNAT, all []netip.Addr
 	for _, subnet := range port.Subnets {
-		leadsThere := func(route netutil.Route) bool {
+		leadsThere := func(route spec.Route) bool {
 			return route.Device == device && slices.Contains(route.Via, subnet.GatewayIP)
 		}
 		if slices.ContainsFunc(b.InUse.DefaultRoutes, leadsThere) {
@@ -73,11 +73,11 @@ func (b *builder) defaultRoutes(port *neutron.RouterPort, device string) []netut
 	preferred := slices.DeleteFunc(slices.Concat(inUse, ofSNAT, all), func(gateway netip.Addr) bool {
 		return !gateway.IsValid() || awaitsDelegation(Single(gateway))
 	})
-	var routes []netutil.Route
+	var routes []spec.Route
 	for _, gateway := range all {
 		inFamily := func(other netip.Addr) bool { return other.BitLen() == gateway.BitLen() }
 		if best := slices.IndexFunc(preferred, inFamily); best >= 0 && preferred[best] == gateway {
-			routes = append(routes, netutil.Route{Destination: everywhere(gateway), Via: []netip.Addr{gateway}, Device: device})
+			routes = append(routes, spec.Route{Destination: everywhere(gateway), Via: []netip.Addr{gateway}, Device: device})
 			preferred = slices.DeleteFunc(preferred, inFamily)
 		}
 	}

@@ -6,24 +6,25 @@ import (
 	"strings"
 
 	"netagent/pkg/netutil"
+	"netagent/pkg/netutil/spec"
 	"netagent/pkg/neutron"
 )
 
 const attachedPrefix = "fpr-"
 
 // ExternalNamespace is shared by this host's distributed routers on one external network.
-func ExternalNamespace(network neutron.ID) netutil.Namespace {
-	return netutil.Namespace(ExternalPrefix + network)
+func ExternalNamespace(network neutron.ID) spec.Namespace {
+	return spec.Namespace(ExternalPrefix + network)
 }
 
 // Attachment is one router's share of the namespace of an external network.
 type Attachment struct {
 	// Port is nil in an attachment that Found made.
 	Port        *neutron.RouterPort
-	Link        netutil.Link
-	Routes      []netutil.Route
-	Rules       []netutil.Rule
-	Neighbours  []netutil.Neighbour
+	Link        spec.Link
+	Routes      []spec.Route
+	Rules       []spec.Rule
+	Neighbours  []spec.Neighbour
 	FloatingIPs []netip.Addr
 }
 
@@ -33,7 +34,7 @@ func Found(observed netutil.Observed) map[string]*Attachment {
 	found, byTable := map[string]*Attachment{}, map[uint32]*Attachment{}
 	for _, link := range observed.Links {
 		if strings.HasPrefix(link.Name, attachedPrefix) {
-			found[link.Name] = &Attachment{Link: netutil.Link{Name: link.Name, MTU: link.MTU, KeptAddresses: link.Addresses}}
+			found[link.Name] = &Attachment{Link: spec.Link{Name: link.Name, MTU: link.MTU, KeptAddresses: link.Addresses}}
 		}
 	}
 	for _, rule := range observed.Rules {
@@ -60,9 +61,9 @@ func Found(observed netutil.Observed) map[string]*Attachment {
 }
 
 // ExternalLink is this host's device on an external network.
-func ExternalLink(port *neutron.RouterPort) netutil.Link {
+func ExternalLink(port *neutron.RouterPort) spec.Link {
 	link := portLink("fg-", port)
-	link.Sysctls = []netutil.Sysctl{
+	link.Sysctls = []spec.Sysctl{
 		deviceSysctl("ipv4", link.Name, "proxy_arp", 1),
 		deviceSysctl("ipv4", link.Name, "rp_filter", 0),
 		{Path: "ipv4/neigh/" + link.Name + "/proxy_delay", Value: 0},
@@ -71,23 +72,23 @@ func ExternalLink(port *neutron.RouterPort) netutil.Link {
 }
 
 // External plans the namespace of an external network. It holds no floating IP: it answers for them by proxy ARP.
-func External(port *neutron.RouterPort, attachments []*Attachment) netutil.Plan {
+func External(port *neutron.RouterPort, attachments []*Attachment) spec.Plan {
 	outer := ExternalLink(port)
-	namespace := netutil.Plan{
+	namespace := spec.Plan{
 		Namespace: ExternalNamespace(port.NetworkID),
-		Sysctls: append(routerSysctls(), netutil.Sysctl{Path: "ipv4/ip_nonlocal_bind", Value: 1},
+		Sysctls: append(routerSysctls(), spec.Sysctl{Path: "ipv4/ip_nonlocal_bind", Value: 1},
 			deviceSysctl("ipv4", "all", "rp_filter", 0), deviceSysctl("ipv4", "default", "rp_filter", 0)),
 		Routes: onLinkRoutes(port, outer.Name),
-		Firewall: netutil.Firewall{
+		Firewall: spec.Firewall{
 			Prefix: ChainPrefix,
-			IPv4:   []netutil.FirewallRule{Rule(netutil.Raw, "PREROUTING", netutil.Match{}, netutil.NoTrack{})},
+			IPv4:   []spec.FirewallRule{Rule(spec.Raw, "PREROUTING", spec.Match{}, spec.NoTrack{})},
 		},
 	}
 	// For a moment two routers may claim a floating IP that moves between them. The later attachment has it.
 	claimed := map[netip.Prefix]bool{}
 	for _, attachment := range slices.Backward(attachments) {
 		link := attachment.Link
-		link.Sysctls = []netutil.Sysctl{deviceSysctl("ipv4", link.Name, "rp_filter", 0)}
+		link.Sysctls = []spec.Sysctl{deviceSysctl("ipv4", link.Name, "rp_filter", 0)}
 		namespace.Links = append(namespace.Links, link)
 		for _, route := range attachment.Routes {
 			if route.Table != 0 || !claimed[route.Destination] {

@@ -7,7 +7,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"netagent/pkg/guest"
-	"netagent/pkg/netutil"
+	"netagent/pkg/netutil/spec"
 	"netagent/pkg/neutron"
 )
 
@@ -25,30 +25,30 @@ const (
 )
 
 // unscopedFlow matches a connection that has no scope saved yet.
-var unscopedFlow = netutil.Mark{Mask: scopeMask}
+var unscopedFlow = spec.Mark{Mask: scopeMask}
 
 // Rule is shorthand for a firewall rule.
-func Rule(table netutil.Table, chain string, match netutil.Match, target netutil.Target) netutil.FirewallRule {
-	return netutil.FirewallRule{Table: table, Chain: chain, Match: match, Target: target}
+func Rule(table spec.Table, chain string, match spec.Match, target spec.Target) spec.FirewallRule {
+	return spec.FirewallRule{Table: table, Chain: chain, Match: match, Target: target}
 }
 
 // Jump is an unconditional jump.
-func Jump(table netutil.Table, from, to string) netutil.FirewallRule {
-	return Rule(table, from, netutil.Match{}, netutil.Jump{Chain: to})
+func Jump(table spec.Table, from, to string) spec.FirewallRule {
+	return Rule(table, from, spec.Match{}, spec.Jump{Chain: to})
 }
 
-func baseFirewall() netutil.Firewall {
-	scopes := []netutil.FirewallRule{
-		Jump(netutil.Filter, "FORWARD", scopeChain),
-		Jump(netutil.Mangle, "PREROUTING", scopeChain),
-		Rule(netutil.Mangle, "PREROUTING", netutil.Match{NotConnMark: unscopedFlow}, netutil.RestoreMark{Mask: scopeMask}),
+func baseFirewall() spec.Firewall {
+	scopes := []spec.FirewallRule{
+		Jump(spec.Filter, "FORWARD", scopeChain),
+		Jump(spec.Mangle, "PREROUTING", scopeChain),
+		Rule(spec.Mangle, "PREROUTING", spec.Match{NotConnMark: unscopedFlow}, spec.RestoreMark{Mask: scopeMask}),
 	}
-	return netutil.Firewall{
+	return spec.Firewall{
 		Prefix: ChainPrefix,
-		IPv4: slices.Concat([]netutil.FirewallRule{Jump(netutil.Mangle, "PREROUTING", "mark")}, scopes, []netutil.FirewallRule{
-			Jump(netutil.Mangle, "PREROUTING", "floatingip"),
-			Rule(netutil.Mangle, "float-snat", netutil.Match{ConnMark: unscopedFlow}, netutil.SaveMark{Mask: scopeMask}),
-			Jump(netutil.NAT, "snat", "float-snat"),
+		IPv4: slices.Concat([]spec.FirewallRule{Jump(spec.Mangle, "PREROUTING", "mark")}, scopes, []spec.FirewallRule{
+			Jump(spec.Mangle, "PREROUTING", "floatingip"),
+			Rule(spec.Mangle, "float-snat", spec.Match{ConnMark: unscopedFlow}, spec.SaveMark{Mask: scopeMask}),
+			Jump(spec.NAT, "snat", "float-snat"),
 		}),
 		IPv6: scopes,
 	}
@@ -83,27 +83,27 @@ func ScopedPorts(router *neutron.Router) map[string]*neutron.RouterPort {
 	return ports
 }
 
-func (b *builder) scopeMark(scope neutron.ID) netutil.Mark {
+func (b *builder) scopeMark(scope neutron.ID) spec.Mark {
 	if scope == "" {
-		return netutil.Mark{Value: NoScopeMark, Mask: scopeMask}
+		return spec.Mark{Value: NoScopeMark, Mask: scopeMask}
 	}
-	return netutil.Mark{Value: b.ScopeMarks[scope], Mask: scopeMask}
+	return spec.Mark{Value: b.ScopeMarks[scope], Mask: scopeMask}
 }
 
 // scope marks what enters by a device, and lets only packets of the same scope leave by it. It does so in both
 // families, whichever addresses the port has: a link-local one is enough to route by. IPv4 of any scope may leave by a
 // device that translates it.
-func (b *builder) scope(namespace *netutil.Plan, device string, port *neutron.RouterPort, translates bool) {
+func (b *builder) scope(namespace *spec.Plan, device string, port *neutron.RouterPort, translates bool) {
 	firewall, ipv4, ipv6 := &namespace.Firewall, b.scopeMark(port.AddressScopes.IPv4), b.scopeMark(port.AddressScopes.IPv6)
-	firewall.IPv4 = append(firewall.IPv4, Rule(netutil.Mangle, scopeChain, netutil.Match{In: device}, netutil.SetMark(ipv4)))
+	firewall.IPv4 = append(firewall.IPv4, Rule(spec.Mangle, scopeChain, spec.Match{In: device}, spec.SetMark(ipv4)))
 	if !translates {
 		// Floating IPs and port forwardings are open to every scope, and so are their answers.
-		foreign := netutil.Match{Out: device, NotMark: ipv4, NotDNATed: b.hasSeveralIPv4Scopes}
-		firewall.IPv4 = append(firewall.IPv4, Rule(netutil.Filter, scopeChain, foreign, netutil.Drop{}))
+		foreign := spec.Match{Out: device, NotMark: ipv4, NotDNATed: b.hasSeveralIPv4Scopes}
+		firewall.IPv4 = append(firewall.IPv4, Rule(spec.Filter, scopeChain, foreign, spec.Drop{}))
 	}
 	firewall.IPv6 = append(firewall.IPv6,
-		Rule(netutil.Mangle, scopeChain, netutil.Match{In: device}, netutil.SetMark(ipv6)),
-		Rule(netutil.Filter, scopeChain, netutil.Match{Out: device, NotMark: ipv6}, netutil.Drop{}))
+		Rule(spec.Mangle, scopeChain, spec.Match{In: device}, spec.SetMark(ipv6)),
+		Rule(spec.Filter, scopeChain, spec.Match{Out: device, NotMark: ipv6}, spec.Drop{}))
 	if slices.ContainsFunc(port.FixedIPs, func(fixed neutron.FixedIP) bool { return fixed.Address.Is6() }) {
 		b.withIPv6[namespace] = true
 	}
@@ -119,7 +119,7 @@ func severalIPv4Scopes(router *neutron.Router) bool {
 }
 
 // outerScope is scope for a device that leads to the external network.
-func (b *builder) outerScope(namespace *netutil.Plan, device string) {
+func (b *builder) outerScope(namespace *spec.Plan, device string) {
 	gateway, rules := b.router.GatewayPort, &namespace.Firewall.IPv6
 	b.scope(namespace, device, gateway, b.router.EnableSNAT && b.plan.Egress.SNATAddress.IsValid())
 	// A delegated subnet can have no scope, yet its prefix belongs to the external network that delegated it.
@@ -128,89 +128,89 @@ func (b *builder) outerScope(namespace *netutil.Plan, device string) {
 		for _, subnet := range port.Subnets {
 			if subnet.Delegated() && !awaitsDelegation(subnet.CIDR) && inner != outer {
 				*rules = append(*rules,
-					Rule(netutil.Mangle, scopeChain, netutil.Match{Destination: subnet.CIDR, In: device}, netutil.SetMark(inner)),
-					Rule(netutil.Mangle, "FORWARD", netutil.Match{Source: subnet.CIDR, Out: device, Mark: inner}, netutil.SetMark(outer)))
+					Rule(spec.Mangle, scopeChain, spec.Match{Destination: subnet.CIDR, In: device}, spec.SetMark(inner)),
+					Rule(spec.Mangle, "FORWARD", spec.Match{Source: subnet.CIDR, Out: device, Mark: inner}, spec.SetMark(outer)))
 			}
 		}
 	}
 }
 
 // untranslated lets traffic between inner ports pass as it is, unless it was sent to a floating IP.
-func untranslated(outerDevice string) netutil.FirewallRule {
-	return Rule(netutil.NAT, "POSTROUTING", netutil.Match{NotOut: outerDevice, NotDNATed: true}, netutil.Accept{})
+func untranslated(outerDevice string) spec.FirewallRule {
+	return Rule(spec.NAT, "POSTROUTING", spec.Match{NotOut: outerDevice, NotDNATed: true}, spec.Accept{})
 }
 
 // translate adds the gateway's source NAT.
-func (b *builder) translate(namespace *netutil.Plan, gateway netutil.Link) {
+func (b *builder) translate(namespace *spec.Plan, gateway spec.Link) {
 	port, device, rules := b.router.GatewayPort, gateway.Name, &namespace.Firewall.IPv4
 	*rules = append(*rules, untranslated(device))
 	address := b.plan.Egress.SNATAddress
 	if !address.IsValid() {
 		return
 	}
-	snat := netutil.SNAT{To: address, RandomFully: b.RandomFully}
+	snat := spec.SNAT{To: address, RandomFully: b.RandomFully}
 	if b.router.EnableSNAT {
 		*rules = append(*rules,
-			Rule(netutil.Mangle, "POSTROUTING", netutil.Match{Out: device, ConnMark: unscopedFlow}, netutil.SaveMark{Mask: scopeMask}))
+			Rule(spec.Mangle, "POSTROUTING", spec.Match{Out: device, ConnMark: unscopedFlow}, spec.SaveMark{Mask: scopeMask}))
 		if scope := port.AddressScopes.IPv4; scope != "" {
-			*rules = append(*rules, Rule(netutil.NAT, "snat", netutil.Match{Out: device, ConnMark: b.scopeMark(scope)}, netutil.Accept{}))
+			*rules = append(*rules, Rule(spec.NAT, "snat", spec.Match{Out: device, ConnMark: b.scopeMark(scope)}, spec.Accept{}))
 		}
-		*rules = append(*rules, Rule(netutil.NAT, "snat", netutil.Match{Out: device}, snat))
+		*rules = append(*rules, Rule(spec.NAT, "snat", spec.Match{Out: device}, snat))
 	}
 	// Hairpin: without it, the answer to a neighbour that used a floating IP would bypass the router.
-	fromOutside := netutil.Mark{Value: b.ExternalIngressMark, Mask: ingressMask}
+	fromOutside := spec.Mark{Value: b.ExternalIngressMark, Mask: ingressMask}
 	*rules = append(*rules,
-		Rule(netutil.Mangle, "mark", netutil.Match{In: device}, netutil.SetMark(fromOutside)),
-		Rule(netutil.NAT, "snat", netutil.Match{NotMark: fromOutside, DNATed: true}, snat))
+		Rule(spec.Mangle, "mark", spec.Match{In: device}, spec.SetMark(fromOutside)),
+		Rule(spec.NAT, "snat", spec.Match{NotMark: fromOutside, DNATed: true}, snat))
 }
 
 // floatingIPs translates floating IPs. With an uplink, only what comes in by it is translated: the rest goes out
 // and comes back.
-func (b *builder) floatingIPs(namespace *netutil.Plan, floatingIPs []neutron.FloatingIP, uplink string) {
+func (b *builder) floatingIPs(namespace *spec.Plan, floatingIPs []neutron.FloatingIP, uplink string) {
 	b.plan.FloatingIPs = append(b.plan.FloatingIPs, floatingIPs...)
 	rules, outerScope, crossing := &namespace.Firewall.IPv4, b.router.GatewayPort.AddressScopes.IPv4, false
 	for _, floating := range floatingIPs {
-		inbound := netutil.Match{Destination: Single(floating.Address), In: uplink}
-		outbound := netutil.Match{Source: Single(floating.FixedAddress)}
+		inbound := spec.Match{Destination: Single(floating.Address), In: uplink}
+		outbound := spec.Match{Source: Single(floating.FixedAddress)}
 		*rules = append(*rules,
-			Rule(netutil.NAT, "PREROUTING", inbound, netutil.DNAT{To: floating.FixedAddress}),
-			Rule(netutil.NAT, "float-snat", outbound, netutil.SNAT{To: floating.Address, RandomFully: b.RandomFully}))
+			Rule(spec.NAT, "PREROUTING", inbound, spec.DNAT{To: floating.FixedAddress}),
+			Rule(spec.NAT, "float-snat", outbound, spec.SNAT{To: floating.Address, RandomFully: b.RandomFully}))
 		if uplink == "" {
-			*rules = append(*rules, Rule(netutil.NAT, "OUTPUT", inbound, netutil.DNAT{To: floating.FixedAddress}))
+			*rules = append(*rules, Rule(spec.NAT, "OUTPUT", inbound, spec.DNAT{To: floating.FixedAddress}))
 		}
 		if floating.FixedScope != outerScope {
 			crossing = true
 			*rules = append(*rules,
-				Rule(netutil.Mangle, "floatingip", inbound, netutil.SetMark(b.scopeMark(floating.FixedScope))),
-				Rule(netutil.Mangle, "FORWARD", outbound, netutil.Jump{Chain: "float-snat"}))
+				Rule(spec.Mangle, "floatingip", inbound, spec.SetMark(b.scopeMark(floating.FixedScope))),
+				Rule(spec.Mangle, "FORWARD", outbound, spec.Jump{Chain: "float-snat"}))
 		}
 	}
 	if !crossing {
 		return
 	}
 	// A floating IP lets its machine into the outer scope, by every device that is in it.
-	outerMark := netutil.SetMark(b.scopeMark(outerScope))
+	outerMark := spec.SetMark(b.scopeMark(outerScope))
 	for _, rule := range *rules {
-		if rule.Table == netutil.Mangle && rule.Chain == scopeChain && rule.Target == outerMark {
-			*rules = append(*rules, Rule(netutil.Mangle, "float-snat", netutil.Match{Out: rule.Match.In}, outerMark))
+		if rule.Table == spec.Mangle && rule.Chain == scopeChain && rule.Target == outerMark {
+			*rules = append(*rules, Rule(spec.Mangle, "float-snat", spec.Match{Out: rule.Match.In}, outerMark))
 		}
 	}
 }
 
 // metadata sends guests' metadata requests, and nothing else, to the listener.
-func (b *builder) metadata(namespace *netutil.Plan) {
+func (b *builder) metadata(namespace *spec.Plan) {
 	if b.MetadataPort == 0 {
 		return
 	}
-	allowed := netutil.Mark{Value: b.MetadataAccessMark, Mask: ingressMask}
-	rules := func(address netip.Addr) []netutil.FirewallRule {
-		request := netutil.Match{Destination: Single(address), In: "qr-+", Protocol: unix.IPPROTO_TCP, Ports: netutil.Ports{First: 80, Last: 80}}
-		listener := netutil.Match{Protocol: unix.IPPROTO_TCP, Ports: netutil.Ports{First: b.MetadataPort, Last: b.MetadataPort}}
-		return []netutil.FirewallRule{
-			Rule(netutil.Mangle, "PREROUTING", request, netutil.SetMark(allowed)),
-			Rule(netutil.NAT, "PREROUTING", request, netutil.Redirect{Port: b.MetadataPort}),
-			Rule(netutil.Filter, "INPUT", netutil.Match{Mark: allowed}, netutil.Accept{}),
-			Rule(netutil.Filter, "INPUT", listener, netutil.Drop{}),
+	allowed := spec.Mark{Value: b.MetadataAccessMark, Mask: ingressMask}
+	rules := func(address netip.Addr) []spec.FirewallRule {
+		request := spec.Match{Destination: Single(address), In: "qr-+", Protocol: unix.IPPROTO_TCP, Ports: spec.Ports{First: 80, Last: 80}}
+		listener := spec.Match{Protocol: unix.IPPROTO_TCP, Ports: spec.Ports{First: b.MetadataPort, Last: b.MetadataPort}}
+		return []spec.FirewallRule{
+			Rule(spec.Mangle, "PREROUTING", request, spec.SetMark(allowed)),
+			Rule(spec.NAT, "PREROUTING", request, spec.Redirect{Port: b.MetadataPort}),
+			Rule(spec.Filter, "INPUT", spec.Match{Mark: allowed}, spec.Accept{}),
+			Rule(spec.Filter, "INPUT", listener, spec.Drop{}),
 		}
 	}
 	namespace.Firewall.IPv4 = append(namespace.Firewall.IPv4, rules(guest.MetadataIPv4)...)

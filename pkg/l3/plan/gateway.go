@@ -4,13 +4,14 @@ import (
 	"net/netip"
 	"slices"
 
+	"netagent/internal/addr"
 	"netagent/pkg/guest"
-	"netagent/pkg/netutil"
+	"netagent/pkg/netutil/spec"
 	"netagent/pkg/neutron"
 )
 
 // gateway adds the gateway port, and the floating IPs that it holds, to a namespace.
-func (b *builder) gateway(namespace *netutil.Plan, floatingIPs []neutron.FloatingIP) {
+func (b *builder) gateway(namespace *spec.Plan, floatingIPs []neutron.FloatingIP) {
 	port := b.router.GatewayPort
 	if port == nil {
 		return
@@ -22,10 +23,10 @@ func (b *builder) gateway(namespace *netutil.Plan, floatingIPs []neutron.Floatin
 	namespace.Routes = slices.Concat(namespace.Routes, onLinkRoutes(port, link.Name), defaults)
 	const ignoreAdverts, acceptWhileForwarding = 0, 2
 	acceptRA := acceptWhileForwarding
-	if slices.ContainsFunc(defaults, func(route netutil.Route) bool { return route.Destination.Addr().Is6() }) {
+	if slices.ContainsFunc(defaults, func(route spec.Route) bool { return route.Destination.Addr().Is6() }) {
 		acceptRA = ignoreAdverts
 	}
-	link.Sysctls = []netutil.Sysctl{
+	link.Sysctls = []spec.Sysctl{
 		// Neutron assigns every address. One that the kernel formed from an advert would be removed again.
 		deviceSysctl("ipv6", link.Name, "autoconf", 0),
 		deviceSysctl("ipv6", link.Name, "accept_ra", acceptRA),
@@ -43,13 +44,13 @@ func (b *builder) gateway(namespace *netutil.Plan, floatingIPs []neutron.Floatin
 }
 
 // delegate asks the upstream router for the prefixes of subnets that take one.
-func (b *builder) delegate(gateway *netutil.Link) {
+func (b *builder) delegate(gateway *spec.Link) {
 	for _, port := range Interfaces(b.router) {
 		for _, subnet := range port.Subnets {
 			if !subnet.Delegated() {
 				continue
 			}
-			request := guest.Delegation{Subnet: subnet.ID, Device: gateway.Name, Source: netutil.LinkLocal(port.MAC)}
+			request := guest.Delegation{Subnet: subnet.ID, Device: gateway.Name, Source: addr.LinkLocal(port.MAC)}
 			if !awaitsDelegation(subnet.CIDR) {
 				request.Current = subnet.CIDR
 			}

@@ -7,7 +7,7 @@ import (
 	"slices"
 
 	"netagent/pkg/guest"
-	"netagent/pkg/netutil"
+	"netagent/pkg/netutil/spec"
 	"netagent/pkg/neutron"
 )
 
@@ -22,13 +22,13 @@ const (
 )
 
 // RouterNamespace is where a router's interfaces are.
-func RouterNamespace(router neutron.ID) netutil.Namespace {
-	return netutil.Namespace(RouterPrefix + router)
+func RouterNamespace(router neutron.ID) spec.Namespace {
+	return spec.Namespace(RouterPrefix + router)
 }
 
 // SNATNamespace is where the central part of a distributed router is.
-func SNATNamespace(router neutron.ID) netutil.Namespace {
-	return netutil.Namespace(SNATPrefix + router)
+func SNATNamespace(router neutron.ID) spec.Namespace {
+	return spec.Namespace(SNATPrefix + router)
 }
 
 // Settings are the same for every router of a host.
@@ -60,13 +60,13 @@ type Resolved struct {
 
 // Router is a router's plan.
 type Router struct {
-	Main *netutil.Plan
+	Main *spec.Plan
 	// SNAT is set on the host that runs a distributed router's central part.
-	SNAT *netutil.Plan
+	SNAT *spec.Plan
 	// Attachment is the router's share of the namespace of its external network.
 	Attachment *Attachment
 	// Edge is Main or SNAT, whichever holds the gateway port, or nil.
-	Edge          *netutil.Plan
+	Edge          *spec.Plan
 	GatewayDevice string
 	Egress        Egress
 	// UplinkDevice, in Main, carries a distributed router's local floating IPs.
@@ -84,23 +84,23 @@ type Router struct {
 type Addition func(*Router)
 
 // Namespaces lists the router's own plans.
-func (r *Router) Namespaces() []*netutil.Plan {
+func (r *Router) Namespaces() []*spec.Plan {
 	if r.SNAT == nil {
-		return []*netutil.Plan{r.Main}
+		return []*spec.Plan{r.Main}
 	}
-	return []*netutil.Plan{r.Main, r.SNAT}
+	return []*spec.Plan{r.Main, r.SNAT}
 }
 
 // Link returns a link of a plan, to add to, or nil.
-func Link(in *netutil.Plan, name string) *netutil.Link {
-	if i := slices.IndexFunc(in.Links, func(link netutil.Link) bool { return link.Name == name }); i >= 0 {
+func Link(in *spec.Plan, name string) *spec.Link {
+	if i := slices.IndexFunc(in.Links, func(link spec.Link) bool { return link.Name == name }); i >= 0 {
 		return &in.Links[i]
 	}
 	return nil
 }
 
 // SetIPv6Sysctl changes a setting that a link's plan has already.
-func SetIPv6Sysctl(link *netutil.Link, name string, value int) {
+func SetIPv6Sysctl(link *spec.Link, name string, value int) {
 	wanted := deviceSysctl("ipv6", link.Name, name, value)
 	for i := range link.Sysctls {
 		if link.Sysctls[i].Path == wanted.Path {
@@ -118,13 +118,13 @@ type builder struct {
 	router *neutron.Router
 	plan   *Router
 	// withIPv6 are the namespaces in which a port has an IPv6 address.
-	withIPv6             map[*netutil.Plan]bool
+	withIPv6             map[*spec.Plan]bool
 	hasSeveralIPv4Scopes bool
 }
 
 // Build plans a router.
 func Build(router *neutron.Router, settings Settings, resolved Resolved, additions ...Addition) *Router {
-	b := &builder{Settings: settings, Resolved: resolved, router: router, plan: &Router{}, withIPv6: map[*netutil.Plan]bool{}}
+	b := &builder{Settings: settings, Resolved: resolved, router: router, plan: &Router{}, withIPv6: map[*spec.Plan]bool{}}
 	b.hasSeveralIPv4Scopes = severalIPv4Scopes(router)
 	b.chooseEgress()
 	interfaces := Interfaces(router)
@@ -149,7 +149,7 @@ func Build(router *neutron.Router, settings Settings, resolved Resolved, additio
 		// No forwarded packet could match, and each family with rules costs two programs to run. The rules in OUTPUT
 		// stay, because they keep an HA standby silent.
 		if !b.withIPv6[namespace] {
-			namespace.Firewall.IPv6 = slices.DeleteFunc(namespace.Firewall.IPv6, func(rule netutil.FirewallRule) bool {
+			namespace.Firewall.IPv6 = slices.DeleteFunc(namespace.Firewall.IPv6, func(rule spec.FirewallRule) bool {
 				return rule.Chain != "OUTPUT"
 			})
 		}
@@ -158,8 +158,8 @@ func Build(router *neutron.Router, settings Settings, resolved Resolved, additio
 }
 
 // HasIPv6 reports whether a planned namespace routes IPv6.
-func HasIPv6(in *netutil.Plan) bool {
-	return slices.ContainsFunc(in.Firewall.IPv6, func(rule netutil.FirewallRule) bool { return rule.Chain == scopeChain })
+func HasIPv6(in *spec.Plan) bool {
+	return slices.ContainsFunc(in.Firewall.IPv6, func(rule spec.FirewallRule) bool { return rule.Chain == scopeChain })
 }
 
 // Interfaces lists a router's interfaces that are administratively up.
@@ -167,8 +167,8 @@ func Interfaces(router *neutron.Router) []neutron.RouterPort {
 	return slices.DeleteFunc(slices.Clone(router.Interfaces), func(port neutron.RouterPort) bool { return !port.AdminStateUp })
 }
 
-func routerSysctls() []netutil.Sysctl {
-	return []netutil.Sysctl{
+func routerSysctls() []spec.Sysctl {
+	return []spec.Sysctl{
 		{Path: "ipv4/conf/all/promote_secondaries", Value: 1},
 		{Path: "ipv4/conf/all/arp_ignore", Value: 1},
 		{Path: "ipv4/conf/all/arp_announce", Value: 2},
@@ -179,8 +179,8 @@ func routerSysctls() []netutil.Sysctl {
 }
 
 // namespace plans a namespace that routes between inner ports.
-func (b *builder) namespace(name netutil.Namespace, devicePrefix string, ports []neutron.RouterPort) *netutil.Plan {
-	namespace := &netutil.Plan{Namespace: name, Sysctls: routerSysctls(), Firewall: baseFirewall()}
+func (b *builder) namespace(name spec.Namespace, devicePrefix string, ports []neutron.RouterPort) *spec.Plan {
+	namespace := &spec.Plan{Namespace: name, Sysctls: routerSysctls(), Firewall: baseFirewall()}
 	for i := range ports {
 		link := portLink(devicePrefix, &ports[i])
 		namespace.Links = append(namespace.Links, link)
@@ -189,10 +189,10 @@ func (b *builder) namespace(name netutil.Namespace, devicePrefix string, ports [
 	return namespace
 }
 
-func portLink(devicePrefix string, port *neutron.RouterPort) netutil.Link {
-	return netutil.Link{
+func portLink(devicePrefix string, port *neutron.RouterPort) spec.Link {
+	return spec.Link{
 		Name: port.ID.Device(devicePrefix), MAC: port.MAC, MTU: port.MTU, Addresses: addresses(port), Announce: true,
-		Port: &netutil.Port{ID: string(port.ID), NetworkID: string(port.NetworkID)},
+		Port: &spec.Port{ID: string(port.ID), NetworkID: string(port.NetworkID)},
 	}
 }
 
@@ -211,6 +211,6 @@ var Undelegated = netip.MustParsePrefix("::/64")
 
 func awaitsDelegation(prefix netip.Prefix) bool { return Undelegated.Contains(prefix.Addr()) }
 
-func deviceSysctl(family, device, name string, value int) netutil.Sysctl {
-	return netutil.Sysctl{Path: family + "/conf/" + device + "/" + name, Value: value}
+func deviceSysctl(family, device, name string, value int) spec.Sysctl {
+	return spec.Sysctl{Path: family + "/conf/" + device + "/" + name, Value: value}
 }

@@ -5,12 +5,12 @@ import (
 	"net/netip"
 	"testing"
 
-	"netagent/pkg/netutil"
+	"netagent/pkg/netutil/spec"
 	"netagent/pkg/neutron"
 )
 
 var (
-	addr   = netip.MustParseAddr
+	ip     = netip.MustParseAddr
 	prefix = netip.MustParsePrefix
 )
 
@@ -33,7 +33,7 @@ func TestTheTokenAvoidsTheHANetwork(t *testing.T) {
 }
 
 func TestExtraRoutes(t *testing.T) {
-	links := []netutil.Link{
+	links := []spec.Link{
 		{Name: "a", Addresses: []netip.Prefix{prefix("10.0.0.1/24")}}, {Name: "b", Addresses: []netip.Prefix{prefix("10.0.1.1/24")}},
 	}
 	const byGateway = "{0.0.0.0/0 [10.0.1.254] b 0}"
@@ -49,9 +49,9 @@ func TestExtraRoutes(t *testing.T) {
 	} {
 		var extra []neutron.Route
 		for _, route := range test.routes {
-			extra = append(extra, neutron.Route{Destination: prefix(route[0]), NextHop: addr(route[1])})
+			extra = append(extra, neutron.Route{Destination: prefix(route[0]), NextHop: ip(route[1])})
 		}
-		own := []netutil.Route{{Destination: prefix("0.0.0.0/0"), Via: []netip.Addr{addr("10.0.1.254")}, Device: "b"}}
+		own := []spec.Route{{Destination: prefix("0.0.0.0/0"), Via: []netip.Addr{ip("10.0.1.254")}, Device: "b"}}
 		if got := fmt.Sprint(withExtraRoutes(own, links, extra)); got != test.want {
 			t.Errorf("%s: got %s, want %s", name, got, test.want)
 		}
@@ -61,9 +61,9 @@ func TestExtraRoutes(t *testing.T) {
 func BenchmarkBuild(b *testing.B) {
 	for _, count := range []int{100, 1000} {
 		router := &neutron.Router{ID: "r", EnableSNAT: true, GatewayPort: &neutron.RouterPort{
-			Port: neutron.Port{ID: "g", FixedIPs: []neutron.FixedIP{{Address: addr("198.18.0.2"), PrefixLen: 16}}},
+			Port: neutron.Port{ID: "g", FixedIPs: []neutron.FixedIP{{Address: ip("198.18.0.2"), PrefixLen: 16}}},
 		}}
-		for outer, inner := addr("198.18.1.0"), addr("10.0.1.0"); len(router.FloatingIPs) < count; outer, inner = outer.Next(), inner.Next() {
+		for outer, inner := ip("198.18.1.0"), ip("10.0.1.0"); len(router.FloatingIPs) < count; outer, inner = outer.Next(), inner.Next() {
 			router.FloatingIPs = append(router.FloatingIPs, neutron.FloatingIP{Address: outer, FixedAddress: inner})
 		}
 		b.Run(fmt.Sprint(count, " floating IPs"), func(b *testing.B) {

@@ -4,23 +4,23 @@ import (
 	"net/netip"
 	"slices"
 
-	"netagent/pkg/netutil"
+	"netagent/pkg/netutil/spec"
 	"netagent/pkg/neutron"
 )
 
 func everywhere(family netip.Addr) netip.Prefix { return netip.PrefixFrom(family, 0).Masked() }
 
 // onLinkRoutes reach the external network's other subnets, and gateways that lie outside their own.
-func onLinkRoutes(port *neutron.RouterPort, device string) []netutil.Route {
-	var routes []netutil.Route
+func onLinkRoutes(port *neutron.RouterPort, device string) []spec.Route {
+	var routes []spec.Route
 	for _, subnet := range port.ExtraSubnets {
 		if !awaitsDelegation(subnet.CIDR) {
-			routes = append(routes, netutil.Route{Destination: subnet.CIDR, Device: device})
+			routes = append(routes, spec.Route{Destination: subnet.CIDR, Device: device})
 		}
 	}
 	for _, subnet := range port.Subnets {
 		if gateway := subnet.GatewayIP; gateway.IsValid() && !gateway.IsLinkLocalUnicast() && !subnet.CIDR.Contains(gateway) {
-			routes = append(routes, netutil.Route{Destination: Single(gateway), Device: device})
+			routes = append(routes, spec.Route{Destination: Single(gateway), Device: device})
 		}
 	}
 	return routes
@@ -28,7 +28,7 @@ func onLinkRoutes(port *neutron.RouterPort, device string) []netutil.Route {
 
 // withExtraRoutes adds a router's extra routes to the main table, where they take the place of any route to the same
 // destination. A next hop that no link reaches is left out: its interface is down, or lives in another namespace.
-func withExtraRoutes(routes []netutil.Route, links []netutil.Link, extra []neutron.Route) []netutil.Route {
+func withExtraRoutes(routes []spec.Route, links []spec.Link, extra []neutron.Route) []spec.Route {
 	if len(extra) == 0 {
 		return routes
 	}
@@ -54,7 +54,7 @@ func withExtraRoutes(routes []netutil.Route, links []netutil.Link, extra []neutr
 		}
 	}
 
-	var added []netutil.Route
+	var added []spec.Route
 	place := map[netip.Prefix]int{}
 	for _, route := range extra {
 		device := reaching(route.NextHop)
@@ -69,7 +69,7 @@ func withExtraRoutes(routes []netutil.Route, links []netutil.Link, extra []neutr
 			i, ok := place[destination]
 			if !ok {
 				i, place[destination] = len(added), len(added)
-				added = append(added, netutil.Route{Destination: destination, Device: device})
+				added = append(added, spec.Route{Destination: destination, Device: device})
 			}
 			if added[i].Device != device {
 				added[i].Device = ""
@@ -81,7 +81,7 @@ func withExtraRoutes(routes []netutil.Route, links []netutil.Link, extra []neutr
 		slices.SortFunc(added[i].Via, netip.Addr.Compare)
 		added[i].Via = slices.Compact(added[i].Via)
 	}
-	return append(slices.DeleteFunc(routes, func(route netutil.Route) bool {
+	return append(slices.DeleteFunc(routes, func(route spec.Route) bool {
 		_, replaced := place[route.Destination]
 		return replaced && route.Table == 0
 	}), added...)

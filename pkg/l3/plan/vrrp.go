@@ -4,8 +4,9 @@ import (
 	"net/netip"
 	"slices"
 
+	"netagent/internal/addr"
 	"netagent/pkg/guest"
-	"netagent/pkg/netutil"
+	"netagent/pkg/netutil/spec"
 	"netagent/pkg/neutron"
 )
 
@@ -26,7 +27,7 @@ const (
 
 // VRRP is what keepalived raises on the active host.
 type VRRP struct {
-	Namespace netutil.Namespace
+	Namespace spec.Namespace
 	Device    string
 	// Self is this host's address on Device.
 	Self netip.Addr
@@ -34,7 +35,7 @@ type VRRP struct {
 	// Token is the one address that adverts name. The host that holds it is active.
 	Token     netip.Prefix
 	Addresses []SharedAddress
-	Routes    []netutil.Route
+	Routes    []spec.Route
 	// Gateways are what the health check pings.
 	Gateways []netip.Addr
 }
@@ -64,12 +65,12 @@ func (v *VRRP) Devices() []string {
 func (v *VRRP) Only(exists func(device string) bool) *VRRP {
 	only := *v
 	only.Addresses = slices.DeleteFunc(slices.Clone(v.Addresses), func(shared SharedAddress) bool { return !exists(shared.Device) })
-	only.Routes = slices.DeleteFunc(slices.Clone(v.Routes), func(route netutil.Route) bool { return route.Device != "" && !exists(route.Device) })
+	only.Routes = slices.DeleteFunc(slices.Clone(v.Routes), func(route spec.Route) bool { return route.Device != "" && !exists(route.Device) })
 	return &only
 }
 
 // HANamespace is where keepalived runs for a router, or empty if it does not on this host.
-func HANamespace(router *neutron.Router, settings Settings) netutil.Namespace {
+func HANamespace(router *neutron.Router, settings Settings) spec.Namespace {
 	switch {
 	case !router.HA || router.HAInterface == nil || router.Distributed && !settings.CentralSNAT:
 		return ""
@@ -95,7 +96,7 @@ func Token(router *neutron.Router) netip.Prefix {
 }
 
 // share hands a namespace's addresses and routes to keepalived.
-func (b *builder) share(name netutil.Namespace) {
+func (b *builder) share(name spec.Namespace) {
 	namespace := b.plan.Main
 	if name != namespace.Namespace {
 		namespace = b.plan.SNAT
@@ -114,15 +115,15 @@ func (b *builder) share(name netutil.Namespace) {
 
 	for i := range namespace.Links {
 		link := &namespace.Links[i]
-		linkLocal := netip.PrefixFrom(netutil.LinkLocal(link.MAC), 64)
+		linkLocal := netip.PrefixFrom(addr.LinkLocal(link.MAC), 64)
 		for _, address := range append(slices.Clone(link.Addresses), linkLocal) {
 			vrrp.Addresses = append(vrrp.Addresses, SharedAddress{address, link.Name})
 		}
 		b.shareLink(link, linkLocal)
 		// All hosts use this MAC, and a switch follows whichever spoke last. Without an address, the kernel still
 		// reports multicast groups, from the unspecified address.
-		silent := netutil.Match{Source: Single(netip.IPv6Unspecified()), Out: link.Name}
-		namespace.Firewall.IPv6 = append(namespace.Firewall.IPv6, Rule(netutil.Filter, "OUTPUT", silent, netutil.Drop{}))
+		silent := spec.Match{Source: Single(netip.IPv6Unspecified()), Out: link.Name}
+		namespace.Firewall.IPv6 = append(namespace.Firewall.IPv6, Rule(spec.Filter, "OUTPUT", silent, spec.Drop{}))
 	}
 	if b.Role != Active {
 		namespace.Routes, namespace.ForeignRoutes = nil, b.Role == Standby
@@ -138,15 +139,15 @@ func (b *builder) share(name netutil.Namespace) {
 	}
 	namespace.Links = append(namespace.Links, own)
 	namespace.Sysctls = append(namespace.Sysctls,
-		netutil.Sysctl{Path: "ipv4/ip_nonlocal_bind", Value: 1},
-		netutil.Sysctl{Path: "ipv6/conf/default/addr_gen_mode", Value: noLinkLocal},
+		spec.Sysctl{Path: "ipv4/ip_nonlocal_bind", Value: 1},
+		spec.Sysctl{Path: "ipv6/conf/default/addr_gen_mode", Value: noLinkLocal},
 		// Otherwise the flows that began before conntrackd started would never reach it.
-		netutil.Sysctl{Path: "netfilter/nf_conntrack_events", Value: 1})
+		spec.Sysctl{Path: "netfilter/nf_conntrack_events", Value: 1})
 }
 
 const noLinkLocal = 1
 
-func (b *builder) shareLink(link *netutil.Link, linkLocal netip.Prefix) {
+func (b *builder) shareLink(link *spec.Link, linkLocal netip.Prefix) {
 	link.Sysctls = append(link.Sysctls, deviceSysctl("ipv6", link.Name, "addr_gen_mode", noLinkLocal),
 		// A stock agent turns it off on a standby, where it would stay off after a failover without the agent.
 		deviceSysctl("ipv6", link.Name, "forwarding", 1))
@@ -162,7 +163,7 @@ func (b *builder) shareLink(link *netutil.Link, linkLocal netip.Prefix) {
 	SetIPv6Sysctl(link, "accept_ra", 0)
 }
 
-func linkLocalZone(route netutil.Route) string {
+func linkLocalZone(route spec.Route) string {
 	if route.Via[0].IsLinkLocalUnicast() {
 		return route.Device
 	}

@@ -15,8 +15,8 @@ import (
 	"golang.org/x/sys/unix"
 
 	"netagent/internal/nettest"
-	"netagent/pkg/netutil"
 	"netagent/pkg/netutil/child"
+	"netagent/pkg/netutil/spec"
 )
 
 func TestMain(m *testing.M) { nettest.Main(m) }
@@ -44,10 +44,10 @@ func script(t *testing.T, body string) string {
 
 const idle = "while sleep 0.1; do :; done"
 
-func newProcess(t *testing.T) (child.Process, netutil.Namespace) {
+func newProcess(t *testing.T) (child.Process, spec.Namespace) {
 	process := child.Process{PIDFile: filepath.Join(t.TempDir(), "pid"), Program: program, Marker: "marker-" + t.Name()}
 	t.Cleanup(func() { _ = process.Signal(unix.SIGKILL) })
-	return process, netutil.Namespace(nettest.NewPlace(t))
+	return process, spec.Namespace(nettest.NewPlace(t))
 }
 
 // daemon forks, and only then writes its pid file.
@@ -68,7 +68,7 @@ func TestDaemonLife(t *testing.T) {
 	if here, err := p.RunsIn(ns); !here {
 		t.Errorf("it does not run in its namespace: %v", err)
 	}
-	for _, other := range []netutil.Namespace{"missing", netutil.Namespace(nettest.NewPlace(t))} {
+	for _, other := range []spec.Namespace{"missing", spec.Namespace(nettest.NewPlace(t))} {
 		if there, err := p.RunsIn(other); there || err != nil {
 			t.Errorf("runs in %s: %v, %v", other, there, err)
 		}

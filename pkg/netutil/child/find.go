@@ -13,7 +13,8 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"netagent/pkg/netutil"
+	"netagent/pkg/netutil/namespace"
+	"netagent/pkg/netutil/spec"
 )
 
 const pidFileLimit = 64
@@ -38,13 +39,13 @@ func (p Process) Running() (bool, error) {
 }
 
 // RunsIn reports whether the daemon runs in the namespace that has this name now.
-func (p Process) RunsIn(namespace netutil.Namespace) (bool, error) {
+func (p Process) RunsIn(ns spec.Namespace) (bool, error) {
 	pid, err := p.Find()
 	if pid == 0 {
 		return false, err
 	}
 	var named fs.FileInfo
-	err = namespace.Do(func() (err error) {
+	err = namespace.Do(ns, func() (err error) {
 		named, err = networkOf("thread-self")
 		return err
 	})

@@ -16,8 +16,9 @@ import (
 	"golang.org/x/sys/unix"
 
 	"netagent/internal/panics"
-	"netagent/pkg/netutil"
 	"netagent/pkg/netutil/child/environ"
+	"netagent/pkg/netutil/namespace"
+	"netagent/pkg/netutil/spec"
 )
 
 const (
@@ -29,7 +30,7 @@ const (
 // pid file names the daemon. A failure's error holds what the program wrote to stderr.
 //
 // argv runs as root: take it from a plan, never from a process or a file.
-func (p Process) Start(ctx context.Context, namespace netutil.Namespace, argv []string) error {
+func (p Process) Start(ctx context.Context, namespace spec.Namespace, argv []string) error {
 	if !p.describes(strings.Join(argv, " ")) {
 		return fmt.Errorf("start %q: the command line lacks the marker %q or the program %q", argv, p.Marker, p.Program)
 	}
@@ -52,7 +53,7 @@ func (p Process) Start(ctx context.Context, namespace netutil.Namespace, argv []
 	return nil
 }
 
-func (p Process) launch(ctx context.Context, namespace netutil.Namespace, argv []string, stderr *os.File) error {
+func (p Process) launch(ctx context.Context, ns spec.Namespace, argv []string, stderr *os.File) error {
 	// Some daemons refuse to start while their pid file names any live process.
 	if err := p.removePIDFile(); err != nil {
 		return err
@@ -61,7 +62,7 @@ func (p Process) launch(ctx context.Context, namespace netutil.Namespace, argv [
 	command.Stderr = stderr
 	command.SysProcAttr = &syscall.SysProcAttr{Setsid: true}
 	command.Env = environ.Minimal()
-	if err := namespace.Do(command.Start); err != nil {
+	if err := namespace.Do(ns, command.Start); err != nil {
 		return err
 	}
 	exited := make(chan error, 1)

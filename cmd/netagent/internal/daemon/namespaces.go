@@ -6,6 +6,8 @@ import (
 
 	"netagent/cmd/netagent/internal/config"
 	"netagent/pkg/netutil"
+	"netagent/pkg/netutil/namespace"
+	"netagent/pkg/netutil/spec"
 	"netagent/pkg/neutron"
 )
 
@@ -17,10 +19,10 @@ var portPrefixes = []string{"tap", "ns-", "qr-", "qg-", "sg-", "fg-", haPortPref
 
 const haPortPrefix = "ha-"
 
-func namespacesOf(role config.Role) ([]netutil.Namespace, error) {
-	namespaces, err := netutil.Namespaces()
-	return slices.DeleteFunc(namespaces, func(namespace netutil.Namespace) bool {
-		return !slices.ContainsFunc(namespacePrefixes[role], func(prefix string) bool { return strings.HasPrefix(string(namespace), prefix) })
+func namespacesOf(role config.Role) ([]spec.Namespace, error) {
+	namespaces, err := namespace.List()
+	return slices.DeleteFunc(namespaces, func(ns spec.Namespace) bool {
+		return !slices.ContainsFunc(namespacePrefixes[role], func(prefix string) bool { return strings.HasPrefix(string(ns), prefix) })
 	}), err
 }
 
@@ -40,7 +42,7 @@ type pluggedPort struct {
 func pluggedPorts(role config.Role) (ports []pluggedPort) {
 	namespaces, _ := namespacesOf(role)
 	for _, namespace := range namespaces {
-		observed, _ := namespace.Observe()
+		observed, _ := netutil.Observe(namespace)
 		prefixes := portPrefixes
 		if slices.ContainsFunc(observed.Links, func(link netutil.ObservedLink) bool { return strings.HasPrefix(link.Name, haPortPrefix) }) {
 			prefixes = []string{haPortPrefix}

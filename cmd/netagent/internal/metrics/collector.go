@@ -9,6 +9,7 @@ import (
 	"netagent/pkg/control"
 	"netagent/pkg/inspect"
 	"netagent/pkg/netutil"
+	"netagent/pkg/netutil/spec"
 	"netagent/pkg/neutron"
 )
 
@@ -127,7 +128,7 @@ func (s scrape) router(router inspect.Resource) {
 		s.add(haActive, truth(router.HAState == string(neutron.HAActive)), id)
 	}
 	for _, kind := range []string{"qrouter", "snat"} {
-		observed, err := netutil.Namespace(kind + "-" + id).Observe()
+		observed, err := netutil.Observe(spec.Namespace(kind + "-" + id))
 		if errors.Is(err, fs.ErrNotExist) {
 			continue
 		} else if err != nil {

@@ -5,7 +5,7 @@ import (
 	"slices"
 	"strings"
 
-	"netagent/pkg/netutil"
+	"netagent/internal/addr"
 	"netagent/pkg/neutron"
 )
 
@@ -125,7 +125,7 @@ func (b *builder) addAddress(p *port, fixed fixedIPEntry) {
 		b.fail(fixed.subnet.line, "the subnet %s is not in the network %s", s.identity, p.network.identity)
 	case !fixed.address.set():
 		b.leaveAddressOpen(p, s, fixed.line)
-	case s.autoAddressed() && fixed.address.value != formedAddress(s, p.MAC):
+	case s.autoAddressed() && fixed.address.value != addr.EUI64(s.CIDR, p.MAC):
 		b.fail(fixed.address.line, "in %s a port forms its address from its MAC; leave ip_address out", s.CIDR)
 	case fixed.address.value == s.GatewayIP && strings.HasPrefix(p.DeviceOwner, "network:"):
 		b.fail(fixed.address.line, "%s is the gateway_ip of %s", s.GatewayIP, s.CIDR)
@@ -147,7 +147,7 @@ func (b *builder) takeAddress(p *port, s *subnet, address given[netip.Addr]) {
 // leaveAddressOpen gives the port an address in s that chooseAddresses fills in.
 func (b *builder) leaveAddressOpen(p *port, s *subnet, line int) {
 	if s.autoAddressed() {
-		b.takeAddress(p, s, given[netip.Addr]{formedAddress(s, p.MAC), line})
+		b.takeAddress(p, s, given[netip.Addr]{addr.EUI64(s.CIDR, p.MAC), line})
 		return
 	}
 	b.requests = append(b.requests, newRequest(p, s, line))
@@ -161,12 +161,6 @@ func (b *builder) appendAddress(p *port, s *subnet, address given[netip.Addr]) {
 	} else if len(p.FixedIPs) > maxPortAddresses {
 		b.fail(address.line, "a port has at most %d addresses", maxPortAddresses)
 	}
-}
-
-func formedAddress(s *subnet, mac neutron.MAC) netip.Addr {
-	address, prefix := netutil.LinkLocal(mac).As16(), s.CIDR.Addr().As16()
-	copy(address[:8], prefix[:8])
-	return netip.AddrFrom16(address)
 }
 
 func (p *port) finish(dnsDomain string) neutron.Port {

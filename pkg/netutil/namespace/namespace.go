@@ -1,8 +1,7 @@
-// Package netutil makes network namespaces match a Plan: their ports, addresses, routes, firewall and limits.
-// It knows Linux and Open vSwitch, and nothing of Neutron.
+// Package namespace makes, enters and reads named network namespaces.
 //
 // Importing it locks the main goroutine to the main thread, which then never enters a namespace.
-package netutil
+package namespace
 
 import (
 	"context"
@@ -19,45 +18,45 @@ import (
 	"golang.org/x/sys/unix"
 
 	"netagent/internal/panics"
+	"netagent/pkg/netutil/spec"
 )
 
-const namespaceDir = "/run/netns"
+// Dir is where `ip netns` keeps the names.
+const Dir = "/run/netns"
 
 // The main thread's namespace is the one that /proc/self shows, so no Do may ever borrow that thread.
 func init() { runtime.LockOSThread() }
 
-// Namespace is the name of a network namespace, as `ip netns` lists it.
-type Namespace string
-
-// Namespaces lists the host's named namespaces.
-func Namespaces() ([]Namespace, error) {
-	entries, err := os.ReadDir(namespaceDir)
+// List lists the host's named namespaces.
+func List() ([]spec.Namespace, error) {
+	entries, err := os.ReadDir(Dir)
 	if err != nil && !errors.Is(err, fs.ErrNotExist) {
 		return nil, fmt.Errorf("list namespaces: %w", err)
 	}
-	names := make([]Namespace, len(entries))
+	names := make([]spec.Namespace, len(entries))
 	for i, entry := range entries {
-		names[i] = Namespace(entry.Name())
+		names[i] = spec.Namespace(entry.Name())
 	}
 	return names, nil
 }
 
-func (n Namespace) path() string { return filepath.Join(namespaceDir, string(n)) }
+// Path returns the file on which the namespace is mounted.
+func Path(ns spec.Namespace) string { return filepath.Join(Dir, string(ns)) }
 
-// open returns an error that matches fs.ErrNotExist if the namespace is missing.
-func (n Namespace) open() (netns.NsHandle, error) {
-	if name := string(n); !filepath.IsLocal(name) || filepath.Base(name) != name {
+// Open returns an error that matches fs.ErrNotExist if the namespace is missing.
+func Open(ns spec.Namespace) (netns.NsHandle, error) {
+	if name := string(ns); !filepath.IsLocal(name) || filepath.Base(name) != name {
 		return netns.None(), fmt.Errorf("%q is not a namespace's name", name)
 	}
-	handle, err := netns.GetFromPath(n.path())
+	handle, err := netns.GetFromPath(Path(ns))
 	if err != nil {
-		return netns.None(), fmt.Errorf("open namespace %s: %w", n, err)
+		return netns.None(), fmt.Errorf("open namespace %s: %w", ns, err)
 	}
 	// A crash between making the file and mounting the namespace on it leaves a plain file.
 	var filesystem unix.Statfs_t
 	if err := unix.Fstatfs(int(handle), &filesystem); err == nil && filesystem.Type != unix.NSFS_MAGIC {
 		_ = handle.Close()
-		return netns.None(), fmt.Errorf("open namespace %s: nothing is mounted there: %w", n, fs.ErrNotExist)
+		return netns.None(), fmt.Errorf("open namespace %s: nothing is mounted there: %w", ns, fs.ErrNotExist)
 	}
 	return handle, nil
 }
@@ -65,15 +64,15 @@ func (n Namespace) open() (netns.NsHandle, error) {
 // Do runs work inside the namespace. Use it only to open a socket, touch a sysctl or fork: a goroutine that work
 // starts runs outside. A panic in work comes back as an error. The error matches fs.ErrNotExist if the namespace is
 // missing.
-func (n Namespace) Do(work func() error) error {
-	target, err := n.open()
+func Do(ns spec.Namespace, work func() error) error {
+	target, err := Open(ns)
 	if err != nil {
 		return err
 	}
 	defer target.Close()
 	return onBorrowedThread(func() error {
 		if err := netns.Set(target); err != nil {
-			return fmt.Errorf("enter namespace %s: %w", n, err)
+			return fmt.Errorf("enter namespace %s: %w", ns, err)
 		}
 		return work()
 	})
@@ -108,8 +107,8 @@ func onThisThread(work func() error) error {
 
 // Dial connects from inside the namespace. The thread is held until the connection stands, so bound both the time
 // and the number of TCP dials.
-func (n Namespace) Dial(ctx context.Context, network string, to netip.AddrPort) (conn net.Conn, err error) {
-	err = n.Do(func() error {
+func Dial(ctx context.Context, ns spec.Namespace, network string, to netip.AddrPort) (conn net.Conn, err error) {
+	err = Do(ns, func() error {
 		conn, err = new(net.Dialer).DialContext(ctx, network, to.String())
 		return err
 	})
@@ -124,13 +123,13 @@ type Device struct {
 	Index           int
 }
 
-// Device looks a device up by name. The error matches fs.ErrNotExist if it or the namespace is missing.
-func (n Namespace) Device(name string) (device Device, err error) {
+// FindDevice looks a device up by name. The error matches fs.ErrNotExist if it or the namespace is missing.
+func FindDevice(ns spec.Namespace, name string) (device Device, err error) {
 	request, err := unix.NewIfreq(name)
 	if err != nil {
 		return device, fmt.Errorf("device name %q: %w", name, err)
 	}
-	err = n.Do(func() error {
+	err = Do(ns, func() error {
 		socket, err := unix.Socket(unix.AF_INET, unix.SOCK_DGRAM|unix.SOCK_CLOEXEC, 0)
 		if err != nil {
 			return err
@@ -146,21 +145,17 @@ func (n Namespace) Device(name string) (device Device, err error) {
 		return err
 	})
 	if err != nil {
-		return Device{}, fmt.Errorf("find %s in %s: %w", name, n, err)
+		return Device{}, fmt.Errorf("find %s in %s: %w", name, ns, err)
 	}
 	return device, nil
 }
 
-// LinkLocal returns the IPv6 link-local address that the kernel derives from a MAC (RFC 4291, appendix A).
-func LinkLocal(mac [6]byte) netip.Addr {
-	return netip.AddrFrom16([16]byte{
-		0: 0xfe, 1: 0x80, 8: mac[0] ^ 0x02, 9: mac[1], 10: mac[2], 11: 0xff, 12: 0xfe, 13: mac[3], 14: mac[4], 15: mac[5],
+// DoInScratch is Do for a new, nameless namespace, which ends with what work started in it.
+func DoInScratch(work func() error) error {
+	return onBorrowedThread(func() error {
+		if err := unix.Unshare(unix.CLONE_NEWNET); err != nil {
+			return fmt.Errorf("make a scratch namespace: %w", err)
+		}
+		return work()
 	})
-}
-
-// MACOfLinkLocal is the inverse of LinkLocal. It reports false for an address that was not formed that way.
-func MACOfLinkLocal(address netip.Addr) (mac [6]byte, ok bool) {
-	a := address.As16()
-	mac = [6]byte{a[8] ^ 0x02, a[9], a[10], a[13], a[14], a[15]}
-	return mac, LinkLocal(mac) == address.WithZone("")
 }

@@ -1,4 +1,4 @@
-package netutil
+package spec
 
 import "net/netip"
 

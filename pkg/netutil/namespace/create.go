@@ -1,4 +1,4 @@
-package netutil
+package namespace
 
 import (
 	"errors"
@@ -9,6 +9,8 @@ import (
 
 	"github.com/vishvananda/netlink"
 	"golang.org/x/sys/unix"
+
+	"netagent/pkg/netutil/spec"
 )
 
 var namespaceDirMu sync.Mutex
@@ -18,28 +20,28 @@ var namespaceDirMu sync.Mutex
 func shareNamespaceDir() error {
 	namespaceDirMu.Lock()
 	defer namespaceDirMu.Unlock()
-	if err := os.MkdirAll(namespaceDir, 0o755); err != nil {
+	if err := os.MkdirAll(Dir, 0o755); err != nil {
 		return err
 	}
 	// Not recursive, which would cost a visit to every namespace each time.
-	err := unix.Mount("", namespaceDir, "none", unix.MS_SHARED, "")
+	err := unix.Mount("", Dir, "none", unix.MS_SHARED, "")
 	if errors.Is(err, unix.EINVAL) { // not a mount point yet
-		if err = unix.Mount(namespaceDir, namespaceDir, "none", unix.MS_BIND|unix.MS_REC, ""); err == nil {
-			err = unix.Mount("", namespaceDir, "none", unix.MS_SHARED|unix.MS_REC, "")
+		if err = unix.Mount(Dir, Dir, "none", unix.MS_BIND|unix.MS_REC, ""); err == nil {
+			err = unix.Mount("", Dir, "none", unix.MS_SHARED|unix.MS_REC, "")
 		}
 	}
 	if err != nil {
-		return fmt.Errorf("make %s a shared mount: %w", namespaceDir, err)
+		return fmt.Errorf("make %s a shared mount: %w", Dir, err)
 	}
 	return nil
 }
 
-// create is for a name that open has found missing.
-func (n Namespace) create() error {
+// Create is for a name that Open has found missing.
+func Create(ns spec.Namespace) error {
 	if err := shareNamespaceDir(); err != nil {
 		return err
 	}
-	file, err := os.OpenFile(n.path(), os.O_RDONLY|os.O_CREATE, 0)
+	file, err := os.OpenFile(Path(ns), os.O_RDONLY|os.O_CREATE, 0)
 	if err != nil {
 		return err
 	}
@@ -48,19 +50,19 @@ func (n Namespace) create() error {
 		if err := unix.Unshare(unix.CLONE_NEWNET); err != nil {
 			return err
 		}
-		return unix.Mount("/proc/thread-self/ns/net", n.path(), "none", unix.MS_BIND, "")
+		return unix.Mount("/proc/thread-self/ns/net", Path(ns), "none", unix.MS_BIND, "")
 	})
 	if err != nil {
-		_ = os.Remove(n.path())
+		_ = os.Remove(Path(ns))
 	}
 	return err
 }
 
-// delete takes the name away. The namespace itself ends with its last socket and process.
-func (n Namespace) delete() error {
-	err := unix.Unmount(n.path(), unix.MNT_DETACH|unix.UMOUNT_NOFOLLOW)
+// Delete takes the name away. The namespace itself ends with its last socket and process.
+func Delete(ns spec.Namespace) error {
+	err := unix.Unmount(Path(ns), unix.MNT_DETACH|unix.UMOUNT_NOFOLLOW)
 	if err == nil || errors.Is(err, unix.EINVAL) {
-		err = os.Remove(n.path())
+		err = os.Remove(Path(ns))
 	}
 	if errors.Is(err, fs.ErrNotExist) {
 		return nil
@@ -68,17 +70,9 @@ func (n Namespace) delete() error {
 	return err
 }
 
-func (n Namespace) routeHandle() (handle *netlink.Handle, err error) {
-	err = n.Do(func() error {
-		handle, err = newRouteHandle()
-		return err
-	})
-	return handle, err
-}
-
-// id returns the number by which the host's netlink notices name the namespace. Without one it sends none.
-func (n Namespace) id() (int, error) {
-	file, err := n.open()
+// ID returns the number by which the host's netlink notices name the namespace. Without one it sends none.
+func ID(ns spec.Namespace) (int, error) {
+	file, err := Open(ns)
 	if err != nil {
 		return 0, err
 	}
@@ -91,7 +85,7 @@ func (n Namespace) id() (int, error) {
 		}
 	}
 	if err != nil {
-		return 0, fmt.Errorf("number namespace %s: %w", n, err)
+		return 0, fmt.Errorf("number namespace %s: %w", ns, err)
 	}
 	return id, nil
 }
