@@ -123,7 +123,7 @@ func (a *Agent) endDnsmasqs(ctx context.Context, id neutron.ID, folders []string
 }
 
 func ended(program string) spec.Change {
-	return spec.Change{Kind: "process", Action: "remove", Detail: program}
+	return spec.Removed(spec.KindProcess, program)
 }
 
 // haproxy is a stock agent's metadata proxy for a network or a router.

@@ -124,7 +124,7 @@ func telling(changes []spec.Change, most int) []spec.Change {
 	}
 	var main, routine []spec.Change
 	for _, change := range changes {
-		if change.Kind == "firewall" || change.Kind == "sysctl" {
+		if change.Kind == spec.KindFirewall || change.Kind == spec.KindSysctl {
 			routine = append(routine, change)
 		} else {
 			main = append(main, change)

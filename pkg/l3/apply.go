@@ -32,7 +32,7 @@ func (o *outcome) fail(err error) {
 	}
 }
 
-func (o *outcome) has(kind, action string) bool {
+func (o *outcome) has(kind spec.Kind, action spec.Action) bool {
 	return slices.ContainsFunc(o.changes, func(change spec.Change) bool { return change.Kind == kind && change.Action == action })
 }
 
@@ -141,7 +141,7 @@ func (a *Agent) detach(r *router, staying *plan.Attachment) {
 func (a *Agent) attach(ctx context.Context, r *router, attachment *plan.Attachment, done *outcome) {
 	if attachment != nil {
 		r.attachedTo = attachment.Port.NetworkID
-		done.add(a.externals.attach(ctx, r.attachedTo, done.has("link", "add") || done.has("port", "add")))
+		done.add(a.externals.attach(ctx, r.attachedTo, done.has(spec.KindLink, spec.ActionAdd) || done.has(spec.KindPort, spec.ActionAdd)))
 	}
 	if a.options.Mode != Legacy {
 		done.fail(asItem(a.excuseDisk(r, a.saveAllocations())))
@@ -156,7 +156,7 @@ func asItem(err error) error {
 	if err == nil {
 		return nil
 	}
-	return &spec.ItemError{Kind: "file", Err: err}
+	return &spec.ItemError{Kind: spec.KindFile, Err: err}
 }
 
 func (a *Agent) tellLocalInterfaces(id neutron.ID, ports []neutron.RouterPort) {

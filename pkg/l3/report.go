@@ -45,7 +45,7 @@ func (a *Agent) reportFloatingIPs(r *router, fetched *answer, planned *plan.Rout
 		}
 	}
 	// Any report has the server mark the router's loose floating IPs DOWN. Naming one could overrule its next router.
-	loose := before == nil && (done.has("address", "remove") || done.has("rule", "remove"))
+	loose := before == nil && (done.has(spec.KindAddress, spec.ActionRemove) || done.has(spec.KindRule, spec.ActionRemove))
 	for id := range before {
 		loose = loose || statuses[id] == ""
 	}

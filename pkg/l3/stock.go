@@ -60,7 +60,7 @@ func (a *Agent) endStockChildren(ctx context.Context, router neutron.ID) (change
 			continue
 		}
 		if running {
-			changes = append(changes, spec.Change{Kind: "process", Action: "remove", Detail: c.name})
+			changes = append(changes, spec.Removed(spec.KindProcess, c.name))
 			if c.unannounced && c.Signal(syscall.SIGKILL) == nil {
 				err = errors.Join(err, c.Wait(ctx))
 			}

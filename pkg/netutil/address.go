@@ -69,7 +69,7 @@ func (p *pass) reconcileAddresses() error {
 			continue
 		}
 		for _, prefix := range link.Addresses {
-			p.doItem(prefix.Addr(), step{addressChange("add", prefix, link.Name), func() error { return unix.ENODEV }})
+			p.doItem(prefix.Addr(), step{addressChange(spec.ActionAdd, prefix, link.Name), func() error { return unix.ENODEV }})
 		}
 	}
 	var removed []netip.Addr
@@ -82,8 +82,8 @@ func (p *pass) reconcileAddresses() error {
 	return nil
 }
 
-func addressChange(action string, prefix netip.Prefix, device string) spec.Change {
-	return spec.Change{Kind: "address", Action: action, Detail: fmt.Sprintf("%s on %s", prefix, device)}
+func addressChange(action spec.Action, prefix netip.Prefix, device string) spec.Change {
+	return spec.Change{Kind: spec.KindAddress, Action: action, Detail: fmt.Sprintf("%s on %s", prefix, device)}
 }
 
 // addAddresses returns the addresses to remove once every link has its new ones.
@@ -115,7 +115,7 @@ func (p *pass) addAddresses(link spec.Link, device netlink.Link, held []netlink.
 			settled[other], has = true, false
 		}
 		if !has || flag&unix.IFA_F_PERMANENT == 0 {
-			added := p.doItem(prefix.Addr(), step{addressChange("add", prefix, link.Name), func() error {
+			added := p.doItem(prefix.Addr(), step{addressChange(spec.ActionAdd, prefix, link.Name), func() error {
 				if !prefix.IsValid() || prefix.Addr().Is4In6() || prefix.Addr().IsUnspecified() {
 					return errors.New("not an address that a device can have")
 				}
@@ -147,7 +147,7 @@ func (p *pass) addAddresses(link spec.Link, device netlink.Link, held []netlink.
 }
 
 func (p *pass) removeAddress(address deviceAddress) bool {
-	return p.doItem(address.prefix.Addr(), step{addressChange("remove", address.prefix, address.device.Attrs().Name), func() error {
+	return p.doItem(address.prefix.Addr(), step{addressChange(spec.ActionRemove, address.prefix, address.device.Attrs().Name), func() error {
 		p.journal.noteAddress(address.prefix.Addr())
 		err := p.kernel.AddrDel(address.device, &netlink.Addr{IPNet: addr.IPNet(address.prefix)})
 		if errors.Is(err, unix.EADDRNOTAVAIL) {

@@ -80,7 +80,7 @@ func (h *Host) Remove(ctx context.Context, ns spec.Namespace) ([]spec.Change, er
 	h.firewall.forget(ns)
 	h.registry.forget(record)
 	if _, err := os.Lstat(namespace.Path(ns)); err == nil {
-		p.do(step{spec.Change{Kind: "namespace", Action: "remove", Detail: string(ns)}, func() error { return namespace.Delete(ns) }})
+		p.do(step{spec.Removed(spec.KindNamespace, string(ns)), func() error { return namespace.Delete(ns) }})
 	}
 	return p.changes, errors.Join(p.errs...)
 }
@@ -192,7 +192,7 @@ func (p *pass) ensureNamespace() error {
 	ns := p.plan.Namespace
 	err := p.open()
 	if errors.Is(err, fs.ErrNotExist) {
-		if err = p.try(step{spec.Change{Kind: "namespace", Action: "add", Detail: string(ns)}, func() error { return namespace.Create(ns) }}); err == nil && p.write {
+		if err = p.try(step{spec.Added(spec.KindNamespace, string(ns)), func() error { return namespace.Create(ns) }}); err == nil && p.write {
 			p.host.firewall.forget(ns)
 			p.created, err = true, p.open()
 		}
@@ -215,7 +215,7 @@ func (p *pass) reconcileFirewall() error {
 	}
 	if p.kernel == nil {
 		detail := fmt.Sprintf("%d rules under %s", len(wanted.IPv4)+len(wanted.IPv6), wanted.Prefix)
-		p.changes = append(p.changes, spec.Change{Kind: "firewall", Action: "add", Detail: detail})
+		p.changes = append(p.changes, spec.Added(spec.KindFirewall, detail))
 		return nil
 	}
 	var changes []spec.Change

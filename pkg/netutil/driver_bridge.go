@@ -35,7 +35,7 @@ func (d *bridgeDriver) plug(p *pass, link spec.Link, device netlink.Link) ([]ste
 		return nil, fmt.Errorf("no bridge can be named after the network %q", link.Port.NetworkID)
 	}
 	if device == nil {
-		return []step{{spec.Change{Kind: "port", Action: "add", Detail: link.Name}, func() error {
+		return []step{{spec.Added(spec.KindPort, link.Name), func() error {
 			outer, err := addPortVeth(p.plan.Namespace, link)
 			if err != nil || !d.ownBridges {
 				return err
@@ -53,7 +53,7 @@ func (d *bridgeDriver) plug(p *pass, link spec.Link, device netlink.Link) ([]ste
 	}
 	bridge, err := hostLink(name)
 	if err == nil && (bridge == nil || !isUp(bridge) || outer.Attrs().MasterIndex != bridge.Attrs().Index) {
-		steps = append(steps, step{spec.Change{Kind: "port", Action: "change", Detail: link.Name + " onto " + name}, func() error { return d.join(outer, name) }})
+		steps = append(steps, step{spec.Changed(spec.KindPort, link.Name+" onto "+name), func() error { return d.join(outer, name) }})
 	}
 	return steps, err
 }
@@ -101,7 +101,7 @@ func addBridge(name string) (netlink.Link, error) {
 func (d *bridgeDriver) unplug(p *pass, devices []netlink.Link) (steps []step, err error) {
 	for _, device := range devices {
 		name := device.Attrs().Name
-		steps = append(steps, step{spec.Change{Kind: "port", Action: "remove", Detail: name}, func() error {
+		steps = append(steps, step{spec.Removed(spec.KindPort, name), func() error {
 			outer, err := hostLink(outerName(name))
 			if err != nil {
 				return err

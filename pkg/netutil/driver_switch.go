@@ -81,11 +81,11 @@ func identifies(row ovsdb.Port, link spec.Link) bool {
 
 func (d *switchDriver) plug(p *pass, link spec.Link, device netlink.Link) (steps []step, err error) {
 	ctx, ns := p.switchCtx, p.plan.Namespace
-	plugAnew := func(action, detail string) []step {
-		return []step{{spec.Change{Kind: "port", Action: action, Detail: detail}, func() error { return d.plugAnew(ctx, ns, link, device) }}}
+	plugAnew := func(action spec.Action, detail string) []step {
+		return []step{{spec.Change{Kind: spec.KindPort, Action: action, Detail: detail}, func() error { return d.plugAnew(ctx, ns, link, device) }}}
 	}
 	if device == nil {
-		return plugAnew("add", link.Name), nil
+		return plugAnew(spec.ActionAdd, link.Name), nil
 	}
 	// On the host is a veth's outer end or, for an internal port, normally nothing.
 	onHost, err := hostLink(rowName(device))
@@ -101,16 +101,16 @@ func (d *switchDriver) plug(p *pass, link spec.Link, device netlink.Link) (steps
 	row, found := d.rowOf(ns, device)
 	switch {
 	case !found && arePair(device, onHost) && row.Owner == "":
-		return append(steps, step{spec.Change{Kind: "port", Action: "add", Detail: link.Name + " to " + d.bridge}, func() error {
+		return append(steps, step{spec.Added(spec.KindPort, link.Name+" to "+d.bridge), func() error {
 			return d.addRow(ctx, ns, link, false)
 		}}), nil
 	case !found:
-		return plugAnew("change", link.Name+", which was not on "+d.bridge), nil
+		return plugAnew(spec.ActionChange, link.Name+", which was not on "+d.bridge), nil
 	case row.Internal && onHost != nil:
 		// The userspace datapath makes new devices when it restarts, and the old ones lead nowhere.
-		return plugAnew("change", link.Name+", which ovs-vswitchd had left behind"), nil
+		return plugAnew(spec.ActionChange, link.Name+", which ovs-vswitchd had left behind"), nil
 	case !identifies(row, link):
-		steps = append(steps, step{spec.Change{Kind: "port", Action: "change", Detail: "the external_ids of " + row.Name}, func() error {
+		steps = append(steps, step{spec.Changed(spec.KindPort, "the external_ids of "+row.Name), func() error {
 			return d.db.SetIdentity(ctx, row, link.Port.ID, addr.Hardware(link.MAC).String())
 		}})
 	}
@@ -230,7 +230,7 @@ func (d *switchDriver) unplug(p *pass, devices []netlink.Link) (steps []step, er
 	for _, device := range devices {
 		row, found := d.rowOf(ns, device)
 		accounted[row.Name] = true
-		steps = append(steps, step{spec.Change{Kind: "port", Action: "remove", Detail: device.Attrs().Name}, func() error {
+		steps = append(steps, step{spec.Removed(spec.KindPort, device.Attrs().Name), func() error {
 			if found {
 				if err := d.db.Delete(ctx, row); err != nil {
 					return err
@@ -243,7 +243,7 @@ func (d *switchDriver) unplug(p *pass, devices []netlink.Link) (steps []step, er
 		if _, ours := deviceSuffix(row.Name); !ours || accounted[row.Name] {
 			continue
 		}
-		steps = append(steps, step{spec.Change{Kind: "port", Action: "remove", Detail: row.Name}, func() error {
+		steps = append(steps, step{spec.Removed(spec.KindPort, row.Name), func() error {
 			if err := d.db.Delete(ctx, row); err != nil || row.Internal {
 				return err
 			}

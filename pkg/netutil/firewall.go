@@ -300,7 +300,7 @@ func isolates(r *spec.FirewallRule) bool {
 
 func (p *firewallPass) leaveOut(rule *spec.FirewallRule, err error) {
 	if !isolates(rule) {
-		item := &spec.ItemError{Kind: "firewall", Address: rule.Match.Destination.Addr(), Err: err}
+		item := &spec.ItemError{Kind: spec.KindFirewall, Address: rule.Match.Destination.Addr(), Err: err}
 		if snat, translates := rule.Target.(spec.SNAT); translates {
 			item.Address = snat.To
 		}

@@ -145,15 +145,15 @@ type tableEdit struct {
 	changes                []spec.Change
 }
 
-func (e *tableEdit) note(action string, words ...string) {
-	e.changes = append(e.changes, spec.Change{Kind: "firewall", Action: action, Detail: e.label + " " + strings.Join(words, " ")})
+func (e *tableEdit) note(action spec.Action, words ...string) {
+	e.changes = append(e.changes, spec.Change{Kind: spec.KindFirewall, Action: action, Detail: e.label + " " + strings.Join(words, " ")})
 }
 
 func (e *tableEdit) reach(wanted chainSet) {
 	for _, chain := range slices.Sorted(maps.Keys(wanted)) {
 		if _, exists := e.result[chain]; !exists && !isBuiltinChain(chain) {
 			writeLine(&e.declarations, ":"+chain, "- [0:0]")
-			e.note("add", "-N", chain)
+			e.note(spec.ActionAdd, "-N", chain)
 			e.result[chain] = nil
 		}
 	}
@@ -174,7 +174,7 @@ func (e *tableEdit) reach(wanted chainSet) {
 		// The kernel keeps a chain that a foreign rule jumps to, so that one is only emptied.
 		if ours && !needed && len(e.result[chain]) == 0 && !e.isJumpedTo(chain) {
 			writeLine(&e.commands, "-X", chain)
-			e.note("remove", "-N", chain)
+			e.note(spec.ActionRemove, "-N", chain)
 			delete(e.result, chain)
 		}
 	}
@@ -281,16 +281,16 @@ func (e *tableEdit) noteDifference(chain string, found, wanted []savedRule) {
 	}
 	for _, rule := range wanted {
 		if surplus[rule]--; surplus[rule] < 0 {
-			e.note("add", "-A", chain, string(rule))
+			e.note(spec.ActionAdd, "-A", chain, string(rule))
 		}
 	}
 	for _, rule := range found {
 		if rule = rule.bare(); surplus[rule] > 0 {
 			surplus[rule]--
-			e.note("remove", "-A", chain, string(rule))
+			e.note(spec.ActionRemove, "-A", chain, string(rule))
 		}
 	}
 	if len(e.changes) == noted {
-		e.note("change", "order of", chain)
+		e.note(spec.ActionChange, "order of", chain)
 	}
 }

@@ -82,7 +82,7 @@ func (p *firewallPass) clearOtherBackEnd(ctx context.Context) {
 	}
 	if err != nil {
 		err = fmt.Errorf("clear the other iptables back end in %s: %w", p.ns, err)
-		p.errs = append(p.errs, &spec.ItemError{Kind: "firewall", Err: err})
+		p.errs = append(p.errs, &spec.ItemError{Kind: spec.KindFirewall, Err: err})
 	}
 }
 

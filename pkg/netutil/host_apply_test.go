@@ -97,7 +97,7 @@ func TestOneBadItemStopsNothingElse(t *testing.T) {
 	var failed []string
 	for _, err := range err.(interface{ Unwrap() []error }).Unwrap() {
 		if item, ok := errors.AsType[*spec.ItemError](err); ok {
-			failed = append(failed, item.Kind+" "+item.Address.String())
+			failed = append(failed, string(item.Kind)+" "+item.Address.String())
 		}
 	}
 	if slices.Sort(failed); fmt.Sprint(failed) != "[address ff02::5 route 10.0.0.0 route 10.7.0.0 route 10.8.0.0]" {

@@ -65,7 +65,7 @@ func reconcileLimits(ns spec.Namespace, handle *netlink.Handle, links []spec.Lin
 	}
 	for _, name := range slices.Sorted(maps.Keys(pass.devices)) {
 		if device := pass.devices[name]; device.Type() == "ifb" && strings.HasPrefix(name, ifbPrefix) && !needed[name] {
-			pass.do("remove", "device "+name, netip.Addr{}, func() error { return handle.LinkDel(device) })
+			pass.do(spec.ActionRemove, "device "+name, netip.Addr{}, func() error { return handle.LinkDel(device) })
 		}
 	}
 	return pass.changes, errors.Join(pass.errs...)
@@ -114,18 +114,18 @@ func (p *limitPass) split(link spec.Link) (inbound, outbound limitSet) {
 }
 
 func (p *limitPass) fail(address netip.Addr, err error) {
-	p.errs = append(p.errs, &spec.ItemError{Kind: "limit", Address: address, Err: err})
+	p.errs = append(p.errs, &spec.ItemError{Kind: spec.KindLimit, Address: address, Err: err})
 }
 
 // do notes a change and, if the pass writes, makes it. It reports whether that went well.
-func (p *limitPass) do(action, detail string, address netip.Addr, change func() error) bool {
+func (p *limitPass) do(action spec.Action, detail string, address netip.Addr, change func() error) bool {
 	if p.write {
 		if err := change(); err != nil {
 			p.fail(address, fmt.Errorf("%s limit %s: %w", action, detail, err))
 			return false
 		}
 	}
-	p.changes = append(p.changes, spec.Change{Kind: "limit", Action: action, Detail: detail})
+	p.changes = append(p.changes, spec.Change{Kind: spec.KindLimit, Action: action, Detail: detail})
 	return true
 }
 
@@ -133,7 +133,7 @@ func (p *limitPass) do(action, detail string, address netip.Addr, change func() 
 func (p *limitPass) unreachable(device string, cause error, sets ...limitSet) {
 	for _, limits := range sets {
 		for _, address := range limits.sorted() {
-			p.do("add", describeLimit(limits[address], device), address, func() error { return cause })
+			p.do(spec.ActionAdd, describeLimit(limits[address], device), address, func() error { return cause })
 		}
 	}
 }
@@ -172,7 +172,7 @@ func (p *limitPass) limitInbound(name string, device netlink.Link, limits limitS
 		}
 		ifbIndex = ifb.Attrs().Index
 		p.shape(name, ifb, true, limits)
-		if !isUp(ifb) && !p.do("change", "device "+ifbName(name)+" up", netip.Addr{}, func() error { return p.raiseIFB(ifb) }) {
+		if !isUp(ifb) && !p.do(spec.ActionChange, "device "+ifbName(name)+" up", netip.Addr{}, func() error { return p.raiseIFB(ifb) }) {
 			return
 		}
 	}
@@ -214,7 +214,7 @@ func (p *limitPass) redirect(name string, device netlink.Link, ifbIndex int, lim
 		}
 	} else if len(limits) > 0 {
 		qdisc = &netlink.Ingress{QdiscAttrs: netlink.QdiscAttrs{LinkIndex: index, Handle: netlink.MakeHandle(0xffff, 0), Parent: netlink.HANDLE_INGRESS}}
-		if !p.do("add", "ingress qdisc on "+name, netip.Addr{}, func() error { return p.handle.QdiscAdd(qdisc) }) {
+		if !p.do(spec.ActionAdd, "ingress qdisc on "+name, netip.Addr{}, func() error { return p.handle.QdiscAdd(qdisc) }) {
 			return nil
 		}
 	} else {
@@ -232,7 +232,7 @@ func (p *limitPass) redirect(name string, device netlink.Link, ifbIndex int, lim
 		case ours && wanted && u32.RedirIndex == ifbIndex && !inPlace[address]:
 			inPlace[address] = true
 		case ours || isStockFilter(filter):
-			p.do("remove", "filter "+describeLimited(address, true, name), address, func() error { return p.deleteFilter(filter, parent) })
+			p.do(spec.ActionRemove, "filter "+describeLimited(address, true, name), address, func() error { return p.deleteFilter(filter, parent) })
 		default:
 			foreign = true
 		}
@@ -241,11 +241,11 @@ func (p *limitPass) redirect(name string, device netlink.Link, ifbIndex int, lim
 		if !inPlace[address] {
 			filter := newAddressFilter(index, parent, address, true)
 			filter.Actions = []netlink.Action{netlink.NewMirredAction(ifbIndex)}
-			p.do("add", "filter "+describeLimited(address, true, name), address, func() error { return p.handle.FilterAdd(filter) })
+			p.do(spec.ActionAdd, "filter "+describeLimited(address, true, name), address, func() error { return p.handle.FilterAdd(filter) })
 		}
 	}
 	if len(limits) == 0 && !foreign {
-		p.do("remove", "ingress qdisc on "+name, netip.Addr{}, func() error { return p.handle.QdiscDel(qdisc) })
+		p.do(spec.ActionRemove, "ingress qdisc on "+name, netip.Addr{}, func() error { return p.handle.QdiscDel(qdisc) })
 	} else if len(limits) == 0 && hadOurs && p.write {
 		// The kernel may keep the emptied priority, which does nothing.
 		_ = p.deleteFilter(&netlink.U32{FilterAttrs: netlink.FilterAttrs{LinkIndex: index, Priority: limitMajor, Protocol: unix.ETH_P_IP}}, parent)

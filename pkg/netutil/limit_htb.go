@@ -41,7 +41,7 @@ func (p *limitPass) shape(name string, device netlink.Link, inbound bool, limits
 	}
 	if root != nil && (!ours || len(limits) == 0) {
 		doomed := &netlink.GenericQdisc{QdiscAttrs: *root.Attrs(), QdiscType: root.Type()}
-		if !p.do("remove", where, netip.Addr{}, func() error { return p.handle.QdiscDel(doomed) }) {
+		if !p.do(spec.ActionRemove, where, netip.Addr{}, func() error { return p.handle.QdiscDel(doomed) }) {
 			return
 		}
 	}
@@ -112,11 +112,11 @@ func (t *htbTree) reach(filters []netlink.Filter, limits limitSet) {
 			classOf[address], used[u32.ClassId] = u32.ClassId, true
 			continue
 		}
-		p.do("remove", describeLimited(address, t.inbound, t.name), address, func() error { return p.deleteFilter(filter, root) })
+		p.do(spec.ActionRemove, describeLimited(address, t.inbound, t.name), address, func() error { return p.deleteFilter(filter, root) })
 	}
 	for _, id := range slices.Sorted(maps.Keys(t.classes)) {
 		if !used[id] {
-			p.do("remove", "class "+netlink.HandleStr(id)+" on "+t.device.Attrs().Name, netip.Addr{}, func() error { return p.handle.ClassDel(t.classes[id]) })
+			p.do(spec.ActionRemove, "class "+netlink.HandleStr(id)+" on "+t.device.Attrs().Name, netip.Addr{}, func() error { return p.handle.ClassDel(t.classes[id]) })
 		}
 	}
 	for _, address := range limits.sorted() {
@@ -124,11 +124,11 @@ func (t *htbTree) reach(filters []netlink.Filter, limits limitSet) {
 		if id := classOf[address]; id != 0 {
 			found, wanted := t.classes[id], t.class(id, limit)
 			if found.Rate != wanted.Rate || found.Ceil != wanted.Ceil || found.Buffer != wanted.Buffer || p.qdiscAt(t.device, id) == nil {
-				p.do("change", describeLimit(limit, t.name), address, func() error { return t.setClass(wanted) })
+				p.do(spec.ActionChange, describeLimit(limit, t.name), address, func() error { return t.setClass(wanted) })
 			}
 			continue
 		}
-		p.do("add", describeLimit(limit, t.name), address, func() error {
+		p.do(spec.ActionAdd, describeLimit(limit, t.name), address, func() error {
 			filter := newAddressFilter(t.device.Attrs().Index, root, address, t.inbound)
 			if filter.ClassId = freeClass(address, used); filter.ClassId == 0 {
 				return errors.New("too many limits on one device")

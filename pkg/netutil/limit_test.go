@@ -172,7 +172,7 @@ func TestLimitsHeal(t *testing.T) {
 	}
 	lab.router.Sh(t, "ip link delete qg-1")
 	changes, err := reconcileLimits(spec.Namespace(lab.router), lab.handle, nil, true)
-	if err != nil || !slices.Equal(changes, []spec.Change{{Kind: "limit", Action: "remove", Detail: "device " + ifb}}) {
+	if err != nil || !slices.Equal(changes, []spec.Change{spec.Removed(spec.KindLimit, "device "+ifb)}) {
 		t.Errorf("after its device went: %v, %v", changes, err)
 	}
 }

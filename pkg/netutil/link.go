@@ -90,7 +90,7 @@ func (p *pass) removeStaleLinks() error {
 	// One that could not be unplugged is about to lose its filters.
 	for _, link := range p.staleLinks() {
 		if isUp(link) {
-			p.do(step{spec.Change{Kind: "link", Action: "change", Detail: link.Attrs().Name + " down"}, func() error { return p.kernel.LinkSetDown(link) }})
+			p.do(step{spec.Changed(spec.KindLink, link.Attrs().Name+" down"), func() error { return p.kernel.LinkSetDown(link) }})
 		}
 	}
 	return nil
@@ -101,7 +101,7 @@ func (p *pass) removeLinks() {
 	var steps []step
 	for _, link := range p.staleLinks() {
 		if name := link.Attrs().Name; isRouterLink(name) {
-			steps = append(steps, step{spec.Change{Kind: "link", Action: "remove", Detail: name}, func() error { return deleteLink(p.plan.Namespace, link) }})
+			steps = append(steps, step{spec.Removed(spec.KindLink, name), func() error { return deleteLink(p.plan.Namespace, link) }})
 		} else {
 			ports = append(ports, link)
 		}
@@ -125,7 +125,7 @@ func (p *pass) plugLinks() error {
 		case link.Peer != nil:
 			steps, err = p.joinPeer(link, device)
 		case device == nil:
-			steps = []step{{spec.Change{Kind: "link", Action: "add", Detail: link.Name}, func() error { return errors.New("its other end has not been made") }}}
+			steps = []step{{spec.Added(spec.KindLink, link.Name), func() error { return errors.New("its other end has not been made") }}}
 		}
 		if err != nil {
 			p.fail(fmt.Errorf("plug %s: %w", link.Name, err))
@@ -147,7 +147,7 @@ func (p *pass) joinPeer(link spec.Link, device netlink.Link) ([]step, error) {
 		return nil, err
 	}
 	detail := fmt.Sprintf("%s, joined to %s in %s", link.Name, peer.Name, peer.Namespace)
-	return []step{{spec.Change{Kind: "link", Action: "add", Detail: detail}, func() error {
+	return []step{{spec.Added(spec.KindLink, detail), func() error {
 		if device != nil {
 			if err := deleteLink(p.plan.Namespace, device); err != nil {
 				return err
@@ -164,7 +164,7 @@ func (p *pass) joinPeer(link spec.Link, device netlink.Link) ([]step, error) {
 
 func (p *pass) configureLinks() error {
 	if loopback := p.links["lo"]; loopback != nil && !isUp(loopback) {
-		p.do(step{spec.Change{Kind: "link", Action: "change", Detail: "lo up"}, func() error { return p.kernel.LinkSetUp(loopback) }})
+		p.do(step{spec.Changed(spec.KindLink, "lo up"), func() error { return p.kernel.LinkSetUp(loopback) }})
 	}
 	for _, link := range p.plan.Links {
 		if device := p.links[link.Name]; device != nil {
@@ -178,7 +178,7 @@ func (p *pass) configureLinks() error {
 func (p *pass) configureLink(link spec.Link, device netlink.Link) {
 	actual := device.Attrs()
 	change := func(what string, set func() error) bool {
-		return p.do(step{spec.Change{Kind: "link", Action: "change", Detail: link.Name + " " + what}, set})
+		return p.do(step{spec.Changed(spec.KindLink, link.Name+" "+what), set})
 	}
 	if link.Down && isUp(device) {
 		change("down", func() error { return p.kernel.LinkSetDown(device) })

@@ -61,20 +61,20 @@ func (p *pass) reconcileNeighbours() error {
 		}
 		// Of two entries for one address the first counts, or they would replace each other for ever.
 		if !present[neighbour] && !wanted[neighbourKey(neighbour)] {
-			p.writeNeighbour("add", neighbour, p.kernel.NeighSet)
+			p.writeNeighbour(spec.ActionAdd, neighbour, p.kernel.NeighSet)
 		}
 		wanted[neighbourKey(neighbour)] = true
 	}
 	for _, neighbour := range held {
 		if !wanted[neighbourKey(neighbour)] && listsLink(p.plan, neighbour.Device) {
-			p.writeNeighbour("remove", neighbour, func(entry *netlink.Neigh) error { return unless(p.kernel.NeighDel(entry), unix.ENOENT) })
+			p.writeNeighbour(spec.ActionRemove, neighbour, func(entry *netlink.Neigh) error { return unless(p.kernel.NeighDel(entry), unix.ENOENT) })
 		}
 	}
 	return nil
 }
 
-func (p *pass) writeNeighbour(action string, neighbour spec.Neighbour, write func(*netlink.Neigh) error) {
-	p.doItem(neighbour.Address, step{spec.Change{Kind: "neighbour", Action: action, Detail: describeNeighbour(neighbour)}, func() error {
+func (p *pass) writeNeighbour(action spec.Action, neighbour spec.Neighbour, write func(*netlink.Neigh) error) {
+	p.doItem(neighbour.Address, step{spec.Change{Kind: spec.KindNeighbour, Action: action, Detail: describeNeighbour(neighbour)}, func() error {
 		device := p.links[neighbour.Device]
 		if device == nil {
 			return unix.ENODEV

@@ -41,9 +41,9 @@ func TestAStepThatPanicsFailsAlone(t *testing.T) {
 	p := NewHost(Options{}).newPass(t.Context(), spec.Plan{})
 	defer p.close()
 	p.write = true
-	good := spec.Change{Kind: "port", Action: "add", Detail: "good"}
+	good := spec.Added(spec.KindPort, "good")
 	p.doTogether([]step{
-		{spec.Change{Kind: "port", Action: "add", Detail: "bad"}, func() error { panic("on purpose") }},
+		{spec.Added(spec.KindPort, "bad"), func() error { panic("on purpose") }},
 		{good, func() error { return nil }},
 	})
 	if err := errors.Join(p.errs...); err == nil || len(p.changes) != 1 || p.changes[0] != good {

@@ -132,11 +132,11 @@ func (p *pass) reconcileRoutes() error {
 		if slices.ContainsFunc(rivals, func(r heldRoute) bool { return !r.learned() && r.matches(route) }) {
 			continue
 		}
-		action := "add"
+		action := spec.ActionAdd
 		if len(rivals) > 0 {
-			action = "change"
+			action = spec.ActionChange
 		}
-		if p.doItem(destination, step{spec.Change{Kind: "route", Action: action, Detail: route.String()}, func() error { return p.replaceRoute(route) }}) {
+		if p.doItem(destination, step{spec.Change{Kind: spec.KindRoute, Action: action, Detail: route.String()}, func() error { return p.replaceRoute(route) }}) {
 			if len(rivals) > 0 {
 				replaced[route.routeKey] = true
 			}
@@ -153,14 +153,14 @@ func (p *pass) reconcileRoutes() error {
 	}
 	for _, route := range held {
 		if want, found := wanted[route.routeKey]; p.ownsRoute(route) && !replaced[route.routeKey] && (!found || !route.matches(want)) {
-			p.doItem(route.destination.Addr(), step{spec.Change{Kind: "route", Action: "remove", Detail: route.String()}, func() error { return p.deleteRoute(route.raw) }})
+			p.doItem(route.destination.Addr(), step{spec.Removed(spec.KindRoute, route.String()), func() error { return p.deleteRoute(route.raw) }})
 		}
 	}
 	return nil
 }
 
 func (p *pass) failRoute(route routeEntry, err error) {
-	p.fail(&spec.ItemError{Kind: "route", Address: route.destination.Addr(), Err: fmt.Errorf("add route %s: %w", route, err)})
+	p.fail(&spec.ItemError{Kind: spec.KindRoute, Address: route.destination.Addr(), Err: fmt.Errorf("add route %s: %w", route, err)})
 }
 
 // ownsRoute is false for what the kernel learned, for keepalived's table and for routes over foreign devices.
@@ -196,7 +196,7 @@ func (p *pass) restoreConnectedRoutes(held []heldRoute) (restored bool) {
 		if network.prefix.Addr().Is4() {
 			route.Priority, route.Scope, route.Src = 0, netlink.SCOPE_LINK, address.prefix.Addr().AsSlice()
 		}
-		p.doItem(network.prefix.Addr(), step{spec.Change{Kind: "route", Action: "add", Detail: fmt.Sprint(network.prefix, " dev ", network.device)}, func() error {
+		p.doItem(network.prefix.Addr(), step{spec.Added(spec.KindRoute, fmt.Sprint(network.prefix, " dev ", network.device)), func() error {
 			return unless(p.kernel.RouteAppend(route), unix.EEXIST)
 		}})
 	}

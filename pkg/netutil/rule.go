@@ -75,7 +75,7 @@ func (p *pass) reconcileRules() error {
 		rule = normalRule(rule)
 		unsupported := i < len(builtinRules) && (p.kernel == nil || rule.IPv6 && !hasIPv6)
 		if !present[rule] && !wanted[rule] && !unsupported {
-			p.do(step{spec.Change{Kind: "rule", Action: "add", Detail: describeRule(rule)}, func() error { return p.addRule(rule) }})
+			p.do(step{spec.Added(spec.KindRule, describeRule(rule)), func() error { return p.addRule(rule) }})
 		}
 		wanted[rule] = true
 	}
@@ -83,7 +83,7 @@ func (p *pass) reconcileRules() error {
 		if rule, exact := ruleOf(raw); exact && wanted[rule] {
 			delete(wanted, rule) // a second copy goes
 		} else {
-			p.do(step{spec.Change{Kind: "rule", Action: "remove", Detail: describeRule(rule)}, func() error { return unless(p.kernel.RuleDel(&raw), unix.ENOENT) }})
+			p.do(step{spec.Removed(spec.KindRule, describeRule(rule)), func() error { return unless(p.kernel.RuleDel(&raw), unix.ENOENT) }})
 		}
 	}
 	return nil

@@ -56,7 +56,7 @@ func (p *pass) setSysctls(sysctls []spec.Sysctl) (ok bool) {
 				p.fail(fmt.Errorf("read sysctl %s: %w", sysctl.Path, err))
 			case !sysctlMet(sysctl, value):
 				detail := fmt.Sprintf("%s from %d to %d", sysctl.Path, value, sysctl.Value)
-				p.do(step{spec.Change{Kind: "sysctl", Action: "change", Detail: detail}, func() error { return namespace.WriteSysctl(sysctl) }})
+				p.do(step{spec.Changed(spec.KindSysctl, detail), func() error { return namespace.WriteSysctl(sysctl) }})
 			}
 		}
 		return nil

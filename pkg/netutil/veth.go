@@ -77,7 +77,7 @@ func tendOuterEnd(outer netlink.Link, link spec.Link) []step {
 	if isUp(outer) && !mtuDiffers {
 		return nil
 	}
-	return []step{{spec.Change{Kind: "link", Action: "change", Detail: fmt.Sprintf("%s on the host up, with the MTU of %s", name, link.Name)}, func() error {
+	return []step{{spec.Changed(spec.KindLink, fmt.Sprintf("%s on the host up, with the MTU of %s", name, link.Name)), func() error {
 		// The MTU goes first: one that rises past 1280 turns IPv6 on again.
 		if mtuDiffers {
 			if err := netlink.LinkSetMTU(outer, link.MTU); err != nil {

@@ -56,7 +56,7 @@ type daemon struct {
 }
 
 func started(what string) []spec.Change {
-	return []spec.Change{{Kind: "process", Action: "add", Detail: what}}
+	return []spec.Change{spec.Added(spec.KindProcess, what)}
 }
 
 // converge makes the files and the process what the instance says.
@@ -297,7 +297,7 @@ func (s *Supervisor) Diff(ctx context.Context, instance Instance) (changes []spe
 	}
 	for _, file := range s.Settings.render(instance.Network).list() {
 		if !file.current(s.Store, instance) {
-			changes = append(changes, spec.Change{Kind: "file", Action: "change", Detail: instance.path(file.name)})
+			changes = append(changes, spec.Changed(spec.KindFile, instance.path(file.name)))
 		}
 	}
 	return changes, err

@@ -152,18 +152,18 @@ func (i *Instance) Differences(vrrp *plan.VRRP) (changes []spec.Change, err erro
 		return nil, err
 	}
 	if keepalived.pid == 0 {
-		changes = append(changes, daemonChange("add", "keepalived"))
+		changes = append(changes, daemonChange(spec.ActionAdd, "keepalived"))
 	} else if !holds(i.runPath(keepalivedFile), i.keepalivedConfig(vrrp)) {
-		changes = append(changes, daemonChange("change", "keepalived"))
+		changes = append(changes, daemonChange(spec.ActionChange, "keepalived"))
 	}
 	if i.Conntrackd && !i.isCurrent(conntrackd, vrrp) {
-		changes = append(changes, daemonChange("add", "conntrackd"))
+		changes = append(changes, daemonChange(spec.ActionAdd, "conntrackd"))
 	}
 	return changes, nil
 }
 
-func daemonChange(action, name string) spec.Change {
-	return spec.Change{Kind: "process", Action: action, Detail: name}
+func daemonChange(action spec.Action, name string) spec.Change {
+	return spec.Change{Kind: spec.KindProcess, Action: action, Detail: name}
 }
 
 // Run starts or reloads the daemons, for as much of the plan as has its devices. They are watched until ctx ends.
@@ -218,7 +218,7 @@ func (i *Instance) Entered(ctx context.Context, namespace spec.Namespace, active
 func (i *Instance) Stop(ctx context.Context) (changes []spec.Change, err error) {
 	stopped, err := i.stopKeepalived(ctx)
 	if stopped {
-		changes = append(changes, daemonChange("remove", "keepalived"))
+		changes = append(changes, daemonChange(spec.ActionRemove, "keepalived"))
 	}
 	// While keepalived may still hold the router, its peers need the flows.
 	if err == nil {

@@ -82,13 +82,13 @@ func (i *Instance) runKeepalived(ctx context.Context, vrrp *plan.VRRP, devices m
 		if running.pid, err = i.startKeepalived(ctx, vrrp, config, replace); err != nil {
 			return nil, err
 		}
-		changes = append(changes, daemonChange("add", "keepalived"))
+		changes = append(changes, daemonChange(spec.ActionAdd, "keepalived"))
 	case changed || i.loaded.pid != running.pid || i.loaded.config != config || !maps.Equal(i.loaded.devices, devices):
 		if err := i.reloadKeepalived(ctx, running, config); err != nil {
 			return nil, fmt.Errorf("reload keepalived: %w", err)
 		}
 		if changed {
-			changes = append(changes, daemonChange("change", "keepalived"))
+			changes = append(changes, daemonChange(spec.ActionChange, "keepalived"))
 		}
 	default:
 		i.shareKeepalived(config)
