@@ -91,7 +91,8 @@ func (s *session) send(ctx context.Context, exchange string, r Request, cast boo
 	if r.Target.Fanout {
 		message.exchange, message.fanout = r.Target.fanoutExchange(), &r.Target
 	}
-	if message.publishing, err = seal(inner.asAdmin(), s.options.compresses(), maxRequestSize); err != nil {
+	message.publishing, err = seal(inner.asAdmin(), s.options.compresses(), maxRequestSize)
+	if err != nil {
 		return nil, err
 	}
 	message.publishing.MessageId = w.id

@@ -14,7 +14,7 @@ import (
 	"time"
 
 	"netagent/internal/panics"
-	"netagent/internal/wait"
+	"netagent/internal/retry"
 )
 
 // Errors that callers branch on.
@@ -91,13 +91,13 @@ type MissingListener struct {
 
 // Client is one connection, shared by all callers and endpoints. Its methods are safe for concurrent use.
 type Client struct {
-	options   Options
-	brokers   []broker
-	listeners []listener
-	timeouts  timeouts
-	complain  *complaints
-	warned    sync.Map
-	janitor   *janitor
+	options      Options
+	brokers      []broker
+	listeners    []listener
+	timeouts     timeouts
+	badMessages  *badMessageLog
+	warned       sync.Map
+	queueCleaner *queueCleaner
 
 	mu      sync.Mutex
 	started bool
@@ -126,13 +126,13 @@ func New(options Options) (*Client, error) {
 	// Agents that share a transport_url should not all start on its first host.
 	shuffle(brokers)
 	return &Client{
-		options:  options,
-		brokers:  brokers,
-		timeouts: timeouts{base: options.ResponseTimeout, limit: options.MaxResponseTimeout},
-		complain: newComplaints(options.Logger),
-		janitor:  newJanitor(),
-		status:   Status{Since: time.Now()},
-		ready:    make(chan struct{}),
+		options:      options,
+		brokers:      brokers,
+		timeouts:     timeouts{base: options.ResponseTimeout, limit: options.MaxResponseTimeout},
+		badMessages:  newBadMessageLog(options.Logger),
+		queueCleaner: newQueueCleaner(),
+		status:       Status{Since: time.Now()},
+		ready:        make(chan struct{}),
 	}, nil
 }
 
@@ -145,9 +145,9 @@ func (c *Client) Status() Status {
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	status := c.status
-	status.BadMessages = c.complain.count.Load()
+	status.BadMessages = c.badMessages.count.Load()
 	if c.session != nil {
-		status.Missing = c.session.roster.missing()
+		status.Missing = c.session.listenerFaults.missing()
 	}
 	return status
 }
@@ -172,7 +172,7 @@ func (c *Client) Connected(ctx context.Context) (lost <-chan struct{}, err error
 		current, ready := c.session, c.ready
 		c.mu.Unlock()
 		if current != nil && current.ctx.Err() == nil {
-			return current.roster.gap(), nil
+			return current.listenerFaults.gap(), nil
 		}
 		select {
 		case <-ready:
@@ -198,21 +198,11 @@ func (c *Client) usable() (*session, error) {
 }
 
 const (
-	firstPause = 50 * time.Millisecond
-	longPause  = 2 * time.Second
+	firstBackoff      = 50 * time.Millisecond
+	maxConnectBackoff = 2 * time.Second
 	// A connection that ends sooner than this belongs to the same outage, and is retried as slowly.
 	steadyAfter = 10 * time.Second
 )
-
-// backoff is a jittered pause that doubles.
-type backoff struct{ last time.Duration }
-
-func (b *backoff) wait(ctx context.Context, limit time.Duration) {
-	b.last = min(max(2*b.last, firstPause), limit)
-	wait.For(ctx, b.last/2+rand.N(b.last/2))
-}
-
-func (b *backoff) reset() { b.last = 0 }
 
 // Run keeps the client connected, over all hosts in turn, until ctx ends. It then returns nil. It fails only
 // if it is called twice, or if a served target is invalid.
@@ -233,9 +223,9 @@ func (c *Client) Run(ctx context.Context) error {
 	log := &outageLog{log: c.options.Logger}
 	var group sync.WaitGroup
 	defer group.Wait()
-	group.Go(func() { panics.Restart(ctx, "the removal of old queues", func() { c.janitor.run(ctx, c) }) })
+	group.Go(func() { panics.Restart(ctx, "the removal of old queues", func() { c.queueCleaner.run(ctx, c) }) })
 	var previous predecessor
-	var pause backoff
+	backoff := retry.Backoff{First: firstBackoff, Max: maxConnectBackoff}
 	for {
 		for _, host := range c.brokers {
 			steady, err := c.connect(ctx, host, &previous, log)
@@ -243,12 +233,12 @@ func (c *Client) Run(ctx context.Context) error {
 				return nil //nolint:nilerr // Being told to stop is no fault.
 			}
 			if steady {
-				pause.reset()
+				backoff.Reset()
 				log.reset()
 			}
 			log.failed(host, err)
 		}
-		pause.wait(ctx, longPause)
+		backoff.Wait(ctx)
 		if c.options.FailoverStrategy == "shuffle" {
 			shuffle(c.brokers)
 		}
@@ -265,20 +255,20 @@ func (c *Client) connect(ctx context.Context, host broker, previous *predecessor
 		if err != nil {
 			return err
 		}
-		c.janitor.use(host)
+		c.queueCleaner.use(host)
 		s = newSession(ctx, c, host, link)
 		if err := s.prepare(*previous); err != nil {
 			return during(stageDeclare, err)
 		}
 		readyAt = time.Now()
-		c.janitor.discard(previous.replyQueue)
+		c.queueCleaner.discard(previous.replyQueue)
 		c.adopt(s)
 		log.connected(host)
 		return during(stageRun, s.watch())
 	})
 	if s != nil {
 		if left := s.end(err); readyAt.IsZero() {
-			c.janitor.discard(left.replyQueue)
+			c.queueCleaner.discard(left.replyQueue)
 		} else {
 			*previous = left
 		}

@@ -102,7 +102,7 @@ func testFailedNode(t *testing.T, nodes []*rabbittest.Node) {
 	// A ghost hides no live agent: neither one that was there first, nor one that joins.
 	second := agentOn(t, nodes, kolla, hostOf("quorum"))
 	nettest.Eventually(t, "a second agent waits", func() bool { return second.Status().WaitingFor != "" })
-	time.Sleep(quorum.options.lookInterval())
+	time.Sleep(quorum.options.watchInterval())
 	quorum.log.Want(t, 0, "another agent")
 	second.stop()
 	must(nodes[1].Channel(t).Consume(hostOf("quorum").key(), "", true, false, false, false, nil))

@@ -27,7 +27,8 @@ func (s *session) consume(life lifetime, c consumer) error {
 	var closes <-chan *amqp.Error
 	var deliveries <-chan amqp.Delivery
 	err := s.promptly(func() (err error) {
-		if channel, err = s.link.amqp.Channel(); err != nil {
+		channel, err = s.link.amqp.Channel()
+		if err != nil {
 			return err
 		}
 		closes = channel.NotifyClose(make(chan *amqp.Error, 1))

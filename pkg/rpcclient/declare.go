@@ -21,7 +21,8 @@ type spareChannel struct{ channel *amqp.Channel }
 
 func (c *spareChannel) try(connection *amqp.Connection, request func(*amqp.Channel) error) (err error) {
 	if c.channel == nil || c.channel.IsClosed() {
-		if c.channel, err = connection.Channel(); err != nil {
+		c.channel, err = connection.Channel()
+		if err != nil {
 			return err
 		}
 	}
@@ -51,7 +52,8 @@ func (c *Client) newSideLink(ctx context.Context, host broker) *sideLink {
 	side.declarer = declarer{client: c, try: func(request func(*amqp.Channel) error) (err error) {
 		if side.link == nil || side.link.amqp.IsClosed() {
 			side.close()
-			if side.link, err = dial(ctx, &c.options, host); err != nil {
+			side.link, err = dial(ctx, &c.options, host)
+			if err != nil {
 				return err
 			}
 		}
@@ -139,7 +141,8 @@ func (d *declarer) bind(queue, key, exchange string) error {
 // bindFanout tries again when the exchange vanishes in between, as it does when its last other listener leaves.
 func (d *declarer) bindFanout(queue string, target Target) (err error) {
 	for range 3 {
-		if err = d.fanoutExchange(target); err == nil {
+		err = d.fanoutExchange(target)
+		if err == nil {
 			err = d.bind(queue, target.Topic, target.fanoutExchange())
 		}
 		if !hasCode(err, amqp.NotFound) {

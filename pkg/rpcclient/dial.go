@@ -76,8 +76,8 @@ func login(ctx context.Context, socket net.Conn, options *Options, host broker) 
 
 // close runs tidy and takes its leave, if the broker lets it do so within closeTimeout.
 func (l *link) close(tidy func()) {
-	impatience := time.AfterFunc(closeTimeout, func() { l.socket.Close() })
-	defer impatience.Stop()
+	deadline := time.AfterFunc(closeTimeout, func() { l.socket.Close() })
+	defer deadline.Stop()
 	tidy()
 	_ = l.amqp.Close()
 	l.socket.Close()

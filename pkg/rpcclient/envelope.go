@@ -145,7 +145,8 @@ func unseal(headers amqp.Table, body []byte, limit int, message any) error {
 	}
 	if encoding, _ := headers["compression"].(string); encoding != "" {
 		var err error
-		if body, err = decompress(encoding, body, limit); err != nil {
+		body, err = decompress(encoding, body, limit)
+		if err != nil {
 			return err
 		}
 	}

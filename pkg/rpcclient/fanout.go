@@ -19,19 +19,19 @@ type fanoutListeners struct {
 func (f *fanoutListeners) keep(tried func()) {
 	s := f.session
 	defer f.side.close()
-	var pause backoff
+	backoff := listenerBackoff
 	for s.ctx.Err() == nil {
 		began := time.Now()
 		cause := f.listen(tried)
 		if time.Since(began) > steadyAfter {
-			pause.reset()
+			backoff.Reset()
 		}
 		faults := make(map[string]error)
 		for _, l := range f.listeners {
 			faults[l.name()] = cause
 		}
-		s.roster.note(faults)
-		pause.wait(s.ctx, listenerPause)
+		s.listenerFaults.note(faults)
+		backoff.Wait(s.ctx)
 	}
 }
 
@@ -39,7 +39,7 @@ func (f *fanoutListeners) keep(tried func()) {
 func (f *fanoutListeners) listen(tried func()) error {
 	s := f.session
 	b := &fanoutBinder{fanoutListeners: f, life: newLifetime(s.ctx), streams: s.options.StreamFanout}
-	var pause backoff
+	backoff := listenerBackoff
 	for pending := slices.Clone(f.listeners); len(pending) > 0 && b.life.ctx.Err() == nil; {
 		faults := make(map[string]error)
 		b.queueErr = nil
@@ -47,11 +47,11 @@ func (f *fanoutListeners) listen(tried func()) error {
 			faults[l.name()] = b.bind(l)
 		}
 		f.side.close()
-		s.roster.note(faults)
+		s.listenerFaults.note(faults)
 		pending = slices.DeleteFunc(pending, func(l listener) bool { return faults[l.name()] == nil })
 		if len(pending) > 0 {
 			tried()
-			pause.wait(b.life.ctx, listenerPause)
+			backoff.Wait(b.life.ctx)
 		}
 	}
 	tried()
@@ -123,7 +123,7 @@ func (b *fanoutBinder) openQueue() error {
 		if l, bound := byExchange[delivery.Exchange]; bound {
 			inbox.take(l, delivery)
 		} else {
-			s.client.complain.about("fanout", errors.New("it came through no exchange that the queue is bound to"))
+			s.client.badMessages.note("fanout", errors.New("it came through no exchange that the queue is bound to"))
 		}
 	}})
 }

@@ -7,10 +7,12 @@ import (
 	"time"
 
 	amqp "github.com/rabbitmq/amqp091-go"
+
+	"netagent/internal/retry"
 )
 
-// listenerPause is the longest pause between two tries to set up a listener.
-const listenerPause = 5 * time.Second
+// listenerBackoff is the pause between two tries to set up a listener.
+var listenerBackoff = retry.Backoff{First: firstBackoff, Max: 5 * time.Second}
 
 // startListeners returns when each listener has had its first try, or is too slow to keep the calls waiting.
 func (s *session) startListeners(previous predecessor) error {
@@ -69,13 +71,13 @@ func (q *queueListener) isHostQueue() bool { return q.target.Server != "" }
 func (q *queueListener) keep(tried func()) {
 	s := q.session
 	defer q.side.close()
-	var pause backoff
+	backoff := listenerBackoff
 	for err := q.fault; s.ctx.Err() == nil; err = q.awaitFree() {
 		life := newLifetime(s.ctx)
 		if err == nil {
 			err = q.listen(life)
 		}
-		s.roster.note(map[string]error{q.name(): err})
+		s.listenerFaults.note(map[string]error{q.name(): err})
 		if err == nil {
 			q.closeStandIn()
 			q.unbound = false
@@ -90,10 +92,10 @@ func (q *queueListener) keep(tried func()) {
 		began := time.Now()
 		<-life.ctx.Done()
 		if time.Since(began) > steadyAfter {
-			pause.reset()
+			backoff.Reset()
 		}
-		s.roster.note(map[string]error{q.name(): context.Cause(life.ctx)})
-		pause.wait(s.ctx, listenerPause)
+		s.listenerFaults.note(map[string]error{q.name(): context.Cause(life.ctx)})
+		backoff.Wait(s.ctx)
 	}
 }
 
@@ -136,7 +138,7 @@ func (q *queueListener) openStandIn() {
 		return
 	}
 	s.options.Logger.Info("a private queue stands in for this host's queue", "queue", q.name())
-	s.roster.announceGap()
+	s.listenerFaults.announceGap()
 }
 
 // unbindIfLost takes a durable classic queue on a failed node off the exchange. The broker rejects each message that

@@ -67,18 +67,18 @@ func (l *outageLog) connected(host broker) {
 	l.quiet = true
 }
 
-// complaints counts every bad message, and logs few enough that a flood of them cannot fill a disk.
-type complaints struct {
+// badMessageLog counts every bad message, and logs few enough that a flood of them cannot fill a disk.
+type badMessageLog struct {
 	log   *slog.Logger
 	limit *rate.Limiter
 	count atomic.Uint64
 }
 
-func newComplaints(log *slog.Logger) *complaints {
-	return &complaints{log: log, limit: rate.NewLimiter(rate.Every(10*time.Second), 20)}
+func newBadMessageLog(log *slog.Logger) *badMessageLog {
+	return &badMessageLog{log: log, limit: rate.NewLimiter(rate.Every(10*time.Second), 20)}
 }
 
-func (c *complaints) about(topic string, err error) {
+func (c *badMessageLog) note(topic string, err error) {
 	total := c.count.Add(1)
 	if c.limit.Allow() {
 		c.log.Warn("dropped a bad RPC message", "topic", topic, "error", err, "total", total)

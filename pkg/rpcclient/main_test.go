@@ -45,7 +45,8 @@ func idlePeer(t testing.TB, options Options, targets ...Target) *peer {
 	options.TransportURL = cmp.Or(options.TransportURL, rabbittest.URL)
 	options.Exchange, options.Logger = topicOf(t), p.log.Logger()
 	var err error
-	if p.Client, err = New(options); err != nil {
+	p.Client, err = New(options)
+	if err != nil {
 		t.Fatal(err)
 	}
 	for _, target := range targets {

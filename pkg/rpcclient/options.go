@@ -90,7 +90,7 @@ func (o *Options) complete() error {
 	)
 }
 
-func (o *Options) lookInterval() time.Duration { return o.Heartbeat / 6 }
+func (o *Options) watchInterval() time.Duration { return o.Heartbeat / 6 }
 
 func (o *Options) durableClassic() bool { return o.DurableQueues && !o.QuorumQueues }
 

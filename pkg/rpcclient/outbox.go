@@ -219,7 +219,7 @@ func (o *outbox) takeReply(delivery *amqp.Delivery) {
 		err = errors.New("the reply names no call")
 	}
 	if err != nil {
-		o.session.client.complain.about("reply", err)
+		o.session.client.badMessages.note("reply", err)
 		o.finish(o.mentionedIn(delivery.Body), fmt.Errorf("bad reply: %w", err))
 		return
 	}

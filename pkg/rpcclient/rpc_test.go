@@ -75,17 +75,18 @@ func TestAgainstOsloMessaging(t *testing.T) {
 			rabbittest.Start(t)
 			url, topic := rabbittest.URL+"?"+query, topicOf(t)
 			python := nettest.Place("").Command("exec /usr/bin/python3 testdata/oslo_peer.py '%s' %s", url, topic)
-			var complaints rabbittest.Log
-			python.Stderr = &complaints
+			var badMessageLog rabbittest.Log
+			python.Stderr = &badMessageLog
 			input, output := must(python.StdinPipe()), bufio.NewScanner(must(python.StdoutPipe()))
 			if err := python.Start(); err != nil {
 				t.Fatal(err)
 			}
 			t.Cleanup(func() { _, _ = python.Process.Kill(), python.Wait() })
-			if output.Scan(); output.Text() == "unsupported" {
+			output.Scan()
+			if output.Text() == "unsupported" {
 				t.Skip("this oslo.messaging predates the option")
 			} else if output.Text() != "ready" {
-				t.Fatalf("oslo.messaging did not start:\n%s", &complaints)
+				t.Fatalf("oslo.messaging did not start:\n%s", &badMessageLog)
 			}
 
 			p := connectedPeer(t, Options{TransportURL: url}, Target{Topic: topic, Server: "go"}, Target{Topic: topic, Fanout: true}, Target{Topic: topic + "-idle"})
@@ -103,14 +104,14 @@ func TestAgainstOsloMessaging(t *testing.T) {
 
 			second := newPeer(t, Options{TransportURL: url}, request.Target)
 			nettest.Eventually(t, "a client keeps off the Python server's queue", func() bool { return second.Status().WaitingFor != "" })
-			if strings.Contains(complaints.String(), probeMethod) {
-				t.Errorf("oslo.messaging logged the probe:\n%s", &complaints)
+			if strings.Contains(badMessageLog.String(), probeMethod) {
+				t.Errorf("oslo.messaging logged the probe:\n%s", &badMessageLog)
 			}
 
 			fmt.Fprintln(input)
 			output.Scan()
 			if want := `{'n': 1} KeyError NoSuchMethod UnsupportedVersion pong`; output.Text() != want {
-				t.Fatalf("oslo.messaging saw %q, want %q\n%s", output.Text(), want, &complaints)
+				t.Fatalf("oslo.messaging saw %q, want %q\n%s", output.Text(), want, &badMessageLog)
 			}
 			p.wantNote(t, 2)
 		})

@@ -75,7 +75,7 @@ func (in *inbox) take(l listener, delivery *amqp.Delivery) {
 		err = errors.New("an id or the reply queue's name is too long")
 	}
 	if err != nil {
-		s.client.complain.about(l.target.Topic, err)
+		s.client.badMessages.note(l.target.Topic, err)
 		return
 	}
 	if r.UniqueID != "" {
@@ -86,8 +86,9 @@ func (in *inbox) take(l listener, delivery *amqp.Delivery) {
 	}
 
 	answer := reply{Ending: true, MessageID: r.MessageID}
-	if answer.Result, err = l.dispatch(r, s.id); err != nil {
-		s.client.complain.about(l.target.Topic, fmt.Errorf("%.64q: %w", r.Method, err))
+	answer.Result, err = l.dispatch(r, s.id)
+	if err != nil {
+		s.client.badMessages.note(l.target.Topic, fmt.Errorf("%.64q: %w", r.Method, err))
 		answer.Failure = encodeFailure(err)
 	}
 	if r.MessageID == "" || r.ReplyTo == "" {
@@ -103,7 +104,7 @@ func (in *inbox) take(l listener, delivery *amqp.Delivery) {
 		err = s.outbox.enqueue(outgoing{key: r.ReplyTo, publishing: publishing}, false)
 	}
 	if err != nil {
-		s.client.complain.about(l.target.Topic, fmt.Errorf("reply to %.64q: %w", r.Method, err))
+		s.client.badMessages.note(l.target.Topic, fmt.Errorf("reply to %.64q: %w", r.Method, err))
 	}
 }
 
@@ -141,7 +142,8 @@ func run(handler Handler, args json.RawMessage) (result json.RawMessage, err err
 	}
 	panicked := panics.Log("an RPC handler", func() {
 		var value any
-		if value, err = handler(args); err == nil {
+		value, err = handler(args)
+		if err == nil {
 			result, err = json.Marshal(value)
 		}
 	})
@@ -163,7 +165,8 @@ func parseVersion(text string) (version [3]uint64, ok bool) {
 	parts := strings.SplitN(cmp.Or(text, "1.0"), ".", len(version))
 	for i, part := range parts {
 		var err error
-		if version[i], err = strconv.ParseUint(part, 10, 32); err != nil {
+		version[i], err = strconv.ParseUint(part, 10, 32)
+		if err != nil {
 			return version, false
 		}
 	}

@@ -26,10 +26,10 @@ type session struct {
 	// closed is closed once the socket is.
 	closed chan struct{}
 
-	declarer   *declarer
-	outbox     *outbox
-	roster     *roster
-	replyQueue string
+	declarer       *declarer
+	outbox         *outbox
+	listenerFaults *listenerFaults
+	replyQueue     string
 
 	mu sync.Mutex
 	// listenerQueues are the private queues that may exist, beside the reply queue.
@@ -57,7 +57,7 @@ func newSession(ctx context.Context, client *Client, host broker, link *link) *s
 		listenerQueues: make(map[string]bool), ghosts: make(map[string]int),
 	}
 	s.declarer, s.outbox = s.newDeclarer(), newOutbox(s)
-	s.roster = newRoster(s.ctx, client.listeners, s.options.Logger)
+	s.listenerFaults = newListenerFaults(s.ctx, client.listeners, s.options.Logger)
 
 	closes := link.amqp.NotifyClose(make(chan *amqp.Error, 1))
 	blocks := link.amqp.NotifyBlocked(make(chan amqp.Blocking, 1))
@@ -127,7 +127,7 @@ func (s *session) end(cause error) predecessor {
 	<-s.closed
 	s.group.Wait()
 	for name := range s.listenerQueues {
-		s.client.janitor.discard(leftover{name: name})
+		s.client.queueCleaner.discard(leftover{name: name})
 	}
 	reply := leftover{name: s.replyQueue}
 	if s.outbox.unanswered.Load() > 0 {
@@ -139,7 +139,7 @@ func (s *session) end(cause error) predecessor {
 // promptly runs an exchange with the broker, and ends the session if the broker leaves it unanswered. A blocked
 // broker reads nothing, so it is excused, and only its heartbeats tell that it lives.
 func (s *session) promptly(exchange func() error) error {
-	patience := max(s.options.Heartbeat/2, 5*time.Second)
+	timeout := max(s.options.Heartbeat/2, 5*time.Second)
 	done := make(chan error, 1)
 	go func() { done <- panics.Catch(exchange) }()
 	for wasBlocked := false; ; {
@@ -149,10 +149,10 @@ func (s *session) promptly(exchange func() error) error {
 				return context.Cause(s.ctx)
 			}
 			return err
-		case <-time.After(patience):
+		case <-time.After(timeout):
 			blocked := s.client.Status().Blocked != ""
 			if !blocked && !wasBlocked {
-				s.fail(fmt.Errorf("the broker has not answered for %s", patience))
+				s.fail(fmt.Errorf("the broker has not answered for %s", timeout))
 			}
 			wasBlocked = blocked
 		}
@@ -180,7 +180,7 @@ func (s *session) prepare(previous predecessor) error {
 // watch returns when the session ends. Its question finds a silent broker sooner than heartbeats do.
 func (s *session) watch() error {
 	for {
-		wait.For(s.ctx, s.options.lookInterval())
+		wait.For(s.ctx, s.options.watchInterval())
 		if s.ctx.Err() != nil {
 			return context.Cause(s.ctx)
 		}

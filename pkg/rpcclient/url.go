@@ -56,7 +56,8 @@ func (o *Options) parseTransportURL() (brokers []broker, ignored []string, err e
 
 	withCredentials := 0
 	for part := range strings.SplitSeq(authority, ",") {
-		if part = strings.TrimSpace(part); part == "" {
+		part = strings.TrimSpace(part)
+		if part == "" {
 			continue
 		}
 		parsed, err := parseBroker(part)
@@ -95,8 +96,11 @@ func parseBroker(text string) (broker, error) {
 			return broker{}, errors.New("the IPv6 address in brackets is malformed")
 		}
 		parsed.host, port = host, strings.TrimPrefix(rest, ":")
-	} else if parsed.host, port, _ = strings.Cut(text, ":"); !hostName.MatchString(parsed.host) {
-		return broker{}, errors.New("the host name is empty or malformed (an IPv6 address needs brackets)")
+	} else {
+		parsed.host, port, _ = strings.Cut(text, ":")
+		if !hostName.MatchString(parsed.host) {
+			return broker{}, errors.New("the host name is empty or malformed (an IPv6 address needs brackets)")
+		}
 	}
 	if port != "" {
 		number, err := strconv.ParseUint(port, 10, 16)

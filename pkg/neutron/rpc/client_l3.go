@@ -24,7 +24,8 @@ func (c l3Client) RouterIDs(ctx context.Context) ([]neutron.ID, error) {
 		return nil, err
 	}
 	ids, err := decodeList[neutron.ID](result)
-	if err = cmp.Or(err, checkIDs(ids...)); err != nil {
+	err = cmp.Or(err, checkIDs(ids...))
+	if err != nil {
 		return nil, badAnswer("get_router_ids", err)
 	}
 	return ids, nil

@@ -141,7 +141,8 @@ func (s stream) skipRest(first json.Token) {
 			return
 		}
 		var err error
-		if token, err = s.Token(); err != nil {
+		token, err = s.Token()
+		if err != nil {
 			return
 		}
 	}

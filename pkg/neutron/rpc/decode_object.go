@@ -33,7 +33,8 @@ type wireObject[W any] struct {
 
 func decodeObject[W, T any](kind objectType, text json.RawMessage, convert func(W) (T, error)) (value T, err error) {
 	var object wireObject[W]
-	if err = json.Unmarshal(text, &object); err == nil && object.Name != kind.name {
+	err = json.Unmarshal(text, &object)
+	if err == nil && object.Name != kind.name {
 		err = fmt.Errorf("an object of type %.64q", object.Name)
 	}
 	if err == nil {

@@ -62,7 +62,8 @@ func (d *decoder) convertPort(wire *wirePort) (neutron.Port, error) {
 
 func (d *decoder) port(s stream) (port neutron.Port, err error) {
 	var wire wirePort
-	if err = s.Decode(&wire); err == nil {
+	err = s.Decode(&wire)
+	if err == nil {
 		port, err = d.convertPort(&wire)
 	}
 	if err != nil {

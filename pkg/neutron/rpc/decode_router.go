@@ -55,11 +55,15 @@ func (d *decoder) routers(text json.RawMessage, asked []neutron.ID) (neutron.Bat
 	answered := make(map[neutron.ID]bool)
 	for _, item := range items {
 		router, err := d.router(item)
-		if err == nil {
+		if err != nil {
+			router.ID = idOf(item)
+		}
+		switch {
+		case err == nil:
 			batch.Items = append(batch.Items, router)
-		} else if router.ID = idOf(item); router.ID != "" {
+		case router.ID != "":
 			reject(&batch, router.ID, err)
-		} else {
+		default:
 			nameless = within("a router that cannot be named", err)
 			d.skip(nameless)
 		}

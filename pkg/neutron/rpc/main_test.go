@@ -71,7 +71,8 @@ func edit(text json.RawMessage, path, value string) json.RawMessage {
 		return must(json.Marshal(items))
 	}
 	members := parse[map[string]json.RawMessage](text)
-	if members[key] = edit(members[key], rest, value); len(members[key]) == 0 {
+	members[key] = edit(members[key], rest, value)
+	if len(members[key]) == 0 {
 		delete(members, key)
 	}
 	return must(json.Marshal(members))

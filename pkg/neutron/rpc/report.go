@@ -6,12 +6,12 @@ import (
 	"encoding/json"
 	"errors"
 	"fmt"
-	"math/rand/v2"
 	"sync"
 	"time"
 
 	"github.com/google/uuid"
 
+	"netagent/internal/retry"
 	"netagent/pkg/neutron"
 	"netagent/pkg/rpcclient"
 )
@@ -73,8 +73,8 @@ func (a *Agent) agentUpdated(json.RawMessage) (any, error) {
 }
 
 const (
-	firstRetry = 100 * time.Millisecond
-	lastRetry  = 2 * time.Second
+	firstBackoff = 100 * time.Millisecond
+	maxBackoff   = 2 * time.Second
 	// A server that has the report, and is too busy to answer, is not helped by more of them.
 	leastReportTimeout = 10 * time.Second
 )
@@ -96,7 +96,7 @@ func (a *Agent) Run(ctx context.Context) error {
 
 // reportUntil reports over one connection. A reason to resync is owed until a report has been accepted.
 func (a *Agent) reportUntil(ctx context.Context, lost <-chan struct{}, owed string) {
-	retry := firstRetry
+	backoff := retry.Backoff{First: firstBackoff}
 	for {
 		guard := a.options.Guard
 		if guard != nil {
@@ -116,18 +116,18 @@ func (a *Agent) reportUntil(ctx context.Context, lost <-chan struct{}, owed stri
 
 		var due <-chan time.Time
 		if err != nil {
-			due = time.After(retry/2 + rand.N(retry/2))
 			// Only a broker or a server that is not there yet is worth asking so often.
-			limit := lastRetry
+			backoff.Max = maxBackoff
 			if errors.Is(err, neutron.ErrRefused) || errors.Is(err, errDiscarded) {
-				limit = max(limit, a.options.ReportInterval/3)
+				backoff.Max = max(maxBackoff, a.options.ReportInterval/3)
 			}
-			retry = min(2*retry, limit)
+			due = time.After(backoff.Next())
 		} else {
 			if reason := cmp.Or(owed, a.reasonToResync(before, verdict)); reason != "" {
 				a.options.Notify(neutron.ResyncNeeded{Reason: reason})
 			}
-			owed, retry = "", firstRetry
+			owed = ""
+			backoff.Reset()
 			if a.options.ReportInterval > 0 {
 				due = time.After(a.options.ReportInterval - time.Since(started))
 			}

@@ -56,7 +56,8 @@ func TestDelegatedPrefixReachesAGuest(t *testing.T) {
 	}
 	var prefix netip.Prefix
 	kit.Await(t, "the subnet has a prefix of the pool", func() error {
-		if prefix = delegated(); !pool.Contains(prefix.Addr()) {
+		prefix = delegated()
+		if !pool.Contains(prefix.Addr()) {
 			return errors.New("it has " + prefix.String())
 		}
 		return nil

@@ -136,7 +136,8 @@ func TestOneTenantsFloodSparesAnother(t *testing.T) {
 		outcomes = append(outcomes, role.Outcomes...)
 	}
 	for _, outcome := range outcomes {
-		if heard[outcome.Service] += outcome.Count; outcome.Count > 0 {
+		heard[outcome.Service] += outcome.Count
+		if outcome.Count > 0 {
 			t.Logf("%s %s: %d", outcome.Service, outcome.Result, outcome.Count)
 		}
 	}

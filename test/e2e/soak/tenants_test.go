@@ -190,7 +190,8 @@ func (c *tenants) routerOperations() []operation {
 		}},
 		{"switch gateway", when(plain != nil, 1), func() error {
 			gateway := routers.GatewayInfo{}
-			if plain.gateway = !plain.gateway; plain.gateway {
+			plain.gateway = !plain.gateway
+			if plain.gateway {
 				gateway.NetworkID = c.external
 			}
 			return routers.Update(ctx, kit.API, plain.id, routers.UpdateOpts{GatewayInfo: &gateway}).Err

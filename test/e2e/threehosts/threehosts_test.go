@@ -42,7 +42,8 @@ func awaitPair(t *testing.T, router *kit.Router) (active, standby kit.Host) {
 	t.Helper()
 	kit.Await(t, "one host is active and one stands by", func() error {
 		states, hosts := router.HAStates(t), networkHosts()
-		if active, standby = hosts[0], hosts[1]; states[standby.Name] == "active" {
+		active, standby = hosts[0], hosts[1]
+		if states[standby.Name] == "active" {
 			active, standby = standby, active
 		}
 		options := ports.ListOpts{DeviceID: router.ID, DeviceOwner: "network:router_ha_interface", Status: "ACTIVE"}

@@ -23,7 +23,7 @@ const MTU = 1400
 
 // API is the lab's neutron-server.
 var API = &gophercloud.ServiceClient{
-	ProviderClient: &gophercloud.ProviderClient{HTTPClient: http.Client{Transport: sealedTransport{}, Timeout: patience}},
+	ProviderClient: &gophercloud.ProviderClient{HTTPClient: http.Client{Transport: sealedTransport{}, Timeout: awaitTimeout}},
 	Endpoint:       "http://198.51.100.1:9696/v2.0/",
 }
 

@@ -143,8 +143,8 @@ func Expect[T comparable](got, want T) error {
 	return nil
 }
 
-// patience is long because two labs may share two cores. Only a failing test waits it out.
-const patience = 2 * time.Minute
+// awaitTimeout is long because two labs may share two cores. Only a failing test waits it out.
+const awaitTimeout = 2 * time.Minute
 
 // Await repeats a probe until it returns nil. When time runs out it fails the test with the probe's last error.
 func Await(t testing.TB, what string, probe func() error) {
@@ -155,8 +155,8 @@ func Await(t testing.TB, what string, probe func() error) {
 		if err == nil {
 			return
 		}
-		if time.Since(start) > patience {
-			t.Fatalf("not within %s: %s: %v", patience, what, err)
+		if time.Since(start) > awaitTimeout {
+			t.Fatalf("not within %s: %s: %v", awaitTimeout, what, err)
 		}
 		time.Sleep(pause)
 	}

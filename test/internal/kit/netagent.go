@@ -33,7 +33,7 @@ func (h Host) Control() control.Client {
 // Ask runs a subcommand of netagent as an operator would, and returns all that it printed and its exit code.
 func (h Host) Ask(t testing.TB, args ...string) (string, int) {
 	t.Helper()
-	ctx, cancel := context.WithTimeout(context.Background(), patience)
+	ctx, cancel := context.WithTimeout(context.Background(), awaitTimeout)
 	defer cancel()
 	command := h.Command(ctx, append([]string{os.Getenv("NETAGENT")}, args...)...)
 	output, err := command.CombinedOutput()

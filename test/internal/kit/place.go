@@ -57,7 +57,7 @@ func (p Place) Command(ctx context.Context, argv ...string) *exec.Cmd {
 
 // Try runs a shell script, formatted as by fmt.Sprintf, and returns its trimmed output. An error holds all it printed.
 func (p Place) Try(format string, args ...any) (string, error) {
-	ctx, cancel := context.WithTimeout(context.Background(), patience)
+	ctx, cancel := context.WithTimeout(context.Background(), awaitTimeout)
 	defer cancel()
 	script := fmt.Sprintf(format, args...)
 	command := p.Command(ctx, "sh", "-ec", script)

@@ -28,7 +28,7 @@ func (g *Guest) Renews(server netip.Addr) error {
 		return err
 	}
 	defer conn.Close()
-	_ = conn.SetDeadline(time.Now().Add(patience))
+	_ = conn.SetDeadline(time.Now().Add(awaitTimeout))
 	if _, err := conn.Write(request.ToBytes()); err != nil {
 		return err
 	}

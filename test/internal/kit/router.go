@@ -51,7 +51,8 @@ func createRouter(t testing.TB, kind RouterKind) (made *routers.Router) {
 		}
 		options := ports.ListOpts{DeviceID: made.ID, DeviceOwner: "network:router_ha_interface"}
 		haPorts, hosts := All(t, ports.List(API, options), ports.ExtractPorts), (&Router{ID: made.ID}).HAStates(t)
-		if err = errors.Join(Expect(made.Status, "ACTIVE"), Expect(len(haPorts), 2), Expect(len(hosts), 2)); err != nil {
+		err = errors.Join(Expect(made.Status, "ACTIVE"), Expect(len(haPorts), 2), Expect(len(hosts), 2))
+		if err != nil {
 			Check(t, routers.Delete(t.Context(), API, made.ID).Err)
 		}
 		return err

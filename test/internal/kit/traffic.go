@@ -88,7 +88,7 @@ func (p Place) Flow(t testing.TB, mirror netip.Addr) (uncut func()) {
 	exchange := func(n int) error {
 		sent := fmt.Sprintf("%0500d", n)
 		back := make([]byte, len(sent))
-		_ = conn.SetDeadline(time.Now().Add(patience))
+		_ = conn.SetDeadline(time.Now().Add(awaitTimeout))
 		if _, err := io.WriteString(conn, sent); err != nil {
 			return err
 		}

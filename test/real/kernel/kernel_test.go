@@ -50,7 +50,8 @@ func mustFinishChecksums(t *testing.T, guest *kit.Guest) {
 		guest.AwaitLease(t)
 	}
 	seen, err := io.ReadAll(output)
-	if err = errors.Join(err, capture.Wait()); err != nil || strings.Count(string(seen), "udp sum ok") != replies {
+	err = errors.Join(err, capture.Wait())
+	if err != nil || strings.Count(string(seen), "udp sum ok") != replies {
 		t.Fatalf("want %d replies with finished checksums: %v\n%s%s", replies, err, listening, seen)
 	}
 }

@@ -22,6 +22,7 @@ import (
 	"golang.org/x/sync/errgroup"
 
 	"netagent/internal/panics"
+	"netagent/internal/retry"
 	"netagent/internal/wait"
 )
 
@@ -212,11 +213,12 @@ func (q *inquiry) evictPredecessor(consumers int) (evicted bool) {
 
 // poll repeats a look, quickly at first, until it is done or fails.
 func poll(ctx context.Context, look func() (done bool, err error)) error {
-	for pause := 10 * time.Millisecond; ctx.Err() == nil; pause = min(2*pause, 500*time.Millisecond) {
+	backoff := retry.Backoff{First: 10 * time.Millisecond, Max: 500 * time.Millisecond}
+	for ctx.Err() == nil {
 		if done, err := look(); done || err != nil {
 			return err
 		}
-		wait.For(ctx, pause)
+		backoff.Wait(ctx)
 	}
 	return context.Cause(ctx)
 }
@@ -302,7 +304,7 @@ func (s *session) guard(ctx context.Context, target Target) {
 	defer spare.close()
 	// No time limit: if the queue's node fails, the broker cancels the consumer, and ctx ends.
 	looker := declarer{client: s.client, try: func(request func(*amqp.Channel) error) error { return spare.try(s.link.amqp, request) }}
-	for wait.For(ctx, s.options.lookInterval()); ctx.Err() == nil; wait.For(ctx, s.options.lookInterval()) {
+	for wait.For(ctx, s.options.watchInterval()); ctx.Err() == nil; wait.For(ctx, s.options.watchInterval()) {
 		found, err := looker.look(target.key())
 		if err == nil && found.Consumers > 1 && s.sharesQueue(ctx, target, found.Consumers) {
 			s.stepBack(target)

@@ -11,8 +11,8 @@ import (
 
 var errNotSetUp = errors.New("the broker is slow to set it up")
 
-// roster knows which listeners of a session are missing, and tells the client's users when to catch up.
-type roster struct {
+// listenerFaults knows which listeners of a session are missing, and tells the client's users when to catch up.
+type listenerFaults struct {
 	session context.Context
 	log     *slog.Logger
 
@@ -22,8 +22,8 @@ type roster struct {
 	unbroken lifetime
 }
 
-func newRoster(session context.Context, listeners []listener, log *slog.Logger) *roster {
-	r := &roster{session: session, log: log, faults: make(map[string]error), unbroken: newLifetime(session)}
+func newListenerFaults(session context.Context, listeners []listener, log *slog.Logger) *listenerFaults {
+	r := &listenerFaults{session: session, log: log, faults: make(map[string]error), unbroken: newLifetime(session)}
 	for _, l := range listeners {
 		r.faults[l.name()] = errNotSetUp
 	}
@@ -31,7 +31,7 @@ func newRoster(session context.Context, listeners []listener, log *slog.Logger) 
 }
 
 // note takes listeners' faults by name, with nil for one that hears. It logs when a fault begins and when it ends.
-func (r *roster) note(faults map[string]error) {
+func (r *listenerFaults) note(faults map[string]error) {
 	if r.session.Err() != nil {
 		return
 	}
@@ -59,14 +59,14 @@ func (r *roster) note(faults map[string]error) {
 	}
 }
 
-func (r *roster) swap(name string, fault error) (before error) {
+func (r *listenerFaults) swap(name string, fault error) (before error) {
 	r.mu.Lock()
 	defer r.mu.Unlock()
 	before, r.faults[name] = r.faults[name], fault
 	return before
 }
 
-func (r *roster) missing() (listeners []MissingListener) {
+func (r *listenerFaults) missing() (listeners []MissingListener) {
 	r.mu.Lock()
 	defer r.mu.Unlock()
 	for _, name := range slices.Sorted(maps.Keys(r.faults)) {
@@ -78,13 +78,13 @@ func (r *roster) missing() (listeners []MissingListener) {
 }
 
 // gap returns a channel that is closed at the next announceGap, or with the session.
-func (r *roster) gap() <-chan struct{} {
+func (r *listenerFaults) gap() <-chan struct{} {
 	r.mu.Lock()
 	defer r.mu.Unlock()
 	return r.unbroken.ctx.Done()
 }
 
-func (r *roster) announceGap() {
+func (r *listenerFaults) announceGap() {
 	r.mu.Lock()
 	defer r.mu.Unlock()
 	r.unbroken.fail(nil)

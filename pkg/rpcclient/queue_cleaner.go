@@ -17,10 +17,11 @@ func (s *session) nameListenerQueue(life lifetime, prefix string) string {
 	defer s.mu.Unlock()
 	s.listenerQueues[name] = true
 	s.spawn(func() {
-		if <-life.ctx.Done(); s.ctx.Err() != nil {
+		<-life.ctx.Done()
+		if s.ctx.Err() != nil {
 			return // The end of the session sees to it.
 		}
-		s.client.janitor.discard(leftover{name: name})
+		s.client.queueCleaner.discard(leftover{name: name})
 		s.mu.Lock()
 		defer s.mu.Unlock()
 		delete(s.listenerQueues, name)
@@ -52,11 +53,11 @@ type leftover struct {
 	due  time.Time
 }
 
-// maxLeftovers bounds the janitor's list. A queue that drops off it is left to expire.
+// maxLeftovers bounds the queueCleaner's list. A queue that drops off it is left to expire.
 const maxLeftovers = 256
 
-// janitor deletes the private queues that their sessions could not. Until they expire they would fill up with casts.
-type janitor struct {
+// queueCleaner deletes the private queues that their sessions could not. Until they expire they would fill up with casts.
+type queueCleaner struct {
 	wake chan struct{}
 
 	mu        sync.Mutex
@@ -64,38 +65,38 @@ type janitor struct {
 	leftovers []leftover
 }
 
-func newJanitor() *janitor { return &janitor{wake: make(chan struct{}, 1)} }
+func newQueueCleaner() *queueCleaner { return &queueCleaner{wake: make(chan struct{}, 1)} }
 
 // use names a host that has just taken a login.
-func (j *janitor) use(host broker) {
+func (j *queueCleaner) use(host broker) {
 	j.mu.Lock()
 	defer j.mu.Unlock()
 	j.host = host
 	j.rouse()
 }
 
-func (j *janitor) discard(queue leftover) {
+func (j *queueCleaner) discard(queue leftover) {
 	if queue.name != "" {
 		j.keep(queue)
 		j.rouse()
 	}
 }
 
-func (j *janitor) rouse() {
+func (j *queueCleaner) rouse() {
 	select {
 	case j.wake <- struct{}{}:
 	default:
 	}
 }
 
-func (j *janitor) keep(queue leftover) {
+func (j *queueCleaner) keep(queue leftover) {
 	j.mu.Lock()
 	defer j.mu.Unlock()
 	j.leftovers = append(j.leftovers, queue)
 	j.leftovers = j.leftovers[max(0, len(j.leftovers)-maxLeftovers):]
 }
 
-func (j *janitor) take() (broker, []leftover) {
+func (j *queueCleaner) take() (broker, []leftover) {
 	j.mu.Lock()
 	defer j.mu.Unlock()
 	leftovers := j.leftovers
@@ -103,7 +104,7 @@ func (j *janitor) take() (broker, []leftover) {
 	return j.host, leftovers
 }
 
-func (j *janitor) run(ctx context.Context, client *Client) {
+func (j *queueCleaner) run(ctx context.Context, client *Client) {
 	var retry <-chan time.Time
 	for {
 		select {
@@ -114,13 +115,13 @@ func (j *janitor) run(ctx context.Context, client *Client) {
 		}
 		retry = nil
 		if !j.sweep(ctx, client) {
-			retry = time.After(listenerPause)
+			retry = time.After(listenerBackoff.Max)
 		}
 	}
 }
 
 // sweep deletes what is due, and reports whether nothing is left.
-func (j *janitor) sweep(ctx context.Context, client *Client) (done bool) {
+func (j *queueCleaner) sweep(ctx context.Context, client *Client) (done bool) {
 	host, leftovers := j.take()
 	side := client.newSideLink(ctx, host)
 	defer side.close()
