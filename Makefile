@@ -15,7 +15,7 @@ export GOFLAGS := $(sort $(shell $(GO) env GOFLAGS) -trimpath -buildvcs=false)
 export PATH := $(dir $(GO)):$(PATH)
 export NETAGENT := $(CURDIR)/bin/netagent
 
-.PHONY: build lint test test-packages packages-trixie packages-bookworm test-e2e soak clean
+.PHONY: build build-race lint test test-packages packages-trixie packages-bookworm test-e2e soak clean
 .PHONY: tools lint-scripts root-trixie root-bookworm root-sid root-kernel
 
 build:
@@ -53,6 +53,9 @@ test:
 # Tests that run themselves as a program must not wait a second for each exit.
 RACE := CGO_ENABLED=1 GORACE=atexit_sleep_ms=0 $(GO) test -race -tags netgo,osusergo -timeout 15m
 
+build-race: tools
+	CGO_ENABLED=1 $(GO) build -race -tags netgo,osusergo -o bin/netagent-race ./cmd/netagent
+
 test-packages: packages-trixie packages-bookworm
 
 packages-trixie: root-trixie tools
@@ -64,7 +67,7 @@ packages-bookworm: root-bookworm
 	LAB_SUITE=bookworm $(GO) test -count=1 -skip TestCluster -exec '$(LAB) exec' ./pkg/rpcclient/...
 
 # Each package starts a lab of its own. The longest begin first, and the flood, which times its answers, runs alone.
-test-e2e: build
+test-e2e: build build-race
 	$(GO) test -count=1 -tags e2e -p 2 -timeout 20m $(ARGS) -skip Flood ./test/e2e/threehosts ./test/e2e/onehost ./test/e2e/...
 	$(GO) test -count=1 -tags e2e $(ARGS) -run Flood ./test/e2e/onehost
 
@@ -97,7 +100,7 @@ real-cluster: build
 real-guests: build
 	LAB_SUITE=trixie $(REAL_TEST) -exec '$(LAB) exec' ./test/real/guests/...
 
-soak: build
+soak: build-race
 	SOAK_OPERATIONS=$(or $(OPERATIONS),500) SOAK_KILLS=$(or $(KILLS),30) SOAK_SEED=$(or $(SEED),$(shell date +%s)) \
 		$(GO) test -count=1 -tags e2e -timeout 0 -v ./test/e2e/soak
 

@@ -19,9 +19,9 @@ func TestAWrongHostNameRemovesNothing(t *testing.T) {
 	// The DHCP port's device_id follows from the first label, so this name would also replace that port.
 	const wrong = "node7.example.org"
 	host := kit.Begin(t, kit.Netagent, kit.Native)
-	site := kit.NewSite(t, kit.RouterKind{}, host, "10.14.0.0/24")
-	namespaces, ownPorts := host.Namespaces(t), dhcpPorts(t, site.Network)
-	pings := kit.Outside.Watch(t, site.Floating.Address)
+	tenant := kit.NewTenant(t, kit.RouterKind{}, host, "10.14.0.0/24")
+	namespaces, ownPorts := host.Namespaces(t), dhcpPorts(t, tenant.Network)
+	pings := kit.Outside.Watch(t, tenant.Floating.Address)
 	agentsOf := func(name string) []agents.Agent {
 		return kit.All(t, agents.List(kit.API, agents.ListOpts{Host: name}), agents.ExtractAgents)
 	}
@@ -52,7 +52,7 @@ func TestAWrongHostNameRemovesNothing(t *testing.T) {
 
 	host.Stop(t)
 	startWrongly(`last ran here as "host1"`)
-	site.Guest.AwaitLease(t)
+	tenant.Guest.AwaitLease(t)
 	kit.Check(t, kit.Expect(len(agentsOf(wrong)), 0))
 
 	// As on a host that only the stock agents have served.
@@ -71,7 +71,7 @@ func TestAWrongHostNameRemovesNothing(t *testing.T) {
 	host.Switch(t, kit.Netagent, kit.Native)
 	kit.Check(t, log.Says("ports that are here"))
 	pings.NoneLost(t, "the starts under a wrong name")
-	kit.Check(t, kit.Expect(dhcpPorts(t, site.Network), ownPorts))
+	kit.Check(t, kit.Expect(dhcpPorts(t, tenant.Network), ownPorts))
 }
 
 func TestAConfirmedHostNameSweeps(t *testing.T) {

@@ -23,7 +23,7 @@ func TestFirstPacket(t *testing.T) { kit.EachBackEnd(t, kit.FirstPacket) }
 func TestFootprintOnTheHost(t *testing.T) {
 	kit.BeyondStock(t)
 	host := kit.Begin(t, kit.Netagent, kit.Native)
-	site := kit.NewSite(t, kit.RouterKind{}, host, "10.2.0.0/24", "2001:db8:2::/64")
+	tenant := kit.NewTenant(t, kit.RouterKind{}, host, "10.2.0.0/24", "2001:db8:2::/64")
 
 	kit.Await(t, "netagent has no child", func() error {
 		programs := host.Programs(t, "")
@@ -49,7 +49,7 @@ func TestFootprintOnTheHost(t *testing.T) {
 	host.Order(t, append(host.ConfigFlags(), "check")...)
 	host.Order(t, append(host.ConfigFlags(), "cleanup")...)
 	kit.Check(t, kit.Expect(strings.Join(host.Namespaces(t), " "), ""))
-	kit.Check(t, kit.Expect(host.Sh(t, "ovs-vsctl list-ports br-int"), "int-br-phys\ntap"+site.Guest.Port.ID[:11]))
+	kit.Check(t, kit.Expect(host.Sh(t, "ovs-vsctl list-ports br-int"), "int-br-phys\ntap"+tenant.Guest.Port.ID[:11]))
 	host.Switch(t, kit.Netagent, kit.Native)
 }
 

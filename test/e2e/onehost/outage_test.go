@@ -26,37 +26,37 @@ func awaitCause(t *testing.T, host kit.Host, cause string, args ...string) {
 func TestRestartWithBrokerAndServerDown(t *testing.T) {
 	const prefix6 = "2001:db8:20::/64"
 	host := kit.Begin(t, kit.UnderTest(), kit.Native)
-	site := kit.NewSite(t, kit.RouterKind{}, host, "10.20.0.0/24", prefix6)
-	awaitServed(t, site, prefix6)
-	pings := kit.Outside.Watch(t, site.Floating.Address)
+	tenant := kit.NewTenant(t, kit.RouterKind{}, host, "10.20.0.0/24", prefix6)
+	awaitServed(t, tenant, prefix6)
+	pings := kit.Outside.Watch(t, tenant.Floating.Address)
 
 	endOutage := kit.Outage(t, "broker", "server")
 	for signal, stop := range map[string]func(testing.TB){"SIGKILL": host.Kill, "SIGTERM": host.Stop} {
 		stop(t)
 		start := time.Now()
 		host.Start(t, kit.UnderTest(), kit.Native)
-		kit.Await(t, "DNS answers", site.Guest.ResolvesItself)
+		kit.Await(t, "DNS answers", tenant.Guest.ResolvesItself)
 		t.Logf("after %s, DNS answers %s from the start", signal, time.Since(start).Round(time.Millisecond))
-		awaitServed(t, site, prefix6)
+		awaitServed(t, tenant, prefix6)
 	}
 	if kit.UnderTest() == kit.Netagent {
 		awaitCause(t, host, "broker", "status")
-		awaitCause(t, host, "broker", "explain", site.Guest.Address.String())
+		awaitCause(t, host, "broker", "explain", tenant.Guest.Address.String())
 	}
 
 	endOutage()
-	site.Grow(t)
+	tenant.Grow(t)
 	pings.NoneLost(t, "the outage")
 }
 
 func TestOpenVSwitchRestarts(t *testing.T) {
 	host := kit.Begin(t, kit.UnderTest(), kit.Native)
-	site := kit.NewSite(t, kit.RouterKind{}, host, "10.21.0.0/24")
+	tenant := kit.NewTenant(t, kit.RouterKind{}, host, "10.21.0.0/24")
 
 	// The userspace datapath forwards nothing while its database is away, so this judges the devices and not a ping.
 	t.Run("ovsdb-server", func(t *testing.T) {
 		devices := func() string {
-			return host.Sh(t, "ip -n qrouter-%s -4 -o address; ip -n qdhcp-%s -4 -o address", site.Router.ID, site.Network.ID)
+			return host.Sh(t, "ip -n qrouter-%s -4 -o address; ip -n qdhcp-%s -4 -o address", tenant.Router.ID, tenant.Network.ID)
 		}
 		before, log := devices(), kit.Follow("host1-netagent")
 		endOutage := kit.Outage(t, "host1-ovsdb")
@@ -66,8 +66,8 @@ func TestOpenVSwitchRestarts(t *testing.T) {
 		}
 		endOutage()
 		kit.NewGuest(t, late, host).Boot(t)
-		site.Guest.AwaitLease(t)
-		kit.Outside.AwaitReach(t, site.Floating.Address, kit.OutsideAddress)
+		tenant.Guest.AwaitLease(t)
+		kit.Outside.AwaitReach(t, tenant.Floating.Address, kit.OutsideAddress)
 		kit.Check(t, kit.Expect(devices(), before))
 	})
 
@@ -76,10 +76,10 @@ func TestOpenVSwitchRestarts(t *testing.T) {
 		kit.BeyondStock(t)
 		// A running L2 agent does not always put its flows back, least of all just after ovsdb-server's restart.
 		kit.Outage(t, "host1-vswitchd", "host1-l2")()
-		kit.Outside.AwaitReach(t, site.Floating.Address, kit.OutsideAddress)
-		site.Guest.AwaitLease(t)
-		kit.Await(t, "DNS answers", site.Guest.ResolvesItself)
-		site.Grow(t)
+		kit.Outside.AwaitReach(t, tenant.Floating.Address, kit.OutsideAddress)
+		tenant.Guest.AwaitLease(t)
+		kit.Await(t, "DNS answers", tenant.Guest.ResolvesItself)
+		tenant.Grow(t)
 		host.AwaitNoDiff(t)
 	})
 }
@@ -95,19 +95,19 @@ func TestFullDisk(t *testing.T) {
 		host.Sh(t, "umount %s", state)
 	})
 	host.Switch(t, kit.Netagent, kit.Native)
-	site := kit.NewSite(t, kit.RouterKind{}, host, "10.23.0.0/24")
-	pings := kit.Outside.Watch(t, site.Floating.Address)
+	tenant := kit.NewTenant(t, kit.RouterKind{}, host, "10.23.0.0/24")
+	pings := kit.Outside.Watch(t, tenant.Floating.Address)
 
 	log := kit.Follow("host1-netagent")
 	host.Sh(t, "! head -c 2M /dev/zero >%s/filler", state)
-	guest := site.Grow(t)
-	late := kit.NewSite(t, kit.RouterKind{}, host, "10.24.0.0/24")
+	guest := tenant.Grow(t)
+	late := kit.NewTenant(t, kit.RouterKind{}, host, "10.24.0.0/24")
 	kit.Await(t, "the log names the cause", func() error { return log.Says("no space left") })
 	// At most once for each of two networks and two routers.
 	if lines := log.Lines("no space left"); len(lines) > 4 {
 		t.Errorf("the log repeats itself:\n%s", strings.Join(lines, "\n"))
 	}
-	site.Guest.AwaitLease(t)
+	tenant.Guest.AwaitLease(t)
 
 	host.Sh(t, "rm %s/filler", state)
 	for _, news := range []string{guest.Port.ID, late.Guest.Port.ID, late.Router.ID} {

@@ -28,12 +28,12 @@ func awaitPrograms(t *testing.T, host kit.Host, want string) {
 	})
 }
 
-// awaitServed waits for every service of a site whose IPv6 prefix is given.
-func awaitServed(t *testing.T, site *kit.Site, prefix6 string) {
+// awaitServed waits for every service of a tenant whose IPv6 prefix is given.
+func awaitServed(t *testing.T, tenant *kit.Tenant, prefix6 string) {
 	t.Helper()
-	site.Guest.AwaitLease(t)
-	kit.Await(t, "DNS answers", site.Guest.ResolvesItself)
-	kit.Await(t, "the router advertises", func() error { return site.Guest.HearsPrefix(prefix6) })
+	tenant.Guest.AwaitLease(t)
+	kit.Await(t, "DNS answers", tenant.Guest.ResolvesItself)
+	kit.Await(t, "the router advertises", func() error { return tenant.Guest.HearsPrefix(prefix6) })
 }
 
 // The stock agents run as the user neutron, and so must be able to write whatever netagent leaves.
@@ -42,18 +42,18 @@ func TestTakeoverAndHandBack(t *testing.T) {
 	host := kit.Begin(t, kit.Stock)
 	kit.Nova(t)
 	kit.Outside.Mirror(t)
-	site := kit.NewSite(t, kit.RouterKind{}, host, "10.10.0.0/24", prefix6)
-	plain, mover := kit.NewGuest(t, site.Network, host), kit.NewGuest(t, site.Network, host)
+	tenant := kit.NewTenant(t, kit.RouterKind{}, host, "10.10.0.0/24", prefix6)
+	plain, mover := kit.NewGuest(t, tenant.Network, host), kit.NewGuest(t, tenant.Network, host)
 	moving := kit.NewFloatingIP(t, mover.Port.ID)
 	plain.Boot(t)
 	mover.Boot(t).AwaitReach(t, kit.OutsideAddress, moving.Address)
 	awaitPrograms(t, host, "dnsmasq haproxy radvd")
-	ownPorts := dhcpPorts(t, site.Network)
+	ownPorts := dhcpPorts(t, tenant.Network)
 
-	inbound, outbound := kit.Outside.Watch(t, site.Floating.Address), plain.Watch(t, kit.OutsideAddress)
-	uncutInbound, uncutOutbound := kit.Outside.Flow(t, site.Floating.Address), plain.Flow(t, kit.OutsideAddress)
+	inbound, outbound := kit.Outside.Watch(t, tenant.Floating.Address), plain.Watch(t, kit.OutsideAddress)
+	uncutInbound, uncutOutbound := kit.Outside.Flow(t, tenant.Floating.Address), plain.Flow(t, kit.OutsideAddress)
 
-	var young *kit.Site
+	var young *kit.Tenant
 	for _, step := range []struct {
 		name, setting, programs string
 		agents                  kit.Agents
@@ -71,19 +71,19 @@ func TestTakeoverAndHandBack(t *testing.T) {
 		if step.name == "takeover" || step.name == "hand-back" {
 			// Each side must be able to undo what the other set up.
 			moving.MoveTo(t, "")
-			mover.AwaitReach(t, kit.OutsideAddress, site.Router.Address)
+			mover.AwaitReach(t, kit.OutsideAddress, tenant.Router.Address)
 			moving.MoveTo(t, mover.Port.ID)
 			mover.AwaitReach(t, kit.OutsideAddress, moving.Address)
-			site.Grow(t)
+			tenant.Grow(t)
 		}
 		if young == nil {
 			// All files of this one are netagent's work.
-			young = kit.NewSite(t, kit.RouterKind{}, host, "10.11.0.0/24", "2001:db8:11::/64")
+			young = kit.NewTenant(t, kit.RouterKind{}, host, "10.11.0.0/24", "2001:db8:11::/64")
 		}
 		awaitPrograms(t, host, step.programs)
-		awaitServed(t, site, prefix6)
+		awaitServed(t, tenant, prefix6)
 		awaitServed(t, young, "2001:db8:11::/64")
-		site.Guest.AwaitIdentified(t)
+		tenant.Guest.AwaitIdentified(t)
 		young.Guest.AwaitIdentified(t)
 		inbound.NoneLost(t, step.name)
 		outbound.NoneLost(t, step.name)
@@ -91,32 +91,32 @@ func TestTakeoverAndHandBack(t *testing.T) {
 	young.Grow(t)
 	uncutInbound()
 	uncutOutbound()
-	kit.Check(t, kit.Expect(dhcpPorts(t, site.Network), ownPorts))
+	kit.Check(t, kit.Expect(dhcpPorts(t, tenant.Network), ownPorts))
 	kit.Check(t, kit.Expect(host.Sh(t, "find %s -type d ! -user neutron", kit.Path(host.Name, "state")), ""))
 }
 
 func TestWaitsForTheStockAgents(t *testing.T) {
 	kit.BeyondStock(t)
 	host := kit.Begin(t, kit.Stock)
-	site := kit.NewSite(t, kit.RouterKind{}, host, "10.12.0.0/24")
+	tenant := kit.NewTenant(t, kit.RouterKind{}, host, "10.12.0.0/24")
 	// By name, because the stock agents' short commands, such as arping, come and go in the same namespaces.
 	children := func() string {
 		return host.Sh(t, `named() { for p in $(ip netns pids $2); do ! grep -qsx $1 /proc/$p/comm || echo $1=$p; done; }
-			named dnsmasq qdhcp-%s; named haproxy qrouter-%s`, site.Network.ID, site.Router.ID)
+			named dnsmasq qdhcp-%s; named haproxy qrouter-%s`, tenant.Network.ID, tenant.Router.ID)
 	}
 	var before string
 	kit.Await(t, "the stock agents run one dnsmasq and one haproxy", func() error {
 		before = children()
 		return kit.Expect([2]int{strings.Count(before, "dnsmasq"), strings.Count(before, "haproxy")}, [2]int{1, 1})
 	})
-	pings := kit.Outside.Watch(t, site.Floating.Address)
+	pings := kit.Outside.Watch(t, tenant.Floating.Address)
 
 	log := kit.Follow("host1-netagent")
 	host.Start(t, kit.Netagent, kit.Native)
 	kit.Await(t, "netagent says that it waits", func() error { return log.Says("another agent") })
 	kit.Holds(t, "the stock agents' children are left alone", 3*time.Second, func() error { return kit.Expect(children(), before) })
 	// Had netagent joined the queues, it would swallow half of these notices.
-	site.Grow(t)
+	tenant.Grow(t)
 	if output, code := host.Ask(t, "status"); code == 0 || !strings.Contains(output, "another agent") {
 		t.Errorf("status does not tell of the wait: exit code %d\n%s", code, output)
 	}
@@ -125,6 +125,6 @@ func TestWaitsForTheStockAgents(t *testing.T) {
 	kit.Controller.Sh(t, "kill %d %d %d", kit.PID("host1-l3"), kit.PID("host1-dhcp"), kit.PID("host1-metadata"))
 	host.AwaitAgents(t, kit.Netagent, since)
 	awaitPrograms(t, host, "")
-	site.Grow(t)
+	tenant.Grow(t)
 	pings.NoneLost(t, "waiting and taking over")
 }

@@ -19,7 +19,7 @@ import (
 	"netagent/test/internal/kit"
 )
 
-func TestMain(m *testing.M) { kit.Main(m, kit.Lab{}) }
+func TestMain(m *testing.M) { kit.Main(m, kit.Lab{Race: true}) }
 
 func setting(t *testing.T, name string, fallback int) int {
 	if os.Getenv(name) == "" {
@@ -46,7 +46,7 @@ func TestSoak(t *testing.T) {
 	restartAfter := append(random.Perm(killing)[:operations/250], killing+random.IntN(operations-killing))
 
 	host := kit.Begin(t, kit.Netagent, kit.Native)
-	untouched := kit.NewSite(t, kit.RouterKind{}, host, "10.99.0.0/24")
+	untouched := kit.NewTenant(t, kit.RouterKind{}, host, "10.99.0.0/24")
 	pings := kit.Outside.Watch(t, untouched.Floating.Address)
 	uncut := kit.Outside.Flow(t, untouched.Floating.Address)
 

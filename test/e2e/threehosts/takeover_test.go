@@ -36,8 +36,8 @@ func droppedByScope(t *testing.T, router *kit.Router) (packets int) {
 func TestRollingTakeoverAndHandBack(t *testing.T) {
 	kit.Begin(t, kit.Stock)
 	kit.Outside.Mirror(t)
-	ha := kit.NewSite(t, kit.RouterKind{HA: true}, computeHost(), "10.62.0.0/24")
-	distributed := kit.NewSite(t, kit.RouterKind{Distributed: true}, computeHost(), "10.63.0.0/24")
+	ha := kit.NewTenant(t, kit.RouterKind{HA: true}, computeHost(), "10.62.0.0/24")
+	distributed := kit.NewTenant(t, kit.RouterKind{Distributed: true}, computeHost(), "10.63.0.0/24")
 	plain := kit.NewGuest(t, distributed.Network, computeHost()).Boot(t)
 	active, standby := awaitPair(t, ha.Router)
 	kit.Await(t, "the stock agent has finished the distributed router", func() error {

@@ -80,27 +80,27 @@ func pauseL2WhenWired(t *testing.T) (resume func()) {
 func TestDrainAndFailover(t *testing.T) {
 	kit.Begin(t, kit.UnderTest(), kit.Native)
 	kit.Outside.Mirror(t)
-	site := kit.NewSite(t, kit.RouterKind{HA: true}, computeHost(), "10.60.0.0/24")
-	plain := kit.NewGuest(t, site.Network, computeHost()).Boot(t)
-	awaitPair(t, site.Router)
+	tenant := kit.NewTenant(t, kit.RouterKind{HA: true}, computeHost(), "10.60.0.0/24")
+	plain := kit.NewGuest(t, tenant.Network, computeHost()).Boot(t)
+	awaitPair(t, tenant.Router)
 
 	resume := pauseL2WhenWired(t)
 	// The second drain can only succeed if the first undrain made its host a candidate again.
 	for _, name := range []string{"drain", "drain the other host"} {
 		t.Run(name, func(t *testing.T) {
 			kit.BeyondStock(t)
-			active, standby := awaitPair(t, site.Router)
-			inbound, outbound := kit.Outside.Watch(t, site.Floating.Address), plain.Watch(t, kit.OutsideAddress)
+			active, standby := awaitPair(t, tenant.Router)
+			inbound, outbound := kit.Outside.Watch(t, tenant.Floating.Address), plain.Watch(t, kit.OutsideAddress)
 			uncut := plain.Flow(t, kit.OutsideAddress)
 
 			start := time.Now()
 			active.Order(t, "drain")
 			took := time.Since(start).Round(time.Millisecond)
-			awaitActive(t, site.Router, standby)
-			kit.Check(t, kit.Expect(holders(t, site.Router, site.Router.Address), standby.Name))
+			awaitActive(t, tenant.Router, standby)
+			kit.Check(t, kit.Expect(holders(t, tenant.Router, tenant.Router.Address), standby.Name))
 			active.Order(t, "undrain")
 			kit.Holds(t, "the router stays where it went", vrrpSilence, func() error {
-				return kit.Expect(holders(t, site.Router, site.Router.Address), standby.Name)
+				return kit.Expect(holders(t, tenant.Router, tenant.Router.Address), standby.Name)
 			})
 
 			in, out := inbound.Loss(t), outbound.Loss(t)
@@ -114,20 +114,20 @@ func TestDrainAndFailover(t *testing.T) {
 	resume()
 
 	t.Run("failover", func(t *testing.T) {
-		active, standby := awaitPair(t, site.Router)
-		pings := kit.Outside.Watch(t, site.Floating.Address)
+		active, standby := awaitPair(t, tenant.Router)
+		pings := kit.Outside.Watch(t, tenant.Floating.Address)
 		uncut := plain.Flow(t, kit.OutsideAddress)
 		if kit.UnderTest() == kit.Netagent {
 			port := plain.Sh(t, `ss -Htn state established dport %d | awk '{sub(/.*:/, "", $3); print $3}'`, kit.MirrorPort)
 			kit.Await(t, "the standby has heard of the connection", func() error {
-				_, err := standby.Namespace("qrouter-"+site.Router.ID).Try("conntrack -L -p tcp --sport %s | grep ESTABLISHED", port)
+				_, err := standby.Namespace("qrouter-"+tenant.Router.ID).Try("conntrack -L -p tcp --sport %s | grep ESTABLISHED", port)
 				return err
 			})
 		}
 		kit.Cut(t, active)
-		awaitActive(t, site.Router, standby)
+		awaitActive(t, tenant.Router, standby)
 		t.Logf("in a failover, traffic stopped for %s", pings.Loss(t).Outage)
-		plain.AwaitReach(t, kit.OutsideAddress, site.Router.Address)
+		plain.AwaitReach(t, kit.OutsideAddress, tenant.Router.Address)
 		if kit.UnderTest() == kit.Netagent {
 			uncut()
 		}
@@ -160,13 +160,13 @@ func TestDistributedDHCP(t *testing.T) {
 	kit.Begin(t, kit.Netagent, kit.Native)
 	compute := computeHost()
 	compute.Switch(t, kit.Netagent, kit.Native, "distributed_dhcp = true")
-	site := kit.NewSite(t, kit.RouterKind{Distributed: true}, compute, "10.61.0.0/24")
-	serveCentrally(t, site.Network)
+	tenant := kit.NewTenant(t, kit.RouterKind{Distributed: true}, compute, "10.61.0.0/24")
+	serveCentrally(t, tenant.Network)
 
 	kit.Cut(t, networkHosts()...)
-	newcomer := kit.NewGuest(t, site.Network, compute).Boot(t)
-	kit.Check(t, kit.Expect(newcomer.Lease["serverid"], site.Network.Gateway().String()))
-	kit.Check(t, kit.Expect(newcomer.Lease["router"], site.Network.Gateway().String()))
+	newcomer := kit.NewGuest(t, tenant.Network, compute).Boot(t)
+	kit.Check(t, kit.Expect(newcomer.Lease["serverid"], tenant.Network.Gateway().String()))
+	kit.Check(t, kit.Expect(newcomer.Lease["router"], tenant.Network.Gateway().String()))
 
-	kit.Check(t, site.Guest.Renews(site.Network.Gateway()))
+	kit.Check(t, tenant.Guest.Renews(tenant.Network.Gateway()))
 }

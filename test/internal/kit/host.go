@@ -74,6 +74,7 @@ func PID(daemon string) int {
 func Begin(t testing.TB, kind Agents, settings ...string) Host {
 	t.Helper()
 	showLogsOnFailure(t)
+	failOnDataRace(t)
 	hosts := Hosts()
 	for _, host := range hosts {
 		host.Stop(t)

@@ -33,6 +33,8 @@ type Lab struct {
 	Datapath string
 	// Extensions, unless empty, replaces the L3 agent's usual extensions.
 	Extensions []string
+	// Race runs the binary that `make build-race` makes, unless NETAGENT_RACE names another.
+	Race bool
 }
 
 // Main starts the lab and runs the tests inside it. Under `lab run` they use the lab that is up. Call it from TestMain.
@@ -54,6 +56,9 @@ func Main(m *testing.M, lab Lab) {
 		"LAB_QUEUES":   cmp.Or(lab.Queues, os.Getenv("LAB_QUEUES")),
 		"LAB_DATAPATH": lab.Datapath,
 		"NETAGENT":     cmp.Or(os.Getenv("NETAGENT"), filepath.Join(top, "bin/netagent")),
+	}
+	if lab.Race {
+		environment["NETAGENT"] = cmp.Or(os.Getenv("NETAGENT_RACE"), filepath.Join(top, "bin/netagent-race"))
 	}
 	if lab.Brokers > 0 {
 		environment["LAB_BROKERS"] = strconv.Itoa(lab.Brokers)

@@ -63,3 +63,16 @@ func showLogsOnFailure(t testing.TB) {
 		}
 	})
 }
+
+// failOnDataRace reads the race detector's reports from the log, since a daemon that is killed has no exit code.
+func failOnDataRace(t testing.TB) {
+	for _, host := range Hosts() {
+		log := Follow(host.Name + "-netagent")
+		t.Cleanup(func() {
+			_, report, found := strings.Cut(strings.Join(log.Lines(""), "\n"), "WARNING: DATA RACE")
+			if found {
+				t.Errorf("a data race on %s:%.6000s", host.Name, report)
+			}
+		})
+	}
+}

@@ -6,8 +6,8 @@ import (
 	"testing"
 )
 
-// Site is a tenant at work: a network behind a router, and a booted guest with a floating IP that answers.
-type Site struct {
+// Tenant is one at work: a network behind a router, and a booted guest with a floating IP that answers.
+type Tenant struct {
 	Host     Host
 	Network  *Network
 	Router   *Router
@@ -15,20 +15,20 @@ type Site struct {
 	Floating *FloatingIP
 }
 
-// NewSite builds a site whose guest lives on the host, and runs a mirror.
-func NewSite(t testing.TB, kind RouterKind, host Host, prefixes ...string) *Site {
+// NewTenant builds a tenant whose guest lives on the host, and runs a mirror.
+func NewTenant(t testing.TB, kind RouterKind, host Host, prefixes ...string) *Tenant {
 	t.Helper()
-	site := &Site{Host: host, Network: NewNetwork(t, prefixes...)}
-	site.Router = NewRouter(t, kind, site.Network)
-	site.Guest = NewGuest(t, site.Network, host)
-	site.Floating = NewFloatingIP(t, site.Guest.Port.ID)
-	site.Guest.Boot(t).Mirror(t)
-	Outside.AwaitReach(t, site.Floating.Address, OutsideAddress)
-	return site
+	tenant := &Tenant{Host: host, Network: NewNetwork(t, prefixes...)}
+	tenant.Router = NewRouter(t, kind, tenant.Network)
+	tenant.Guest = NewGuest(t, tenant.Network, host)
+	tenant.Floating = NewFloatingIP(t, tenant.Guest.Port.ID)
+	tenant.Guest.Boot(t).Mirror(t)
+	Outside.AwaitReach(t, tenant.Floating.Address, OutsideAddress)
+	return tenant
 }
 
 // Grow proves that the agents act on news: a new guest gets a lease and a floating IP, which then goes again.
-func (s *Site) Grow(t testing.TB) *Guest {
+func (s *Tenant) Grow(t testing.TB) *Guest {
 	t.Helper()
 	guest := NewGuest(t, s.Network, s.Host)
 	floating := NewFloatingIP(t, guest.Port.ID)

@@ -38,7 +38,7 @@ func FailNode(t *testing.T) {
 	kit.BeyondStock(t)
 	log := kit.Follow("host1-netagent")
 	host := kit.Begin(t, kit.Netagent, otherNodes)
-	site := kit.NewSite(t, kit.RouterKind{}, host, "10.1.0.0/24")
+	tenant := kit.NewTenant(t, kit.RouterKind{}, host, "10.1.0.0/24")
 	healthy := queues(t)
 
 	status, err := host.Control().Status(t.Context())
@@ -46,24 +46,24 @@ func FailNode(t *testing.T) {
 	node := fmt.Sprint("broker", netip.MustParseAddrPort(status.Broker.Address).Port()-5671)
 	killed := time.Now()
 	restore := kit.Outage(t, node)
-	wantRecovery(t, site, "the node's failure", killed)
+	wantRecovery(t, tenant, "the node's failure", killed)
 	awaitNoLeak(t, healthy, true)
 
 	host.Stop(t)
 	started := time.Now()
 	host.Start(t, kit.Netagent, otherNodes)
-	wantRecovery(t, site, "a start while the node is down", started)
+	wantRecovery(t, tenant, "a start while the node is down", started)
 	awaitNoLeak(t, healthy, true)
 
 	restore()
 	awaitNoLeak(t, healthy, false)
-	site.Grow(t)
+	tenant.Grow(t)
 	if lines := log.Lines("another agent"); len(lines) > 0 {
 		t.Errorf("netagent took the lost consumer for an agent: %s", lines[0])
 	}
 }
 
-func wantRecovery(t *testing.T, site *kit.Site, event string, since time.Time) {
+func wantRecovery(t *testing.T, tenant *kit.Tenant, event string, since time.Time) {
 	t.Helper()
 	passed := func(what string) {
 		t.Helper()
@@ -73,9 +73,9 @@ func wantRecovery(t *testing.T, site *kit.Site, event string, since time.Time) {
 			t.Errorf("that is more than %s", recovery)
 		}
 	}
-	guest := kit.NewGuest(t, site.Network, site.Host)
+	guest := kit.NewGuest(t, tenant.Network, tenant.Host)
 	kit.Await(t, "each role reports in", func() error {
-		for _, agent := range kit.All(t, agents.List(kit.API, agents.ListOpts{Host: site.Host.Name}), agents.ExtractAgents) {
+		for _, agent := range kit.All(t, agents.List(kit.API, agents.ListOpts{Host: tenant.Host.Name}), agents.ExtractAgents) {
 			if agent.Binary != "neutron-openvswitch-agent" && agent.HeartbeatTimestamp.Before(since) {
 				return errors.New("no word from the " + agent.AgentType)
 			}
@@ -87,8 +87,8 @@ func wantRecovery(t *testing.T, site *kit.Site, event string, since time.Time) {
 	guest.Boot(t)
 	passed("calls work, and a new port is served")
 	// Once the resync is over, only the server's casts can bring news.
-	site.Host.AwaitIdle(t)
-	site.Grow(t)
+	tenant.Host.AwaitIdle(t)
+	tenant.Grow(t)
 }
 
 // queues asks the metadata store, since list_queues leaves out or waits for the queues of a failed node.

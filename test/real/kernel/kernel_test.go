@@ -63,11 +63,11 @@ func TestServicesAndRestart(t *testing.T) {
 			kit.Nova(t)
 			kit.Outside.Mirror(t)
 			isolated := kit.NewGuest(t, kit.NewNetwork(t, "10.71.0.0/24"), host)
-			site := kit.NewSite(t, kit.RouterKind{}, host, "10.70.0.0/24", "2001:db8:70::/64")
-			plain := kit.NewGuest(t, site.Network, host).Boot(t)
+			tenant := kit.NewTenant(t, kit.RouterKind{}, host, "10.70.0.0/24", "2001:db8:70::/64")
+			plain := kit.NewGuest(t, tenant.Network, host).Boot(t)
 			isolated.Boot(t)
 			mustOffload(t, host, plain)
-			plain.Sh(t, "ip route replace %s via %s", kit.MetadataAddress.Addr(), site.Network.Gateway())
+			plain.Sh(t, "ip route replace %s via %s", kit.MetadataAddress.Addr(), tenant.Network.Gateway())
 
 			served := func() {
 				mustFinishChecksums(t, plain)
@@ -75,13 +75,13 @@ func TestServicesAndRestart(t *testing.T) {
 				kit.Await(t, "the router advertises", func() error { return plain.HearsPrefix("2001:db8:70::/64") })
 				plain.AwaitIdentified(t)
 				isolated.AwaitIdentified(t)
-				plain.AwaitReach(t, kit.OutsideAddress, site.Router.Address)
-				site.Guest.AwaitReach(t, kit.OutsideAddress, site.Floating.Address)
-				kit.Outside.AwaitReach(t, site.Floating.Address, kit.OutsideAddress)
+				plain.AwaitReach(t, kit.OutsideAddress, tenant.Router.Address)
+				tenant.Guest.AwaitReach(t, kit.OutsideAddress, tenant.Floating.Address)
+				kit.Outside.AwaitReach(t, tenant.Floating.Address, kit.OutsideAddress)
 			}
 			served()
 
-			pings, uncut := kit.Outside.Watch(t, site.Floating.Address), plain.Flow(t, kit.OutsideAddress)
+			pings, uncut := kit.Outside.Watch(t, tenant.Floating.Address), plain.Flow(t, kit.OutsideAddress)
 			for _, host := range kit.Hosts() {
 				host.Kill(t)
 			}
@@ -99,12 +99,12 @@ func TestServicesAndRestart(t *testing.T) {
 func TestHARouter(t *testing.T) {
 	host := kit.Begin(t, kit.Netagent, kit.Native, slowSwitch)
 	kit.Outside.Mirror(t)
-	site := kit.NewSite(t, kit.RouterKind{HA: true}, host, "10.72.0.0/24")
+	tenant := kit.NewTenant(t, kit.RouterKind{HA: true}, host, "10.72.0.0/24")
 	hosts := kit.Hosts()
 	leads := func(active, standby kit.Host) error {
-		states := site.Router.HAStates(t)
+		states := tenant.Router.HAStates(t)
 		holds := func(host kit.Host) bool {
-			return host.Sh(t, "ip -n qrouter-%s -br address show to %s", site.Router.ID, site.Router.Address) != ""
+			return host.Sh(t, "ip -n qrouter-%s -br address show to %s", tenant.Router.ID, tenant.Router.Address) != ""
 		}
 		return errors.Join(
 			kit.Expect(states[active.Name]+" "+states[standby.Name], "active standby"),
@@ -117,10 +117,10 @@ func TestHARouter(t *testing.T) {
 	})
 	standby.AwaitIdle(t)
 
-	uncut := site.Guest.Flow(t, kit.OutsideAddress)
+	uncut := tenant.Guest.Flow(t, kit.OutsideAddress)
 	active.Order(t, "drain")
 	kit.Await(t, "the router has moved", func() error { return leads(standby, active) })
-	kit.Outside.AwaitReach(t, site.Floating.Address, kit.OutsideAddress)
+	kit.Outside.AwaitReach(t, tenant.Floating.Address, kit.OutsideAddress)
 	uncut()
 	active.Order(t, "undrain")
 	for _, host := range hosts {

@@ -62,7 +62,7 @@ func setPolicy(t *testing.T, floating *kit.FloatingIP, id *string) {
 }
 
 func TestFloatingIPQoS(t *testing.T) {
-	site := kit.NewSite(t, kit.RouterKind{}, kit.Begin(t, kit.Netagent, kit.Native, slowSwitch), "10.73.0.0/24")
+	tenant := kit.NewTenant(t, kit.RouterKind{}, kit.Begin(t, kit.Netagent, kit.Native, slowSwitch), "10.73.0.0/24")
 	kit.Outside.Background(t, "iperf3", "--server")
 	policy, err := policies.Create(t.Context(), kit.API, policies.CreateOpts{Name: "limit", ProjectID: kit.Project}).Extract()
 	kit.Check(t, err)
@@ -74,20 +74,20 @@ func TestFloatingIPQoS(t *testing.T) {
 
 	// The stock agent's filters need tc police, which few build machines have. Left in place, these would hold the rates down.
 	hosts := kit.Hosts()
-	namespace := "qrouter-" + site.Router.ID
+	namespace := "qrouter-" + tenant.Router.ID
 	host := hosts[slices.IndexFunc(hosts, func(host kit.Host) bool { return slices.Contains(host.Namespaces(t), namespace) })]
 	host.Stop(t)
-	setPolicy(t, site.Floating, &policy.ID)
+	setPolicy(t, tenant.Floating, &policy.ID)
 	host.Namespace(namespace).Sh(t, `device=$(basename /sys/class/net/qg-*)
 		police='police rate 300kbit burst 300kbit mtu 64kb drop flowid :1'
 		tc qdisc add dev $device ingress
 		tc qdisc add dev $device root handle 1: htb
 		tc filter add dev $device parent ffff: protocol ip prio 1 u32 match ip dst %[1]s $police
-		tc filter add dev $device parent 1: protocol ip prio 1 u32 match ip src %[1]s $police`, site.Floating.Address)
+		tc filter add dev $device parent 1: protocol ip prio 1 u32 match ip src %[1]s $police`, tenant.Floating.Address)
 	host.Switch(t, kit.Netagent, kit.Native, slowSwitch)
-	awaitRates(t, site.Guest, 0.7, 1.3)
+	awaitRates(t, tenant.Guest, 0.7, 1.3)
 	host.AwaitNoDiff(t)
 
-	setPolicy(t, site.Floating, nil)
-	awaitRates(t, site.Guest, 2, math.Inf(1))
+	setPolicy(t, tenant.Floating, nil)
+	awaitRates(t, tenant.Guest, 2, math.Inf(1))
 }
