@@ -39,9 +39,11 @@ type entry struct {
 	priority Priority
 	since    time.Time
 	// place is set while the key is ready to be taken.
-	place    *list.Element
-	busy     bool
-	takenAt  time.Time
+	place   *list.Element
+	busy    bool
+	takenAt time.Time
+	// holders counts those who hold the key or wait to. They go before any worker.
+	holders  int
 	failures int
 	retry    *time.Timer
 	retryAt  time.Time
@@ -51,10 +53,12 @@ type entry struct {
 
 // Queue may be used from any goroutine.
 type Queue[K comparable] struct {
-	mutex   sync.Mutex
+	mu      sync.Mutex
 	wake    *sync.Cond
 	entries map[K]*entry
 	ready   [priorities]list.List
+	// freed tells Hold that a key is no longer busy.
+	freed *sync.Cond
 	// background counts the workers that are busy with anything but live changes.
 	background int
 }
@@ -62,7 +66,8 @@ type Queue[K comparable] struct {
 // New returns an empty queue.
 func New[K comparable]() *Queue[K] {
 	q := &Queue[K]{entries: map[K]*entry{}}
-	q.wake = sync.NewCond(&q.mutex)
+	q.wake = sync.NewCond(&q.mu)
+	q.freed = sync.NewCond(&q.mu)
 	return q
 }
 
@@ -71,8 +76,8 @@ func (q *Queue[K]) Add(key K, priority Priority) { q.AddAll([]K{key}, priority) 
 
 // AddAll adds keys at once, so that a worker finds whole batches.
 func (q *Queue[K]) AddAll(keys []K, priority Priority) {
-	q.mutex.Lock()
-	defer q.mutex.Unlock()
+	q.mu.Lock()
+	defer q.mu.Unlock()
 	for _, key := range keys {
 		e := q.enter(key)
 		if e.retry != nil && priority != Repair {
@@ -87,8 +92,8 @@ func (q *Queue[K]) AddAll(keys []K, priority Priority) {
 // AddDrift is Add with Repair, for damage that has been seen. It cuts a backoff to a second, so that a resource's
 // lasting fault does not keep its firewall open.
 func (q *Queue[K]) AddDrift(key K) {
-	q.mutex.Lock()
-	defer q.mutex.Unlock()
+	q.mu.Lock()
+	defer q.mu.Unlock()
 	e := q.enter(key)
 	e.drifted = true
 	if e.retry != nil {
@@ -111,18 +116,54 @@ func (q *Queue[K]) want(e *entry, priority Priority) {
 	case !e.wanted:
 		e.wanted, e.priority, e.since = true, priority, time.Now()
 	case priority < e.priority:
-		if e.place != nil {
-			q.ready[e.priority].Remove(e.place)
-			e.place = nil
-		}
+		q.unready(e)
 		e.priority = priority
 	}
 }
 
 func (q *Queue[K]) offer(key K, e *entry) {
-	if e.wanted && e.place == nil && !e.busy && e.retry == nil {
+	if e.wanted && e.place == nil && !e.busy && e.holders == 0 && e.retry == nil {
 		e.place = q.ready[e.priority].PushBack(key)
 		q.wake.Signal()
+	}
+}
+
+// Hold waits until no worker has a key, and keeps it from them until release.
+func (q *Queue[K]) Hold(key K) (release func()) {
+	q.mu.Lock()
+	defer q.mu.Unlock()
+	e := q.enter(key)
+	e.holders++
+	q.unready(e)
+	for e.busy {
+		q.freed.Wait()
+	}
+	e.busy = true
+	e.takenAt = time.Now()
+	if !e.wanted {
+		e.since = e.takenAt
+	}
+	return func() {
+		q.mu.Lock()
+		defer q.mu.Unlock()
+		e.holders--
+		q.free(key, e)
+	}
+}
+
+func (q *Queue[K]) free(key K, e *entry) {
+	e.busy = false
+	if !e.wanted && e.holders == 0 {
+		delete(q.entries, key)
+	}
+	q.offer(key, e)
+	q.freed.Broadcast()
+}
+
+func (q *Queue[K]) unready(e *entry) {
+	if e.place != nil {
+		q.ready[e.priority].Remove(e.place)
+		e.place = nil
 	}
 }
 
@@ -131,8 +172,8 @@ func (q *Queue[K]) offer(key K, e *entry) {
 // one is kept for live changes.
 func (q *Queue[K]) Work(ctx context.Context, workers, batchMax int, work func(context.Context, []K, Priority) map[K]error) {
 	defer context.AfterFunc(ctx, func() {
-		q.mutex.Lock()
-		defer q.mutex.Unlock()
+		q.mu.Lock()
+		defer q.mu.Unlock()
 		q.wake.Broadcast()
 	})()
 	var group sync.WaitGroup
@@ -156,8 +197,8 @@ func (q *Queue[K]) Work(ctx context.Context, workers, batchMax int, work func(co
 }
 
 func (q *Queue[K]) take(ctx context.Context, batchMax, backgroundMax int) ([]K, Priority) {
-	q.mutex.Lock()
-	defer q.mutex.Unlock()
+	q.mu.Lock()
+	defer q.mu.Unlock()
 	for ; ctx.Err() == nil; q.wake.Wait() {
 		for priority := range priorities {
 			ready := &q.ready[priority]
@@ -181,15 +222,14 @@ func (q *Queue[K]) take(ctx context.Context, batchMax, backgroundMax int) ([]K, 
 }
 
 func (q *Queue[K]) finish(keys []K, priority Priority, failed func(K) bool) {
-	q.mutex.Lock()
-	defer q.mutex.Unlock()
+	q.mu.Lock()
+	defer q.mu.Unlock()
 	if priority != Live {
 		q.background--
 		q.wake.Signal()
 	}
 	for _, key := range keys {
 		e := q.entries[key]
-		e.busy = false
 		if !failed(key) {
 			e.failures = 0
 		} else {
@@ -200,10 +240,7 @@ func (q *Queue[K]) finish(keys []K, priority Priority, failed func(K) bool) {
 				q.retryLater(key, e, Backoff(e.failures))
 			}
 		}
-		if !e.wanted {
-			delete(q.entries, key)
-		}
-		q.offer(key, e)
+		q.free(key, e)
 	}
 }
 
@@ -214,8 +251,8 @@ func (q *Queue[K]) retryLater(key K, e *entry, backoff time.Duration) {
 	e.retryAt = time.Now().Add(backoff)
 	var timer *time.Timer
 	timer = time.AfterFunc(backoff, func() {
-		q.mutex.Lock()
-		defer q.mutex.Unlock()
+		q.mu.Lock()
+		defer q.mu.Unlock()
 		if e.retry == timer {
 			e.retry = nil
 			q.offer(key, e)
@@ -232,15 +269,15 @@ func Backoff(failures int) time.Duration {
 
 // Len counts the keys that wait, are being worked on, or will be retried.
 func (q *Queue[K]) Len() int {
-	q.mutex.Lock()
-	defer q.mutex.Unlock()
+	q.mu.Lock()
+	defer q.mu.Unlock()
 	return len(q.entries)
 }
 
 // Lag is the age of the oldest key that Len counts.
 func (q *Queue[K]) Lag() (lag time.Duration) {
-	q.mutex.Lock()
-	defer q.mutex.Unlock()
+	q.mu.Lock()
+	defer q.mu.Unlock()
 	for _, e := range q.entries {
 		lag = max(lag, time.Since(e.since))
 	}
@@ -253,8 +290,8 @@ const Deadline = 3 * time.Minute
 // Stuck lists the keys that workers have held for longer than Deadline. It suits only queues whose work never waits
 // for the server.
 func (q *Queue[K]) Stuck() (keys []K) {
-	q.mutex.Lock()
-	defer q.mutex.Unlock()
+	q.mu.Lock()
+	defer q.mu.Unlock()
 	for key, e := range q.entries {
 		if e.busy && time.Since(e.takenAt) > Deadline {
 			keys = append(keys, key)
