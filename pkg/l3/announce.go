@@ -66,9 +66,9 @@ func (a *Agent) announce(planned *plan.Router) {
 			}
 		}
 	}
-	if attachment := planned.Attachment; attachment != nil {
-		outer := plan.ExternalLink(attachment.Port)
-		announce(plan.ExternalNamespace(attachment.Port.NetworkID), outer.Name, outer.Addresses, settledHere(planned)...)
+	if attachment := planned.FIPShare; attachment != nil {
+		outer := plan.AgentGatewayLink(attachment.Port)
+		announce(plan.FIPNamespace(attachment.Port.NetworkID), outer.Name, outer.Addresses, settledHere(planned)...)
 	}
 }
 
@@ -84,18 +84,18 @@ func settledHere(planned *plan.Router) (addresses []netip.Addr) {
 
 // announceArrivals speaks for the floating IPs whose migration has ended or failed, which changes nothing in the plan.
 func (a *Agent) announceArrivals(before, planned *plan.Router) {
-	if before == nil || before.Attachment == nil || planned.Attachment == nil {
+	if before == nil || before.FIPShare == nil || planned.FIPShare == nil {
 		return
 	}
 	migrating := map[netip.Addr]bool{}
-	for _, address := range before.Attachment.FloatingIPs {
+	for _, address := range before.FIPShare.FloatingIPs {
 		migrating[address] = true
 	}
 	for _, address := range settledHere(before) {
 		delete(migrating, address)
 	}
 	arrived := slices.DeleteFunc(settledHere(planned), func(address netip.Addr) bool { return !migrating[address] })
-	if port := planned.Attachment.Port; len(arrived) > 0 {
-		a.options.Host.Announce(plan.ExternalNamespace(port.NetworkID), plan.ExternalLink(port).Name, arrived...)
+	if port := planned.FIPShare.Port; len(arrived) > 0 {
+		a.options.Host.Announce(plan.FIPNamespace(port.NetworkID), plan.AgentGatewayLink(port).Name, arrived...)
 	}
 }

@@ -90,25 +90,25 @@ func (a *Agent) apply(ctx context.Context, r *router, fetched *answer, done *out
 	// What speaks through a device that is about to go says its farewell first.
 	done.fail(a.withdrawDeparting(r, fetched.router, before, planned))
 	// The gateway port may be on its way from one namespace to the other.
-	if planned.SNAT == nil && (!r.adopted || before != nil && before.SNAT != nil) {
+	if planned.SNATNS == nil && (!r.adopted || before != nil && before.SNATNS != nil) {
 		changes, err := host.Remove(ctx, plan.SNATNamespace(r.id))
 		done.add(changes, err)
 		r.adopted = r.adopted && err == nil
 	}
-	a.detach(r, planned.Attachment)
+	a.detach(r, planned.FIPShare)
 	applyNamespace := func(namespace *spec.Plan) {
 		host.Watch(namespace.Namespace, func() { a.applies.AddDrift(r.id) })
 		done.add(host.Apply(ctx, *namespace))
 	}
-	if planned.Attachment != nil {
-		a.externals.join(ctx, r.id, planned.Attachment, func() { applyNamespace(planned.Main) }, done)
+	if planned.FIPShare != nil {
+		a.externals.join(ctx, r.id, planned.FIPShare, func() { applyNamespace(planned.RouterNS) }, done)
 	} else {
-		applyNamespace(planned.Main)
+		applyNamespace(planned.RouterNS)
 	}
-	if planned.SNAT != nil {
-		applyNamespace(planned.SNAT)
+	if planned.SNATNS != nil {
+		applyNamespace(planned.SNATNS)
 	}
-	a.attach(ctx, r, planned.Attachment, done)
+	a.attach(ctx, r, planned.FIPShare, done)
 	a.announceArrivals(before, planned)
 	done.fail(asItem(a.followSharedAddresses(r, fetched.router)))
 	done.fail(asItem(fetched.lack))
@@ -130,7 +130,7 @@ func (a *Agent) apply(ctx context.Context, r *router, fetched *answer, done *out
 
 // detach takes the router's share from an external network that it leaves. That comes before its veth goes, which
 // would look like damage.
-func (a *Agent) detach(r *router, staying *plan.Attachment) {
+func (a *Agent) detach(r *router, staying *plan.FIPShare) {
 	if r.attachedTo != "" && (staying == nil || staying.Port.NetworkID != r.attachedTo) {
 		a.externals.detach(r.id, r.attachedTo)
 		r.attachedTo = ""
@@ -138,7 +138,7 @@ func (a *Agent) detach(r *router, staying *plan.Attachment) {
 }
 
 // attach gives the router's share, if it has one, to the namespace of its external network.
-func (a *Agent) attach(ctx context.Context, r *router, attachment *plan.Attachment, done *outcome) {
+func (a *Agent) attach(ctx context.Context, r *router, attachment *plan.FIPShare, done *outcome) {
 	if attachment != nil {
 		r.attachedTo = attachment.Port.NetworkID
 		done.add(a.externals.attach(ctx, r.attachedTo, done.has(spec.KindLink, spec.ActionAdd) || done.has(spec.KindPort, spec.ActionAdd)))

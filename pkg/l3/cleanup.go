@@ -16,7 +16,7 @@ func Cleanup(ctx context.Context, options Options, dryRun bool) (removed []strin
 		return nil, err
 	}
 	routers, central := owners(namespaces, plan.RouterPrefix), owners(namespaces, plan.SNATPrefix)
-	networks := owners(namespaces, plan.ExternalPrefix)
+	networks := owners(namespaces, plan.FIPPrefix)
 	for _, id := range routers {
 		removed = append(removed, "namespace "+string(plan.RouterNamespace(id)))
 	}
@@ -24,7 +24,7 @@ func Cleanup(ctx context.Context, options Options, dryRun bool) (removed []strin
 		removed = append(removed, "namespace "+string(plan.SNATNamespace(id)))
 	}
 	for _, id := range networks {
-		removed = append(removed, "namespace "+string(plan.ExternalNamespace(id)))
+		removed = append(removed, "namespace "+string(plan.FIPNamespace(id)))
 	}
 	if dryRun {
 		return removed, nil
@@ -35,7 +35,7 @@ func Cleanup(ctx context.Context, options Options, dryRun bool) (removed []strin
 		a.dismantle(ctx, &router{id: id}, &done)
 	}
 	for _, id := range networks {
-		done.add(options.Host.Remove(ctx, plan.ExternalNamespace(id)))
+		done.add(options.Host.Remove(ctx, plan.FIPNamespace(id)))
 	}
 	done.fail(a.saveAllocations())
 	done.fail(options.Store.RemoveAll(options.Store.Path("netagent", savedKind)))

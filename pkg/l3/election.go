@@ -22,7 +22,7 @@ type token struct {
 	Address   netip.Prefix   `json:"address"`
 }
 
-func tokenOf(vrrp *plan.VRRP) token { return token{vrrp.Namespace, vrrp.Device, vrrp.Token} }
+func tokenOf(vrrp *plan.VRRP) token { return token{vrrp.Namespace, vrrp.Device, vrrp.PrimaryVIP} }
 
 func (t token) held() (bool, error) {
 	observed, err := netutil.Observe(t.Namespace)
@@ -84,7 +84,7 @@ func (a *Agent) resolveRole(ctx context.Context, r *router, router *neutron.Rout
 	if r.daemons == nil {
 		r.daemons = a.newDaemons(r.id)
 	}
-	held, err := token{namespace, router.HAInterface.ID.Device("ha-"), plan.Token(router)}.held()
+	held, err := token{namespace, router.HAInterface.ID.Device("ha-"), plan.PrimaryVIP(router)}.held()
 	if err != nil {
 		return err
 	}
@@ -110,7 +110,7 @@ func (a *Agent) resolveRole(ctx context.Context, r *router, router *neutron.Rout
 	default:
 		r.role = plan.Standby
 	}
-	resolved.Role = r.role
+	resolved.State = r.role
 	return nil
 }
 
@@ -137,8 +137,8 @@ func (a *Agent) runDaemons(ctx context.Context, r *router, fetched *answer, vrrp
 			a.applies.Add(r.id, queue.Live)
 		}
 	}
-	if planned := a.view(r).planned; r.role == plan.Active && !r.wasActive && planned.Edge != nil {
-		go solicitRouters(ctx, planned.Edge.Namespace, planned.GatewayDevice)
+	if planned := a.view(r).planned; r.role == plan.Active && !r.wasActive && planned.GatewayNS != nil {
+		go solicitRouters(ctx, planned.GatewayNS.Namespace, planned.GatewayDevice)
 	}
 	r.wasActive = r.role == plan.Active
 	done.fail(asItem(r.daemons.Entered(ctx, vrrp.Namespace, r.role == plan.Active)))

@@ -39,7 +39,7 @@ type external struct {
 
 type share struct {
 	router neutron.ID
-	*plan.Attachment
+	*plan.FIPShare
 }
 
 func newExternals(agent *Agent) *externals {
@@ -77,16 +77,16 @@ func (e *externals) sweep() { e.queue.AddAll(e.all(), queue.Resync) }
 
 // join enters a router's share, and runs the apply that has the router's veth end in the namespace. While a veth
 // is being made, no other apply may run that would take it for a stray.
-func (e *externals) join(ctx context.Context, router neutron.ID, attachment *plan.Attachment, applyRouter func(), done *outcome) {
+func (e *externals) join(ctx context.Context, router neutron.ID, attachment *plan.FIPShare, applyRouter func(), done *outcome) {
 	network := e.lock(attachment.Port.NetworkID)
 	unlock := sync.OnceFunc(network.mutex.Unlock)
 	defer unlock()
-	unchanged := func(s share) bool { return s.router == router && reflect.DeepEqual(s.Attachment, attachment) }
+	unchanged := func(s share) bool { return s.router == router && reflect.DeepEqual(s.FIPShare, attachment) }
 	if !slices.ContainsFunc(network.shares, unchanged) {
 		network.drop(router)
 		network.shares = append(network.shares, share{router, attachment})
 	}
-	ns := plan.ExternalNamespace(network.id)
+	ns := plan.FIPNamespace(network.id)
 	if _, err := namespace.FindDevice(ns, "lo"); err != nil {
 		done.add(e.apply(ctx, network))
 	}
@@ -120,33 +120,33 @@ func (e *externals) detach(router, id neutron.ID) {
 // plan returns nil if there is nothing to apply, and then says whether the namespace is still in use. A plan is
 // complete if it has every share.
 func (e *externals) plan(network *external) (planned *spec.Plan, complete, used bool, err error) {
-	observed, err := netutil.Observe(plan.ExternalNamespace(network.id))
+	observed, err := netutil.Observe(plan.FIPNamespace(network.id))
 	if err = unlessMissing(err); err != nil {
 		return nil, false, true, err
 	}
-	found := plan.Found(observed)
-	var attachments, present []*plan.Attachment
+	found := plan.SharesInKernel(observed)
+	var attachments, present []*plan.FIPShare
 	for _, s := range network.shares {
 		// A share whose veth is missing waits for its router's pass.
 		if found[s.Link.Name] != nil {
-			present = append(present, s.Attachment)
+			present = append(present, s.FIPShare)
 			delete(found, s.Link.Name)
 		}
 	}
 	for _, id := range e.agent.unattached() {
-		if standing := found[plan.AttachedDevice(id)]; standing != nil {
+		if standing := found[plan.FPRDevice(id)]; standing != nil {
 			attachments = append(attachments, standing)
 		}
 	}
 	if len(network.shares) == 0 {
 		return nil, false, len(attachments) > 0, nil
 	}
-	whole := plan.External(network.shares[len(network.shares)-1].Port, append(attachments, present...))
+	whole := plan.BuildFIPNamespace(network.shares[len(network.shares)-1].Port, append(attachments, present...))
 	return &whole, len(present) == len(network.shares), true, nil
 }
 
 func (e *externals) apply(ctx context.Context, network *external) ([]spec.Change, error) {
-	host, namespace := e.agent.options.Host, plan.ExternalNamespace(network.id)
+	host, namespace := e.agent.options.Host, plan.FIPNamespace(network.id)
 	planned, complete, used, err := e.plan(network)
 	network.settled = false
 	switch {
@@ -168,7 +168,7 @@ func (e *externals) run(ctx context.Context) {
 		network, began := e.lock(ids[0]), time.Now()
 		defer network.mutex.Unlock()
 		changes, err := e.apply(ctx, network)
-		e.agent.ledger.RecordShared(string(plan.ExternalNamespace(network.id)), inspect.Pass{
+		e.agent.ledger.RecordShared(string(plan.FIPNamespace(network.id)), inspect.Pass{
 			Began: began, Changes: changes, Repair: priority == queue.Repair, Err: err,
 		})
 		if !network.settled && priority == queue.Repair {

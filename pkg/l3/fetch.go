@@ -61,7 +61,7 @@ func (a *Agent) list(ctx context.Context) ([]neutron.ID, error) {
 			return nil, fmt.Errorf("reset HA ports: %w", err)
 		}
 	}
-	a.externals.found(owners(namespaces, plan.ExternalPrefix))
+	a.externals.found(owners(namespaces, plan.FIPPrefix))
 	a.chunks.keep(ids)
 
 	a.mutex.Lock()

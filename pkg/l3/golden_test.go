@@ -144,7 +144,7 @@ func TestGoldenPlans(t *testing.T) {
 		router     neutron.ID
 		edits      edits
 		mode       Mode
-		role       plan.Role
+		role       plan.State
 		extensions []string
 	}{
 		"legacy":                 {router: recordedLegacy, edits: edits{withoutIPv6Interface, withoutIPv6Gateway}},
@@ -185,7 +185,7 @@ func TestGoldenPlans(t *testing.T) {
 			}
 			r := agent.find(kind.router)
 			resolved := resolveAfresh(r.answer)
-			resolved.Role, resolved.Neighbours = kind.role, agent.neighboursOf(r)
+			resolved.State, resolved.Neighbours = kind.role, agent.neighboursOf(r)
 			planned := plan.Build(r.answer.router, agent.settings, resolved, r.answer.additions...)
 			plantest.Golden(t, "testdata/plans/"+name+".golden", routerText(planned))
 		})
@@ -199,8 +199,8 @@ func resolveAfresh(fetched *answer) plan.Resolved {
 		resolved.ScopeMarks[scope] = plan.NoScopeMark + uint32(i+1)*plan.ScopeMarkStep
 	}
 	if fetched.externalPort != nil {
-		resolved.Uplink = &plan.Uplink{
-			Port: fetched.externalPort, Subnet: prefix("169.254.64.0/31"), NearMAC: [6]byte{0: 2, 5: 1}, FarMAC: [6]byte{0: 2, 5: 2},
+		resolved.FIPLink = &plan.FIPLink{
+			Port: fetched.externalPort, Subnet: prefix("169.254.64.0/31"), RFPMAC: [6]byte{0: 2, 5: 1}, FPRMAC: [6]byte{0: 2, 5: 2},
 			Priorities: map[netip.Addr]uint32{fetched.router.FloatingIPs[0].Address: plan.FirstPriority},
 		}
 	}
@@ -209,8 +209,8 @@ func resolveAfresh(fetched *answer) plan.Resolved {
 
 func routerText(planned *plan.Router) string {
 	namespaces := planned.Namespaces()
-	if share := planned.Attachment; share != nil {
-		namespaces = append(namespaces, new(plan.External(share.Port, []*plan.Attachment{share})))
+	if share := planned.FIPShare; share != nil {
+		namespaces = append(namespaces, new(plan.BuildFIPNamespace(share.Port, []*plan.FIPShare{share})))
 	}
 	var text strings.Builder
 	for _, namespace := range namespaces {
@@ -222,7 +222,8 @@ func routerText(planned *plan.Router) string {
 	if planned.VRRP != nil {
 		vrrp := *planned.VRRP
 		vrrp.Addresses, vrrp.Routes = nil, nil
-		text.WriteString("VRRP " + plantest.Fields(vrrp) + "\n")
+		// The golden files have this field under its earlier name.
+		text.WriteString("VRRP " + strings.Replace(plantest.Fields(vrrp), "PrimaryVIP=", "Token=", 1) + "\n")
 		text.WriteString(plantest.Lines("  address", planned.VRRP.Addresses))
 		text.WriteString(plantest.Lines("  route", planned.VRRP.Routes))
 	}

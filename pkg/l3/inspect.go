@@ -67,7 +67,7 @@ func (a *Agent) Diff(ctx context.Context) (differences []inspect.Difference) {
 	}
 	for _, id := range a.externals.all() {
 		changes, err := a.externals.diff(ctx, id)
-		differences = append(differences, asDifferences("network", id, plan.ExternalNamespace(id), changes, err)...)
+		differences = append(differences, asDifferences("network", id, plan.FIPNamespace(id), changes, err)...)
 	}
 	namespaces, _ := namespace.List()
 	for _, id := range owners(namespaces, plan.RouterPrefix) {
@@ -204,8 +204,8 @@ func (e *explanation) port(ctx context.Context, port *neutron.RouterPort) {
 			}
 		}
 	}
-	if attachment := e.planned.Attachment; attachment != nil && port.NetworkID == attachment.Port.NetworkID {
-		e.device(ctx, plan.ExternalNamespace(port.NetworkID), plan.ExternalLink(attachment.Port).Name)
+	if attachment := e.planned.FIPShare; attachment != nil && port.NetworkID == attachment.Port.NetworkID {
+		e.device(ctx, plan.FIPNamespace(port.NetworkID), plan.AgentGatewayLink(attachment.Port).Name)
 	}
 }
 

@@ -105,7 +105,7 @@ func TestDistributedRoutersShareTheExternalNamespace(t *testing.T) {
 		return after == before
 	})
 
-	external := plan.ExternalNamespace(id(outerNetwork))
+	external := plan.FIPNamespace(id(outerNetwork))
 	box.Sh(t, "ip netns delete %s", external)
 	nettest.Eventually(t, "the namespace heals", func() bool { return exists(external)() && len(agent.Diff(t.Context())) == 0 })
 	nettest.Eventually(t, "the floating IP heals", pings(outside, "203.0.113.11"))
@@ -126,7 +126,7 @@ func TestARestartReplugsNoDistributedRouter(t *testing.T) {
 	for n := 1; n <= 10; n++ {
 		server.routers[id(n)] = distributedRouter(n)
 	}
-	options, external := newOptions(t, server), nettest.Place(plan.ExternalNamespace(id(outerNetwork)))
+	options, external := newOptions(t, server), nettest.Place(plan.FIPNamespace(id(outerNetwork)))
 	var first string
 	for range 4 {
 		agent, stop := start(t, options)
@@ -185,7 +185,7 @@ func TestAHostThatStandsDownAsASubnetLeavesForgetsItsPrefix(t *testing.T) {
 	router := plainRouter(1)
 	router.HA, router.VRID, router.HAInterface = true, 7, new(port(50, 950, "169.254.192.5/18"))
 	subnet, held := id(700), prefix("2001:db8:7::/64")
-	before := plan.Build(&router, agent.settings, plan.Resolved{Role: plan.Active})
+	before := plan.Build(&router, agent.settings, plan.Resolved{State: plan.Active})
 	before.Delegations = []guest.Delegation{{Subnet: subnet, Device: before.GatewayDevice, Source: ip("fe80::1"), Current: held}}
 	r := agent.enter(router.ID)
 	r.role = plan.Active
@@ -195,7 +195,7 @@ func TestAHostThatStandsDownAsASubnetLeavesForgetsItsPrefix(t *testing.T) {
 	agent.outbox.prefixDelegated(subnet, held)
 
 	r.role = plan.Standby
-	after := plan.Build(&router, agent.settings, plan.Resolved{Role: plan.Standby})
+	after := plan.Build(&router, agent.settings, plan.Resolved{State: plan.Standby})
 	if err := errors.Join(agent.withdrawDeparting(r, &router, before, after), agent.delegate(r, after)); err != nil {
 		t.Fatal(err)
 	}

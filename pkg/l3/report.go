@@ -28,7 +28,7 @@ func (a *Agent) reportFloatingIPs(r *router, fetched *answer, planned *plan.Rout
 		broken[floating.Address] = true
 	}
 	// A standby's trouble is not the floating IP's.
-	standby := planned.VRRP != nil && planned.SNAT == nil && r.role != plan.Active
+	standby := planned.VRRP != nil && planned.SNATNS == nil && r.role != plan.Active
 	for _, floating := range slices.Concat(planned.FloatingIPs, fetched.unusable) {
 		believed, status := floating.Status, neutron.FloatingIPActive
 		if r.reported == fetched {

@@ -36,11 +36,11 @@ func (a *Agent) resolve(r *router, fetched *answer) (resolved plan.Resolved, err
 		resolved.Neighbours = a.neighboursOf(r)
 	}
 	if fetched.externalPort != nil {
-		if resolved.Uplink, err = a.resolveUplink(r, fetched); err != nil {
+		if resolved.FIPLink, err = a.resolveUplink(r, fetched); err != nil {
 			return resolved, fmt.Errorf("number the link to the external network: %w", err)
 		}
 	}
-	r.uplink = resolved.Uplink
+	r.uplink = resolved.FIPLink
 	return resolved, nil
 }
 
@@ -60,11 +60,11 @@ func observeEgress(fetched *answer) (inUse plan.Egress, err error) {
 		}
 	}
 	if plan.OffersChoice(fetched.externalPort) {
-		observed, err := netutil.Observe(plan.ExternalNamespace(fetched.externalPort.NetworkID))
+		observed, err := netutil.Observe(plan.FIPNamespace(fetched.externalPort.NetworkID))
 		if err = unlessMissing(err); err != nil {
 			return inUse, err
 		}
-		if share := plan.Found(observed)[plan.AttachedDevice(router.ID)]; share != nil {
+		if share := plan.SharesInKernel(observed)[plan.FPRDevice(router.ID)]; share != nil {
 			routes = append(routes, share.Routes...)
 		}
 	}
@@ -109,16 +109,16 @@ func (r *router) resolveScopeMarks(router *neutron.Router) (map[neutron.ID]uint3
 	return marks, nil
 }
 
-func (a *Agent) resolveUplink(r *router, fetched *answer) (uplink *plan.Uplink, err error) {
-	uplink = &plan.Uplink{Port: fetched.externalPort, Priorities: map[netip.Addr]uint32{}}
+func (a *Agent) resolveUplink(r *router, fetched *answer) (uplink *plan.FIPLink, err error) {
+	uplink = &plan.FIPLink{Port: fetched.externalPort, Priorities: map[netip.Addr]uint32{}}
 	local := plan.LocalFloatingIPs(fetched.router, a.options.HostName)
-	var inUse plan.Uplink
+	var inUse plan.FIPLink
 	if r.uplink != nil {
 		inUse = *r.uplink
 	} else if inUse, err = observeUplink(r.id, fetched.externalPort.NetworkID, local); err != nil {
 		return nil, err
 	}
-	uplink.NearMAC, uplink.FarMAC = inUse.NearMAC, inUse.FarMAC
+	uplink.RFPMAC, uplink.FPRMAC = inUse.RFPMAC, inUse.FPRMAC
 	if uplink.Subnet, err = a.uplinks.Get(r.id, inUse.Subnet); err != nil {
 		return nil, err
 	}
@@ -131,28 +131,28 @@ func (a *Agent) resolveUplink(r *router, fetched *answer) (uplink *plan.Uplink, 
 }
 
 // observeUplink gives a veth that does not exist yet MACs of its own.
-func observeUplink(router, network neutron.ID, local []neutron.FloatingIP) (plan.Uplink, error) {
-	inUse := plan.Uplink{
-		NearMAC: derivedMAC(plan.UplinkDevice(router)), FarMAC: derivedMAC(plan.AttachedDevice(router)),
+func observeUplink(router, network neutron.ID, local []neutron.FloatingIP) (plan.FIPLink, error) {
+	inUse := plan.FIPLink{
+		RFPMAC: derivedMAC(plan.RFPDevice(router)), FPRMAC: derivedMAC(plan.FPRDevice(router)),
 		Priorities: map[netip.Addr]uint32{},
 	}
 	inner, err := netutil.Observe(plan.RouterNamespace(router))
-	near, exists := observedLink(inner, plan.UplinkDevice(router))
+	near, exists := observedLink(inner, plan.RFPDevice(router))
 	if !exists {
 		return inUse, unlessMissing(err)
 	}
-	outer, err := netutil.Observe(plan.ExternalNamespace(network))
-	if far, exists := observedLink(outer, plan.AttachedDevice(router)); exists {
-		inUse.NearMAC, inUse.FarMAC = near.MAC, far.MAC
+	outer, err := netutil.Observe(plan.FIPNamespace(network))
+	if far, exists := observedLink(outer, plan.FPRDevice(router)); exists {
+		inUse.RFPMAC, inUse.FPRMAC = near.MAC, far.MAC
 	}
 	for _, address := range near.Addresses {
-		if address.Bits() == 31 && plan.UplinkRange.Contains(address.Addr()) {
+		if address.Bits() == 31 && plan.FIPLinkRange.Contains(address.Addr()) {
 			inUse.Subnet = address.Masked()
 		}
 	}
 	bySource := map[netip.Prefix]uint32{}
 	for _, rule := range inner.Rules {
-		if rule.Table == plan.UplinkTable {
+		if rule.Table == plan.FIPTable {
 			bySource[rule.Source] = rule.Priority
 		}
 	}

@@ -18,7 +18,7 @@ type answer struct {
 	askedAt time.Time
 	// router is nil if it does not belong on this host.
 	router    *neutron.Router
-	additions []plan.Addition
+	additions []plan.Part
 	// objects are the extensions', from which additions were made.
 	objects ext.Objects
 	// externalPort is this host's on the external network of a distributed router.
@@ -61,14 +61,14 @@ type built struct {
 	// saveRetry is set while a pass is due because the disk took no write.
 	saveRetry  *time.Timer
 	scopeMarks map[neutron.ID]uint32
-	uplink     *plan.Uplink
+	uplink     *plan.FIPLink
 	// attachedTo is the external network in whose namespace the router has a share.
 	attachedTo neutron.ID
 	// reported is the answer against which statuses were last reported.
 	reported *answer
 
 	daemons   *ha.Instance
-	role      plan.Role
+	role      plan.State
 	wasActive bool
 	watched   token
 	stopWatch context.CancelFunc

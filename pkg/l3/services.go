@@ -33,7 +33,7 @@ type services struct {
 
 func (a *Agent) servicesOf(router *neutron.Router, planned *plan.Router) services {
 	wanted := services{
-		Adverts: planned.Adverts, MetadataPort: a.settings.MetadataPort, MetadataIPv6: plan.HasIPv6(planned.Main),
+		Adverts: planned.Adverts, MetadataPort: a.settings.MetadataPort, MetadataIPv6: plan.HasIPv6(planned.RouterNS),
 		Distributed: router.Distributed,
 	}
 	if planned.VRRP != nil {
@@ -139,16 +139,16 @@ func (r *router) advertises() bool {
 // that are.
 func (a *Agent) withdrawDeparting(r *router, router *neutron.Router, before, planned *plan.Router) (err error) {
 	staying := slices.DeleteFunc(slices.Clone(r.services.Adverts), func(advert guest.Advert) bool {
-		return plan.Link(planned.Main, advert.Device) == nil
+		return plan.Link(planned.RouterNS, advert.Device) == nil
 	})
 	if len(staying) < len(r.services.Adverts) && r.advertises() {
-		err = unlessMissing(a.adverts.Serve(planned.Main.Namespace, staying))
+		err = unlessMissing(a.adverts.Serve(planned.RouterNS.Namespace, staying))
 	}
 	if before == nil || len(before.Delegations) == 0 {
 		return err
 	}
 	// The gateway is on another host, which has the say over its prefixes.
-	if planned.Edge == nil && router.GatewayPort != nil || !r.delegates(before) {
+	if planned.GatewayNS == nil && router.GatewayPort != nil || !r.delegates(before) {
 		a.stopDelegating(before)
 		return err
 	}
@@ -161,7 +161,7 @@ func (a *Agent) withdrawDeparting(r *router, router *neutron.Router, before, pla
 		}
 	}
 	if len(kept) < len(before.Delegations) {
-		err = errors.Join(err, unlessMissing(a.delegation.Want(before.Edge.Namespace, kept)))
+		err = errors.Join(err, unlessMissing(a.delegation.Want(before.GatewayNS.Namespace, kept)))
 	}
 	return err
 }
@@ -181,7 +181,7 @@ func (a *Agent) delegate(r *router, planned *plan.Router) error {
 	for _, request := range planned.Delegations {
 		a.outbox.prefixSeen(request.Subnet, request.Current)
 	}
-	return a.delegation.Want(planned.Edge.Namespace, planned.Delegations)
+	return a.delegation.Want(planned.GatewayNS.Namespace, planned.Delegations)
 }
 
 // stopDelegating leaves a router's prefixes to another host.
@@ -189,7 +189,7 @@ func (a *Agent) stopDelegating(planned *plan.Router) {
 	if planned == nil || len(planned.Delegations) == 0 {
 		return
 	}
-	a.delegation.Stop(planned.Edge.Namespace)
+	a.delegation.Stop(planned.GatewayNS.Namespace)
 	for _, request := range planned.Delegations {
 		a.outbox.forgetPrefix(request.Subnet)
 	}

@@ -244,10 +244,10 @@ func TestAStandbyHasTheActiveHostsFirewall(t *testing.T) {
 		router := scopedRouter(distributed, true).routers[id(1)]
 		router.HA, router.VRID, router.HAInterface = true, 7, new(port(50, 950, "169.254.192.5/18"))
 		router.GatewayPort.FixedIPs = router.GatewayPort.FixedIPs[:1]
-		firewall := func(role plan.Role) spec.Firewall {
+		firewall := func(role plan.State) spec.Firewall {
 			resolved := resolveAfresh(&answer{router: &router})
-			resolved.Role = role
-			return plan.Build(&router, plan.Settings{CentralSNAT: true}, resolved).Edge.Firewall
+			resolved.State = role
+			return plan.Build(&router, plan.Settings{CentralSNAT: true}, resolved).GatewayNS.Firewall
 		}
 		active, standby := firewall(plan.Active), firewall(plan.Standby)
 		marked := func(rule spec.FirewallRule) bool { return rule.Match.In == id(101).Device("qg-") }

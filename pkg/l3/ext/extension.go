@@ -58,7 +58,7 @@ func Fetch(ctx context.Context, server neutron.L3Server, names []string, routers
 }
 
 // Additions gives the named extensions' parts of a router's plan.
-func Additions(names []string, router *neutron.Router, objects Objects) (additions []plan.Addition) {
+func Additions(names []string, router *neutron.Router, objects Objects) (additions []plan.Part) {
 	for _, entry := range registered {
 		if slices.Contains(names, entry.name) {
 			additions = append(additions, func(to *plan.Router) { entry.add(to, router, objects) })

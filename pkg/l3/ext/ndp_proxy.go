@@ -20,14 +20,14 @@ func fetchNDPProxies(ctx context.Context, server neutron.L3Server, routers []*ne
 
 // addNDPProxies answers for the proxied addresses on the gateway, and shuts the outside out of all others.
 func addNDPProxies(to *plan.Router, router *neutron.Router, objects Objects) {
-	if to.Edge == nil || !router.EnableNDPProxy {
+	if to.GatewayNS == nil || !router.EnableNDPProxy {
 		return
 	}
 	const chain = "NDP"
-	gateway, rules := plan.Link(to.Edge, to.GatewayDevice), &to.Edge.Firewall.IPv6
+	gateway, rules := plan.Link(to.GatewayNS, to.GatewayDevice), &to.GatewayNS.Firewall.IPv6
 	plan.SetIPv6Sysctl(gateway, "proxy_ndp", 1)
 	for _, proxy := range ofType[neutron.NDPProxy](objects) {
-		to.Edge.Neighbours = append(to.Edge.Neighbours, spec.Neighbour{Device: gateway.Name, Address: proxy.Address, Proxy: true})
+		to.GatewayNS.Neighbours = append(to.GatewayNS.Neighbours, spec.Neighbour{Device: gateway.Name, Address: proxy.Address, Proxy: true})
 		*rules = append(*rules,
 			plan.Rule(spec.Filter, chain, spec.Match{In: gateway.Name, Destination: plan.Single(proxy.Address)}, spec.Accept{}))
 	}

@@ -24,11 +24,11 @@ func addPortForwardings(to *plan.Router, router *neutron.Router, objects Objects
 		forwardings[forwarding.FloatingIPID] = append(forwardings[forwarding.FloatingIPID], forwarding)
 		to.SendToSNATHost(forwarding.InternalAddress)
 	}
-	if to.Edge == nil || len(router.PortForwardingIPs) == 0 {
+	if to.GatewayNS == nil || len(router.PortForwardingIPs) == 0 {
 		return
 	}
 	const chain = "fip-pf"
-	gateway, rules := plan.Link(to.Edge, to.GatewayDevice), &to.Edge.Firewall.IPv4
+	gateway, rules := plan.Link(to.GatewayNS, to.GatewayDevice), &to.GatewayNS.Firewall.IPv4
 	*rules = append(*rules, plan.Jump(spec.NAT, "PREROUTING", chain))
 	for _, floating := range router.PortForwardingIPs {
 		if len(forwardings[floating.ID]) == 0 {

@@ -68,22 +68,22 @@ func addFloatingIPLimits(to *plan.Router, _ *neutron.Router, objects Objects) {
 		if !limited {
 			continue
 		}
-		if to.Attachment != nil && slices.Contains(to.Attachment.FloatingIPs, floating.Address) {
-			limit(plan.Link(to.Main, to.UplinkDevice), floating.Address, policy)
+		if to.FIPShare != nil && slices.Contains(to.FIPShare.FloatingIPs, floating.Address) {
+			limit(plan.Link(to.RouterNS, to.RFPDevice), floating.Address, policy)
 		} else {
-			limit(plan.Link(to.Edge, to.GatewayDevice), floating.Address, policy)
+			limit(plan.Link(to.GatewayNS, to.GatewayDevice), floating.Address, policy)
 		}
 	}
 }
 
 func addGatewayLimits(to *plan.Router, router *neutron.Router, objects Objects) {
 	policy, limited := objects[router.GatewayQoSPolicyID].(neutron.QoSPolicy)
-	if to.Edge == nil || !limited {
+	if to.GatewayNS == nil || !limited {
 		return
 	}
 	for _, fixed := range router.GatewayPort.FixedIPs {
 		if fixed.Address.Is4() {
-			limit(plan.Link(to.Edge, to.GatewayDevice), fixed.Address, policy)
+			limit(plan.Link(to.GatewayNS, to.GatewayDevice), fixed.Address, policy)
 		}
 	}
 }

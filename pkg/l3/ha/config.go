@@ -64,7 +64,7 @@ func (i *Instance) keepalivedConfig(vrrp *plan.VRRP) string {
 	if i.checksHealth(vrrp) {
 		t.line("    track_script {\n        ha_health_check_%d\n    }", vrrp.ID)
 	}
-	t.line("    virtual_ipaddress {\n        %s dev %s\n    }", vrrp.Token, vrrp.Device)
+	t.line("    virtual_ipaddress {\n        %s dev %s\n    }", vrrp.PrimaryVIP, vrrp.Device)
 
 	if len(vrrp.Addresses) > 0 {
 		t.line("    virtual_ipaddress_excluded {")
@@ -122,7 +122,7 @@ func shell() string {
 func healthScript(vrrp *plan.VRRP) string {
 	var t text
 	t.line("#!/bin/sh")
-	t.line("[ -n \"$(ip -o address show dev %s to %s)\" ] || exit 0", vrrp.Device, vrrp.Token.Addr())
+	t.line("[ -n \"$(ip -o address show dev %s to %s)\" ] || exit 0", vrrp.Device, vrrp.PrimaryVIP.Addr())
 	for _, gateway := range vrrp.Gateways {
 		t.line("ping -n -c 1 -w 1 %s >/dev/null || exit 1", gateway)
 	}

@@ -106,7 +106,7 @@ func mayReplace(running found, vrrp *plan.VRRP) (bool, error) {
 		return false, nil
 	}
 	observed, err := netutil.Observe(vrrp.Namespace)
-	active := slices.ContainsFunc(observed.Links, func(link netutil.ObservedLink) bool { return slices.Contains(link.Addresses, vrrp.Token) })
+	active := slices.ContainsFunc(observed.Links, func(link netutil.ObservedLink) bool { return slices.Contains(link.Addresses, vrrp.PrimaryVIP) })
 	return err == nil && !active, err
 }
 

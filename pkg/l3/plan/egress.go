@@ -48,8 +48,8 @@ func (b *builder) chooseEgress() {
 		egress.SNATAddress = addresses[0]
 	}
 	egress.DefaultRoutes = b.defaultRoutes(port, port.ID.Device("qg-"))
-	if b.Uplink != nil {
-		egress.DefaultRoutes = append(egress.DefaultRoutes, b.defaultRoutes(b.Uplink.Port, ExternalLink(b.Uplink.Port).Name)...)
+	if b.FIPLink != nil {
+		egress.DefaultRoutes = append(egress.DefaultRoutes, b.defaultRoutes(b.FIPLink.Port, AgentGatewayLink(b.FIPLink.Port).Name)...)
 	}
 }
 
@@ -77,7 +77,7 @@ func (b *builder) defaultRoutes(port *neutron.RouterPort, device string) []spec.
 	for _, gateway := range all {
 		inFamily := func(other netip.Addr) bool { return other.BitLen() == gateway.BitLen() }
 		if best := slices.IndexFunc(preferred, inFamily); best >= 0 && preferred[best] == gateway {
-			routes = append(routes, spec.Route{Destination: everywhere(gateway), Via: []netip.Addr{gateway}, Device: device})
+			routes = append(routes, spec.Route{Destination: defaultPrefix(gateway), Via: []netip.Addr{gateway}, Device: device})
 			preferred = slices.DeleteFunc(preferred, inFamily)
 		}
 	}

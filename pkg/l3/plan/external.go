@@ -10,16 +10,16 @@ import (
 	"netagent/pkg/neutron"
 )
 
-const attachedPrefix = "fpr-"
+const fprPrefix = "fpr-"
 
-// ExternalNamespace is shared by this host's distributed routers on one external network.
-func ExternalNamespace(network neutron.ID) spec.Namespace {
-	return spec.Namespace(ExternalPrefix + network)
+// FIPNamespace is shared by this host's distributed routers on one external network.
+func FIPNamespace(network neutron.ID) spec.Namespace {
+	return spec.Namespace(FIPPrefix + network)
 }
 
-// Attachment is one router's share of the namespace of an external network.
-type Attachment struct {
-	// Port is nil in an attachment that Found made.
+// FIPShare is one router's share of the fip- namespace.
+type FIPShare struct {
+	// Port is nil in a share that SharesInKernel made.
 	Port        *neutron.RouterPort
 	Link        spec.Link
 	Routes      []spec.Route
@@ -28,13 +28,13 @@ type Attachment struct {
 	FloatingIPs []netip.Addr
 }
 
-// Found describes each router's share as it stands in the kernel, by device. The share of a router that has no
+// SharesInKernel describes each router's share as it stands in the kernel, by device. The share of a router that has no
 // plan, because its turn has not come or its data is bad, is kept like this.
-func Found(observed netutil.Observed) map[string]*Attachment {
-	found, byTable := map[string]*Attachment{}, map[uint32]*Attachment{}
+func SharesInKernel(observed netutil.Observed) map[string]*FIPShare {
+	found, byTable := map[string]*FIPShare{}, map[uint32]*FIPShare{}
 	for _, link := range observed.Links {
-		if strings.HasPrefix(link.Name, attachedPrefix) {
-			found[link.Name] = &Attachment{Link: spec.Link{Name: link.Name, MTU: link.MTU, KeptAddresses: link.Addresses}}
+		if strings.HasPrefix(link.Name, fprPrefix) {
+			found[link.Name] = &FIPShare{Link: spec.Link{Name: link.Name, MTU: link.MTU, KeptAddresses: link.Addresses}}
 		}
 	}
 	for _, rule := range observed.Rules {
@@ -60,8 +60,8 @@ func Found(observed netutil.Observed) map[string]*Attachment {
 	return found
 }
 
-// ExternalLink is this host's device on an external network.
-func ExternalLink(port *neutron.RouterPort) spec.Link {
+// AgentGatewayLink is this host's device on an external network.
+func AgentGatewayLink(port *neutron.RouterPort) spec.Link {
 	link := portLink("fg-", port)
 	link.Sysctls = []spec.Sysctl{
 		deviceSysctl("ipv4", link.Name, "proxy_arp", 1),
@@ -71,11 +71,11 @@ func ExternalLink(port *neutron.RouterPort) spec.Link {
 	return link
 }
 
-// External plans the namespace of an external network. It holds no floating IP: it answers for them by proxy ARP.
-func External(port *neutron.RouterPort, attachments []*Attachment) spec.Plan {
-	outer := ExternalLink(port)
+// BuildFIPNamespace plans the fip- namespace. It holds no floating IP: it answers for them by proxy ARP.
+func BuildFIPNamespace(port *neutron.RouterPort, shares []*FIPShare) spec.Plan {
+	outer := AgentGatewayLink(port)
 	namespace := spec.Plan{
-		Namespace: ExternalNamespace(port.NetworkID),
+		Namespace: FIPNamespace(port.NetworkID),
 		Sysctls: append(routerSysctls(), spec.Sysctl{Path: "ipv4/ip_nonlocal_bind", Value: 1},
 			deviceSysctl("ipv4", "all", "rp_filter", 0), deviceSysctl("ipv4", "default", "rp_filter", 0)),
 		Routes: onLinkRoutes(port, outer.Name),
@@ -84,21 +84,21 @@ func External(port *neutron.RouterPort, attachments []*Attachment) spec.Plan {
 			IPv4:   []spec.FirewallRule{Rule(spec.Raw, "PREROUTING", spec.Match{}, spec.NoTrack{})},
 		},
 	}
-	// For a moment two routers may claim a floating IP that moves between them. The later attachment has it.
+	// For a moment two routers may claim a floating IP that moves between them. The later share has it.
 	claimed := map[netip.Prefix]bool{}
-	for _, attachment := range slices.Backward(attachments) {
-		link := attachment.Link
+	for _, share := range slices.Backward(shares) {
+		link := share.Link
 		link.Sysctls = []spec.Sysctl{deviceSysctl("ipv4", link.Name, "rp_filter", 0)}
 		namespace.Links = append(namespace.Links, link)
-		for _, route := range attachment.Routes {
+		for _, route := range share.Routes {
 			if route.Table != 0 || !claimed[route.Destination] {
 				namespace.Routes = append(namespace.Routes, route)
 			}
 			claimed[route.Destination] = claimed[route.Destination] || route.Table == 0
 		}
-		namespace.Rules = append(namespace.Rules, attachment.Rules...)
-		namespace.Neighbours = append(namespace.Neighbours, attachment.Neighbours...)
-		outer.Proxied = append(outer.Proxied, attachment.FloatingIPs...)
+		namespace.Rules = append(namespace.Rules, share.Rules...)
+		namespace.Neighbours = append(namespace.Neighbours, share.Neighbours...)
+		outer.Proxied = append(outer.Proxied, share.FloatingIPs...)
 	}
 	namespace.Links = append(namespace.Links, outer)
 	return namespace

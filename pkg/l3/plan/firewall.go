@@ -78,7 +78,7 @@ func ScopedPorts(router *neutron.Router) map[string]*neutron.RouterPort {
 		ports[port.ID.Device("sg-")] = &router.SNATInterfaces[i]
 	}
 	if port := router.GatewayPort; port != nil {
-		ports[port.ID.Device("qg-")], ports[UplinkDevice(router.ID)] = port, port
+		ports[port.ID.Device("qg-")], ports[RFPDevice(router.ID)] = port, port
 	}
 	return ports
 }
@@ -164,18 +164,18 @@ func (b *builder) translate(namespace *spec.Plan, gateway spec.Link) {
 		Rule(spec.NAT, "snat", spec.Match{NotMark: fromOutside, DNATed: true}, snat))
 }
 
-// floatingIPs translates floating IPs. With an uplink, only what comes in by it is translated: the rest goes out
+// floatingIPs translates floating IPs. With a FIP link, only what comes in by it is translated: the rest goes out
 // and comes back.
-func (b *builder) floatingIPs(namespace *spec.Plan, floatingIPs []neutron.FloatingIP, uplink string) {
+func (b *builder) floatingIPs(namespace *spec.Plan, floatingIPs []neutron.FloatingIP, rfpDevice string) {
 	b.plan.FloatingIPs = append(b.plan.FloatingIPs, floatingIPs...)
 	rules, outerScope, crossing := &namespace.Firewall.IPv4, b.router.GatewayPort.AddressScopes.IPv4, false
 	for _, floating := range floatingIPs {
-		inbound := spec.Match{Destination: Single(floating.Address), In: uplink}
+		inbound := spec.Match{Destination: Single(floating.Address), In: rfpDevice}
 		outbound := spec.Match{Source: Single(floating.FixedAddress)}
 		*rules = append(*rules,
 			Rule(spec.NAT, "PREROUTING", inbound, spec.DNAT{To: floating.FixedAddress}),
 			Rule(spec.NAT, "float-snat", outbound, spec.SNAT{To: floating.Address, RandomFully: b.RandomFully}))
-		if uplink == "" {
+		if rfpDevice == "" {
 			*rules = append(*rules, Rule(spec.NAT, "OUTPUT", inbound, spec.DNAT{To: floating.FixedAddress}))
 		}
 		if floating.FixedScope != outerScope {

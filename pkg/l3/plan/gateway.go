@@ -17,7 +17,7 @@ func (b *builder) gateway(namespace *spec.Plan, floatingIPs []neutron.FloatingIP
 		return
 	}
 	link := portLink("qg-", port)
-	b.plan.Edge, b.plan.GatewayDevice = namespace, link.Name
+	b.plan.GatewayNS, b.plan.GatewayDevice = namespace, link.Name
 
 	defaults := b.defaultRoutes(port, link.Name)
 	namespace.Routes = slices.Concat(namespace.Routes, onLinkRoutes(port, link.Name), defaults)

@@ -16,9 +16,9 @@ const ChainPrefix = "neutron-l3-agent"
 
 // The starts of namespaces' names.
 const (
-	RouterPrefix   = "qrouter-"
-	SNATPrefix     = "snat-"
-	ExternalPrefix = "fip-"
+	RouterPrefix = "qrouter-"
+	SNATPrefix   = "snat-"
+	FIPPrefix    = "fip-"
 )
 
 // RouterNamespace is where a router's interfaces are.
@@ -47,30 +47,30 @@ type Settings struct {
 type Resolved struct {
 	// ScopeMarks has a mark for each of Scopes.
 	ScopeMarks map[neutron.ID]uint32
-	Role       Role
+	State      State
 	// Drained keeps this host out of an HA router's election.
 	Drained bool
 	// InUse is what the last plan chose or, before the first, what the kernel shows.
 	InUse Egress
-	// Uplink is set for a distributed router that reaches the outside from this host.
-	Uplink *Uplink
+	// FIPLink is set for a distributed router that reaches the outside from this host.
+	FIPLink *FIPLink
 	// Neighbours are the ports on a distributed router's subnets.
 	Neighbours map[neutron.ID]map[netip.Addr]neutron.MAC
 }
 
 // Router is a router's plan.
 type Router struct {
-	Main *spec.Plan
-	// SNAT is set on the host that runs a distributed router's central part.
-	SNAT *spec.Plan
-	// Attachment is the router's share of the namespace of its external network.
-	Attachment *Attachment
-	// Edge is Main or SNAT, whichever holds the gateway port, or nil.
-	Edge          *spec.Plan
+	RouterNS *spec.Plan
+	// SNATNS is set on the host that runs a distributed router's central part.
+	SNATNS *spec.Plan
+	// FIPShare is the router's share of the fip- namespace.
+	FIPShare *FIPShare
+	// GatewayNS is RouterNS or SNATNS, whichever holds the gateway port, or nil.
+	GatewayNS     *spec.Plan
 	GatewayDevice string
 	Egress        Egress
-	// UplinkDevice, in Main, carries a distributed router's local floating IPs.
-	UplinkDevice string
+	// RFPDevice, in RouterNS, carries a distributed router's local floating IPs.
+	RFPDevice string
 	// FloatingIPs are those that this host serves.
 	FloatingIPs []neutron.FloatingIP
 	Adverts     []guest.Advert
@@ -80,15 +80,15 @@ type Router struct {
 	direct []directSubnet
 }
 
-// Addition is an extension's part of a plan.
-type Addition func(*Router)
+// Part is an extension's part of a plan.
+type Part func(*Router)
 
 // Namespaces lists the router's own plans.
 func (r *Router) Namespaces() []*spec.Plan {
-	if r.SNAT == nil {
-		return []*spec.Plan{r.Main}
+	if r.SNATNS == nil {
+		return []*spec.Plan{r.RouterNS}
 	}
-	return []*spec.Plan{r.Main, r.SNAT}
+	return []*spec.Plan{r.RouterNS, r.SNATNS}
 }
 
 // Link returns a link of a plan, to add to, or nil.
@@ -123,27 +123,27 @@ type builder struct {
 }
 
 // Build plans a router.
-func Build(router *neutron.Router, settings Settings, resolved Resolved, additions ...Addition) *Router {
+func Build(router *neutron.Router, settings Settings, resolved Resolved, parts ...Part) *Router {
 	b := &builder{Settings: settings, Resolved: resolved, router: router, plan: &Router{}, withIPv6: map[*spec.Plan]bool{}}
 	b.hasSeveralIPv4Scopes = severalIPv4Scopes(router)
 	b.chooseEgress()
 	interfaces := Interfaces(router)
-	b.plan.Main = b.namespace(RouterNamespace(router.ID), "qr-", interfaces)
+	b.plan.RouterNS = b.namespace(RouterNamespace(router.ID), "qr-", interfaces)
 	b.plan.Adverts = adverts(interfaces)
 	if router.Distributed {
 		b.distribute(interfaces)
 	} else {
-		b.gateway(b.plan.Main, router.FloatingIPs)
+		b.gateway(b.plan.RouterNS, router.FloatingIPs)
 	}
-	b.metadata(b.plan.Main)
-	for _, add := range additions {
+	b.metadata(b.plan.RouterNS)
+	for _, add := range parts {
 		add(b.plan)
 	}
 	for _, namespace := range b.plan.Namespaces() {
 		namespace.Routes = withExtraRoutes(namespace.Routes, namespace.Links, router.Routes)
 	}
 	if namespace := HANamespace(router, settings); namespace != "" {
-		b.share(namespace)
+		b.vrrp(namespace)
 	}
 	for _, namespace := range b.plan.Namespaces() {
 		// No forwarded packet could match, and each family with rules costs two programs to run. The rules in OUTPUT

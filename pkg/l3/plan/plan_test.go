@@ -23,11 +23,11 @@ func TestTablesAreNumberedAsTheStockAgentDoes(t *testing.T) {
 	}
 }
 
-func TestTheTokenAvoidsTheHANetwork(t *testing.T) {
+func TestThePrimaryVIPAvoidsTheHANetwork(t *testing.T) {
 	for subnet, want := range map[string]string{"169.254.192.0/18": "169.254.0.9/24", "169.254.0.0/18": "169.254.128.9/24"} {
 		router := &neutron.Router{VRID: 9, HAInterface: &neutron.RouterPort{Subnets: []neutron.Subnet{{CIDR: prefix(subnet)}}}}
-		if got := Token(router); got != prefix(want) {
-			t.Errorf("with %s the token is %s, want %s", subnet, got, want)
+		if got := PrimaryVIP(router); got != prefix(want) {
+			t.Errorf("with %s the primary VIP is %s, want %s", subnet, got, want)
 		}
 	}
 }

@@ -8,7 +8,7 @@ import (
 	"netagent/pkg/neutron"
 )
 
-func everywhere(family netip.Addr) netip.Prefix { return netip.PrefixFrom(family, 0).Masked() }
+func defaultPrefix(family netip.Addr) netip.Prefix { return netip.PrefixFrom(family, 0).Masked() }
 
 // onLinkRoutes reach the external network's other subnets, and gateways that lie outside their own.
 func onLinkRoutes(port *neutron.RouterPort, device string) []spec.Route {

@@ -10,13 +10,13 @@ import (
 	"netagent/pkg/neutron"
 )
 
-// Role is this host's part in an HA router.
-type Role int
+// State is this host's state in an HA router.
+type State int
 
-// The roles.
+// The states.
 const (
 	// Stopped means that no keepalived runs, so that no shared address may stay.
-	Stopped Role = iota
+	Stopped State = iota
 	// Standby leaves the shared addresses to keepalived, which may raise them at any moment.
 	Standby
 	// Demoted is Standby just after Active: what keepalived had not yet been told of must go too.
@@ -32,16 +32,16 @@ type VRRP struct {
 	// Self is this host's address on Device.
 	Self netip.Addr
 	ID   int
-	// Token is the one address that adverts name. The host that holds it is active.
-	Token     netip.Prefix
-	Addresses []SharedAddress
-	Routes    []spec.Route
+	// PrimaryVIP is the one address that adverts name. The host that holds it is active.
+	PrimaryVIP netip.Prefix
+	Addresses  []VIP
+	Routes     []spec.Route
 	// Gateways are what the health check pings.
 	Gateways []netip.Addr
 }
 
-// SharedAddress is an address that moves with the active host.
-type SharedAddress struct {
+// VIP is an address that moves with the active host.
+type VIP struct {
 	Prefix netip.Prefix
 	Device string
 }
@@ -49,8 +49,8 @@ type SharedAddress struct {
 // Devices lists each device that v names once.
 func (v *VRRP) Devices() []string {
 	names := []string{v.Device}
-	for _, shared := range v.Addresses {
-		names = append(names, shared.Device)
+	for _, vip := range v.Addresses {
+		names = append(names, vip.Device)
 	}
 	for _, route := range v.Routes {
 		if route.Device != "" {
@@ -64,7 +64,7 @@ func (v *VRRP) Devices() []string {
 // Only returns v without the addresses and routes of devices that do not exist.
 func (v *VRRP) Only(exists func(device string) bool) *VRRP {
 	only := *v
-	only.Addresses = slices.DeleteFunc(slices.Clone(v.Addresses), func(shared SharedAddress) bool { return !exists(shared.Device) })
+	only.Addresses = slices.DeleteFunc(slices.Clone(v.Addresses), func(vip VIP) bool { return !exists(vip.Device) })
 	only.Routes = slices.DeleteFunc(slices.Clone(v.Routes), func(route spec.Route) bool { return route.Device != "" && !exists(route.Device) })
 	return &only
 }
@@ -80,34 +80,34 @@ func HANamespace(router *neutron.Router, settings Settings) spec.Namespace {
 	return RouterNamespace(router.ID)
 }
 
-// Token takes the first /24 of 169.254.0.0/16 that nothing else uses. Every peer, stock or not, must find the same.
-func Token(router *neutron.Router) netip.Prefix {
-	taken := []netip.Prefix{Single(guest.MetadataIPv4), UplinkRange}
+// PrimaryVIP takes the first /24 of 169.254.0.0/16 that nothing else uses. Every peer, stock or not, must find the same.
+func PrimaryVIP(router *neutron.Router) netip.Prefix {
+	taken := []netip.Prefix{Single(guest.MetadataIPv4), FIPLinkRange}
 	for _, subnet := range router.HAInterface.Subnets {
 		taken = append(taken, subnet.CIDR)
 	}
 	for third := range 256 {
-		token := netip.PrefixFrom(netip.AddrFrom4([4]byte{169, 254, byte(third), byte(router.VRID)}), 24)
-		if !slices.ContainsFunc(taken, token.Overlaps) {
-			return token
+		vip := netip.PrefixFrom(netip.AddrFrom4([4]byte{169, 254, byte(third), byte(router.VRID)}), 24)
+		if !slices.ContainsFunc(taken, vip.Overlaps) {
+			return vip
 		}
 	}
 	return netip.Prefix{}
 }
 
-// share hands a namespace's addresses and routes to keepalived.
-func (b *builder) share(name spec.Namespace) {
-	namespace := b.plan.Main
+// vrrp hands a namespace's addresses and routes to keepalived.
+func (b *builder) vrrp(name spec.Namespace) {
+	namespace := b.plan.RouterNS
 	if name != namespace.Namespace {
-		namespace = b.plan.SNAT
+		namespace = b.plan.SNATNS
 	}
 	own := portLink("ha-", b.router.HAInterface)
-	vrrp := &VRRP{Namespace: name, Device: own.Name, ID: b.router.VRID, Token: Token(b.router), Routes: namespace.Routes}
+	vrrp := &VRRP{Namespace: name, Device: own.Name, ID: b.router.VRID, PrimaryVIP: PrimaryVIP(b.router), Routes: namespace.Routes}
 	b.plan.VRRP = vrrp
 	if len(own.Addresses) > 0 {
 		vrrp.Self = own.Addresses[0].Addr()
 	}
-	if b.plan.Edge != nil {
+	if b.plan.GatewayNS != nil {
 		for _, route := range b.defaultRoutes(b.router.GatewayPort, b.plan.GatewayDevice) {
 			vrrp.Gateways = append(vrrp.Gateways, route.Via[0].WithZone(linkLocalZone(route)))
 		}
@@ -117,22 +117,22 @@ func (b *builder) share(name spec.Namespace) {
 		link := &namespace.Links[i]
 		linkLocal := netip.PrefixFrom(addr.LinkLocal(link.MAC), 64)
 		for _, address := range append(slices.Clone(link.Addresses), linkLocal) {
-			vrrp.Addresses = append(vrrp.Addresses, SharedAddress{address, link.Name})
+			vrrp.Addresses = append(vrrp.Addresses, VIP{address, link.Name})
 		}
-		b.shareLink(link, linkLocal)
+		b.vrrpLink(link, linkLocal)
 		// All hosts use this MAC, and a switch follows whichever spoke last. Without an address, the kernel still
 		// reports multicast groups, from the unspecified address.
 		silent := spec.Match{Source: Single(netip.IPv6Unspecified()), Out: link.Name}
 		namespace.Firewall.IPv6 = append(namespace.Firewall.IPv6, Rule(spec.Filter, "OUTPUT", silent, spec.Drop{}))
 	}
-	if b.Role != Active {
-		namespace.Routes, namespace.ForeignRoutes = nil, b.Role == Standby
+	if b.State != Active {
+		namespace.Routes, namespace.ForeignRoutes = nil, b.State == Standby
 		namespace.Neighbours = nil
 	}
 
 	own.Announce = false
-	if b.Role != Stopped {
-		own.KeptAddresses = []netip.Prefix{vrrp.Token}
+	if b.State != Stopped {
+		own.KeptAddresses = []netip.Prefix{vrrp.PrimaryVIP}
 	} else if b.Drained {
 		// Without its address, a drained host does not pass for a peer that could take over.
 		own.Addresses = nil
@@ -147,15 +147,15 @@ func (b *builder) share(name spec.Namespace) {
 
 const noLinkLocal = 1
 
-func (b *builder) shareLink(link *spec.Link, linkLocal netip.Prefix) {
+func (b *builder) vrrpLink(link *spec.Link, linkLocal netip.Prefix) {
 	link.Sysctls = append(link.Sysctls, deviceSysctl("ipv6", link.Name, "addr_gen_mode", noLinkLocal),
 		// A stock agent turns it off on a standby, where it would stay off after a failover without the agent.
 		deviceSysctl("ipv6", link.Name, "forwarding", 1))
 	link.KeptAddresses = []netip.Prefix{linkLocal}
-	if b.Role == Active {
+	if b.State == Active {
 		return
 	}
-	if b.Role == Standby {
+	if b.State == Standby {
 		link.KeptAddresses = append(link.KeptAddresses, link.Addresses...)
 	}
 	link.Addresses, link.Proxied, link.Announce = nil, nil, false

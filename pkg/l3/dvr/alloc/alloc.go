@@ -36,17 +36,17 @@ type Pool[K, V comparable] struct {
 
 // Uplinks is the pool of the /31 between each router and the namespace of its external network.
 func Uplinks(store *state.Store) *Pool[neutron.ID, netip.Prefix] {
-	first := binary.BigEndian.Uint32(plan.UplinkRange.Addr().AsSlice())
+	first := binary.BigEndian.Uint32(plan.FIPLinkRange.Addr().AsSlice())
 	return &Pool[neutron.ID, netip.Prefix]{
-		store: store, path: store.Path("fip-linklocal-networks"), size: 1 << (31 - plan.UplinkRange.Bits()),
+		store: store, path: store.Path("fip-linklocal-networks"), size: 1 << (31 - plan.FIPLinkRange.Bits()),
 		nth: func(n int) netip.Prefix {
 			return netip.PrefixFrom(netip.AddrFrom4([4]byte(binary.BigEndian.AppendUint32(nil, first+2*uint32(n)))), 31)
 		},
 		parseKey: neutron.ParseID,
 		parseValue: func(text string) (netip.Prefix, error) {
 			subnet, err := netip.ParsePrefix(text)
-			if err == nil && (subnet.Bits() != 31 || !plan.UplinkRange.Overlaps(subnet)) {
-				err = fmt.Errorf("%s is not a /31 of %s", subnet, plan.UplinkRange)
+			if err == nil && (subnet.Bits() != 31 || !plan.FIPLinkRange.Overlaps(subnet)) {
+				err = fmt.Errorf("%s is not a /31 of %s", subnet, plan.FIPLinkRange)
 			}
 			return subnet.Masked(), err
 		},
