@@ -26,16 +26,19 @@ const (
 
 // Agent is the DHCP agent of one host. Its methods are safe for concurrent use.
 type Agent struct {
-	options  Options
-	registry *registry
+	options Options
+	store   *Store
 	// queue changes the host, and never waits for the server. fetches does that.
 	queue, fetches *queue.Queue[neutron.ID]
 	ledger         *inspect.Ledger
 	outbox         *outbox
-	saver          *saver[savedNetwork]
+	saver          *saver[SavedNetwork]
 	dnsmasq        *dnsmasq.Supervisor
 	// native is nil with the dnsmasq back end.
 	native *nativeServers
+
+	mu       sync.Mutex
+	networks map[neutron.ID]*network
 
 	syncWanted, listingWanted chan struct{}
 	// known is set once the server knows this agent, and started once the host has been looked at for the first sync.
@@ -58,7 +61,8 @@ type Agent struct {
 func New(options Options) *Agent {
 	a := &Agent{
 		options:       options,
-		registry:      newRegistry(),
+		store:         newStore(),
+		networks:      map[neutron.ID]*network{},
 		queue:         queue.New[neutron.ID](),
 		ledger:        inspect.NewLedger("dhcp", kindNetwork, options.Logger),
 		syncWanted:    make(chan struct{}, 1),
@@ -66,8 +70,8 @@ func New(options Options) *Agent {
 		fetches:       queue.New[neutron.ID](),
 		paces:         defaultMovePaces,
 	}
-	a.saver = newSaver(options, savedNetworks, a.registry.record)
-	a.outbox = newOutbox(options, a.registry, a.saver)
+	a.saver = newSaver(options, savedNetworks, a.store.Saved)
+	a.outbox = newOutbox(options, a.store, a.saver)
 	a.dnsmasq = dnsmasq.New(dnsmasq.Options{
 		Settings: dnsmasq.Settings{
 			Domain: options.Domain, DNSServers: options.DNSServers, LocalResolver: options.LocalResolver,
@@ -116,7 +120,7 @@ func (a *Agent) Run(ctx context.Context) error {
 	stopServing()
 	resolver.Wait()
 	if a.native != nil {
-		for _, n := range a.registry.all() {
+		for _, n := range a.all() {
 			n.withdraw()
 		}
 		a.native.dhcp.Close()
@@ -155,12 +159,8 @@ func (a *Agent) loops() loops {
 	return all
 }
 
-// Load is what the agent serves, by which the server's scheduler weighs it: the networks that are up and have DHCP on,
-// with all their subnets and ports.
-type Load struct{ Networks, Subnets, Ports int }
-
 // Load counts what the agent serves, for its state report.
-func (a *Agent) Load() Load { return a.registry.load() }
+func (a *Agent) Load() Load { return a.store.Load() }
 
 // Notify takes the server's news, and waits for neither server nor disk. With the native back end, a changed port is
 // answered from the moment that it returns.
@@ -172,11 +172,11 @@ func (a *Agent) Notify(notice neutron.Notice) {
 	case neutron.NetworkScheduled:
 		// Until then, the first sync is yet to ask, and will hear of it.
 		if a.started.Load() {
-			a.registry.schedule(notice.ID)
+			a.store.Schedule(notice.ID)
 			a.requestFetch(notice.ID, queue.Live)
 		}
 	case neutron.NetworkRemoved:
-		if a.started.Load() && a.registry.unschedule(notice.ID, a.registry.now()) {
+		if a.started.Load() && a.store.Unschedule(notice.ID, a.store.Now()) {
 			a.enqueue(notice.ID, queue.Live)
 		}
 	case neutron.NetworkChanged:
@@ -184,9 +184,9 @@ func (a *Agent) Notify(notice neutron.Notice) {
 	case neutron.SubnetsChanged:
 		a.networkChanged(notice.NetworkID, true)
 	case neutron.PortChanged:
-		a.portChanged(notice.Port.ID, a.registry.putPort(&notice.Port))
+		a.portChanged(notice.Port.NetworkID, notice.Port.ID, a.store.PutPort(&notice.Port))
 	case neutron.PortRemoved:
-		a.portChanged(notice.ID, a.registry.removePort(notice.NetworkID, notice.ID))
+		a.portChanged(notice.NetworkID, notice.ID, a.store.RemovePort(notice.NetworkID, notice.ID))
 	}
 }
 
@@ -197,7 +197,7 @@ func (a *Agent) enqueue(id neutron.ID, priority queue.Priority) {
 }
 
 func (a *Agent) networkChanged(id neutron.ID, mayBeUp bool) {
-	switch scheduled, removed := a.registry.outdate(id); {
+	switch scheduled, removed := a.store.Outdate(id); {
 	case scheduled:
 		a.requestFetch(id, queue.Live)
 	case !removed && mayBeUp:
@@ -206,22 +206,22 @@ func (a *Agent) networkChanged(id neutron.ID, mayBeUp bool) {
 	}
 }
 
-func (a *Agent) portChanged(id neutron.ID, news portNews) {
-	n := news.network
-	if news.after != nil && a.addressTaken(n, news.after) {
+func (a *Agent) portChanged(networkID, id neutron.ID, change PortChange) {
+	n := a.find(networkID)
+	if n != nil && change.After != nil && a.addressTaken(n, change.After) {
 		// The other port's notice is late or lost.
 		a.networkChanged(n.id, false)
 	}
 	switch {
-	case news.lost:
+	case change.NeedsSync:
 		a.requestSync()
-	case news.unknownNetwork && a.answered.Load():
+	case change.UnknownNetwork && a.answered.Load():
 		// The server sends a port only to the hosts of its network.
 		signal(a.listingWanted)
-	case n == nil:
-	case news.doubtful:
+	case n == nil || change.UnknownNetwork || change == PortChange{}:
+	case change.NeedsFetch:
 		a.networkChanged(n.id, false)
-	case news.before != nil && a.owns(news.before) && (news.after == nil || !sameAddresses(news.before, news.after)):
+	case change.Before != nil && a.owns(change.Before) && (change.After == nil || !SameAddresses(change.Before, change.After)):
 		n.graces.Add(1)
 		panics.AfterFunc(ownPortGrace, "the wait for a changed DHCP port", func() {
 			n.graces.Add(-1)
@@ -233,7 +233,7 @@ func (a *Agent) portChanged(id neutron.ID, news portNews) {
 	default:
 		a.saver.touch(n.id)
 		err := panics.Catch(func() error { return a.servePort(n, id) })
-		if err != nil || provides(news.before) || provides(news.after) {
+		if err != nil || IsServicePort(change.Before) || IsServicePort(change.After) {
 			a.enqueue(n.id, queue.Live)
 		}
 	}
@@ -243,11 +243,11 @@ func (a *Agent) portChanged(id neutron.ID, news portNews) {
 func (a *Agent) addressTaken(n *network, p *neutron.Port) bool {
 	now := n.serving.Load()
 	return now != nil && slices.ContainsFunc(p.FixedIPs, func(ip neutron.FixedIP) bool {
-		holder := now.outlets[0].model.ByAddress(ip.Address)
+		holder := now.interfaces[0].model.ByAddress(ip.Address)
 		if holder == nil || holder.PortID == p.ID {
 			return false
 		}
-		other := a.registry.portOf(n.id, holder.PortID).Port
+		other := a.store.Port(n.id, holder.PortID).Port
 		return other != nil && slices.Contains(other.FixedIPs, ip)
 	})
 }
@@ -265,9 +265,9 @@ func (a *Agent) reloadSoon(n *network) {
 }
 
 func (a *Agent) recordRevival(id neutron.ID, changes []spec.Change, err error) {
-	if n := a.registry.find(id); n != nil {
+	if n := a.find(id); n != nil {
 		a.ledger.Record(id, inspect.Pass{Began: time.Now(), Changes: changes, Repair: true, Err: err})
-		if a.registry.view(n).confirmed() {
+		if a.store.View(n.id).Confirmed() {
 			// The namespace may be what is wrong, and the pass says how the network fares as a whole.
 			n.drifted.Store(true)
 			a.enqueue(id, queue.Repair)

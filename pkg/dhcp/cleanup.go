@@ -89,7 +89,7 @@ func readFolder(path string) (networks []neutron.ID, others []string) {
 
 // foldersOf lists where an earlier agent may have kept a network's dnsmasq.
 func (a *Agent) foldersOf(id neutron.ID) []string {
-	folders := []string{a.options.folderOf(id, site{})}
+	folders := []string{a.options.folderOf(id, segment{})}
 	if segments := a.segmentFolders.Load(); segments != nil {
 		for _, segment := range *segments {
 			folders = append(folders, filepath.Join(a.options.ConfDir, segment, string(id)))

@@ -54,7 +54,7 @@ func (d *Distributed) fetch(ctx context.Context, id neutron.ID, n *distributedNe
 		return fmt.Errorf("fetch the network: %w", err)
 	}
 	for i, p := range data.Ports {
-		data.Ports[i] = essentials(p)
+		data.Ports[i] = SavedFields(p)
 		data.Ports[i].RevisionNumber = 0
 	}
 	slices.SortFunc(data.Ports, func(a, b neutron.Port) int { return cmp.Compare(a.ID, b.ID) })

@@ -26,7 +26,7 @@ func TestDistributed(t *testing.T) {
 	box.Sh(t, "ovs-vsctl --retry --timeout=60 --no-wait --db=unix:%s/db.sock init -- add-br br-int -- add-port br-int vm "+
 		`-- set interface vm external_ids:iface-id=%s 'external_ids:attached-mac="%s"'`, database, local.ID, local.MAC)
 	routerHost, namespace := r.options().Host, spec.Namespace("qrouter-"+router)
-	own := site{subnets: network.Subnets, port: &gateway}
+	own := segment{subnets: network.Subnets, port: &gateway}
 	_, err := routerHost.Apply(t.Context(), spec.Plan{Namespace: namespace, Links: []spec.Link{{
 		Name: gateway.ID.Device("qr-"), MAC: gateway.MAC, MTU: network.MTU, Addresses: own.addresses(),
 		Port: &spec.Port{ID: string(gateway.ID), NetworkID: string(network.ID)},

@@ -41,13 +41,13 @@ func isSubject(subject inspect.Subject, p *neutron.Port) bool {
 func (a *Agent) Explain(ctx context.Context, subject inspect.Subject) []inspect.Finding {
 	var known, unknown []inspect.Finding
 	matched := false
-	for _, n := range a.registry.all() {
-		v := a.registry.view(n)
-		if v.attributes == nil {
+	for _, n := range a.all() {
+		v := a.store.View(n.id)
+		if v.Network == nil {
 			continue
 		}
 		story := &account{network: n.id}
-		matches := slices.DeleteFunc(a.registry.portsOf(n), func(p *neutron.Port) bool { return !isSubject(subject, p) })
+		matches := slices.DeleteFunc(a.store.Ports(n.id), func(p *neutron.Port) bool { return !isSubject(subject, p) })
 		if len(matches) == 0 {
 			a.explainStranger(story, n, v, subject)
 			unknown = append(unknown, story.findings...)
@@ -67,14 +67,14 @@ func (a *Agent) Explain(ctx context.Context, subject inspect.Subject) []inspect.
 	return append(known, unknown...)
 }
 
-func (a *Agent) explainStranger(story *account, n *network, v view, subject inspect.Subject) {
-	for _, subnet := range slices.Concat(v.attributes.Subnets, v.attributes.NonLocalSubnets) {
+func (a *Agent) explainStranger(story *account, n *network, v View, subject inspect.Subject) {
+	for _, subnet := range slices.Concat(v.Network.Subnets, v.Network.NonLocalSubnets) {
 		if subnet.EnableDHCP && subnet.CIDR.Contains(subject.Address) {
 			story.say(false, "unknown address: %s lies in the subnet %s, and no port has it", subject.Address, subnet.CIDR)
 		}
 	}
 	if now := n.serving.Load(); now != nil && a.native != nil && subject.MAC != (neutron.MAC{}) {
-		for _, o := range now.outlets {
+		for _, o := range now.interfaces {
 			if a.native.dhcp.Heard(o.namespace, o.device, subject.MAC) {
 				story.sayUnknown(subject.MAC)
 				story.findings = append(story.findings, a.native.dhcp.Explain(o.namespace, o.device, subject.MAC)...)
@@ -83,50 +83,50 @@ func (a *Agent) explainStranger(story *account, n *network, v view, subject insp
 	}
 }
 
-func (a *Agent) explainPort(ctx context.Context, story *account, n *network, v view, p *neutron.Port) {
+func (a *Agent) explainPort(ctx context.Context, story *account, n *network, v View, p *neutron.Port) {
 	story.say(true, "port %s is known, with the MAC %s", p.ID, p.MAC)
-	if !v.confirmed() {
+	if !v.Confirmed() {
 		story.say(true, "this is saved state, which the server has not confirmed yet")
 	}
 	if detail, _ := a.ledger.Detail(n.id); detail.State == inspect.Failing {
 		story.say(false, "the network's last update failed: %s", detail.LastError)
 	}
-	if !explainSubnets(story, v.attributes, p) || !wantsDHCP(v.attributes) {
+	if !explainSubnets(story, v.Network, p) || !WantsDHCP(v.Network) {
 		return
 	}
-	_, outlets := a.wanted(v)
-	if len(outlets) == 0 {
+	_, interfaces := a.wanted(v)
+	if len(interfaces) == 0 {
 		story.say(false, "our port is missing: the server has given this host no DHCP port on the network")
 		return
 	}
 	// A guest of another segment may be relayed to any of them.
-	at := max(0, slices.IndexFunc(outlets, func(o outlet) bool { return slices.ContainsFunc(p.FixedIPs, o.holds) }))
-	o := outlets[at]
+	at := max(0, slices.IndexFunc(interfaces, func(o dhcpInterface) bool { return slices.ContainsFunc(p.FixedIPs, o.holds) }))
+	o := interfaces[at]
 	if fault := wiringFault(ctx, a.options.Host, o.namespace, o.device); fault != "" {
 		story.say(false, "%s", fault)
 	} else {
 		story.say(true, "our port %s is wired", o.device)
 	}
-	wanted := a.options.describe(v, outlets, a.registry.portsOf(n))
+	wanted := a.options.describe(v, interfaces, a.store.Ports(n.id))
 	if !wanted.answers(p) {
 		story.say(false, "our port has no address in the guest's subnet")
 	}
-	o = wanted.outlets[at]
+	o = wanted.interfaces[at]
 	for _, problem := range o.model.PortProblems(p.ID) {
 		story.say(false, "skipped: %v", problem.Err)
 	}
-	if pid, err := a.dnsmasq.Process(outlets[0].folder, n.id).Find(); err != nil {
+	if pid, err := a.dnsmasq.Process(interfaces[0].folder, n.id).Find(); err != nil {
 		story.say(false, "whether dnsmasq runs cannot be told: %v", err)
 	} else if pid != 0 && !dnsmasq.Responsive(ctx, o.namespace, pid) {
 		story.say(false, "dnsmasq (pid %d) does not answer: it is hung, or still reading its files", pid)
 	} else if pid != 0 {
-		a.explainDnsmasq(story, outlets[0].folder, o, p)
+		a.explainDnsmasq(story, interfaces[0].folder, o, p)
 	} else if a.native == nil {
 		story.say(false, "dnsmasq is not running")
 	} else {
 		story.findings = append(story.findings, a.native.dhcp.Explain(o.namespace, o.device, p.MAC)...)
 	}
-	if entry := a.registry.portOf(n.id, p.ID); entry.declared {
+	if entry := a.store.Port(n.id, p.ID); entry.Reported {
 		story.say(true, "the port has been declared ready")
 	} else if p.DeviceOwner != "" {
 		story.say(false, "the port has not been declared ready yet, so the server may keep it DOWN")
@@ -143,7 +143,7 @@ func explainSubnets(story *account, network *neutron.Network, p *neutron.Port) (
 		story.say(false, "the port has no address")
 	}
 	for _, ip := range p.FixedIPs {
-		switch subnet := subnetOf(network, ip.SubnetID); {
+		switch subnet := SubnetOf(network, ip.SubnetID); {
 		case subnet == nil:
 			story.say(false, "%s is in the subnet %s, which the server has not described", ip.Address, ip.SubnetID)
 		case !subnet.EnableDHCP:
@@ -156,13 +156,13 @@ func explainSubnets(story *account, network *neutron.Network, p *neutron.Port) (
 			story.say(true, "%s is in the subnet %s, which has DHCP on", ip.Address, subnet.CIDR)
 		}
 	}
-	if served && !wantsDHCP(network) {
+	if served && !WantsDHCP(network) {
 		story.say(false, "no segment that this host reaches has a subnet with DHCP")
 	}
 	return served
 }
 
-func (a *Agent) explainDnsmasq(story *account, folder string, o outlet, p *neutron.Port) {
+func (a *Agent) explainDnsmasq(story *account, folder string, o dhcpInterface, p *neutron.Port) {
 	host := o.model.Host(p.ID)
 	if host == nil || !host.Guest() {
 		story.say(true, "DHCP does not answer a port that %s owns", p.DeviceOwner)

@@ -64,9 +64,9 @@ func (f *fetchState) dropDeviceID(id string) {
 	f.deviceIDs = slices.DeleteFunc(f.deviceIDs, func(noted string) bool { return noted == id })
 }
 
-// noteDeviceIDs includes the sites that have no port yet, since a create that times out may have run.
+// noteDeviceIDs includes the segments that have no port yet, since a create that times out may have run.
 func (a *Agent) noteDeviceIDs(n *network, l layout) {
-	for _, s := range l.sites {
+	for _, s := range l.segments {
 		n.fetch.noteDeviceID(s.deviceID(deviceID(a.options.HostName, n.id)))
 	}
 	for _, extra := range l.surplus {
@@ -76,24 +76,21 @@ func (a *Agent) noteDeviceIDs(n *network, l layout) {
 	}
 }
 
-// retired reports whether the host should hold nothing of a network.
-func (v view) retired() bool { return !v.scheduled || v.confirmed() && !wantsDHCP(v.attributes) }
-
 // needsServer reports whether a network has work for the fetch queue.
-func (a *Agent) needsServer(n *network, v view) bool {
+func (a *Agent) needsServer(n *network, v View) bool {
 	switch {
-	case v.scheduled && v.outdated:
+	case v.Scheduled && v.Outdated:
 		return true
-	case v.retired():
+	case v.Unwanted():
 		// A port is given back only once it is unplugged.
 		return n.bare.Load() && (len(n.fetch.notedDeviceIDs()) > 0 || len(a.ownPorts(v)) > 0)
 	}
-	return v.confirmed() && n.graces.Load() == 0 && !a.layOut(v).settled(v.attributes)
+	return v.Confirmed() && n.graces.Load() == 0 && !a.layOut(v).settled(v.Network)
 }
 
 // requestFetch cuts the backoff of a failing fetch short, so it is for news.
 func (a *Agent) requestFetch(id neutron.ID, priority queue.Priority) {
-	if n := a.registry.find(id); n != nil && a.started.Load() {
+	if n := a.find(id); n != nil && a.started.Load() {
 		n.fetch.begin()
 		a.fetches.Add(id, priority)
 	}
@@ -103,7 +100,7 @@ func (a *Agent) requestFetch(id neutron.ID, priority queue.Priority) {
 func (a *Agent) fetchWork(ctx context.Context, ids []neutron.ID, priority queue.Priority) map[neutron.ID]error {
 	failed := map[neutron.ID]error{}
 	for _, id := range ids {
-		n := a.registry.find(id)
+		n := a.find(id)
 		if n == nil {
 			continue
 		}
@@ -128,54 +125,54 @@ func retryInBackground(fetches *queue.Queue[neutron.ID], id neutron.ID, priority
 
 // askServer fetches a network if need be, and then settles or releases its DHCP ports.
 func (a *Agent) askServer(ctx context.Context, n *network) error {
-	if a.registry.onlySaved(n) {
+	if a.store.View(n.id).OnlySaved {
 		return nil // the full sync that is under way will queue it
 	}
-	v := a.registry.viewForFetch(n)
+	v, fresh := a.store.ViewForFetch(n.id)
 	// A create that timed out may have run, so each attempt follows an answer of its own.
-	if v.scheduled && (v.outdated || !v.fresh && !v.retired() && a.needsServer(n, v)) {
+	if v.Scheduled && (v.Outdated || !fresh && !v.Unwanted() && a.needsServer(n, v)) {
 		if err := a.fetchNetwork(ctx, n); err != nil {
 			return err
 		}
-		v = a.registry.viewForFetch(n)
+		v, fresh = a.store.ViewForFetch(n.id)
 	}
 	switch {
-	case v.retired() && n.bare.Load():
+	case v.Unwanted() && n.bare.Load():
 		return a.releasePorts(ctx, n, v)
-	case v.retired() || !v.fresh || n.graces.Load() > 0:
+	case v.Unwanted() || !fresh || n.graces.Load() > 0:
 		return nil
 	}
 	l := a.layOut(v)
 	a.noteDeviceIDs(n, l)
-	began := a.registry.now()
+	began := a.store.Now()
 	err := a.resolve(ctx, v, &l)
 	if errors.Is(err, neutron.ErrNotScheduled) {
-		a.registry.unschedule(n.id, began)
+		a.store.Unschedule(n.id, began)
 	}
-	if now := a.registry.view(n); now.retired() {
+	if now := a.store.View(n.id); now.Unwanted() {
 		return nil
-	} else if err == nil && now.confirmed() && !now.outdated && a.needsServer(n, now) {
+	} else if err == nil && now.Confirmed() && !now.Outdated && a.needsServer(n, now) {
 		return errors.New("the DHCP port changed again while it was put right")
 	}
 	return err
 }
 
 func (a *Agent) fetchNetwork(ctx context.Context, n *network) error {
-	began := a.registry.now()
+	began := a.store.Now()
 	answer, err := a.options.Server.Network(ctx, n.id)
 	switch {
 	case errors.Is(err, neutron.ErrNotFound):
-		a.registry.unschedule(n.id, began)
+		a.store.Unschedule(n.id, began)
 	case err != nil:
 		return fmt.Errorf("fetch the network: %w", err)
 	default:
-		a.registry.absorb(answer, began)
+		a.store.Merge(answer, began)
 	}
 	return nil
 }
 
 // releasePorts gives back the ports of a network that has left the host.
-func (a *Agent) releasePorts(ctx context.Context, n *network, v view) error {
+func (a *Agent) releasePorts(ctx context.Context, n *network, v View) error {
 	for _, own := range a.ownPorts(v) {
 		if err := a.release(ctx, own); err != nil {
 			return err
@@ -183,16 +180,16 @@ func (a *Agent) releasePorts(ctx context.Context, n *network, v view) error {
 	}
 	for _, id := range n.fetch.notedDeviceIDs() {
 		// The ports of a network that is no longer ours are not known.
-		if v.attributes == nil {
+		if v.Network == nil {
 			if err := a.release(ctx, &neutron.Port{NetworkID: n.id, DeviceID: id}); err != nil {
 				return err
 			}
 		}
 		n.fetch.dropDeviceID(id)
 	}
-	if !v.scheduled {
+	if !v.Scheduled {
 		// If the network came back meanwhile, what is known of it may show a port that has just gone.
-		a.registry.outdate(n.id)
+		a.store.Outdate(n.id)
 	}
 	return nil
 }

@@ -119,14 +119,14 @@ func TestGoldenPlans(t *testing.T) {
 			network := recordedNetwork(t, kind.release)
 			kind.edit(&network)
 			a := New(Options{HostName: recordedHost, Host: netutil.NewHost(netutil.Options{}), Logger: slog.Default(), Settings: withDefaults(kind.settings)})
-			a.registry.absorbSync(neutron.Batch[neutron.Network]{Items: []neutron.Network{network}}, a.registry.beginSync(), nil)
-			n := a.registry.find(network.ID)
-			v := a.registry.view(n)
-			plan, outlets := a.wanted(v)
-			served := a.options.describe(v, outlets, a.registry.portsOf(n))
+			a.store.MergeSync(neutron.Batch[neutron.Network]{Items: []neutron.Network{network}}, a.store.BeginSync(), nil)
+			n := a.find(network.ID)
+			v := a.store.View(n.id)
+			plan, interfaces := a.wanted(v)
+			served := a.options.describe(v, interfaces, a.store.Ports(n.id))
 			text := plantest.Text(&plan)
-			if served.outlets[0].model.ServesMetadata() {
-				text += "metadata " + plantest.Fields(a.options.metadataEndpoint(v, outlets)) + "\n"
+			if served.interfaces[0].model.ServesMetadata() {
+				text += "metadata " + plantest.Fields(a.options.metadataEndpoint(v, interfaces)) + "\n"
 			}
 			plantest.Golden(t, "testdata/plans/"+name+".golden", text+"\n"+a.dnsmasq.Settings.Describe(served.instance))
 		})

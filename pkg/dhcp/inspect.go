@@ -32,23 +32,23 @@ func describeQueues(status *inspect.RoleStatus, applies, fetches *queue.Queue[ne
 }
 
 // wanted returns the plan for what is known of a network, which has no links if the network has no DHCP port.
-func (a *Agent) wanted(v view) (spec.Plan, []outlet) {
-	outlets := a.outletsOf(v.attributes.ID, a.layOut(v))
-	return a.options.planNamespace(v.attributes, outlets), outlets
+func (a *Agent) wanted(v View) (spec.Plan, []dhcpInterface) {
+	interfaces := a.interfacesOf(v.Network.ID, a.layOut(v))
+	return a.options.planNamespace(v.Network, interfaces), interfaces
 }
 
 // Show returns a network's devices and recent changes.
 func (a *Agent) Show(_ context.Context, id neutron.ID) (inspect.Detail, bool) {
 	detail, found := a.ledger.Detail(id)
-	n := a.registry.find(id)
+	n := a.find(id)
 	if !found || n == nil {
 		return detail, found
 	}
-	if v := a.registry.view(n); v.attributes != nil {
-		plan, outlets := a.wanted(v)
+	if v := a.store.View(n.id); v.Network != nil {
+		plan, interfaces := a.wanted(v)
 		for i, link := range plan.Links {
 			detail.Interfaces = append(detail.Interfaces, inspect.Interface{
-				Namespace: string(plan.Namespace), Name: link.Name, PortID: outlets[i].port.ID,
+				Namespace: string(plan.Namespace), Name: link.Name, PortID: interfaces[i].port.ID,
 				MAC: link.MAC, MTU: link.MTU, Addresses: link.Addresses,
 			})
 		}
@@ -58,7 +58,7 @@ func (a *Agent) Show(_ context.Context, id neutron.ID) (inspect.Detail, bool) {
 
 // Diff compares the host with what the server last said, and changes nothing.
 func (a *Agent) Diff(ctx context.Context) (differences []inspect.Difference) {
-	for _, n := range a.registry.all() {
+	for _, n := range a.all() {
 		for _, change := range a.diff(ctx, n) {
 			differences = append(differences, inspect.Difference{
 				Kind: kindNetwork, ID: n.id, Namespace: string(namespaceOf(n.id)), Change: change,
@@ -69,31 +69,31 @@ func (a *Agent) Diff(ctx context.Context) (differences []inspect.Difference) {
 }
 
 func (a *Agent) diff(ctx context.Context, n *network) (lines []string) {
-	v := a.registry.view(n)
+	v := a.store.View(n.id)
 	switch {
-	case v.scheduled && v.attributes == nil:
+	case v.Scheduled && v.Network == nil:
 		return []string{"cannot compare: the server has not described this network"}
-	case !v.scheduled || !wantsDHCP(v.attributes):
+	case !v.Scheduled || !WantsDHCP(v.Network):
 		if _, err := namespace.FindDevice(namespaceOf(n.id), "lo"); err == nil {
 			return []string{"remove namespace " + string(namespaceOf(n.id))}
 		}
 		return nil
 	}
-	if !a.layOut(v).settled(v.attributes) {
+	if !a.layOut(v).settled(v.Network) {
 		lines = append(lines, "change port: this host's DHCP port is missing, is bound to another host, or is not in the right subnets")
 	}
-	plan, outlets := a.wanted(v)
-	if len(outlets) == 0 {
+	plan, interfaces := a.wanted(v)
+	if len(interfaces) == 0 {
 		return lines
 	}
 	changes, err := a.options.Host.Diff(ctx, plan)
-	for _, o := range outlets {
+	for _, o := range interfaces {
 		if unwired := wiringFault(ctx, a.options.Host, o.namespace, o.device); unwired != "" && len(changes) == 0 {
 			lines = append(lines, unwired)
 		}
 	}
 	if a.native == nil {
-		more, failure := a.dnsmasq.Diff(ctx, a.options.describe(v, outlets, a.registry.portsOf(n)).instance)
+		more, failure := a.dnsmasq.Diff(ctx, a.options.describe(v, interfaces, a.store.Ports(n.id)).instance)
 		changes, err = append(changes, more...), errors.Join(err, failure)
 	}
 	for _, change := range changes {

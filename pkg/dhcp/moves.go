@@ -100,7 +100,7 @@ func (a *Agent) compareListing(ctx context.Context) error {
 		listed = append(listed, item.ID)
 	}
 	slices.Sort(listed)
-	if !slices.Equal(listed, a.registry.scheduledIDs()) {
+	if !slices.Equal(listed, a.store.ScheduledIDs()) {
 		a.requestSync()
 	}
 	return nil
@@ -135,8 +135,8 @@ func (a *Agent) reservedPorts(ctx context.Context) ([]neutron.Port, error) {
 func (a *Agent) compareOwnPorts(ctx context.Context) error {
 	var networks []neutron.ID
 	var believed []*neutron.Port
-	for _, n := range a.registry.all() {
-		if v := a.registry.view(n); v.confirmed() && len(a.ownPorts(v)) > 0 {
+	for _, n := range a.all() {
+		if v := a.store.View(n.id); v.Confirmed() && len(a.ownPorts(v)) > 0 {
 			networks, believed = append(networks, n.id), append(believed, a.ownPorts(v)...)
 		}
 	}
@@ -179,7 +179,7 @@ func (a *Agent) claimReserved(ctx context.Context) error {
 		now, r := time.Now(), a.reservations[p.ID]
 		r.nextClaim = now.Add(min(now.Sub(r.since)/4, maxClaimInterval))
 		a.reservations[p.ID] = r
-		began := a.registry.now()
+		began := a.store.Now()
 		// Any other port stays in reserve until its network is listed: a disabled agent hosts networks too.
 		request := neutron.DHCPPortRequest{NetworkID: p.NetworkID}
 		if a.wasOurs(p) {
@@ -188,14 +188,14 @@ func (a *Agent) claimReserved(ctx context.Context) error {
 		updated, err := a.options.Server.UpdateDHCPPort(ctx, p.ID, request)
 		switch {
 		case err == nil && request.DeviceID != "":
-			a.registry.putPort(&updated)
+			a.store.PutPort(&updated)
 		case err == nil:
 			r.hosted = true
 			a.reservations[p.ID] = r
 			a.requestSync() // which takes all networks that came, and their ports
 			return nil
 		case errors.Is(err, neutron.ErrNotScheduled):
-			if a.registry.find(p.NetworkID) != nil && a.registry.unschedule(p.NetworkID, began) {
+			if a.find(p.NetworkID) != nil && a.store.Unschedule(p.NetworkID, began) {
 				a.enqueue(p.NetworkID, queue.Live)
 			}
 			refused++
@@ -209,7 +209,7 @@ func (a *Agent) claimReserved(ctx context.Context) error {
 }
 
 func (a *Agent) wasOurs(reserved neutron.Port) bool {
-	believed := a.registry.portOf(reserved.NetworkID, reserved.ID).Port
+	believed := a.store.Port(reserved.NetworkID, reserved.ID).Port
 	return believed != nil && a.owns(believed)
 }
 
@@ -219,7 +219,7 @@ func (a *Agent) dueForClaim(reserved []neutron.Port) []neutron.Port {
 	now, earlier := time.Now(), a.reservations
 	a.reservations = make(map[neutron.ID]reservation, len(reserved))
 	var ours, others []neutron.Port
-	scheduled := a.registry.scheduledIDs()
+	scheduled := a.store.ScheduledIDs()
 	for _, p := range reserved {
 		r, seen := earlier[p.ID]
 		if !seen {

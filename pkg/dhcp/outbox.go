@@ -11,8 +11,6 @@ import (
 	"netagent/pkg/neutron"
 )
 
-const statusActive = "ACTIVE"
-
 // serviceOwners own Neutron's own ports, which the server does not hold back for DHCP.
 var serviceOwners = []string{
 	neutron.OwnerDHCP, neutron.OwnerFloatingIP, neutron.OwnerRouterInterface, neutron.OwnerHAReplicatedInterface,
@@ -36,17 +34,17 @@ type lane struct {
 type outbox struct {
 	server        neutron.DHCPServer
 	log           *slog.Logger
-	registry      *registry
-	saver         *saver[savedNetwork]
+	store         *Store
+	saver         *saver[SavedNetwork]
 	routersSynced <-chan struct{}
 
 	newBound, newUnbound, oldBound, oldUnbound, active lane
 	failing                                            atomic.Bool
 }
 
-func newOutbox(options Options, registry *registry, saver *saver[savedNetwork]) *outbox {
+func newOutbox(options Options, networks *Store, saver *saver[SavedNetwork]) *outbox {
 	return &outbox{
-		server: options.Server, log: options.Logger, registry: registry, saver: saver, routersSynced: options.RoutersSynced,
+		server: options.Server, log: options.Logger, store: networks, saver: saver, routersSynced: options.RoutersSynced,
 		newBound:   lane{queue.New[portKey](), 4, 16},
 		newUnbound: lane{queue.New[portKey](), 16, 1},
 		oldBound:   lane{queue.New[portKey](), 1, 64},
@@ -60,19 +58,19 @@ func (o *outbox) lanes() []lane {
 }
 
 // add takes the priority of the pass that served the ports.
-func (o *outbox) add(network neutron.ID, ports []port, priority queue.Priority) {
+func (o *outbox) add(network neutron.ID, ports []Port, priority queue.Priority) {
 	for _, p := range ports {
-		key, awaited := portKey{network, p.ID}, p.noticed || priority == queue.Live && p.Status != statusActive
+		key, awaited := portKey{network, p.ID}, p.Noticed || priority == queue.Live && p.Status != StatusActive
 		// The fetch of a large network finds old ports by the thousand, and every other network shares the lane.
 		turn := queue.Resync
-		if p.noticed {
+		if p.Noticed {
 			turn = queue.Live
 		}
 		switch {
 		case !isGuest(p.Port):
 		case p.BindingHost != "" && awaited:
 			o.newBound.Add(key, turn)
-		case p.BindingHost != "" && p.Status != statusActive:
+		case p.BindingHost != "" && p.Status != StatusActive:
 			o.oldBound.Add(key, queue.Live)
 		case p.BindingHost != "":
 			o.active.Add(key, queue.Resync)
@@ -104,11 +102,11 @@ func (o *outbox) run(ctx context.Context) {
 }
 
 func (o *outbox) declare(ctx context.Context, keys []portKey, _ queue.Priority) map[portKey]error {
-	told := map[portKey]port{}
+	told := map[portKey]Port{}
 	var ids []neutron.ID
 	for _, key := range keys {
 		// A port that changed while it waited comes again, once it is served.
-		if p := o.registry.portOf(key.network, key.port); p.served && !p.declared {
+		if p := o.store.Port(key.network, key.port); p.Served && !p.Reported {
 			told[key], ids = p, append(ids, key.port)
 		}
 	}
@@ -122,7 +120,7 @@ func (o *outbox) declare(ctx context.Context, keys []portKey, _ queue.Priority) 
 	failed := map[portKey]error{}
 	for key, p := range told {
 		if failed[key] = err; err == nil {
-			o.registry.markDeclared(key.network, p)
+			o.store.MarkReported(key.network, p)
 			o.saver.touch(key.network)
 		}
 	}

@@ -18,8 +18,9 @@ import (
 	"netagent/pkg/neutron"
 )
 
-// presence is what the host holds of a network.
-type presence struct {
+// network is what the host holds of a network.
+type network struct {
+	id neutron.ID
 	// drifted asks the next pass to compare the namespace, even if the plan is the same.
 	drifted, reloadDue atomic.Bool
 	// graces counts the waits of ownPortGrace that are running.
@@ -41,6 +42,35 @@ type presence struct {
 	problems map[string]bool
 }
 
+// find returns nil for a network that the store does not have.
+func (a *Agent) find(id neutron.ID) *network {
+	a.mu.Lock()
+	defer a.mu.Unlock()
+	if a.networks[id] == nil && a.store.Has(id) {
+		a.networks[id] = &network{id: id}
+	}
+	return a.networks[id]
+}
+
+// all returns the networks in order of ID.
+func (a *Agent) all() (networks []*network) {
+	for _, id := range a.store.IDs() {
+		if n := a.find(id); n != nil {
+			networks = append(networks, n)
+		}
+	}
+	return networks
+}
+
+// forget drops a network that has left the host, unless it came back meanwhile.
+func (a *Agent) forget(n *network) {
+	a.mu.Lock()
+	defer a.mu.Unlock()
+	if a.store.Forget(n.id) {
+		delete(a.networks, n.id)
+	}
+}
+
 // work changes the host. It never calls the server, so that repairs go on however slow that is.
 func (a *Agent) work(ctx context.Context, ids []neutron.ID, priority queue.Priority) map[neutron.ID]error {
 	ctx, cancel := wait.WithGrace(ctx)
@@ -48,9 +78,9 @@ func (a *Agent) work(ctx context.Context, ids []neutron.ID, priority queue.Prior
 	failed := map[neutron.ID]error{}
 	for _, id := range ids {
 		// One that is only saved will be queued by the full sync that is under way.
-		if n := a.registry.find(id); n == nil {
+		if n := a.find(id); n == nil {
 			a.ledger.Record(id, inspect.Pass{Began: time.Now(), Removed: true})
-		} else if !a.registry.onlySaved(n) {
+		} else if !a.store.View(n.id).OnlySaved {
 			failed[id] = a.workOn(ctx, n, priority)
 		}
 	}
@@ -59,10 +89,10 @@ func (a *Agent) work(ctx context.Context, ids []neutron.ID, priority queue.Prior
 
 // workOn returns only the host's errors, since the fetch queue retries its own.
 func (a *Agent) workOn(ctx context.Context, n *network, priority queue.Priority) error {
-	v := a.registry.view(n)
-	pass := inspect.Pass{Began: time.Now(), Removed: !v.scheduled}
+	v := a.store.View(n.id)
+	pass := inspect.Pass{Began: time.Now(), Removed: !v.Scheduled}
 	err := panics.Catch(func() error { return a.reconcile(ctx, n, v, priority, &pass) })
-	if a.needsServer(n, a.registry.view(n)) && n.fetch.begin() {
+	if a.needsServer(n, a.store.View(n.id)) && n.fetch.begin() {
 		a.fetches.Add(n.id, priority)
 	}
 	pending, fetchErr := n.fetch.status()
@@ -71,37 +101,37 @@ func (a *Agent) workOn(ctx context.Context, n *network, priority queue.Priority)
 	if !pending || pass.Err != nil || len(pass.Changes) > 0 {
 		a.ledger.Record(n.id, pass)
 	}
-	if !v.scheduled && !pending && err == nil {
-		a.registry.forget(n)
+	if !v.Scheduled && !pending && err == nil {
+		a.forget(n)
 	}
 	return err
 }
 
 // reconcile is the one path of create, update, restart, takeover and repair.
-func (a *Agent) reconcile(ctx context.Context, n *network, v view, priority queue.Priority, pass *inspect.Pass) (err error) {
+func (a *Agent) reconcile(ctx context.Context, n *network, v View, priority queue.Priority, pass *inspect.Pass) (err error) {
 	defer a.saver.touch(n.id)
-	if v.retired() {
+	if v.Unwanted() {
 		return a.retire(ctx, n, pass)
-	} else if !v.confirmed() {
+	} else if !v.Confirmed() {
 		return nil
 	}
 	n.bare.Store(false)
 	l := a.layOut(v)
 	a.noteDeviceIDs(n, l)
-	outlets := a.outletsOf(n.id, l)
-	if len(outlets) == 0 {
+	interfaces := a.interfacesOf(n.id, l)
+	if len(interfaces) == 0 {
 		// Whatever is there stays until there is a port to put in its place, unless it answers on another host too.
-		if slices.ContainsFunc(v.providers, func(p neutron.Port) bool { return boundElsewhere(&p, a.options.HostName) && a.plugged(&p) }) {
+		if slices.ContainsFunc(v.ServicePorts, func(p neutron.Port) bool { return boundElsewhere(&p, a.options.HostName) && a.plugged(&p) }) {
 			pass.Changes, err = a.dismantle(ctx, n)
 		}
 		return err
 	}
-	plan := a.options.planNamespace(v.attributes, outlets)
+	plan := a.options.planNamespace(v.Network, interfaces)
 	usable, applyErr := a.apply(ctx, n, plan, pass)
 	if !usable {
 		return applyErr
 	}
-	changes, serveErr := a.serve(ctx, n, v, outlets, priority)
+	changes, serveErr := a.serve(ctx, n, v, interfaces, priority)
 	pass.Changes = append(pass.Changes, changes...)
 	if serveErr != nil {
 		n.drifted.Store(true)
@@ -117,7 +147,7 @@ func (a *Agent) apply(ctx context.Context, n *network, plan spec.Plan, pass *ins
 	}
 	if !n.watched {
 		// The folder comes first: it is how a stock agent finds the namespace after a hand-back.
-		if err := a.options.Store.MkdirAll(a.options.folderOf(n.id, site{})); err != nil {
+		if err := a.options.Store.MkdirAll(a.options.folderOf(n.id, segment{})); err != nil {
 			a.options.Logger.Warn("a stock agent would not find this network", kindNetwork, n.id, "error", err)
 		}
 		n.watched = true
@@ -170,7 +200,7 @@ func (a *Agent) retire(ctx context.Context, n *network, pass *inspect.Pass) (err
 func (a *Agent) dismantle(ctx context.Context, n *network) ([]spec.Change, error) {
 	folders := a.foldersOf(n.id)
 	if was := n.withdraw(); was != nil {
-		for _, o := range was.outlets {
+		for _, o := range was.interfaces {
 			folders = append(folders, o.folder)
 			if a.native != nil {
 				a.native.stop(o)

@@ -32,8 +32,8 @@ func (a *Agent) deviceOf(port neutron.ID) string {
 	return port.Device("tap")
 }
 
-// folderOf is the stock agent's folder for a site. It spells a missing segmentation id as Python does.
-func (s Settings) folderOf(network neutron.ID, at site) string {
+// folderOf is the stock agent's folder for a segment. It spells a missing segmentation id as Python does.
+func (s Settings) folderOf(network neutron.ID, at segment) string {
 	switch {
 	case !at.suffixed:
 		return filepath.Join(s.ConfDir, string(network))
@@ -44,7 +44,7 @@ func (s Settings) folderOf(network neutron.ID, at site) string {
 }
 
 // addresses returns the port's own, each with its subnet's length.
-func (s site) addresses() (addresses []netip.Prefix) {
+func (s segment) addresses() (addresses []netip.Prefix) {
 	for _, subnet := range s.subnets {
 		for _, ip := range s.port.FixedIPs {
 			// A delegated subnet is ::/64 until it has its prefix.
@@ -61,13 +61,13 @@ func hasIPv6(network *neutron.Network) bool {
 }
 
 // planNamespace is all that a network's namespace should hold.
-func (s Settings) planNamespace(network *neutron.Network, outlets []outlet) spec.Plan {
+func (s Settings) planNamespace(network *neutron.Network, interfaces []dhcpInterface) spec.Plan {
 	plan := spec.Plan{
 		Namespace: namespaceOf(network.ID),
 		Sysctls:   []spec.Sysctl{{Path: "ipv4/ip_nonlocal_bind", Value: 1}, {Path: "ipv6/conf/default/accept_ra", Value: 0}},
 		Firewall:  spec.Firewall{Prefix: firewallPrefix, IPv4: fillChecksums(clientPort4), IPv6: fillChecksums(clientPort6)},
 	}
-	for _, o := range outlets {
+	for _, o := range interfaces {
 		link := spec.Link{
 			Name: o.device, MAC: o.port.MAC, MTU: network.MTU, Addresses: o.addresses(),
 			Port: &spec.Port{ID: string(o.port.ID), NetworkID: string(network.ID)},
@@ -83,7 +83,7 @@ func (s Settings) planNamespace(network *neutron.Network, outlets []outlet) spec
 		}
 		plan.Links = append(plan.Links, link)
 	}
-	plan.Routes = append(defaultRoute(outlets, netip.IPv4Unspecified()), defaultRoute(outlets, netip.IPv6Unspecified())...)
+	plan.Routes = append(defaultRoute(interfaces, netip.IPv4Unspecified()), defaultRoute(interfaces, netip.IPv6Unspecified())...)
 	return plan
 }
 
@@ -98,8 +98,8 @@ func fillChecksums(port uint16) []spec.FirewallRule {
 }
 
 // defaultRoute leads DNS forwarding and replies to relays through the first gateway of a family.
-func defaultRoute(outlets []outlet, anywhere netip.Addr) (routes []spec.Route) {
-	for _, o := range outlets {
+func defaultRoute(interfaces []dhcpInterface, anywhere netip.Addr) (routes []spec.Route) {
+	for _, o := range interfaces {
 		for _, subnet := range o.subnets {
 			gateway := subnet.GatewayIP
 			if gateway.BitLen() != anywhere.BitLen() || subnet.Delegated() || !o.reaches(subnet.ID) ||
@@ -117,22 +117,22 @@ func defaultRoute(outlets []outlet, anywhere netip.Addr) (routes []spec.Route) {
 }
 
 // reaches reports whether the port has an address in a subnet.
-func (s site) reaches(subnet neutron.ID) bool {
+func (s segment) reaches(subnet neutron.ID) bool {
 	return slices.ContainsFunc(s.port.FixedIPs, func(ip neutron.FixedIP) bool { return ip.SubnetID == subnet })
 }
 
 // metadataEndpoint names a metadata network's router, for whose guests the listener then answers.
-func (s Settings) metadataEndpoint(v view, outlets []outlet) guest.MetadataEndpoint {
-	network := v.attributes
+func (s Settings) metadataEndpoint(v View, interfaces []dhcpInterface) guest.MetadataEndpoint {
+	network := v.Network
 	endpoint := guest.MetadataEndpoint{
 		NetworkID: network.ID, IPv6: hasIPv6(network), RateLimit: s.MetadataRateLimit,
 		Timeouts: s.MetadataTimeouts,
 	}
-	for _, o := range outlets {
+	for _, o := range interfaces {
 		endpoint.Devices = append(endpoint.Devices, o.device)
 	}
 	if s.MetadataNetwork && slices.ContainsFunc(slices.Concat(network.Subnets, network.NonLocalSubnets), model.IsMetadataSubnet) {
-		for _, p := range v.providers {
+		for _, p := range v.ServicePorts {
 			if router, err := neutron.ParseID(p.DeviceID); err == nil && p.IsRouterInterface() {
 				endpoint.NetworkID, endpoint.RouterID = "", router
 				break

@@ -29,10 +29,10 @@ func (a *Agent) owns(p *neutron.Port) bool {
 	return p.DeviceOwner == neutron.OwnerDHCP && strings.HasPrefix(p.DeviceID, deviceID(a.options.HostName, p.NetworkID))
 }
 
-func (a *Agent) ownPorts(v view) (ports []*neutron.Port) {
-	for i := range v.providers {
-		if a.owns(&v.providers[i]) {
-			ports = append(ports, &v.providers[i])
+func (a *Agent) ownPorts(v View) (ports []*neutron.Port) {
+	for i := range v.ServicePorts {
+		if a.owns(&v.ServicePorts[i]) {
+			ports = append(ports, &v.ServicePorts[i])
 		}
 	}
 	return ports
@@ -49,12 +49,12 @@ func (a *Agent) plugged(p *neutron.Port) bool {
 
 // plainDeviceID is this host's device_id on a network. Saved state may have been written under another host name, and
 // then the port that is plugged in tells.
-func (a *Agent) plainDeviceID(v view) string {
-	plain := deviceID(a.options.HostName, v.attributes.ID)
-	if v.confirmed() || len(a.ownPorts(v)) > 0 {
+func (a *Agent) plainDeviceID(v View) string {
+	plain := deviceID(a.options.HostName, v.Network.ID)
+	if v.Confirmed() || len(a.ownPorts(v)) > 0 {
 		return plain
 	}
-	for _, p := range v.providers {
+	for _, p := range v.ServicePorts {
 		if p.DeviceOwner == neutron.OwnerDHCP && len(p.DeviceID) >= len(plain) && a.plugged(&p) {
 			return p.DeviceID[:len(plain)]
 		}
@@ -62,13 +62,9 @@ func (a *Agent) plainDeviceID(v view) string {
 	return plain
 }
 
-func wantsDHCP(network *neutron.Network) bool {
-	return network.AdminStateUp && slices.ContainsFunc(network.Subnets, func(s neutron.Subnet) bool { return s.EnableDHCP })
-}
-
-// site is a layer 2 domain of a network that this host serves. Only a routed network can have more than one.
-type site struct {
-	segment        neutron.ID
+// segment is a layer 2 domain of a network that this host serves. Only a routed network can have more than one.
+type segment struct {
+	segmentID      neutron.ID
 	segmentationID int
 	// subnets are those with DHCP.
 	subnets []neutron.Subnet
@@ -77,23 +73,23 @@ type site struct {
 	// boundElsewhere says that the server has the port on another host, so that it must not be plugged in here.
 	boundElsewhere bool
 	// suffixed says that the port's device_id and dnsmasq's folder name the segment, as from Neutron 22 on. The server
-	// can neither update such a port nor keep it in reserve, so we make one only where there are several sites.
+	// can neither update such a port nor keep it in reserve, so we make one only where there are several segments.
 	suffixed bool
 }
 
-func (s site) deviceID(plain string) string {
+func (s segment) deviceID(plain string) string {
 	if s.suffixed && s.segmentationID != 0 {
 		return plain + "-" + strconv.Itoa(s.segmentationID)
 	}
 	return plain
 }
 
-func (s site) holds(ip neutron.FixedIP) bool {
+func (s segment) holds(ip neutron.FixedIP) bool {
 	return slices.ContainsFunc(s.subnets, func(subnet neutron.Subnet) bool { return subnet.ID == ip.SubnetID })
 }
 
-// wantedIPs keeps the addresses that a port has in the site, and asks for one in each of the other subnets.
-func (s site) wantedIPs(has []neutron.FixedIP) (wanted []neutron.FixedIP) {
+// wantedIPs keeps the addresses that a port has in the segment, and asks for one in each of the other subnets.
+func (s segment) wantedIPs(has []neutron.FixedIP) (wanted []neutron.FixedIP) {
 	for _, subnet := range s.subnets {
 		before := len(wanted)
 		for _, ip := range has {
@@ -109,13 +105,13 @@ func (s site) wantedIPs(has []neutron.FixedIP) (wanted []neutron.FixedIP) {
 }
 
 // settled ignores addresses in SLAAC subnets without DHCP, which the server adds by itself.
-func (s site) settled(network *neutron.Network) bool {
+func (s segment) settled(network *neutron.Network) bool {
 	if s.port == nil || s.boundElsewhere {
 		return false
 	}
 	missing := slices.ContainsFunc(s.wantedIPs(s.port.FixedIPs), func(ip neutron.FixedIP) bool { return !ip.Address.IsValid() })
 	return !missing && !slices.ContainsFunc(s.port.FixedIPs, func(ip neutron.FixedIP) bool {
-		return !s.holds(ip) && !automatic(subnetOf(network, ip.SubnetID))
+		return !s.holds(ip) && !automatic(SubnetOf(network, ip.SubnetID))
 	})
 }
 
@@ -125,41 +121,41 @@ func automatic(subnet *neutron.Subnet) bool {
 	return subnet != nil && (formed(subnet.IPv6AddressMode) || formed(subnet.IPv6RAMode))
 }
 
-// layout is a network's sites with the ports that this host has already.
+// layout is a network's segments with the ports that this host has already.
 type layout struct {
-	sites []site
-	// surplus ports are this host's, and serve no site. A create that timed out can leave one.
+	segments []segment
+	// surplus ports are this host's, and serve no segment. A create that timed out can leave one.
 	surplus []*neutron.Port
 }
 
 func (l layout) settled(network *neutron.Network) bool {
-	return len(l.surplus) == 0 && !slices.ContainsFunc(l.sites, func(s site) bool { return !s.settled(network) })
+	return len(l.surplus) == 0 && !slices.ContainsFunc(l.segments, func(s segment) bool { return !s.settled(network) })
 }
 
-func sitesOf(network *neutron.Network) (sites []site) {
+func segmentsOf(network *neutron.Network) (segments []segment) {
 	for _, subnet := range network.Subnets {
 		if !network.AdminStateUp || !subnet.EnableDHCP {
 			continue
 		}
-		at := slices.IndexFunc(sites, func(s site) bool { return s.segment == subnet.SegmentID })
+		at := slices.IndexFunc(segments, func(s segment) bool { return s.segmentID == subnet.SegmentID })
 		if at < 0 {
-			at, sites = len(sites), append(sites, site{segment: subnet.SegmentID})
+			at, segments = len(segments), append(segments, segment{segmentID: subnet.SegmentID})
 			for _, segment := range network.Segments {
 				if segment.ID == subnet.SegmentID {
-					sites[at].segmentationID = segment.SegmentationID
+					segments[at].segmentationID = segment.SegmentationID
 				}
 			}
 		}
-		sites[at].subnets = append(sites[at].subnets, subnet)
+		segments[at].subnets = append(segments[at].subnets, subnet)
 	}
-	return sites
+	return segments
 }
 
-// layOut gives each site one of this host's ports, if one fits. The rest are surplus.
-func (a *Agent) layOut(v view) layout {
-	l, plain := layout{sites: sitesOf(v.attributes)}, a.plainDeviceID(v)
-	for i := range v.providers {
-		if p := &v.providers[i]; p.DeviceOwner == neutron.OwnerDHCP && strings.HasPrefix(p.DeviceID, plain) {
+// layOut gives each segment one of this host's ports, if one fits. The rest are surplus.
+func (a *Agent) layOut(v View) layout {
+	l, plain := layout{segments: segmentsOf(v.Network)}, a.plainDeviceID(v)
+	for i := range v.ServicePorts {
+		if p := &v.ServicePorts[i]; p.DeviceOwner == neutron.OwnerDHCP && strings.HasPrefix(p.DeviceID, plain) {
 			l.surplus = append(l.surplus, p)
 		}
 	}
@@ -173,16 +169,16 @@ func (a *Agent) layOut(v view) layout {
 		}
 		slices.SortStableFunc(l.surplus, func(p, q *neutron.Port) int { return plugged(p) - plugged(q) })
 	}
-	for i := range l.sites {
-		s := &l.sites[i]
+	for i := range l.segments {
+		s := &l.segments[i]
 		s.suffixed = true // for the search, which takes a port with either kind of device_id
 		at := slices.IndexFunc(l.surplus, func(p *neutron.Port) bool {
 			if p.DeviceID == plain {
-				return len(l.sites) == 1 || slices.ContainsFunc(p.FixedIPs, s.holds)
+				return len(l.segments) == 1 || slices.ContainsFunc(p.FixedIPs, s.holds)
 			}
 			return p.DeviceID == s.deviceID(plain)
 		})
-		if s.suffixed = len(l.sites) > 1; at >= 0 {
+		if s.suffixed = len(l.segments) > 1; at >= 0 {
 			a.give(s, l.surplus[at])
 			s.suffixed = s.suffixed || s.port.DeviceID != plain
 			l.surplus = slices.Delete(l.surplus, at, at+1)
@@ -191,27 +187,27 @@ func (a *Agent) layOut(v view) layout {
 	return l
 }
 
-func (a *Agent) give(s *site, p *neutron.Port) {
+func (a *Agent) give(s *segment, p *neutron.Port) {
 	s.port, s.boundElsewhere = p, boundElsewhere(p, a.options.HostName)
 }
 
-// resolve gives each site its port. It must follow a fetch, since an earlier create may have run although it timed
-// out. A site keeps the port that it had if that cannot be put right.
-func (a *Agent) resolve(ctx context.Context, v view, l *layout) error {
+// resolve gives each segment its port. It must follow a fetch, since an earlier create may have run although it timed
+// out. A segment keeps the port that it had if that cannot be put right.
+func (a *Agent) resolve(ctx context.Context, v View, l *layout) error {
 	var errs []error
 	for _, extra := range l.surplus {
-		errs = append(errs, a.releaseSurplus(ctx, extra, l.sites))
+		errs = append(errs, a.releaseSurplus(ctx, extra, l.segments))
 	}
-	for i := range l.sites {
-		if s := &l.sites[i]; !s.settled(v.attributes) {
+	for i := range l.segments {
+		if s := &l.segments[i]; !s.settled(v.Network) {
 			errs = append(errs, a.settle(ctx, v, s))
 		}
 	}
 	return errors.Join(errs...)
 }
 
-func (a *Agent) settle(ctx context.Context, v view, s *site) error {
-	server, network := a.options.Server, v.attributes
+func (a *Agent) settle(ctx context.Context, v View, s *segment) error {
+	server, network := a.options.Server, v.Network
 	plain := deviceID(a.options.HostName, network.ID)
 	if s.port == nil && s.deviceID(plain) == plain {
 		if err := a.claim(ctx, v, s, plain); err != nil || s.settled(network) {
@@ -230,7 +226,7 @@ func (a *Agent) settle(ctx context.Context, v view, s *site) error {
 		}
 		s.port = nil
 		for i, ip := range request.FixedIPs {
-			if automatic(subnetOf(network, ip.SubnetID)) {
+			if automatic(SubnetOf(network, ip.SubnetID)) {
 				request.FixedIPs[i] = neutron.FixedIP{SubnetID: ip.SubnetID}
 			}
 		}
@@ -241,32 +237,32 @@ func (a *Agent) settle(ctx context.Context, v view, s *site) error {
 }
 
 // claim takes a port that an agent left in reserve, so that guests keep their resolver's address.
-func (a *Agent) claim(ctx context.Context, v view, s *site, plain string) error {
-	for _, reserved := range v.providers {
+func (a *Agent) claim(ctx context.Context, v View, s *segment, plain string) error {
+	for _, reserved := range v.ServicePorts {
 		if reserved.DeviceOwner != neutron.OwnerDHCP || reserved.DeviceID != reservedDeviceID ||
-			s.segment != "" && !slices.ContainsFunc(reserved.FixedIPs, s.holds) {
+			s.segmentID != "" && !slices.ContainsFunc(reserved.FixedIPs, s.holds) {
 			continue
 		}
 		claimed, err := a.options.Server.UpdateDHCPPort(ctx, reserved.ID,
-			neutron.DHCPPortRequest{NetworkID: v.attributes.ID, DeviceID: plain})
+			neutron.DHCPPortRequest{NetworkID: v.Network.ID, DeviceID: plain})
 		if errors.Is(err, neutron.ErrNotFound) && !errors.Is(err, neutron.ErrNotScheduled) {
 			continue // another agent was quicker
 		} else if err != nil {
 			return fmt.Errorf("claim the reserved DHCP port %s: %w", reserved.ID, err)
 		}
-		a.registry.putPort(&claimed)
+		a.store.PutPort(&claimed)
 		a.give(s, &claimed)
 		break
 	}
 	return nil
 }
 
-// take makes the server's answer to a create or update the site's port.
-func (a *Agent) take(s *site, network *neutron.Network, answer neutron.Port, err error, action string) error {
+// take makes the server's answer to a create or update the segment's port.
+func (a *Agent) take(s *segment, network *neutron.Network, answer neutron.Port, err error, action string) error {
 	if err != nil {
 		return fmt.Errorf("%s the DHCP port: %w", action, err)
 	}
-	a.registry.putPort(&answer)
+	a.store.PutPort(&answer)
 	a.give(s, &answer)
 	if s.boundElsewhere {
 		return fmt.Errorf("%s the DHCP port: the server keeps it bound to the host %q", action, answer.BindingHost)
@@ -277,8 +273,8 @@ func (a *Agent) take(s *site, network *neutron.Network, answer neutron.Port, err
 }
 
 // releaseSurplus first renames a port that shares its device_id, because the server releases by that.
-func (a *Agent) releaseSurplus(ctx context.Context, extra *neutron.Port, sites []site) error {
-	if slices.ContainsFunc(sites, func(s site) bool { return s.port != nil && s.port.DeviceID == extra.DeviceID }) {
+func (a *Agent) releaseSurplus(ctx context.Context, extra *neutron.Port, segments []segment) error {
+	if slices.ContainsFunc(segments, func(s segment) bool { return s.port != nil && s.port.DeviceID == extra.DeviceID }) {
 		renamed, err := a.options.Server.UpdateDHCPPort(ctx, extra.ID,
 			neutron.DHCPPortRequest{NetworkID: extra.NetworkID, DeviceID: extra.DeviceID + surplusSuffix})
 		if err != nil {
@@ -295,7 +291,7 @@ func (a *Agent) release(ctx context.Context, own *neutron.Port) error {
 		return fmt.Errorf("release the DHCP port: %w", err)
 	}
 	if own.ID != "" {
-		a.registry.removePort(own.NetworkID, own.ID)
+		a.store.RemovePort(own.NetworkID, own.ID)
 	}
 	return nil
 }

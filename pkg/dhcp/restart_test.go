@@ -127,8 +127,8 @@ func BenchmarkRestore(b *testing.B) {
 		agent := New(options)
 		agent.restore(b.Context())
 		b.StopTimer()
-		for _, n := range agent.registry.all() {
-			agent.native.stop(n.withdraw().outlets[0])
+		for _, n := range agent.all() {
+			agent.native.stop(n.withdraw().interfaces[0])
 		}
 		agent.native.dhcp.Close()
 		b.StartTimer()
@@ -199,17 +199,17 @@ func TestSampleOfSavedState(t *testing.T) {
 	check(t, err)
 	text = []byte(strings.Replace(string(text), "00000000-0000-0000-0000-000000000000", strings.TrimSpace(string(bootID)), 1))
 
-	store, err := state.Open(t.TempDir(), testHost, slog.Default())
+	files, err := state.Open(t.TempDir(), testHost, slog.Default())
 	check(t, err)
-	path := store.Path("netagent", savedNetworks, string(id)+".json")
-	check(t, store.WriteFile(path, text, 0o600))
-	r := newRegistry()
-	r.restore(state.Load[savedNetwork](store, savedNetworks)[id])
-	guest := r.portOf(id, "a3c2d8f4-1111-4a6b-8c7d-9e0f1a2b3c4d")
-	equal(t, "the guest", fmt.Sprint(guest.MAC, guest.FixedIPs[0].Address, guest.declared), "fa:16:3e:00:00:10 10.0.0.10 true")
+	path := files.Path("netagent", savedNetworks, string(id)+".json")
+	check(t, files.WriteFile(path, text, 0o600))
+	r := newStore()
+	r.Restore(state.Load[SavedNetwork](files, savedNetworks)[id])
+	guest := r.Port(id, "a3c2d8f4-1111-4a6b-8c7d-9e0f1a2b3c4d")
+	equal(t, "the guest", fmt.Sprint(guest.MAC, guest.FixedIPs[0].Address, guest.Reported), "fa:16:3e:00:00:10 10.0.0.10 true")
 
-	record, _ := r.record(id)
-	check(t, state.Save(store, savedNetworks, id, record))
+	record, _ := r.Saved(id)
+	check(t, state.Save(files, savedNetworks, id, record))
 	written, err := os.ReadFile(path)
 	check(t, err)
 	var want, got any

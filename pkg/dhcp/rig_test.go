@@ -208,7 +208,7 @@ func (r *rig) putPort(p neutron.Port) {
 		r.server.ports[p.ID] = p
 	})
 	r.Notify(neutron.PortChanged{Port: p})
-	if !provides(&p) {
+	if !IsServicePort(&p) {
 		nettest.Eventually(r.t, "the port is declared", func() bool { return r.server.timesDeclared(p.ID) > declared })
 	}
 }

@@ -20,9 +20,9 @@ import (
 // errBehind means that a pass must come before a port can be declared.
 var errBehind = errors.New("the network is not served as it was last fetched")
 
-// outlet is a site that has its port: one device, with the servers on it.
-type outlet struct {
-	site
+// dhcpInterface is a segment that has its port: one device, with the servers on it.
+type dhcpInterface struct {
+	segment
 	namespace spec.Namespace
 	device    string
 	folder    string
@@ -31,51 +31,51 @@ type outlet struct {
 
 // serving is what a network's servers answer. It is never changed in place.
 type serving struct {
-	outlets []outlet
+	interfaces []dhcpInterface
 	// fetchedAt names the answer that gave the subnets. It is zero for saved state.
-	fetchedAt moment
+	fetchedAt Sequence
 	// unreached are the subnets with DHCP in which this host has no address.
 	unreached []neutron.Subnet
-	// instance is for the dnsmasq back end. One process serves all outlets, since two could not share the namespace.
+	// instance is for the dnsmasq back end. One process serves all interfaces, since two could not share the namespace.
 	instance dnsmasq.Instance
 }
 
-func (a *Agent) outletsOf(id neutron.ID, l layout) (outlets []outlet) {
-	for _, s := range l.sites {
+func (a *Agent) interfacesOf(id neutron.ID, l layout) (interfaces []dhcpInterface) {
+	for _, s := range l.segments {
 		if s.port != nil && !s.boundElsewhere {
-			outlets = append(outlets, outlet{
-				site: s, namespace: namespaceOf(id), device: a.deviceOf(s.port.ID), folder: a.options.folderOf(id, s),
+			interfaces = append(interfaces, dhcpInterface{
+				segment: s, namespace: namespaceOf(id), device: a.deviceOf(s.port.ID), folder: a.options.folderOf(id, s),
 			})
 		}
 	}
-	return outlets
+	return interfaces
 }
 
-// describe builds each outlet's model, in which the subnets of other sites count as out of reach.
-func (s Settings) describe(v view, outlets []outlet, ports []*neutron.Port) *serving {
-	next := &serving{outlets: slices.Clone(outlets), fetchedAt: v.fetchedAt}
-	network := *v.attributes
+// describe builds each dhcpInterface's model, in which the subnets of other segments count as out of reach.
+func (s Settings) describe(v View, interfaces []dhcpInterface, ports []*neutron.Port) *serving {
+	next := &serving{interfaces: slices.Clone(interfaces), fetchedAt: v.FetchedAt}
+	network := *v.Network
 	network.Ports = make([]neutron.Port, len(ports))
 	for i, p := range ports {
 		network.Ports[i] = *p
 	}
-	for i, o := range outlets {
-		network.Subnets, network.NonLocalSubnets = nil, slices.Clone(v.attributes.NonLocalSubnets)
-		for _, subnet := range v.attributes.Subnets {
-			if subnet.SegmentID == o.segment {
+	for i, o := range interfaces {
+		network.Subnets, network.NonLocalSubnets = nil, slices.Clone(v.Network.NonLocalSubnets)
+		for _, subnet := range v.Network.Subnets {
+			if subnet.SegmentID == o.segmentID {
 				network.Subnets = append(network.Subnets, subnet)
 			} else {
 				network.NonLocalSubnets = append(network.NonLocalSubnets, subnet)
 			}
 		}
-		next.outlets[i].model = model.New(network, *o.port, s.forModel())
+		next.interfaces[i].model = model.New(network, *o.port, s.forModel())
 	}
 	if s.Driver == Dnsmasq {
-		network.Subnets, network.NonLocalSubnets = v.attributes.Subnets, v.attributes.NonLocalSubnets
-		next.instance = s.dnsmasqInstance(network, next.outlets)
+		network.Subnets, network.NonLocalSubnets = v.Network.Subnets, v.Network.NonLocalSubnets
+		next.instance = s.dnsmasqInstance(network, next.interfaces)
 	}
-	for _, subnet := range v.attributes.Subnets {
-		if subnet.EnableDHCP && !slices.ContainsFunc(outlets, func(o outlet) bool { return o.reaches(subnet.ID) }) {
+	for _, subnet := range v.Network.Subnets {
+		if subnet.EnableDHCP && !slices.ContainsFunc(interfaces, func(o dhcpInterface) bool { return o.reaches(subnet.ID) }) {
 			next.unreached = append(next.unreached, subnet)
 		}
 	}
@@ -83,25 +83,25 @@ func (s Settings) describe(v view, outlets []outlet, ports []*neutron.Port) *ser
 }
 
 func (s *serving) answers(p *neutron.Port) bool {
-	return !slices.ContainsFunc(p.FixedIPs, site{subnets: s.unreached}.holds)
+	return !slices.ContainsFunc(p.FixedIPs, segment{subnets: s.unreached}.holds)
 }
 
-func (s Settings) dnsmasqInstance(network neutron.Network, outlets []outlet) dnsmasq.Instance {
-	first := outlets[0]
+func (s Settings) dnsmasqInstance(network neutron.Network, interfaces []dhcpInterface) dnsmasq.Instance {
+	first := interfaces[0]
 	instance := dnsmasq.Instance{
 		Namespace: first.namespace, Folder: first.folder, MTU: network.MTU, Network: first.model, Devices: map[netip.Prefix]string{},
 	}
 	merged := *first.port
 	merged.FixedIPs = nil
-	for _, o := range outlets {
+	for _, o := range interfaces {
 		merged.FixedIPs = append(merged.FixedIPs, o.port.FixedIPs...)
 		for _, subnet := range o.subnets {
 			instance.Devices[subnet.CIDR] = o.device
 		}
 	}
-	if len(outlets) > 1 {
+	if len(interfaces) > 1 {
 		network.Ports = slices.DeleteFunc(network.Ports, func(p neutron.Port) bool {
-			return slices.ContainsFunc(outlets, func(o outlet) bool { return o.port.ID == p.ID })
+			return slices.ContainsFunc(interfaces, func(o dhcpInterface) bool { return o.port.ID == p.ID })
 		})
 		instance.Network = model.New(network, merged, s.forModel())
 	}
@@ -109,50 +109,50 @@ func (s Settings) dnsmasqInstance(network neutron.Network, outlets []outlet) dns
 }
 
 // withdraw keeps port notices from reaching the servers, and returns what they answered.
-func (p *presence) withdraw() *serving {
-	p.publishing.Lock()
-	defer p.publishing.Unlock()
-	return p.serving.Swap(nil)
+func (n *network) withdraw() *serving {
+	n.publishing.Lock()
+	defer n.publishing.Unlock()
+	return n.serving.Swap(nil)
 }
 
-// serve has the outlets answer for the ports as they are now, and then queues those to be declared.
-func (a *Agent) serve(ctx context.Context, n *network, v view, outlets []outlet, priority queue.Priority) ([]spec.Change, error) {
-	changes, err := a.endStrayDnsmasqs(ctx, n, outlets)
+// serve has the interfaces answer for the ports as they are now, and then queues those to be declared.
+func (a *Agent) serve(ctx context.Context, n *network, v View, interfaces []dhcpInterface, priority queue.Priority) ([]spec.Change, error) {
+	changes, err := a.endStrayDnsmasqs(ctx, n, interfaces)
 	if err != nil {
 		return changes, err
 	}
-	next, versions, started, err := a.publish(ctx, n, v, outlets)
+	next, versions, started, err := a.publish(ctx, n, v, interfaces)
 	if changes = append(changes, started...); err != nil {
 		return changes, err
 	}
-	proxies, metadataErr := a.serveMetadata(ctx, v, next.outlets)
+	proxies, metadataErr := a.serveMetadata(ctx, v, next.interfaces)
 	// Ports that are left behind have their pass after the fetch that they wait for.
-	owed, _ := a.registry.markServed(n, v.fetchedAt, slices.DeleteFunc(versions, func(p *neutron.Port) bool { return !next.answers(p) }))
+	owed, _ := a.store.MarkServed(n.id, v.FetchedAt, slices.DeleteFunc(versions, func(p *neutron.Port) bool { return !next.answers(p) }))
 	a.outbox.add(n.id, owed, priority)
-	a.logProblems(n, next.outlets[0].model.Problems())
-	return append(changes, proxies...), errors.Join(metadataErr, a.noteDevices(next.outlets))
+	a.logProblems(n, next.interfaces[0].model.Problems())
+	return append(changes, proxies...), errors.Join(metadataErr, a.noteDevices(next.interfaces))
 }
 
 func (a *Agent) publish(
-	ctx context.Context, n *network, v view, outlets []outlet,
+	ctx context.Context, n *network, v View, interfaces []dhcpInterface,
 ) (next *serving, versions []*neutron.Port, changes []spec.Change, err error) {
 	n.publishing.Lock()
 	defer n.publishing.Unlock()
-	versions = a.registry.portsOf(n)
-	next = a.options.describe(v, outlets, versions)
+	versions = a.store.Ports(n.id)
+	next = a.options.describe(v, interfaces, versions)
 	was := n.serving.Swap(next)
 	if a.native == nil {
 		changes, err = a.dnsmasq.Serve(ctx, next.instance)
 		return next, versions, changes, err
 	}
 	if was != nil {
-		for _, old := range was.outlets {
-			if !slices.ContainsFunc(outlets, func(o outlet) bool { return o.device == old.device }) {
+		for _, old := range was.interfaces {
+			if !slices.ContainsFunc(interfaces, func(o dhcpInterface) bool { return o.device == old.device }) {
 				a.native.stop(old)
 			}
 		}
 	}
-	for _, o := range next.outlets {
+	for _, o := range next.interfaces {
 		err = errors.Join(err, a.native.serve(o, true))
 	}
 	return next, versions, nil, err
@@ -166,11 +166,11 @@ func (a *Agent) servePort(n *network, id neutron.ID) error {
 	if was == nil {
 		return errBehind
 	}
-	next, now := *was, a.registry.portOf(n.id, id).Port
-	next.outlets = slices.Clone(was.outlets)
+	next, now := *was, a.store.Port(n.id, id).Port
+	next.interfaces = slices.Clone(was.interfaces)
 	var errs []error
-	for i := range next.outlets {
-		o := &next.outlets[i]
+	for i := range next.interfaces {
+		o := &next.interfaces[i]
 		if o.port.ID == id {
 			continue // it changes along with its device
 		} else if now == nil {
@@ -184,10 +184,10 @@ func (a *Agent) servePort(n *network, id neutron.ID) error {
 	if err := errors.Join(errs...); err != nil || now == nil || !next.answers(now) {
 		return err
 	}
-	for _, problem := range next.outlets[0].model.PortProblems(id) {
+	for _, problem := range next.interfaces[0].model.PortProblems(id) {
 		a.logProblem(n.id, problem)
 	}
-	owed, behind := a.registry.markServed(n, next.fetchedAt, []*neutron.Port{now})
+	owed, behind := a.store.MarkServed(n.id, next.fetchedAt, []*neutron.Port{now})
 	if a.outbox.add(n.id, owed, queue.Live); behind {
 		return errBehind
 	}
@@ -215,21 +215,21 @@ func (a *Agent) logProblem(network neutron.ID, problem model.Problem) {
 }
 
 // endStrayDnsmasqs ends those that an earlier agent, back end or set of segments left.
-func (a *Agent) endStrayDnsmasqs(ctx context.Context, n *network, outlets []outlet) ([]spec.Change, error) {
+func (a *Agent) endStrayDnsmasqs(ctx context.Context, n *network, interfaces []dhcpInterface) ([]spec.Change, error) {
 	folders := a.foldersOf(n.id)
 	if was := n.serving.Load(); was != nil {
-		for _, o := range was.outlets {
+		for _, o := range was.interfaces {
 			folders = append(folders, o.folder)
 		}
 	}
 	slices.Sort(folders)
-	inUse := func(folder string) bool { return a.native == nil && folder == outlets[0].folder }
+	inUse := func(folder string) bool { return a.native == nil && folder == interfaces[0].folder }
 	return a.endDnsmasqs(ctx, n.id, slices.DeleteFunc(slices.Compact(folders), inUse))
 }
 
 // noteDevices writes the file by which a stock agent knows what to unplug.
-func (a *Agent) noteDevices(outlets []outlet) (err error) {
-	for _, o := range outlets {
+func (a *Agent) noteDevices(interfaces []dhcpInterface) (err error) {
+	for _, o := range interfaces {
 		path := filepath.Join(o.folder, "interface")
 		if found, _ := a.options.Store.ReadFile(path); string(found) != o.device {
 			err = errors.Join(err, a.options.Store.WriteFile(path, []byte(o.device), 0o644))
@@ -238,17 +238,17 @@ func (a *Agent) noteDevices(outlets []outlet) (err error) {
 	return err
 }
 
-func (a *Agent) serveMetadata(ctx context.Context, v view, outlets []outlet) ([]spec.Change, error) {
-	service, first := a.options.Metadata, outlets[0]
+func (a *Agent) serveMetadata(ctx context.Context, v View, interfaces []dhcpInterface) ([]spec.Change, error) {
+	service, first := a.options.Metadata, interfaces[0]
 	if service == nil {
 		return nil, nil
 	}
-	changes, err := a.options.endHaproxy(ctx, v.attributes.ID)
+	changes, err := a.options.endHaproxy(ctx, v.Network.ID)
 	if !first.model.ServesMetadata() {
 		service.Stop(first.namespace)
 		return changes, err
 	}
-	endpoint := a.options.metadataEndpoint(v, outlets)
+	endpoint := a.options.metadataEndpoint(v, interfaces)
 	if endpoint.RouterID != "" {
 		more, failure := a.options.endHaproxy(ctx, endpoint.RouterID)
 		changes, err = append(changes, more...), errors.Join(err, failure)
@@ -270,13 +270,13 @@ func newNativeServers(options Options) *nativeServers {
 	}
 }
 
-func (s *nativeServers) serve(o outlet, confirmed bool) error {
+func (s *nativeServers) serve(o dhcpInterface, confirmed bool) error {
 	return errors.Join(
 		s.dhcp.Serve(native.Endpoint{Namespace: o.namespace, Device: o.device, Network: o.model, Unconfirmed: !confirmed}),
 		s.dns.Serve(dns.Endpoint{Namespace: o.namespace, Device: o.device, Addresses: o.addresses(), Names: o.model}))
 }
 
-func (s *nativeServers) stop(o outlet) {
+func (s *nativeServers) stop(o dhcpInterface) {
 	s.dhcp.Stop(o.namespace, o.device)
 	s.dns.Stop(o.namespace, o.device)
 }

@@ -38,7 +38,7 @@ func (a *Agent) syncOnDemand(ctx context.Context) {
 		}
 		retry = nil
 		if err := panics.Catch(func() error { return a.sync(ctx) }); err != nil {
-			a.registry.abandonSync()
+			a.store.AbandonSync()
 			a.ledger.SyncFailed(err)
 			retry = time.After(a.options.ResyncInterval)
 		}
@@ -51,23 +51,22 @@ func (a *Agent) syncOnDemand(ctx context.Context) {
 func (a *Agent) sync(ctx context.Context) error {
 	a.ledger.SyncAsking()
 	found, listErr := a.networksOnHost(ctx)
-	began := a.registry.beginSync()
+	began := a.store.BeginSync()
 	a.started.Store(true)
 	answer, err := a.options.Server.ActiveNetworks(ctx)
 	if err != nil {
 		return err
 	}
 	a.ledger.Answered()
-	kept, swept, unsure := a.registry.absorbSync(answer, began, found)
+	ids, unsure := a.store.MergeSync(answer, began, found)
 	a.answered.Store(true)
-	ids := append(kept, swept...)
 	a.ledger.SyncListed(ids)
 	for _, id := range ids {
-		n := a.registry.find(id)
+		n := a.find(id)
 		if n != nil {
 			n.drifted.Store(true)
 		}
-		if n != nil && a.needsServer(n, a.registry.view(n)) {
+		if n != nil && a.needsServer(n, a.store.View(n.id)) {
 			a.requestFetch(id, queue.Resync)
 		} else {
 			a.queue.Add(id, queue.Resync)

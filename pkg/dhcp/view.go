@@ -7,140 +7,93 @@ import (
 	"netagent/pkg/neutron"
 )
 
-// view is a network's entry at one moment, less the ports of its guests.
-type view struct {
-	scheduled  bool
-	attributes *neutron.Network
-	// providers are the DHCP and router ports, in order of ID.
-	providers       []neutron.Port
-	fetchedAt       moment
-	outdated, fresh bool
+// View is a network at one point in time, less the ports of its guests.
+type View struct {
+	Scheduled bool
+	// OnlySaved says that nothing but saved state puts the network here. A fetch of it would not tell, since the
+	// server describes any network to any host.
+	OnlySaved bool
+	// Network lacks its ports. It is nil before the first answer, and must not be changed.
+	Network *neutron.Network
+	// ServicePorts are the DHCP and router ports, in order of ID.
+	ServicePorts []neutron.Port
+	// FetchedAt is when the latest answer was asked for. It is zero for saved state.
+	FetchedAt Sequence
+	// Outdated says that a notice has come since, which only a fetch can tell in full.
+	Outdated bool
 }
 
-// confirmed is false before the server's first answer, whatever saved state says.
-func (v view) confirmed() bool { return v.attributes != nil && v.fetchedAt != 0 }
+// Confirmed is false before the server's first answer, whatever saved state says.
+func (v View) Confirmed() bool { return v.Network != nil && v.FetchedAt != 0 }
 
-// provides reports whether a port has a part in how its network is served.
-func provides(p *neutron.Port) bool {
-	return p != nil && (p.IsRouterInterface() || p.DeviceOwner == neutron.OwnerDHCP || p.DeviceOwner == neutron.OwnerDistributed)
+// Unwanted reports whether the host should hold nothing of the network.
+func (v View) Unwanted() bool { return !v.Scheduled || v.Confirmed() && !WantsDHCP(v.Network) }
+
+// View returns the zero value for a network that is not known.
+func (s *Store) View(id neutron.ID) View {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	return s.view(id)
 }
 
-func (r *registry) view(n *network) view {
-	r.mutex.Lock()
-	defer r.mutex.Unlock()
-	return n.view()
+// ViewForFetch is View, and also reports whether this is its first call since the latest answer.
+func (s *Store) ViewForFetch(id neutron.ID) (v View, fresh bool) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	if n := s.networks[id]; n != nil {
+		fresh = n.fresh
+		n.fresh = false
+	}
+	return s.view(id), fresh
 }
 
-// viewForFetch is view, and uses up the freshness of the latest answer.
-func (r *registry) viewForFetch(n *network) view {
-	r.mutex.Lock()
-	defer r.mutex.Unlock()
-	v := n.view()
-	n.fresh = false
+func (s *Store) view(id neutron.ID) View {
+	n := s.networks[id]
+	if n == nil {
+		return View{}
+	}
+	v := View{
+		Scheduled: n.scheduled, OnlySaved: n.scheduled && n.scheduledAt == 0,
+		Network: n.network, FetchedAt: n.fetchedAt, Outdated: n.outdatedAt > n.fetchedAt,
+	}
+	for _, p := range n.ports {
+		if IsServicePort(p.Port) {
+			v.ServicePorts = append(v.ServicePorts, *p.Port)
+		}
+	}
+	slices.SortFunc(v.ServicePorts, func(a, b neutron.Port) int { return cmp.Compare(a.ID, b.ID) })
 	return v
 }
 
-func (n *network) view() view {
-	v := view{
-		scheduled: n.scheduled, attributes: n.attributes, fetchedAt: n.fetchedAt,
-		outdated: n.outdatedAt > n.fetchedAt, fresh: n.fresh,
-	}
-	for _, p := range n.ports {
-		if provides(p.Port) {
-			v.providers = append(v.providers, *p.Port)
+// Load is what the server's scheduler weighs an agent by: the networks that are up and have DHCP on, with all their
+// subnets and ports.
+type Load struct{ Networks, Subnets, Ports int }
+
+// Load counts what is to be served.
+func (s *Store) Load() (load Load) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	for _, n := range s.networks {
+		if n.network != nil && WantsDHCP(n.network) {
+			load.Networks++
+			load.Subnets += len(n.network.Subnets) + len(n.network.NonLocalSubnets)
+			load.Ports += len(n.ports)
 		}
 	}
-	slices.SortFunc(v.providers, func(a, b neutron.Port) int { return cmp.Compare(a.ID, b.ID) })
-	return v
+	return load
 }
 
-// onlySaved reports whether nothing but saved state says that a network belongs here. A fetch of it would not tell,
-// since the server describes any network to any host.
-func (r *registry) onlySaved(n *network) bool {
-	r.mutex.Lock()
-	defer r.mutex.Unlock()
-	return n.scheduled && n.scheduledAt == 0
+// WantsDHCP reports whether a network is up, and has DHCP on in a subnet that this host reaches.
+func WantsDHCP(network *neutron.Network) bool {
+	return network.AdminStateUp && slices.ContainsFunc(network.Subnets, func(s neutron.Subnet) bool { return s.EnableDHCP })
 }
 
-// portsOf lists the present version of each port, in no order.
-func (r *registry) portsOf(n *network) []*neutron.Port {
-	r.mutex.Lock()
-	defer r.mutex.Unlock()
-	ports := make([]*neutron.Port, 0, len(n.ports))
-	for _, p := range n.ports {
-		ports = append(ports, p.Port)
-	}
-	return ports
-}
-
-// portOf returns a copy of a port's entry, in which Port is nil if there is none.
-func (r *registry) portOf(network, id neutron.ID) port {
-	r.mutex.Lock()
-	defer r.mutex.Unlock()
-	if n := r.networks[network]; n != nil && n.ports[id] != nil {
-		return *n.ports[id]
-	}
-	return port{}
-}
-
-// markServed notes that these versions are answered, with the attributes that were fetched at fetchedAt. It returns
-// the newly served ports that the server is yet to be told of, and whether any version was left unmarked for want of a
-// newer pass. Those served before wait in the outbox already, and would only get in the way of new ones.
-func (r *registry) markServed(n *network, fetchedAt moment, versions []*neutron.Port) (owed []port, behind bool) {
-	r.mutex.Lock()
-	defer r.mutex.Unlock()
-	if n.attributes == nil || n.fetchedAt == 0 || n.fetchedAt != fetchedAt {
-		return nil, true
-	}
-	for _, version := range versions {
-		p := n.ports[version.ID]
-		if p == nil || p.Port != version || p.served {
-			continue
-		}
-		if p.heardAt > n.fetchedAt && !knowsSubnets(n.attributes, version) {
-			n.outdatedAt, behind = r.tick(), true
-			continue
-		}
-		if p.served = true; !p.declared {
-			owed = append(owed, *p)
-		}
-	}
-	return owed, behind
-}
-
-func knowsSubnets(network *neutron.Network, p *neutron.Port) bool {
-	return !slices.ContainsFunc(p.FixedIPs, func(ip neutron.FixedIP) bool { return subnetOf(network, ip.SubnetID) == nil })
-}
-
-func subnetOf(network *neutron.Network, id neutron.ID) *neutron.Subnet {
+// SubnetOf finds a subnet, local or not. It returns nil if there is none.
+func SubnetOf(network *neutron.Network, id neutron.ID) *neutron.Subnet {
 	for _, subnets := range [][]neutron.Subnet{network.Subnets, network.NonLocalSubnets} {
 		if at := slices.IndexFunc(subnets, func(s neutron.Subnet) bool { return s.ID == id }); at >= 0 {
 			return &subnets[at]
 		}
 	}
 	return nil
-}
-
-// markDeclared notes that the server was told of a port as it was then.
-func (r *registry) markDeclared(network neutron.ID, told port) {
-	r.mutex.Lock()
-	defer r.mutex.Unlock()
-	if n := r.networks[network]; n != nil {
-		if p := n.ports[told.ID]; p != nil && p.heardAt <= told.heardAt && sameAddresses(p.Port, told.Port) {
-			p.declared, p.noticed = true, false
-		}
-	}
-}
-
-func (r *registry) load() (load Load) {
-	r.mutex.Lock()
-	defer r.mutex.Unlock()
-	for _, n := range r.networks {
-		if n.attributes != nil && wantsDHCP(n.attributes) {
-			load.Networks++
-			load.Subnets += len(n.attributes.Subnets) + len(n.attributes.NonLocalSubnets)
-			load.Ports += len(n.ports)
-		}
-	}
-	return load
 }

@@ -1,6 +1,7 @@
 package dhcp
 
 import (
+	"errors"
 	"flag"
 	"maps"
 	"slices"
@@ -11,9 +12,9 @@ import (
 	"netagent/pkg/neutron"
 )
 
-// interleaving is a server with one network, whose notices and answers reach a registry late and in any order.
+// interleaving is a server with one network, whose notices and answers reach a store late and in any order.
 type interleaving struct {
-	registry  *registry
+	store     *Store
 	network   neutron.Network
 	scheduled bool
 	ports     map[neutron.ID]neutron.Port
@@ -21,13 +22,13 @@ type interleaving struct {
 	scheduling  []bool
 	portNotices []neutron.Notice
 	fetches     []*fetch
-	// gone holds the ports whose removal the registry has heard of.
+	// gone holds the ports whose removal the store has heard of.
 	gone map[neutron.ID]bool
 }
 
 // fetch is begun by the agent, read by the server and delivered, at three different times.
 type fetch struct {
-	began         moment
+	began         Sequence
 	full, read    bool
 	scheduledThen bool
 	answer        neutron.Network
@@ -45,7 +46,7 @@ func pick[T any](t *rapid.T, from *[]T) T {
 
 func (w *interleaving) change(p neutron.Port) {
 	p.RevisionNumber++
-	p.MAC = newMAC()
+	p.MAC = neutron.MAC{5: byte(p.RevisionNumber)}
 	w.ports[p.ID] = p
 	if w.scheduled {
 		w.portNotices = append(w.portNotices, neutron.PortChanged{Port: p})
@@ -55,18 +56,18 @@ func (w *interleaving) change(p neutron.Port) {
 func (w *interleaving) hear(notice neutron.Notice) {
 	switch notice := notice.(type) {
 	case neutron.PortChanged:
-		w.registry.putPort(&notice.Port)
+		w.store.PutPort(&notice.Port)
 	case neutron.PortRemoved:
 		w.gone[notice.ID] = true
-		w.registry.removePort(notice.NetworkID, notice.ID)
+		w.store.RemovePort(notice.NetworkID, notice.ID)
 	}
 }
 
 func (w *interleaving) hearScheduling() {
 	if w.scheduling[0] {
-		w.registry.schedule(w.network.ID)
+		w.store.Schedule(w.network.ID)
 	} else {
-		w.registry.unschedule(w.network.ID, w.registry.now())
+		w.store.Unschedule(w.network.ID, w.store.Now())
 	}
 	w.scheduling = w.scheduling[1:]
 }
@@ -78,11 +79,11 @@ func (w *interleaving) advance(f *fetch) {
 		f.answer.Ports = slices.Collect(maps.Values(w.ports))
 		w.fetches = append(w.fetches, f)
 	case !f.full:
-		w.registry.absorb(f.answer, f.began)
+		w.store.Merge(f.answer, f.began)
 	case f.scheduledThen:
-		w.registry.absorbSync(neutron.Batch[neutron.Network]{Items: []neutron.Network{f.answer}}, f.began, nil)
+		w.store.MergeSync(neutron.Batch[neutron.Network]{Items: []neutron.Network{f.answer}}, f.began, nil)
 	default:
-		w.registry.absorbSync(neutron.Batch[neutron.Network]{}, f.began, nil)
+		w.store.MergeSync(neutron.Batch[neutron.Network]{}, f.began, nil)
 	}
 }
 
@@ -111,17 +112,17 @@ func (w *interleaving) actions() map[string]func(*rapid.T) {
 			}
 			w.hearScheduling()
 		},
-		"fetch": func(*rapid.T) { w.fetches = append(w.fetches, &fetch{began: w.registry.now()}) },
+		"fetch": func(*rapid.T) { w.fetches = append(w.fetches, &fetch{began: w.store.Now()}) },
 		"sync": func(t *rapid.T) {
-			if w.registry.syncing {
+			if w.store.syncing {
 				t.Skip()
 			}
-			w.fetches = append(w.fetches, &fetch{began: w.registry.beginSync(), full: true})
+			w.fetches = append(w.fetches, &fetch{began: w.store.BeginSync(), full: true})
 		},
 		"advance": func(t *rapid.T) { w.advance(pick(t, &w.fetches)) },
 		"": func(t *rapid.T) {
 			for id := range w.gone {
-				if w.registry.portOf(w.network.ID, id).Port != nil {
+				if w.store.Port(w.network.ID, id).Port != nil {
 					t.Fatalf("the deleted port %s is back", id)
 				}
 			}
@@ -131,16 +132,17 @@ func (w *interleaving) actions() map[string]func(*rapid.T) {
 
 func TestNoticesAndAnswersInAnyOrder(t *testing.T) {
 	if seed := flag.Lookup("rapid.seed"); seed.Value.String() == "0" {
-		check(t, seed.Value.Set("1"))
-		check(t, flag.Set("rapid.checks", "6000"))
+		if err := errors.Join(seed.Value.Set("1"), flag.Set("rapid.checks", "6000")); err != nil {
+			t.Fatal(err)
+		}
 	}
 	rapid.Check(t, func(t *rapid.T) {
 		w := &interleaving{
-			registry: newRegistry(), network: newNetwork("10.0.0.0/24"), scheduled: true,
+			store: newStore(), network: neutron.Network{ID: "network"}, scheduled: true,
 			ports: map[neutron.ID]neutron.Port{}, gone: map[neutron.ID]bool{},
 		}
 		// The server schedules a network without a notice when it is asked for a full sync.
-		w.fetches = []*fetch{{began: w.registry.beginSync(), full: true}}
+		w.fetches = []*fetch{{began: w.store.BeginSync(), full: true}}
 		t.Repeat(w.actions())
 
 		for len(w.scheduling) > 0 {
@@ -152,19 +154,19 @@ func TestNoticesAndAnswersInAnyOrder(t *testing.T) {
 		for len(w.fetches) > 0 {
 			w.advance(pick(t, &w.fetches))
 		}
-		n := w.registry.find(w.network.ID)
+		n := w.store.networks[w.network.ID]
 		if believed := n != nil && n.scheduled; believed != w.scheduled {
 			t.Fatalf("the network counts as scheduled: %v, want %v", believed, w.scheduled)
 		} else if !believed {
 			return
 		}
-		// The agent fetches only where the registry asks it to.
-		if w.registry.view(n).outdated {
-			w.advance(&fetch{began: w.registry.now()})
+		// The agent fetches only where the store asks it to.
+		if w.store.View(w.network.ID).Outdated {
+			w.advance(&fetch{began: w.store.Now()})
 			w.advance(w.fetches[0])
 		}
-		if len(n.ports) != len(w.ports) || !w.registry.view(n).confirmed() {
-			t.Fatalf("the registry has %d ports, want %d", len(n.ports), len(w.ports))
+		if len(n.ports) != len(w.ports) || !w.store.View(w.network.ID).Confirmed() {
+			t.Fatalf("the store has %d ports, want %d", len(n.ports), len(w.ports))
 		}
 		for id, want := range w.ports {
 			if got := n.ports[id]; got == nil || got.MAC != want.MAC {
@@ -175,24 +177,30 @@ func TestNoticesAndAnswersInAnyOrder(t *testing.T) {
 }
 
 func TestPortComesBackUnderItsOldID(t *testing.T) {
-	r, network := newRegistry(), newNetwork("10.0.0.0/24")
-	p := newPort(network, "10.0.0.5")
+	r, network := newStore(), neutron.Network{ID: "network"}
+	p := newPort(network)
 	network.Ports = []neutron.Port{p}
-	r.schedule(network.ID)
-	r.removePort(network.ID, p.ID)
-	equal(t, "the doubt", r.putPort(&p).doubtful, true)
-	r.absorb(network, r.now())
-	equal(t, "the port's presence", r.portOf(network.ID, p.ID).Port != nil, true)
+	r.Schedule(network.ID)
+	r.RemovePort(network.ID, p.ID)
+	if !r.PutPort(&p).NeedsFetch {
+		t.Fatal("the notice of a removed port asks for no fetch")
+	}
+	r.Merge(network, r.Now())
+	if r.Port(network.ID, p.ID).Port == nil {
+		t.Fatal("the port is missing")
+	}
 }
 
-func TestChangeDuringADeclarationIsDeclaredAgain(t *testing.T) {
-	r, network := newRegistry(), newNetwork("10.0.0.0/24")
-	p := newPort(network, "10.0.0.5")
-	r.schedule(network.ID)
-	r.absorb(network, r.now())
-	r.putPort(&p)
-	told := r.portOf(network.ID, p.ID)
-	r.putPort(new(p))
-	r.markDeclared(network.ID, told)
-	equal(t, "being declared", r.portOf(network.ID, p.ID).declared, false)
+func TestChangeDuringAReportIsReportedAgain(t *testing.T) {
+	r, network := newStore(), neutron.Network{ID: "network"}
+	p := newPort(network)
+	r.Schedule(network.ID)
+	r.Merge(network, r.Now())
+	r.PutPort(&p)
+	told := r.Port(network.ID, p.ID)
+	r.PutPort(new(p))
+	r.MarkReported(network.ID, told)
+	if r.Port(network.ID, p.ID).Reported {
+		t.Fatal("the changed port counts as reported")
+	}
 }
