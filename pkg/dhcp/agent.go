@@ -12,6 +12,7 @@ import (
 	"netagent/internal/panics"
 	"netagent/internal/queue"
 	"netagent/pkg/dhcp/dnsmasq"
+	"netagent/pkg/dhcp/store"
 	"netagent/pkg/inspect"
 	"netagent/pkg/netutil/spec"
 	"netagent/pkg/neutron"
@@ -27,12 +28,12 @@ const (
 // Agent is the DHCP agent of one host. Its methods are safe for concurrent use.
 type Agent struct {
 	options Options
-	store   *Store
+	store   *store.Store
 	// queue changes the host, and never waits for the server. fetches does that.
 	queue, fetches *queue.Queue[neutron.ID]
 	ledger         *inspect.Ledger
 	outbox         *outbox
-	saver          *saver[SavedNetwork]
+	saver          *saver[store.SavedNetwork]
 	dnsmasq        *dnsmasq.Supervisor
 	// native is nil with the dnsmasq back end.
 	native *nativeServers
@@ -61,7 +62,7 @@ type Agent struct {
 func New(options Options) *Agent {
 	a := &Agent{
 		options:       options,
-		store:         newStore(),
+		store:         store.New(),
 		networks:      map[neutron.ID]*network{},
 		queue:         queue.New[neutron.ID](),
 		ledger:        inspect.NewLedger("dhcp", kindNetwork, options.Logger),
@@ -160,7 +161,7 @@ func (a *Agent) loops() loops {
 }
 
 // Load counts what the agent serves, for its state report.
-func (a *Agent) Load() Load { return a.store.Load() }
+func (a *Agent) Load() store.Load { return a.store.Load() }
 
 // Notify takes the server's news, and waits for neither server nor disk. With the native back end, a changed port is
 // answered from the moment that it returns.
@@ -206,7 +207,7 @@ func (a *Agent) networkChanged(id neutron.ID, mayBeUp bool) {
 	}
 }
 
-func (a *Agent) portChanged(networkID, id neutron.ID, change PortChange) {
+func (a *Agent) portChanged(networkID, id neutron.ID, change store.PortChange) {
 	n := a.find(networkID)
 	if n != nil && change.After != nil && a.addressTaken(n, change.After) {
 		// The other port's notice is late or lost.
@@ -218,10 +219,10 @@ func (a *Agent) portChanged(networkID, id neutron.ID, change PortChange) {
 	case change.UnknownNetwork && a.answered.Load():
 		// The server sends a port only to the hosts of its network.
 		signal(a.listingWanted)
-	case n == nil || change.UnknownNetwork || change == PortChange{}:
+	case n == nil || change.UnknownNetwork || change == store.PortChange{}:
 	case change.NeedsFetch:
 		a.networkChanged(n.id, false)
-	case change.Before != nil && a.owns(change.Before) && (change.After == nil || !SameAddresses(change.Before, change.After)):
+	case change.Before != nil && a.owns(change.Before) && (change.After == nil || !store.SameAddresses(change.Before, change.After)):
 		n.graces.Add(1)
 		panics.AfterFunc(ownPortGrace, "the wait for a changed DHCP port", func() {
 			n.graces.Add(-1)
@@ -233,7 +234,7 @@ func (a *Agent) portChanged(networkID, id neutron.ID, change PortChange) {
 	default:
 		a.saver.touch(n.id)
 		err := panics.Catch(func() error { return a.servePort(n, id) })
-		if err != nil || IsServicePort(change.Before) || IsServicePort(change.After) {
+		if err != nil || store.IsServicePort(change.Before) || store.IsServicePort(change.After) {
 			a.enqueue(n.id, queue.Live)
 		}
 	}

@@ -14,6 +14,7 @@ import (
 	"testing"
 
 	"netagent/internal/nettest"
+	"netagent/pkg/dhcp/store"
 	"netagent/pkg/inspect"
 	"netagent/pkg/neutron"
 )
@@ -41,7 +42,7 @@ func TestNetworkFromBirthToDeath(t *testing.T) {
 		r.Notify(neutron.NetworkScheduled{ID: network.ID})
 		r.settle()
 		equal(t, "the declarations", r.server.timesDeclared(p.ID), 1)
-		equal(t, "the load", r.Load(), Load{Networks: 1, Subnets: 1, Ports: 2})
+		equal(t, "the load", r.Load(), store.Load{Networks: 1, Subnets: 1, Ports: 2})
 
 		g := newGuest(t, p)
 		lease := g.boot("10.0.0.50")
@@ -152,7 +153,7 @@ func TestActivePortsWaitForTheRoutersSync(t *testing.T) {
 	r.routersSynced = make(chan struct{})
 	network := newNetwork("10.0.0.0/24")
 	active, down := newPort(network, "10.0.0.50"), newPort(network, "10.0.0.51")
-	active.Status, active.BindingHost, down.Status, down.BindingHost = StatusActive, testHost, "DOWN", testHost
+	active.Status, active.BindingHost, down.Status, down.BindingHost = store.StatusActive, testHost, "DOWN", testHost
 	r.server.put(network, active, down)
 	r.start()
 	nettest.Eventually(t, "the waiting port is declared", func() bool { return r.server.timesDeclared(down.ID) == 1 })

@@ -13,6 +13,7 @@ import (
 
 	"netagent/internal/panics"
 	"netagent/internal/queue"
+	"netagent/pkg/dhcp/store"
 	native "netagent/pkg/guest/dhcp"
 	"netagent/pkg/guest/model"
 	"netagent/pkg/inspect"
@@ -224,7 +225,7 @@ func (d *Distributed) serve(id neutron.ID) (gone bool, err error) {
 	}
 	var open, vanished []routerInterface
 	for _, i := range now.interfaces {
-		if now.data == nil || !WantsDHCP(now.data) {
+		if now.data == nil || !store.WantsDHCP(now.data) {
 			continue
 		}
 		failure := d.dhcp.Serve(native.Endpoint{
@@ -247,7 +248,7 @@ func (d *Distributed) serve(id neutron.ID) (gone bool, err error) {
 	defer d.mutex.Unlock()
 	n.open = open
 	n.interfaces = slices.DeleteFunc(slices.Clone(n.interfaces), func(i routerInterface) bool {
-		return i.restored && (slices.ContainsFunc(vanished, i.same) || now.confirmed && !WantsDHCP(now.data))
+		return i.restored && (slices.ContainsFunc(vanished, i.same) || now.confirmed && !store.WantsDHCP(now.data))
 	})
 	if gone = len(n.interfaces) == 0 && len(open) == 0; gone {
 		delete(d.networks, id)

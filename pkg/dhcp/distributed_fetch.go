@@ -10,6 +10,7 @@ import (
 
 	"netagent/internal/panics"
 	"netagent/internal/queue"
+	"netagent/pkg/dhcp/store"
 	"netagent/pkg/guest/model"
 	"netagent/pkg/neutron"
 )
@@ -54,7 +55,7 @@ func (d *Distributed) fetch(ctx context.Context, id neutron.ID, n *distributedNe
 		return fmt.Errorf("fetch the network: %w", err)
 	}
 	for i, p := range data.Ports {
-		data.Ports[i] = SavedFields(p)
+		data.Ports[i] = store.SavedFields(p)
 		data.Ports[i].RevisionNumber = 0
 	}
 	slices.SortFunc(data.Ports, func(a, b neutron.Port) int { return cmp.Compare(a.ID, b.ID) })

@@ -8,6 +8,7 @@ import (
 	"time"
 
 	"netagent/pkg/dhcp/dnsmasq"
+	"netagent/pkg/dhcp/store"
 	"netagent/pkg/guest/model"
 	"netagent/pkg/inspect"
 	"netagent/pkg/neutron"
@@ -67,7 +68,7 @@ func (a *Agent) Explain(ctx context.Context, subject inspect.Subject) []inspect.
 	return append(known, unknown...)
 }
 
-func (a *Agent) explainStranger(story *account, n *network, v View, subject inspect.Subject) {
+func (a *Agent) explainStranger(story *account, n *network, v store.View, subject inspect.Subject) {
 	for _, subnet := range slices.Concat(v.Network.Subnets, v.Network.NonLocalSubnets) {
 		if subnet.EnableDHCP && subnet.CIDR.Contains(subject.Address) {
 			story.say(false, "unknown address: %s lies in the subnet %s, and no port has it", subject.Address, subnet.CIDR)
@@ -83,7 +84,7 @@ func (a *Agent) explainStranger(story *account, n *network, v View, subject insp
 	}
 }
 
-func (a *Agent) explainPort(ctx context.Context, story *account, n *network, v View, p *neutron.Port) {
+func (a *Agent) explainPort(ctx context.Context, story *account, n *network, v store.View, p *neutron.Port) {
 	story.say(true, "port %s is known, with the MAC %s", p.ID, p.MAC)
 	if !v.Confirmed() {
 		story.say(true, "this is saved state, which the server has not confirmed yet")
@@ -91,7 +92,7 @@ func (a *Agent) explainPort(ctx context.Context, story *account, n *network, v V
 	if detail, _ := a.ledger.Detail(n.id); detail.State == inspect.Failing {
 		story.say(false, "the network's last update failed: %s", detail.LastError)
 	}
-	if !explainSubnets(story, v.Network, p) || !WantsDHCP(v.Network) {
+	if !explainSubnets(story, v.Network, p) || !store.WantsDHCP(v.Network) {
 		return
 	}
 	_, interfaces := a.wanted(v)
@@ -143,7 +144,7 @@ func explainSubnets(story *account, network *neutron.Network, p *neutron.Port) (
 		story.say(false, "the port has no address")
 	}
 	for _, ip := range p.FixedIPs {
-		switch subnet := SubnetOf(network, ip.SubnetID); {
+		switch subnet := store.SubnetOf(network, ip.SubnetID); {
 		case subnet == nil:
 			story.say(false, "%s is in the subnet %s, which the server has not described", ip.Address, ip.SubnetID)
 		case !subnet.EnableDHCP:
@@ -156,7 +157,7 @@ func explainSubnets(story *account, network *neutron.Network, p *neutron.Port) (
 			story.say(true, "%s is in the subnet %s, which has DHCP on", ip.Address, subnet.CIDR)
 		}
 	}
-	if served && !WantsDHCP(network) {
+	if served && !store.WantsDHCP(network) {
 		story.say(false, "no segment that this host reaches has a subnet with DHCP")
 	}
 	return served

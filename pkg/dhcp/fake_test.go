@@ -8,6 +8,7 @@ import (
 	"sync"
 	"sync/atomic"
 
+	"netagent/pkg/dhcp/store"
 	"netagent/pkg/neutron"
 )
 
@@ -170,7 +171,7 @@ func (f *fakeServer) allocate(request neutron.DHCPPortRequest) []neutron.FixedIP
 	network, ips := f.describe(request.NetworkID), slices.Clone(request.FixedIPs)
 	for i := range ips {
 		ip := ips[i]
-		for ip.Address = SubnetOf(&network, ip.SubnetID).GatewayIP.Next(); !ips[i].Address.IsValid(); ip.Address = ip.Address.Next() {
+		for ip.Address = store.SubnetOf(&network, ip.SubnetID).GatewayIP.Next(); !ips[i].Address.IsValid(); ip.Address = ip.Address.Next() {
 			if !slices.ContainsFunc(network.Ports, func(p neutron.Port) bool { return slices.Contains(p.FixedIPs, ip) }) {
 				ips[i] = ip
 			}
@@ -232,7 +233,7 @@ func (f *fakeServer) DeclarePortsReady(ctx context.Context, ids []neutron.ID) er
 		for _, id := range ids {
 			f.declared[id]++
 			if p := f.ports[id]; p.BindingHost != "" {
-				p.Status, p.RevisionNumber = StatusActive, p.RevisionNumber+1
+				p.Status, p.RevisionNumber = store.StatusActive, p.RevisionNumber+1
 				f.ports[id] = p
 			}
 		}

@@ -9,6 +9,7 @@ import (
 
 	"netagent/internal/panics"
 	"netagent/internal/queue"
+	"netagent/pkg/dhcp/store"
 	"netagent/pkg/neutron"
 )
 
@@ -77,7 +78,7 @@ func (a *Agent) noteDeviceIDs(n *network, l layout) {
 }
 
 // needsServer reports whether a network has work for the fetch queue.
-func (a *Agent) needsServer(n *network, v View) bool {
+func (a *Agent) needsServer(n *network, v store.View) bool {
 	switch {
 	case v.Scheduled && v.Outdated:
 		return true
@@ -172,7 +173,7 @@ func (a *Agent) fetchNetwork(ctx context.Context, n *network) error {
 }
 
 // releasePorts gives back the ports of a network that has left the host.
-func (a *Agent) releasePorts(ctx context.Context, n *network, v View) error {
+func (a *Agent) releasePorts(ctx context.Context, n *network, v store.View) error {
 	for _, own := range a.ownPorts(v) {
 		if err := a.release(ctx, own); err != nil {
 			return err

@@ -6,6 +6,7 @@ import (
 	"slices"
 
 	"netagent/internal/queue"
+	"netagent/pkg/dhcp/store"
 	"netagent/pkg/inspect"
 	"netagent/pkg/netutil"
 	"netagent/pkg/netutil/namespace"
@@ -32,7 +33,7 @@ func describeQueues(status *inspect.RoleStatus, applies, fetches *queue.Queue[ne
 }
 
 // wanted returns the plan for what is known of a network, which has no links if the network has no DHCP port.
-func (a *Agent) wanted(v View) (spec.Plan, []dhcpInterface) {
+func (a *Agent) wanted(v store.View) (spec.Plan, []dhcpInterface) {
 	interfaces := a.interfacesOf(v.Network.ID, a.layOut(v))
 	return a.options.planNamespace(v.Network, interfaces), interfaces
 }
@@ -73,7 +74,7 @@ func (a *Agent) diff(ctx context.Context, n *network) (lines []string) {
 	switch {
 	case v.Scheduled && v.Network == nil:
 		return []string{"cannot compare: the server has not described this network"}
-	case !v.Scheduled || !WantsDHCP(v.Network):
+	case !v.Scheduled || !store.WantsDHCP(v.Network):
 		if _, err := namespace.FindDevice(namespaceOf(n.id), "lo"); err == nil {
 			return []string{"remove namespace " + string(namespaceOf(n.id))}
 		}

@@ -8,6 +8,7 @@ import (
 	"sync/atomic"
 
 	"netagent/internal/queue"
+	"netagent/pkg/dhcp/store"
 	"netagent/pkg/neutron"
 )
 
@@ -34,15 +35,15 @@ type lane struct {
 type outbox struct {
 	server        neutron.DHCPServer
 	log           *slog.Logger
-	store         *Store
-	saver         *saver[SavedNetwork]
+	store         *store.Store
+	saver         *saver[store.SavedNetwork]
 	routersSynced <-chan struct{}
 
 	newBound, newUnbound, oldBound, oldUnbound, active lane
 	failing                                            atomic.Bool
 }
 
-func newOutbox(options Options, networks *Store, saver *saver[SavedNetwork]) *outbox {
+func newOutbox(options Options, networks *store.Store, saver *saver[store.SavedNetwork]) *outbox {
 	return &outbox{
 		server: options.Server, log: options.Logger, store: networks, saver: saver, routersSynced: options.RoutersSynced,
 		newBound:   lane{queue.New[portKey](), 4, 16},
@@ -58,9 +59,9 @@ func (o *outbox) lanes() []lane {
 }
 
 // add takes the priority of the pass that served the ports.
-func (o *outbox) add(network neutron.ID, ports []Port, priority queue.Priority) {
+func (o *outbox) add(network neutron.ID, ports []store.Port, priority queue.Priority) {
 	for _, p := range ports {
-		key, awaited := portKey{network, p.ID}, p.Noticed || priority == queue.Live && p.Status != StatusActive
+		key, awaited := portKey{network, p.ID}, p.Noticed || priority == queue.Live && p.Status != store.StatusActive
 		// The fetch of a large network finds old ports by the thousand, and every other network shares the lane.
 		turn := queue.Resync
 		if p.Noticed {
@@ -70,7 +71,7 @@ func (o *outbox) add(network neutron.ID, ports []Port, priority queue.Priority) 
 		case !isGuest(p.Port):
 		case p.BindingHost != "" && awaited:
 			o.newBound.Add(key, turn)
-		case p.BindingHost != "" && p.Status != StatusActive:
+		case p.BindingHost != "" && p.Status != store.StatusActive:
 			o.oldBound.Add(key, queue.Live)
 		case p.BindingHost != "":
 			o.active.Add(key, queue.Resync)
@@ -102,7 +103,7 @@ func (o *outbox) run(ctx context.Context) {
 }
 
 func (o *outbox) declare(ctx context.Context, keys []portKey, _ queue.Priority) map[portKey]error {
-	told := map[portKey]Port{}
+	told := map[portKey]store.Port{}
 	var ids []neutron.ID
 	for _, key := range keys {
 		// A port that changed while it waited comes again, once it is served.

@@ -12,6 +12,7 @@ import (
 	"netagent/internal/panics"
 	"netagent/internal/queue"
 	"netagent/internal/wait"
+	"netagent/pkg/dhcp/store"
 	"netagent/pkg/inspect"
 	"netagent/pkg/netutil"
 	"netagent/pkg/netutil/spec"
@@ -108,7 +109,7 @@ func (a *Agent) workOn(ctx context.Context, n *network, priority queue.Priority)
 }
 
 // reconcile is the one path of create, update, restart, takeover and repair.
-func (a *Agent) reconcile(ctx context.Context, n *network, v View, priority queue.Priority, pass *inspect.Pass) (err error) {
+func (a *Agent) reconcile(ctx context.Context, n *network, v store.View, priority queue.Priority, pass *inspect.Pass) (err error) {
 	defer a.saver.touch(n.id)
 	if v.Unwanted() {
 		return a.retire(ctx, n, pass)

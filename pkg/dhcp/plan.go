@@ -8,6 +8,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	"netagent/pkg/dhcp/store"
 	"netagent/pkg/guest"
 	"netagent/pkg/guest/model"
 	"netagent/pkg/netutil/spec"
@@ -122,7 +123,7 @@ func (s segment) reaches(subnet neutron.ID) bool {
 }
 
 // metadataEndpoint names a metadata network's router, for whose guests the listener then answers.
-func (s Settings) metadataEndpoint(v View, interfaces []dhcpInterface) guest.MetadataEndpoint {
+func (s Settings) metadataEndpoint(v store.View, interfaces []dhcpInterface) guest.MetadataEndpoint {
 	network := v.Network
 	endpoint := guest.MetadataEndpoint{
 		NetworkID: network.ID, IPv6: hasIPv6(network), RateLimit: s.MetadataRateLimit,

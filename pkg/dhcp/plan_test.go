@@ -5,6 +5,7 @@ import (
 	"net/netip"
 	"testing"
 
+	"netagent/pkg/dhcp/store"
 	"netagent/pkg/neutron"
 )
 
@@ -28,7 +29,7 @@ func TestMetadataNetworkAnswersForItsRouter(t *testing.T) {
 		network := newNetwork(cidr)
 		router := newPort(network)
 		router.DeviceOwner = neutron.OwnerRouterInterface
-		endpoint := Settings{MetadataNetwork: true}.metadataEndpoint(View{Network: &network, ServicePorts: []neutron.Port{router}}, []dhcpInterface{{device: "tap0"}})
+		endpoint := Settings{MetadataNetwork: true}.metadataEndpoint(store.View{Network: &network, ServicePorts: []neutron.Port{router}}, []dhcpInterface{{device: "tap0"}})
 		equal(t, "naming the router", string(endpoint.RouterID) == router.DeviceID, forRouter)
 		equal(t, "naming the network", endpoint.NetworkID == network.ID, !forRouter)
 	}

@@ -10,6 +10,7 @@ import (
 
 	"github.com/google/uuid"
 
+	"netagent/pkg/dhcp/store"
 	"netagent/pkg/netutil/namespace"
 	"netagent/pkg/neutron"
 )
@@ -29,7 +30,7 @@ func (a *Agent) owns(p *neutron.Port) bool {
 	return p.DeviceOwner == neutron.OwnerDHCP && strings.HasPrefix(p.DeviceID, deviceID(a.options.HostName, p.NetworkID))
 }
 
-func (a *Agent) ownPorts(v View) (ports []*neutron.Port) {
+func (a *Agent) ownPorts(v store.View) (ports []*neutron.Port) {
 	for i := range v.ServicePorts {
 		if a.owns(&v.ServicePorts[i]) {
 			ports = append(ports, &v.ServicePorts[i])
@@ -49,7 +50,7 @@ func (a *Agent) plugged(p *neutron.Port) bool {
 
 // plainDeviceID is this host's device_id on a network. Saved state may have been written under another host name, and
 // then the port that is plugged in tells.
-func (a *Agent) plainDeviceID(v View) string {
+func (a *Agent) plainDeviceID(v store.View) string {
 	plain := deviceID(a.options.HostName, v.Network.ID)
 	if v.Confirmed() || len(a.ownPorts(v)) > 0 {
 		return plain
@@ -111,7 +112,7 @@ func (s segment) settled(network *neutron.Network) bool {
 	}
 	missing := slices.ContainsFunc(s.wantedIPs(s.port.FixedIPs), func(ip neutron.FixedIP) bool { return !ip.Address.IsValid() })
 	return !missing && !slices.ContainsFunc(s.port.FixedIPs, func(ip neutron.FixedIP) bool {
-		return !s.holds(ip) && !automatic(SubnetOf(network, ip.SubnetID))
+		return !s.holds(ip) && !automatic(store.SubnetOf(network, ip.SubnetID))
 	})
 }
 
@@ -152,7 +153,7 @@ func segmentsOf(network *neutron.Network) (segments []segment) {
 }
 
 // layOut gives each segment one of this host's ports, if one fits. The rest are surplus.
-func (a *Agent) layOut(v View) layout {
+func (a *Agent) layOut(v store.View) layout {
 	l, plain := layout{segments: segmentsOf(v.Network)}, a.plainDeviceID(v)
 	for i := range v.ServicePorts {
 		if p := &v.ServicePorts[i]; p.DeviceOwner == neutron.OwnerDHCP && strings.HasPrefix(p.DeviceID, plain) {
@@ -193,7 +194,7 @@ func (a *Agent) give(s *segment, p *neutron.Port) {
 
 // resolve gives each segment its port. It must follow a fetch, since an earlier create may have run although it timed
 // out. A segment keeps the port that it had if that cannot be put right.
-func (a *Agent) resolve(ctx context.Context, v View, l *layout) error {
+func (a *Agent) resolve(ctx context.Context, v store.View, l *layout) error {
 	var errs []error
 	for _, extra := range l.surplus {
 		errs = append(errs, a.releaseSurplus(ctx, extra, l.segments))
@@ -206,7 +207,7 @@ func (a *Agent) resolve(ctx context.Context, v View, l *layout) error {
 	return errors.Join(errs...)
 }
 
-func (a *Agent) settle(ctx context.Context, v View, s *segment) error {
+func (a *Agent) settle(ctx context.Context, v store.View, s *segment) error {
 	server, network := a.options.Server, v.Network
 	plain := deviceID(a.options.HostName, network.ID)
 	if s.port == nil && s.deviceID(plain) == plain {
@@ -226,7 +227,7 @@ func (a *Agent) settle(ctx context.Context, v View, s *segment) error {
 		}
 		s.port = nil
 		for i, ip := range request.FixedIPs {
-			if automatic(SubnetOf(network, ip.SubnetID)) {
+			if automatic(store.SubnetOf(network, ip.SubnetID)) {
 				request.FixedIPs[i] = neutron.FixedIP{SubnetID: ip.SubnetID}
 			}
 		}
@@ -237,7 +238,7 @@ func (a *Agent) settle(ctx context.Context, v View, s *segment) error {
 }
 
 // claim takes a port that an agent left in reserve, so that guests keep their resolver's address.
-func (a *Agent) claim(ctx context.Context, v View, s *segment, plain string) error {
+func (a *Agent) claim(ctx context.Context, v store.View, s *segment, plain string) error {
 	for _, reserved := range v.ServicePorts {
 		if reserved.DeviceOwner != neutron.OwnerDHCP || reserved.DeviceID != reservedDeviceID ||
 			s.segmentID != "" && !slices.ContainsFunc(reserved.FixedIPs, s.holds) {

@@ -17,6 +17,7 @@ import (
 	"github.com/insomniacslk/dhcp/dhcpv4"
 
 	"netagent/internal/nettest"
+	"netagent/pkg/dhcp/store"
 	"netagent/pkg/inspect"
 	"netagent/pkg/netutil/namespace"
 	"netagent/pkg/netutil/spec"
@@ -203,8 +204,8 @@ func TestSampleOfSavedState(t *testing.T) {
 	check(t, err)
 	path := files.Path("netagent", savedNetworks, string(id)+".json")
 	check(t, files.WriteFile(path, text, 0o600))
-	r := newStore()
-	r.Restore(state.Load[SavedNetwork](files, savedNetworks)[id])
+	r := store.New()
+	r.Restore(state.Load[store.SavedNetwork](files, savedNetworks)[id])
 	guest := r.Port(id, "a3c2d8f4-1111-4a6b-8c7d-9e0f1a2b3c4d")
 	equal(t, "the guest", fmt.Sprint(guest.MAC, guest.FixedIPs[0].Address, guest.Reported), "fa:16:3e:00:00:10 10.0.0.10 true")
 

@@ -20,6 +20,7 @@ import (
 
 	"netagent/internal/nettest"
 	"netagent/internal/queue"
+	"netagent/pkg/dhcp/store"
 	"netagent/pkg/guest"
 	"netagent/pkg/inspect"
 	"netagent/pkg/metadata"
@@ -208,7 +209,7 @@ func (r *rig) putPort(p neutron.Port) {
 		r.server.ports[p.ID] = p
 	})
 	r.Notify(neutron.PortChanged{Port: p})
-	if !IsServicePort(&p) {
+	if !store.IsServicePort(&p) {
 		nettest.Eventually(r.t, "the port is declared", func() bool { return r.server.timesDeclared(p.ID) > declared })
 	}
 }

@@ -11,6 +11,7 @@ import (
 	"golang.org/x/sync/errgroup"
 
 	"netagent/internal/panics"
+	"netagent/pkg/dhcp/store"
 	"netagent/pkg/netutil/namespace"
 	"netagent/pkg/state"
 )
@@ -19,7 +20,7 @@ const savedNetworks = "networks"
 
 // restore answers again on the devices that are still there. It plugs, changes and ends nothing.
 func (a *Agent) restore(ctx context.Context) {
-	all := state.Load[SavedNetwork](a.options.Store, savedNetworks)
+	all := state.Load[store.SavedNetwork](a.options.Store, savedNetworks)
 	a.listFolders()
 	var group errgroup.Group
 	group.SetLimit(2 * runtime.GOMAXPROCS(0))

@@ -10,6 +10,7 @@ import (
 
 	"netagent/internal/queue"
 	"netagent/pkg/dhcp/dnsmasq"
+	"netagent/pkg/dhcp/store"
 	native "netagent/pkg/guest/dhcp"
 	"netagent/pkg/guest/dns"
 	"netagent/pkg/guest/model"
@@ -33,7 +34,7 @@ type dhcpInterface struct {
 type serving struct {
 	interfaces []dhcpInterface
 	// fetchedAt names the answer that gave the subnets. It is zero for saved state.
-	fetchedAt Sequence
+	fetchedAt store.Sequence
 	// unreached are the subnets with DHCP in which this host has no address.
 	unreached []neutron.Subnet
 	// instance is for the dnsmasq back end. One process serves all interfaces, since two could not share the namespace.
@@ -52,7 +53,7 @@ func (a *Agent) interfacesOf(id neutron.ID, l layout) (interfaces []dhcpInterfac
 }
 
 // describe builds each dhcpInterface's model, in which the subnets of other segments count as out of reach.
-func (s Settings) describe(v View, interfaces []dhcpInterface, ports []*neutron.Port) *serving {
+func (s Settings) describe(v store.View, interfaces []dhcpInterface, ports []*neutron.Port) *serving {
 	next := &serving{interfaces: slices.Clone(interfaces), fetchedAt: v.FetchedAt}
 	network := *v.Network
 	network.Ports = make([]neutron.Port, len(ports))
@@ -116,7 +117,7 @@ func (n *network) withdraw() *serving {
 }
 
 // serve has the interfaces answer for the ports as they are now, and then queues those to be declared.
-func (a *Agent) serve(ctx context.Context, n *network, v View, interfaces []dhcpInterface, priority queue.Priority) ([]spec.Change, error) {
+func (a *Agent) serve(ctx context.Context, n *network, v store.View, interfaces []dhcpInterface, priority queue.Priority) ([]spec.Change, error) {
 	changes, err := a.endStrayDnsmasqs(ctx, n, interfaces)
 	if err != nil {
 		return changes, err
@@ -134,7 +135,7 @@ func (a *Agent) serve(ctx context.Context, n *network, v View, interfaces []dhcp
 }
 
 func (a *Agent) publish(
-	ctx context.Context, n *network, v View, interfaces []dhcpInterface,
+	ctx context.Context, n *network, v store.View, interfaces []dhcpInterface,
 ) (next *serving, versions []*neutron.Port, changes []spec.Change, err error) {
 	n.publishing.Lock()
 	defer n.publishing.Unlock()
@@ -238,7 +239,7 @@ func (a *Agent) noteDevices(interfaces []dhcpInterface) (err error) {
 	return err
 }
 
-func (a *Agent) serveMetadata(ctx context.Context, v View, interfaces []dhcpInterface) ([]spec.Change, error) {
+func (a *Agent) serveMetadata(ctx context.Context, v store.View, interfaces []dhcpInterface) ([]spec.Change, error) {
 	service, first := a.options.Metadata, interfaces[0]
 	if service == nil {
 		return nil, nil

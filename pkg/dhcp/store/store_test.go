@@ -1,8 +1,9 @@
-package dhcp
+package store
 
 import (
 	"errors"
 	"flag"
+	"fmt"
 	"maps"
 	"slices"
 	"testing"
@@ -11,6 +12,13 @@ import (
 
 	"netagent/pkg/neutron"
 )
+
+var serial int
+
+func newPort(network neutron.Network) neutron.Port {
+	serial++
+	return neutron.Port{ID: neutron.ID(fmt.Sprintf("%08x", serial)), NetworkID: network.ID, RevisionNumber: 1}
+}
 
 // interleaving is a server with one network, whose notices and answers reach a store late and in any order.
 type interleaving struct {
@@ -138,7 +146,7 @@ func TestNoticesAndAnswersInAnyOrder(t *testing.T) {
 	}
 	rapid.Check(t, func(t *rapid.T) {
 		w := &interleaving{
-			store: newStore(), network: neutron.Network{ID: "network"}, scheduled: true,
+			store: New(), network: neutron.Network{ID: "network"}, scheduled: true,
 			ports: map[neutron.ID]neutron.Port{}, gone: map[neutron.ID]bool{},
 		}
 		// The server schedules a network without a notice when it is asked for a full sync.
@@ -177,7 +185,7 @@ func TestNoticesAndAnswersInAnyOrder(t *testing.T) {
 }
 
 func TestPortComesBackUnderItsOldID(t *testing.T) {
-	r, network := newStore(), neutron.Network{ID: "network"}
+	r, network := New(), neutron.Network{ID: "network"}
 	p := newPort(network)
 	network.Ports = []neutron.Port{p}
 	r.Schedule(network.ID)
@@ -192,7 +200,7 @@ func TestPortComesBackUnderItsOldID(t *testing.T) {
 }
 
 func TestChangeDuringAReportIsReportedAgain(t *testing.T) {
-	r, network := newStore(), neutron.Network{ID: "network"}
+	r, network := New(), neutron.Network{ID: "network"}
 	p := newPort(network)
 	r.Schedule(network.ID)
 	r.Merge(network, r.Now())

@@ -1,4 +1,5 @@
-package dhcp
+// Package store holds what the server has said of the DHCP role's networks and their ports.
+package store
 
 import (
 	"maps"
@@ -42,8 +43,8 @@ type entry struct {
 	fresh bool
 }
 
-// newStore returns an empty store.
-func newStore() *Store { return &Store{networks: map[neutron.ID]*entry{}} }
+// New returns an empty store.
+func New() *Store { return &Store{networks: map[neutron.ID]*entry{}} }
 
 func (s *Store) tick() Sequence {
 	s.clock++
