@@ -126,7 +126,7 @@ func TestGoldenPlans(t *testing.T) {
 			served := a.options.describe(v, interfaces, a.store.Ports(n.id))
 			text := plantest.Text(&plan)
 			if served.interfaces[0].model.ServesMetadata() {
-				text += "metadata " + plantest.Fields(a.options.metadataEndpoint(v, interfaces)) + "\n"
+				text += "metadata Namespace=" + string(plan.Namespace) + " " + plantest.Fields(a.options.metadataEndpoint(v, interfaces)) + "\n"
 			}
 			plantest.Golden(t, "testdata/plans/"+name+".golden", text+"\n"+a.dnsmasq.Settings.Describe(served.instance))
 		})
