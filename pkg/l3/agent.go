@@ -128,8 +128,6 @@ func (a *Agent) Notify(notice neutron.Notice) {
 		a.refetchWhere(func(router *neutron.Router) bool { return usesNetwork(router, notice.ID) })
 	case neutron.ExternalNetworkUnused:
 		a.refetchWhere(func(router *neutron.Router) bool { return router.Distributed && usesNetwork(router, notice.ID) })
-	case neutron.QoSPolicyChanged:
-		a.policyChanged(notice.Policy)
 	}
 }
 

@@ -197,7 +197,7 @@ func (a *Agent) ask(ctx context.Context, ids []neutron.ID) (neutron.Batch[neutro
 			routers = append(routers, &batch.Items[i])
 		}
 	}
-	objects, err := ext.Fetch(ctx, a.options.Server, a.options.Extensions, routers)
+	objects, err := a.options.Extensions.Fetch(ctx, routers)
 	return batch, objects, err
 }
 

@@ -14,6 +14,7 @@ import (
 
 	"netagent/internal/queue"
 	"netagent/pkg/internal/plantest"
+	"netagent/pkg/l3/ext/all"
 	"netagent/pkg/l3/plan"
 	"netagent/pkg/neutron"
 	"netagent/pkg/neutron/rpc"
@@ -155,7 +156,7 @@ func TestGoldenPlans(t *testing.T) {
 		"ipv6":                   {router: recordedLegacy},
 		"ipv6-delegated":         {router: recordedLegacy, edits: edits{withoutIPv6Gateway, withDelegation}},
 		"ipv6-link-local":        {router: recordedLegacy, edits: edits{withoutIPv6Gateway}},
-		"extensions":             {router: recordedLegacy, edits: edits{withQoS}, extensions: Extensions()},
+		"extensions":             {router: recordedLegacy, edits: edits{withQoS}, extensions: all.Extensions.Names()},
 		"ha-active":              {router: recordedDistributed, edits: edits{withoutDistribution}, role: plan.Active},
 		"ha-standby":             {router: recordedDistributed, edits: edits{withoutDistribution}, role: plan.Standby},
 		"dvr-snat":               {router: recordedDistributed, edits: edits{withoutHA}, mode: DVRSNAT},
@@ -173,9 +174,10 @@ func TestGoldenPlans(t *testing.T) {
 			if err != nil {
 				t.Fatal(err)
 			}
+			server := rpc.NewL3Server(loadRecording(t), recordedHost, log)
 			agent := New(Options{
-				Server:   variant{rpc.NewL3Server(loadRecording(t), recordedHost, log), kind.edits},
-				HostName: recordedHost, Store: store, Logger: log, Mode: kind.mode, Extensions: kind.extensions, RandomFully: true,
+				Server: variant{server, kind.edits}, Extensions: enable(t, all.Extensions, kind.extensions, server),
+				HostName: recordedHost, Store: store, Logger: log, Mode: kind.mode, RandomFully: true,
 				HandleInternalOnlyRouters: true,
 			})
 			agent.settings.MetadataPort = agent.options.MetadataPort

@@ -12,6 +12,8 @@ import (
 	"testing"
 
 	"netagent/internal/nettest"
+	"netagent/pkg/l3/ext"
+	"netagent/pkg/l3/ext/all"
 	"netagent/pkg/netutil"
 	"netagent/pkg/netutil/namespace"
 	"netagent/pkg/netutil/spec"
@@ -198,7 +200,7 @@ func newOptions(t *testing.T, server *cloud) Options {
 		t.Fatal(err)
 	}
 	options := Options{
-		Server: server, HostName: thisHost, Store: store, Logger: log, Extensions: Extensions(), Mode: DVRSNAT, RandomFully: true,
+		Server: server, HostName: thisHost, Store: store, Logger: log, Extensions: enable(t, all.Extensions, all.Extensions.Names(), server), Mode: DVRSNAT, RandomFully: true,
 		HandleInternalOnlyRouters: true,
 		Host:                      netutil.NewHost(netutil.Options{Driver: netutil.OwnBridges, Logger: log}),
 	}
@@ -209,6 +211,15 @@ func newOptions(t *testing.T, server *cloud) Options {
 		}
 	})
 	return options
+}
+
+func enable(t *testing.T, list ext.List, names []string, server any) ext.Set {
+	t.Helper()
+	set, err := list.Enable(names, server)
+	if err != nil {
+		t.Fatal(err)
+	}
+	return set
 }
 
 // start runs an agent, and waits for its first sync.

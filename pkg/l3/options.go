@@ -29,9 +29,6 @@ const (
 	DVRNoExternal Mode = "dvr_no_external"
 )
 
-// Extensions lists the L3 extensions that Options may name.
-func Extensions() []string { return ext.Names() }
-
 // Options configure an Agent. Unless its comment says otherwise, a zero number or path means the stock agent's default.
 type Options struct {
 	// Server says which routers belong here, and takes the reports. Cleanup needs none.
@@ -60,8 +57,8 @@ type Options struct {
 
 	// Mode decides which kinds of router this host runs.
 	Mode Mode
-	// Extensions are names that Extensions lists.
-	Extensions []string
+	// Extensions add to every router's plan.
+	Extensions ext.Set
 	// HandleInternalOnlyRouters also takes routers that have no gateway.
 	HandleInternalOnlyRouters bool
 	// MetadataAccessMark marks metadata requests, and ExternalIngressMark packets from outside. Each has 16 bits.

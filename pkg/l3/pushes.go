@@ -6,7 +6,6 @@ import (
 
 	"netagent/internal/panics"
 	"netagent/internal/queue"
-	"netagent/pkg/l3/ext"
 	"netagent/pkg/neutron"
 )
 
@@ -36,16 +35,14 @@ func newPushes() pushes {
 func (a *Agent) objectChanged(notice neutron.RouterObjectChanged) {
 	a.mutex.Lock()
 	defer a.mutex.Unlock()
-	a.notePush(notice.RouterID, notice.ID, notice.Object)
-}
-
-// policyChanged also takes the routers with a fetch in flight, which may turn out to use the policy.
-func (a *Agent) policyChanged(policy neutron.QoSPolicy) {
-	a.mutex.Lock()
-	defer a.mutex.Unlock()
+	if notice.RouterID != "" {
+		a.notePush(notice.RouterID, notice.ID, notice.Object)
+		return
+	}
+	// A router with a fetch in flight may turn out to use the shared object.
 	for id, r := range a.routers {
-		if r.fetches > 0 || r.answer != nil && r.answer.objects[policy.ID] != nil {
-			a.notePush(id, policy.ID, policy)
+		if r.fetches > 0 || r.answer != nil && r.answer.objects[notice.ID] != nil {
+			a.notePush(id, notice.ID, notice.Object)
 		}
 	}
 }
@@ -110,7 +107,7 @@ func (a *Agent) withPushes(fetched answer) *answer {
 			fetched.objects[id] = pushed.object
 		}
 	}
-	fetched.additions = ext.Additions(a.options.Extensions, fetched.router, fetched.objects)
+	fetched.additions = a.options.Extensions.Parts(fetched.router, fetched.objects)
 	return &fetched
 }
 

@@ -59,7 +59,7 @@ func TestAPushOutranksAnswersFromBeforeItsCommit(t *testing.T) {
 		{changed(created), "iptables-save | grep -q 'dport 6969 '", true},
 		{deleted(pushedHelper.ID), "iptables-save | grep -q 'dport 69 '", false},
 		{deleted(pushedProxy.ID), "ip -6 neighbour show proxy | grep -q 2001:db8:1::9", false},
-		{neutron.QoSPolicyChanged{Policy: neutron.QoSPolicy{ID: id(9)}}, "tc filter show dev " + id(101).Device("qg-") + " | grep -q .", false},
+		{neutron.RouterObjectChanged{ID: id(9), Object: neutron.QoSPolicy{ID: id(9)}}, "tc filter show dev " + id(101).Device("qg-") + " | grep -q .", false},
 	} {
 		holds := succeeds(inside, "%s", step.check)
 		if holds() == step.want {

@@ -30,20 +30,15 @@ type RouterRemoved struct {
 	ID ID
 }
 
-// RouterObjectChanged tells every host of a router's port forwarding, conntrack helper or NDP proxy. The server may
-// send it before it has committed the change.
+// RouterObjectChanged tells every host of an L3 extension's object. The server may send it before it has committed
+// the change.
 type RouterObjectChanged struct {
 	isNotice
+	// RouterID is empty for an object that routers share, such as a QoS policy.
 	RouterID ID
 	ID       ID
 	// Object is nil if it was deleted, or has become unusable.
 	Object RouterObject
-}
-
-// QoSPolicyChanged tells every host of a policy's new limits.
-type QoSPolicyChanged struct {
-	isNotice
-	Policy QoSPolicy
 }
 
 // NetworkTouched tells every host that a network, or with distributed DHCP one of its subnets, changed.

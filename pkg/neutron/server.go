@@ -29,7 +29,7 @@ type Batch[T any] struct {
 	Invalid map[ID]error
 }
 
-// L3Server is what the L3 agent of one host asks of Neutron.
+// L3Server is what the L3 agent of one host asks of Neutron. Each extension declares its own calls.
 type L3Server interface {
 	// RouterIDs lists the routers scheduled to this host.
 	RouterIDs(ctx context.Context) ([]ID, error)
@@ -50,15 +50,6 @@ type L3Server interface {
 
 	// SetDelegatedPrefixes gives subnets their delegated prefixes; ::/64 takes one back.
 	SetDelegatedPrefixes(ctx context.Context, prefixes map[ID]netip.Prefix) error
-
-	// PortForwardings lists those of the floating IPs.
-	PortForwardings(ctx context.Context, floatingIPs []ID) ([]PortForwarding, error)
-	// ConntrackHelpers lists those of the routers.
-	ConntrackHelpers(ctx context.Context, routers []ID) ([]ConntrackHelper, error)
-	// NDPProxies lists those of the routers.
-	NDPProxies(ctx context.Context, routers []ID) ([]NDPProxy, error)
-	// QoSPolicy returns a policy, or ErrNotFound.
-	QoSPolicy(ctx context.Context, id ID) (QoSPolicy, error)
 }
 
 // DHCPServer is what the DHCP agent of one host asks of Neutron.

@@ -12,13 +12,14 @@ import (
 )
 
 // NewL3Server returns the server as the L3 agent of host sees it. The log takes what is skipped in its answers.
-func NewL3Server(client Transport, host string, log *slog.Logger) neutron.L3Server {
-	return l3Client{newCaller(client, host, log)}
+func NewL3Server(client Transport, host string, log *slog.Logger) L3Client {
+	return L3Client{newCaller(client, host, log)}
 }
 
-type l3Client struct{ caller }
+// L3Client is a neutron.L3Server that also has the calls of the extensions.
+type L3Client struct{ caller }
 
-func (c l3Client) RouterIDs(ctx context.Context) ([]neutron.ID, error) {
+func (c L3Client) RouterIDs(ctx context.Context) ([]neutron.ID, error) {
 	result, err := c.call(ctx, l3Topic, "get_router_ids", "1.9", arguments{"host": c.host})
 	if err != nil {
 		return nil, err
@@ -31,7 +32,7 @@ func (c l3Client) RouterIDs(ctx context.Context) ([]neutron.ID, error) {
 	return ids, nil
 }
 
-func (c l3Client) Routers(ctx context.Context, ids []neutron.ID) (neutron.Batch[neutron.Router], error) {
+func (c L3Client) Routers(ctx context.Context, ids []neutron.ID) (neutron.Batch[neutron.Router], error) {
 	if len(ids) == 0 {
 		return neutron.Batch[neutron.Router]{}, nil // To the server, no ids mean all routers.
 	}
@@ -43,7 +44,7 @@ func (c l3Client) Routers(ctx context.Context, ids []neutron.ID) (neutron.Batch[
 	return batch, badAnswer("sync_routers", err)
 }
 
-func (c l3Client) SetFloatingIPStatuses(ctx context.Context, router neutron.ID, statuses map[neutron.ID]neutron.FloatingIPStatus) error {
+func (c L3Client) SetFloatingIPStatuses(ctx context.Context, router neutron.ID, statuses map[neutron.ID]neutron.FloatingIPStatus) error {
 	if statuses == nil {
 		statuses = map[neutron.ID]neutron.FloatingIPStatus{}
 	}
@@ -51,18 +52,18 @@ func (c l3Client) SetFloatingIPStatuses(ctx context.Context, router neutron.ID, 
 }
 
 // SetHAStates calls where the stock agent casts, so that a report that the server lost is known to be lost.
-func (c l3Client) SetHAStates(ctx context.Context, states map[neutron.ID]neutron.HAState) error {
+func (c L3Client) SetHAStates(ctx context.Context, states map[neutron.ID]neutron.HAState) error {
 	if len(states) == 0 {
 		return nil
 	}
 	return inconclusive(c.tell(ctx, l3Topic, "update_ha_routers_states", "1.5", arguments{"host": c.host, "states": states}))
 }
 
-func (c l3Client) ResetHAPorts(ctx context.Context) error {
+func (c L3Client) ResetHAPorts(ctx context.Context) error {
 	return c.tell(ctx, l3Topic, "update_all_ha_network_port_statuses", "1.10", arguments{"host": c.host})
 }
 
-func (c l3Client) SubnetPorts(ctx context.Context, subnet neutron.ID) ([]neutron.Port, error) {
+func (c L3Client) SubnetPorts(ctx context.Context, subnet neutron.ID) ([]neutron.Port, error) {
 	result, err := c.call(ctx, l3Topic, "get_ports_by_subnet", "1.2", arguments{"host": c.host, "subnet_id": subnet})
 	if err != nil {
 		return nil, err
@@ -71,7 +72,7 @@ func (c l3Client) SubnetPorts(ctx context.Context, subnet neutron.ID) ([]neutron
 	return ports, badAnswer("get_ports_by_subnet", err)
 }
 
-func (c l3Client) AgentGatewayPort(ctx context.Context, network neutron.ID) (*neutron.RouterPort, error) {
+func (c L3Client) AgentGatewayPort(ctx context.Context, network neutron.ID) (*neutron.RouterPort, error) {
 	result, err := c.call(ctx, l3Topic, "get_agent_gateway_port", "1.2", arguments{"host": c.host, "network_id": network})
 	if err != nil || isNull(result) {
 		return nil, err
@@ -80,26 +81,26 @@ func (c l3Client) AgentGatewayPort(ctx context.Context, network neutron.ID) (*ne
 	return port, badAnswer("get_agent_gateway_port", err)
 }
 
-func (c l3Client) SetDelegatedPrefixes(ctx context.Context, prefixes map[neutron.ID]netip.Prefix) error {
+func (c L3Client) SetDelegatedPrefixes(ctx context.Context, prefixes map[neutron.ID]netip.Prefix) error {
 	if len(prefixes) == 0 {
 		return nil
 	}
 	return c.tell(ctx, l3Topic, "process_prefix_update", "1.6", arguments{"subnets": prefixes})
 }
 
-func (c l3Client) PortForwardings(ctx context.Context, floatingIPs []neutron.ID) ([]neutron.PortForwarding, error) {
+func (c L3Client) PortForwardings(ctx context.Context, floatingIPs []neutron.ID) ([]neutron.PortForwarding, error) {
 	return bulkPull(ctx, c, portForwardingType, "floatingip_id", floatingIPs, wirePortForwarding.convert)
 }
 
-func (c l3Client) ConntrackHelpers(ctx context.Context, routers []neutron.ID) ([]neutron.ConntrackHelper, error) {
+func (c L3Client) ConntrackHelpers(ctx context.Context, routers []neutron.ID) ([]neutron.ConntrackHelper, error) {
 	return bulkPull(ctx, c, conntrackHelperType, "router_id", routers, wireConntrackHelper.convert)
 }
 
-func (c l3Client) NDPProxies(ctx context.Context, routers []neutron.ID) ([]neutron.NDPProxy, error) {
+func (c L3Client) NDPProxies(ctx context.Context, routers []neutron.ID) ([]neutron.NDPProxy, error) {
 	return bulkPull(ctx, c, ndpProxyType, "router_id", routers, wireNDPProxy.convert)
 }
 
-func bulkPull[W, T any](ctx context.Context, c l3Client, kind objectType, key string, ids []neutron.ID, convert func(W) (T, error)) ([]T, error) {
+func bulkPull[W, T any](ctx context.Context, c L3Client, kind objectType, key string, ids []neutron.ID, convert func(W) (T, error)) ([]T, error) {
 	if len(ids) == 0 {
 		return nil, nil
 	}
@@ -113,7 +114,7 @@ func bulkPull[W, T any](ctx context.Context, c l3Client, kind objectType, key st
 	return objects, badAnswer("bulk_pull", err)
 }
 
-func (c l3Client) QoSPolicy(ctx context.Context, id neutron.ID) (neutron.QoSPolicy, error) {
+func (c L3Client) QoSPolicy(ctx context.Context, id neutron.ID) (neutron.QoSPolicy, error) {
 	result, err := c.call(ctx, pluginTopic, "pull", "1.1", arguments{
 		"resource_type": qosPolicyType.name, "version": qosPolicyType.version, "resource_id": id,
 	})

@@ -218,7 +218,7 @@ func extensionSubscriptions(extensions []string) (subscriptions []subscription) 
 				return nil, nil // Only a policy that nothing uses can be deleted.
 			}
 			policy, err := wire.convert()
-			return neutron.QoSPolicyChanged{Policy: policy}, err
+			return neutron.RouterObjectChanged{ID: policy.ID, Object: policy}, err
 		}))
 	}
 	return subscriptions

@@ -110,7 +110,7 @@ func repeatCall(ctx context.Context, c caller, e exchange) (any, error) {
 		}
 	}](e.Args)
 	c.host = args.Host
-	l3, dhcp, port, filters := l3Client{c}, dhcpClient{c}, args.Port.Port, args.Filters
+	l3, dhcp, port, filters := L3Client{c}, dhcpClient{c}, args.Port.Port, args.Filters
 	request := neutron.DHCPPortRequest{NetworkID: port.NetworkID, ProjectID: port.ProjectID, DeviceID: port.DeviceID, FixedIPs: port.FixedIPs}
 	switch e.Method + args.Type {
 	case "get_router_ids":

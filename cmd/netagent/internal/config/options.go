@@ -4,9 +4,11 @@ import (
 	"math"
 	"slices"
 	"strconv"
+	"strings"
 
 	"netagent/pkg/dhcp"
 	"netagent/pkg/l3"
+	"netagent/pkg/l3/ext/all"
 	"netagent/pkg/netutil"
 )
 
@@ -164,8 +166,8 @@ func (s *Settings) l3Options() []option {
 			"(some forks) With `dvr`, another spelling of `dvr_no_external`; refused in `legacy` and `dvr_snat`"),
 		section(general, Roles, anyRole)("distributed_dhcp", "false", boolean(&s.DistributedDHCP),
 			"(netagent) Answer DHCPv4 for this host's guests from their distributed router; needs the `l3` role in a DVR mode"),
-		inAgent("extensions", "", list(&o.Extensions, parseExtension),
-			"Any of `port_forwarding`, `conntrack_helper`, `ndp_proxy`, `fip_qos`, `gateway_ip_qos`; another stops the start"),
+		inAgent("extensions", "", list(&s.Extensions, parseExtension),
+			"Any of `"+strings.Join(all.Extensions.Names(), "`, `")+"`; another stops the start"),
 		inAgent("use_random_fully", "true", boolean(&o.RandomFully), "Pick SNAT's ports at random"),
 		own("handle_internal_only_routers", "true", boolean(&o.HandleInternalOnlyRouters), "Take routers that have no gateway"),
 		own("enable_metadata_proxy", "true", boolean(&s.MetadataProxy), "Answer metadata requests in routers"),

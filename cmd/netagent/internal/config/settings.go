@@ -31,6 +31,7 @@ type Settings struct {
 	Interface       netutil.Options
 
 	L3            l3.Options
+	Extensions    []string
 	MetadataProxy bool
 
 	DHCP            dhcp.Settings

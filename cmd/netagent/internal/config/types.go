@@ -13,7 +13,7 @@ import (
 	"strings"
 	"time"
 
-	"netagent/pkg/l3"
+	"netagent/pkg/l3/ext/all"
 	"netagent/pkg/rpcclient"
 )
 
@@ -186,10 +186,10 @@ func parseIPVersion(text string) (int, error) {
 
 // parseExtension refuses what it does not know: an operator must never lose a firewall in silence.
 func parseExtension(text string) (string, error) {
-	if name := strings.ToLower(text); slices.Contains(l3.Extensions(), name) {
+	if name := strings.ToLower(text); slices.Contains(all.Extensions.Names(), name) {
 		return name, nil
 	}
-	return "", fmt.Errorf("netagent has no extension %.64q; it has %s", text, strings.Join(l3.Extensions(), ", "))
+	return "", fmt.Errorf("netagent has no extension %.64q; it has %s", text, strings.Join(all.Extensions.Names(), ", "))
 }
 
 func leaseDuration(place *time.Duration) field {

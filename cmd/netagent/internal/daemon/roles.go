@@ -15,6 +15,7 @@ import (
 	"netagent/pkg/control"
 	"netagent/pkg/dhcp"
 	"netagent/pkg/l3"
+	"netagent/pkg/l3/ext/all"
 	"netagent/pkg/metadata"
 	"netagent/pkg/netutil"
 	"netagent/pkg/neutron"
@@ -216,6 +217,10 @@ func (d *daemon) addL3() error {
 	}
 	settings := d.Config.Of(config.L3)
 	options.Server = d.source.l3Server(options.HostName, options.Logger)
+	options.Extensions, err = all.Extensions.Enable(settings.Extensions, options.Server)
+	if err != nil {
+		return BadInput{err}
+	}
 	if settings.MetadataProxy {
 		options.Metadata = d.metadata
 	}

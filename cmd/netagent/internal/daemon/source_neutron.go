@@ -76,7 +76,7 @@ func (n *neutronSource) attach(d *daemon) {
 		switch role {
 		case config.L3:
 			options.Notify = d.notifyL3
-			agent = rpc.NewL3Agent(n.broker, options, settings.L3.Extensions, d.l3Report)
+			agent = rpc.NewL3Agent(n.broker, options, settings.Extensions, d.l3Report)
 		case config.DHCP:
 			options.Notify = d.notifyDHCP
 			agent = rpc.NewDHCPAgent(n.broker, options, d.dhcpReport)

@@ -87,7 +87,7 @@ func Check(ctx context.Context, loaded *config.Config, topologyFile string) []Re
 
 	n := needs{standalone: topologyFile != "", veth: topologyFile != ""}
 	if settings := loaded.Of(config.L3); settings != nil {
-		n.l3, n.dvr, n.extensions = true, settings.L3.Mode != l3.Legacy, settings.L3.Extensions
+		n.l3, n.dvr, n.extensions = true, settings.L3.Mode != l3.Legacy, settings.Extensions
 		n.veth = n.dvr || plugsVeths(settings)
 	}
 	if settings := loaded.Of(config.DHCP); settings != nil {

@@ -175,20 +175,20 @@ func (*Server) SetDelegatedPrefixes(context.Context, map[neutron.ID]netip.Prefix
 	return neutron.ErrUnsupported
 }
 
-// PortForwardings implements neutron.L3Server.
+// PortForwardings finds none: a topology file has no such objects.
 func (*Server) PortForwardings(context.Context, []neutron.ID) ([]neutron.PortForwarding, error) {
 	return nil, nil
 }
 
-// ConntrackHelpers implements neutron.L3Server.
+// ConntrackHelpers finds none: a topology file has no such objects.
 func (*Server) ConntrackHelpers(context.Context, []neutron.ID) ([]neutron.ConntrackHelper, error) {
 	return nil, nil
 }
 
-// NDPProxies implements neutron.L3Server.
+// NDPProxies finds none: a topology file has no such objects.
 func (*Server) NDPProxies(context.Context, []neutron.ID) ([]neutron.NDPProxy, error) { return nil, nil }
 
-// QoSPolicy implements neutron.L3Server.
+// QoSPolicy finds none: a topology file has no such objects.
 func (*Server) QoSPolicy(context.Context, neutron.ID) (neutron.QoSPolicy, error) {
 	return neutron.QoSPolicy{}, neutron.ErrNotFound
 }

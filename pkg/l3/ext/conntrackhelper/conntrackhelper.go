@@ -1,24 +1,36 @@
-package ext
+// Package conntrackhelper has the kernel follow protocols, such as FTP, that open further connections.
+package conntrackhelper
 
 import (
 	"context"
 	"slices"
 
+	"netagent/pkg/l3/ext"
 	"netagent/pkg/l3/plan"
 	"netagent/pkg/netutil/spec"
 	"netagent/pkg/neutron"
 )
 
-func fetchConntrackHelpers(ctx context.Context, server neutron.L3Server, routers []*neutron.Router, into map[neutron.ID]Objects) error {
-	owners := map[neutron.ID]Objects{}
+// Server is what the extension asks of Neutron.
+type Server interface {
+	ConntrackHelpers(ctx context.Context, routers []neutron.ID) ([]neutron.ConntrackHelper, error)
+}
+
+type extension struct{ server Server }
+
+// New returns the extension.
+func New(server Server) ext.Extension { return extension{server} }
+
+func (e extension) Fetch(ctx context.Context, routers []*neutron.Router, into map[neutron.ID]ext.Objects) error {
+	owners := map[neutron.ID]ext.Objects{}
 	for _, router := range routers {
 		owners[router.ID] = into[router.ID]
 	}
-	return pull(ctx, server.ConntrackHelpers, owners, func(helper neutron.ConntrackHelper) neutron.ID { return helper.RouterID })
+	return ext.Pull(ctx, e.server.ConntrackHelpers, owners, func(helper neutron.ConntrackHelper) neutron.ID { return helper.RouterID })
 }
 
-func addConntrackHelpers(to *plan.Router, _ *neutron.Router, objects Objects) {
-	helpers := ofType[neutron.ConntrackHelper](objects)
+func (extension) AddTo(to *plan.Router, _ *neutron.Router, objects ext.Objects) {
+	helpers := ext.OfType[neutron.ConntrackHelper](objects)
 	if len(helpers) == 0 {
 		return
 	}

@@ -1,26 +1,38 @@
-package ext
+// Package portforwarding forwards ports of a floating IP to machines inside.
+package portforwarding
 
 import (
 	"context"
 
+	"netagent/pkg/l3/ext"
 	"netagent/pkg/l3/plan"
 	"netagent/pkg/netutil/spec"
 	"netagent/pkg/neutron"
 )
 
-func fetchPortForwardings(ctx context.Context, server neutron.L3Server, routers []*neutron.Router, into map[neutron.ID]Objects) error {
-	owners := map[neutron.ID]Objects{}
+// Server is what the extension asks of Neutron.
+type Server interface {
+	PortForwardings(ctx context.Context, floatingIPs []neutron.ID) ([]neutron.PortForwarding, error)
+}
+
+type extension struct{ server Server }
+
+// New returns the extension.
+func New(server Server) ext.Extension { return extension{server} }
+
+func (e extension) Fetch(ctx context.Context, routers []*neutron.Router, into map[neutron.ID]ext.Objects) error {
+	owners := map[neutron.ID]ext.Objects{}
 	for _, router := range routers {
 		for _, floating := range router.PortForwardingIPs {
 			owners[floating.ID] = into[router.ID]
 		}
 	}
-	return pull(ctx, server.PortForwardings, owners, func(forwarding neutron.PortForwarding) neutron.ID { return forwarding.FloatingIPID })
+	return ext.Pull(ctx, e.server.PortForwardings, owners, func(forwarding neutron.PortForwarding) neutron.ID { return forwarding.FloatingIPID })
 }
 
-func addPortForwardings(to *plan.Router, router *neutron.Router, objects Objects) {
+func (extension) AddTo(to *plan.Router, router *neutron.Router, objects ext.Objects) {
 	forwardings := map[neutron.ID][]neutron.PortForwarding{}
-	for _, forwarding := range ofType[neutron.PortForwarding](objects) {
+	for _, forwarding := range ext.OfType[neutron.PortForwarding](objects) {
 		forwardings[forwarding.FloatingIPID] = append(forwardings[forwarding.FloatingIPID], forwarding)
 		to.SendToSNATHost(forwarding.InternalAddress)
 	}

@@ -1,0 +1,20 @@
+// Package all lists the L3 extensions, for the configuration and the daemon.
+package all
+
+import (
+	"netagent/pkg/l3/ext"
+	"netagent/pkg/l3/ext/conntrackhelper"
+	"netagent/pkg/l3/ext/fipqos"
+	"netagent/pkg/l3/ext/gatewayqos"
+	"netagent/pkg/l3/ext/ndpproxy"
+	"netagent/pkg/l3/ext/portforwarding"
+)
+
+// Extensions has fip_qos after port_forwarding, because floating IP limits also cover forwarded addresses.
+var Extensions = ext.List{
+	ext.Named("port_forwarding", portforwarding.New),
+	ext.Named("conntrack_helper", conntrackhelper.New),
+	ext.Named("ndp_proxy", ndpproxy.New),
+	ext.Named("fip_qos", fipqos.New),
+	ext.Named("gateway_ip_qos", gatewayqos.New),
+}
