@@ -1,0 +1,114 @@
+// Package stock knows what Neutron's own agents keep on a host: the processes that they leave running, and the files
+// that they need to take a router back.
+package stock
+
+import (
+	"context"
+	"errors"
+	"path/filepath"
+	"slices"
+	"syscall"
+
+	"netagent/pkg/netutil/child"
+	"netagent/pkg/netutil/spec"
+	"netagent/pkg/neutron"
+	"netagent/pkg/state"
+)
+
+// Children finds and ends those of a stock agent's processes whose work netagent does itself.
+type Children struct {
+	Store *state.Store
+	// ExternalPIDs, RAConfs and PDConfs are the settings of those names. Only routers need the last two.
+	ExternalPIDs, RAConfs, PDConfs string
+}
+
+type leftover struct {
+	child.Process
+	name string
+	// kill is for one that would answer SIGTERM by withdrawing a route or releasing a prefix.
+	kill bool
+	// config is a file or a folder, or empty.
+	config string
+}
+
+func (c Children) process(program string, id neutron.ID, pidFile string) child.Process {
+	return child.Process{PIDFile: pidFile, Program: program, Marker: string(id), Remove: c.Store.RemoveAll}
+}
+
+func (c Children) pidFile(id neutron.ID, suffix string) string {
+	return filepath.Join(c.ExternalPIDs, string(id)+suffix)
+}
+
+func (c Children) haproxy(id neutron.ID) leftover {
+	return leftover{
+		Process: c.process("haproxy", id, c.pidFile(id, ".pid.haproxy")),
+		name:    "haproxy", config: c.Store.Path("ns-metadata-proxy", string(id)+".conf"),
+	}
+}
+
+func (c Children) ofRouter(id neutron.ID) []leftover {
+	all := []leftover{c.haproxy(id), {
+		Process: c.process("radvd", id, c.pidFile(id, ".pid.radvd")),
+		name:    "radvd", kill: true, config: filepath.Join(c.RAConfs, string(id)+".radvd.conf"),
+	}}
+	for _, suffix := range []string{".monitor.pid.neutron-keepalived-state-change-monitor", ".monitor.pid"} {
+		monitor := c.process("neutron-keepalived-state-change", id, c.pidFile(id, suffix))
+		monitor.OnHost = true
+		all = append(all, leftover{Process: monitor, name: "the HA state monitor"})
+	}
+	folders, _ := filepath.Glob(filepath.Join(c.PDConfs, string(id)+":*"))
+	for _, folder := range folders {
+		dibbler := c.process("dibbler-client", id, filepath.Join(folder, "client.pid"))
+		all = append(all, leftover{Process: dibbler, name: "dibbler", kill: true, config: folder})
+	}
+	return all
+}
+
+// Running reports whether any of a router's children runs. It is also true if nobody can tell.
+func (c Children) Running(router neutron.ID) bool {
+	return slices.ContainsFunc(c.ofRouter(router), func(l leftover) bool {
+		running, err := l.Running()
+		return running || err != nil
+	})
+}
+
+// End ends a router's children, and removes their files.
+func (c Children) End(ctx context.Context, router neutron.ID) (changes []spec.Change, err error) {
+	for _, l := range c.ofRouter(router) {
+		ended, endErr := l.end(ctx)
+		changes = append(changes, ended...)
+		err = errors.Join(err, endErr)
+		if endErr == nil && l.config != "" {
+			// Nothing reads it again, so a disk that keeps it must not fail the router.
+			_ = c.Store.RemoveAll(l.config)
+		}
+	}
+	return changes, err
+}
+
+// ProxyRuns reports whether the metadata proxy of a network or a router runs.
+func (c Children) ProxyRuns(id neutron.ID) (bool, error) { return c.haproxy(id).Running() }
+
+// EndProxy ends the metadata proxy of a network or a router, and removes its files.
+func (c Children) EndProxy(ctx context.Context, id neutron.ID) ([]spec.Change, error) {
+	proxy := c.haproxy(id)
+	changes, err := proxy.end(ctx)
+	if err != nil {
+		return nil, err
+	}
+	return changes, c.Store.RemoveAll(proxy.config)
+}
+
+func (l leftover) end(ctx context.Context) (changes []spec.Change, err error) {
+	running, err := l.Running()
+	if err != nil {
+		return nil, err
+	}
+	if running {
+		changes = []spec.Change{spec.Removed(spec.KindProcess, l.name)}
+		if l.kill && l.Signal(syscall.SIGKILL) == nil {
+			err = l.Wait(ctx)
+		}
+	}
+	return changes, errors.Join(err, l.Stop(ctx))
+}
