@@ -115,7 +115,8 @@ func TestNoKeyIsListedTwice(t *testing.T) {
 func TestSamplesLoadAndShowTrueDefaults(t *testing.T) {
 	samples := Load(Request{Roles: Roles, UsualDirectory: "../../../../etc"})
 	equal(t, "the remarks", samples.Remarks, nil)
-	equal(t, "dhcp_driver", samples.Of(DHCP).DHCP.Driver, dhcp.Native)
+	equal(t, "dhcp_driver", samples.Of(DHCP).DHCP.Driver, dhcp.Dnsmasq)
+	equal(t, "ovsdb_connection", samples.Of(DHCP).Interface.OVSDB, "unix:/run/openvswitch/db.sock")
 	equal(t, "nova_metadata_host", samples.Of(Metadata).Nova.Host, "controller")
 
 	uncommented := t.TempDir()
