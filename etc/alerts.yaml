@@ -1,4 +1,4 @@
-# Sample Prometheus alert rules. They expect a scrape job named netagent; docs/operating.md lists the metrics.
+# Sample Prometheus alert rules. They expect a scrape job named netagent; docs/monitoring.md lists the metrics.
 groups:
   - name: netagent
     rules:

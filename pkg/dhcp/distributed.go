@@ -77,7 +77,7 @@ func (i routerInterface) namespace() spec.Namespace {
 
 func (i routerInterface) device() string { return i.Port.Device("qr-") }
 
-// savedDistributedNetwork is the format of distributed DHCP's saved state. See docs/dhcp.md.
+// savedDistributedNetwork is the format of distributed DHCP's saved state. See docs/json.md.
 type savedDistributedNetwork struct {
 	Network    neutron.Network   `json:"network"`
 	Interfaces []routerInterface `json:"interfaces"`

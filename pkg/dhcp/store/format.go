@@ -7,7 +7,7 @@ import (
 	"netagent/pkg/neutron"
 )
 
-// SavedNetwork is the format of a network's saved state. See docs/dhcp.md.
+// SavedNetwork is the format of a network's saved state. See docs/json.md.
 type SavedNetwork struct {
 	Network neutron.Network `json:"network"`
 	// Reported names the ports that were reported ready with the MAC and the addresses that Network shows.

@@ -88,7 +88,7 @@ func TestTheManualAndTheAlertsNameOnlyRealMetrics(t *testing.T) {
 		}
 		return name.FindAllString(string(text), -1)
 	}
-	page, documented := scrapeAll(t), namesIn("../../../../docs/operating.md")
+	page, documented := scrapeAll(t), namesIn("../../../../docs/monitoring.md")
 	for _, used := range append(namesIn(alertsPath), documented...) {
 		if !slices.Contains(name.FindAllString(page, -1), used) {
 			t.Errorf("there is no metric %s", used)
@@ -96,7 +96,7 @@ func TestTheManualAndTheAlertsNameOnlyRealMetrics(t *testing.T) {
 	}
 	for _, family := range regexp.MustCompile(`# TYPE (netagent_\w+)`).FindAllStringSubmatch(page, -1) {
 		if !slices.Contains(documented, family[1]) {
-			t.Errorf("docs/operating.md lacks %s", family[1])
+			t.Errorf("docs/monitoring.md lacks %s", family[1])
 		}
 	}
 }
