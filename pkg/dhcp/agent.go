@@ -98,35 +98,20 @@ func (a *Agent) Run(ctx context.Context) error {
 	for _, warning := range warnings {
 		a.options.Logger.Warn(warning)
 	}
-	ctx, cancel := context.WithCancel(ctx)
-	defer cancel()
-
-	// Guests are answered until the last change is done.
-	serving, stopServing := context.WithCancel(context.WithoutCancel(ctx))
-	defer stopServing()
-	var resolver sync.WaitGroup
-	if a.native != nil {
-		resolver.Go(func() {
-			defer cancel()
-			if failure := panics.Catch(func() error { return a.native.dns.Run(serving) }); serving.Err() == nil {
-				err = failure
-			}
-		})
-	}
 	a.restore(ctx)
 	runLoops(ctx, a.loops())
 
 	a.saver.flush()
 	a.dnsmasq.Close()
-	stopServing()
-	resolver.Wait()
+	// Guests are answered until the last change is done.
 	if a.native != nil {
 		for _, n := range a.all() {
 			n.withdraw()
 		}
 		a.native.dhcp.Close()
+		a.native.dns.Close()
 	}
-	return err
+	return nil
 }
 
 // loops maps a name, for the log, to work that lasts until its context ends.

@@ -14,8 +14,9 @@ import (
 	"netagent/internal/panics"
 	"netagent/internal/queue"
 	"netagent/pkg/dhcp/store"
-	native "netagent/pkg/guest/dhcp"
+	guestdhcp "netagent/pkg/guest/dhcp"
 	"netagent/pkg/guest/model"
+	"netagent/pkg/guest/monitor"
 	"netagent/pkg/inspect"
 	"netagent/pkg/netutil/spec"
 	"netagent/pkg/neutron"
@@ -39,7 +40,7 @@ type Distributed struct {
 	queue, fetches *queue.Queue[neutron.ID]
 	ledger         *inspect.Ledger
 	saver          *saver[savedDistributedNetwork]
-	dhcp           *native.Service
+	dhcp           *guestdhcp.Service
 
 	mutex    sync.Mutex
 	networks map[neutron.ID]*distributedNetwork
@@ -88,7 +89,7 @@ type savedDistributedNetwork struct {
 func NewDistributed(options Options) *Distributed {
 	d := &Distributed{
 		options: options, queue: queue.New[neutron.ID](), fetches: queue.New[neutron.ID](),
-		dhcp:     native.New(native.Options{Logger: options.Logger}),
+		dhcp:     guestdhcp.New(guestdhcp.Options{Logger: options.Logger}),
 		ledger:   inspect.NewLedger("distributed-dhcp", kindNetwork, options.Logger),
 		networks: map[neutron.ID]*distributedNetwork{}, networksOf: map[neutron.ID][]neutron.ID{},
 	}
@@ -228,8 +229,8 @@ func (d *Distributed) serve(id neutron.ID) (gone bool, err error) {
 		if now.data == nil || !store.WantsDHCP(now.data) {
 			continue
 		}
-		failure := d.dhcp.Serve(native.Endpoint{
-			Namespace: i.namespace(), Device: i.device(), Network: now.model, Gateways: i.Addresses,
+		failure := d.dhcp.Serve(guestdhcp.Endpoint{
+			Namespace: monitor.Namespace(i.namespace()), Device: i.device(), Network: now.model, Gateways: i.Addresses,
 			Unconfirmed: !now.confirmed || i.restored, Answers: func(mac neutron.MAC) bool { return d.options.Host.Plugged(mac) },
 		})
 		if errors.Is(failure, fs.ErrNotExist) && i.restored {
@@ -240,7 +241,7 @@ func (d *Distributed) serve(id neutron.ID) (gone bool, err error) {
 	}
 	for _, i := range now.open {
 		if !slices.ContainsFunc(open, i.same) {
-			d.dhcp.Stop(i.namespace(), i.device())
+			d.dhcp.Stop(monitor.Namespace(i.namespace()), i.device())
 		}
 	}
 

@@ -6,6 +6,7 @@ import (
 	"net/netip"
 	"slices"
 
+	"netagent/pkg/guest/monitor"
 	"netagent/pkg/inspect"
 	"netagent/pkg/neutron"
 )
@@ -66,7 +67,7 @@ func (d *Distributed) Explain(ctx context.Context, subject inspect.Subject) (fin
 			}
 		}
 		for _, i := range n.open {
-			if len(story.findings) == 0 && d.dhcp.Heard(i.namespace(), i.device(), subject.MAC) {
+			if len(story.findings) == 0 && d.dhcp.Heard(monitor.Namespace(i.namespace()), i.device(), subject.MAC) {
 				story.sayUnknown(subject.MAC)
 			}
 		}
@@ -88,6 +89,6 @@ func (d *Distributed) explainPort(ctx context.Context, story *account, n distrib
 		if fault := wiringFault(ctx, d.options.Host, i.namespace(), i.device()); fault != "" {
 			story.say(false, "%s", fault)
 		}
-		story.findings = append(story.findings, d.dhcp.Explain(i.namespace(), i.device(), p.MAC)...)
+		story.findings = append(story.findings, d.dhcp.Explain(monitor.Namespace(i.namespace()), i.device(), p.MAC)...)
 	}
 }

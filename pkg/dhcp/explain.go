@@ -10,6 +10,7 @@ import (
 	"netagent/pkg/dhcp/dnsmasq"
 	"netagent/pkg/dhcp/store"
 	"netagent/pkg/guest/model"
+	"netagent/pkg/guest/monitor"
 	"netagent/pkg/inspect"
 	"netagent/pkg/neutron"
 )
@@ -76,9 +77,9 @@ func (a *Agent) explainStranger(story *account, n *network, v store.View, subjec
 	}
 	if now := n.serving.Load(); now != nil && a.native != nil && subject.MAC != (neutron.MAC{}) {
 		for _, o := range now.interfaces {
-			if a.native.dhcp.Heard(o.namespace, o.device, subject.MAC) {
+			if a.native.dhcp.Heard(monitor.Namespace(o.namespace), o.device, subject.MAC) {
 				story.sayUnknown(subject.MAC)
-				story.findings = append(story.findings, a.native.dhcp.Explain(o.namespace, o.device, subject.MAC)...)
+				story.findings = append(story.findings, a.native.dhcp.Explain(monitor.Namespace(o.namespace), o.device, subject.MAC)...)
 			}
 		}
 	}
@@ -125,7 +126,7 @@ func (a *Agent) explainPort(ctx context.Context, story *account, n *network, v s
 	} else if a.native == nil {
 		story.say(false, "dnsmasq is not running")
 	} else {
-		story.findings = append(story.findings, a.native.dhcp.Explain(o.namespace, o.device, p.MAC)...)
+		story.findings = append(story.findings, a.native.dhcp.Explain(monitor.Namespace(o.namespace), o.device, p.MAC)...)
 	}
 	if entry := a.store.Port(n.id, p.ID); entry.Reported {
 		story.say(true, "the port has been declared ready")

@@ -132,6 +132,7 @@ func BenchmarkRestore(b *testing.B) {
 			agent.native.stop(n.withdraw().interfaces[0])
 		}
 		agent.native.dhcp.Close()
+		agent.native.dns.Close()
 		b.StartTimer()
 	}
 }

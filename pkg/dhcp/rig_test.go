@@ -73,6 +73,7 @@ func withDefaults(s Settings) Settings {
 	s.ConfDir = filepath.Join(s.StatePath, "dhcp")
 	s.PIDDir = filepath.Join(s.StatePath, "external", "pids")
 	s.LeaseDuration = cmp.Or(s.LeaseDuration, 24*time.Hour)
+	s.MetadataTimeouts = guest.MetadataTimeouts{Connect: time.Minute, Client: time.Minute, Server: time.Minute, HTTPRequest: time.Minute}
 	s.DnsmasqLeaseMax = 1 << 24
 	s.Workers = 4
 	s.ResyncInterval = 50 * time.Millisecond

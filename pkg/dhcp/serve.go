@@ -11,9 +11,10 @@ import (
 	"netagent/internal/queue"
 	"netagent/pkg/dhcp/dnsmasq"
 	"netagent/pkg/dhcp/store"
-	native "netagent/pkg/guest/dhcp"
+	guestdhcp "netagent/pkg/guest/dhcp"
 	"netagent/pkg/guest/dns"
 	"netagent/pkg/guest/model"
+	"netagent/pkg/guest/monitor"
 	"netagent/pkg/netutil/spec"
 	"netagent/pkg/neutron"
 )
@@ -259,25 +260,25 @@ func (a *Agent) serveMetadata(ctx context.Context, v store.View, interfaces []dh
 
 // nativeServers are the native back end.
 type nativeServers struct {
-	dhcp *native.Service
+	dhcp *guestdhcp.Service
 	dns  *dns.Resolver
 }
 
 func newNativeServers(options Options) *nativeServers {
 	upstreams, _ := options.upstreams() // Run refuses bad ones
 	return &nativeServers{
-		dhcp: native.New(native.Options{Logger: options.Logger}),
-		dns:  dns.New(dns.Options{Upstreams: upstreams, LocalResolver: options.LocalResolver, Logger: options.Logger}),
+		dhcp: guestdhcp.New(guestdhcp.Options{Logger: options.Logger}),
+		dns:  dns.New(dns.Options{Upstreams: upstreams, LocalResolver: options.LocalResolver, Host: monitor.Host, Logger: options.Logger}),
 	}
 }
 
 func (s *nativeServers) serve(o dhcpInterface, confirmed bool) error {
 	return errors.Join(
-		s.dhcp.Serve(native.Endpoint{Namespace: o.namespace, Device: o.device, Network: o.model, Unconfirmed: !confirmed}),
-		s.dns.Serve(dns.Endpoint{Namespace: o.namespace, Device: o.device, Addresses: o.addresses(), Names: o.model}))
+		s.dhcp.Serve(guestdhcp.Endpoint{Namespace: monitor.Namespace(o.namespace), Device: o.device, Network: o.model, Unconfirmed: !confirmed}),
+		s.dns.Serve(dns.Endpoint{Namespace: monitor.Namespace(o.namespace), Device: o.device, Addresses: o.addresses(), Names: o.model}))
 }
 
 func (s *nativeServers) stop(o dhcpInterface) {
-	s.dhcp.Stop(o.namespace, o.device)
-	s.dns.Stop(o.namespace, o.device)
+	s.dhcp.Stop(monitor.Namespace(o.namespace), o.device)
+	s.dns.Stop(monitor.Namespace(o.namespace), o.device)
 }

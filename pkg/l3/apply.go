@@ -8,6 +8,7 @@ import (
 
 	"netagent/internal/panics"
 	"netagent/internal/queue"
+	"netagent/pkg/guest/monitor"
 	"netagent/pkg/inspect"
 	"netagent/pkg/l3/plan"
 	"netagent/pkg/netutil/spec"
@@ -168,7 +169,7 @@ func (a *Agent) tellLocalInterfaces(id neutron.ID, ports []neutron.RouterPort) {
 // remove takes all that a router may have had off this host, whichever agent made it.
 func (a *Agent) remove(ctx context.Context, r *router, fetched *answer, done *outcome) {
 	a.stopServices(ctx, r)
-	a.holders.Stop(plan.RouterNamespace(r.id))
+	a.holders.Stop(monitor.Namespace(plan.RouterNamespace(r.id)))
 	a.tellLocalInterfaces(r.id, nil)
 	a.detach(r, nil)
 	a.dismantle(ctx, r, done)

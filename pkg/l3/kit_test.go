@@ -10,6 +10,7 @@ import (
 	"slices"
 	"sync"
 	"testing"
+	"time"
 
 	"netagent/internal/nettest"
 	"netagent/pkg/l3/ext"
@@ -201,8 +202,8 @@ func newOptions(t *testing.T, server *cloud) Options {
 	}
 	options := Options{
 		Server: server, HostName: thisHost, Store: store, Logger: log, Extensions: enable(t, all.Extensions, all.Extensions.Names(), server), Mode: DVRSNAT, RandomFully: true,
-		HandleInternalOnlyRouters: true,
-		Host:                      netutil.NewHost(netutil.Options{Driver: netutil.OwnBridges, Logger: log}),
+		HandleInternalOnlyRouters: true, MinAdvertInterval: 30 * time.Second, MaxAdvertInterval: 100 * time.Second, VendorPEN: 8888,
+		Host: netutil.NewHost(netutil.Options{Driver: netutil.OwnBridges, Logger: log}),
 	}
 	background(t, options.Host.Run)
 	t.Cleanup(func() {

@@ -10,6 +10,7 @@ import (
 
 	"netagent/internal/queue"
 	"netagent/pkg/guest/holder"
+	"netagent/pkg/guest/monitor"
 	"netagent/pkg/l3/plan"
 	"netagent/pkg/netutil"
 	"netagent/pkg/neutron"
@@ -193,7 +194,7 @@ func (a *Agent) followSharedAddresses(r *router, router *neutron.Router) error {
 		}
 		return changed
 	}
-	return unlessMissing(a.holders.Watch(plan.RouterNamespace(r.id), a.sharedAddresses(r, router), found))
+	return unlessMissing(a.holders.Watch(monitor.Namespace(plan.RouterNamespace(r.id)), a.sharedAddresses(r, router), found))
 }
 
 func (a *Agent) noteHolders(r *router, address netip.Addr, holders []neutron.MAC) (changed bool) {

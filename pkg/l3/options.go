@@ -82,7 +82,6 @@ type Options struct {
 	HA ha.Options
 }
 
-// withDefaults leaves the advert intervals to package ra, and VendorPEN to package pd.
 func withDefaults(o Options) Options {
 	o.Logger = cmp.Or(o.Logger, slog.Default())
 	o.Mode = cmp.Or(o.Mode, Legacy)

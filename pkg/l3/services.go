@@ -10,6 +10,7 @@ import (
 	"netagent/internal/panics"
 	"netagent/internal/queue"
 	"netagent/pkg/guest"
+	"netagent/pkg/guest/monitor"
 	"netagent/pkg/l3/plan"
 	"netagent/pkg/neutron"
 	"netagent/pkg/state"
@@ -118,9 +119,9 @@ func (a *Agent) listen(ctx context.Context, r *router) (err error) {
 	namespace, wanted := plan.RouterNamespace(r.id), r.services
 	a.watchToken(ctx, r, wanted.Token)
 	if r.advertises() {
-		err = a.adverts.Serve(namespace, wanted.Adverts)
+		err = a.adverts.Serve(monitor.Namespace(namespace), wanted.Adverts)
 	} else {
-		a.adverts.Stop(namespace)
+		a.adverts.Stop(monitor.Namespace(namespace))
 	}
 	if a.options.Metadata != nil && wanted.MetadataPort != 0 {
 		err = errors.Join(err, a.options.Metadata.Serve(namespace, guest.MetadataEndpoint{
@@ -142,7 +143,7 @@ func (a *Agent) withdrawDeparting(r *router, router *neutron.Router, before, pla
 		return plan.Link(planned.RouterNS, advert.Device) == nil
 	})
 	if len(staying) < len(r.services.Adverts) && r.advertises() {
-		err = unlessMissing(a.adverts.Serve(planned.RouterNS.Namespace, staying))
+		err = unlessMissing(a.adverts.Serve(monitor.Namespace(planned.RouterNS.Namespace), staying))
 	}
 	if before == nil || len(before.Delegations) == 0 {
 		return err
@@ -161,7 +162,7 @@ func (a *Agent) withdrawDeparting(r *router, router *neutron.Router, before, pla
 		}
 	}
 	if len(kept) < len(before.Delegations) {
-		err = errors.Join(err, unlessMissing(a.delegation.Want(before.GatewayNS.Namespace, kept)))
+		err = errors.Join(err, unlessMissing(a.delegation.Want(monitor.Namespace(before.GatewayNS.Namespace), kept)))
 	}
 	return err
 }
@@ -181,7 +182,7 @@ func (a *Agent) delegate(r *router, planned *plan.Router) error {
 	for _, request := range planned.Delegations {
 		a.outbox.prefixSeen(request.Subnet, request.Current)
 	}
-	return a.delegation.Want(planned.GatewayNS.Namespace, planned.Delegations)
+	return a.delegation.Want(monitor.Namespace(planned.GatewayNS.Namespace), planned.Delegations)
 }
 
 // stopDelegating leaves a router's prefixes to another host.
@@ -189,7 +190,7 @@ func (a *Agent) stopDelegating(planned *plan.Router) {
 	if planned == nil || len(planned.Delegations) == 0 {
 		return
 	}
-	a.delegation.Stop(planned.GatewayNS.Namespace)
+	a.delegation.Stop(monitor.Namespace(planned.GatewayNS.Namespace))
 	for _, request := range planned.Delegations {
 		a.outbox.forgetPrefix(request.Subnet)
 	}
@@ -200,9 +201,9 @@ func (a *Agent) stopDelegating(planned *plan.Router) {
 func (a *Agent) stopServices(ctx context.Context, r *router) {
 	namespace := plan.RouterNamespace(r.id)
 	if r.services.Token == (token{}) && !r.services.Distributed {
-		a.adverts.Withdraw(namespace)
+		a.adverts.Withdraw(monitor.Namespace(namespace))
 	}
-	a.adverts.Stop(namespace)
+	a.adverts.Stop(monitor.Namespace(namespace))
 	a.stopDelegating(a.view(r).planned)
 	a.watchToken(ctx, r, token{})
 	if a.options.Metadata != nil {

@@ -7,7 +7,7 @@ import (
 
 	"netagent/internal/panics"
 	"netagent/pkg/guest"
-	sockets "netagent/pkg/guest/socket"
+	"netagent/pkg/guest/socket"
 )
 
 // source is the connections of one address. Those past its limit wait here, and not in the kernel's queue, where
@@ -19,7 +19,7 @@ type source struct {
 
 // guestConn holds one of its listener's waiting slots while it waits, and then one of its connections until it is closed.
 type guestConn struct {
-	*sockets.Conn
+	*socket.Conn
 	listener *listener
 	timeouts guest.MetadataTimeouts
 	// timer ends the wait for a turn, and later the wait for the request's header.
@@ -30,7 +30,7 @@ type guestConn struct {
 
 // accept leaves connections in the kernel's queue while the namespace is at a limit, so that guests that boot
 // together are delayed and not refused.
-func (l *listener) accept(_ *sockets.Socket, fd int) bool {
+func (l *listener) accept(_ *socket.Socket, fd int) bool {
 	if !l.connections.Take(1) {
 		return false
 	}
@@ -43,7 +43,7 @@ func (l *listener) accept(_ *sockets.Socket, fd int) bool {
 	if !l.rate.Allow() {
 		return false
 	}
-	conn, err := sockets.Accept(fd)
+	conn, err := socket.Accept(fd)
 	if conn == nil {
 		return err == nil
 	}

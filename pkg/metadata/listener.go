@@ -3,7 +3,6 @@ package metadata
 import (
 	"cmp"
 	"context"
-	"errors"
 	"fmt"
 	"net/netip"
 	"sync"
@@ -11,21 +10,22 @@ import (
 
 	"netagent/pkg/guest"
 	"netagent/pkg/guest/budget"
-	sockets "netagent/pkg/guest/socket"
-	"netagent/pkg/netutil/namespace"
+	"netagent/pkg/guest/monitor"
+	"netagent/pkg/guest/socket"
 	"netagent/pkg/netutil/spec"
 )
+
+const httpPort = 80
 
 // listener is the sockets of one namespace.
 type listener struct {
 	service     *Service
 	origin      origin
-	cookie      uint64
 	rate        *budget.Rate
 	connections *budget.Slots
 	waiting     *budget.Slots
 	lookups     *budget.Slots
-	sockets     map[sockets.Binding]*sockets.Socket // guarded by service.mu
+	sockets     socket.Set
 
 	// stopped cuts the open connections, which would keep a deleted namespace alive.
 	stopped context.Context
@@ -39,83 +39,65 @@ type listener struct {
 
 // Serve makes the namespace's listeners those of the endpoint. It changes nothing if they are so already, and opens
 // them again if the namespace or device was made anew. What could be opened stays open when it returns an error.
-func (s *Service) Serve(ns spec.Namespace, endpoint guest.MetadataEndpoint) error {
+func (s *Service) Serve(name spec.Namespace, endpoint guest.MetadataEndpoint) error {
+	ns := monitor.Namespace(name)
 	if (endpoint.RouterID == "") == (endpoint.NetworkID == "") {
 		return fmt.Errorf("serve metadata in %s: need either a router or a network", ns)
 	}
-	devices, err := devicesOf(ns, endpoint)
+	wanted, err := bindings(ns, endpoint)
 	if err != nil {
 		return fmt.Errorf("serve metadata: %w", err)
 	}
-	cookie := devices[0].NamespaceCookie
 	from := origin{router: endpoint.RouterID, network: endpoint.NetworkID}
-
-	s.mu.Lock()
-	defer s.mu.Unlock()
-	l := s.listeners[ns]
-	if l != nil && (l.origin != from || l.cookie != cookie) {
-		l.close()
-		l = nil
-	}
-	if l == nil {
-		l = &listener{
-			service: s, origin: from, cookie: cookie,
-			rate: s.rates.Tenant(), connections: s.connections.Tenant(), waiting: s.waiting.Tenant(), lookups: s.lookups.Tenant(),
-			sockets: map[sockets.Binding]*sockets.Socket{}, bySource: map[netip.Addr]*source{},
-		}
-		l.stopped, l.stop = context.WithCancel(context.Background())
-		s.listeners[ns] = l
+	outdated := func(l *listener) bool { return l.origin != from }
+	start := func(socket.Device) (*listener, error) { return s.newListener(from), nil }
+	// The loopback device lives as long as its namespace.
+	l, err := s.listeners.Serve(ns, "lo", outdated, start)
+	if err != nil {
+		return fmt.Errorf("serve metadata: %w", err)
 	}
 	l.configure(endpoint)
-	if err := l.bind(ns, bindings(endpoint, devices)); err != nil {
+	watch := func(_ socket.Binding, fd int) (socket.Closer, error) { return s.poller.Watch(fd, l.accept) }
+	if err := l.sockets.Listen(ns, wanted, watch); err != nil {
 		return fmt.Errorf("serve metadata: %w", err)
 	}
 	return nil
 }
 
 // Stop closes the namespace's listeners and connections, if it has any.
-func (s *Service) Stop(namespace spec.Namespace) {
-	s.mu.Lock()
-	defer s.mu.Unlock()
-	if l := s.listeners[namespace]; l != nil {
-		l.close()
-		delete(s.listeners, namespace)
+func (s *Service) Stop(name spec.Namespace) { s.listeners.StopOthers(monitor.Namespace(name)) }
+
+func (s *Service) newListener(from origin) *listener {
+	l := &listener{
+		service: s, origin: from, bySource: map[netip.Addr]*source{},
+		rate: s.rates.Tenant(), connections: s.connections.Tenant(), waiting: s.waiting.Tenant(), lookups: s.lookups.Tenant(),
 	}
+	l.stopped, l.stop = context.WithCancel(context.Background())
+	return l
 }
 
-// devices returns one at least, since a device tells which life of the namespace this is.
-func devicesOf(ns spec.Namespace, e guest.MetadataEndpoint) (devices []namespace.Device, err error) {
-	names := e.Devices
-	if len(names) == 0 {
-		names = []string{"lo"}
+// bindings fails if a device is missing.
+func bindings(ns socket.Namespace, e guest.MetadataEndpoint) ([]socket.Binding, error) {
+	at := func(address netip.Addr, deviceIndex int) socket.Binding {
+		return socket.Binding{Kind: socket.TCP, Address: netip.AddrPortFrom(address, cmp.Or(e.Port, httpPort)), DeviceIndex: deviceIndex}
 	}
-	for _, name := range names {
-		device, err := namespace.FindDevice(ns, name)
+	var linkLocal []socket.Binding
+	for _, name := range e.Devices {
+		device, err := ns.Device(name)
 		if err != nil {
 			return nil, err
 		}
-		devices = append(devices, device)
-	}
-	return devices, nil
-}
-
-func bindings(e guest.MetadataEndpoint, devices []namespace.Device) map[sockets.Binding]bool {
-	at := func(address netip.Addr, deviceIndex int) sockets.Binding {
-		return sockets.Binding{Transport: sockets.TCP, Address: netip.AddrPortFrom(address, cmp.Or(e.Port, 80)), DeviceIndex: deviceIndex}
+		linkLocal = append(linkLocal, at(guest.MetadataIPv6, device.Index))
 	}
 	switch {
 	case e.RouterID != "" && e.IPv6:
-		return map[sockets.Binding]bool{at(netip.IPv6Unspecified(), 0): true}
+		return []socket.Binding{at(netip.IPv6Unspecified(), 0)}, nil
 	case e.RouterID != "":
-		return map[sockets.Binding]bool{at(netip.IPv4Unspecified(), 0): true}
+		return []socket.Binding{at(netip.IPv4Unspecified(), 0)}, nil
+	case e.IPv6:
+		return append(linkLocal, at(guest.MetadataIPv4, 0)), nil
 	}
-	wanted := map[sockets.Binding]bool{at(guest.MetadataIPv4, 0): true}
-	if e.IPv6 {
-		for _, device := range devices {
-			wanted[at(guest.MetadataIPv6, device.Index)] = true
-		}
-	}
-	return wanted
+	return []socket.Binding{at(guest.MetadataIPv4, 0)}, nil
 }
 
 func (l *listener) configure(endpoint guest.MetadataEndpoint) {
@@ -132,30 +114,7 @@ func (l *listener) allow(source netip.Addr) bool {
 	return l.limiter.allow(source, time.Now())
 }
 
-func (l *listener) bind(namespace spec.Namespace, wanted map[sockets.Binding]bool) error {
-	for binding, socket := range l.sockets {
-		if !wanted[binding] {
-			socket.Close()
-			delete(l.sockets, binding)
-		}
-	}
-	var failures error
-	for binding := range wanted {
-		if l.sockets[binding] != nil {
-			continue
-		}
-		fd, err := sockets.Listen(namespace, binding)
-		if err == nil {
-			l.sockets[binding], err = l.service.poller.Watch(fd, l.accept)
-		}
-		failures = errors.Join(failures, err)
-	}
-	return failures
-}
-
-func (l *listener) close() {
-	for _, socket := range l.sockets {
-		socket.Close()
-	}
+func (l *listener) Close() {
+	l.sockets.Close()
 	l.stop()
 }

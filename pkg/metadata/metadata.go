@@ -16,9 +16,8 @@ import (
 
 	"netagent/internal/panics"
 	"netagent/pkg/guest/budget"
-	sockets "netagent/pkg/guest/socket"
+	"netagent/pkg/guest/socket"
 	"netagent/pkg/inspect"
-	"netagent/pkg/netutil/spec"
 	"netagent/pkg/neutron"
 )
 
@@ -55,7 +54,8 @@ type Service struct {
 	log      *slog.Logger
 	outcomes *budget.Counters[result]
 
-	poller    sockets.Poller
+	poller    socket.Poller
+	listeners socket.Table[*listener]
 	accepted  chan net.Conn
 	transport *http.Transport
 
@@ -64,9 +64,8 @@ type Service struct {
 
 	neutronFault, upstreamFault, secretFault fault
 
-	mu        sync.Mutex
-	listeners map[spec.Namespace]*listener
-	proxied   map[origin]*proxiedTenant
+	mu      sync.Mutex
+	proxied map[origin]*proxiedTenant
 }
 
 // New returns a service that answers once Run is called. Serve may come first.
@@ -82,7 +81,6 @@ func New(options Options) *Service {
 		rates:       budget.NewRatePool(requestRates),
 		connections: budget.NewSlotPool(connectionSizes),
 		waiting:     budget.NewSlotPool(waitingSizes),
-		listeners:   map[spec.Namespace]*listener{},
 		proxied:     map[origin]*proxiedTenant{},
 	}
 	if options.Server != nil {
@@ -102,12 +100,13 @@ func (s *Service) Run(ctx context.Context) error {
 			return err
 		})
 	}
-	group.Go(func() error { return s.poller.Run(ctx) })
 	start("the metadata server", func() error { return s.serveHTTP(ctx, handoff{s.accepted, ctx.Done()}, 0, s.answerGuest) })
 	if s.options.Server != nil && s.options.Socket.Path != "" {
 		start("metadata_proxy_socket", func() error { return s.serveSocket(ctx) })
 	}
 	err := group.Wait()
+	s.listeners.Close()
+	s.poller.Close()
 	for len(s.accepted) > 0 {
 		_ = (<-s.accepted).Close()
 	}

@@ -20,6 +20,7 @@ import (
 	"netagent/internal/addr"
 	"netagent/pkg/dhcp/dnsmasq"
 	"netagent/pkg/guest/model"
+	"netagent/pkg/netutil/spec"
 	"netagent/pkg/neutron"
 	"netagent/pkg/state"
 )
@@ -304,7 +305,7 @@ func TestBothBackEndsAnswerAlike(t *testing.T) {
 		if err := store.MkdirAll(folder); err != nil {
 			t.Fatal(err)
 		}
-		instance := dnsmasq.Instance{Namespace: theirs.namespace(), Folder: folder, MTU: s.network.MTU, Network: network}
+		instance := dnsmasq.Instance{Namespace: spec.Namespace(theirs.server), Folder: folder, MTU: s.network.MTU, Network: network}
 		if _, err := supervisor.Serve(t.Context(), instance); err != nil {
 			t.Fatalf("seed %d: %v", seed, err)
 		}

@@ -1,8 +1,6 @@
 package dhcp
 
 import (
-	"errors"
-	"fmt"
 	"net/netip"
 	"slices"
 	"unsafe"
@@ -16,27 +14,11 @@ import (
 
 var limitedBroadcast = netip.AddrFrom4([4]byte{255, 255, 255, 255})
 
-func (s *server) listen4() (*listener, error) {
-	l := &listener{rate: s.service.packets4.Tenant(), outcomes: s.service.outcomes4, handle: s.handle4}
-	return s.start(l, unix.AF_INET, func(socket int) error {
-		err := errors.Join(
-			unix.SetsockoptInt(socket, unix.SOL_SOCKET, unix.SO_BROADCAST, 1),
-			unix.SetsockoptInt(socket, unix.IPPROTO_IP, unix.IP_PKTINFO, 1),
-			unix.SetsockoptInt(socket, unix.IPPROTO_IP, unix.IP_MTU_DISCOVER, unix.IP_PMTUDISC_DONT),
-			unix.Bind(socket, &unix.SockaddrInet4{Port: dhcpv4.ServerPort}),
-		)
-		if err != nil {
-			return fmt.Errorf("listen on UDP port %d: %w", dhcpv4.ServerPort, err)
-		}
-		return nil
-	})
-}
-
 func (s *server) handle4(d *datagram) result {
 	endpoint := s.endpoint.Load()
 	reply := answer4(endpoint, d.payload, sentToUs(d.control), d.replyRoom[:])
 	if reply.message != nil {
-		if failure := s.deliver4(d.socket, endpoint, &reply); failure != "" {
+		if failure := s.deliver4(d.fd, endpoint, &reply); failure != "" {
 			reply.result = failure
 		}
 	}
@@ -54,9 +36,9 @@ func sentToUs(control []byte) bool {
 }
 
 // deliver4 returns the reason if the reply was not sent.
-func (s *server) deliver4(socket int, endpoint *Endpoint, reply *reply4) result {
+func (s *server) deliver4(fd int, endpoint *Endpoint, reply *reply4) result {
 	to, port := reply.to, dhcpv4.ClientPort
-	table := arpTable{socket, endpoint.Device}
+	table := arpTable{fd, endpoint.Device}
 	switch reply.route {
 	case byBroadcast:
 		to = limitedBroadcast
@@ -79,7 +61,7 @@ func (s *server) deliver4(socket int, endpoint *Endpoint, reply *reply4) result 
 		}
 	}
 	source := unix.PktInfo4(&unix.Inet4Pktinfo{Ifindex: int32(s.device.Index), Spec_dst: reply.from.As4()})
-	if send(socket, reply.message, source, &unix.SockaddrInet4{Addr: to.As4(), Port: port}) != nil {
+	if send(fd, reply.message, source, &unix.SockaddrInet4{Addr: to.As4(), Port: port}) != nil {
 		return sendFailed
 	}
 	return ""
@@ -102,7 +84,7 @@ const (
 
 // arpTable reaches a device's ARP entries through any socket of its namespace, with no need to enter it (arp(7)).
 type arpTable struct {
-	socket int
+	fd     int
 	device string
 }
 
@@ -122,7 +104,7 @@ type arpRequest struct {
 func (t arpTable) call(operation uintptr, address netip.Addr, request *arpRequest) error {
 	request.address = unix.RawSockaddrInet4{Family: unix.AF_INET, Addr: address.As4()}
 	copy(request.device[:], t.device)
-	if _, _, errno := unix.Syscall(unix.SYS_IOCTL, uintptr(t.socket), operation, uintptr(unsafe.Pointer(request))); errno != 0 {
+	if _, _, errno := unix.Syscall(unix.SYS_IOCTL, uintptr(t.fd), operation, uintptr(unsafe.Pointer(request))); errno != 0 {
 		return errno
 	}
 	return nil

@@ -1,40 +1,17 @@
 package dhcp
 
 import (
-	"errors"
-	"fmt"
 	"net/netip"
 	"syscall"
 	"time"
 
 	"github.com/insomniacslk/dhcp/dhcpv6"
-	"github.com/vishvananda/netlink"
 	"golang.org/x/sys/unix"
 
 	"netagent/internal/addr"
-	"netagent/pkg/netutil/namespace"
+	"netagent/pkg/guest/socket"
 	"netagent/pkg/neutron"
 )
-
-func (s *server) listen6() (*listener, error) {
-	l := &listener{rate: s.service.packets6.Tenant(), outcomes: s.service.outcomes6, handle: s.handle6}
-	return s.start(l, unix.AF_INET6, func(socket int) error {
-		join := func(group []byte) error {
-			membership := unix.IPv6Mreq{Multiaddr: [16]byte(group), Interface: uint32(s.device.Index)}
-			return unix.SetsockoptIPv6Mreq(socket, unix.IPPROTO_IPV6, unix.IPV6_JOIN_GROUP, &membership)
-		}
-		err := errors.Join(
-			unix.SetsockoptInt(socket, unix.IPPROTO_IPV6, unix.IPV6_V6ONLY, 1),
-			join(dhcpv6.AllDHCPRelayAgentsAndServers),
-			join(dhcpv6.AllDHCPServers),
-			unix.Bind(socket, &unix.SockaddrInet6{Port: dhcpv6.DefaultServerPort}),
-		)
-		if err != nil {
-			return fmt.Errorf("listen on UDP port %d: %w", dhcpv6.DefaultServerPort, err)
-		}
-		return nil
-	})
-}
 
 func (s *server) handle6(d *datagram) result {
 	request, ok := parseRequest6(d.payload)
@@ -42,7 +19,7 @@ func (s *server) handle6(d *datagram) result {
 	if !ok || !isIPv6 {
 		return malformed
 	}
-	sender := peer6{server: s, endpoint: s.endpoint.Load(), socket: d.socket, address: netip.AddrFrom16(from.Addr)}
+	sender := peer6{server: s, endpoint: s.endpoint.Load(), fd: d.fd, address: netip.AddrFrom16(from.Addr)}
 	defer sender.release()
 	var outcome verdict
 	switch {
@@ -63,11 +40,11 @@ func (s *server) handle6(d *datagram) result {
 type peer6 struct {
 	server   *server
 	endpoint *Endpoint
-	socket   int
+	fd       int
 	address  netip.Addr
 
 	// table is opened on first use: most packets of a flood get no answer.
-	table     *netlink.Handle
+	table     socket.Neighbours
 	temporary bool
 }
 
@@ -85,10 +62,8 @@ func (p *peer6) answerClient(request *request6) verdict {
 		return reply.verdict
 	}
 	if derived && p.open() == nil {
-		entry := p.entry()
-		entry.State, entry.HardwareAddr = netlink.NUD_STALE, mac[:]
 		// This fails if there is an entry already, which is then not ours to remove.
-		p.temporary = p.table.NeighAdd(entry) == nil
+		p.temporary = p.table.Add(p.address, mac) == nil
 	}
 	return p.deliver(reply, dhcpv6.DefaultClientPort)
 }
@@ -108,7 +83,7 @@ func (p *peer6) answerRelay(request *request6) verdict {
 }
 
 func (p *peer6) deliver(reply reply6, port int) verdict {
-	if send(p.socket, reply.message, nil, p.port(port)) != nil {
+	if send(p.fd, reply.message, nil, p.port(port)) != nil {
 		reply.result = sendFailed
 	}
 	return reply.verdict
@@ -120,7 +95,7 @@ func (p *peer6) port(port int) *unix.SockaddrInet6 {
 
 // resolve finds the MAC in the neighbour table. If it is not there, an empty datagram makes the kernel ask for it.
 func (p *peer6) resolve() (neutron.MAC, result) {
-	const discardPort, patience = 9, 64 * time.Millisecond
+	const discardPort, longestPause = 9, 64 * time.Millisecond
 	if mac, known := p.lookup(); known {
 		return mac, ""
 	}
@@ -128,10 +103,10 @@ func (p *peer6) resolve() (neutron.MAC, result) {
 		return neutron.MAC{}, rateLimited
 	}
 	p.temporary = true
-	if unix.Sendto(p.socket, nil, 0, p.port(discardPort)) != nil {
+	if unix.Sendto(p.fd, nil, 0, p.port(discardPort)) != nil {
 		return neutron.MAC{}, sendFailed
 	}
-	for pause := time.Millisecond; pause <= patience; pause *= 2 {
+	for pause := time.Millisecond; pause <= longestPause; pause *= 2 {
 		time.Sleep(pause)
 		if mac, known := p.lookup(); known {
 			return mac, ""
@@ -144,28 +119,14 @@ func (p *peer6) lookup() (mac neutron.MAC, known bool) {
 	if p.open() != nil {
 		return mac, false
 	}
-	// A dump that fails, or is interrupted, at worst misses the entry.
-	entries, _ := p.table.NeighList(p.server.device.Index, netlink.FAMILY_V6)
-	for _, entry := range entries {
-		if entry.IP.Equal(p.address.AsSlice()) && len(entry.HardwareAddr) == len(mac) {
-			return neutron.MAC(entry.HardwareAddr), true
-		}
-	}
-	return mac, false
+	return p.table.Lookup(p.address)
 }
 
-func (p *peer6) open() error {
-	if p.table != nil {
-		return nil
+func (p *peer6) open() (err error) {
+	if p.table == nil {
+		p.table, err = p.endpoint.Namespace.Neighbours(p.server.device.Index)
 	}
-	return namespace.Do(p.endpoint.Namespace, func() (err error) {
-		p.table, err = netlink.NewHandle(unix.NETLINK_ROUTE)
-		return err
-	})
-}
-
-func (p *peer6) entry() *netlink.Neigh {
-	return &netlink.Neigh{LinkIndex: p.server.device.Index, Family: netlink.FAMILY_V6, IP: p.address.AsSlice()}
+	return err
 }
 
 func (p *peer6) release() {
@@ -173,7 +134,7 @@ func (p *peer6) release() {
 		return
 	}
 	if p.temporary {
-		_ = p.table.NeighDel(p.entry()) // An entry that stays ages out.
+		_ = p.table.Remove(p.address) // An entry that stays ages out.
 	}
 	p.table.Close()
 }

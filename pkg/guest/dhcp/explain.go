@@ -11,15 +11,15 @@ import (
 	"github.com/insomniacslk/dhcp/dhcpv6"
 
 	"netagent/pkg/guest/model"
+	"netagent/pkg/guest/socket"
 	"netagent/pkg/inspect"
-	"netagent/pkg/netutil/spec"
 	"netagent/pkg/neutron"
 )
 
 // Heard reports whether a request from a MAC, a port's or not, is remembered on a device.
-func (s *Service) Heard(namespace spec.Namespace, device string, mac neutron.MAC) bool {
-	running := s.server(place{namespace, device})
-	if running == nil {
+func (s *Service) Heard(ns socket.Namespace, device string, mac neutron.MAC) bool {
+	running, ok := s.servers.Get(ns, device)
+	if !ok {
 		return false
 	}
 	_, heard4 := running.history.last(client{mac, false})
@@ -29,10 +29,10 @@ func (s *Service) Heard(namespace spec.Namespace, device string, mac neutron.MAC
 
 // Explain tells, for each family that concerns a MAC, what it last asked and got, and what it would get now.
 // It sends nothing.
-func (s *Service) Explain(namespace spec.Namespace, device string, mac neutron.MAC) []inspect.Finding {
-	running := s.server(place{namespace, device})
-	if running == nil {
-		return []inspect.Finding{{Kind: "network", Text: fmt.Sprintf("no DHCP server runs on %s in %s", device, namespace)}}
+func (s *Service) Explain(ns socket.Namespace, device string, mac neutron.MAC) []inspect.Finding {
+	running, ok := s.servers.Get(ns, device)
+	if !ok {
+		return []inspect.Finding{{Kind: "network", Text: fmt.Sprintf("no DHCP server runs on %s in %s", device, ns)}}
 	}
 	endpoint := running.endpoint.Load()
 	var findings []inspect.Finding
@@ -55,7 +55,7 @@ func (s *Service) Explain(namespace spec.Namespace, device string, mac neutron.M
 		default:
 			continue
 		}
-		if !running.listening(ipv6) {
+		if !running.sockets.Has(running.binding(ipv6)) {
 			add(false, "%s: nothing listens on %s", protocol, device)
 			continue
 		}
@@ -64,12 +64,6 @@ func (s *Service) Explain(namespace spec.Namespace, device string, mac neutron.M
 			protocol, outcome.request, mac, describe(outcome.result, outcome.address), details)
 	}
 	return findings
-}
-
-func (s *server) listening(ipv6 bool) bool {
-	s.mu.Lock()
-	defer s.mu.Unlock()
-	return ipv6 && s.v6 != nil || !ipv6 && s.v4 != nil
 }
 
 // concerns reports whether a guest would be expected to ask in a family.

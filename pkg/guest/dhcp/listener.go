@@ -3,22 +3,23 @@ package dhcp
 import (
 	"context"
 	"errors"
-	"fmt"
 	"log/slog"
+	"net/netip"
 	"os"
 	"sync"
 	"syscall"
 
+	"github.com/insomniacslk/dhcp/dhcpv4"
+	"github.com/insomniacslk/dhcp/dhcpv6"
 	"golang.org/x/sys/unix"
 
-	"netagent/internal/panics"
 	"netagent/pkg/guest/budget"
-	"netagent/pkg/netutil/namespace"
+	"netagent/pkg/guest/socket"
 )
 
 // datagram is a packet as it was read, with room for its reply. An idle socket holds none.
 type datagram struct {
-	socket           int
+	fd               int
 	payload, control []byte
 	from             syscall.Sockaddr
 
@@ -28,68 +29,55 @@ type datagram struct {
 
 var datagrams = sync.Pool{New: func() any { return new(datagram) }}
 
-// listener is a UDP socket on a device, with the one goroutine that reads it and answers.
+// listener answers on one socket. It has a goroutine of its own, since reaching a client may wait for the kernel's
+// network configuration lock or for a neighbour's answer, and that must not hold up other networks.
 type listener struct {
-	file     *os.File
-	cancel   context.CancelFunc
-	done     chan struct{}
 	log      *slog.Logger
 	rate     *budget.Rate
 	outcomes *budget.Counters[result]
 	handle   func(*datagram) result
 }
 
-// start opens the socket inside the namespace, lets prepare set it up and bind it, and starts to read.
-func (s *server) start(l *listener, family int, prepare func(socket int) error) (*listener, error) {
-	endpoint := s.endpoint.Load()
-	var socket int
-	err := namespace.Do(endpoint.Namespace, func() (err error) {
-		socket, err = unix.Socket(family, unix.SOCK_DGRAM|unix.SOCK_NONBLOCK|unix.SOCK_CLOEXEC, 0)
-		return err
-	})
-	if err != nil {
-		return nil, fmt.Errorf("open a socket: %w", err)
+func (s *server) binding(ipv6 bool) socket.Binding {
+	address := netip.AddrPortFrom(netip.IPv4Unspecified(), dhcpv4.ServerPort)
+	if ipv6 {
+		address = netip.AddrPortFrom(netip.IPv6Unspecified(), dhcpv6.DefaultServerPort)
 	}
-	// Sockets that are bound to different devices can share a port, as a distributed router's must.
-	if err = unix.SetsockoptInt(socket, unix.SOL_SOCKET, unix.SO_BINDTOIFINDEX, s.device.Index); err == nil {
-		err = prepare(socket)
+	return socket.Binding{Kind: socket.DHCPServer, Address: address, DeviceIndex: s.device.Index}
+}
+
+func (s *server) listen(binding socket.Binding, fd int) (socket.Closer, error) {
+	service := s.service
+	log := service.log.With("network", s.endpoint.Load().Network.ID)
+	l := &listener{log, service.packets4.Tenant(), service.outcomes4, s.handle4}
+	if binding.Address.Addr().Is6() {
+		l = &listener{log, service.packets6.Tenant(), service.outcomes6, s.handle6}
 	}
-	if err != nil {
-		_ = unix.Close(socket)
-		return nil, err
+	return socket.StartReader(fd, "a DHCP listener", l.run)
+}
+
+func (l *listener) run(ctx context.Context, file *os.File) {
+	raw, err := file.SyscallConn()
+	// Waiting for the rate before the read leaves it to the kernel to drop a flood.
+	for receive := l.receive; err == nil && l.rate.Wait(ctx); {
+		err = raw.Read(receive)
 	}
-	l.file, l.done = os.NewFile(uintptr(socket), "dhcp"), make(chan struct{})
-	l.log = s.service.log.With("network", endpoint.Network.ID)
-	raw, err := l.file.SyscallConn()
-	if err != nil {
-		return nil, errors.Join(err, l.file.Close())
-	}
-	var ctx context.Context
-	ctx, l.cancel = context.WithCancel(context.Background())
-	go func() {
-		defer close(l.done)
-		// Waiting for the rate before the read leaves it to the kernel to drop a flood.
-		panics.Restart(ctx, "a DHCP listener", func() {
-			for receive := l.receive; l.rate.Wait(ctx) && raw.Read(receive) == nil; {
-			}
-		})
-	}()
-	return l, nil
 }
 
 // receive reports false if there was nothing to read.
-func (l *listener) receive(socket uintptr) bool {
+func (l *listener) receive(fd uintptr) bool {
 	d := datagrams.Get().(*datagram)
 	defer datagrams.Put(d)
 	// The net package would look up IPv6 zones in the wrong namespace, and x/sys adds a system call to each read.
-	size, controlSize, flags, from, err := syscall.Recvmsg(int(socket), d.payloadRoom[:], d.controlRoom[:], 0)
+	size, controlSize, flags, from, err := syscall.Recvmsg(int(fd), d.payloadRoom[:], d.controlRoom[:], 0)
 	switch {
 	case err != nil:
 		return !errors.Is(err, unix.EAGAIN)
 	case flags&unix.MSG_TRUNC != 0:
 		l.outcomes.Count(malformed)
 	default:
-		d.socket, d.payload, d.control, d.from = int(socket), d.payloadRoom[:size], d.controlRoom[:controlSize], from
+		d.fd, d.from = int(fd), from
+		d.payload, d.control = d.payloadRoom[:size], d.controlRoom[:controlSize]
 		l.contain(d)
 	}
 	return true
@@ -100,17 +88,11 @@ func (l *listener) contain(d *datagram) {
 	l.outcomes.Count(l.handle(d))
 }
 
-func (l *listener) close() {
-	l.cancel()
-	_ = l.file.Close()
-	<-l.done
-}
-
 // send never blocks. It sends in two steps, because the kernel computes a corked datagram's checksum itself. Left to
 // the device, the checksum stays unfinished on a veth or virtio link, and clients that read raw frames drop the reply.
-func send(socket int, message, control []byte, to unix.Sockaddr) error {
-	if _, err := unix.SendmsgN(socket, message, control, to, unix.MSG_MORE); err != nil {
+func send(fd int, message, control []byte, to unix.Sockaddr) error {
+	if _, err := unix.SendmsgN(fd, message, control, to, unix.MSG_MORE); err != nil {
 		return err
 	}
-	return unix.Sendto(socket, nil, 0, nil)
+	return unix.Sendto(fd, nil, 0, nil)
 }

@@ -5,20 +5,16 @@
 package dhcp
 
 import (
-	"cmp"
-	"errors"
 	"fmt"
 	"log/slog"
 	"net/netip"
 	"slices"
-	"sync"
 	"sync/atomic"
 
 	"netagent/pkg/guest/budget"
 	"netagent/pkg/guest/model"
+	"netagent/pkg/guest/socket"
 	"netagent/pkg/inspect"
-	"netagent/pkg/netutil/namespace"
-	"netagent/pkg/netutil/spec"
 	"netagent/pkg/neutron"
 )
 
@@ -41,7 +37,7 @@ type Options struct {
 
 // Endpoint is a device to answer on, and what to answer there.
 type Endpoint struct {
-	Namespace spec.Namespace
+	Namespace socket.Namespace
 	Device    string
 	Network   *model.Network
 	// Unconfirmed marks a Network from saved state. It may be out of date, so no client is told to give up an address.
@@ -60,31 +56,23 @@ type Service struct {
 	outcomes4, outcomes6                              *budget.Counters[result]
 	packets4, packets6, lendings, solicits, newRelays *budget.RatePool
 
-	mu      sync.Mutex
-	servers map[place]*server
-}
-
-type place struct {
-	namespace spec.Namespace
-	device    string
+	servers socket.Table[*server]
 }
 
 // server serves one life of one device.
 type server struct {
 	service                       *Service
-	device                        namespace.Device
+	device                        socket.Device
 	endpoint                      atomic.Pointer[Endpoint]
 	history                       history
 	lendings, solicits, newRelays *budget.Rate
-
-	mu     sync.Mutex
-	v4, v6 *listener
+	sockets                       socket.Set
 }
 
 // New returns a Service that serves nothing yet.
 func New(options Options) *Service {
 	return &Service{
-		log:       cmp.Or(options.Logger, slog.New(slog.DiscardHandler)),
+		log:       options.Logger,
 		outcomes4: budget.NewCounters("dhcp4", slices.Concat(results4, sharedResults)...),
 		outcomes6: budget.NewCounters("dhcp6", slices.Concat(results6, sharedResults)...),
 		packets4:  budget.NewRatePool(packetRates4),
@@ -92,7 +80,6 @@ func New(options Options) *Service {
 		lendings:  budget.NewRatePool(lendingRates),
 		solicits:  budget.NewRatePool(solicitRates),
 		newRelays: budget.NewRatePool(newRelayRates),
-		servers:   map[place]*server{},
 	}
 }
 
@@ -100,81 +87,47 @@ func New(options Options) *Service {
 // from the new Network. It opens the sockets anew if the device was made anew. The error matches fs.ErrNotExist if
 // the device is missing, and unix.EADDRINUSE if another server holds the port.
 func (s *Service) Serve(endpoint Endpoint) error {
-	at := place{endpoint.Namespace, endpoint.Device}
-	device, err := namespace.FindDevice(endpoint.Namespace, endpoint.Device)
+	running, err := s.servers.Serve(endpoint.Namespace, endpoint.Device, nil, func(device socket.Device) (*server, error) {
+		return s.newServer(&endpoint, device), nil
+	})
 	if err != nil {
 		return fmt.Errorf("serve DHCP: %w", err)
 	}
-	running := s.server(at)
-	if running == nil || running.device != device {
-		s.Stop(at.namespace, at.device)
-		running = &server{
-			service: s, device: device,
-			lendings: s.lendings.Tenant(), solicits: s.solicits.Tenant(), newRelays: s.newRelays.Tenant(),
-		}
-	}
 	running.endpoint.Store(&endpoint)
 	running.history.forgetDeleted(endpoint.Network)
-	s.mu.Lock()
-	s.servers[at] = running
-	s.mu.Unlock()
-	if err := running.listen(endpoint.serves(false), endpoint.serves(true)); err != nil {
-		return fmt.Errorf("serve DHCP on %s in %s: %w", at.device, at.namespace, err)
+	var wanted []socket.Binding
+	for _, ipv6 := range []bool{false, true} {
+		if endpoint.serves(ipv6) {
+			wanted = append(wanted, running.binding(ipv6))
+		}
+	}
+	if err := running.sockets.Listen(endpoint.Namespace, wanted, running.listen); err != nil {
+		return fmt.Errorf("serve DHCP on %s: %w", endpoint.Device, err)
 	}
 	return nil
 }
 
 // Stop closes a device's sockets, and returns once nothing more is answered there.
-func (s *Service) Stop(namespace spec.Namespace, device string) {
-	at := place{namespace, device}
-	s.mu.Lock()
-	running := s.servers[at]
-	delete(s.servers, at)
-	s.mu.Unlock()
-	if running != nil {
-		running.stop()
-	}
-}
+func (s *Service) Stop(ns socket.Namespace, device string) { s.servers.Stop(ns, device) }
 
-// Close stops every server.
-func (s *Service) Close() {
-	s.mu.Lock()
-	servers := s.servers
-	s.servers = map[place]*server{}
-	s.mu.Unlock()
-	for _, running := range servers {
-		running.stop()
-	}
-}
+// Close stops every server, for good.
+func (s *Service) Close() { s.servers.Close() }
 
 // Outcomes counts how requests ended, on all devices.
 func (s *Service) Outcomes() []inspect.Outcome {
 	return append(s.outcomes4.Outcomes(), s.outcomes6.Outcomes()...)
 }
 
-func (s *Service) server(at place) *server {
-	s.mu.Lock()
-	defer s.mu.Unlock()
-	return s.servers[at]
-}
-
-// listen keeps a socket open for each family that is wanted, and only for those.
-func (s *server) listen(ipv4, ipv6 bool) error {
-	s.mu.Lock()
-	defer s.mu.Unlock()
-	set := func(slot **listener, wanted bool, open func() (*listener, error)) (err error) {
-		if wanted && *slot == nil {
-			*slot, err = open()
-		} else if !wanted && *slot != nil {
-			(*slot).close()
-			*slot = nil
-		}
-		return err
+func (s *Service) newServer(endpoint *Endpoint, device socket.Device) *server {
+	added := &server{
+		service: s, device: device,
+		lendings: s.lendings.Tenant(), solicits: s.solicits.Tenant(), newRelays: s.newRelays.Tenant(),
 	}
-	return errors.Join(set(&s.v4, ipv4, s.listen4), set(&s.v6, ipv6, s.listen6))
+	added.endpoint.Store(endpoint)
+	return added
 }
 
-func (s *server) stop() { _ = s.listen(false, false) } // Only opening can fail.
+func (s *server) Close() { s.sockets.Close() }
 
 func (e *Endpoint) distributed() bool { return len(e.Gateways) > 0 }
 

@@ -18,8 +18,8 @@ import (
 	"golang.org/x/sys/unix"
 
 	"netagent/internal/nettest"
+	"netagent/pkg/guest/monitor"
 	"netagent/pkg/inspect"
-	"netagent/pkg/netutil/spec"
 	"netagent/pkg/neutron"
 )
 
@@ -116,7 +116,7 @@ func TestDistributedServersShareANamespace(t *testing.T) {
 		// A distributed router keeps a permanent entry for each port.
 		router.Sh(t, "ip address add 10.0.0.1/16 dev %[1]s; ip neighbour add %s lladdr %s dev %[1]s", device, address, guestPort.MAC)
 		err := service.Serve(Endpoint{
-			Namespace: spec.Namespace(router), Device: device, Gateways: []netip.Addr{ip("10.0.0.1")},
+			Namespace: monitor.Namespace(router), Device: device, Gateways: []netip.Addr{ip("10.0.0.1")},
 			Network: endpointWith(port(10, address), port(20, "10.0.0.20")).Network,
 			Answers: func(mac neutron.MAC) bool { return mac == guestPort.MAC },
 		})

@@ -4,6 +4,7 @@ import (
 	"bytes"
 	"encoding/binary"
 	"errors"
+	"log/slog"
 	"net/netip"
 	"slices"
 	"testing"
@@ -14,6 +15,7 @@ import (
 
 	"netagent/internal/addr"
 	"netagent/internal/nettest"
+	"netagent/pkg/guest/monitor"
 	"netagent/pkg/netutil/namespace"
 	"netagent/pkg/netutil/spec"
 	"netagent/pkg/neutron"
@@ -45,7 +47,7 @@ func (l link) plug(t testing.TB) {
 	})
 }
 
-func (l link) namespace() spec.Namespace { return spec.Namespace(l.server) }
+func (l link) namespace() monitor.Namespace { return monitor.Namespace(l.server) }
 
 func (l link) serve(t testing.TB, service *Service, endpoint *Endpoint) {
 	t.Helper()
@@ -57,7 +59,7 @@ func (l link) serve(t testing.TB, service *Service, endpoint *Endpoint) {
 }
 
 func newService(t testing.TB) *Service {
-	service := New(Options{})
+	service := New(Options{Logger: slog.Default()})
 	t.Cleanup(service.Close)
 	return service
 }

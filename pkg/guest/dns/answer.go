@@ -8,12 +8,12 @@ import (
 	mdns "github.com/miekg/dns"
 
 	"netagent/pkg/guest/model"
-	sockets "netagent/pkg/guest/socket"
+	"netagent/pkg/guest/socket"
 )
 
 // answer replies at once, into buffer, or returns a query that must be given to forward. With neither, the request
 // deserves silence.
-func (s *server) answer(request []byte, transport sockets.Transport, buffer []byte) ([]byte, *pendingQuery) {
+func (s *server) answer(request []byte, transport socket.Kind, buffer []byte) ([]byte, *pendingQuery) {
 	count := s.resolver.outcomes.Count
 	// Answering a response would let two servers bounce a packet for ever.
 	if len(request) < headerLength || be.Uint16(request[flagsAt:])&flagResponse != 0 {
@@ -21,7 +21,7 @@ func (s *server) answer(request []byte, transport sockets.Transport, buffer []by
 		return nil, nil
 	}
 	q, rcode := parseQuery(request)
-	if transport == sockets.TCP {
+	if transport == socket.TCP {
 		q.limit = maxMessage
 	}
 	if rcode == mdns.RcodeFormatError {

@@ -10,7 +10,7 @@ import (
 
 	mdns "github.com/miekg/dns"
 
-	sockets "netagent/pkg/guest/socket"
+	"netagent/pkg/guest/socket"
 )
 
 const (
@@ -22,10 +22,10 @@ const (
 // ask gets one upstream's answer, or nil. The answer is truncated only if TCP failed.
 func (s *server) ask(ctx context.Context, upstream netip.AddrPort, q *pendingQuery) *response {
 	edns := true
-	answer := s.exchange(ctx, sockets.UDP, upstream, &q.query, edns)
+	answer := s.exchange(ctx, socket.UDP, upstream, &q.query, edns)
 	if answer != nil && answer.rcode() == mdns.RcodeFormatError { // RFC 6891, section 7
 		edns = false
-		answer = s.exchange(ctx, sockets.UDP, upstream, &q.query, edns)
+		answer = s.exchange(ctx, socket.UDP, upstream, &q.query, edns)
 	}
 	if answer == nil || !answer.truncated() || q.group.longAnswers.Acquire(ctx, 1) != nil {
 		return answer
@@ -37,7 +37,7 @@ func (s *server) ask(ctx context.Context, upstream netip.AddrPort, q *pendingQue
 	defer s.longAnswers.Release(1)
 	ctx, cancel := context.WithTimeout(ctx, streamTimeout)
 	defer cancel()
-	if whole := s.exchange(ctx, sockets.TCP, upstream, &q.query, edns); whole != nil {
+	if whole := s.exchange(ctx, socket.TCP, upstream, &q.query, edns); whole != nil {
 		return whole
 	}
 	return answer
@@ -45,12 +45,12 @@ func (s *server) ask(ctx context.Context, upstream netip.AddrPort, q *pendingQue
 
 // exchange uses a socket of its own, and so a random port, and a random id. Of the guest's query only the question
 // and its flags go out.
-func (s *server) exchange(ctx context.Context, transport sockets.Transport, upstream netip.AddrPort, q *query, edns bool) *response {
-	namespace := s.endpoint.Load().Namespace
+func (s *server) exchange(ctx context.Context, transport socket.Kind, upstream netip.AddrPort, q *query, edns bool) *response {
+	ns := s.endpoint.Load().Namespace
 	if s.resolver.host != nil {
-		namespace = ""
+		ns = s.resolver.host.ns
 	}
-	conn, err := sockets.Dial(namespace, transport, upstream, s.device.Index)
+	conn, err := ns.Dial(transport, upstream, s.device.Index)
 	if err != nil {
 		return nil
 	}
@@ -65,7 +65,7 @@ func (s *server) exchange(ctx context.Context, transport sockets.Transport, upst
 		request = appendOPT(request, mdns.RcodeSuccess, q.dnssec)
 	}
 	parse := func(message []byte) *response { return parseResponse(message, id, q.question) }
-	if transport == sockets.UDP {
+	if transport == socket.UDP {
 		return exchangeDatagrams(conn, request, parse)
 	}
 	if writeFrame(conn, request) != nil {
@@ -80,7 +80,7 @@ func (s *server) exchange(ctx context.Context, transport sockets.Transport, upst
 
 // exchangeDatagrams repeats the request until it is answered or conn is closed. A guest's own repeats join the query
 // that is under way, and so would not make up for a loss.
-func exchangeDatagrams(conn *sockets.Conn, request []byte, parse func([]byte) *response) *response {
+func exchangeDatagrams(conn *socket.Conn, request []byte, parse func([]byte) *response) *response {
 	// A few stray datagrams are passed over. More are an attempt to guess the id.
 	const maxStrays = 8
 	buffer := make([]byte, maxDatagram+1)

@@ -11,8 +11,7 @@ import (
 	mdns "github.com/miekg/dns"
 
 	"netagent/internal/nettest"
-	sockets "netagent/pkg/guest/socket"
-	"netagent/pkg/netutil/namespace"
+	"netagent/pkg/guest/socket"
 )
 
 func send(t *testing.T, conn *mdns.Conn, names ...string) {
@@ -187,7 +186,7 @@ func TestOneDomainsDeadServerSparesOtherNames(t *testing.T) {
 func TestWhoMakesRoom(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
 		ask := func(s *server, name string) *pendingQuery {
-			_, pending := s.answer(must(question(name, mdns.TypeA).Pack()), sockets.UDP, nil)
+			_, pending := s.answer(must(question(name, mdns.TypeA).Pack()), socket.UDP, nil)
 			return pending
 		}
 		for _, c := range []struct {
@@ -201,7 +200,7 @@ func TestWhoMakesRoom(t *testing.T) {
 			{"n%d.example.com.", "www.example.com.", 0, false},
 			{"n%d.dead.example.com.", "www.example.com.", attemptInterval, true},
 		} {
-			s := New(upstreams("192.0.2.53", "/corp.example/192.0.2.54")).newServer(Endpoint{Names: names()}, namespace.Device{})
+			s := New(upstreams("192.0.2.53", "/corp.example/192.0.2.54")).newServer(Endpoint{Names: names()}, socket.Device{})
 			bystander := ask(s, "slow.example.net.")
 			time.Sleep(time.Millisecond)
 			for i := range 1000 {
@@ -214,7 +213,7 @@ func TestWhoMakesRoom(t *testing.T) {
 			if oneDomain := strings.HasPrefix(c.dead, "n%d"); oneDomain && bystander.ctx.Err() != nil {
 				t.Errorf("%+v: another domain's query was displaced", c)
 			}
-			s.close()
+			s.Close()
 		}
 	})
 }

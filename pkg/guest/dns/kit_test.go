@@ -1,8 +1,8 @@
 package dns
 
 import (
-	"context"
 	"fmt"
+	"log/slog"
 	"net"
 	"net/netip"
 	"regexp"
@@ -15,6 +15,7 @@ import (
 
 	"netagent/internal/nettest"
 	"netagent/pkg/guest/model"
+	"netagent/pkg/guest/monitor"
 	"netagent/pkg/netutil/namespace"
 	"netagent/pkg/netutil/spec"
 	"netagent/pkg/neutron"
@@ -53,7 +54,8 @@ func names(entries ...string) *model.Network {
 	return model.New(network, neutron.Port{}, model.Settings{Domain: "cloud.test"})
 }
 
-func upstreams(entries ...string) (options Options) {
+func upstreams(entries ...string) Options {
+	options := Options{Logger: slog.Default()}
 	for _, entry := range entries {
 		options.Upstreams = append(options.Upstreams, must(ParseUpstream(entry)))
 	}
@@ -62,13 +64,10 @@ func upstreams(entries ...string) (options Options) {
 
 func run(t testing.TB, r *Resolver) *Resolver {
 	nettest.NeedRoot(t)
-	ctx, cancel := context.WithCancel(context.Background())
-	ended := make(chan error)
-	go func() { ended <- r.Run(ctx) }()
 	t.Cleanup(func() {
-		cancel()
-		if err := <-ended; err != nil || count(r, "panic") != 0 {
-			t.Errorf("Run returned %v after %d panics", err, count(r, "panic"))
+		r.Close()
+		if panics := count(r, "panic"); panics != 0 {
+			t.Errorf("%d panics", panics)
 		}
 		if held := r.forwards.Held() + r.connections.Held() + r.longAnswers.Held() + r.cache.Held(); held != 0 {
 			t.Errorf("%d slots were never released", held)
@@ -95,7 +94,7 @@ type tenant struct {
 func newTenant(t testing.TB, r *Resolver, entries ...string) *tenant {
 	n := &tenant{port: nettest.NewPlace(t), guest: nettest.NewPlace(t)}
 	n.endpoint = Endpoint{
-		Namespace: spec.Namespace(n.port), Device: "tap0", Names: names(entries...),
+		Namespace: monitor.Namespace(n.port), Device: "tap0", Names: names(entries...),
 		Addresses: []netip.Prefix{netip.MustParsePrefix("10.0.0.2/16")},
 	}
 	n.wire(t)

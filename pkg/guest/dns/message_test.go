@@ -14,13 +14,12 @@ import (
 	mdns "github.com/miekg/dns"
 	"pgregory.net/rapid"
 
-	sockets "netagent/pkg/guest/socket"
-	"netagent/pkg/netutil/namespace"
+	"netagent/pkg/guest/socket"
 )
 
 // offline is a server without sockets.
 func offline(entries ...string) *server {
-	return New(upstreams("192.0.2.53")).newServer(Endpoint{Names: names(entries...)}, namespace.Device{})
+	return New(upstreams("192.0.2.53")).newServer(Endpoint{Names: names(entries...)}, socket.Device{})
 }
 
 // learn caches an answer as if an upstream had given it.
@@ -30,7 +29,7 @@ func learn(s *server, request, answer *mdns.Msg) {
 }
 
 // askOffline returns nil for a query that would be forwarded.
-func askOffline(s *server, request *mdns.Msg, transport sockets.Transport) *mdns.Msg {
+func askOffline(s *server, request *mdns.Msg, transport socket.Kind) *mdns.Msg {
 	wire, pending := s.answer(must(request.Pack()), transport, nil)
 	if pending != nil {
 		s.inFlight.leave(pending)
@@ -47,7 +46,7 @@ func TestAnswersFitOrAreTruncated(t *testing.T) {
 			records[i], entry = fmt.Sprint("60 A 10.0.1.", i), fmt.Sprint(entry, " 10.0.1.", i)
 		}
 		s := offline(entry)
-		defer s.close()
+		defer s.Close()
 		request := question(rapid.SampledFrom([]string{"Many.cloud.test.", "Example.org."}).Draw(t, "name"), mdns.TypeA)
 		whole, limit := reply(request, records...), 512
 		whole.Compress = true
@@ -57,7 +56,7 @@ func TestAnswersFitOrAreTruncated(t *testing.T) {
 			whole.SetEdns0(size, false)
 			limit = min(max(int(size), 512), 1232)
 		}
-		answer := askOffline(s, request, sockets.UDP)
+		answer := askOffline(s, request, socket.UDP)
 		if fits := whole.Len() <= limit; answer.Truncated == fits || fits && len(answer.Answer) != len(records) {
 			t.Fatalf("%d bytes for a limit of %d: %v", whole.Len(), limit, answer)
 		}
@@ -68,7 +67,7 @@ func TestAnswersFitOrAreTruncated(t *testing.T) {
 		if answer.Id != request.Id || answer.Question[0] != request.Question[0] || len(answer.Extra) != len(request.Extra) {
 			t.Fatalf("%v does not answer %v", answer, request)
 		}
-		if answer = askOffline(s, request, sockets.TCP); fmt.Sprint(answer.Answer[len(records)-1].(*mdns.A).A) != fmt.Sprint("10.0.1.", len(records)-1) {
+		if answer = askOffline(s, request, socket.TCP); fmt.Sprint(answer.Answer[len(records)-1].(*mdns.A).A) != fmt.Sprint("10.0.1.", len(records)-1) {
 			t.Fatalf("over TCP: %v", answer)
 		}
 	})
@@ -84,16 +83,16 @@ func TestCachedAnswersAge(t *testing.T) {
 		learn(s, negative, denial)
 
 		time.Sleep(25 * time.Second)
-		a, b := askOffline(s, positive, sockets.UDP).Answer, askOffline(s, negative, sockets.UDP).Ns
+		a, b := askOffline(s, positive, socket.UDP).Answer, askOffline(s, negative, socket.UDP).Ns
 		if got := []uint32{a[0].Header().Ttl, a[1].Header().Ttl, b[0].Header().Ttl}; !slices.Equal(got, []uint32{75, 35, 5}) {
 			t.Errorf("TTLs after 25 s: %v", got)
 		}
 		time.Sleep(5 * time.Second)
-		if askOffline(s, negative, sockets.UDP) != nil || askOffline(s, positive, sockets.UDP) == nil {
+		if askOffline(s, negative, socket.UDP) != nil || askOffline(s, positive, socket.UDP) == nil {
 			t.Error("after 30 s only the denial should be gone")
 		}
 		time.Sleep(2 * sweepInterval)
-		if held := s.resolver.cache.Held(); held != 0 || askOffline(s, positive, sockets.UDP) != nil {
+		if held := s.resolver.cache.Held(); held != 0 || askOffline(s, positive, socket.UDP) != nil {
 			t.Errorf("%d bytes outlived their TTL", held)
 		}
 	})
@@ -102,14 +101,14 @@ func TestCachedAnswersAge(t *testing.T) {
 func TestCacheIsBounded(t *testing.T) {
 	r := New(upstreams("192.0.2.53"))
 	for range 20 {
-		s, before := r.newServer(Endpoint{Names: names()}, namespace.Device{}), r.cache.Held()
-		defer s.close()
+		s, before := r.newServer(Endpoint{Names: names()}, socket.Device{}), r.cache.Held()
+		defer s.Close()
 		var request *mdns.Msg
 		for i := range 300 {
 			request = question(fmt.Sprintf("name%d.example.org.", i), mdns.TypeTXT)
 			learn(s, request, reply(request, "60 TXT "+strings.Repeat("x", 1000)))
 		}
-		if held := r.cache.Held(); held-before > cacheSizes.Each || held > cacheSizes.Total || askOffline(s, request, sockets.TCP) == nil {
+		if held := r.cache.Held(); held-before > cacheSizes.Each || held > cacheSizes.Total || askOffline(s, request, socket.TCP) == nil {
 			t.Fatalf("one network holds %d bytes and all %d, or the newest answer is missing", held-before, held)
 		}
 	}
@@ -164,7 +163,7 @@ func FuzzQuery(f *testing.F) {
 	f.Fuzz(func(t *testing.T, request []byte) {
 		var wire []byte
 		var pending *pendingQuery
-		if used := allocatedBy(func() { wire, pending = s.answer(request, sockets.UDP, nil) }); used > 64<<10 {
+		if used := allocatedBy(func() { wire, pending = s.answer(request, socket.UDP, nil) }); used > 64<<10 {
 			t.Fatalf("allocated %d bytes", used)
 		}
 		if pending != nil {
@@ -206,7 +205,7 @@ func BenchmarkAnswer(b *testing.B) {
 		entries[i] = fmt.Sprintf("vm%d 10.0.%d.%d", i, i>>8, i&0xff)
 	}
 	s, outside := offline(entries...), question("www.example.org.", mdns.TypeA)
-	defer s.close()
+	defer s.Close()
 	learn(s, outside, reply(outside, "3600 A 192.0.2.1"))
 	for name, request := range map[string]*mdns.Msg{
 		"A": question("vm77.cloud.test.", mdns.TypeA), "PTR": question("77.0.0.10.in-addr.arpa.", mdns.TypePTR), "cached": outside,
@@ -215,7 +214,7 @@ func BenchmarkAnswer(b *testing.B) {
 			wire, buffer := must(request.Pack()), make([]byte, 0, maxDatagram)
 			b.ReportAllocs()
 			for b.Loop() {
-				s.answer(wire, sockets.UDP, buffer)
+				s.answer(wire, socket.UDP, buffer)
 			}
 		})
 	}

@@ -14,10 +14,8 @@ import (
 
 	"netagent/pkg/guest/budget"
 	"netagent/pkg/guest/model"
-	sockets "netagent/pkg/guest/socket"
+	"netagent/pkg/guest/socket"
 	"netagent/pkg/inspect"
-	"netagent/pkg/netutil/namespace"
-	"netagent/pkg/netutil/spec"
 )
 
 // The limits. docs/dns.md lists them.
@@ -58,12 +56,13 @@ type Options struct {
 	Upstreams []Upstream
 	// LocalResolver, when there are no Upstreams, has the servers in the host's resolv.conf asked, from the host.
 	LocalResolver bool
+	Host          socket.Namespace
 	Logger        *slog.Logger
 }
 
 // Endpoint is one DHCP port.
 type Endpoint struct {
-	Namespace spec.Namespace
+	Namespace socket.Namespace
 	Device    string
 	// Addresses are the port's own. An upstream among them is never asked, since that would be a loop.
 	Addresses []netip.Prefix
@@ -71,7 +70,8 @@ type Endpoint struct {
 	Names *model.Network
 }
 
-// Resolver serves every network. Its methods are safe for concurrent use.
+// Resolver serves every network. It is safe for concurrent use, but the calls of Serve and Stop for one device must
+// not overlap.
 type Resolver struct {
 	upstreams []Upstream
 	// host is nil unless the host's resolver is used.
@@ -79,28 +79,22 @@ type Resolver struct {
 	log      *slog.Logger
 	outcomes *budget.Counters[result]
 
-	poller sockets.Poller
-	batch  *sockets.Batch // used by the poller's goroutine only
+	poller socket.Poller
+	batch  *socket.Batch // used by the poller's goroutine only
 	work   sync.WaitGroup
 
 	queryRate, forwardRate, connectionRate    *budget.RatePool
 	forwards, connections, longAnswers, cache *budget.SlotPool
 
-	mu      sync.Mutex
-	servers map[place]*server
-}
-
-type place struct {
-	namespace spec.Namespace
-	device    string
+	servers socket.Table[*server]
 }
 
 // server is the resolver of one endpoint, for one life of its device.
 type server struct {
 	resolver *Resolver
-	device   namespace.Device
+	device   socket.Device
 	endpoint atomic.Pointer[Endpoint]
-	udp, tcp *sockets.Socket // guarded by resolver.mu
+	sockets  socket.Set
 
 	// life ends the connections and forwards, which would keep a deleted namespace alive.
 	life context.Context
@@ -119,16 +113,13 @@ type server struct {
 	groups  map[string]*serverGroup
 }
 
-// New returns a resolver that answers once Run is called. Serve may come first.
+// New returns a resolver that serves nothing yet.
 func New(options Options) *Resolver {
-	if options.Logger == nil {
-		options.Logger = slog.New(slog.DiscardHandler)
-	}
 	r := &Resolver{
 		upstreams:      options.Upstreams,
 		log:            options.Logger,
 		outcomes:       budget.NewCounters("dns", local, cached, forwarded, failed, refused, overloaded, malformed, stranger),
-		batch:          sockets.NewBatch(maxDatagram),
+		batch:          socket.NewBatch(maxDatagram),
 		queryRate:      budget.NewRatePool(queryRates),
 		forwardRate:    budget.NewRatePool(forwardRates),
 		connectionRate: budget.NewRatePool(connectionRates),
@@ -136,28 +127,18 @@ func New(options Options) *Resolver {
 		connections:    budget.NewSlotPool(connectionSizes),
 		longAnswers:    budget.NewSlotPool(longAnswerSizes),
 		cache:          budget.NewSlotPool(cacheSizes),
-		servers:        map[place]*server{},
 	}
 	if options.LocalResolver && len(options.Upstreams) == 0 {
-		r.host = &hostResolver{path: "/etc/resolv.conf"}
+		r.host = &hostResolver{ns: options.Host, path: "/etc/resolv.conf"}
 	}
 	return r
 }
 
-// Run answers until ctx ends, and then closes every socket.
-func (r *Resolver) Run(ctx context.Context) error {
-	err := r.poller.Run(ctx)
-	r.stopAll()
+// Close stops every server, for good, and waits for the queries under way.
+func (r *Resolver) Close() {
+	r.servers.Close()
+	r.poller.Close()
 	r.work.Wait()
-	return err
-}
-
-func (r *Resolver) stopAll() {
-	r.mu.Lock()
-	defer r.mu.Unlock()
-	for key := range r.servers {
-		r.stop(key)
-	}
 }
 
 // Outcomes counts the queries so far by how they ended.
@@ -169,46 +150,34 @@ func (r *Resolver) Serve(endpoint Endpoint) error {
 	if endpoint.Names == nil {
 		return errors.New("serve DNS: no network")
 	}
-	device, err := namespace.FindDevice(endpoint.Namespace, endpoint.Device)
+	s, err := r.servers.Serve(endpoint.Namespace, endpoint.Device, nil, func(device socket.Device) (*server, error) {
+		return r.start(endpoint, device)
+	})
 	if err != nil {
 		return fmt.Errorf("serve DNS: %w", err)
 	}
-	key := place{endpoint.Namespace, endpoint.Device}
-
-	r.mu.Lock()
-	defer r.mu.Unlock()
-	if s := r.servers[key]; s != nil && s.device == device {
-		s.endpoint.Store(&endpoint)
-		return nil
-	}
-	r.stop(key)
-	s := r.newServer(endpoint, device)
-	if s.udp, err = s.listen(sockets.UDP, s.readDatagrams); err == nil {
-		s.tcp, err = s.listen(sockets.TCP, s.accept)
-	}
-	if err != nil {
-		s.close()
-		return fmt.Errorf("serve DNS: %w", err)
-	}
-	r.servers[key] = s
+	s.endpoint.Store(&endpoint)
 	return nil
 }
 
 // Stop closes the device's sockets, if it has any.
-func (r *Resolver) Stop(namespace spec.Namespace, device string) {
-	r.mu.Lock()
-	defer r.mu.Unlock()
-	r.stop(place{namespace, device})
-}
+func (r *Resolver) Stop(ns socket.Namespace, device string) { r.servers.Stop(ns, device) }
 
-func (r *Resolver) stop(key place) {
-	if s := r.servers[key]; s != nil {
-		s.close()
-		delete(r.servers, key)
+func (r *Resolver) start(endpoint Endpoint, device socket.Device) (*server, error) {
+	s := r.newServer(endpoint, device)
+	address := netip.AddrPortFrom(netip.IPv6Unspecified(), port)
+	bindings := []socket.Binding{
+		{Kind: socket.UDP, Address: address, DeviceIndex: device.Index},
+		{Kind: socket.TCP, Address: address, DeviceIndex: device.Index},
 	}
+	if err := s.sockets.Listen(endpoint.Namespace, bindings, s.watch); err != nil {
+		s.Close()
+		return nil, err
+	}
+	return s, nil
 }
 
-func (r *Resolver) newServer(endpoint Endpoint, device namespace.Device) *server {
+func (r *Resolver) newServer(endpoint Endpoint, device socket.Device) *server {
 	s := &server{
 		resolver: r, device: device, cache: cache{room: r.cache.Tenant()},
 		queryRate: r.queryRate.Tenant(), connectionRate: r.connectionRate.Tenant(),
@@ -221,19 +190,15 @@ func (r *Resolver) newServer(endpoint Endpoint, device namespace.Device) *server
 	return s
 }
 
-func (s *server) listen(transport sockets.Transport, ready sockets.Handler) (*sockets.Socket, error) {
-	fd, err := sockets.Listen(s.endpoint.Load().Namespace, sockets.Binding{
-		Transport: transport, Address: netip.AddrPortFrom(netip.IPv6Unspecified(), port), DeviceIndex: s.device.Index,
-	})
-	if err != nil {
-		return nil, err
+func (s *server) watch(binding socket.Binding, fd int) (socket.Closer, error) {
+	if binding.Kind == socket.TCP {
+		return s.resolver.poller.Watch(fd, s.accept)
 	}
-	return s.resolver.poller.Watch(fd, ready)
+	return s.resolver.poller.Watch(fd, s.readDatagrams)
 }
 
-func (s *server) close() {
+func (s *server) Close() {
 	s.end()
-	s.udp.Close()
-	s.tcp.Close()
+	s.sockets.Close()
 	s.cache.close()
 }

@@ -4,6 +4,7 @@ import (
 	"errors"
 	"fmt"
 	"io/fs"
+	"log/slog"
 	"os"
 	"path/filepath"
 	"runtime"
@@ -15,11 +16,11 @@ import (
 	mdns "github.com/miekg/dns"
 
 	"netagent/internal/nettest"
-	"netagent/pkg/netutil/spec"
+	"netagent/pkg/guest/monitor"
 )
 
 func TestNamesOfPorts(t *testing.T) {
-	n := newTenant(t, run(t, New(Options{})), "web 10.0.0.10 fd00::10", "db 10.0.0.20", "- 10.0.0.50 fd00::50")
+	n := newTenant(t, run(t, New(upstreams())), "web 10.0.0.10 fd00::10", "db 10.0.0.20", "- 10.0.0.50 fd00::50")
 	for question, want := range map[string]string{
 		"web.cloud.test A":              "NOERROR 10.0.0.10",
 		"WeB.Cloud.TEST AAAA":           "NOERROR fd00::10",
@@ -48,7 +49,7 @@ func TestNamesOfPorts(t *testing.T) {
 }
 
 func TestOnlyTheNetworksGuestsAreAnswered(t *testing.T) {
-	r := run(t, New(Options{}))
+	r := run(t, New(upstreams()))
 	n := newTenant(t, r, "web 10.0.0.10")
 	n.guest.Sh(t, "ip address add 192.0.2.1/32 dev eth0")
 	n.port.Sh(t, "ip route add default via 10.0.0.10")
@@ -71,7 +72,7 @@ func TestNetworksShareNoNameAndNoCache(t *testing.T) {
 }
 
 func TestServeFollowsNamesAndDevice(t *testing.T) {
-	r := run(t, New(Options{}))
+	r := run(t, New(upstreams()))
 	n := newTenant(t, r, "before 10.0.0.20")
 	n.endpoint.Names = names("after 10.0.0.20")
 	n.serve(t, r)
@@ -209,7 +210,7 @@ func TestUpstreamWithoutEDNS(t *testing.T) {
 }
 
 func TestHostResolver(t *testing.T) {
-	r := New(Options{LocalResolver: true})
+	r := New(Options{LocalResolver: true, Host: monitor.Host, Logger: slog.Default()})
 	r.host.path = filepath.Join(t.TempDir(), "resolv.conf")
 	write := func(text string) {
 		r.host.mu.Lock()
@@ -261,13 +262,13 @@ func TestAFloodHarmsNoOtherNetwork(t *testing.T) {
 }
 
 func TestIdleNetworksRunNoGoroutine(t *testing.T) {
-	r := run(t, New(Options{}))
+	r := run(t, New(upstreams()))
 	place := nettest.NewPlace(t)
 	const devices = 40
 	place.Sh(t, "for i in $(seq %d); do echo link add tap$i type veth; done | ip -batch -", devices)
 	before := runtime.NumGoroutine()
 	for i := range devices {
-		n := tenant{endpoint: Endpoint{Namespace: spec.Namespace(place), Device: fmt.Sprint("tap", i+1), Names: names()}}
+		n := tenant{endpoint: Endpoint{Namespace: monitor.Namespace(place), Device: fmt.Sprint("tap", i+1), Names: names()}}
 		n.serve(t, r)
 	}
 	if grown := runtime.NumGoroutine() - before; grown > devices/4 {
@@ -277,7 +278,7 @@ func TestIdleNetworksRunNoGoroutine(t *testing.T) {
 
 // BenchmarkUDP includes the client's work and both directions of the kernel's.
 func BenchmarkUDP(b *testing.B) {
-	n := newTenant(b, run(b, New(Options{})), "web 10.0.0.10")
+	n := newTenant(b, run(b, New(upstreams())), "web 10.0.0.10")
 	conn := n.dial(b, "udp").Conn
 	request, buffer := must(question("web.cloud.test.", mdns.TypeA).Pack()), make([]byte, maxDatagram)
 	for b.Loop() {

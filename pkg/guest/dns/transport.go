@@ -8,7 +8,7 @@ import (
 	"sync"
 	"time"
 
-	sockets "netagent/pkg/guest/socket"
+	"netagent/pkg/guest/socket"
 )
 
 // admits keeps the resolver closed to all but the network's guests, also where its address is public.
@@ -17,23 +17,23 @@ func (e *Endpoint) admits(source netip.Addr) bool {
 }
 
 // readDatagrams reads nothing while the network is over its rate, so the kernel drops a flood at no cost to us.
-func (s *server) readDatagrams(socket *sockets.Socket, fd int) bool {
+func (s *server) readDatagrams(udp *socket.Socket, fd int) bool {
 	for ; s.unpaid > 0; s.unpaid-- {
 		if !s.queryRate.Allow() {
 			return false
 		}
 	}
-	s.unpaid = s.resolver.batch.Exchange(fd, func(request []byte, from *sockets.ReturnPath, reply []byte) []byte {
+	s.unpaid = s.resolver.batch.Exchange(fd, func(request []byte, from *socket.ReturnPath, reply []byte) []byte {
 		defer s.resolver.outcomes.Recover(s.resolver.log)
 		if !s.endpoint.Load().admits(from.Peer()) {
 			s.resolver.outcomes.Count(stranger)
 			return nil
 		}
-		reply, pending := s.answer(request, sockets.UDP, reply)
+		reply, pending := s.answer(request, socket.UDP, reply)
 		if pending != nil {
 			path := *from
 			s.resolver.work.Go(func() {
-				s.forward(pending, func(reply []byte) { socket.Use(func(fd int) { path.Send(fd, reply) }) })
+				s.forward(pending, func(reply []byte) { udp.Use(func(fd int) { path.Send(fd, reply) }) })
 			})
 		}
 		return reply
@@ -41,7 +41,7 @@ func (s *server) readDatagrams(socket *sockets.Socket, fd int) bool {
 	return true
 }
 
-func (s *server) accept(_ *sockets.Socket, fd int) bool {
+func (s *server) accept(_ *socket.Socket, fd int) bool {
 	if !s.connections.Take(1) {
 		return false
 	}
@@ -49,7 +49,7 @@ func (s *server) accept(_ *sockets.Socket, fd int) bool {
 		s.connections.Release(1)
 		return false
 	}
-	conn, err := sockets.Accept(fd)
+	conn, err := socket.Accept(fd)
 	if conn == nil {
 		s.connections.Release(1)
 		return err == nil
@@ -62,7 +62,7 @@ func (s *server) accept(_ *sockets.Socket, fd int) bool {
 }
 
 // converse answers a connection's queries, in whatever order their answers come (RFC 7766, section 7).
-func (s *server) converse(conn *sockets.Conn) {
+func (s *server) converse(conn *socket.Conn) {
 	defer s.resolver.outcomes.Recover(s.resolver.log)
 	defer conn.Close()
 	if !s.endpoint.Load().admits(conn.Peer.Addr()) {
@@ -87,7 +87,7 @@ func (s *server) converse(conn *sockets.Conn) {
 		if err != nil {
 			return
 		}
-		switch reply, pending := s.answer(request, sockets.TCP, nil); {
+		switch reply, pending := s.answer(request, socket.TCP, nil); {
 		case pending != nil:
 			forwards.Go(func() { s.forward(pending, send) })
 		case reply == nil:

@@ -11,6 +11,8 @@ import (
 	"time"
 
 	mdns "github.com/miekg/dns"
+
+	"netagent/pkg/guest/socket"
 )
 
 // Upstream is one entry of dnsmasq_dns_servers.
@@ -128,6 +130,7 @@ const (
 
 // hostResolver follows the host's resolv.conf, reading it only while queries come.
 type hostResolver struct {
+	ns   socket.Namespace
 	path string
 
 	mu        sync.Mutex

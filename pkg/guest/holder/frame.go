@@ -2,10 +2,7 @@ package holder
 
 import (
 	"encoding/binary"
-	"errors"
-	"fmt"
 	"net/netip"
-	"os"
 	"slices"
 
 	"github.com/mdlayher/ndp"
@@ -14,8 +11,6 @@ import (
 	"golang.org/x/sys/unix"
 
 	"netagent/internal/addr"
-	"netagent/pkg/netutil/namespace"
-	"netagent/pkg/netutil/spec"
 	"netagent/pkg/neutron"
 )
 
@@ -88,8 +83,8 @@ func question(from, to neutron.MAC, address netip.Addr) []byte {
 	return slices.Concat(frame, source.AsSlice(), group.AsSlice(), message)
 }
 
-// statementsOnly keeps the router's traffic, and ordinary ARP requests, in the kernel.
-var statementsOnly = []bpf.Instruction{
+// Filter keeps the router's traffic, and ordinary ARP requests, in the kernel.
+var Filter = []bpf.Instruction{
 	bpf.LoadAbsolute{Off: etherType, Size: 2},
 	bpf.JumpIf{Cond: bpf.JumpEqual, Val: unix.ETH_P_ARP, SkipFalse: 6},
 	bpf.LoadAbsolute{Off: arpOperation, Size: 2},
@@ -107,35 +102,4 @@ var statementsOnly = []bpf.Instruction{
 
 	bpf.RetConstant{Val: longestHeader},
 	bpf.RetConstant{Val: 0},
-}
-
-// openSocket also hears frames to other MACs than the device's.
-func openSocket(ns spec.Namespace, index int) (*os.File, error) {
-	program, err := bpf.Assemble(statementsOnly)
-	if err != nil {
-		return nil, err
-	}
-	var filter []unix.SockFilter
-	for _, step := range program {
-		filter = append(filter, unix.SockFilter{Code: step.Op, Jt: step.Jt, Jf: step.Jf, K: step.K})
-	}
-	var fd int
-	err = namespace.Do(ns, func() (err error) {
-		// With no protocol it hears nothing until it is bound, behind its filter.
-		fd, err = unix.Socket(unix.AF_PACKET, unix.SOCK_RAW|unix.SOCK_NONBLOCK|unix.SOCK_CLOEXEC, 0)
-		return err
-	})
-	if err != nil {
-		return nil, fmt.Errorf("open a packet socket: %w", err)
-	}
-	everyProtocol := binary.NativeEndian.Uint16([]byte{0, unix.ETH_P_ALL})
-	err = errors.Join(
-		unix.SetsockoptSockFprog(fd, unix.SOL_SOCKET, unix.SO_ATTACH_FILTER, &unix.SockFprog{Len: uint16(len(filter)), Filter: &filter[0]}),
-		unix.SetsockoptInt(fd, unix.SOL_PACKET, unix.PACKET_IGNORE_OUTGOING, 1),
-		unix.Bind(fd, &unix.SockaddrLinklayer{Protocol: everyProtocol, Ifindex: index}),
-	)
-	if err != nil {
-		return nil, errors.Join(fmt.Errorf("set up a packet socket: %w", err), unix.Close(fd))
-	}
-	return os.NewFile(uintptr(fd), "packet"), nil
 }

@@ -11,7 +11,7 @@ import (
 
 // The agent's tests show real machines' frames being understood.
 func FuzzParse(f *testing.F) {
-	filter, err := bpf.NewVM(statementsOnly)
+	filter, err := bpf.NewVM(Filter)
 	if err != nil {
 		f.Fatal(err)
 	}

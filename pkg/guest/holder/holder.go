@@ -11,11 +11,9 @@ import (
 	"fmt"
 	"net/netip"
 	"reflect"
-	"sync"
 
 	"netagent/pkg/guest/budget"
-	"netagent/pkg/netutil/namespace"
-	"netagent/pkg/netutil/spec"
+	"netagent/pkg/guest/socket"
 	"netagent/pkg/neutron"
 )
 
@@ -36,81 +34,39 @@ var readRates = budget.Rates{Assured: 5, Each: 200, Total: 5000}
 
 // Finder watches any number of namespaces. Calls for different namespaces may run concurrently.
 type Finder struct {
-	host  string
-	reads *budget.RatePool
-
-	mu       sync.Mutex
-	watchers map[spec.Namespace][]*watcher
+	host     string
+	reads    *budget.RatePool
+	watchers socket.Table[*watcher]
 }
 
 // New returns a finder for the host of that name, which watches nothing yet.
 func New(host string) *Finder {
-	return &Finder{host: host, reads: budget.NewRatePool(readRates), watchers: map[spec.Namespace][]*watcher{}}
+	return &Finder{host: host, reads: budget.NewRatePool(readRates)}
 }
 
 // Watch makes these the namespace's watched interfaces. One that is new or has changed asks at once. One that fails
 // does not keep the others from being watched.
-func (f *Finder) Watch(ns spec.Namespace, interfaces []Interface, found Found) (err error) {
-	old := map[namespace.Device]*watcher{}
-	for _, w := range f.swap(ns, nil) {
-		old[w.device] = w
-	}
-	var running []*watcher
-	defer func() {
-		f.swap(ns, running)
-		for _, w := range old {
-			w.stop()
-		}
-	}()
+func (f *Finder) Watch(ns socket.Namespace, interfaces []Interface, found Found) error {
+	var watched []string
+	var errs []error
 	for _, wanted := range interfaces {
-		device, watchErr := namespace.FindDevice(ns, wanted.Device)
-		w := old[device]
-		if w != nil && reflect.DeepEqual(w.Interface, wanted) {
-			delete(old, device)
-		} else if watchErr == nil {
-			w, watchErr = f.start(ns, device, wanted, found)
-		}
-		if watchErr != nil {
-			err = errors.Join(err, fmt.Errorf("follow the shared addresses on %s: %w", wanted.Device, watchErr))
+		outdated := func(w *watcher) bool { return !reflect.DeepEqual(w.Interface, wanted) }
+		start := func(device socket.Device) (*watcher, error) { return f.start(ns, device, wanted, found) }
+		if _, err := f.watchers.Serve(ns, wanted.Device, outdated, start); err != nil {
+			errs = append(errs, fmt.Errorf("follow the shared addresses on %s: %w", wanted.Device, err))
 			continue
 		}
-		running = append(running, w)
+		watched = append(watched, wanted.Device)
 	}
-	return err
-}
-
-func (f *Finder) swap(ns spec.Namespace, running []*watcher) (old []*watcher) {
-	f.mu.Lock()
-	defer f.mu.Unlock()
-	old, f.watchers[ns] = f.watchers[ns], running
-	if len(running) == 0 {
-		delete(f.watchers, ns)
-	}
-	return old
+	f.watchers.StopOthers(ns, watched...)
+	return errors.Join(errs...)
 }
 
 // Stop ends a namespace's watch. Its sockets would keep it alive.
-func (f *Finder) Stop(ns spec.Namespace) {
-	for _, w := range f.swap(ns, nil) {
-		w.stop()
-	}
-}
+func (f *Finder) Stop(ns socket.Namespace) { f.watchers.StopOthers(ns) }
 
-// Close is Stop for every namespace. No other call may be under way.
-func (f *Finder) Close() {
-	f.mu.Lock()
-	all := f.watchers
-	f.watchers = map[spec.Namespace][]*watcher{}
-	f.mu.Unlock()
-	// The close of a packet socket takes milliseconds.
-	var stops sync.WaitGroup
-	for _, running := range all {
-		for _, w := range running {
-			stops.Go(w.stop)
-		}
-	}
-	stops.Wait()
-}
+// Close is Stop for every namespace, and for good.
+func (f *Finder) Close() { f.watchers.Close() }
 
 // askingMAC is this host's alone, and the same after a restart.
 func (f *Finder) askingMAC(device string) neutron.MAC {

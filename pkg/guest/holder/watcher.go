@@ -11,11 +11,9 @@ import (
 
 	"golang.org/x/time/rate"
 
-	"netagent/internal/panics"
 	"netagent/internal/wait"
 	"netagent/pkg/guest/budget"
-	"netagent/pkg/netutil/namespace"
-	"netagent/pkg/netutil/spec"
+	"netagent/pkg/guest/socket"
 	"netagent/pkg/neutron"
 )
 
@@ -34,11 +32,9 @@ const (
 // watcher serves one life of one device.
 type watcher struct {
 	Interface
-	device namespace.Device
-	// stop ends the watcher, and waits for it.
-	stop func()
+	*socket.Reader
 
-	socket             *os.File
+	file               *os.File
 	askingMAC          neutron.MAC
 	found              Found
 	reads              *budget.Rate
@@ -47,30 +43,21 @@ type watcher struct {
 	answers map[netip.Addr][]neutron.MAC
 }
 
-func (f *Finder) start(ns spec.Namespace, device namespace.Device, wanted Interface, found Found) (*watcher, error) {
-	socket, err := openSocket(ns, device.Index)
+func (f *Finder) start(ns socket.Namespace, device socket.Device, wanted Interface, found Found) (*watcher, error) {
+	fd, err := ns.Listen(socket.Binding{Kind: socket.Packet, DeviceIndex: device.Index})
 	if err != nil {
 		return nil, err
 	}
 	w := &watcher{
-		Interface: wanted, device: device, socket: socket, askingMAC: f.askingMAC(wanted.Device), found: found, reads: f.reads.Tenant(),
+		Interface: wanted, askingMAC: f.askingMAC(wanted.Device), found: found, reads: f.reads.Tenant(),
 		questions: rate.NewLimiter(questionsPerSecond, addressesAtOnce), changes: rate.NewLimiter(changesPerSecond, changesAtOnce),
 	}
-	ctx, cancel := context.WithCancel(context.Background())
-	done := make(chan struct{})
-	go func() {
-		defer close(done)
-		panics.Restart(ctx, "the watch of shared addresses", func() { w.run(ctx) })
-	}()
-	w.stop = func() {
-		cancel()
-		_ = socket.Close()
-		<-done
-	}
-	return w, nil
+	w.Reader, err = socket.StartReader(fd, "the watch of shared addresses", w.run)
+	return w, err
 }
 
-func (w *watcher) run(ctx context.Context) {
+func (w *watcher) run(ctx context.Context, file *os.File) {
+	w.file = file
 	addresses := slices.SortedFunc(maps.Keys(w.Claims), netip.Addr.Compare)
 	for interval := firstInterval; ctx.Err() == nil; interval = min(2*interval, lastInterval) {
 		for some := range slices.Chunk(addresses, addressesAtOnce) {
@@ -90,9 +77,9 @@ func (w *watcher) ask(ctx context.Context, addresses []netip.Addr) {
 				return
 			}
 			// What cannot be sent now is sent in the next round.
-			_ = w.socket.SetWriteDeadline(time.Now().Add(answerTimeout))
-			_, _ = w.socket.Write(question(w.askingMAC, claimant, address))
-			_, _ = w.socket.Write(question(w.MAC, claimant, address))
+			_ = w.file.SetWriteDeadline(time.Now().Add(answerTimeout))
+			_, _ = w.file.Write(question(w.askingMAC, claimant, address))
+			_, _ = w.file.Write(question(w.MAC, claimant, address))
 		}
 	}
 	w.listen(ctx, answerTimeout)
@@ -105,10 +92,10 @@ func (w *watcher) ask(ctx context.Context, addresses []netip.Addr) {
 }
 
 func (w *watcher) listen(ctx context.Context, period time.Duration) {
-	_ = w.socket.SetReadDeadline(time.Now().Add(period))
+	_ = w.file.SetReadDeadline(time.Now().Add(period))
 	buffer := make([]byte, longestHeader)
 	for w.reads.Wait(ctx) {
-		n, err := w.socket.Read(buffer)
+		n, err := w.file.Read(buffer)
 		switch {
 		case err == nil:
 			w.handle(ctx, buffer[:n])

@@ -2,25 +2,21 @@
 package pd
 
 import (
-	"cmp"
 	"errors"
 	"fmt"
 	"log/slog"
 	"net/netip"
-	"slices"
 	"sync"
 
 	"netagent/internal/panics"
 	"netagent/pkg/guest"
-	"netagent/pkg/netutil/spec"
+	"netagent/pkg/guest/socket"
 	"netagent/pkg/neutron"
 )
 
-const defaultVendorPEN = 8888
-
 // Options configure a Client.
 type Options struct {
-	// VendorPEN is the enterprise number in the DUID: 8888 by default.
+	// VendorPEN is the enterprise number in the DUID.
 	VendorPEN uint32
 	Logger    *slog.Logger
 	// Changed is told a subnet's new /64, or the zero prefix when it is lost. It is told again at each renewal while
@@ -32,69 +28,56 @@ type Options struct {
 type Client struct {
 	options Options
 	ports   portPool
-
-	mu       sync.Mutex
-	sessions map[spec.Namespace][]*session
-	closed   bool
+	// sessions are named by their subnets.
+	sessions socket.Table[*session]
 }
 
 // New returns a client that wants nothing yet.
 func New(options Options) *Client {
-	options.VendorPEN = cmp.Or(options.VendorPEN, defaultVendorPEN)
-	options.Logger = cmp.Or(options.Logger, slog.New(slog.DiscardHandler))
-	if options.Changed == nil {
-		options.Changed = func(neutron.ID, netip.Prefix) {}
-	}
-	return &Client{
-		options:  options,
-		ports:    portPool{log: options.Logger, open: map[portKey]*port{}},
-		sessions: map[spec.Namespace][]*session{},
-	}
+	return &Client{options: options, ports: portPool{open: map[portKey]*port{}}}
 }
 
 // Want makes these the namespace's requests. The prefix of a subnet that is no longer listed is released first, which
 // takes up to two seconds and needs its Source still in place. An invalid request changes nothing for its subnet.
-func (c *Client) Want(ns spec.Namespace, requests []guest.Delegation) error {
+func (c *Client) Want(ns socket.Namespace, requests []guest.Delegation) error {
+	var subnets []string
+	for _, request := range requests {
+		subnets = append(subnets, string(request.Subnet))
+	}
 	var releases sync.WaitGroup
 	defer releases.Wait()
-	c.mu.Lock()
-	defer c.mu.Unlock()
-	if c.closed {
-		return errors.New("the prefix delegation client is closed")
+	for _, unwanted := range c.sessions.Retain(ns, subnets...) {
+		releases.Go(func() {
+			unwanted.Close()
+			panics.Log("the release of a delegated prefix", unwanted.release)
+		})
 	}
-	sessions := slices.DeleteFunc(c.sessions[ns], func(s *session) bool {
-		unwanted := !slices.ContainsFunc(requests, func(r guest.Delegation) bool { return r.Subnet == s.subnet })
-		if unwanted {
-			releases.Go(func() {
-				s.stop()
-				panics.Log("the release of a delegated prefix", s.release)
-			})
-		}
-		return unwanted
-	})
 	var errs []error
 	for _, request := range requests {
-		if err := check(request); err != nil {
+		if err := c.want(ns, request); err != nil {
 			errs = append(errs, fmt.Errorf("ask for the prefix of subnet %s: %w", request.Subnet, err))
-			continue
 		}
-		if !request.Current.Addr().IsGlobalUnicast() || !request.Current.Addr().Is6() {
-			request.Current = netip.Prefix{}
-		}
-		switch i := slices.IndexFunc(sessions, func(s *session) bool { return s.subnet == request.Subnet }); {
-		case i < 0:
-			sessions = append(sessions, startSession(c, ns, request, lease{prefix: request.Current}))
-		case sessions[i].device != request.Device || sessions[i].source != request.Source:
-			sessions[i].stop()
-			sessions[i] = startSession(c, ns, request, sessions[i].held)
-		default:
-			sessions[i].current.Store(&request.Current)
-		}
-	}
-	if c.sessions[ns] = sessions; len(sessions) == 0 {
-		delete(c.sessions, ns)
 	}
 	return errors.Join(errs...)
+}
+
+func (c *Client) want(ns socket.Namespace, request guest.Delegation) error {
+	if err := check(request); err != nil {
+		return err
+	}
+	if !request.Current.Addr().IsGlobalUnicast() || !request.Current.Addr().Is6() {
+		request.Current = netip.Prefix{}
+	}
+	name, held := string(request.Subnet), lease{prefix: request.Current}
+	if running, ok := c.sessions.Get(ns, name); ok {
+		if running.device == request.Device && running.source == request.Source {
+			running.current.Store(&request.Current)
+			return nil
+		}
+		c.sessions.Stop(ns, name)
+		held = running.held
+	}
+	return c.sessions.Add(ns, name, startSession(c, ns, request, held))
 }
 
 func check(r guest.Delegation) error {
@@ -106,23 +89,10 @@ func check(r guest.Delegation) error {
 }
 
 // Stop falls silent and releases nothing: another host, or the next start, carries on under the same DUIDs.
-func (c *Client) Stop(ns spec.Namespace) {
-	c.mu.Lock()
-	defer c.mu.Unlock()
-	for _, session := range c.sessions[ns] {
-		session.stop()
-	}
-	delete(c.sessions, ns)
-}
+func (c *Client) Stop(ns socket.Namespace) { c.sessions.StopOthers(ns) }
 
 // Close is Stop for every namespace, and for good.
 func (c *Client) Close() {
-	c.mu.Lock()
-	defer c.mu.Unlock()
-	for _, sessions := range c.sessions {
-		for _, session := range sessions {
-			session.stop()
-		}
-	}
-	c.sessions, c.closed = nil, true
+	c.sessions.Close()
+	c.ports.poller.Close()
 }

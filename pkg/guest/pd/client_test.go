@@ -3,6 +3,7 @@ package pd
 import (
 	"encoding/binary"
 	"fmt"
+	"log/slog"
 	"net/netip"
 	"os"
 	"path/filepath"
@@ -16,7 +17,7 @@ import (
 
 	"netagent/internal/nettest"
 	"netagent/pkg/guest"
-	"netagent/pkg/netutil/spec"
+	"netagent/pkg/guest/monitor"
 	"netagent/pkg/neutron"
 )
 
@@ -32,7 +33,7 @@ const (
 // uplink is a router's gateway, with Kea at its other end.
 type uplink struct {
 	router, upstream nettest.Place
-	ns               spec.Namespace
+	ns               monitor.Namespace
 	dir              string
 
 	mu   sync.Mutex
@@ -42,7 +43,7 @@ type uplink struct {
 func newUplink(t *testing.T) *uplink {
 	t.Parallel()
 	u := &uplink{router: nettest.NewPlace(t), upstream: nettest.NewPlace(t), dir: t.TempDir(), told: map[neutron.ID][]netip.Prefix{}}
-	u.ns = spec.Namespace(u.router)
+	u.ns = monitor.Namespace(u.router)
 	nettest.Join(t, u.router, "qg-1", u.upstream, "eth0")
 	u.router.Sh(t, "ip address add fe80::10/64 dev qg-1")
 	nettest.Eventually(t, "Kea has an address to bind", func() bool { return u.upstream.Sh(t, "ip -6 address show dev eth0 -tentative") != "" })
@@ -81,7 +82,7 @@ func (u *uplink) read(name string) string {
 func (u *uplink) renewals() int { return strings.Count(u.read("leases1"), duidOfA) }
 
 func (u *uplink) client(t *testing.T) *Client {
-	client := New(Options{Changed: func(subnet neutron.ID, prefix netip.Prefix) {
+	client := New(Options{VendorPEN: 8888, Logger: slog.Default(), Changed: func(subnet neutron.ID, prefix netip.Prefix) {
 		u.mu.Lock()
 		defer u.mu.Unlock()
 		u.told[subnet] = slices.Compact(append(u.told[subnet], prefix))
@@ -216,7 +217,7 @@ func TestBadRequestsAreRefused(t *testing.T) {
 	client := New(Options{})
 	defer client.Close()
 	for _, bad := range []guest.Delegation{request("nonsense", unassigned), {Subnet: subnetA, Source: netip.MustParseAddr("2001:db8::1")}} {
-		if client.Want("none", []guest.Delegation{bad}) == nil {
+		if client.Want(monitor.Namespace("none"), []guest.Delegation{bad}) == nil {
 			t.Errorf("accepted %v", bad)
 		}
 	}

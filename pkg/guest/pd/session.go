@@ -16,9 +16,10 @@ import (
 	"github.com/insomniacslk/dhcp/iana"
 
 	"netagent/internal/panics"
+	"netagent/internal/retry"
 	"netagent/internal/wait"
 	"netagent/pkg/guest"
-	"netagent/pkg/netutil/spec"
+	"netagent/pkg/guest/socket"
 	"netagent/pkg/neutron"
 )
 
@@ -30,19 +31,17 @@ const (
 	confirmTime = 10 * time.Second
 	requestTime = 30 * time.Second
 	releaseTime = 2 * time.Second
-	// refusalPause follows a Request that brought no prefix.
-	refusalPause = 5 * time.Second
-	// While nothing can be sent, the session tries again after firstRetry, then ever more slowly.
-	firstRetry, lastRetry = 100 * time.Millisecond, 10 * time.Second
-	// patience is how long a fault may last before it is logged. Duplicate address detection alone takes two seconds.
-	patience = 5 * time.Second
+	// refusalInterval follows a Request that brought no prefix.
+	refusalInterval = 5 * time.Second
+	// stallTimeout is how long a fault may last before it is logged. Duplicate address detection alone takes two seconds.
+	stallTimeout = 5 * time.Second
 )
 
 // session obtains and keeps one subnet's prefix.
 type session struct {
 	client *Client
 	log    *slog.Logger
-	ns     spec.Namespace
+	ns     socket.Namespace
 	subnet neutron.ID
 	device string
 	source netip.Addr
@@ -52,18 +51,19 @@ type session struct {
 	cancel  context.CancelFunc
 	done    chan struct{}
 
-	// These belong to run until stop returns.
-	held   lease
-	warned bool
+	// These belong to run until Close returns.
+	held  lease
+	stall retry.Fault
 }
 
-func startSession(client *Client, ns spec.Namespace, request guest.Delegation, held lease) *session {
+func startSession(client *Client, ns socket.Namespace, request guest.Delegation, held lease) *session {
 	ctx, cancel := context.WithCancel(context.Background())
 	s := &session{
 		client: client, log: client.options.Logger.With("namespace", ns, "subnet", request.Subnet),
 		ns: ns, subnet: request.Subnet, device: request.Device, source: request.Source,
 		duid: clientID(client.options.VendorPEN, request.Subnet), cancel: cancel, done: make(chan struct{}), held: held,
 	}
+	s.stall = retry.Fault{Log: s.log, Begins: "prefix delegation is stalled; retrying"}
 	s.current.Store(&request.Current)
 	go func() {
 		defer close(s.done)
@@ -72,7 +72,8 @@ func startSession(client *Client, ns spec.Namespace, request guest.Delegation, h
 	return s
 }
 
-func (s *session) stop() {
+// Close falls silent, and releases nothing.
+func (s *session) Close() {
 	s.cancel()
 	<-s.done
 }
@@ -96,7 +97,8 @@ func (s *session) run(ctx context.Context) {
 // hold records a lease, or with the zero lease its loss, and tells the owner what is new to it or to Neutron.
 func (s *session) hold(granted lease) {
 	before, prefix := s.held.subnet(), granted.subnet()
-	s.held, s.warned = granted, false
+	s.held = granted
+	s.stall.Note(nil)
 	if prefix != before && prefix.IsValid() {
 		s.log.Info("prefix delegated", "prefix", granted.prefix)
 	} else if prefix != before {
@@ -142,7 +144,7 @@ func (s *session) acquire(ctx context.Context) bool {
 	if s.ask(ctx, time.Now().Add(requestTime), question{dhcpv6.MessageTypeRequest, offer.server, offer.prefix}) {
 		return true
 	}
-	wait.For(ctx, refusalPause)
+	wait.For(ctx, refusalInterval)
 	return false
 }
 
@@ -193,7 +195,8 @@ const (
 func (s *session) exchange(ctx context.Context, q question, judge func(answer) verdict) {
 	var id dhcpv6.TransactionID
 	_, _ = rand.Read(id[:])
-	start, timeout, retry := time.Now(), firstTimeout, firstRetry
+	start, timeout := time.Now(), firstTimeout
+	sendBackoff := retry.Backoff{First: 100 * time.Millisecond, Max: 10 * time.Second}
 	for ctx.Err() == nil {
 		jittered := timeout + mathrand.N(timeout/10)
 		finished, err := s.round(ctx, id, q, time.Since(start), jittered, judge)
@@ -201,14 +204,13 @@ func (s *session) exchange(ctx context.Context, q question, judge func(answer) v
 			return
 		}
 		if err == nil {
-			timeout, err = min(2*timeout, lastTimeout), errors.New("no server offers a prefix")
+			timeout = min(2*timeout, lastTimeout)
+			err = errors.New("no server offers a prefix")
 		} else {
-			wait.For(ctx, retry)
-			retry = min(retry*3/2, lastRetry)
+			sendBackoff.Wait(ctx)
 		}
-		if !s.warned && time.Since(start) > patience && ctx.Err() == nil {
-			s.warned = true
-			s.log.Warn("prefix delegation is stalled; retrying", "message", q.kind.String(), "error", err)
+		if time.Since(start) > stallTimeout && ctx.Err() == nil {
+			s.stall.Note(err, "message", q.kind.String())
 		}
 	}
 }

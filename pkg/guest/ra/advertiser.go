@@ -1,19 +1,22 @@
 package ra
 
 import (
-	"context"
+	"encoding/binary"
+	"errors"
 	"math/rand/v2"
 	"net/netip"
 	"sync"
 	"time"
 
+	"golang.org/x/sys/unix"
 	"golang.org/x/time/rate"
 
 	"netagent/internal/addr"
 	"netagent/internal/panics"
+	"netagent/internal/retry"
 	"netagent/pkg/guest"
-	"netagent/pkg/netutil/namespace"
-	"netagent/pkg/netutil/spec"
+	"netagent/pkg/guest/budget"
+	"netagent/pkg/guest/socket"
 )
 
 const (
@@ -24,48 +27,54 @@ const (
 	initialGap     = 4 * time.Second
 	// Beyond this rate, solicitations share one multicast answer.
 	unicastsPerSecond = 20
-	// A failed advert is repeated after firstRetry, then ever more slowly.
-	firstRetry, lastRetry = 50 * time.Millisecond, 16 * time.Second
-	// logRetry is the pause at which a failure has outlasted duplicate address detection, and is worth a line.
-	logRetry = 128 * firstRetry
+	// failuresBeforeWarning outlast duplicate address detection.
+	failuresBeforeWarning = 8
+	// maxSolicitation is ample: a real one has 16 bytes, or 24 with a nonce.
+	maxSolicitation = 256
 )
+
+// backoff follows an advert that cannot be sent.
+var backoff = retry.Backoff{First: 50 * time.Millisecond, Max: 16 * time.Second}
 
 // advertiser serves one life of one device.
 type advertiser struct {
-	server   *Server
-	ns       spec.Namespace
-	device   namespace.Device
-	socket   *socket
-	unicasts *rate.Limiter
-	cancel   context.CancelFunc
-	done     chan struct{}
+	server      *Server
+	ns          socket.Namespace
+	deviceIndex int
+	reads       *budget.Rate
+	unicasts    *rate.Limiter
 
 	mu        sync.Mutex
+	socket    *socket.Socket
 	current   guest.Advert
 	gone      withdrawal
 	goneUntil time.Time
 	timer     *time.Timer
+	// last is zero until an advert has gone to everyone.
 	last, due time.Time
 	initial   int
-	retry     time.Duration
+	failures  int
 	stopped   bool
 }
 
-func startAdvertiser(server *Server, ns spec.Namespace, device namespace.Device, socket *socket, wanted guest.Advert) *advertiser {
-	ctx, cancel := context.WithCancel(context.Background())
+// start leaves the first advert to update.
+func (s *Server) start(ns socket.Namespace, device socket.Device, wanted guest.Advert) (*advertiser, error) {
+	fd, err := ns.Listen(socket.Binding{Kind: socket.ICMPv6, DeviceIndex: device.Index})
+	if err != nil {
+		return nil, err
+	}
 	a := &advertiser{
-		server: server, ns: ns, device: device, socket: socket, cancel: cancel, done: make(chan struct{}),
-		unicasts: rate.NewLimiter(unicastsPerSecond, unicastsPerSecond), current: wanted, initial: initialAdverts,
+		server: s, ns: ns, deviceIndex: device.Index, current: wanted, initial: initialAdverts,
+		reads: s.reads.Tenant(), unicasts: rate.NewLimiter(unicastsPerSecond, unicastsPerSecond),
 	}
 	a.mu.Lock()
 	defer a.mu.Unlock()
+	a.socket, err = s.poller.Watch(fd, a.read)
+	if err != nil {
+		return nil, err
+	}
 	a.timer = time.AfterFunc(time.Hour, a.onTimer)
-	go func() {
-		defer close(a.done)
-		panics.Restart(ctx, "the reader of router solicitations", func() { a.listen(ctx) })
-	}()
-	a.multicast()
-	return a
+	return a, nil
 }
 
 func (a *advertiser) lifetime() time.Duration {
@@ -75,39 +84,51 @@ func (a *advertiser) lifetime() time.Duration {
 func (a *advertiser) update(wanted guest.Advert) {
 	a.mu.Lock()
 	defer a.mu.Unlock()
-	if !equal(a.current, wanted) {
+	changed := !equal(a.current, wanted)
+	if changed {
 		a.gone, a.goneUntil = a.gone.after(a.current, wanted), time.Now().Add(a.lifetime())
-		a.current, a.initial = wanted, initialAdverts
-	} else if a.retry == 0 {
-		return
+		a.current = wanted
+		a.initial = initialAdverts
 	}
-	a.multicast()
+	if !a.stopped && (changed || a.failures > 0 || a.last.IsZero()) {
+		a.multicast()
+	}
 }
 
-func (a *advertiser) stop(farewell bool) {
-	a.fallSilent(farewell)
-	a.cancel()
-	a.socket.close()
-	<-a.done
+// Close falls silent.
+func (a *advertiser) Close() {
+	a.mu.Lock()
+	a.stopped = true
+	a.timer.Stop()
+	a.mu.Unlock()
+	a.socket.Close()
 }
 
-func (a *advertiser) fallSilent(farewell bool) {
+// withdraw says farewell, and closes.
+func (a *advertiser) withdraw() {
+	defer a.Close()
 	a.mu.Lock()
 	defer a.mu.Unlock()
 	a.stopped = true
-	a.timer.Stop()
-	if farewell {
-		bare := guest.Advert{MAC: a.current.MAC, Managed: a.current.Managed, Other: a.current.Other}
-		a.current, a.gone = bare, a.gone.after(a.current, bare)
-		// The device may have gone first.
-		_ = a.send(netip.IPv6LinkLocalAllNodes(), 0)
-	}
+	bare := guest.Advert{MAC: a.current.MAC, Managed: a.current.Managed, Other: a.current.Other}
+	a.gone = a.gone.after(a.current, bare)
+	a.current = bare
+	// The device may have gone first.
+	_ = a.sendToAll(0)
 }
 
-func (a *advertiser) send(destination netip.Addr, lifetime time.Duration) error {
+func (a *advertiser) sendToAll(lifetime time.Duration) (err error) {
+	a.socket.Use(func(fd int) { err = a.send(fd, netip.IPv6LinkLocalAllNodes(), lifetime) })
+	return err
+}
+
+// send never waits. It fails while the device lacks the source address, as on an HA standby.
+func (a *advertiser) send(fd int, destination netip.Addr, lifetime time.Duration) error {
+	from := unix.PktInfo6(&unix.Inet6Pktinfo{Addr: addr.LinkLocal(a.current.MAC).As16(), Ifindex: uint32(a.deviceIndex)})
+	to := socket.Sockaddr(netip.AddrPortFrom(destination, 0), a.deviceIndex)
 	packets, err := adverts(a.current, a.gone, lifetime)
 	for _, packet := range packets {
-		if err := a.socket.send(packet, addr.LinkLocal(a.current.MAC), destination); err != nil {
+		if err := unix.Sendmsg(fd, packet, from, to, 0); err != nil {
 			return err
 		}
 	}
@@ -132,15 +153,17 @@ func (a *advertiser) schedule(pause time.Duration) {
 func (a *advertiser) multicast() {
 	options := a.server.options
 	// A panic is retried like any failure, or it would end the periodic adverts.
-	if err := panics.Catch(func() error { return a.send(netip.IPv6LinkLocalAllNodes(), a.lifetime()) }); err != nil {
+	if err := panics.Catch(func() error { return a.sendToAll(a.lifetime()) }); err != nil {
 		// Usually the link-local address is not there yet.
-		if a.retry = min(max(2*a.retry, firstRetry), lastRetry); a.retry == logRetry {
+		a.failures++
+		if a.failures == failuresBeforeWarning {
 			options.Logger.Warn("cannot send router advertisements; retrying", "namespace", a.ns, "device", a.current.Device, "error", err)
 		}
-		a.schedule(a.retry)
+		a.schedule(backoff.After(a.failures))
 		return
 	}
-	a.last, a.retry = time.Now(), 0
+	a.last = time.Now()
+	a.failures = 0
 	pause := options.MinInterval + rand.N(options.MaxInterval-options.MinInterval+1)
 	if a.initial = max(a.initial-1, 0); a.initial > 0 {
 		pause = min(pause, initialGap)
@@ -150,19 +173,26 @@ func (a *advertiser) multicast() {
 	a.schedule(pause)
 }
 
-func (a *advertiser) listen(ctx context.Context) {
-	reads := a.server.reads.Tenant()
-	buffer := make([]byte, maxSolicitation)
-	for reads.Wait(ctx) {
-		packet, source, hopLimit, err := a.socket.receive(buffer)
-		if err != nil {
-			return
-		}
-		a.handle(packet, source, hopLimit)
+func (a *advertiser) read(_ *socket.Socket, fd int) bool {
+	if !a.reads.Allow() {
+		return false
 	}
+	var control [32]byte
+	buffer := a.server.buffer[:]
+	n, controlLength, flags, from, err := unix.Recvmsg(fd, buffer, control[:], 0)
+	sender, isIPv6 := from.(*unix.SockaddrInet6)
+	switch {
+	case errors.Is(err, unix.EAGAIN):
+	case err != nil || !isIPv6 || flags&unix.MSG_TRUNC != 0 || controlLength < unix.CmsgLen(4):
+		a.server.counters.Count(malformed)
+	default:
+		hopLimit := int(binary.NativeEndian.Uint32(control[unix.CmsgLen(0):]))
+		a.handle(fd, buffer[:n], netip.AddrFrom16(sender.Addr), hopLimit)
+	}
+	return true
 }
 
-func (a *advertiser) handle(packet []byte, source netip.Addr, hopLimit int) {
+func (a *advertiser) handle(fd int, packet []byte, source netip.Addr, hopLimit int) {
 	counters := a.server.counters
 	defer counters.Recover(a.server.options.Logger)
 	if !isSolicitation(packet, source, hopLimit) {
@@ -173,12 +203,12 @@ func (a *advertiser) handle(packet []byte, source netip.Addr, hopLimit int) {
 	defer a.mu.Unlock()
 	switch {
 	case a.stopped:
-	case source.IsLinkLocalUnicast() && a.unicasts.Allow() && a.send(source, a.lifetime()) == nil:
+	case source.IsLinkLocalUnicast() && a.unicasts.Allow() && a.send(fd, source, a.lifetime()) == nil:
 		counters.Count(answered)
 	default:
 		counters.Count(deferred)
 		// While adverts fail, the retry is the answer.
-		if earliest := a.last.Add(multicastGap); a.retry == 0 && earliest.Before(a.due) {
+		if earliest := a.last.Add(multicastGap); a.failures == 0 && earliest.Before(a.due) {
 			a.schedule(time.Until(earliest))
 		}
 	}

@@ -2,24 +2,20 @@
 package ra
 
 import (
-	"cmp"
 	"errors"
 	"fmt"
 	"log/slog"
-	"slices"
-	"sync"
 	"time"
 
 	"netagent/pkg/guest"
 	"netagent/pkg/guest/budget"
+	"netagent/pkg/guest/socket"
 	"netagent/pkg/inspect"
-	"netagent/pkg/netutil/namespace"
-	"netagent/pkg/netutil/spec"
 )
 
 // Options configure a Server.
 type Options struct {
-	// MinInterval and MaxInterval bound the time between periodic adverts: 30 and 100 seconds by default.
+	// MinInterval and MaxInterval bound the time between periodic adverts.
 	MinInterval, MaxInterval time.Duration
 	Logger                   *slog.Logger
 }
@@ -35,107 +31,69 @@ const (
 // readRates bound the solicitations that are read. The kernel drops the rest.
 var readRates = budget.Rates{Assured: 5, Each: 100, Total: 5000}
 
-// Server advertises on any number of devices. It is safe for concurrent use.
+// Server advertises on any number of devices. Calls for different namespaces may run concurrently.
 type Server struct {
 	options  Options
 	reads    *budget.RatePool
 	counters *budget.Counters[result]
 
-	mu          sync.Mutex
-	advertisers map[spec.Namespace]map[string]*advertiser
-	closed      bool
+	poller      socket.Poller
+	buffer      [maxSolicitation]byte // used by the poller's goroutine only
+	advertisers socket.Table[*advertiser]
 }
 
 // New returns a server that advertises nothing yet.
 func New(options Options) *Server {
-	options.MaxInterval = min(cmp.Or(options.MaxInterval, 100*time.Second), maxRouterLifetime/advertsPerLifetime)
-	options.MinInterval = min(cmp.Or(options.MinInterval, 30*time.Second), options.MaxInterval*3/4)
-	options.Logger = cmp.Or(options.Logger, slog.New(slog.DiscardHandler))
+	options.MaxInterval = min(options.MaxInterval, maxRouterLifetime/advertsPerLifetime)
+	options.MinInterval = min(options.MinInterval, options.MaxInterval*3/4)
 	return &Server{
-		options:     options,
-		reads:       budget.NewRatePool(readRates),
-		counters:    budget.NewCounters("ra", answered, deferred, malformed),
-		advertisers: map[spec.Namespace]map[string]*advertiser{},
+		options:  options,
+		reads:    budget.NewRatePool(readRates),
+		counters: budget.NewCounters("ra", answered, deferred, malformed),
 	}
 }
 
 // Serve makes these the namespace's advertising interfaces. A change is sent at once, and no change sends nothing.
 // An interface that is no longer listed says farewell, which is heard only if its device is still there.
 // The error matches fs.ErrNotExist if a device is missing; the other interfaces are served all the same.
-func (s *Server) Serve(ns spec.Namespace, interfaces []guest.Advert) error {
-	s.mu.Lock()
-	defer s.mu.Unlock()
-	if s.closed {
-		return errors.New("the advertising server is closed")
+func (s *Server) Serve(ns socket.Namespace, adverts []guest.Advert) error {
+	var devices []string
+	for _, advert := range adverts {
+		devices = append(devices, advert.Device)
 	}
-	running := s.advertisers[ns]
-	if running == nil {
-		running = map[string]*advertiser{}
-	}
-	for name, advertiser := range running {
-		if !slices.ContainsFunc(interfaces, func(i guest.Advert) bool { return i.Device == name }) {
-			advertiser.stop(true)
-			delete(running, name)
-		}
+	for _, departed := range s.advertisers.Retain(ns, devices...) {
+		departed.withdraw()
 	}
 	var errs []error
-	for _, wanted := range interfaces {
-		if err := s.serve(ns, running, normalised(wanted)); err != nil {
-			errs = append(errs, fmt.Errorf("advertise on %s: %w", wanted.Device, err))
+	for _, advert := range adverts {
+		wanted := normalised(advert)
+		running, err := s.advertisers.Serve(ns, wanted.Device, nil, func(device socket.Device) (*advertiser, error) {
+			return s.start(ns, device, wanted)
+		})
+		if err != nil {
+			s.advertisers.Stop(ns, advert.Device)
+			errs = append(errs, fmt.Errorf("advertise on %s: %w", advert.Device, err))
+			continue
 		}
-	}
-	if s.advertisers[ns] = running; len(running) == 0 {
-		delete(s.advertisers, ns)
+		running.update(wanted)
 	}
 	return errors.Join(errs...)
 }
 
-func (s *Server) serve(ns spec.Namespace, running map[string]*advertiser, wanted guest.Advert) error {
-	device, err := namespace.FindDevice(ns, wanted.Device)
-	if current := running[wanted.Device]; current != nil {
-		if err == nil && current.device == device {
-			current.update(wanted)
-			return nil
-		}
-		current.stop(false)
-		delete(running, wanted.Device)
-	}
-	if err != nil {
-		return err
-	}
-	socket, err := openSocket(ns, device.Index)
-	if err != nil {
-		return err
-	}
-	running[wanted.Device] = startAdvertiser(s, ns, device, socket, wanted)
-	return nil
-}
-
 // Withdraw tells the guests that the router has gone, and stops. Call it before the devices are removed.
-func (s *Server) Withdraw(ns spec.Namespace) { s.stop(ns, true) }
+func (s *Server) Withdraw(ns socket.Namespace) {
+	for _, running := range s.advertisers.Retain(ns) {
+		running.withdraw()
+	}
+}
 
 // Stop falls silent, and leaves the guests their routes: another host may be serving the router.
-func (s *Server) Stop(ns spec.Namespace) { s.stop(ns, false) }
-
-func (s *Server) stop(ns spec.Namespace, farewell bool) {
-	s.mu.Lock()
-	defer s.mu.Unlock()
-	for _, advertiser := range s.advertisers[ns] {
-		advertiser.stop(farewell)
-	}
-	delete(s.advertisers, ns)
-}
+func (s *Server) Stop(ns socket.Namespace) { s.advertisers.StopOthers(ns) }
 
 // Close is Stop for every namespace, and for good.
 func (s *Server) Close() {
-	s.mu.Lock()
-	defer s.mu.Unlock()
-	for _, running := range s.advertisers {
-		for _, advertiser := range running {
-			advertiser.stop(false)
-		}
-	}
-	s.advertisers, s.closed = nil, true
+	s.advertisers.Close()
+	s.poller.Close()
 }
 
 // Outcomes counts the solicitations by how they ended.

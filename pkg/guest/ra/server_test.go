@@ -3,6 +3,7 @@ package ra
 import (
 	"errors"
 	"io/fs"
+	"log/slog"
 	"net/netip"
 	"strings"
 	"testing"
@@ -13,25 +14,28 @@ import (
 
 	"netagent/internal/nettest"
 	"netagent/pkg/guest"
-	"netagent/pkg/netutil/namespace"
-	"netagent/pkg/netutil/spec"
+	"netagent/pkg/guest/monitor"
+	"netagent/pkg/guest/socket"
 )
 
 func TestMain(m *testing.M) { nettest.Main(m) }
 
 var routerMAC = [6]byte{2, 0, 0, 0, 0, 1}
 
+var usual = Options{MinInterval: 30 * time.Second, MaxInterval: 100 * time.Second}
+
 const routerAddress = "fe80::ff:fe00:1"
 
 type link struct {
 	router, guest nettest.Place
-	ns            spec.Namespace
+	ns            monitor.Namespace
 	server        *Server
 }
 
 func newLink(t *testing.T, options Options) link {
+	options.Logger = slog.Default()
 	l := link{router: nettest.NewPlace(t), guest: nettest.NewPlace(t), server: New(options)}
-	l.ns = spec.Namespace(l.router)
+	l.ns = monitor.Namespace(l.router)
 	t.Cleanup(l.server.Close)
 	l.router.Sh(t, "cd /proc/sys/net/ipv6/conf; echo 1 >all/forwarding; echo 1 >default/addr_gen_mode")
 	l.guest.Sh(t, "echo 0 >/proc/sys/net/ipv6/conf/default/router_solicitations")
@@ -91,7 +95,7 @@ func slaac(prefixes ...string) guest.Advert {
 }
 
 func TestAdvertsFollowTheInterface(t *testing.T) {
-	l := newLink(t, Options{})
+	l := newLink(t, usual)
 	first := slaac("2001:db8:1::/64", "::/64")
 	first.Other, first.Resolvers = true, []netip.Addr{netip.MustParseAddr("192.0.2.53"), netip.MustParseAddr("2001:db8::53")}
 	l.serve(t, first)
@@ -110,7 +114,7 @@ func TestAdvertsFollowTheInterface(t *testing.T) {
 }
 
 func TestOnlyARemovalSaysFarewell(t *testing.T) {
-	l := newLink(t, Options{})
+	l := newLink(t, usual)
 	for name, end := range map[string]func(){"Withdraw": func() { l.server.Withdraw(l.ns) }, "Serve": func() { l.serve(t) }} {
 		t.Log(name)
 		l.serve(t, slaac("2001:db8:1::/64"))
@@ -133,13 +137,13 @@ func TestOnlyARemovalSaysFarewell(t *testing.T) {
 }
 
 func TestAdvertsArePeriodic(t *testing.T) {
-	l := newLink(t, Options{MaxInterval: 400 * time.Millisecond})
+	l := newLink(t, Options{MinInterval: time.Minute, MaxInterval: 400 * time.Millisecond})
 	l.serve(t, slaac())
 	nettest.Eventually(t, "ten adverts", func() bool { return len(l.sent(t)) > 1 })
 }
 
 func TestServerWaitsForItsAddressAndFollowsItsDevice(t *testing.T) {
-	l := newLink(t, Options{})
+	l := newLink(t, usual)
 	l.router.Sh(t, "ip -6 address flush dev qr-1")
 	l.serve(t, slaac("2001:db8:1::/64"))
 	if sent := l.sent(t); sent != "0" {
@@ -157,7 +161,7 @@ func TestServerWaitsForItsAddressAndFollowsItsDevice(t *testing.T) {
 }
 
 func TestManyPrefixesReachTheGuest(t *testing.T) {
-	l := newLink(t, Options{})
+	l := newLink(t, usual)
 	many := slaac()
 	for n := range byte(100) {
 		many.Prefixes = append(many.Prefixes, guest.AdvertPrefix{Prefix: netip.PrefixFrom(netip.AddrFrom16([16]byte{0x20, 1, 0xd, 0xb8, 5: n}), 64)})
@@ -167,17 +171,17 @@ func TestManyPrefixesReachTheGuest(t *testing.T) {
 }
 
 func TestSolicitationsAreCheckedAndLimited(t *testing.T) {
-	l := newLink(t, Options{})
+	l := newLink(t, usual)
 	l.serve(t, slaac())
-	device, err := namespace.FindDevice(spec.Namespace(l.guest), "eth0")
+	device, err := monitor.Namespace(l.guest).Device("eth0")
 	if err != nil {
 		t.Fatal(err)
 	}
-	client, err := openSocket(spec.Namespace(l.guest), device.Index)
+	client, err := monitor.Namespace(l.guest).Listen(socket.Binding{Kind: socket.ICMPv6, DeviceIndex: device.Index})
 	if err != nil {
 		t.Fatal(err)
 	}
-	defer client.close()
+	defer unix.Close(client)
 	count := func(of result) uint64 {
 		for _, outcome := range l.server.Outcomes() {
 			if outcome.Result == string(of) {
@@ -186,8 +190,9 @@ func TestSolicitationsAreCheckedAndLimited(t *testing.T) {
 		}
 		return 0
 	}
+	routers := socket.Sockaddr(netip.AddrPortFrom(netip.IPv6LinkLocalAllRouters(), 0), device.Index)
 	solicit := func() {
-		if err := client.send([]byte{133, 7: 0}, netip.IPv6Unspecified(), netip.IPv6LinkLocalAllRouters()); err != nil {
+		if err := unix.Sendto(client, []byte{133, 7: 0}, 0, routers); err != nil {
 			t.Fatal(err)
 		}
 	}
@@ -197,7 +202,7 @@ func TestSolicitationsAreCheckedAndLimited(t *testing.T) {
 		}
 		return count(deferred) > 0
 	})
-	_ = client.raw.Control(func(fd uintptr) { _ = unix.SetsockoptInt(int(fd), unix.IPPROTO_IPV6, unix.IPV6_MULTICAST_HOPS, 254) })
+	_ = unix.SetsockoptInt(client, unix.IPPROTO_IPV6, unix.IPV6_MULTICAST_HOPS, 254)
 	nettest.Eventually(t, "a routed solicitation is refused", func() bool { solicit(); return count(malformed) > 0 })
 	l.expect(t, "MTU: 1400 ")
 }

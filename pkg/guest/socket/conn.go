@@ -19,7 +19,8 @@ type Conn struct {
 	Peer netip.AddrPort
 }
 
-func newConn(fd int, peer netip.AddrPort) *Conn {
+// NewConn takes over a non-blocking descriptor.
+func NewConn(fd int, peer netip.AddrPort) *Conn {
 	return &Conn{File: os.NewFile(uintptr(fd), "socket"), Peer: peer}
 }
 
@@ -38,7 +39,7 @@ func Accept(listener int) (*Conn, error) {
 	case *unix.SockaddrInet6:
 		peer = netip.AddrPortFrom(netip.AddrFrom16(from.Addr).Unmap(), uint16(from.Port))
 	}
-	return newConn(fd, peer), nil
+	return NewConn(fd, peer), nil
 }
 
 // Read reports a timeout as a net.Error, which package http relies on.

@@ -1,8 +1,3 @@
-// Package socket serves sockets that lie in many namespaces from one goroutine, so that an idle socket costs no
-// stack and no buffer.
-//
-// It bypasses package net, which dumps the host's links whenever it meets a link-local peer on a device that it does
-// not know, and holds a thread in the namespace for as long as a dial takes.
 package socket
 
 import (
@@ -19,12 +14,12 @@ import (
 )
 
 // Poller calls its sockets' handlers in turn, so a busy socket delays another by one call at most.
-// The zero Poller is ready for use.
+// Its goroutine starts with the first socket. The zero Poller is ready for use.
 type Poller struct {
 	mu      sync.RWMutex
-	epoll   *os.File
+	epoll   *Reader
 	epollFD int
-	stopped bool
+	closed  bool
 	sockets map[int32]*Socket
 }
 
@@ -49,7 +44,7 @@ type Socket struct {
 
 // prepare needs p.mu held.
 func (p *Poller) prepare() error {
-	if p.stopped {
+	if p.closed {
 		return os.ErrClosed
 	}
 	if p.epoll != nil {
@@ -63,11 +58,16 @@ func (p *Poller) prepare() error {
 		_ = unix.Close(fd)
 		return fmt.Errorf("create a poller: %w", err)
 	}
-	p.epoll, p.epollFD, p.sockets = os.NewFile(uintptr(fd), "epoll"), fd, map[int32]*Socket{}
+	p.epoll, err = StartReader(fd, "a poller", p.poll)
+	if err != nil {
+		return fmt.Errorf("create a poller: %w", err)
+	}
+	p.epollFD = fd
+	p.sockets = map[int32]*Socket{}
 	return nil
 }
 
-// Watch takes over a non-blocking descriptor, also when it fails. It may be called before Run.
+// Watch takes over a non-blocking descriptor, also when it fails.
 func (p *Poller) Watch(fd int, ready Handler) (*Socket, error) {
 	p.mu.Lock()
 	defer p.mu.Unlock()
@@ -85,32 +85,17 @@ func (p *Poller) Watch(fd int, ready Handler) (*Socket, error) {
 }
 
 func (p *Poller) control(operation, fd int) error {
-	if p.stopped {
+	if p.closed {
 		return os.ErrClosed
 	}
 	return unix.EpollCtl(p.epollFD, operation, fd, &unix.EpollEvent{Events: unix.EPOLLIN, Fd: int32(fd)})
 }
 
-// Run calls handlers until ctx ends, and then closes every socket.
-func (p *Poller) Run(ctx context.Context) error {
-	p.mu.Lock()
-	err := p.prepare()
-	p.mu.Unlock()
+func (p *Poller) poll(_ context.Context, epoll *os.File) {
+	raw, err := epoll.SyscallConn()
 	if err != nil {
-		return err
+		return
 	}
-	defer p.stop()
-	panics.Restart(ctx, "a poller", func() { err = p.poll(ctx) })
-	return err
-}
-
-func (p *Poller) poll(ctx context.Context) error {
-	raw, err := p.epoll.SyscallConn()
-	if err != nil {
-		return err
-	}
-	defer context.AfterFunc(ctx, func() { panics.Log("stopping a poller", func() { _ = p.epoll.SetReadDeadline(time.Now()) }) })()
-
 	var events [64]unix.EpollEvent
 	var ready, busyRounds int
 	poll := func(fd uintptr) bool {
@@ -127,13 +112,7 @@ func (p *Poller) poll(ctx context.Context) error {
 		}
 		return ready != 0
 	}
-	for {
-		if err := raw.Read(poll); err != nil {
-			if ctx.Err() == nil {
-				return fmt.Errorf("wait for sockets: %w", err)
-			}
-			return nil
-		}
+	for raw.Read(poll) == nil {
 		for _, event := range events[:max(ready, 0)] {
 			p.mu.RLock()
 			socket := p.sockets[event.Fd]
@@ -145,15 +124,19 @@ func (p *Poller) poll(ctx context.Context) error {
 	}
 }
 
-func (p *Poller) stop() {
+// Close waits for the handler that runs, and closes every socket, for good.
+func (p *Poller) Close() {
 	p.mu.Lock()
-	sockets := p.sockets
-	p.sockets, p.stopped = nil, true
+	epoll, sockets := p.epoll, p.sockets
+	p.sockets = nil
+	p.closed = true
 	p.mu.Unlock()
+	if epoll != nil {
+		epoll.Close()
+	}
 	for _, socket := range sockets {
 		socket.Close()
 	}
-	_ = p.epoll.Close()
 }
 
 func (s *Socket) serve() {
@@ -187,11 +170,8 @@ func (s *Socket) Use(work func(fd int)) {
 	}
 }
 
-// Close waits for the socket's handler, so that handler must not call it. A nil or closed Socket is left alone.
+// Close waits for the socket's handler, so that handler must not call it.
 func (s *Socket) Close() {
-	if s == nil {
-		return
-	}
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	if s.fd < 0 {

@@ -32,7 +32,9 @@ func TestAHandlersPanicEndsNeitherThePollerNorItsSocket(t *testing.T) {
 	if err != nil {
 		t.Fatal(err)
 	}
-	if err := poller.Run(ctx); err != nil || calls < 2 {
-		t.Errorf("Run returned %v after %d calls", err, calls)
+	<-ctx.Done()
+	poller.Close()
+	if calls < 2 {
+		t.Errorf("the handler had %d calls", calls)
 	}
 }
