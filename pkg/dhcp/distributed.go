@@ -5,7 +5,6 @@ import (
 	"context"
 	"errors"
 	"io/fs"
-	"maps"
 	"net/netip"
 	"slices"
 	"sync"
@@ -13,22 +12,23 @@ import (
 
 	"netagent/internal/panics"
 	"netagent/internal/queue"
+	"netagent/internal/retry"
 	"netagent/pkg/dhcp/store"
 	guestdhcp "netagent/pkg/guest/dhcp"
 	"netagent/pkg/guest/model"
 	"netagent/pkg/guest/monitor"
-	"netagent/pkg/inspect"
 	"netagent/pkg/netutil/spec"
 	"netagent/pkg/neutron"
+	"netagent/pkg/reconcile"
 	"netagent/pkg/state"
 )
 
 const (
 	savedDistributed = "distributed-dhcp"
-	// refetchPause merges a burst of hints, each of which makes every compute host ask for the whole network.
-	refetchPause = 250 * time.Millisecond
-	// orphanCheck is how often a saved interface that no router has claimed is looked for.
-	orphanCheck = time.Minute
+	// refetchInterval merges a burst of hints, each of which makes every compute host ask for the whole network.
+	refetchInterval = 250 * time.Millisecond
+	// orphanInterval is how often a saved interface that no router has claimed is looked for.
+	orphanInterval = time.Minute
 )
 
 // Distributed answers DHCPv4 on the interfaces of this host's distributed routers, for the machines that are plugged
@@ -36,13 +36,11 @@ const (
 // concurrent use.
 type Distributed struct {
 	options Options
-	// queue opens and closes sockets, and never waits for the server. fetches does that.
-	queue, fetches *queue.Queue[neutron.ID]
-	ledger         *inspect.Ledger
-	saver          *saver[savedDistributedNetwork]
-	dhcp           *guestdhcp.Service
+	loop    *reconcile.Loop
+	saver   *reconcile.Saver[savedDistributedNetwork]
+	dhcp    *guestdhcp.Service
 
-	mutex    sync.Mutex
+	mu       sync.Mutex
 	networks map[neutron.ID]*distributedNetwork
 	// networksOf lists the networks on which each router has an interface.
 	networksOf map[neutron.ID][]neutron.ID
@@ -55,11 +53,9 @@ type distributedNetwork struct {
 	data      *neutron.Network
 	model     *model.Network
 	confirmed bool
-	outdated  bool
 	fetchedAt time.Time
-	// fetching is set during a fetch, and fetchErr is why the last one failed.
-	fetching bool
-	fetchErr error
+	// refetchDue is set while a hint waits for refetchInterval to pass.
+	refetchDue bool
 	// open are the interfaces that have sockets. Only the network's worker uses it.
 	open []routerInterface
 }
@@ -88,24 +84,24 @@ type savedDistributedNetwork struct {
 // reads Workers and those that guests can see, which should be the central DHCP agents'.
 func NewDistributed(options Options) *Distributed {
 	d := &Distributed{
-		options: options, queue: queue.New[neutron.ID](), fetches: queue.New[neutron.ID](),
+		options:  options,
 		dhcp:     guestdhcp.New(guestdhcp.Options{Logger: options.Logger}),
-		ledger:   inspect.NewLedger("distributed-dhcp", kindNetwork, options.Logger),
 		networks: map[neutron.ID]*distributedNetwork{}, networksOf: map[neutron.ID][]neutron.ID{},
 	}
-	d.saver = newSaver(options, savedDistributed, d.record)
+	d.loop = reconcile.NewLoop(reconcile.Role{
+		Name: "distributed-dhcp", Kind: kindNetwork, Logger: options.Logger,
+		List: d.list, Fetch: d.fetch, Apply: d.apply,
+		FetchWorkers: options.Workers + 1, ApplyWorkers: options.Workers, SyncBackoff: retry.Default(),
+	})
+	d.saver = reconcile.NewSaver(options.Store, savedDistributed, options.Logger, d.record)
 	return d
 }
 
 // Run serves from saved state at once, and returns nil when ctx ends. A Distributed runs once.
 func (d *Distributed) Run(ctx context.Context) error {
 	d.restore()
-	runLoops(ctx, loops{
-		"distributed DHCP's saver":   d.saver.run,
-		"distributed DHCP's fetches": func(ctx context.Context) { d.fetches.Work(ctx, d.options.Workers+1, 1, d.fetchWork) },
-		"distributed DHCP's sockets": func(ctx context.Context) { d.queue.Work(ctx, d.options.Workers, 1, d.work) },
-	})
-	d.saver.flush()
+	reconcile.Tasks{"distributed DHCP's loop": d.loop.Run, "distributed DHCP's saver": d.saver.Run}.Run(ctx)
+	d.saver.Flush()
 	d.dhcp.Close()
 	return nil
 }
@@ -113,12 +109,12 @@ func (d *Distributed) Run(ctx context.Context) error {
 // SetInterfaces gives the interfaces of a local distributed router, after each apply of it, and none when it has gone.
 // It returns at once.
 func (d *Distributed) SetInterfaces(router neutron.ID, ports []neutron.RouterPort) {
-	d.mutex.Lock()
-	defer d.mutex.Unlock()
+	d.mu.Lock()
+	defer d.mu.Unlock()
 	for _, id := range d.networksOf[router] {
 		if n := d.networks[id]; n != nil {
 			n.interfaces = slices.DeleteFunc(slices.Clone(n.interfaces), func(i routerInterface) bool { return i.Router == router })
-			d.queue.Add(id, queue.Live)
+			d.loop.Apply(id, queue.Live)
 		}
 	}
 	delete(d.networksOf, router)
@@ -135,10 +131,9 @@ func (d *Distributed) SetInterfaces(router neutron.ID, ports []neutron.RouterPor
 		n := d.attach(p.NetworkID, added)
 		// The router's own port tells the model that the subnet has a router, and so where metadata is.
 		if !n.confirmed || slices.ContainsFunc(added.Addresses, func(a netip.Addr) bool { return n.model.ByAddress(a) == nil }) {
-			n.outdated = true
-			d.fetches.Add(p.NetworkID, queue.Live)
+			d.loop.Fetch(p.NetworkID, queue.Live)
 		}
-		d.queue.Add(p.NetworkID, queue.Live)
+		d.loop.Apply(p.NetworkID, queue.Live)
 	}
 }
 
@@ -146,76 +141,68 @@ func (d *Distributed) attach(id neutron.ID, added routerInterface) *distributedN
 	n := cmp.Or(d.networks[id], &distributedNetwork{})
 	n.interfaces = append(slices.Clone(n.interfaces), added)
 	slices.SortFunc(n.interfaces, func(a, b routerInterface) int { return cmp.Compare(a.Port, b.Port) })
-	d.networks[id], d.networksOf[added.Router] = n, append(d.networksOf[added.Router], id)
+	d.networks[id] = n
+	d.networksOf[added.Router] = append(d.networksOf[added.Router], id)
 	return n
 }
 
 // Notify takes neutron.PortTouched, NetworkTouched and ResyncNeeded as hints to fetch again. It returns at once.
 func (d *Distributed) Notify(notice neutron.Notice) {
-	d.mutex.Lock()
-	defer d.mutex.Unlock()
+	d.mu.Lock()
+	defer d.mu.Unlock()
 	switch notice := notice.(type) {
 	case neutron.ResyncNeeded:
-		ids := slices.Collect(maps.Keys(d.networks))
-		d.ledger.SyncAsking()
-		d.ledger.SyncListed(ids)
-		for _, id := range ids {
-			d.outdate(id, queue.Resync)
-		}
+		d.loop.Sync()
 	case neutron.NetworkTouched:
-		d.outdate(notice.ID, queue.Live)
+		d.refetch(notice.ID)
 	case neutron.PortTouched:
 		if notice.NetworkID != "" {
-			d.outdate(notice.NetworkID, queue.Live)
+			d.refetch(notice.NetworkID)
 			return
 		}
 		for id, n := range d.networks {
 			if n.model != nil && n.model.Host(notice.ID) != nil {
-				d.outdate(id, queue.Live)
+				d.refetch(id)
 			}
 		}
 	}
 }
 
-func (d *Distributed) outdate(id neutron.ID, priority queue.Priority) {
+// refetch needs d.mu.
+func (d *Distributed) refetch(id neutron.ID) {
 	n := d.networks[id]
-	if n == nil {
+	if n == nil || n.refetchDue {
 		return
 	}
-	if pause := refetchPause - time.Since(n.fetchedAt); pause <= 0 {
-		d.fetches.Add(id, priority)
-	} else if !n.outdated || priority == queue.Resync {
-		panics.AfterFunc(pause, "the pause between two fetches", func() { d.fetches.Add(id, priority) })
+	delay := refetchInterval - time.Since(n.fetchedAt)
+	if delay <= 0 {
+		d.loop.Fetch(id, queue.Live)
+		return
 	}
-	n.outdated = true
+	n.refetchDue = true
+	panics.AfterFunc(delay, "the pause between two fetches", func() {
+		d.mu.Lock()
+		defer d.mu.Unlock()
+		n.refetchDue = false
+		d.loop.Fetch(id, queue.Live)
+	})
 }
 
-func (d *Distributed) work(_ context.Context, ids []neutron.ID, _ queue.Priority) map[neutron.ID]error {
-	failed := map[neutron.ID]error{}
-	for _, id := range ids {
-		pass := inspect.Pass{Began: time.Now()}
-		failed[id] = panics.Catch(func() (err error) {
-			pass.Removed, err = d.serve(id)
-			return err
-		})
-		_, now := d.find(id)
-		// While the server is being asked, open sockets do not tell how the network fares.
-		if pass.Err = errors.Join(now.fetchErr, failed[id]); pass.Err != nil || !now.outdated && !now.fetching {
-			d.ledger.Record(id, pass)
-		}
-		d.saver.touch(id)
-	}
-	return failed
+func (d *Distributed) apply(_ context.Context, id neutron.ID, _ queue.Priority) reconcile.Pass {
+	defer d.saver.Touch(id)
+	gone, err := d.serve(id)
+	_, now := d.find(id)
+	return reconcile.Pass{Removed: gone, Skipped: now.refetchDue, Err: err}
 }
 
 // find returns a network's entry, which is nil if it has none, and a copy of it.
-func (d *Distributed) find(id neutron.ID) (n *distributedNetwork, now distributedNetwork) {
-	d.mutex.Lock()
-	defer d.mutex.Unlock()
-	if n = d.networks[id]; n != nil {
-		now = *n
+func (d *Distributed) find(id neutron.ID) (*distributedNetwork, distributedNetwork) {
+	d.mu.Lock()
+	defer d.mu.Unlock()
+	if n := d.networks[id]; n != nil {
+		return n, *n
 	}
-	return n, now
+	return nil, distributedNetwork{}
 }
 
 // serve makes a network's sockets match its interfaces, and reports whether the last of those has gone.
@@ -237,7 +224,8 @@ func (d *Distributed) serve(id neutron.ID) (gone bool, err error) {
 			vanished = append(vanished, i)
 			continue
 		}
-		open, err = append(open, i), errors.Join(err, failure)
+		open = append(open, i)
+		err = errors.Join(err, failure)
 	}
 	for _, i := range now.open {
 		if !slices.ContainsFunc(open, i.same) {
@@ -245,13 +233,14 @@ func (d *Distributed) serve(id neutron.ID) (gone bool, err error) {
 		}
 	}
 
-	d.mutex.Lock()
-	defer d.mutex.Unlock()
+	d.mu.Lock()
+	defer d.mu.Unlock()
 	n.open = open
 	n.interfaces = slices.DeleteFunc(slices.Clone(n.interfaces), func(i routerInterface) bool {
 		return i.restored && (slices.ContainsFunc(vanished, i.same) || now.confirmed && !store.WantsDHCP(now.data))
 	})
-	if gone = len(n.interfaces) == 0 && len(open) == 0; gone {
+	gone = len(n.interfaces) == 0 && len(open) == 0
+	if gone {
 		delete(d.networks, id)
 	}
 	return gone, err
@@ -262,8 +251,8 @@ func (i routerInterface) same(other routerInterface) bool {
 }
 
 func (d *Distributed) record(id neutron.ID) (record *savedDistributedNetwork, decided bool) {
-	d.mutex.Lock()
-	defer d.mutex.Unlock()
+	d.mu.Lock()
+	defer d.mu.Unlock()
 	n := d.networks[id]
 	if n == nil || n.data == nil {
 		return nil, true
@@ -278,49 +267,52 @@ func (d *Distributed) restore() {
 			d.enter(id, saved)
 			gone, err := d.serve(id)
 			if !gone {
-				d.ledger.Restored(id)
+				d.loop.Restored(id)
 			}
 			return err
 		})
 		if err != nil {
 			d.options.Logger.Warn("the network waits for the server: saved state cannot serve it", kindNetwork, id, "error", err)
 		}
-		d.saver.loaded(id, &saved)
-		d.saver.touch(id)
+		d.saver.Loaded(id, &saved)
+		d.saver.Touch(id)
 	}
 	if len(all) > 0 {
-		panics.AfterFunc(orphanCheck, "the look for routers that went", d.checkOrphans)
+		panics.AfterFunc(orphanInterval, "the look for routers that went", d.checkOrphans)
 	}
 }
 
 func (d *Distributed) enter(id neutron.ID, saved savedDistributedNetwork) {
 	built := model.New(saved.Network, neutron.Port{}, d.options.forModel())
-	d.mutex.Lock()
-	defer d.mutex.Unlock()
+	d.mu.Lock()
+	defer d.mu.Unlock()
 	for _, i := range saved.Interfaces {
-		if i.restored = true; len(i.Addresses) > 0 && !slices.Contains(d.networksOf[i.Router], id) {
+		i.restored = true
+		if len(i.Addresses) > 0 && !slices.Contains(d.networksOf[i.Router], id) {
 			d.attach(id, i)
 		}
 	}
 	if n := d.networks[id]; n != nil {
-		n.data, n.model = &saved.Network, built
+		n.data = &saved.Network
+		n.model = built
 	}
 }
 
 // checkOrphans closes the sockets of routers that were removed without a word to us, which would keep their
 // namespaces alive. It stops once every saved interface is accounted for.
 func (d *Distributed) checkOrphans() {
-	d.mutex.Lock()
-	defer d.mutex.Unlock()
+	d.mu.Lock()
+	defer d.mu.Unlock()
 	again := false
 	for id, n := range d.networks {
 		if slices.ContainsFunc(n.interfaces, func(i routerInterface) bool { return i.restored }) {
-			if again = true; n.confirmed {
-				d.queue.Add(id, queue.Repair)
+			again = true
+			if n.confirmed {
+				d.loop.Apply(id, queue.Repair)
 			}
 		}
 	}
 	if again {
-		panics.AfterFunc(orphanCheck, "the look for routers that went", d.checkOrphans)
+		panics.AfterFunc(orphanInterval, "the look for routers that went", d.checkOrphans)
 	}
 }

@@ -5,49 +5,40 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"maps"
 	"slices"
 	"time"
 
-	"netagent/internal/panics"
-	"netagent/internal/queue"
 	"netagent/pkg/dhcp/store"
 	"netagent/pkg/guest/model"
 	"netagent/pkg/neutron"
+	"netagent/pkg/reconcile"
 )
 
-func (d *Distributed) fetchWork(ctx context.Context, ids []neutron.ID, priority queue.Priority) map[neutron.ID]error {
-	failed := map[neutron.ID]error{}
-	for _, id := range ids {
-		if n := d.beginFetch(id); n != nil {
-			err := panics.Catch(func() error { return d.fetch(ctx, id, n) })
-			d.endFetch(n, err)
-			failed[id] = retryInBackground(d.fetches, id, priority, err)
-		}
-		d.queue.Add(id, priority)
-	}
-	return failed
+// list asks the server nothing: the routers say which networks are here.
+func (d *Distributed) list(context.Context, []neutron.ID) (reconcile.Listing, error) {
+	d.mu.Lock()
+	defer d.mu.Unlock()
+	return reconcile.Listing{Fetch: slices.Collect(maps.Keys(d.networks))}, nil
 }
 
-// beginFetch returns nil if the network needs none.
+// beginFetch returns nil if the network has gone.
 func (d *Distributed) beginFetch(id neutron.ID) *distributedNetwork {
-	d.mutex.Lock()
-	defer d.mutex.Unlock()
+	d.mu.Lock()
+	defer d.mu.Unlock()
 	n := d.networks[id]
-	if n == nil || !n.outdated {
-		return nil
+	if n != nil {
+		n.fetchedAt = time.Now()
 	}
-	n.outdated, n.fetching, n.fetchedAt = false, true, time.Now()
 	return n
 }
 
-func (d *Distributed) endFetch(n *distributedNetwork, err error) {
-	d.mutex.Lock()
-	defer d.mutex.Unlock()
-	n.fetching, n.fetchErr = false, err
-	n.outdated = n.outdated || err != nil
-}
-
-func (d *Distributed) fetch(ctx context.Context, id neutron.ID, n *distributedNetwork) error {
+func (d *Distributed) fetch(ctx context.Context, request *reconcile.Request) error {
+	id := request.IDs[0]
+	n := d.beginFetch(id)
+	if n == nil {
+		return nil
+	}
 	data, err := d.options.Server.Network(ctx, id)
 	if errors.Is(err, neutron.ErrNotFound) {
 		data = neutron.Network{ID: id}
@@ -61,8 +52,10 @@ func (d *Distributed) fetch(ctx context.Context, id neutron.ID, n *distributedNe
 	slices.SortFunc(data.Ports, func(a, b neutron.Port) int { return cmp.Compare(a.ID, b.ID) })
 	built := model.New(data, neutron.Port{}, d.options.forModel())
 
-	d.mutex.Lock()
-	defer d.mutex.Unlock()
-	n.data, n.model, n.confirmed = &data, built, true
+	d.mu.Lock()
+	defer d.mu.Unlock()
+	n.data = &data
+	n.model = built
+	n.confirmed = true
 	return nil
 }

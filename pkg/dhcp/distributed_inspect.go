@@ -15,15 +15,14 @@ var _ inspect.Role = (*Distributed)(nil)
 
 // Status returns the state of the service and of each network.
 func (d *Distributed) Status() inspect.RoleStatus {
-	status := d.ledger.Status()
-	describeQueues(&status, d.queue, d.fetches)
+	status := d.loop.Status()
 	status.Outcomes = d.dhcp.Outcomes()
 	return status
 }
 
 func (d *Distributed) snapshot() map[neutron.ID]distributedNetwork {
-	d.mutex.Lock()
-	defer d.mutex.Unlock()
+	d.mu.Lock()
+	defer d.mu.Unlock()
 	networks := make(map[neutron.ID]distributedNetwork, len(d.networks))
 	for id, n := range d.networks {
 		networks[id] = *n
@@ -33,8 +32,8 @@ func (d *Distributed) snapshot() map[neutron.ID]distributedNetwork {
 
 // Show returns the router interfaces on which a network is answered.
 func (d *Distributed) Show(_ context.Context, id neutron.ID) (inspect.Detail, bool) {
-	detail, found := d.ledger.Detail(id)
-	n := d.snapshot()[id]
+	detail, found := d.loop.Detail(id)
+	_, n := d.find(id)
 	for _, i := range n.open {
 		shown := inspect.Interface{Namespace: string(i.namespace()), Name: i.device(), PortID: i.Port, MTU: n.data.MTU}
 		if host := n.model.Host(i.Port); host != nil {
@@ -57,7 +56,8 @@ func (d *Distributed) Diff(context.Context) []inspect.Difference { return nil }
 func (d *Distributed) Explain(ctx context.Context, subject inspect.Subject) (findings []inspect.Finding) {
 	networks := d.snapshot()
 	for _, id := range slices.Sorted(maps.Keys(networks)) {
-		n, story := networks[id], &account{network: id}
+		n := networks[id]
+		story := &account{network: id}
 		if n.data == nil {
 			continue
 		}

@@ -42,7 +42,7 @@ func TestDistributed(t *testing.T) {
 		d = NewDistributed(options)
 		r.run(d.Run, options.Host.Run)
 	}
-	rest := func() { nettest.Eventually(t, "the service rests", func() bool { return atRest(d.queue, d.fetches) }) }
+	rest := func() { nettest.Eventually(t, "the service rests", func() bool { return d.Status().QueueDepth == 0 }) }
 	interfaces := []neutron.RouterPort{{Port: gateway}}
 
 	start()
@@ -63,18 +63,23 @@ func TestDistributed(t *testing.T) {
 	nettest.Eventually(t, "the new address is leased", func() bool { return here.ask(1)["ip"] == "10.0.0.60" })
 
 	rest()
+	d.Notify(neutron.ResyncNeeded{})
+	nettest.Eventually(t, "a full sync ends", func() bool { return d.Status().Sync.Ready })
+	rest()
+	equal(t, "the fetches after a full sync", r.server.count("fetch"), 3)
+
 	r.server.hang("fetch")
 	d.Notify(neutron.NetworkTouched{ID: network.ID})
-	nettest.Eventually(t, "a fetch hangs", func() bool { return r.server.count("fetch") == 3 })
+	nettest.Eventually(t, "a fetch hangs", func() bool { return r.server.count("fetch") == 4 })
 	d.SetInterfaces(router, append(interfaces, neutron.RouterPort{Port: newPort(network, "10.0.0.3")}))
 	nettest.Eventually(t, "sockets are seen to meanwhile", func() bool { return d.Status().Resources[0].State == inspect.Failing })
 	d.SetInterfaces(router, interfaces)
-	nettest.Eventually(t, "the sockets rest", func() bool { return d.queue.Len() == 0 })
+	nettest.Eventually(t, "only the fetch is left", func() bool { return d.Status().QueueDepth == 1 })
 
 	r.settings.ForceMetadata = true
 	start()
 	equal(t, "the routes with force_metadata", here.boot("10.0.0.60")["staticroutes"], "169.254.169.254/32 10.0.0.2 0.0.0.0/0 10.0.0.1")
-	equal(t, "the fetches after a restart with no server", r.server.count("fetch"), 3)
+	equal(t, "the fetches after a restart with no server", r.server.count("fetch"), 4)
 
 	d.SetInterfaces(router, nil)
 	rest()
