@@ -18,38 +18,38 @@ type Client string
 
 // Status asks for the state of the daemon and of all that it serves.
 func (c Client) Status(ctx context.Context) (Status, error) {
-	return ask[Status](ctx, c, http.MethodGet, "/status")
+	return call[Status](ctx, c, http.MethodGet, "/status")
 }
 
 // Show asks for the router or network whose ID starts with prefix. The error may match ErrNotFound.
 func (c Client) Show(ctx context.Context, kind, prefix string) (inspect.Detail, error) {
-	return ask[inspect.Detail](ctx, c, http.MethodGet, "/show?"+url.Values{"kind": {kind}, "id": {prefix}}.Encode())
+	return call[inspect.Detail](ctx, c, http.MethodGet, "/show?"+url.Values{"kind": {kind}, "id": {prefix}}.Encode())
 }
 
 // Diff asks where the host is not what the server wants.
 func (c Client) Diff(ctx context.Context) ([]inspect.Difference, error) {
-	return ask[[]inspect.Difference](ctx, c, http.MethodGet, "/diff")
+	return call[[]inspect.Difference](ctx, c, http.MethodGet, "/diff")
 }
 
 // Explain asks about a guest, named as for ParseSubject.
 func (c Client) Explain(ctx context.Context, subject string) (Explanation, error) {
-	return ask[Explanation](ctx, c, http.MethodGet, "/explain?subject="+url.QueryEscape(subject))
+	return call[Explanation](ctx, c, http.MethodGet, "/explain?subject="+url.QueryEscape(subject))
 }
 
-// Order is something that the daemon can be told to do.
-type Order string
+// Command is something that the daemon can be told to do.
+type Command string
 
-// The orders.
+// The commands.
 const (
-	Resync      Order = "resync"
-	Drain       Order = "drain"
-	Undrain     Order = "undrain"
-	ConfirmHost Order = "confirm-host"
+	Resync      Command = "resync"
+	Drain       Command = "drain"
+	Undrain     Command = "undrain"
+	ConfirmHost Command = "confirm-host"
 )
 
-// Give gives an order.
-func (c Client) Give(ctx context.Context, order Order) error {
-	_, err := ask[struct{}](ctx, c, http.MethodPost, "/"+string(order))
+// Send has the daemon carry out a command.
+func (c Client) Send(ctx context.Context, command Command) error {
+	_, err := call[struct{}](ctx, c, http.MethodPost, "/"+string(command))
 	return err
 }
 
@@ -64,7 +64,7 @@ func (c Client) Profile(ctx context.Context, name string, to io.Writer) error {
 	return err
 }
 
-func ask[T any](ctx context.Context, c Client, method, target string) (result T, _ error) {
+func call[T any](ctx context.Context, c Client, method, target string) (result T, _ error) {
 	body, err := c.request(ctx, method, target)
 	if err != nil {
 		return result, err
@@ -76,15 +76,17 @@ func ask[T any](ctx context.Context, c Client, method, target string) (result T,
 	return result, nil
 }
 
-// refusal is an error that the daemon sent.
-type refusal struct {
+// daemonError is an error that the daemon sent.
+type daemonError struct {
 	status int
 	text   string
 }
 
-func (r refusal) Error() string { return r.text }
+func (r daemonError) Error() string { return r.text }
 
-func (r refusal) Is(target error) bool { return target == ErrNotFound && r.status == http.StatusGone }
+func (r daemonError) Is(target error) bool {
+	return target == ErrNotFound && r.status == http.StatusGone
+}
 
 func (c Client) request(ctx context.Context, method, target string) (io.ReadCloser, error) {
 	request, err := http.NewRequestWithContext(ctx, method, "http://netagent"+target, nil)
@@ -102,7 +104,7 @@ func (c Client) request(ctx context.Context, method, target string) (io.ReadClos
 	if response.StatusCode != http.StatusOK {
 		defer response.Body.Close()
 		text, _ := io.ReadAll(response.Body)
-		return nil, refusal{response.StatusCode, strings.TrimSpace(string(text))}
+		return nil, daemonError{response.StatusCode, strings.TrimSpace(string(text))}
 	}
 	return response.Body, nil
 }

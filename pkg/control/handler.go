@@ -40,11 +40,11 @@ type Explanation struct {
 // Handler answers a Client, and Go's profiler under /debug/pprof/.
 func Handler(daemon Daemon) http.Handler {
 	mux := http.NewServeMux()
-	answer(mux, "GET /status", func(*http.Request) (Status, error) { return daemon.Status(), nil })
-	answer(mux, "GET /show", func(r *http.Request) (inspect.Detail, error) {
+	route(mux, "GET /status", func(*http.Request) (Status, error) { return daemon.Status(), nil })
+	route(mux, "GET /show", func(r *http.Request) (inspect.Detail, error) {
 		return show(r.Context(), daemon, r.FormValue("kind"), r.FormValue("id"))
 	})
-	answer(mux, "GET /diff", func(r *http.Request) ([]inspect.Difference, error) {
+	route(mux, "GET /diff", func(r *http.Request) ([]inspect.Difference, error) {
 		differences := []inspect.Difference{}
 		// Without this, a host that has never heard from the server would seem to be as the server wants.
 		for _, reason := range daemon.Status().Unready() {
@@ -55,13 +55,13 @@ func Handler(daemon Daemon) http.Handler {
 		}
 		return differences, nil
 	})
-	answer(mux, "GET /explain", func(r *http.Request) (Explanation, error) {
+	route(mux, "GET /explain", func(r *http.Request) (Explanation, error) {
 		return explain(r.Context(), daemon, r.FormValue("subject"))
 	})
-	answer(mux, "POST /resync", func(*http.Request) (done struct{}, _ error) { return done, daemon.Resync() })
-	answer(mux, "POST /confirm-host", func(*http.Request) (done struct{}, _ error) { return done, daemon.ConfirmHost() })
-	answer(mux, "POST /drain", func(r *http.Request) (done struct{}, _ error) { return done, daemon.Drain(r.Context()) })
-	answer(mux, "POST /undrain", func(r *http.Request) (done struct{}, _ error) { return done, daemon.Undrain(r.Context()) })
+	route(mux, "POST /resync", func(*http.Request) (done struct{}, _ error) { return done, daemon.Resync() })
+	route(mux, "POST /confirm-host", func(*http.Request) (done struct{}, _ error) { return done, daemon.ConfirmHost() })
+	route(mux, "POST /drain", func(r *http.Request) (done struct{}, _ error) { return done, daemon.Drain(r.Context()) })
+	route(mux, "POST /undrain", func(r *http.Request) (done struct{}, _ error) { return done, daemon.Undrain(r.Context()) })
 	mux.HandleFunc("/debug/pprof/", pprof.Index)
 	mux.HandleFunc("/debug/pprof/profile", pprof.Profile)
 	mux.HandleFunc("/debug/pprof/symbol", pprof.Symbol)
@@ -69,7 +69,7 @@ func Handler(daemon Daemon) http.Handler {
 	return mux
 }
 
-func answer[T any](mux *http.ServeMux, pattern string, handle func(*http.Request) (T, error)) {
+func route[T any](mux *http.ServeMux, pattern string, handle func(*http.Request) (T, error)) {
 	mux.HandleFunc(pattern, func(w http.ResponseWriter, r *http.Request) {
 		switch result, err := handle(r); {
 		case errors.Is(err, ErrNotFound):
@@ -142,9 +142,9 @@ func explain(ctx context.Context, daemon Daemon, text string) (explanation Expla
 			"host's networks and no floating IP of its routers has it, so it gets no answer from this host"}}
 	}
 	status := daemon.Status()
-	if trouble, troubled := status.sourceTrouble(); troubled {
-		trouble.Text += "; changes made since then have not reached this host"
-		explanation.Findings = append(explanation.Findings, trouble)
+	if fault, faulty := status.sourceFault(); faulty {
+		fault.Text += "; changes made since then have not reached this host"
+		explanation.Findings = append(explanation.Findings, fault)
 		return explanation, nil
 	}
 	for _, reason := range status.Unready() {

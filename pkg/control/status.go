@@ -49,8 +49,8 @@ type Topology struct {
 	Error string `json:"error,omitempty"`
 }
 
-// sourceTrouble returns what keeps news from reaching this host.
-func (s Status) sourceTrouble() (finding inspect.Finding, troubled bool) {
+// sourceFault returns what keeps news from reaching this host.
+func (s Status) sourceFault() (finding inspect.Finding, faulty bool) {
 	switch {
 	case s.Broker != nil && s.Broker.Error != "":
 		finding = inspect.Finding{Kind: "broker", Text: s.Broker.Error}
@@ -78,8 +78,8 @@ func (s Status) Unready() []string {
 	if s.HostDoubt != "" {
 		reasons = append(reasons, s.HostDoubt)
 	}
-	if trouble, troubled := s.sourceTrouble(); troubled {
-		reasons = append(reasons, trouble.Text)
+	if fault, faulty := s.sourceFault(); faulty {
+		reasons = append(reasons, fault.Text)
 	}
 	if s.Broker != nil {
 		reasons = append(reasons, s.Broker.MissingListeners...)

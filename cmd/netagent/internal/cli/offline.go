@@ -28,7 +28,7 @@ func checkCommand(f *flags) *cobra.Command {
 			}
 			results = append(results, preflight.Check(command.Context(), loaded, f.topology)...)
 			failed := slices.ContainsFunc(results, func(r preflight.Result) bool { return r.Verdict == preflight.Failed })
-			return show(f.output(command), results, printResults, troubleIf(failed))
+			return show(f.output(command), results, printResults, failIf(failed))
 		}),
 	})
 }

@@ -75,11 +75,11 @@ func table[T any](p *page, rows []T, heading []string, cells func(T) []string) {
 	}
 }
 
-func ago(moment time.Time) string {
-	if moment.IsZero() {
+func ago(at time.Time) string {
+	if at.IsZero() {
 		return ""
 	}
-	return time.Since(moment).Round(time.Second).String() + " ago"
+	return time.Since(at).Round(time.Second).String() + " ago"
 }
 
 func lastError(resource inspect.Resource) string {

@@ -12,10 +12,10 @@ import (
 	"netagent/pkg/inspect"
 )
 
-type question func(ctx context.Context, daemon control.Client, out output, args []string) error
+type query func(ctx context.Context, daemon control.Client, out output, args []string) error
 
-// asking makes a command put a question to the daemon.
-func (f *flags) asking(command *cobra.Command, ask question) *cobra.Command {
+// querying makes a command query the daemon.
+func (f *flags) querying(command *cobra.Command, run query) *cobra.Command {
 	command.Flags().DurationVar(&f.timeout, "timeout", 2*time.Minute, "how long to wait for the daemon")
 	command.RunE = action(func(command *cobra.Command, args []string) error {
 		daemon, err := f.client()
@@ -24,13 +24,13 @@ func (f *flags) asking(command *cobra.Command, ask question) *cobra.Command {
 		}
 		ctx, cancel := context.WithTimeout(command.Context(), f.timeout)
 		defer cancel()
-		return ask(ctx, daemon, f.output(command), args)
+		return run(ctx, daemon, f.output(command), args)
 	})
 	return command
 }
 
 func statusCommand(f *flags) *cobra.Command {
-	return f.printing(f.asking(&cobra.Command{
+	return f.printing(f.querying(&cobra.Command{
 		Use:   "status",
 		Short: "Show the roles, the broker, the sync and each router and network",
 		Long: "Shows the roles, the broker, the progress of the sync, and each router and network with its state\n" +
@@ -41,7 +41,7 @@ func statusCommand(f *flags) *cobra.Command {
 			return err
 		}
 		result := statusResult{status, append([]string{}, status.Problems()...)}
-		return show(out, result, printStatus, troubleIf(len(result.Problems) > 0))
+		return show(out, result, printStatus, failIf(len(result.Problems) > 0))
 	}))
 }
 
@@ -52,7 +52,7 @@ type statusResult struct {
 
 func showCommand(f *flags) *cobra.Command {
 	kinds := []string{"router", "network"}
-	return f.printing(f.asking(&cobra.Command{
+	return f.printing(f.querying(&cobra.Command{
 		Use:   "show router|network ID",
 		Short: "Show one router or network in detail",
 		Long:  "Shows the interfaces, addresses, floating IPs, HA state and recent changes. The start of an ID will do.",
@@ -100,7 +100,7 @@ func (f *flags) resourceIDs(kind string) (ids []string) {
 }
 
 func diffCommand(f *flags) *cobra.Command {
-	return f.printing(f.asking(&cobra.Command{
+	return f.printing(f.querying(&cobra.Command{
 		Use:   "diff",
 		Short: "List where the kernel differs from what Neutron wants",
 		Long: "Lists the changes that would make the host match what Neutron wants, and makes none. Exits with 1\n" +
@@ -110,12 +110,12 @@ func diffCommand(f *flags) *cobra.Command {
 		if err != nil {
 			return err
 		}
-		return show(out, differences, printDifferences, troubleIf(len(differences) > 0))
+		return show(out, differences, printDifferences, failIf(len(differences) > 0))
 	}))
 }
 
 func explainCommand(f *flags) *cobra.Command {
-	return f.printing(f.asking(&cobra.Command{
+	return f.printing(f.querying(&cobra.Command{
 		Use:   "explain IP|MAC|PORT",
 		Short: "Say why a guest does or does not get its lease or floating IP",
 		Long: "Says why a guest does or does not get its lease or its floating IP. Name it by a fixed or floating\n" +
@@ -131,7 +131,7 @@ func explainCommand(f *flags) *cobra.Command {
 		if err != nil {
 			return err
 		}
-		verdict := troubleIf(slices.ContainsFunc(explanation.Findings, func(f inspect.Finding) bool { return !f.OK }))
+		verdict := failIf(slices.ContainsFunc(explanation.Findings, func(f inspect.Finding) bool { return !f.OK }))
 		if !explanation.Known {
 			verdict = exit{code: exitNotFound}
 		}
@@ -139,22 +139,22 @@ func explainCommand(f *flags) *cobra.Command {
 	}))
 }
 
-func orderCommand(f *flags, order control.Order, short, done string) *cobra.Command {
+func sendCommand(f *flags, name control.Command, short, done string) *cobra.Command {
 	type result struct {
-		Done control.Order `json:"done"`
+		Done control.Command `json:"done"`
 	}
-	return f.printing(f.asking(&cobra.Command{Use: string(order), Short: short},
+	return f.printing(f.querying(&cobra.Command{Use: string(name), Short: short},
 		func(ctx context.Context, daemon control.Client, out output, _ []string) error {
-			if err := daemon.Give(ctx, order); err != nil {
+			if err := daemon.Send(ctx, name); err != nil {
 				return err
 			}
-			return show(out, result{order}, func(p *page, _ result) { p.row(done) }, nil)
+			return show(out, result{name}, func(p *page, _ result) { p.row(done) }, nil)
 		}))
 }
 
 func profileCommand(f *flags) *cobra.Command {
 	var seconds int
-	command := f.asking(&cobra.Command{
+	command := f.querying(&cobra.Command{
 		Use:       "pprof cpu|heap|allocs|goroutine|threadcreate|trace",
 		Short:     "Write a profile of the daemon to standard output",
 		Example:   "  netagent pprof heap >heap.pprof && go tool pprof -top heap.pprof",

@@ -18,7 +18,7 @@ import (
 // The exit codes. Scripts depend on them.
 const (
 	exitOK = iota
-	exitTrouble
+	exitFailure
 	exitUsage
 	exitNoDaemon
 	exitNotFound
@@ -39,9 +39,9 @@ type exit struct {
 
 func (e exit) Error() string { return fmt.Sprintf("exit code %d: %v", e.code, e.cause) }
 
-func troubleIf(troubled bool) error {
-	if troubled {
-		return exit{code: exitTrouble}
+func failIf(failed bool) error {
+	if failed {
+		return exit{code: exitFailure}
 	}
 	return nil
 }
@@ -82,7 +82,7 @@ func action(run func(*cobra.Command, []string) error) func(*cobra.Command, []str
 		case errors.Is(err, control.ErrNotFound):
 			return exit{exitNotFound, err}
 		default:
-			return exit{exitTrouble, err}
+			return exit{exitFailure, err}
 		}
 	}
 }
@@ -122,13 +122,13 @@ Files apply in command-line order. SIGTERM ends it and leaves forwarding up.
 	f.declare(root)
 	root.AddCommand(
 		statusCommand(f), showCommand(f), diffCommand(f), explainCommand(f),
-		orderCommand(f, control.Resync, "Fetch everything from the server again",
+		sendCommand(f, control.Resync, "Fetch everything from the server again",
 			"A full sync has been asked for; 'netagent status' shows its progress."),
-		orderCommand(f, control.ConfirmHost, "Accept a host name that is in doubt, and remove what is not scheduled to it",
+		sendCommand(f, control.ConfirmHost, "Accept a host name that is in doubt, and remove what is not scheduled to it",
 			"The host name is accepted; 'netagent status' shows the sync."),
-		orderCommand(f, control.Drain, "Hand this host's active HA routers to their peers",
+		sendCommand(f, control.Drain, "Hand this host's active HA routers to their peers",
 			"This host is drained: it takes no HA router until 'netagent undrain'."),
-		orderCommand(f, control.Undrain, "Let this host take HA routers again",
+		sendCommand(f, control.Undrain, "Let this host take HA routers again",
 			"This host can take HA routers again."),
 		checkCommand(f), cleanupCommand(f), profileCommand(f), manualCommand(),
 	)

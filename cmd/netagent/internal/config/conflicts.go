@@ -7,17 +7,17 @@ import (
 	"netagent/pkg/l3"
 )
 
-// contradictions refuses values that are each valid, but not together, and warns of those that are overruled.
-func (c *Config) contradictions(role Role, v *view) {
+// checkConflicts refuses values that are each valid, but not together, and warns of those that are overruled.
+func (c *Config) checkConflicts(role Role, v *view) {
 	s := c.views[role]
 	refuse := func(broken bool, section, key, why string) {
 		if broken {
-			c.remark(v.entries[name{section, key}].remark(Refused, why))
+			c.report(v.entries[name{section, key}].diagnostic(Fatal, why))
 		}
 	}
 	alwaysOn := func(key string, value time.Duration) {
 		if value == 0 {
-			c.remark(v.entries[name{rabbit, key}].remark(Warning, "is not honoured: this cannot be turned off, so the default counts"))
+			c.report(v.entries[name{rabbit, key}].diagnostic(Warning, "is not honoured: this cannot be turned off, so the default counts"))
 		}
 	}
 	alwaysOn("heartbeat_timeout_threshold", s.Broker.Heartbeat)
@@ -27,17 +27,17 @@ func (c *Config) contradictions(role Role, v *view) {
 		ovs, "ovsdb_connection", "needs ssl_key_file, ssl_cert_file and ssl_ca_cert_file")
 	routing := c.views[L3]
 	refuse(s.DistributedDHCP && (routing == nil || routing.L3.Mode == l3.Legacy),
-		general, "distributed_dhcp", "needs the l3 role, with a DVR agent_mode")
+		defaultSection, "distributed_dhcp", "needs the l3 role, with a DVR agent_mode")
 	switch role {
 	case L3:
 		refuse(s.enableINATENAT && s.L3.Mode != l3.DVRNoExternal,
-			general, "enable_inat_enat", "means dvr_no_external, and so does not go with agent_mode = "+string(s.L3.Mode))
+			defaultSection, "enable_inat_enat", "means dvr_no_external, and so does not go with agent_mode = "+string(s.L3.Mode))
 		refuse(s.L3.MinAdvertInterval > s.L3.MaxAdvertInterval,
-			general, "min_rtr_adv_interval", "must not be above max_rtr_adv_interval")
+			defaultSection, "min_rtr_adv_interval", "must not be above max_rtr_adv_interval")
 		refuse(s.L3.MetadataAccessMark == s.L3.ExternalIngressMark,
-			general, "metadata_access_mark", "must differ from external_ingress_mark")
+			defaultSection, "metadata_access_mark", "must differ from external_ingress_mark")
 	case Metadata:
 		refuse((s.Nova.CertFile == "") != (s.Nova.KeyFile == "") && s.Nova.HTTPS,
-			general, "nova_client_cert", "goes together with nova_client_priv_key")
+			defaultSection, "nova_client_cert", "goes together with nova_client_priv_key")
 	}
 }

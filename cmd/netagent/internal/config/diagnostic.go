@@ -7,38 +7,38 @@ import (
 	"sync"
 )
 
-// Severity is what follows from a Remark.
+// Severity is what follows from a Diagnostic.
 type Severity int
 
 // The severities.
 const (
-	// Needless is a setting for machinery that netagent does not have. Nothing is lost with it.
-	Needless Severity = iota
+	// Note is a setting for machinery that netagent does not have. Nothing is lost with it.
+	Note Severity = iota
 	// Warning is a setting whose effect the operator loses.
 	Warning
-	// Refused stops the start.
-	Refused
+	// Fatal stops the start.
+	Fatal
 )
 
-// Remark is a fault in the configuration, or a setting that is not honoured. It holds no secret.
-type Remark struct {
+// Diagnostic is a fault in the configuration, or a setting that is not honoured. It holds no secret.
+type Diagnostic struct {
 	Severity Severity
 	// Origin is "file:line", or the name of an environment variable. Origin and Setting may be empty.
 	Origin, Setting, Text string
 }
 
-func (r Remark) String() string {
+func (r Diagnostic) String() string {
 	return strings.Join(slices.DeleteFunc([]string{r.Origin, r.Setting, r.Text}, func(s string) bool { return s == "" }), ": ")
 }
 
-// remark quotes the first line of the value as it was written, since substitution or a stray indent could bring a
+// diagnostic quotes the first line of the value as it was written, since substitution or a stray indent could bring a
 // secret into it. It quotes nothing of a secret, or of an option that we do not know to be none.
-func (e entry) remark(severity Severity, text string) Remark {
+func (e entry) diagnostic(severity Severity, text string) Diagnostic {
 	setting := e.String()
 	if catalog()[e.name].quotable {
 		setting += " = " + e.quoted()
 	}
-	return Remark{Severity: severity, Origin: e.origin, Setting: setting, Text: text}
+	return Diagnostic{Severity: severity, Origin: e.origin, Setting: setting, Text: text}
 }
 
 func (e entry) quoted() string {
@@ -59,7 +59,7 @@ var catalog = sync.OnceValue(func() map[name]catalogEntry {
 	for _, o := range new(Settings).options() {
 		known[o.name] = catalogEntry{read: true, quotable: !o.secret}
 	}
-	for former := range formerNames {
+	for former := range deprecatedNames {
 		known[former] = catalogEntry{read: true}
 	}
 	return known
@@ -67,28 +67,28 @@ var catalog = sync.OnceValue(func() map[name]catalogEntry {
 
 // misspellings finds assignments that oslo.config would pass over in silence, though they were surely meant to count.
 // In a file of one role every unknown key is such a case, while neutron.conf is full of the server's.
-func misspellings(entries []entry, roleFile bool) (remarks []Remark) {
+func misspellings(entries []entry, roleFile bool) (diagnostics []Diagnostic) {
 	for _, e := range entries {
 		meant := name{strings.ToLower(strings.TrimSpace(e.section)), strings.ReplaceAll(strings.ToLower(e.key), "-", "_")}
-		if meant.section == strings.ToLower(general) {
-			meant.section = general
+		if meant.section == strings.ToLower(defaultSection) {
+			meant.section = defaultSection
 		}
 		_, known := catalog()[e.name]
 		switch {
 		case known:
 		case catalog()[meant].read:
-			remarks = append(remarks, e.remark(Warning, "is ignored, as by the stock agents: write "+meant.String()))
+			diagnostics = append(diagnostics, e.diagnostic(Warning, "is ignored, as by the stock agents: write "+meant.String()))
 		case roleFile:
-			remarks = append(remarks, e.remark(Warning, "is no option that netagent knows, and is ignored"+sectionHint(meant.key)))
+			diagnostics = append(diagnostics, e.diagnostic(Warning, "is no option that netagent knows, and is ignored"+sectionHint(meant.key)))
 		}
 		for _, line := range strings.Split(e.value, "\n")[1:] {
 			key, _, _ := strings.Cut(line, "=")
 			if swallowed := (name{e.section, strings.TrimSpace(key)}); catalog()[swallowed].read {
-				remarks = append(remarks, e.remark(Warning, swallowed.key+" below it is indented, and so only a part of this value"))
+				diagnostics = append(diagnostics, e.diagnostic(Warning, swallowed.key+" below it is indented, and so only a part of this value"))
 			}
 		}
 	}
-	return remarks
+	return diagnostics
 }
 
 func sectionHint(key string) string {

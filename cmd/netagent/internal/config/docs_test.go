@@ -31,7 +31,7 @@ func readers(roles []Role) string {
 }
 
 func (n name) inManual() string {
-	if n.section == general {
+	if n.section == defaultSection {
 		return "`" + n.key + "`"
 	}
 	return "`" + n.String() + "`"
@@ -50,12 +50,12 @@ func manualTables() string {
 	} {
 		fmt.Fprintf(&page, "\n### %s\n\n| Key | Default | Read by | Meaning |\n|---|---|---|---|\n", topic.title)
 		for _, o := range topic.options {
-			fallback := ""
-			if o.fallback != "" {
-				fallback = "`" + o.fallback + "`"
+			defaultValue := ""
+			if o.defaultValue != "" {
+				defaultValue = "`" + o.defaultValue + "`"
 			}
 			mark := map[scope]string{everyRole: " =", anyRole: " +"}[o.scope]
-			fmt.Fprintf(&page, "| %s | %s | %s%s | %s |\n", o.inManual(), fallback, readers(o.roles), mark, o.help)
+			fmt.Fprintf(&page, "| %s | %s | %s%s | %s |\n", o.inManual(), defaultValue, readers(o.roles), mark, o.help)
 			listed++
 		}
 	}
@@ -64,14 +64,14 @@ func manualTables() string {
 	}
 
 	page.WriteString("\n### Former spellings\n\n| Key | Is read as |\n|---|---|\n")
-	for _, former := range slices.SortedFunc(maps.Keys(formerNames), func(a, b name) int { return strings.Compare(a.String(), b.String()) }) {
-		fmt.Fprintf(&page, "| %s | %s |\n", former.inManual(), formerNames[former].inManual())
+	for _, former := range slices.SortedFunc(maps.Keys(deprecatedNames), func(a, b name) int { return strings.Compare(a.String(), b.String()) }) {
+		fmt.Fprintf(&page, "| %s | %s |\n", former.inManual(), deprecatedNames[former].inManual())
 	}
 
 	page.WriteString("\n## Settings that are not honoured\n\n" +
 		"The log at the start, and `netagent check`, name each of these that is set, unless its value asks for what\n" +
 		"netagent does anyway. With a note nothing is lost.\n\n| Keys | Result | Why |\n|---|---|---|\n")
-	for _, severity := range []Severity{Refused, Warning, Needless} {
+	for _, severity := range []Severity{Fatal, Warning, Note} {
 		for _, group := range unhonoured {
 			if group.severity != severity {
 				continue
@@ -80,7 +80,7 @@ func manualTables() string {
 			for _, n := range group.names() {
 				keys = append(keys, n.key)
 			}
-			result := map[Severity]string{Refused: "refused", Warning: "warning", Needless: "note"}[severity]
+			result := map[Severity]string{Fatal: "refused", Warning: "warning", Note: "note"}[severity]
 			fmt.Fprintf(&page, "| %s | %s | %s |\n", name{group.section, strings.Join(keys, "`, `")}.inManual(), result, group.reason)
 		}
 	}
@@ -101,7 +101,7 @@ func TestManualListsEveryKey(t *testing.T) {
 }
 
 func TestNoKeyIsListedTwice(t *testing.T) {
-	names := slices.Collect(maps.Keys(formerNames))
+	names := slices.Collect(maps.Keys(deprecatedNames))
 	for _, o := range new(Settings).options() {
 		names = append(names, o.name)
 	}
@@ -113,8 +113,8 @@ func TestNoKeyIsListedTwice(t *testing.T) {
 
 // The samples say that a key that is commented out shows its default.
 func TestSamplesLoadAndShowTrueDefaults(t *testing.T) {
-	samples := Load(Request{Roles: Roles, UsualDirectory: "../../../../etc"})
-	equal(t, "the remarks", samples.Remarks, nil)
+	samples := Load(Request{Roles: Roles, DefaultDirectory: "../../../../etc"})
+	equal(t, "the diagnostics", samples.Diagnostics, nil)
 	equal(t, "dhcp_driver", samples.Of(DHCP).DHCP.Driver, dhcp.Dnsmasq)
 	equal(t, "ovsdb_connection", samples.Of(DHCP).Interface.OVSDB, "unix:/run/openvswitch/db.sock")
 	equal(t, "nova_metadata_host", samples.Of(Metadata).Nova.Host, "controller")
@@ -128,8 +128,8 @@ func TestSamplesLoadAndShowTrueDefaults(t *testing.T) {
 		}
 		write(t, uncommented, file, defaults.ReplaceAllString(examples.ReplaceAllString(string(text), ""), "$1"))
 	}
-	explicit := Load(Request{Roles: Roles, UsualDirectory: uncommented})
-	equal(t, "the remarks", explicit.Remarks, nil)
+	explicit := Load(Request{Roles: Roles, DefaultDirectory: uncommented})
+	equal(t, "the diagnostics", explicit.Diagnostics, nil)
 	for _, role := range Roles {
 		equal(t, string(role), explicit.Of(role), samples.Of(role))
 	}

@@ -33,8 +33,8 @@ type entry struct {
 }
 
 func sectionName(written string) string {
-	if written == general {
-		return general
+	if written == defaultSection {
+		return defaultSection
 	}
 	return strings.ToLower(written)
 }

@@ -118,7 +118,7 @@ func FuzzFile(f *testing.F) {
 			}
 		}
 		config := &Config{}
-		config.remark(misspellings(entries, true)...)
+		config.report(misspellings(entries, true)...)
 		for _, role := range Roles {
 			v := defaultView("here", false)
 			v.assign(entries...)

@@ -25,15 +25,15 @@ type Request struct {
 	StatePath string
 	// Standalone reads no file that is not named, and has defaults that need no other software.
 	Standalone bool
-	// UsualDirectory defaults to the constant of that name.
-	UsualDirectory string
+	// DefaultDirectory defaults to the constant of that name.
+	DefaultDirectory string
 }
 
 // Config is the settings of the roles that run.
 type Config struct {
 	Roles []Role
-	// Remarks name the settings that netagent does not honour.
-	Remarks []Remark
+	// Diagnostics name the settings that netagent does not honour.
+	Diagnostics []Diagnostic
 	// Files are those that each role has read, in order.
 	Files    map[Role][]string
 	views    map[Role]*Settings
@@ -49,12 +49,12 @@ func (c *Config) Shared() *Settings { return c.views[c.Roles[0]] }
 // Leases returns the DHCP role's settings. Without that role it returns what the first role has read of them.
 func (c *Config) Leases() dhcp.Settings { return cmp.Or(c.Of(DHCP), c.Shared()).DHCP }
 
-// Err joins the remarks that stop the start.
+// Err joins the diagnostics that stop the start.
 func (c *Config) Err() error {
 	var refusals []error
-	for _, remark := range c.Remarks {
-		if remark.Severity == Refused {
-			refusals = append(refusals, errors.New(remark.String()))
+	for _, diagnostic := range c.Diagnostics {
+		if diagnostic.Severity == Fatal {
+			refusals = append(refusals, errors.New(diagnostic.String()))
 		}
 	}
 	return errors.Join(refusals...)
@@ -62,7 +62,7 @@ func (c *Config) Err() error {
 
 // Load reads everything, and finds every fault in one go. The result is fit to run on only if its Err is nil.
 func Load(request Request) *Config {
-	request.UsualDirectory = cmp.Or(request.UsualDirectory, UsualDirectory)
+	request.DefaultDirectory = cmp.Or(request.DefaultDirectory, DefaultDirectory)
 	views := map[Role]*view{}
 	config := &Config{Roles: request.Roles, Files: map[Role][]string{}, views: map[Role]*Settings{}, assigned: views}
 	hostName, _ := os.Hostname()
@@ -75,9 +75,9 @@ func Load(request Request) *Config {
 		}
 		files, entries, err := source.read()
 		if err != nil {
-			config.remark(Remark{Severity: Refused, Text: err.Error()})
+			config.report(Diagnostic{Severity: Fatal, Text: err.Error()})
 		}
-		config.remark(misspellings(entries, source.Role != "")...)
+		config.report(misspellings(entries, source.Role != "")...)
 		for role, v := range views {
 			if source.Role == "" || source.Role == role {
 				v.assign(entries...)
@@ -92,10 +92,10 @@ func Load(request Request) *Config {
 			v.assign(entry{statePath, strings.ReplaceAll(request.StatePath, "$", "$$"), "--state-path"})
 		}
 		config.views[role] = config.decode(role, v)
-		config.remark(unhonouredIn(v, role)...)
+		config.report(unhonouredIn(v, role)...)
 	}
 	if config.Err() == nil {
-		config.reconcile(views)
+		config.unify(views)
 		shared := &config.Shared().Broker
 		for _, settings := range config.views {
 			settings.complete(request.Standalone)
@@ -103,17 +103,17 @@ func Load(request Request) *Config {
 			shared.MaxResponseTimeout = max(shared.MaxResponseTimeout, settings.Broker.MaxResponseTimeout)
 		}
 		for _, role := range request.Roles {
-			config.contradictions(role, views[role])
+			config.checkConflicts(role, views[role])
 		}
 	}
 	return config
 }
 
-// remark drops repeats: a fault in a file that all roles read is one fault.
-func (c *Config) remark(remarks ...Remark) {
-	for _, remark := range remarks {
-		if !slices.Contains(c.Remarks, remark) {
-			c.Remarks = append(c.Remarks, remark)
+// report drops repeats: a fault in a file that all roles read is one fault.
+func (c *Config) report(diagnostics ...Diagnostic) {
+	for _, diagnostic := range diagnostics {
+		if !slices.Contains(c.Diagnostics, diagnostic) {
+			c.Diagnostics = append(c.Diagnostics, diagnostic)
 		}
 	}
 }
@@ -121,11 +121,11 @@ func (c *Config) remark(remarks ...Remark) {
 func defaultView(hostName string, standalone bool) *view {
 	v := &view{entries: map[name]entry{}, expanded: map[name]string{}}
 	for _, o := range new(Settings).options() {
-		v.assign(entry{o.name, o.fallback, builtIn})
+		v.assign(entry{o.name, o.defaultValue, builtIn})
 	}
-	v.assign(entry{name{general, "host"}, hostName, builtIn})
+	v.assign(entry{name{defaultSection, "host"}, hostName, builtIn})
 	if standalone {
-		v.assign(entry{statePath, StandaloneStatePath, builtIn}, entry{name{general, "dhcp_driver"}, "native", builtIn})
+		v.assign(entry{statePath, StandaloneStatePath, builtIn}, entry{name{defaultSection, "dhcp_driver"}, "native", builtIn})
 	}
 	return v
 }
@@ -139,31 +139,31 @@ func (c *Config) decode(role Role, v *view) *Settings {
 	for _, o := range settings.options() {
 		if !slices.Contains(o.roles, role) {
 			// Only a bad state_path can make a default fail, and that is reported in its own right.
-			value, _ := v.substitute(entry{name: o.name, value: o.fallback}, nil)
+			value, _ := v.substitute(entry{name: o.name, value: o.defaultValue}, nil)
 			_ = o.set(value)
 			continue
 		}
 		value, err := v.expand(o.name)
 		if err == nil {
 			if value == "" && o.emptyIsDefault {
-				value = o.fallback
+				value = o.defaultValue
 			}
 			err = o.set(value)
 		}
 		switch e := v.entries[o.name]; {
 		case err != nil && trailingComment.MatchString(e.value):
-			c.remark(e.remark(Refused, err.Error()+"; "+commentAdvice))
+			c.report(e.diagnostic(Fatal, err.Error()+"; "+commentAdvice))
 		case err != nil:
-			c.remark(e.remark(Refused, err.Error()))
+			c.report(e.diagnostic(Fatal, err.Error()))
 		case trailingComment.MatchString(e.value):
-			c.remark(e.remark(Warning, "all of it is the value, as for the stock agents; "+commentAdvice))
+			c.report(e.diagnostic(Warning, "all of it is the value, as for the stock agents; "+commentAdvice))
 		}
 	}
 	return settings
 }
 
-// reconcile makes the options that are one for the process equal in every view, or refuses them.
-func (c *Config) reconcile(views map[Role]*view) {
+// unify makes the options that are one for the process equal in every view, or refuses them.
+func (c *Config) unify(views map[Role]*view) {
 	tables := map[Role][]option{}
 	for _, role := range c.Roles {
 		tables[role] = c.views[role].options()
@@ -180,7 +180,7 @@ func (c *Config) reconcile(views map[Role]*view) {
 			case leader == "":
 				leader = role
 			case tables[role][i].show() != tables[leader][i].show():
-				c.remark(Remark{Severity: Refused, Origin: own.origin, Setting: o.String(), Text: fmt.Sprintf(
+				c.report(Diagnostic{Severity: Fatal, Origin: own.origin, Setting: o.String(), Text: fmt.Sprintf(
 					"differs between the roles %s (%s) and %s (%s), but one process has only one: set it in neutron.conf alone",
 					leader, views[leader].entries[o.name].origin, role, own.origin)})
 			}
@@ -189,7 +189,7 @@ func (c *Config) reconcile(views map[Role]*view) {
 			value, _ := views[leader].expand(o.name)
 			for _, role := range c.Roles {
 				// The leader's view has accepted this value, or its default in the place of an empty one.
-				_ = tables[role][i].set(cmp.Or(value, o.fallback))
+				_ = tables[role][i].set(cmp.Or(value, o.defaultValue))
 			}
 		}
 	}

@@ -32,7 +32,7 @@ func source(t *testing.T, role Role, text string) Source {
 
 func load(t *testing.T, sources ...Source) *Config {
 	t.Helper()
-	return Load(Request{Roles: Roles, Sources: sources, UsualDirectory: t.TempDir()})
+	return Load(Request{Roles: Roles, Sources: sources, DefaultDirectory: t.TempDir()})
 }
 
 func accepted(t *testing.T, config *Config) *Config {
@@ -80,9 +80,9 @@ func TestTheEnvironmentBeatsFilesAndTheFlagBeatsBoth(t *testing.T) {
 	equal(t, "ha_confs_path", accepted(t, Load(request)).Shared().L3.HA.ConfsPath, "/a$flag/ha_confs")
 }
 
-func TestUsualFiles(t *testing.T) {
+func TestDefaultFiles(t *testing.T) {
 	usual := t.TempDir()
-	request := Request{Roles: Roles, UsualDirectory: usual}
+	request := Request{Roles: Roles, DefaultDirectory: usual}
 	if err := Load(request).Err(); err == nil || !strings.Contains(err.Error(), "neutron.conf") {
 		t.Errorf("without neutron.conf: %v", err)
 	}
@@ -155,7 +155,7 @@ extensions = FIP_QOS, ndp_proxy`)))
 func TestEveryViewIsComplete(t *testing.T) {
 	text := "state_path = /s\nresync_interval = 0\nnum_sync_threads = 9\n[agent]\navailability_zone ="
 	for _, standalone := range []bool{false, true} {
-		config := accepted(t, Load(Request{Roles: Roles, Sources: []Source{source(t, "", text)}, Standalone: standalone, UsualDirectory: t.TempDir()}))
+		config := accepted(t, Load(Request{Roles: Roles, Sources: []Source{source(t, "", text)}, Standalone: standalone, DefaultDirectory: t.TempDir()}))
 		routing := config.Of(L3)
 		equal(t, "dhcp_confs", routing.DHCP.ConfDir, "/s/dhcp")
 		equal(t, "num_sync_threads", []int{routing.DHCP.Workers, config.Of(DHCP).DHCP.Workers}, []int{4, 9})
@@ -169,8 +169,8 @@ func TestEveryViewIsComplete(t *testing.T) {
 func TestZeroForOffIsAcceptedWithAWarning(t *testing.T) {
 	for _, key := range []string{"heartbeat_timeout_threshold", "rabbit_transient_queues_ttl"} {
 		config := accepted(t, load(t, source(t, "", "[oslo_messaging_rabbit]\n"+key+" = 0")))
-		if len(config.Remarks) != 1 || !strings.Contains(config.Remarks[0].String(), key+` = "0": is not honoured`) {
-			t.Errorf("%s = 0 gives the remarks %v", key, config.Remarks)
+		if len(config.Diagnostics) != 1 || !strings.Contains(config.Diagnostics[0].String(), key+` = "0": is not honoured`) {
+			t.Errorf("%s = 0 gives the diagnostics %v", key, config.Diagnostics)
 		}
 	}
 }
@@ -215,7 +215,7 @@ func TestRefusalsNameFileKeyAndCauseAndNoSecret(t *testing.T) {
 		if err := config.Err(); err == nil || !strings.Contains(err.Error(), want) {
 			t.Errorf("%.60q gives %v, want %q", text, err, want)
 		}
-		if all := fmt.Sprint(config.Remarks); strings.Contains(all, "hunter2") {
+		if all := fmt.Sprint(config.Diagnostics); strings.Contains(all, "hunter2") {
 			t.Errorf("a secret is shown: %s", all)
 		}
 	}
@@ -245,7 +245,7 @@ func TestWhatIsNotHonouredIsNamed(t *testing.T) {
 		severity   Severity
 	}{
 		{"", "cleanup_on_shutdown = True", "[DEFAULT] cleanup_on_shutdown: is not honoured", Warning},
-		{"", "[agent]\nroot_helper = sudo", "[agent] root_helper: is not honoured", Needless},
+		{"", "[agent]\nroot_helper = sudo", "[agent] root_helper: is not honoured", Note},
 		{"", "[oslo_messaging_rabbit]\nssl_enforce_fips_mode = 1", "ssl_enforce_fips_mode", Warning},
 		{"", "[default]\nhost = h", "write [DEFAULT] host", Warning},
 		{"", "Debug = true", "write [DEFAULT] debug", Warning},
@@ -255,13 +255,13 @@ func TestWhatIsNotHonouredIsNamed(t *testing.T) {
 		{L3, "extensions = fwaas_v2", "it belongs in [agent]", Warning},
 		{role: "", text: "cleanup_on_shutdown = no\ncore_plugin = ml2\napi_workers = 2\n[database]\nconnection = $x"},
 	} {
-		remarks := load(t, source(t, test.role, test.text)).Remarks
-		if test.want == "" && len(remarks) == 0 {
+		diagnostics := load(t, source(t, test.role, test.text)).Diagnostics
+		if test.want == "" && len(diagnostics) == 0 {
 			continue
 		}
-		if len(remarks) != 1 || test.want == "" || remarks[0].Severity != test.severity ||
-			!strings.Contains(remarks[0].String(), test.want) || strings.Contains(remarks[0].String(), "hunter2") {
-			t.Errorf("%q gives %v, want %q", test.text, remarks, test.want)
+		if len(diagnostics) != 1 || test.want == "" || diagnostics[0].Severity != test.severity ||
+			!strings.Contains(diagnostics[0].String(), test.want) || strings.Contains(diagnostics[0].String(), "hunter2") {
+			t.Errorf("%q gives %v, want %q", test.text, diagnostics, test.want)
 		}
 	}
 }
@@ -271,10 +271,10 @@ func TestDebiansFilesLoadUnchanged(t *testing.T) {
 	if _, err := os.Stat(shipped); err != nil && os.Getenv("CI") == "" {
 		t.Skip("this test needs Debian's neutron-common: run `make test`")
 	}
-	config := accepted(t, Load(Request{Roles: Roles, UsualDirectory: shipped}))
-	for _, remark := range config.Remarks {
-		if remark.Severity != Needless {
-			t.Error(remark)
+	config := accepted(t, Load(Request{Roles: Roles, DefaultDirectory: shipped}))
+	for _, diagnostic := range config.Diagnostics {
+		if diagnostic.Severity != Note {
+			t.Error(diagnostic)
 		}
 	}
 	equal(t, "enable_isolated_metadata", config.Of(DHCP).DHCP.IsolatedMetadata, true)
@@ -282,7 +282,7 @@ func TestDebiansFilesLoadUnchanged(t *testing.T) {
 
 func BenchmarkLoad(b *testing.B) {
 	for b.Loop() {
-		if err := Load(Request{Roles: Roles, UsualDirectory: "../../../../etc"}).Err(); err != nil {
+		if err := Load(Request{Roles: Roles, DefaultDirectory: "../../../../etc"}).Err(); err != nil {
 			b.Fatal(err)
 		}
 	}

@@ -14,15 +14,15 @@ import (
 
 // The sections.
 const (
-	general      = "DEFAULT"
-	agent        = "agent"
-	ovs          = "ovs"
-	rabbit       = "oslo_messaging_rabbit"
-	rateLimiting = "metadata_rate_limiting"
-	haproxy      = "metadata_haproxy"
+	defaultSection = "DEFAULT"
+	agent          = "agent"
+	ovs            = "ovs"
+	rabbit         = "oslo_messaging_rabbit"
+	rateLimiting   = "metadata_rate_limiting"
+	haproxy        = "metadata_haproxy"
 )
 
-var statePath = name{general, "state_path"}
+var statePath = name{defaultSection, "state_path"}
 
 // Who reads an option.
 var (
@@ -46,8 +46,8 @@ const (
 // option is a row of the table from which files are read and docs/configuration.md is checked.
 type option struct {
 	name
-	roles    []Role
-	fallback string
+	roles        []Role
+	defaultValue string
 	field
 	help   string
 	scope  scope
@@ -58,20 +58,20 @@ type option struct {
 func (o option) asSecret() option { o.secret = true; return o }
 
 // section returns a maker of options that have a section, readers and a scope in common.
-func section(section string, roles []Role, scope scope) func(key, fallback string, f field, help string) option {
-	return func(key, fallback string, f field, help string) option {
-		return option{name: name{section, key}, roles: roles, fallback: fallback, field: f, help: help, scope: scope}
+func section(section string, roles []Role, scope scope) func(key, defaultValue string, f field, help string) option {
+	return func(key, defaultValue string, f field, help string) option {
+		return option{name: name{section, key}, roles: roles, defaultValue: defaultValue, field: f, help: help, scope: scope}
 	}
 }
 
-// formerNames are spellings that Neutron 21 or 26 still reads.
-var formerNames = map[name]name{
-	{general, "logfile"}:                        {general, "log_file"},
-	{general, "logdir"}:                         {general, "log_dir"},
-	{general, "ovs_integration_bridge"}:         {ovs, "integration_bridge"},
-	{general, "amqp_auto_delete"}:               {rabbit, "amqp_auto_delete"},
-	{general, "rabbit_ha_queues"}:               {rabbit, "rabbit_ha_queues"},
-	{general, "rabbit_login_method"}:            {rabbit, "rabbit_login_method"},
+// deprecatedNames are spellings that Neutron 21 or 26 still reads.
+var deprecatedNames = map[name]name{
+	{defaultSection, "logfile"}:                 {defaultSection, "log_file"},
+	{defaultSection, "logdir"}:                  {defaultSection, "log_dir"},
+	{defaultSection, "ovs_integration_bridge"}:  {ovs, "integration_bridge"},
+	{defaultSection, "amqp_auto_delete"}:        {rabbit, "amqp_auto_delete"},
+	{defaultSection, "rabbit_ha_queues"}:        {rabbit, "rabbit_ha_queues"},
+	{defaultSection, "rabbit_login_method"}:     {rabbit, "rabbit_login_method"},
 	{ovs, "ovs_integration_bridge"}:             {ovs, "integration_bridge"},
 	{rabbit, "kombu_ssl_version"}:               {rabbit, "ssl_version"},
 	{rabbit, "rabbit_use_ssl"}:                  {rabbit, "ssl"},
@@ -88,11 +88,11 @@ func (s *Settings) options() []option {
 }
 
 func (s *Settings) commonOptions() []option {
-	own, one, reports := section(general, Roles, perRole), section(general, Roles, everyRole), section(agent, Roles, perRole)
+	own, one, reports := section(defaultSection, Roles, perRole), section(defaultSection, Roles, everyRole), section(agent, Roles, perRole)
 	return []option{
 		own("host", "", word(&s.Host), "Neutron's name for this host; by default the kernel's host name"),
 		one("state_path", "/var/lib/neutron", path(&s.StatePath), "Saved state, and the files shared with the stock agents"),
-		section(general, Roles, anyRole)("metrics_address", "", listenAddress(&s.MetricsAddress),
+		section(defaultSection, Roles, anyRole)("metrics_address", "", listenAddress(&s.MetricsAddress),
 			"(netagent) `address:port` for `/metrics`, `/healthz` and `/readyz`; empty for none"),
 		own("debug", "false", boolean(&s.Log.Debug), "Log at debug level"),
 		own("log_file", "", text(&s.Log.File), "Log to this file, which may be relative to `log_dir`"),
@@ -106,7 +106,7 @@ func (s *Settings) commonOptions() []option {
 }
 
 func (s *Settings) brokerOptions() []option {
-	own, one, r, o := section(general, Roles, perRole), section(general, Roles, everyRole), section(rabbit, Roles, everyRole), &s.Broker
+	own, one, r, o := section(defaultSection, Roles, perRole), section(defaultSection, Roles, everyRole), section(rabbit, Roles, everyRole), &s.Broker
 	return []option{
 		one("transport_url", "rabbit://", transportURL(&o.TransportURL), "RabbitMQ's hosts, logins and virtual host").asSecret(),
 		one("control_exchange", "neutron", word(&o.Exchange), "The server's exchange"),
@@ -142,7 +142,7 @@ var driverSynonyms = map[string]netutil.Driver{
 }
 
 func (s *Settings) interfaceOptions() []option {
-	own, switchOption, i := section(general, l3AndDHCP, perRole), section(ovs, l3AndDHCP, perRole), &s.Interface
+	own, switchOption, i := section(defaultSection, l3AndDHCP, perRole), section(ovs, l3AndDHCP, perRole), &s.Interface
 	return []option{
 		own("interface_driver", "openvswitch", choice(&i.Driver, driverSynonyms, netutil.OpenVSwitch, netutil.LinuxBridge),
 			"`openvswitch` or `linuxbridge`, or the Python class of either"),
@@ -158,13 +158,13 @@ func (s *Settings) interfaceOptions() []option {
 }
 
 func (s *Settings) l3Options() []option {
-	own, inAgent, o := section(general, onlyL3, perRole), section(agent, onlyL3, perRole), &s.L3
+	own, inAgent, o := section(defaultSection, onlyL3, perRole), section(agent, onlyL3, perRole), &s.L3
 	return []option{
 		own("agent_mode", "legacy", choice(&o.Mode, nil, l3.Legacy, l3.DVR, l3.DVRSNAT, l3.DVRNoExternal),
 			"`legacy`, `dvr`, `dvr_snat` or `dvr_no_external`"),
 		own("enable_inat_enat", "false", boolean(&s.enableINATENAT),
 			"(some forks) With `dvr`, another spelling of `dvr_no_external`; refused in `legacy` and `dvr_snat`"),
-		section(general, Roles, anyRole)("distributed_dhcp", "false", boolean(&s.DistributedDHCP),
+		section(defaultSection, Roles, anyRole)("distributed_dhcp", "false", boolean(&s.DistributedDHCP),
 			"(netagent) Answer DHCPv4 for this host's guests from their distributed router; needs the `l3` role in a DVR mode"),
 		inAgent("extensions", "", list(&s.Extensions, parseExtension),
 			"Any of `"+strings.Join(all.Extensions.Names(), "`, `")+"`; another stops the start"),
@@ -210,7 +210,7 @@ var backendSynonyms = map[string]dhcp.Driver{StockDHCPDriver: dhcp.Dnsmasq}
 
 func (s *Settings) dhcpOptions() []option {
 	// Distributed DHCP answers from the L3 role, which therefore reads what goes into a lease.
-	own, leases, o := section(general, onlyDHCP, perRole), section(general, l3AndDHCP, perRole), &s.DHCP
+	own, leases, o := section(defaultSection, onlyDHCP, perRole), section(defaultSection, l3AndDHCP, perRole), &s.DHCP
 	return []option{
 		own("dhcp_driver", "dnsmasq", choice(&o.Driver, backendSynonyms, dhcp.Dnsmasq, dhcp.Native),
 			"`dnsmasq` (or its Python class), or `native` (netagent) to answer DHCP and DNS in process"),
@@ -237,7 +237,7 @@ func (s *Settings) dhcpOptions() []option {
 }
 
 func (s *Settings) metadataOptions() []option {
-	own, all, limit := section(general, onlyMetadata, perRole), section(general, Roles, anyRole), section(rateLimiting, l3AndDHCP, perRole)
+	own, all, limit := section(defaultSection, onlyMetadata, perRole), section(defaultSection, Roles, anyRole), section(rateLimiting, l3AndDHCP, perRole)
 	nova, socket, rate := &s.Nova, &s.MetadataSocket, &s.RateLimit
 	proxy, timeouts := section(haproxy, l3AndDHCP, perRole), &s.MetadataTimeouts
 	return []option{

@@ -8,12 +8,12 @@ import (
 	"slices"
 )
 
-// UsualDirectory is where the files are if none is named.
-const UsualDirectory = "/etc/neutron"
+// DefaultDirectory is where the files are if none is named.
+const DefaultDirectory = "/etc/neutron"
 
 const commonFile = "neutron.conf"
 
-func (r Role) usualFile() string { return string(r) + "_agent.ini" }
+func (r Role) defaultFile() string { return string(r) + "_agent.ini" }
 
 // searchPath is where oslo.config looks for its default files and directories. The first place that has one wins.
 type searchPath []string
@@ -48,7 +48,7 @@ func (r Request) sources() []Source {
 	if r.Standalone {
 		return r.Sources
 	}
-	etc := searchPath{r.UsualDirectory, filepath.Dir(r.UsualDirectory)}
+	etc := searchPath{r.DefaultDirectory, filepath.Dir(r.DefaultDirectory)}
 	var before []Source
 	if !r.names(true, "") {
 		before = etc.defaultDirectories(r.Roles)
@@ -56,32 +56,32 @@ func (r Request) sources() []Source {
 	if !r.names(false, "") {
 		common := etc.find(commonFile, Source{})
 		if common == nil && len(r.Sources) == 0 {
-			common = []Source{{Path: filepath.Join(r.UsualDirectory, commonFile)}} // for the error to name it
+			common = []Source{{Path: filepath.Join(r.DefaultDirectory, commonFile)}} // for the error to name it
 		}
-		vendor := searchPath{filepath.Join(r.UsualDirectory, "../../usr/share/neutron")}.find("neutron-dist.conf", Source{})
+		vendor := searchPath{filepath.Join(r.DefaultDirectory, "../../usr/share/neutron")}.find("neutron-dist.conf", Source{})
 		for _, role := range r.Roles {
 			common = append(common, etc.find(role.Program()+".conf", Source{Role: role})...)
 		}
-		return slices.Concat(before, vendor, common, r.afterCommonFile(r.UsualDirectory), r.Sources)
+		return slices.Concat(before, vendor, common, r.afterCommonFile(r.DefaultDirectory), r.Sources)
 	}
 	at := slices.IndexFunc(r.Sources, func(s Source) bool { return s.Role == "" && filepath.Base(s.Path) == commonFile })
 	if at < 0 {
-		return slices.Concat(before, r.afterCommonFile(r.UsualDirectory), r.Sources)
+		return slices.Concat(before, r.afterCommonFile(r.DefaultDirectory), r.Sources)
 	}
 	return slices.Concat(before, r.Sources[:at+1], r.afterCommonFile(filepath.Dir(r.Sources[at].Path)), r.Sources[at+1:])
 }
 
 // afterCommonFile returns what units name after neutron.conf, which is in the directory given.
 func (r Request) afterCommonFile(directory string) (found []Source) {
-	places := searchPath{directory, r.UsualDirectory}
+	places := searchPath{directory, r.DefaultDirectory}
 	withDirectories := !r.names(true, "")
 	for _, role := range r.Roles {
 		if withDirectories && role == L3 {
 			found = append(found, places.find("agent.conf.d", Source{Directory: true, Role: role})...)
 		}
-		named := slices.ContainsFunc(r.Sources, func(s Source) bool { return s.Role == role || filepath.Base(s.Path) == role.usualFile() })
+		named := slices.ContainsFunc(r.Sources, func(s Source) bool { return s.Role == role || filepath.Base(s.Path) == role.defaultFile() })
 		if !named {
-			found = append(found, places.find(role.usualFile(), Source{Role: role})...)
+			found = append(found, places.find(role.defaultFile(), Source{Role: role})...)
 		}
 	}
 	if withDirectories {

@@ -44,13 +44,13 @@ func TestWhatIsReadUnasked(t *testing.T) {
 		{DHCP, []Source{{Path: "opt/neutron.conf"}, {Path: "opt/d", Directory: true}}, "/opt/neutron.conf /opt/dhcp_agent.ini /opt/d/a.conf"},
 		{DHCP, []Source{{Path: "opt/dhcp_agent.ini"}, {Path: "opt/d", Directory: true}}, "/opt/dhcp_agent.ini /opt/d/a.conf"},
 	} {
-		request := Request{Roles: Roles, UsualDirectory: root + UsualDirectory}
+		request := Request{Roles: Roles, DefaultDirectory: root + DefaultDirectory}
 		for _, named := range test.named {
 			named.Path = filepath.Join(root, named.Path)
 			request.Sources = append(request.Sources, named)
 		}
 		got := strings.Join(accepted(t, Load(request)).Files[test.role], " ")
-		equal(t, fmt.Sprint(test.role, test.named), strings.NewReplacer(request.UsualDirectory+"/", "", root, "").Replace(got), test.want)
+		equal(t, fmt.Sprint(test.role, test.named), strings.NewReplacer(request.DefaultDirectory+"/", "", root, "").Replace(got), test.want)
 	}
 }
 
@@ -62,7 +62,7 @@ func TestAStockAgentsOtherFilesAreFound(t *testing.T) {
 		"other/a.conf":                        "host = net2\nagent_mode = dvr_snat\nmetadata_port = 1\n[agent]\nextensions = fip_qos,ndp_proxy,fwaas_v2",
 		"home/.neutron/neutron.conf.d/a.conf": "metadata_proxy_shared_secret = hunter2",
 	})
-	ours := accepted(t, Load(Request{Roles: Roles, UsualDirectory: root + UsualDirectory}))
+	ours := accepted(t, Load(Request{Roles: Roles, DefaultDirectory: root + DefaultDirectory}))
 	compare := func(role Role, arguments string, environment ...string) (lines []string) {
 		differences, err := ours.CompareWithStock(StockRequest{
 			Role: role, Arguments: strings.Fields(arguments), Environment: environment, Root: root, WorkingDirectory: "/", Home: "/home", HostName: "kernel",

@@ -34,7 +34,7 @@ func (r StockRequest) sources() []Source {
 		named.Sources = append(named.Sources, Source{Path: filepath.Join(r.Root, path), Directory: flag == "--config-dir"})
 	}
 	var places searchPath
-	for _, place := range []string{filepath.Join(r.Home, ".neutron"), r.Home, UsualDirectory, filepath.Dir(UsualDirectory)} {
+	for _, place := range []string{filepath.Join(r.Home, ".neutron"), r.Home, DefaultDirectory, filepath.Dir(DefaultDirectory)} {
 		places = append(places, filepath.Join(r.Root, place))
 	}
 	var defaults []Source
@@ -69,7 +69,7 @@ type Difference struct {
 }
 
 // identifying are the options that decide what a host serves.
-var identifying = []name{{general, "host"}, {general, "agent_mode"}, {agent, "extensions"}}
+var identifying = []name{{defaultSection, "host"}, {defaultSection, "agent_mode"}, {agent, "extensions"}}
 
 // Identity returns the host name, and for L3 the mode and the extensions.
 func (c *Config) Identity(role Role) (values []Value) {

@@ -26,7 +26,7 @@ type view struct {
 // assign overrides earlier assignments. A key's former spelling counts as the key.
 func (v *view) assign(entries ...entry) {
 	for _, e := range entries {
-		if current, renamed := formerNames[e.name]; renamed {
+		if current, renamed := deprecatedNames[e.name]; renamed {
 			e.name = current
 		}
 		v.entries[e.name] = e
@@ -106,7 +106,7 @@ func (v *view) resolve(written, section string) (name, bool) {
 	if named, rest, dotted := strings.Cut(written, "."); dotted {
 		section, key = sectionName(named), rest
 	}
-	for _, n := range []name{{section, key}, {general, key}} {
+	for _, n := range []name{{section, key}, {defaultSection, key}} {
 		if _, known := v.entries[n]; known {
 			return n, true
 		}

@@ -65,7 +65,7 @@ func Run(ctx context.Context, options Options) error {
 	}
 	tuneProcess(d.log)
 	d.log.Info("starting", "version", options.Version, "roles", options.Config.Roles, "host", options.Config.Shared().Host)
-	d.logRemarks()
+	d.logDiagnostics()
 
 	d.source.attach(d)
 	if err := d.listen(); err != nil {
@@ -76,13 +76,13 @@ func Run(ctx context.Context, options Options) error {
 	return d.runParts(ctx)
 }
 
-func (d *daemon) logRemarks() {
-	for _, remark := range d.Config.Remarks {
+func (d *daemon) logDiagnostics() {
+	for _, diagnostic := range d.Config.Diagnostics {
 		level := slog.LevelWarn
-		if remark.Severity == config.Needless {
+		if diagnostic.Severity == config.Note {
 			level = slog.LevelInfo
 		}
-		d.log.Log(context.Background(), level, "configuration", "setting", remark.Setting, "at", remark.Origin, "remark", remark.Text)
+		d.log.Log(context.Background(), level, "configuration", "setting", diagnostic.Setting, "at", diagnostic.Origin, "remark", diagnostic.Text)
 	}
 }
 

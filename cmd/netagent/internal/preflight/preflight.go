@@ -75,11 +75,11 @@ func Check(ctx context.Context, loaded *config.Config, topologyFile string) []Re
 	if topologyFile == "" {
 		results = append(results, compareWithStock(loaded)...)
 	}
-	verdicts := map[config.Severity]Verdict{config.Needless: Noted, config.Warning: Warned, config.Refused: Failed}
-	for _, remark := range loaded.Remarks {
-		subject := remark.Setting
-		remark.Setting = ""
-		results = append(results, Result{verdicts[remark.Severity], "setting", subject, remark.String()})
+	verdicts := map[config.Severity]Verdict{config.Note: Noted, config.Warning: Warned, config.Fatal: Failed}
+	for _, diagnostic := range loaded.Diagnostics {
+		subject := diagnostic.Setting
+		diagnostic.Setting = ""
+		results = append(results, Result{verdicts[diagnostic.Severity], "setting", subject, diagnostic.String()})
 	}
 	if loaded.Err() != nil {
 		return append(results, Result{Warned, "setting", "", "the host and the broker are checked once these faults are mended"})

@@ -56,7 +56,7 @@ func (b *builder) chooseAddresses(former choices) choices {
 		return kept
 	})
 	searches := map[*subnet]*search{}
-	each(b.verdict, open, func(r request) {
+	each(b.checker, open, func(r request) {
 		if searches[r.subnet] == nil {
 			searches[r.subnet] = newSearch(r.subnet)
 		}

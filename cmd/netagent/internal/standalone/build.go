@@ -12,8 +12,8 @@ import (
 	"netagent/pkg/neutron"
 )
 
-// cloud is what a file comes to. It is never changed once it is built.
-type cloud struct {
+// topology is what a file comes to. It is never changed once it is built.
+type topology struct {
 	networks map[neutron.ID]*neutron.Network
 	// routers leaves out those that are down.
 	routers map[neutron.ID]*neutron.Router
@@ -24,14 +24,14 @@ type cloud struct {
 
 // builder checks a file's entries against each other, and fills in what they leave out.
 type builder struct {
-	*verdict
+	*checker
 	dnsDomain string
 
-	networks    registry[network]
-	subnets     registry[subnet]
-	ports       registry[port]
-	routers     registry[router]
-	floatingIPs registry[floatingIP]
+	networks    index[network]
+	subnets     index[subnet]
+	ports       index[port]
+	routers     index[router]
+	floatingIPs index[floatingIP]
 	// ids and devices hold the line of each id, and of each name on the host that is cut from one.
 	ids      map[neutron.ID]int
 	devices  map[string]int
@@ -42,29 +42,29 @@ type builder struct {
 }
 
 // build prefers the former choices of addresses.
-func build(text []byte, dnsDomain string, former choices) (*cloud, *Error) {
-	v := new(verdict)
-	root := v.parseYAML(text)
-	if v.fault != nil {
-		return nil, v.fault
+func build(text []byte, dnsDomain string, former choices) (*topology, *Error) {
+	c := new(checker)
+	root := c.parseYAML(text)
+	if c.fault != nil {
+		return nil, c.fault
 	}
-	entries := v.readFile(root)
-	b := &builder{verdict: v, dnsDomain: dnsDomain, ids: map[neutron.ID]int{}, devices: map[string]int{}, mappings: map[mapping]int{}}
+	entries := c.readFile(root)
+	b := &builder{checker: c, dnsDomain: dnsDomain, ids: map[neutron.ID]int{}, devices: map[string]int{}, mappings: map[mapping]int{}}
 	b.networks.kind, b.subnets.kind, b.ports.kind = "network", "subnet", "port"
 	b.routers.kind, b.floatingIPs.kind = "router", "floating IP"
 
-	each(v, entries.networks, b.addNetwork)
-	each(v, entries.subnets, b.addSubnet)
-	each(v, entries.ports, b.addPort)
-	each(v, entries.routers, b.addRouter)
-	each(v, entries.floatingIPs, b.addFloatingIP)
-	each(v, b.networks.all, b.addDHCPPort)
+	each(c, entries.networks, b.addNetwork)
+	each(c, entries.subnets, b.addSubnet)
+	each(c, entries.ports, b.addPort)
+	each(c, entries.routers, b.addRouter)
+	each(c, entries.floatingIPs, b.addFloatingIP)
+	each(c, b.networks.all, b.addDHCPPort)
 	chosen := b.chooseAddresses(former)
-	each(v, b.floatingIPs.all, b.associate)
-	if v.fault != nil {
-		return nil, v.fault
+	each(c, b.floatingIPs.all, b.associate)
+	if c.fault != nil {
+		return nil, c.fault
 	}
-	built := &cloud{networks: map[neutron.ID]*neutron.Network{}, routers: map[neutron.ID]*neutron.Router{}, chosen: chosen}
+	built := &topology{networks: map[neutron.ID]*neutron.Network{}, routers: map[neutron.ID]*neutron.Router{}, chosen: chosen}
 	for _, n := range b.networks.all {
 		built.networks[n.ID] = b.finishNetwork(n)
 		built.wiring = append(built.wiring, n.wiring())
@@ -78,9 +78,9 @@ func build(text []byte, dnsDomain string, former choices) (*cloud, *Error) {
 }
 
 // each stops at the first fault, so that a step may rely on all before it.
-func each[T any](v *verdict, items []T, step func(T)) {
+func each[T any](c *checker, items []T, step func(T)) {
 	for _, item := range items {
-		if v.fault == nil {
+		if c.fault == nil {
 			step(item)
 		}
 	}
@@ -96,8 +96,8 @@ type identity struct {
 
 func (i identity) String() string { return fmt.Sprintf("%q", cmp.Or(i.name, string(i.id))) }
 
-// registry finds the resources of one kind by name or id.
-type registry[T any] struct {
+// index finds the resources of one kind by name or id.
+type index[T any] struct {
 	kind  string
 	all   []*T
 	byKey map[string]*T
@@ -105,7 +105,7 @@ type registry[T any] struct {
 }
 
 // add gives the entry its identity. fallback stands for the name of one that has neither name nor id.
-func (r *registry[T]) add(b *builder, e entry, fallback string, resource *T) identity {
+func (r *index[T]) add(b *builder, e entry, fallback string, resource *T) identity {
 	if r.byKey == nil {
 		r.byKey, r.lines = map[string]*T{}, map[string]int{}
 	}
@@ -131,13 +131,13 @@ func (r *registry[T]) add(b *builder, e entry, fallback string, resource *T) ide
 	return self
 }
 
-func (r *registry[T]) find(v *verdict, reference given[string]) *T {
+func (r *index[T]) find(c *checker, reference located[string]) *T {
 	found := r.byKey[reference.value]
 	if id, err := neutron.ParseID(reference.value); found == nil && err == nil {
 		found = r.byKey[string(id)]
 	}
 	if found == nil {
-		v.fail(reference.line, "there is no %s %.64q", r.kind, reference.value)
+		c.fail(reference.line, "there is no %s %.64q", r.kind, reference.value)
 	}
 	return found
 }
@@ -169,11 +169,11 @@ func deriveMAC(port neutron.ID) neutron.MAC {
 }
 
 // distinct returns the values of a list in which none may repeat.
-func distinct[T comparable](v *verdict, what string, items []given[T]) (values []T) {
+func distinct[T comparable](c *checker, what string, items []located[T]) (values []T) {
 	lines := map[T]int{}
 	for _, item := range items {
 		if first, repeated := lines[item.value]; repeated {
-			v.fail(item.line, "this %s repeats the one on line %d", what, first)
+			c.fail(item.line, "this %s repeats the one on line %d", what, first)
 		}
 		lines[item.value], values = item.line, append(values, item.value)
 	}

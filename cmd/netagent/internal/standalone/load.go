@@ -29,13 +29,13 @@ type Options struct {
 
 // Server implements neutron.L3Server, neutron.DHCPServer and neutron.MetadataServer. It is safe for concurrent use.
 type Server struct {
-	options   Options
-	reloading sync.Mutex
-	// unsaved is true while the chosen addresses could not be written. It is guarded by reloading.
+	options  Options
+	reloadMu sync.Mutex
+	// unsaved is true while the chosen addresses could not be written. It is guarded by reloadMu.
 	unsaved bool
 
-	mu    sync.RWMutex
-	cloud *cloud
+	mu       sync.RWMutex
+	topology *topology
 	// claims holds the device_id with which an agent claimed each network's DHCP port.
 	claims   map[neutron.ID]string
 	statuses map[neutron.ID]map[neutron.ID]neutron.FloatingIPStatus
@@ -64,7 +64,7 @@ func Open(options Options) (*Server, error) {
 		options.Logger = slog.New(slog.DiscardHandler)
 	}
 	s := &Server{options: options, claims: map[neutron.ID]string{}, statuses: map[neutron.ID]map[neutron.ID]neutron.FloatingIPStatus{}}
-	s.cloud = &cloud{chosen: s.loadChoices()}
+	s.topology = &topology{chosen: s.loadChoices()}
 	if _, err := s.Reload(); err != nil {
 		return nil, err
 	}
@@ -73,8 +73,8 @@ func Open(options Options) (*Server, error) {
 
 // Reload reads the file again, and returns the notices for what changed. After an error, nothing has.
 func (s *Server) Reload() ([]neutron.Notice, error) {
-	s.reloading.Lock()
-	defer s.reloading.Unlock()
+	s.reloadMu.Lock()
+	defer s.reloadMu.Unlock()
 	text, err := readBounded(s.options.Path)
 	if err != nil {
 		return nil, fmt.Errorf("read the topology: %w", err)
@@ -93,7 +93,7 @@ func (s *Server) Reload() ([]neutron.Notice, error) {
 	}
 
 	s.mu.Lock()
-	s.cloud = next
+	s.topology = next
 	maps.DeleteFunc(s.claims, func(network neutron.ID, _ string) bool { return next.networks[network] == nil })
 	maps.DeleteFunc(s.statuses, func(router neutron.ID, _ map[neutron.ID]neutron.FloatingIPStatus) bool {
 		return next.routers[router] == nil
@@ -105,10 +105,10 @@ func (s *Server) Reload() ([]neutron.Notice, error) {
 // Wiring lists the networks in the file's order. The caller must not change the result.
 func (s *Server) Wiring() []NetworkWiring { return s.current().wiring }
 
-func (s *Server) current() *cloud {
+func (s *Server) current() *topology {
 	s.mu.RLock()
 	defer s.mu.RUnlock()
-	return s.cloud
+	return s.topology
 }
 
 func readBounded(path string) ([]byte, error) {

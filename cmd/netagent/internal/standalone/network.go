@@ -64,7 +64,7 @@ var reservedPrefixes = []netip.Prefix{
 }
 
 func (b *builder) addSubnet(e subnetEntry) {
-	n := b.networks.find(b.verdict, e.network)
+	n := b.networks.find(b.checker, e.network)
 	if n == nil {
 		return
 	}
@@ -73,7 +73,7 @@ func (b *builder) addSubnet(e subnetEntry) {
 	s.identity = b.subnets.add(b, e.entry, string(n.id)+" "+cidr.String(), s)
 	s.Subnet = neutron.Subnet{
 		ID: s.id, CIDR: cidr, EnableDHCP: e.dhcp.or(true), GatewayIP: e.gateway.value,
-		DNSNameservers: distinct(b.verdict, "name server", e.nameservers), HostRoutes: distinct(b.verdict, "route", e.routes),
+		DNSNameservers: distinct(b.checker, "name server", e.nameservers), HostRoutes: distinct(b.checker, "route", e.routes),
 		IPv6RAMode: e.raMode.value, IPv6AddressMode: e.addressMode.value,
 	}
 	if !e.gateway.set() && !e.noGateway {
@@ -132,12 +132,12 @@ func usableRange(cidr netip.Prefix) addressRange {
 	return addressRange{cidr.Addr().Next(), last}
 }
 
-func (b *builder) setPools(s *subnet, pools []given[addressRange]) {
+func (b *builder) setPools(s *subnet, pools []located[addressRange]) {
 	const maxPools = 64
 	if len(pools) > maxPools {
 		b.fail(pools[maxPools].line, "a subnet has at most %d allocation pools", maxPools)
 	}
-	slices.SortStableFunc(pools, func(a, b given[addressRange]) int { return a.value.first.Compare(b.value.first) })
+	slices.SortStableFunc(pools, func(a, b located[addressRange]) int { return a.value.first.Compare(b.value.first) })
 	for i, pool := range pools {
 		switch first, last := pool.value.first, pool.value.last; {
 		case !s.usable.contains(first) || !s.usable.contains(last):

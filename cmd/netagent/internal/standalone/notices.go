@@ -9,7 +9,7 @@ import (
 	"netagent/pkg/neutron"
 )
 
-func networkNotices(former, next *cloud) (notices []neutron.Notice) {
+func networkNotices(former, next *topology) (notices []neutron.Notice) {
 	active := func(network *neutron.Network) bool { return network != nil && network.AdminStateUp }
 	for _, id := range slices.Sorted(maps.Keys(former.networks)) {
 		if active(former.networks[id]) && !active(next.networks[id]) {
@@ -64,7 +64,7 @@ func findPort(network *neutron.Network, id neutron.ID) *neutron.Port {
 	return &network.Ports[at]
 }
 
-func routerNotices(former, next *cloud) (notices []neutron.Notice) {
+func routerNotices(former, next *topology) (notices []neutron.Notice) {
 	for _, id := range slices.Sorted(maps.Keys(former.routers)) {
 		if next.routers[id] == nil {
 			notices = append(notices, neutron.RouterRemoved{ID: id})

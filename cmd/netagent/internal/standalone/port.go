@@ -29,7 +29,7 @@ type port struct {
 }
 
 // attach puts a port that has its identity on a network.
-func (b *builder) attach(p *port, n *network, owner, deviceID string, mac given[neutron.MAC]) {
+func (b *builder) attach(p *port, n *network, owner, deviceID string, mac located[neutron.MAC]) {
 	p.network = n
 	p.Port = neutron.Port{
 		ID: p.id, NetworkID: n.id, ProjectID: n.ProjectID, MAC: mac.or(deriveMAC(p.id)),
@@ -44,12 +44,12 @@ func (b *builder) attach(p *port, n *network, owner, deviceID string, mac given[
 // impliedPort adds a port that the file does not list, for a resource that needs one.
 func (b *builder) impliedPort(of identity, purpose string, n *network, owner, deviceID string) *port {
 	p := &port{identity: identity{id: deriveID("port of", string(of.id), purpose), name: of.name, line: of.line}}
-	b.attach(p, n, owner, deviceID, given[neutron.MAC]{})
+	b.attach(p, n, owner, deviceID, located[neutron.MAC]{})
 	return p
 }
 
 func (b *builder) addPort(e portEntry) {
-	n := b.networks.find(b.verdict, e.network)
+	n := b.networks.find(b.checker, e.network)
 	if n == nil {
 		return
 	}
@@ -58,12 +58,12 @@ func (b *builder) addPort(e portEntry) {
 	b.attach(p, n, e.owner.or(ownerGuest), e.deviceID.or(string(p.id)), e.mac)
 	p.ProjectID = e.project.or(n.ProjectID)
 
-	names := make([]given[neutron.DHCPOption], len(e.options))
+	names := make([]located[neutron.DHCPOption], len(e.options))
 	for i, option := range e.options {
 		p.ExtraDHCPOptions = append(p.ExtraDHCPOptions, option.value)
 		names[i], names[i].value.Value = option, ""
 	}
-	distinct(b.verdict, "opt_name", names)
+	distinct(b.checker, "opt_name", names)
 
 	if p.DeviceOwner != neutron.OwnerDHCP {
 		b.addAddresses(p, e.fixedIPs)
@@ -73,7 +73,7 @@ func (b *builder) addPort(e portEntry) {
 		b.fail(e.owner.line, "the network %s has a DHCP port already", n.identity)
 	}
 	b.reserveDevice(p.id.Device("tap"), e.line)
-	each(b.verdict, e.fixedIPs.value, func(fixed fixedIPEntry) { b.addAddress(p, fixed) })
+	each(b.checker, e.fixedIPs.value, func(fixed fixedIPEntry) { b.addAddress(p, fixed) })
 	if at := slices.IndexFunc(p.subnets, func(s *subnet) bool { return !s.EnableDHCP }); at >= 0 {
 		b.fail(e.fixedIPs.line, "a DHCP port cannot be in %s, which has enable_dhcp off", p.subnets[at].CIDR)
 	}
@@ -98,7 +98,7 @@ func (b *builder) completeDHCPPort(p *port) {
 // addAddresses does as Neutron: without a list, a port gets one address of each family, and with any list that is
 // not empty, also one in each subnet whose guests form their own.
 func (b *builder) addAddresses(p *port, listed fixedIPList) {
-	each(b.verdict, listed.value, func(fixed fixedIPEntry) { b.addAddress(p, fixed) })
+	each(b.checker, listed.value, func(fixed fixedIPEntry) { b.addAddress(p, fixed) })
 	if listed.set() && len(listed.value) == 0 {
 		return
 	}
@@ -115,7 +115,7 @@ func (b *builder) addAddresses(p *port, listed fixedIPList) {
 func (b *builder) addAddress(p *port, fixed fixedIPEntry) {
 	var s *subnet
 	if fixed.subnet.set() {
-		s = b.subnets.find(b.verdict, fixed.subnet)
+		s = b.subnets.find(b.checker, fixed.subnet)
 	} else if s = containing(p.network.subnets, fixed.address.value); s == nil {
 		b.fail(fixed.address.line, "%s is in no subnet of the network %s", fixed.address.value, p.network.identity)
 	}
@@ -134,7 +134,7 @@ func (b *builder) addAddress(p *port, fixed fixedIPEntry) {
 	}
 }
 
-func (b *builder) takeAddress(p *port, s *subnet, address given[netip.Addr]) {
+func (b *builder) takeAddress(p *port, s *subnet, address located[netip.Addr]) {
 	if first, taken := s.taken[address.value]; taken {
 		b.fail(address.line, "%s is used on line %d already", address.value, first)
 	} else if !s.usable.contains(address.value) {
@@ -147,14 +147,14 @@ func (b *builder) takeAddress(p *port, s *subnet, address given[netip.Addr]) {
 // leaveAddressOpen gives the port an address in s that chooseAddresses fills in.
 func (b *builder) leaveAddressOpen(p *port, s *subnet, line int) {
 	if s.autoAddressed() {
-		b.takeAddress(p, s, given[netip.Addr]{addr.EUI64(s.CIDR, p.MAC), line})
+		b.takeAddress(p, s, located[netip.Addr]{addr.EUI64(s.CIDR, p.MAC), line})
 		return
 	}
 	b.requests = append(b.requests, newRequest(p, s, line))
-	b.appendAddress(p, s, given[netip.Addr]{line: line})
+	b.appendAddress(p, s, located[netip.Addr]{line: line})
 }
 
-func (b *builder) appendAddress(p *port, s *subnet, address given[netip.Addr]) {
+func (b *builder) appendAddress(p *port, s *subnet, address located[netip.Addr]) {
 	p.FixedIPs, p.subnets = append(p.FixedIPs, neutron.FixedIP{SubnetID: s.id, Address: address.value}), append(p.subnets, s)
 	if b.addresses++; b.addresses > maxAddresses {
 		b.fail(address.line, "the topology has more than %d addresses", maxAddresses)

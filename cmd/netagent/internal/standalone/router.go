@@ -24,8 +24,8 @@ type floatingIP struct {
 	own *port
 }
 
-func (b *builder) externalNetwork(reference given[string]) *network {
-	n := b.networks.find(b.verdict, reference)
+func (b *builder) externalNetwork(reference located[string]) *network {
+	n := b.networks.find(b.checker, reference)
 	if n != nil && !n.external {
 		b.fail(reference.line, "the network %s lacks `router:external: true`", n.identity)
 		return nil
@@ -35,7 +35,7 @@ func (b *builder) externalNetwork(reference given[string]) *network {
 
 func (b *builder) addRouter(e routerEntry) {
 	const maxInterfaces = 256
-	r := &router{up: e.up.or(true), snat: e.snat.or(true), routes: distinct(b.verdict, "route", e.routes)}
+	r := &router{up: e.up.or(true), snat: e.snat.or(true), routes: distinct(b.checker, "route", e.routes)}
 	r.identity = b.routers.add(b, e.entry, "", r)
 	if len(e.interfaces) > maxInterfaces {
 		b.fail(e.interfaces[maxInterfaces].line, "a router has at most %d interfaces", maxInterfaces)
@@ -52,12 +52,12 @@ func (b *builder) addRouter(e routerEntry) {
 		}
 		connected = slices.Clone(n.subnets)
 	}
-	each(b.verdict, e.interfaces, func(fixed fixedIPEntry) {
+	each(b.checker, e.interfaces, func(fixed fixedIPEntry) {
 		if s := b.addInterface(r, fixed, connected); s != nil {
 			connected = append(connected, s)
 		}
 	})
-	each(b.verdict, e.routes, func(route given[neutron.Route]) {
+	each(b.checker, e.routes, func(route located[neutron.Route]) {
 		if hop := route.value.NextHop; containing(connected, hop) == nil {
 			b.fail(route.line, "the nexthop %s is in no subnet of the router %s", hop, r.identity)
 		}
@@ -69,11 +69,11 @@ func (b *builder) addInterface(r *router, fixed fixedIPEntry, connected []*subne
 		b.fail(fixed.line, "an interface needs subnet")
 		return nil
 	}
-	s := b.subnets.find(b.verdict, fixed.subnet)
+	s := b.subnets.find(b.checker, fixed.subnet)
 	if s == nil {
 		return nil
 	}
-	address := given[netip.Addr]{fixed.address.or(s.GatewayIP), fixed.line}
+	address := located[netip.Addr]{fixed.address.or(s.GatewayIP), fixed.line}
 	switch at := slices.IndexFunc(connected, func(other *subnet) bool { return other.CIDR.Overlaps(s.CIDR) }); {
 	case at >= 0 && connected[at] == s:
 		b.fail(fixed.line, "the router %s is on the subnet %s already", r.identity, s.identity)
@@ -126,7 +126,7 @@ func (b *builder) associate(f *floatingIP) {
 	if !e.port.set() {
 		return
 	}
-	p := b.ports.find(b.verdict, e.port)
+	p := b.ports.find(b.checker, e.port)
 	if p == nil {
 		return
 	}
@@ -149,7 +149,7 @@ func (b *builder) associate(f *floatingIP) {
 
 	var named, chosen *router
 	if e.router.set() {
-		named = b.routers.find(b.verdict, e.router)
+		named = b.routers.find(b.checker, e.router)
 	}
 	for _, r := range s.routers {
 		isGateway := func(own *port) bool { return own.subnets[0] == s && own.FixedIPs[0].Address == s.GatewayIP }

@@ -19,67 +19,67 @@ type file struct {
 
 type entry struct {
 	line int
-	name given[string]
-	id   given[neutron.ID]
+	name located[string]
+	id   located[neutron.ID]
 }
 
 type networkEntry struct {
 	entry
-	project      given[string]
-	up, external given[bool]
-	mtu          given[int]
+	project      located[string]
+	up, external located[bool]
+	mtu          located[int]
 }
 
 type subnetEntry struct {
 	entry
-	network             given[string]
-	cidr                given[netip.Prefix]
-	version             given[int]
-	dhcp                given[bool]
-	gateway             given[netip.Addr]
+	network             located[string]
+	cidr                located[netip.Prefix]
+	version             located[int]
+	dhcp                located[bool]
+	gateway             located[netip.Addr]
 	noGateway           bool
-	pools               []given[addressRange]
-	nameservers         []given[netip.Addr]
-	routes              []given[neutron.Route]
-	raMode, addressMode given[neutron.IPv6Mode]
+	pools               []located[addressRange]
+	nameservers         []located[netip.Addr]
+	routes              []located[neutron.Route]
+	raMode, addressMode located[neutron.IPv6Mode]
 }
 
 type addressRange struct{ first, last netip.Addr }
 
 type fixedIPEntry struct {
 	line    int
-	subnet  given[string]
-	address given[netip.Addr]
+	subnet  located[string]
+	address located[netip.Addr]
 }
 
 // fixedIPList tells an empty list, which asks for no address, from a missing one.
-type fixedIPList = given[[]fixedIPEntry]
+type fixedIPList = located[[]fixedIPEntry]
 
 type portEntry struct {
 	entry
-	network, project, dnsName, deviceID, owner given[string]
-	mac                                        given[neutron.MAC]
+	network, project, dnsName, deviceID, owner located[string]
+	mac                                        located[neutron.MAC]
 	fixedIPs                                   fixedIPList
-	options                                    []given[neutron.DHCPOption]
+	options                                    []located[neutron.DHCPOption]
 }
 
 type routerEntry struct {
 	entry
-	up, snat        given[bool]
-	externalNetwork given[string]
+	up, snat        located[bool]
+	externalNetwork located[string]
 	externalIPs     fixedIPList
 	interfaces      []fixedIPEntry
-	routes          []given[neutron.Route]
+	routes          []located[neutron.Route]
 }
 
 type floatingIPEntry struct {
 	entry
-	network, port, router given[string]
-	address, fixedAddress given[netip.Addr]
+	network, port, router located[string]
+	address, fixedAddress located[netip.Addr]
 }
 
-func (v *verdict) readFile(root *yaml.Node) file {
-	top := v.object(root, "a topology", []string{"networks", "subnets", "ports", "routers", "floatingips"})
+func (c *checker) readFile(root *yaml.Node) file {
+	top := c.object(root, "a topology", []string{"networks", "subnets", "ports", "routers", "floatingips"})
 	return file{
 		networks: objects(top, "networks", "a network",
 			"name id description project_id admin_state_up mtu router:external", readNetwork),
@@ -119,11 +119,11 @@ func readSubnet(o object) subnetEntry {
 		dhcp:      optional(o, "enable_dhcp", parseBool),
 		gateway:   optional(o, "gateway_ip", parseAddress),
 		noGateway: o.values["gateway_ip"] != nil && !o.has("gateway_ip"),
-		pools: objects(o, "allocation_pools", "an allocation pool", "start end", func(o object) given[addressRange] {
-			return given[addressRange]{addressRange{required(o, "start", parseAddress).value, required(o, "end", parseAddress).value}, o.line}
+		pools: objects(o, "allocation_pools", "an allocation pool", "start end", func(o object) located[addressRange] {
+			return located[addressRange]{addressRange{required(o, "start", parseAddress).value, required(o, "end", parseAddress).value}, o.line}
 		}),
-		nameservers: list(o, "dns_nameservers", func(item *yaml.Node) given[netip.Addr] {
-			return scalar(o.verdict, item, "dns_nameservers", parseAddress)
+		nameservers: list(o, "dns_nameservers", func(item *yaml.Node) located[netip.Addr] {
+			return scalar(o.checker, item, "dns_nameservers", parseAddress)
 		}),
 		routes:      readRoutes(o, "host_routes"),
 		raMode:      optional(o, "ipv6_ra_mode", parseIPv6Mode),
@@ -131,13 +131,13 @@ func readSubnet(o object) subnetEntry {
 	}
 }
 
-func readRoutes(o object, key string) []given[neutron.Route] {
-	return objects(o, key, "a route", "destination nexthop", func(o object) given[neutron.Route] {
+func readRoutes(o object, key string) []located[neutron.Route] {
+	return objects(o, key, "a route", "destination nexthop", func(o object) located[neutron.Route] {
 		route := neutron.Route{Destination: required(o, "destination", parsePrefix).value, NextHop: required(o, "nexthop", parseAddress).value}
 		if route.Destination.Addr().Is4() != route.NextHop.Is4() {
 			o.fail(o.line, "the destination %s and the nexthop %s are of different IP versions", route.Destination, route.NextHop)
 		}
-		return given[neutron.Route]{route, o.line}
+		return located[neutron.Route]{route, o.line}
 	})
 }
 
@@ -165,8 +165,8 @@ func readPort(o object) portEntry {
 		owner:    optional(o, "device_owner", parseOwner),
 		mac:      optional(o, "mac_address", parseMAC),
 		fixedIPs: readFixedIPs(o, "fixed_ips", "a fixed IP"),
-		options: objects(o, "extra_dhcp_opts", "a DHCP option", "opt_name opt_value ip_version", func(o object) given[neutron.DHCPOption] {
-			return given[neutron.DHCPOption]{neutron.DHCPOption{
+		options: objects(o, "extra_dhcp_opts", "a DHCP option", "opt_name opt_value ip_version", func(o object) located[neutron.DHCPOption] {
+			return located[neutron.DHCPOption]{neutron.DHCPOption{
 				Name:      required(o, "opt_name", parseName).value,
 				Value:     required(o, "opt_value", parseText).value,
 				IPVersion: optional(o, "ip_version", parseIPVersion).or(4),

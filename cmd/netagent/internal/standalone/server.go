@@ -27,10 +27,10 @@ func (s *Server) Routers(_ context.Context, ids []neutron.ID) (batch neutron.Bat
 	s.mu.RLock()
 	defer s.mu.RUnlock()
 	for _, id := range ids {
-		if s.cloud.routers[id] == nil {
+		if s.topology.routers[id] == nil {
 			continue
 		}
-		router := *s.cloud.routers[id]
+		router := *s.topology.routers[id]
 		router.Interfaces, router.Routes, router.FloatingIPs = slices.Clone(router.Interfaces), slices.Clone(router.Routes), slices.Clone(router.FloatingIPs)
 		if router.GatewayPort != nil {
 			router.GatewayPort = new(*router.GatewayPort)
@@ -47,7 +47,7 @@ func (s *Server) Routers(_ context.Context, ids []neutron.ID) (batch neutron.Bat
 func (s *Server) SetFloatingIPStatuses(_ context.Context, id neutron.ID, reported map[neutron.ID]neutron.FloatingIPStatus) error {
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	if router := s.cloud.routers[id]; router != nil {
+	if router := s.topology.routers[id]; router != nil {
 		statuses := map[neutron.ID]neutron.FloatingIPStatus{}
 		for _, floating := range router.FloatingIPs {
 			statuses[floating.ID] = cmp.Or(reported[floating.ID], s.statuses[id][floating.ID])
@@ -61,8 +61,8 @@ func (s *Server) SetFloatingIPStatuses(_ context.Context, id neutron.ID, reporte
 func (s *Server) ActiveNetworks(context.Context) (batch neutron.Batch[neutron.Network], _ error) {
 	s.mu.RLock()
 	defer s.mu.RUnlock()
-	for _, id := range slices.Sorted(maps.Keys(s.cloud.networks)) {
-		if network := s.cloud.networks[id]; network.AdminStateUp {
+	for _, id := range slices.Sorted(maps.Keys(s.topology.networks)) {
+		if network := s.topology.networks[id]; network.AdminStateUp {
 			batch.Items = append(batch.Items, s.withClaim(network))
 		}
 	}
@@ -73,10 +73,10 @@ func (s *Server) ActiveNetworks(context.Context) (batch neutron.Batch[neutron.Ne
 func (s *Server) Network(_ context.Context, id neutron.ID) (neutron.Network, error) {
 	s.mu.RLock()
 	defer s.mu.RUnlock()
-	if s.cloud.networks[id] == nil {
+	if s.topology.networks[id] == nil {
 		return neutron.Network{}, fmt.Errorf("network %s: %w", id, neutron.ErrNotFound)
 	}
-	return s.withClaim(s.cloud.networks[id]), nil
+	return s.withClaim(s.topology.networks[id]), nil
 }
 
 func isDHCPPort(port neutron.Port) bool { return port.DeviceOwner == neutron.OwnerDHCP }
@@ -99,7 +99,7 @@ func (s *Server) CreateDHCPPort(ctx context.Context, request neutron.DHCPPortReq
 func (s *Server) UpdateDHCPPort(_ context.Context, id neutron.ID, request neutron.DHCPPortRequest) (neutron.Port, error) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	if network := s.cloud.networks[request.NetworkID]; network != nil {
+	if network := s.topology.networks[request.NetworkID]; network != nil {
 		if at := slices.IndexFunc(network.Ports, isDHCPPort); at >= 0 && (id == "" || id == network.Ports[at].ID) {
 			port := network.Ports[at]
 			port.DeviceID = cmp.Or(request.DeviceID, s.claims[network.ID], reservedDHCPPort)

@@ -54,7 +54,7 @@ func edited(t *testing.T, old, replacement string) string {
 	return strings.Replace(small, old, replacement, 1)
 }
 
-func built(t rapid.TB, text string, former choices) *cloud {
+func built(t rapid.TB, text string, former choices) *topology {
 	t.Helper()
 	c, fault := build([]byte(text), "cloud.test", former)
 	if fault != nil {
@@ -69,7 +69,7 @@ func open(t *testing.T, text string) *Server {
 	return must(Open(Options{Path: save(filepath.Join(t.TempDir(), "cloud.yaml"), text), DNSDomain: "cloud.test"}))
 }
 
-func addresses(c *cloud) map[string]string {
+func addresses(c *topology) map[string]string {
 	all := map[string]string{}
 	for _, network := range c.wiring {
 		for _, port := range network.Ports {

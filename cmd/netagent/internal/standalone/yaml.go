@@ -39,24 +39,24 @@ func (e *Error) Error() string {
 	return fmt.Sprintf("%s:%d: %s", e.File, e.Line, e.Cause)
 }
 
-// verdict keeps the first fault that is found, since later ones mostly follow from it.
-type verdict struct{ fault *Error }
+// checker keeps the first fault that is found, since later ones mostly follow from it.
+type checker struct{ fault *Error }
 
-func (v *verdict) fail(line int, format string, args ...any) {
-	if v.fault == nil {
-		v.fault = &Error{Line: line, Cause: fmt.Sprintf(format, args...)}
+func (c *checker) fail(line int, format string, args ...any) {
+	if c.fault == nil {
+		c.fault = &Error{Line: line, Cause: fmt.Sprintf(format, args...)}
 	}
 }
 
 // parseYAML returns the file's one document, within the limits.
-func (v *verdict) parseYAML(file []byte) *yaml.Node {
+func (c *checker) parseYAML(file []byte) *yaml.Node {
 	if len(file) > maxFileBytes {
-		v.fail(0, "the file is larger than %d MiB", maxFileBytes>>20)
+		c.fail(0, "the file is larger than %d MiB", maxFileBytes>>20)
 		return nil
 	}
 	decoded, _, err := transform.Bytes(textunicode.BOMOverride(transform.Nop), file)
 	if err != nil {
-		v.fail(0, "%v", err)
+		c.fail(0, "%v", err)
 		return nil
 	}
 	// Text that is pasted from a web page has no-break spaces.
@@ -67,7 +67,7 @@ func (v *verdict) parseYAML(file []byte) *yaml.Node {
 		line, number = bytes.TrimRightFunc(line, unicode.IsSpace), number+1
 		// The parser would give no line for these.
 		if bytes.ContainsFunc(line, func(r rune) bool { return r == unicode.ReplacementChar || unicode.IsControl(r) && !unicode.IsSpace(r) }) {
-			v.fail(number, "this line is not text in UTF-8")
+			c.fail(number, "this line is not text in UTF-8")
 			return nil
 		}
 		text = append(append(text, line...), '\n')
@@ -76,26 +76,26 @@ func (v *verdict) parseYAML(file []byte) *yaml.Node {
 		separators += bytes.Count(text, []byte(separator))
 	}
 	if separators > maxSeparators {
-		v.fail(0, "the file has more than %d commas, colons, brackets and list items", maxSeparators)
+		c.fail(0, "the file has more than %d commas, colons, brackets and list items", maxSeparators)
 		return nil
 	}
 
 	var root *yaml.Node
-	for decoder := yaml.NewDecoder(bytes.NewReader(text)); v.fault == nil; {
+	for decoder := yaml.NewDecoder(bytes.NewReader(text)); c.fault == nil; {
 		var document yaml.Node
 		switch err := decoder.Decode(&document); {
 		case errors.Is(err, io.EOF) && root == nil:
 			// An editor may have cut the file short, and obeying it would delete everything.
-			v.fail(0, "the file is empty; to serve nothing, write `networks: []`")
+			c.fail(0, "the file is empty; to serve nothing, write `networks: []`")
 		case errors.Is(err, io.EOF):
 			remaining := maxValues
-			v.measure(root, 1, &remaining)
+			c.measure(root, 1, &remaining)
 			return root
 		case err != nil:
-			v.failSyntax(err, text)
+			c.failSyntax(err, text)
 		case isNull(document.Content[0]):
 		case root != nil:
-			v.fail(document.Line, "a second document starts here; the file holds one")
+			c.fail(document.Line, "a second document starts here; the file holds one")
 		default:
 			root = document.Content[0]
 		}
@@ -103,7 +103,7 @@ func (v *verdict) parseYAML(file []byte) *yaml.Node {
 	return nil
 }
 
-func (v *verdict) failSyntax(err error, text []byte) {
+func (c *checker) failSyntax(err error, text []byte) {
 	line, cause := 1, strings.TrimPrefix(err.Error(), "yaml: ")
 	var anchor string
 	if _, err := fmt.Sscanf(cause, "line %d:", &line); err == nil {
@@ -112,18 +112,18 @@ func (v *verdict) failSyntax(err error, text []byte) {
 		before, _, _ := bytes.Cut(text, []byte("*"+strings.Trim(anchor, "'")))
 		line += bytes.Count(before, []byte("\n"))
 	}
-	v.fail(line, "not valid YAML: %.200s", cause)
+	c.fail(line, "not valid YAML: %.200s", cause)
 }
 
-func (v *verdict) measure(node *yaml.Node, depth int, remaining *int) {
+func (c *checker) measure(node *yaml.Node, depth int, remaining *int) {
 	if *remaining--; *remaining < 0 {
-		v.fail(node.Line, "with its aliases expanded, the file has more than %d values", maxValues)
+		c.fail(node.Line, "with its aliases expanded, the file has more than %d values", maxValues)
 	} else if depth > maxDepth {
-		v.fail(node.Line, "nested more than %d deep", maxDepth)
+		c.fail(node.Line, "nested more than %d deep", maxDepth)
 	}
 	for _, child := range resolve(node).Content {
-		if v.fault == nil {
-			v.measure(child, depth+1, remaining)
+		if c.fault == nil {
+			c.measure(child, depth+1, remaining)
 		}
 	}
 }
@@ -139,7 +139,7 @@ func isNull(node *yaml.Node) bool { return resolve(node).ShortTag() == "!!null" 
 
 // object is a mapping whose keys are known, and each given once.
 type object struct {
-	*verdict
+	*checker
 	line   int
 	kind   string
 	values map[string]*yaml.Node
@@ -148,10 +148,10 @@ type object struct {
 // references may also be written with Neutron's "_id" after them.
 var references = []string{"network", "subnet", "port", "router", "floating_network"}
 
-func (v *verdict) object(node *yaml.Node, kind string, keys []string) object {
-	o := object{verdict: v, line: node.Line, kind: kind, values: map[string]*yaml.Node{}}
+func (c *checker) object(node *yaml.Node, kind string, keys []string) object {
+	o := object{checker: c, line: node.Line, kind: kind, values: map[string]*yaml.Node{}}
 	if node = resolve(node); node.Kind != yaml.MappingNode {
-		v.fail(o.line, "expected %s, with the keys %s", kind, strings.Join(keys, ", "))
+		c.fail(o.line, "expected %s, with the keys %s", kind, strings.Join(keys, ", "))
 		return o
 	}
 	var merged []*yaml.Node
@@ -166,15 +166,15 @@ func (v *verdict) object(node *yaml.Node, kind string, keys []string) object {
 		case key == "<<":
 			merged = append(merged, value)
 		case !slices.Contains(keys, key):
-			v.fail(pair[0].Line, "unknown key %.64q in %s; it takes %s", resolve(pair[0]).Value, kind, strings.Join(keys, ", "))
+			c.fail(pair[0].Line, "unknown key %.64q in %s; it takes %s", resolve(pair[0]).Value, kind, strings.Join(keys, ", "))
 		case o.values[key] != nil:
-			v.fail(pair[0].Line, "%s is given twice; the first is on line %d", key, o.values[key].Line)
+			c.fail(pair[0].Line, "%s is given twice; the first is on line %d", key, o.values[key].Line)
 		default:
 			o.values[key] = value
 		}
 	}
 	for _, base := range merged {
-		for key, value := range v.object(base, kind, keys).values {
+		for key, value := range c.object(base, kind, keys).values {
 			if o.values[key] == nil {
 				o.values[key] = value
 			}
@@ -183,15 +183,15 @@ func (v *verdict) object(node *yaml.Node, kind string, keys []string) object {
 	return o
 }
 
-// given is a value with its place in the file. It is unset if the key is missing or null.
-type given[T any] struct {
+// located is a value with its place in the file. It is unset if the key is missing or null.
+type located[T any] struct {
 	value T
 	line  int
 }
 
-func (g given[T]) set() bool { return g.line != 0 }
+func (g located[T]) set() bool { return g.line != 0 }
 
-func (g given[T]) or(fallback T) T {
+func (g located[T]) or(fallback T) T {
 	if g.set() {
 		return g.value
 	}
@@ -200,32 +200,32 @@ func (g given[T]) or(fallback T) T {
 
 func (o object) has(key string) bool { return o.values[key] != nil && !isNull(o.values[key]) }
 
-func scalar[T any](v *verdict, node *yaml.Node, key string, parse func(string) (T, error)) given[T] {
+func scalar[T any](c *checker, node *yaml.Node, key string, parse func(string) (T, error)) located[T] {
 	if resolve(node).Kind != yaml.ScalarNode {
-		v.fail(node.Line, "%s takes a single value", key)
-		return given[T]{}
+		c.fail(node.Line, "%s takes a single value", key)
+		return located[T]{}
 	}
 	const maxValueBytes = 4096
 	text := strings.TrimSpace(resolve(node).Value)
 	if len(text) > maxValueBytes {
-		v.fail(node.Line, "%s is longer than %d bytes", key, maxValueBytes)
-		return given[T]{}
+		c.fail(node.Line, "%s is longer than %d bytes", key, maxValueBytes)
+		return located[T]{}
 	}
 	value, err := parse(text)
 	if err != nil {
-		v.fail(node.Line, "%s: %v", key, err)
+		c.fail(node.Line, "%s: %v", key, err)
 	}
-	return given[T]{value, node.Line}
+	return located[T]{value, node.Line}
 }
 
-func optional[T any](o object, key string, parse func(string) (T, error)) given[T] {
+func optional[T any](o object, key string, parse func(string) (T, error)) located[T] {
 	if !o.has(key) {
-		return given[T]{}
+		return located[T]{}
 	}
-	return scalar(o.verdict, o.values[key], key, parse)
+	return scalar(o.checker, o.values[key], key, parse)
 }
 
-func required[T any](o object, key string, parse func(string) (T, error)) given[T] {
+func required[T any](o object, key string, parse func(string) (T, error)) located[T] {
 	if !o.has(key) {
 		o.fail(o.line, "%s needs %s", o.kind, key)
 	}
