@@ -137,7 +137,8 @@ func explain(ctx context.Context, daemon Daemon, text string) (explanation Expla
 	for _, role := range daemon.Roles() {
 		explanation.Findings = append(explanation.Findings, role.Explain(ctx, subject)...)
 	}
-	if explanation.Known = len(explanation.Findings) > 0; !explanation.Known {
+	explanation.Known = len(explanation.Findings) > 0
+	if !explanation.Known {
 		explanation.Findings = []inspect.Finding{{Kind: "port", Text: text + " is unknown here: no port of this " +
 			"host's networks and no floating IP of its routers has it, so it gets no answer from this host"}}
 	}

@@ -50,7 +50,8 @@ func (s sourceFlag) Type() string { return "path" }
 
 func (f *flags) declare(root *cobra.Command) {
 	set := root.PersistentFlags()
-	set.SortFlags, root.Flags().SortFlags = false, false
+	set.SortFlags = false
+	root.Flags().SortFlags = false
 	set.StringSliceVar(&f.roles, "role", []string{"l3", "dhcp"}, "the `roles` to run: any of l3, dhcp and metadata")
 	set.Var(sourceFlag{&f.sources, config.Source{}}, "config-file", "a `file` that every role reads; repeatable")
 	set.Var(sourceFlag{&f.sources, config.Source{Directory: true}}, "config-dir",
@@ -75,7 +76,8 @@ func (f *flags) declare(root *cobra.Command) {
 func (f *flags) printing(command *cobra.Command) *cobra.Command {
 	command.Flags().BoolVar(&f.json, "json", false, "print JSON in the place of tables")
 	if command.Args == nil {
-		command.Args, command.ValidArgsFunction = cobra.NoArgs, cobra.NoFileCompletions
+		command.Args = cobra.NoArgs
+		command.ValidArgsFunction = cobra.NoFileCompletions
 	}
 	return command
 }
@@ -103,7 +105,8 @@ func (f *flags) adoptUnit(given *pflag.FlagSet) (results []preflight.Result, err
 		f.roles = theirs.roles
 	}
 	if len(f.sources) == 0 {
-		f.sources, f.topology = theirs.sources, theirs.topology
+		f.sources = theirs.sources
+		f.topology = theirs.topology
 	}
 	f.statePath = cmp.Or(f.statePath, theirs.statePath)
 	return []preflight.Result{{Verdict: preflight.Passed, Kind: "unit", Subject: "netagent.service", Detail: fmt.Sprintf(

@@ -63,7 +63,8 @@ func Run(version string, args []string, stdout, stderr io.Writer) int {
 	}
 	// Errors of actions are all of this type, so any other is cobra's complaint about the command line.
 	end := exit{exitUsage, fmt.Errorf("%w\nSee '%s --help'", err, command.CommandPath())}
-	if errors.As(err, &end); end.cause != nil {
+	errors.As(err, &end)
+	if end.cause != nil {
 		fmt.Fprintln(stderr, "netagent:", end.cause)
 	}
 	return end.code

@@ -38,7 +38,8 @@ func bind[T any](place *T, parse func(string) (T, error)) field {
 }
 
 func oneLine[T any](text string, parse func(string) (T, error)) (value T, err error) {
-	if text = strings.TrimPrefix(text, "\n"); strings.Contains(text, "\n") {
+	text = strings.TrimPrefix(text, "\n")
+	if strings.Contains(text, "\n") {
 		return value, errors.New("the value goes on in the next line, because that is indented")
 	}
 	return parse(text)
@@ -160,7 +161,8 @@ func list[T any](place *[]T, parse func(string) (T, error)) field {
 		set: func(text string) error {
 			*place = nil
 			for item := range strings.SplitSeq(text, ",") {
-				if item = strings.TrimSpace(item); item == "" {
+				item = strings.TrimSpace(item)
+				if item == "" {
 					continue
 				}
 				value, err := oneLine(item, parse)

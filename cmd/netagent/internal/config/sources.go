@@ -66,7 +66,8 @@ func (s Source) files() ([]string, error) {
 
 // read returns the files that it has read, and their assignments.
 func (s Source) read() (files []string, all []entry, err error) {
-	if files, err = s.files(); err != nil {
+	files, err = s.files()
+	if err != nil {
 		return nil, nil, err
 	}
 	for _, file := range files {

@@ -92,7 +92,8 @@ func (v *view) substitute(e entry, within []name) (string, error) {
 		default:
 			value, err = v.expand(target, append(within, n)...)
 		}
-		if size += len(value); size > maxValueBytes && err == nil {
+		size += len(value)
+		if size > maxValueBytes && err == nil {
 			err = errors.New("the value grows past 64 KiB")
 		}
 		return value
@@ -104,7 +105,8 @@ func (v *view) substitute(e entry, within []name) (string, error) {
 func (v *view) resolve(written, section string) (name, bool) {
 	key := written
 	if named, rest, dotted := strings.Cut(written, "."); dotted {
-		section, key = sectionName(named), rest
+		section = sectionName(named)
+		key = rest
 	}
 	for _, n := range []name{{section, key}, {defaultSection, key}} {
 		if _, known := v.entries[n]; known {

@@ -45,10 +45,12 @@ func Cleanup(ctx context.Context, options Options, dryRun bool) (removed []strin
 	}
 	for _, step := range steps {
 		items, stepErr := step()
-		removed, err = append(removed, items...), errors.Join(err, stepErr)
+		removed = append(removed, items...)
+		err = errors.Join(err, stepErr)
 	}
 	stop()
-	if err = errors.Join(err, hosts.Wait()); err == nil && !dryRun {
+	err = errors.Join(err, hosts.Wait())
+	if err == nil && !dryRun {
 		err = d.dropClaim()
 	}
 	return removed, err

@@ -169,7 +169,8 @@ func (d *daemon) runParts(ctx context.Context) error {
 	defer closeParts()
 
 	ended := []<-chan struct{}{startParts(running, d.observers, fail)}
-	if d.awaitTurn(running); running.Err() == nil {
+	d.awaitTurn(running)
+	if running.Err() == nil {
 		ended = append(ended, startParts(lasting, d.parts, fail))
 		rolesEnded := startParts(running, d.roleLoops, fail)
 		<-running.Done()

@@ -164,7 +164,8 @@ func TestRolesWithNothingHereReportOnlyUnderAProvenName(t *testing.T) {
 			}()
 		}
 		expect := func(when string, want int32) {
-			if synctest.Wait(); reports.Load() != want {
+			synctest.Wait()
+			if reports.Load() != want {
 				t.Errorf("%s, %d other roles have reported, want %d", when, reports.Load(), want)
 			}
 		}

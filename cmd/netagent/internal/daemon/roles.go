@@ -76,7 +76,8 @@ func prepare(options Options) (*daemon, error) {
 		if err != nil {
 			return nil, BadInput{fmt.Errorf("log_file or log_dir: %w", err)}
 		}
-		if d.logs[role] = log.With("role", role); d.log == nil {
+		d.logs[role] = log.With("role", role)
+		if d.log == nil {
 			d.log = log
 		}
 	}
@@ -171,7 +172,9 @@ func (d *daemon) dhcpOptions(role config.Role) (dhcp.Options, error) {
 func (d *daemon) l3Options() (options l3.Options, err error) {
 	settings := d.Config.Of(config.L3)
 	options = settings.L3
-	options.Host, options.HostName, options.Logger = d.host(settings), settings.Host, d.logs[config.L3]
+	options.Host = d.host(settings)
+	options.HostName = settings.Host
+	options.Logger = d.logs[config.L3]
 	options.Store, err = d.store(config.L3)
 	return options, err
 }
@@ -181,7 +184,8 @@ func (d *daemon) addDHCP() error {
 	if err != nil {
 		return err
 	}
-	options.Server, options.Metadata = d.source.dhcpServer(options.HostName, options.Logger), d.metadata
+	options.Server = d.source.dhcpServer(options.HostName, options.Logger)
+	options.Metadata = d.metadata
 	if d.Topology == "" {
 		options.Ports = d.source.metadataServer(options.Logger)
 	}

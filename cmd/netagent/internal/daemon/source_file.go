@@ -54,7 +54,8 @@ func (f *fileSource) reload() {
 		status.Error = err.Error()
 		f.log.Error("the topology file is refused; what runs stays as it is", "error", err)
 	} else {
-		status.Error, status.LoadedAt = "", time.Now()
+		status.Error = ""
+		status.LoadedAt = time.Now()
 		f.log.Info("the topology file is reloaded", "file", status.File, "changes", len(notices))
 	}
 	for _, notice := range notices {

@@ -32,7 +32,9 @@ type neutronSource struct {
 func newNeutronSource(d *daemon) (source, error) {
 	shared := d.Config.Shared()
 	options := shared.Broker
-	options.ConnectionName, options.Logger, options.Observe = "netagent on "+shared.Host, d.log, d.calls.Observe
+	options.ConnectionName = "netagent on " + shared.Host
+	options.Logger = d.log
+	options.Observe = d.calls.Observe
 	client, err := rpcclient.New(options)
 	if err != nil {
 		return nil, BadInput{err}

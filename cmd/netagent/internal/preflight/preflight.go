@@ -87,11 +87,14 @@ func Check(ctx context.Context, loaded *config.Config, topologyFile string) []Re
 
 	n := needs{standalone: topologyFile != "", veth: topologyFile != ""}
 	if settings := loaded.Of(config.L3); settings != nil {
-		n.l3, n.dvr, n.extensions = true, settings.L3.Mode != l3.Legacy, settings.Extensions
+		n.l3 = true
+		n.dvr = settings.L3.Mode != l3.Legacy
+		n.extensions = settings.Extensions
 		n.veth = n.dvr || plugsVeths(settings)
 	}
 	if settings := loaded.Of(config.DHCP); settings != nil {
-		n.dhcp, n.veth = true, n.veth || plugsVeths(settings)
+		n.dhcp = true
+		n.veth = n.veth || plugsVeths(settings)
 	}
 	results = append(results, checkRoles(loaded, n)...)
 	results = append(results, judge("file", loaded.Shared().StatePath, "state_path", writable(loaded.Shared().StatePath)))

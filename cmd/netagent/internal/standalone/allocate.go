@@ -41,7 +41,9 @@ func newRequest(p *port, s *subnet, line int) request {
 func (b *builder) chooseAddresses(former choices) choices {
 	chosen := make(choices, len(b.requests))
 	grant := func(r request, address netip.Addr) {
-		r.port.FixedIPs[r.index].Address, r.subnet.taken[address], chosen[r.key] = address, r.line, address
+		r.port.FixedIPs[r.index].Address = address
+		r.subnet.taken[address] = r.line
+		chosen[r.key] = address
 	}
 	rank := map[bool]int{true: 0, false: 1}
 	slices.SortFunc(b.requests, func(a, b request) int {
@@ -104,7 +106,8 @@ func newSearch(s *subnet) *search {
 		if pool.first.Is6() && !pool.last.Less(advance(pool.first, maxIPv6Pool)) {
 			size = maxIPv6Pool
 		}
-		result.pools, result.size = append(result.pools, countedPool{pool.first, size}), result.size+size
+		result.pools = append(result.pools, countedPool{pool.first, size})
+		result.size = result.size + size
 	}
 	return result
 }
@@ -146,7 +149,8 @@ func (s *search) firstFree(place uint64) (netip.Addr, bool) {
 			next = (place + 1) % s.size
 			s.skip[place] = next
 		}
-		passed, place = append(passed, place), next
+		passed = append(passed, place)
+		place = next
 	}
 	return netip.Addr{}, false
 }

@@ -49,10 +49,11 @@ func build(text []byte, dnsDomain string, former choices) (*topology, *Error) {
 		return nil, c.fault
 	}
 	entries := c.readFile(root)
-	b := &builder{checker: c, dnsDomain: dnsDomain, ids: map[neutron.ID]int{}, devices: map[string]int{}, mappings: map[mapping]int{}}
-	b.networks.kind, b.subnets.kind, b.ports.kind = "network", "subnet", "port"
-	b.routers.kind, b.floatingIPs.kind = "router", "floating IP"
-
+	b := &builder{
+		checker: c, dnsDomain: dnsDomain, ids: map[neutron.ID]int{}, devices: map[string]int{}, mappings: map[mapping]int{},
+		networks: newIndex[network]("network"), subnets: newIndex[subnet]("subnet"), ports: newIndex[port]("port"),
+		routers: newIndex[router]("router"), floatingIPs: newIndex[floatingIP]("floating IP"),
+	}
 	each(c, entries.networks, b.addNetwork)
 	each(c, entries.subnets, b.addSubnet)
 	each(c, entries.ports, b.addPort)
@@ -104,11 +105,12 @@ type index[T any] struct {
 	lines map[string]int
 }
 
+func newIndex[T any](kind string) index[T] {
+	return index[T]{kind: kind, byKey: map[string]*T{}, lines: map[string]int{}}
+}
+
 // add gives the entry its identity. fallback stands for the name of one that has neither name nor id.
 func (r *index[T]) add(b *builder, e entry, fallback string, resource *T) identity {
-	if r.byKey == nil {
-		r.byKey, r.lines = map[string]*T{}, map[string]int{}
-	}
 	seed := e.name.or(fallback)
 	if seed == "" && !e.id.set() {
 		b.fail(e.line, "a %s needs name", r.kind)
@@ -118,7 +120,8 @@ func (r *index[T]) add(b *builder, e entry, fallback string, resource *T) identi
 		if first, taken := r.lines[self.name]; taken {
 			b.fail(e.name.line, "there is a %s %s on line %d already", r.kind, self, first)
 		}
-		r.byKey[self.name], r.lines[self.name] = resource, e.line
+		r.byKey[self.name] = resource
+		r.lines[self.name] = e.line
 	}
 	if first, taken := b.ids[self.id]; taken && !e.id.set() {
 		b.fail(e.line, "this %s repeats the one on line %d", r.kind, first)
@@ -126,7 +129,8 @@ func (r *index[T]) add(b *builder, e entry, fallback string, resource *T) identi
 		b.fail(e.id.line, "the id %s is used on line %d already", self.id, first)
 	}
 	b.ids[self.id] = e.line
-	r.byKey[string(self.id)], r.lines[string(self.id)] = resource, e.line
+	r.byKey[string(self.id)] = resource
+	r.lines[string(self.id)] = e.line
 	r.all = append(r.all, resource)
 	return self
 }
@@ -175,7 +179,8 @@ func distinct[T comparable](c *checker, what string, items []located[T]) (values
 		if first, repeated := lines[item.value]; repeated {
 			c.fail(item.line, "this %s repeats the one on line %d", what, first)
 		}
-		lines[item.value], values = item.line, append(values, item.value)
+		lines[item.value] = item.line
+		values = append(values, item.value)
 	}
 	return values
 }

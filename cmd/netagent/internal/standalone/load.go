@@ -166,7 +166,8 @@ func (s *Server) saveChoices(former, next choices) {
 	if err == nil {
 		err = s.options.Store.WriteFile(s.choicesPath(), append(text, '\n'), 0o600)
 	}
-	if s.unsaved = err != nil; s.unsaved {
+	s.unsaved = err != nil
+	if s.unsaved {
 		s.options.Logger.Warn("the chosen addresses are not recorded; a restart may change some", "error", err)
 	}
 }

@@ -84,7 +84,8 @@ func (b *builder) addSubnet(e subnetEntry) {
 			b.fail(e.cidr.line, "%s overlaps %s, on line %d, in the network %s", cidr, other.CIDR, other.line, n.identity)
 		}
 	}
-	if n.subnets = append(n.subnets, s); len(n.subnets) > maxSubnets {
+	n.subnets = append(n.subnets, s)
+	if len(n.subnets) > maxSubnets {
 		b.fail(e.line, "the network %s has more than %d subnets", n.identity, maxSubnets)
 	}
 

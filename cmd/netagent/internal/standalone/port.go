@@ -38,7 +38,8 @@ func (b *builder) attach(p *port, n *network, owner, deviceID string, mac locate
 	if first, taken := n.macs[p.MAC]; taken {
 		b.fail(max(mac.line, p.line), "the MAC %s is used on line %d already", p.MAC, first)
 	}
-	n.macs[p.MAC], n.ports = p.line, append(n.ports, p)
+	n.macs[p.MAC] = p.line
+	n.ports = append(n.ports, p)
 }
 
 // impliedPort adds a port that the file does not list, for a resource that needs one.
@@ -61,7 +62,8 @@ func (b *builder) addPort(e portEntry) {
 	names := make([]located[neutron.DHCPOption], len(e.options))
 	for i, option := range e.options {
 		p.ExtraDHCPOptions = append(p.ExtraDHCPOptions, option.value)
-		names[i], names[i].value.Value = option, ""
+		names[i] = option
+		names[i].value.Value = ""
 	}
 	distinct(b.checker, "opt_name", names)
 
@@ -87,7 +89,8 @@ func (b *builder) addDHCPPort(n *network) {
 }
 
 func (b *builder) completeDHCPPort(p *port) {
-	p.DeviceID, p.network.hasDHCPPort = reservedDHCPPort, true
+	p.DeviceID = reservedDHCPPort
+	p.network.hasDHCPPort = true
 	for _, s := range p.network.subnets {
 		if s.EnableDHCP && !slices.Contains(p.subnets, s) {
 			b.leaveAddressOpen(p, s, p.line)
@@ -116,11 +119,13 @@ func (b *builder) addAddress(p *port, fixed fixedIPEntry) {
 	var s *subnet
 	if fixed.subnet.set() {
 		s = b.subnets.find(b.checker, fixed.subnet)
-	} else if s = containing(p.network.subnets, fixed.address.value); s == nil {
-		b.fail(fixed.address.line, "%s is in no subnet of the network %s", fixed.address.value, p.network.identity)
+	} else {
+		s = containing(p.network.subnets, fixed.address.value)
 	}
 	switch {
+	case s == nil && fixed.subnet.set(): // find has refused it
 	case s == nil:
+		b.fail(fixed.address.line, "%s is in no subnet of the network %s", fixed.address.value, p.network.identity)
 	case s.network != p.network:
 		b.fail(fixed.subnet.line, "the subnet %s is not in the network %s", s.identity, p.network.identity)
 	case !fixed.address.set():
@@ -155,8 +160,10 @@ func (b *builder) leaveAddressOpen(p *port, s *subnet, line int) {
 }
 
 func (b *builder) appendAddress(p *port, s *subnet, address located[netip.Addr]) {
-	p.FixedIPs, p.subnets = append(p.FixedIPs, neutron.FixedIP{SubnetID: s.id, Address: address.value}), append(p.subnets, s)
-	if b.addresses++; b.addresses > maxAddresses {
+	p.FixedIPs = append(p.FixedIPs, neutron.FixedIP{SubnetID: s.id, Address: address.value})
+	p.subnets = append(p.subnets, s)
+	b.addresses++
+	if b.addresses > maxAddresses {
 		b.fail(address.line, "the topology has more than %d addresses", maxAddresses)
 	} else if len(p.FixedIPs) > maxPortAddresses {
 		b.fail(address.line, "a port has at most %d addresses", maxPortAddresses)

@@ -47,7 +47,8 @@ func (b *builder) addRouter(e routerEntry) {
 			return
 		}
 		r.gateway = b.impliedPort(r.identity, "gateway", n, ownerRouterGateway, string(r.id))
-		if b.addAddresses(r.gateway, e.externalIPs); len(r.gateway.FixedIPs) == 0 {
+		b.addAddresses(r.gateway, e.externalIPs)
+		if len(r.gateway.FixedIPs) == 0 {
 			b.fail(e.externalNetwork.line, "the gateway gets no address in the network %s", n.identity)
 		}
 		connected = slices.Clone(n.subnets)
@@ -84,7 +85,8 @@ func (b *builder) addInterface(r *router, fixed fixedIPEntry, connected []*subne
 	}
 	p := b.impliedPort(r.identity, string(s.network.id)+" "+s.CIDR.String(), s.network, neutron.OwnerRouterInterface, string(r.id))
 	b.takeAddress(p, s, address)
-	r.interfaces, s.routers = append(r.interfaces, p), append(s.routers, r)
+	r.interfaces = append(r.interfaces, p)
+	s.routers = append(s.routers, r)
 	return s
 }
 

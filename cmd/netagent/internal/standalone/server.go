@@ -31,7 +31,9 @@ func (s *Server) Routers(_ context.Context, ids []neutron.ID) (batch neutron.Bat
 			continue
 		}
 		router := *s.topology.routers[id]
-		router.Interfaces, router.Routes, router.FloatingIPs = slices.Clone(router.Interfaces), slices.Clone(router.Routes), slices.Clone(router.FloatingIPs)
+		router.Interfaces = slices.Clone(router.Interfaces)
+		router.Routes = slices.Clone(router.Routes)
+		router.FloatingIPs = slices.Clone(router.FloatingIPs)
 		if router.GatewayPort != nil {
 			router.GatewayPort = new(*router.GatewayPort)
 		}
@@ -83,7 +85,8 @@ func isDHCPPort(port neutron.Port) bool { return port.DeviceOwner == neutron.Own
 
 func (s *Server) withClaim(network *neutron.Network) neutron.Network {
 	copied := *network
-	copied.Subnets, copied.Ports = slices.Clone(network.Subnets), slices.Clone(network.Ports)
+	copied.Subnets = slices.Clone(network.Subnets)
+	copied.Ports = slices.Clone(network.Ports)
 	if at := slices.IndexFunc(copied.Ports, isDHCPPort); at >= 0 {
 		copied.Ports[at].DeviceID = cmp.Or(s.claims[network.ID], reservedDHCPPort)
 	}

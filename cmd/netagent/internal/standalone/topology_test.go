@@ -102,7 +102,8 @@ func TestSample(t *testing.T) {
 
 	claimed := must(s.CreateDHCPPort(ctx, neutron.DHCPPortRequest{NetworkID: inner.NetworkID, DeviceID: "ours"}))
 	deviceID := func() string { return findPort(new(must(s.Network(ctx, inner.NetworkID))), claimed.ID).DeviceID }
-	if must(s.Reload()); claimed.FixedIPs[0].Address.String() != "10.0.0.254" || deviceID() != "ours" {
+	must(s.Reload())
+	if claimed.FixedIPs[0].Address.String() != "10.0.0.254" || deviceID() != "ours" {
 		t.Errorf("the DHCP port is %v, and later has the device_id %q", claimed, deviceID())
 	}
 	if err := s.ReleaseDHCPPort(ctx, inner.NetworkID, "ours"); err != nil || deviceID() != reservedDHCPPort {
@@ -313,7 +314,8 @@ func FuzzBuild(f *testing.F) {
 		var before, after runtime.MemStats
 		runtime.ReadMemStats(&before)
 		c, fault := build(text, "cloud.test", nil)
-		if runtime.ReadMemStats(&after); after.TotalAlloc-before.TotalAlloc > uint64(4<<20+2000*len(text)) {
+		runtime.ReadMemStats(&after)
+		if after.TotalAlloc-before.TotalAlloc > uint64(4<<20+2000*len(text)) {
 			t.Fatalf("allocated %d bytes", after.TotalAlloc-before.TotalAlloc)
 		}
 		if fault != nil {
@@ -343,7 +345,8 @@ func large(tenants, ports int) []byte {
 		fmt.Fprintf(&routers, "- {name: router%d, external_gateway_info: {network: public}, interfaces: [{subnet: sub%[1]d}]}\n", i)
 	}
 	for i := range ports {
-		if fmt.Fprintf(&guests, "- {name: vm%d, dns_name: vm%[1]d, network: net%d}\n", i, i%tenants); i%10 == 0 {
+		fmt.Fprintf(&guests, "- {name: vm%d, dns_name: vm%[1]d, network: net%d}\n", i, i%tenants)
+		if i%10 == 0 {
 			fmt.Fprintf(&floating, "- {floating_network: public, port: vm%d}\n", i)
 		}
 	}

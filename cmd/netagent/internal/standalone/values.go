@@ -85,7 +85,8 @@ func parseIPv6Mode(text string) (neutron.IPv6Mode, error) {
 var hostLabel = regexp.MustCompile(`^[a-z0-9]([a-z0-9-]{0,61}[a-z0-9])?$`)
 
 func parseDNSName(text string) (string, error) {
-	if text = strings.ToLower(text); !hostLabel.MatchString(text) || strings.Trim(text, "0123456789") == "" {
+	text = strings.ToLower(text)
+	if !hostLabel.MatchString(text) || strings.Trim(text, "0123456789") == "" {
 		return "", fmt.Errorf("%.64q is not a host name: up to 63 letters, digits and inner hyphens, without the domain", text)
 	}
 	return text, nil

@@ -64,7 +64,8 @@ func (c *checker) parseYAML(file []byte) *yaml.Node {
 	text, separators, number := make([]byte, 0, len(decoded)+1), 0, 0
 	for line := range bytes.Lines(decoded) {
 		// YAML takes a tab at a line's end for indentation.
-		line, number = bytes.TrimRightFunc(line, unicode.IsSpace), number+1
+		line = bytes.TrimRightFunc(line, unicode.IsSpace)
+		number = number + 1
 		// The parser would give no line for these.
 		if bytes.ContainsFunc(line, func(r rune) bool { return r == unicode.ReplacementChar || unicode.IsControl(r) && !unicode.IsSpace(r) }) {
 			c.fail(number, "this line is not text in UTF-8")
@@ -116,7 +117,8 @@ func (c *checker) failSyntax(err error, text []byte) {
 }
 
 func (c *checker) measure(node *yaml.Node, depth int, remaining *int) {
-	if *remaining--; *remaining < 0 {
+	*remaining--
+	if *remaining < 0 {
 		c.fail(node.Line, "with its aliases expanded, the file has more than %d values", maxValues)
 	} else if depth > maxDepth {
 		c.fail(node.Line, "nested more than %d deep", maxDepth)
@@ -150,7 +152,8 @@ var references = []string{"network", "subnet", "port", "router", "floating_netwo
 
 func (c *checker) object(node *yaml.Node, kind string, keys []string) object {
 	o := object{checker: c, line: node.Line, kind: kind, values: map[string]*yaml.Node{}}
-	if node = resolve(node); node.Kind != yaml.MappingNode {
+	node = resolve(node)
+	if node.Kind != yaml.MappingNode {
 		c.fail(o.line, "expected %s, with the keys %s", kind, strings.Join(keys, ", "))
 		return o
 	}

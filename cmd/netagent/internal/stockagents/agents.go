@@ -78,7 +78,8 @@ var titles = []struct{ start, end string }{
 func parseCommandLine(commandLine string) (agent Agent) {
 	words := strings.Split(strings.TrimRight(commandLine, "\x00"), "\x00")
 	program, _, titled := strings.Cut(words[0], " ")
-	if program = strings.TrimSuffix(program, ":"); titled && roleOf(program) != "" {
+	program = strings.TrimSuffix(program, ":")
+	if titled && roleOf(program) != "" {
 		return parseTitle(program, words[0])
 	}
 	if strings.HasPrefix(filepath.Base(words[0]), "python") {
@@ -147,7 +148,8 @@ func (a Agent) hostName() (name string, err error) {
 	go func() {
 		defer close(done)
 		runtime.LockOSThread() // never unlocked, so the thread ends with the goroutine
-		if err = unix.Setns(int(namespace.Fd()), unix.CLONE_NEWUTS); err == nil {
+		err = unix.Setns(int(namespace.Fd()), unix.CLONE_NEWUTS)
+		if err == nil {
 			name, err = os.Hostname()
 		}
 	}()

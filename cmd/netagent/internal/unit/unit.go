@@ -77,7 +77,8 @@ func Read(root string) (start Start, err error) {
 	if err != nil || len(words) == 0 {
 		return Start{}, fmt.Errorf("the command line of %s is empty, or has a quote that is not closed", name)
 	}
-	start.Program, start.Arguments = words[0], words[1:]
+	start.Program = words[0]
+	start.Arguments = words[1:]
 	return start, nil
 }
 
