@@ -8,8 +8,8 @@ import (
 )
 
 // checkConflicts refuses values that are each valid, but not together, and warns of those that are overruled.
-func (c *Config) checkConflicts(role Role, v *view) {
-	s := c.views[role]
+func (c *Config) checkConflicts(role Role) {
+	s, v := c.settings[role], c.views[role]
 	refuse := func(broken bool, section, key, why string) {
 		if broken {
 			c.report(v.entries[name{section, key}].diagnostic(Fatal, why))
@@ -25,7 +25,7 @@ func (c *Config) checkConflicts(role Role, v *view) {
 	i := s.Interface
 	refuse(strings.HasPrefix(i.OVSDB, "ssl:") && (i.OVSDBKeyFile == "" || i.OVSDBCertFile == "" || i.OVSDBCAFile == ""),
 		ovs, "ovsdb_connection", "needs ssl_key_file, ssl_cert_file and ssl_ca_cert_file")
-	routing := c.views[L3]
+	routing := c.settings[L3]
 	refuse(s.DistributedDHCP && (routing == nil || routing.L3.Mode == l3.Legacy),
 		defaultSection, "distributed_dhcp", "needs the l3 role, with a DVR agent_mode")
 	switch role {

@@ -56,7 +56,7 @@ var catalog = sync.OnceValue(func() map[name]catalogEntry {
 			known[n] = catalogEntry{}
 		}
 	}
-	for _, o := range new(Settings).options() {
+	for _, o := range allOptions() {
 		known[o.name] = catalogEntry{read: true, quotable: !o.secret}
 	}
 	for former := range deprecatedNames {
@@ -81,18 +81,27 @@ func misspellings(entries []entry, roleFile bool) (diagnostics []Diagnostic) {
 		case roleFile:
 			diagnostics = append(diagnostics, e.diagnostic(Warning, "is no option that netagent knows, and is ignored"+sectionHint(meant.key)))
 		}
-		for _, line := range strings.Split(e.value, "\n")[1:] {
-			key, _, _ := strings.Cut(line, "=")
-			if swallowed := (name{e.section, strings.TrimSpace(key)}); catalog()[swallowed].read {
-				diagnostics = append(diagnostics, e.diagnostic(Warning, swallowed.key+" below it is indented, and so only a part of this value"))
-			}
+		for _, key := range swallowedKeys(e) {
+			diagnostics = append(diagnostics, e.diagnostic(Warning, key+" below it is indented, and so only a part of this value"))
 		}
 	}
 	return diagnostics
 }
 
+// swallowedKeys returns, once each, the options that continuation lines seem to set.
+func swallowedKeys(e entry) (keys []string) {
+	for _, line := range strings.Split(e.value, "\n")[1:] {
+		key, _, _ := strings.Cut(line, "=")
+		key = strings.TrimSpace(key)
+		if catalog()[name{e.section, key}].read && !slices.Contains(keys, key) {
+			keys = append(keys, key)
+		}
+	}
+	return keys
+}
+
 func sectionHint(key string) string {
-	for _, o := range new(Settings).options() {
+	for _, o := range allOptions() {
 		if o.key == key {
 			return "; it belongs in [" + o.section + "]"
 		}

@@ -1,22 +1,21 @@
 package config
 
 import (
-	"errors"
 	"fmt"
 	"io"
 	"os"
-	"strconv"
 	"strings"
 
 	"golang.org/x/text/encoding/unicode"
 	"golang.org/x/text/transform"
-	"gopkg.in/ini.v1"
 )
 
 // Limits on one file. Debian's neutron.conf has 100 KiB, and 40 settings.
 const (
 	maxFileBytes    = 1 << 20
 	maxFileSettings = 5000
+	// maxSectionBytes is small because each of a section's settings repeats its name.
+	maxSectionBytes = 255
 )
 
 // name is an option's section and key. Sections are in lower case, except for DEFAULT.
@@ -48,7 +47,7 @@ func readFile(path string) ([]entry, error) {
 	return parse(path, file)
 }
 
-// parse returns a file's assignments. Its errors never quote the file, since any line may hold a password.
+// parse returns a file's assignments, in order. Its errors never quote the file, since any line may hold a password.
 func parse(path string, content io.Reader) ([]entry, error) {
 	decoded := transform.NewReader(content, unicode.BOMOverride(transform.Nop))
 	text, err := io.ReadAll(io.LimitReader(decoded, maxFileBytes+1))
@@ -58,31 +57,38 @@ func parse(path string, content io.Reader) ([]entry, error) {
 	if len(text) > maxFileBytes {
 		return nil, fmt.Errorf("%s: larger than %d bytes", path, maxFileBytes)
 	}
-	tagged, err := tagLines(path, string(text))
-	if err != nil {
-		return nil, err
-	}
-	file, err := ini.LoadSources(ini.LoadOptions{
-		IgnoreInlineComment:        true,
-		IgnoreContinuation:         true,
-		AllowPythonMultilineValues: true,
-		AllowShadows:               true,
-		AllowDuplicateShadowValues: true,
-		AllowNonUniqueSections:     true,
-		ReaderBufferSize:           len(tagged),
-	}, []byte(tagged))
-	if err != nil {
-		return nil, fmt.Errorf("%s: not an INI file", path)
-	}
 	var entries []entry
-	for _, section := range file.Sections() {
-		for _, key := range section.Keys() {
-			for _, value := range key.ValueWithShadows() {
-				line, value, _ := strings.Cut(value, " ")
-				entries = append(entries, entry{
-					name{sectionName(section.Name()), key.Name()}, cleanValue(value), path + ":" + line,
-				})
-			}
+	var section string
+	lines := strings.Split(lineEnds.Replace(string(text)), "\n")
+	for i := 0; i < len(lines); i++ {
+		line := strings.TrimSpace(lines[i])
+		var fault string
+		switch delimiter := strings.IndexAny(line, "=:"); {
+		case strings.ContainsRune(line, 0):
+			fault = "a NUL byte: save the file as UTF-8"
+		case line == "" || line[0] == '#' || line[0] == ';':
+		case indented(lines[i]):
+			fault = "the line is indented, but there is no value above it to continue"
+		case line[0] == '[' && (len(line) <= 2 || !strings.HasSuffix(line, "]")):
+			fault = "a section's line must be [name] and nothing else"
+		case line[0] == '[' && len(line)-2 > maxSectionBytes:
+			fault = fmt.Sprintf("a section's name is longer than %d bytes", maxSectionBytes)
+		case line[0] == '[':
+			section = sectionName(line[1 : len(line)-1])
+		case delimiter <= 0 || line[0] == '"' || line[0] == '`':
+			fault = "expected key = value, a [section] or a # comment"
+		case section == "":
+			fault = "a key before the first [section]"
+		case len(entries) == maxFileSettings:
+			fault = fmt.Sprintf("more than %d settings", maxFileSettings)
+		default:
+			key := strings.TrimSpace(line[:delimiter])
+			value := append([]string{unquote(strings.TrimSpace(line[delimiter+1:]))}, continuation(lines[i+1:])...)
+			entries = append(entries, entry{name{section, key}, strings.Join(value, "\n"), fmt.Sprintf("%s:%d", path, i+1)})
+			i += len(value) - 1
+		}
+		if fault != "" {
+			return nil, fmt.Errorf("%s:%d: %s", path, i+1, fault)
 		}
 	}
 	return entries, nil
@@ -90,57 +96,24 @@ func parse(path string, content io.Reader) ([]entry, error) {
 
 var lineEnds = strings.NewReplacer("\r\n", "\n", "\r", "\n")
 
-// tagLines refuses what oslo.config refuses and ini.v1 would guess at, and puts each value's line number in front
-// of it. ini.v1 keeps no line numbers, and behind the number it leaves a leading backtick or quote alone.
-func tagLines(path, text string) (string, error) {
-	var tagged strings.Builder
-	var inSection, inValue bool
-	settings := 0
-	for index, line := range strings.Split(lineEnds.Replace(text), "\n") {
-		content := strings.TrimSpace(line)
-		indented := content != "" && (line[0] == ' ' || line[0] == '\t')
-		continues := indented && inValue
-		inValue = continues
-		var err error
-		switch delimiter := strings.IndexAny(content, "=:"); {
-		case strings.ContainsRune(line, 0):
-			err = errors.New("a NUL byte: save the file as UTF-8")
-		case continues:
-			tagged.WriteString(" " + content + "\n")
-		case content == "" || content[0] == '#' || content[0] == ';':
-		case indented:
-			err = errors.New("the line is indented, but there is no value above it to continue")
-		case content[0] == '[' && (len(content) <= 2 || !strings.HasSuffix(content, "]")):
-			err = errors.New("a section's line must be [name] and nothing else")
-		case content[0] == '[':
-			inSection = true
-			tagged.WriteString(content + "\n")
-		case delimiter <= 0 || strings.ContainsAny(content[:1], "\"`"):
-			err = errors.New("expected key = value, a [section] or a # comment")
-		case !inSection:
-			err = errors.New("a key before the first [section]")
-		case settings == maxFileSettings:
-			err = fmt.Errorf("more than %d settings", maxFileSettings)
-		default:
-			settings++
-			inValue = true
-			tagged.WriteString(content[:delimiter] + "=" + strconv.Itoa(index+1) + " |" + content[delimiter+1:] + "\n")
-		}
-		if err != nil {
-			return "", fmt.Errorf("%s:%d: %w", path, index+1, err)
-		}
-	}
-	return tagged.String(), nil
+func indented(line string) bool {
+	return strings.TrimSpace(line) != "" && (line[0] == ' ' || line[0] == '\t')
 }
 
-// cleanValue trims each line, and takes one pair of quotes off the first.
-func cleanValue(tagged string) string {
-	lines := strings.Split(strings.TrimPrefix(tagged, "|"), "\n")
-	for i, line := range lines {
-		lines[i] = strings.TrimSpace(line)
+// continuation returns the indented lines at the start, trimmed. It leaves a line with a NUL for parse to refuse.
+func continuation(lines []string) (values []string) {
+	for _, line := range lines {
+		if !indented(line) || strings.ContainsRune(line, 0) {
+			break
+		}
+		values = append(values, strings.TrimSpace(line))
 	}
-	if first := lines[0]; len(first) >= 2 && first[0] == first[len(first)-1] && strings.ContainsAny(first[:1], `"'`) {
-		lines[0] = first[1 : len(first)-1]
+	return values
+}
+
+func unquote(value string) string {
+	if last := len(value) - 1; last > 0 && value[0] == value[last] && (value[0] == '"' || value[0] == '\'') {
+		return value[1:last]
 	}
-	return strings.Join(lines, "\n")
+	return value
 }

@@ -30,6 +30,7 @@ func TestGrammar(t *testing.T) {
 		"k = a\nk = b\nk = a":                   "a",
 		"k = a\n[other]\nk = b\n[S]\nk = c":     "c",
 		"k = a\n[S]\nk = b\n[s]\nk = c":         "c",
+		"k = a\u00a0b":                          "a\u00a0b",
 		"k = v # no comment ; nor this":         "v # no comment ; nor this",
 		"#k = a\nk = b\n;k = c":                 "b",
 		`k = " v "`:                             " v ",
@@ -65,6 +66,8 @@ func TestBadFilesAreRefusedByLineWithoutBeingQuoted(t *testing.T) {
 		"[\x00s\x00]\x00":             "test.conf:1: a NUL byte",
 		strings.Repeat("#\n", 600000): "larger than",
 
+		"[s]\nk = a\n hunter2\x00":                           "test.conf:3: a NUL byte",
+		"[" + strings.Repeat("s", maxSectionBytes+1) + "]":   "test.conf:1: a section's name is longer than 255 bytes",
 		"[s]\n" + strings.Repeat("k=v\n", maxFileSettings+1): "more than 5000 settings",
 	} {
 		if _, err := values(text); err == nil || !strings.Contains(err.Error(), want) || strings.Contains(err.Error(), "hunter2") {
@@ -117,7 +120,7 @@ func FuzzFile(f *testing.F) {
 				t.Fatalf("%s has the origin %q", e.name, e.origin)
 			}
 		}
-		config := &Config{}
+		config := &Config{reported: map[Diagnostic]bool{}}
 		config.report(misspellings(entries, true)...)
 		for _, role := range Roles {
 			v := defaultView("here", false)

@@ -36,35 +36,39 @@ type Config struct {
 	Diagnostics []Diagnostic
 	// Files are those that each role has read, in order.
 	Files    map[Role][]string
-	views    map[Role]*Settings
-	assigned map[Role]*view
+	settings map[Role]*Settings
+	views    map[Role]*view
+	reported map[Diagnostic]bool
 }
 
 // Of returns a role's settings, or nil if the role does not run. Other roles' options have their defaults.
-func (c *Config) Of(role Role) *Settings { return c.views[role] }
+func (c *Config) Of(role Role) *Settings { return c.settings[role] }
 
 // Shared returns a view from which to take the settings that are one for the process.
-func (c *Config) Shared() *Settings { return c.views[c.Roles[0]] }
+func (c *Config) Shared() *Settings { return c.settings[c.Roles[0]] }
 
 // Leases returns the DHCP role's settings. Without that role it returns what the first role has read of them.
 func (c *Config) Leases() dhcp.Settings { return cmp.Or(c.Of(DHCP), c.Shared()).DHCP }
 
 // Err joins the diagnostics that stop the start.
 func (c *Config) Err() error {
-	var refusals []error
+	var faults []error
 	for _, diagnostic := range c.Diagnostics {
 		if diagnostic.Severity == Fatal {
-			refusals = append(refusals, errors.New(diagnostic.String()))
+			faults = append(faults, errors.New(diagnostic.String()))
 		}
 	}
-	return errors.Join(refusals...)
+	return errors.Join(faults...)
 }
 
 // Load reads everything, and finds every fault in one go. The result is fit to run on only if its Err is nil.
 func Load(request Request) *Config {
 	request.DefaultDirectory = cmp.Or(request.DefaultDirectory, DefaultDirectory)
 	views := map[Role]*view{}
-	config := &Config{Roles: request.Roles, Files: map[Role][]string{}, views: map[Role]*Settings{}, assigned: views}
+	config := &Config{
+		Roles: request.Roles, Files: map[Role][]string{},
+		settings: map[Role]*Settings{}, views: views, reported: map[Diagnostic]bool{},
+	}
 	hostName, _ := os.Hostname()
 	for _, role := range request.Roles {
 		views[role] = defaultView(hostName, request.Standalone)
@@ -91,19 +95,19 @@ func Load(request Request) *Config {
 		if request.StatePath != "" {
 			v.assign(entry{statePath, strings.ReplaceAll(request.StatePath, "$", "$$"), "--state-path"})
 		}
-		config.views[role] = config.decode(role, v)
+		config.settings[role] = config.decode(role, v)
 		config.report(unhonouredIn(v, role)...)
 	}
 	if config.Err() == nil {
-		config.unify(views)
+		config.unify()
 		shared := &config.Shared().Broker
-		for _, settings := range config.views {
+		for _, settings := range config.settings {
 			settings.complete(request.Standalone)
 			shared.ResponseTimeout = max(shared.ResponseTimeout, settings.Broker.ResponseTimeout)
 			shared.MaxResponseTimeout = max(shared.MaxResponseTimeout, settings.Broker.MaxResponseTimeout)
 		}
 		for _, role := range request.Roles {
-			config.checkConflicts(role, views[role])
+			config.checkConflicts(role)
 		}
 	}
 	return config
@@ -112,15 +116,16 @@ func Load(request Request) *Config {
 // report drops repeats: a fault in a file that all roles read is one fault.
 func (c *Config) report(diagnostics ...Diagnostic) {
 	for _, diagnostic := range diagnostics {
-		if !slices.Contains(c.Diagnostics, diagnostic) {
+		if !c.reported[diagnostic] {
+			c.reported[diagnostic] = true
 			c.Diagnostics = append(c.Diagnostics, diagnostic)
 		}
 	}
 }
 
 func defaultView(hostName string, standalone bool) *view {
-	v := &view{entries: map[name]entry{}, expanded: map[name]string{}}
-	for _, o := range new(Settings).options() {
+	v := &view{entries: map[name]entry{}, expanded: map[name]expansion{}}
+	for _, o := range allOptions() {
 		v.assign(entry{o.name, o.defaultValue, builtIn})
 	}
 	v.assign(entry{name{defaultSection, "host"}, hostName, builtIn})
@@ -163,10 +168,10 @@ func (c *Config) decode(role Role, v *view) *Settings {
 }
 
 // unify makes the options that are one for the process equal in every view, or refuses them.
-func (c *Config) unify(views map[Role]*view) {
+func (c *Config) unify() {
 	tables := map[Role][]option{}
 	for _, role := range c.Roles {
-		tables[role] = c.views[role].options()
+		tables[role] = c.settings[role].options()
 	}
 	for i, o := range tables[c.Roles[0]] {
 		if o.scope == perRole {
@@ -174,7 +179,7 @@ func (c *Config) unify(views map[Role]*view) {
 		}
 		var leader Role
 		for _, role := range c.Roles {
-			own := views[role].entries[o.name]
+			own := c.views[role].entries[o.name]
 			switch {
 			case o.scope == anyRole && own.origin == builtIn:
 			case leader == "":
@@ -182,11 +187,11 @@ func (c *Config) unify(views map[Role]*view) {
 			case tables[role][i].show() != tables[leader][i].show():
 				c.report(Diagnostic{Severity: Fatal, Origin: own.origin, Setting: o.String(), Text: fmt.Sprintf(
 					"differs between the roles %s (%s) and %s (%s), but one process has only one: set it in neutron.conf alone",
-					leader, views[leader].entries[o.name].origin, role, own.origin)})
+					leader, c.views[leader].entries[o.name].origin, role, own.origin)})
 			}
 		}
 		if o.scope == anyRole && leader != "" {
-			value, _ := views[leader].expand(o.name)
+			value, _ := c.views[leader].expand(o.name)
 			for _, role := range c.Roles {
 				// The leader's view has accepted this value, or its default in the place of an empty one.
 				_ = tables[role][i].set(cmp.Or(value, o.defaultValue))

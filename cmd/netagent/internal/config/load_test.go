@@ -2,9 +2,12 @@ package config
 
 import (
 	"fmt"
+	"maps"
 	"os"
 	"path/filepath"
 	"reflect"
+	"runtime"
+	"slices"
 	"strings"
 	"testing"
 	"time"
@@ -15,7 +18,7 @@ import (
 	"netagent/pkg/netutil"
 )
 
-func write(t *testing.T, directory, name, text string) string {
+func write(t testing.TB, directory, name, text string) string {
 	t.Helper()
 	path := filepath.Join(directory, name)
 	if err := os.WriteFile(path, []byte(text), 0o600); err != nil {
@@ -25,7 +28,7 @@ func write(t *testing.T, directory, name, text string) string {
 }
 
 // source writes a file that starts in [DEFAULT].
-func source(t *testing.T, role Role, text string) Source {
+func source(t testing.TB, role Role, text string) Source {
 	t.Helper()
 	return Source{Path: write(t, t.TempDir(), string(role)+"test.conf", "[DEFAULT]\n"+text), Role: role}
 }
@@ -278,6 +281,61 @@ func TestDebiansFilesLoadUnchanged(t *testing.T) {
 		}
 	}
 	equal(t, "enable_isolated_metadata", config.Of(DHCP).DHCP.IsolatedMetadata, true)
+}
+
+// largeFiles each have up to the given size, in a shape on which a careless reader does quadratic work.
+func largeFiles(size int) map[string]string {
+	repeat := func(text string, size int) string { return strings.Repeat(text, size/len(text)) }
+	var keys, references strings.Builder
+	for i := range min(size/200, maxFileSettings-1) {
+		fmt.Fprintf(&keys, "k%d = v\n", i)
+	}
+	for _, o := range allOptions() {
+		fmt.Fprintf(&references, "[%s]\n%s = $big\n", o.section, o.key)
+	}
+	return map[string]string{
+		"continuation lines": "dnsmasq_dns_servers = a,\n" + repeat(" a,\n", size),
+		"indented keys":      "log_file = " + repeat("x", size/2) + "\n" + repeat(" host = h\n", size/2),
+		"unknown keys":       keys.String(),
+		"sections":           repeat("[section]\n", size),
+		"long section":       "[" + repeat("s", size/2) + "]\n" + keys.String(),
+		"dollar signs":       "host = " + repeat("$$", size),
+		"failing reference":  "big = " + repeat("$none ", size) + "\n" + references.String(),
+		"long reference":     "big = $" + repeat("x", size) + "\n" + references.String(),
+	}
+}
+
+// Allocation stands in for time, which a busy machine would spoil.
+func TestALargeFileTakesLinearWork(t *testing.T) {
+	const size = 900_000
+	for shape, text := range largeFiles(size) {
+		file := source(t, DHCP, text)
+		var before, after runtime.MemStats
+		runtime.ReadMemStats(&before)
+		config := load(t, file)
+		runtime.ReadMemStats(&after)
+		if allocated := after.TotalAlloc - before.TotalAlloc; allocated > 150*size {
+			t.Errorf("%s: allocated %d bytes", shape, allocated)
+		}
+		if shape == "continuation lines" {
+			equal(t, "the servers read", len(accepted(t, config).Of(DHCP).DHCP.DNSServers), 1+size/len(" a,\n"))
+		}
+	}
+}
+
+func BenchmarkLoadLarge(b *testing.B) {
+	for _, size := range []int{90_000, 900_000} {
+		files := largeFiles(size)
+		for _, shape := range slices.Sorted(maps.Keys(files)) {
+			request := Request{Roles: Roles, Sources: []Source{source(b, DHCP, files[shape])}, DefaultDirectory: b.TempDir()}
+			b.Run(fmt.Sprintf("%s/bytes=%d", shape, size), func(b *testing.B) {
+				b.ReportAllocs()
+				for b.Loop() {
+					Load(request)
+				}
+			})
+		}
+	}
 }
 
 func BenchmarkLoad(b *testing.B) {

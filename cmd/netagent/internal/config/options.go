@@ -5,6 +5,7 @@ import (
 	"slices"
 	"strconv"
 	"strings"
+	"sync"
 
 	"netagent/pkg/dhcp"
 	"netagent/pkg/l3"
@@ -86,6 +87,9 @@ var deprecatedNames = map[name]name{
 func (s *Settings) options() []option {
 	return slices.Concat(s.commonOptions(), s.brokerOptions(), s.interfaceOptions(), s.l3Options(), s.dhcpOptions(), s.metadataOptions())
 }
+
+// allOptions is shared, and so only for what describes an option: its fields must not be set.
+var allOptions = sync.OnceValue(new(Settings).options)
 
 func (s *Settings) commonOptions() []option {
 	own, one, reports := section(defaultSection, Roles, perRole), section(defaultSection, Roles, everyRole), section(agent, Roles, perRole)

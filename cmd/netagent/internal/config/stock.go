@@ -75,7 +75,7 @@ var identifying = []name{{defaultSection, "host"}, {defaultSection, "agent_mode"
 func (c *Config) Identity(role Role) (values []Value) {
 	for _, o := range new(Settings).options() {
 		if slices.Contains(identifying, o.name) && slices.Contains(o.roles, role) {
-			value, _ := c.assigned[role].valueOf(o)
+			value, _ := c.views[role].valueOf(o)
 			values = append(values, value)
 		}
 	}
@@ -101,7 +101,7 @@ func (c *Config) CompareWithStock(request StockRequest) (differences []Differenc
 		if !slices.Contains(o.roles, request.Role) {
 			continue
 		}
-		ourValue, ourMeaning := c.assigned[request.Role].valueOf(o)
+		ourValue, ourMeaning := c.views[request.Role].valueOf(o)
 		theirValue, theirMeaning := theirs.valueOf(o)
 		harmful := slices.Contains(identifying, o.name) || o.key == "metadata_proxy_shared_secret"
 		missed := ourValue.Origin == builtIn && theirValue.Origin != builtIn

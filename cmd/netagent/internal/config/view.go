@@ -19,8 +19,14 @@ const builtIn = "the default"
 // view is what one role sees of the files, the environment and the flags.
 type view struct {
 	// entries holds the assignment that counts for each name, defaults included.
-	entries  map[name]entry
-	expanded map[name]string
+	entries map[name]entry
+	// expanded holds failures too, so that each value is read once however many refer to it.
+	expanded map[name]expansion
+}
+
+type expansion struct {
+	value string
+	err   error
 }
 
 // assign overrides earlier assignments. A key's former spelling counts as the key.
@@ -52,18 +58,10 @@ func environmentEntries(environment []string) []entry {
 
 var reference = regexp.MustCompile(`\\\$|\$\$|\$[A-Za-z_][\w.]*|\$\{[A-Za-z_][\w.]*\}`)
 
-// unknownReference does not quote what may be a part of a secret.
-func unknownReference(written string, in name) error {
-	if !catalog()[in].quotable {
-		written = "a $word in " + in.key
-	}
-	return fmt.Errorf("%s names no option; write $$ for a dollar sign", written)
-}
-
 // expand returns an option's value after substitution. within lists the options that are waiting for it.
 func (v *view) expand(n name, within ...name) (string, error) {
-	if value, done := v.expanded[n]; done {
-		return value, nil
+	if result, done := v.expanded[n]; done {
+		return result.value, result.err
 	}
 	if slices.Contains(within, n) {
 		return "", fmt.Errorf("the value of %s refers to itself", n)
@@ -72,46 +70,47 @@ func (v *view) expand(n name, within ...name) (string, error) {
 		return "", fmt.Errorf("$names nest more than %d deep", maxNesting)
 	}
 	value, err := v.substitute(v.entries[n], within)
-	if err != nil {
-		return "", err
-	}
-	v.expanded[n] = value
-	return value, nil
-}
-
-func (v *view) substitute(e entry, within []name) (string, error) {
-	var err error
-	n, size := e.name, len(e.value)
-	value := reference.ReplaceAllStringFunc(e.value, func(written string) (value string) {
-		switch target, known := v.resolve(strings.Trim(written, "${}"), n.section); {
-		case err != nil:
-		case written == "$$" || written == `\$`:
-			value = "$"
-		case !known:
-			err = unknownReference(written, n)
-		default:
-			value, err = v.expand(target, append(within, n)...)
-		}
-		size += len(value)
-		if size > maxValueBytes && err == nil {
-			err = errors.New("the value grows past 64 KiB")
-		}
-		return value
-	})
+	v.expanded[n] = expansion{value, err}
 	return value, err
 }
 
-// resolve finds the option that $key or ${section.key} means in a value of the given section.
-func (v *view) resolve(written, section string) (name, bool) {
-	key := written
-	if named, rest, dotted := strings.Cut(written, "."); dotted {
-		section = sectionName(named)
-		key = rest
+func (v *view) substitute(e entry, within []name) (string, error) {
+	var result strings.Builder
+	rest, size := e.value, len(e.value)
+	for {
+		at := reference.FindStringIndex(rest)
+		if at == nil {
+			return result.String() + rest, nil
+		}
+		value, err := v.dereference(rest[at[0]:at[1]], e.name, within)
+		if err != nil {
+			return "", err
+		}
+		size += len(value)
+		if size > maxValueBytes {
+			return "", errors.New("the value grows past 64 KiB")
+		}
+		result.WriteString(rest[:at[0]] + value)
+		rest = rest[at[1]:]
 	}
-	for _, n := range []name{{section, key}, {defaultSection, key}} {
+}
+
+// dereference returns what $key, ${section.key} or an escaped dollar sign stands for in the value of an option.
+func (v *view) dereference(written string, in name, within []name) (string, error) {
+	if written == "$$" || written == `\$` {
+		return "$", nil
+	}
+	target := name{in.section, strings.Trim(written, "${}")}
+	if section, key, dotted := strings.Cut(target.key, "."); dotted {
+		target = name{sectionName(section), key}
+	}
+	for _, n := range []name{target, {defaultSection, target.key}} {
 		if _, known := v.entries[n]; known {
-			return n, true
+			return v.expand(n, append(within, in)...)
 		}
 	}
-	return name{}, false
+	if !catalog()[in].quotable {
+		written = "a $word in " + in.key // it may be a part of a secret
+	}
+	return "", fmt.Errorf("%.200s names no option; write $$ for a dollar sign", written)
 }

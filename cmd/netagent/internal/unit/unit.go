@@ -2,18 +2,21 @@
 package unit
 
 import (
+	"cmp"
 	"errors"
 	"fmt"
 	"io/fs"
 	"maps"
 	"os"
 	"path/filepath"
+	"regexp"
 	"slices"
 	"strings"
 
 	systemd "github.com/coreos/go-systemd/v22/unit"
 	"github.com/google/shlex"
-	"gopkg.in/ini.v1"
+	"golang.org/x/text/encoding/unicode"
+	"golang.org/x/text/transform"
 )
 
 const (
@@ -104,7 +107,7 @@ func unitFiles(root string) (files []string) {
 	return files
 }
 
-// read takes an empty value as systemd does, for an order to forget the earlier ones.
+// read takes an empty value as systemd does, to mean: forget the earlier ones.
 func (s *service) read(path string) error {
 	file, err := os.Open(path)
 	if err != nil {
@@ -137,17 +140,26 @@ func (s *service) read(path string) error {
 	return nil
 }
 
-// readEnvironmentFile gives no error that quotes the file, which may hold a password.
+var (
+	// To systemd a lone CR ends a line.
+	lineEnds = strings.NewReplacer("\\\r\n", "", "\\\n", "", "\r", "\n")
+	// assignmentLine has a group for the name, and one for each way to write the value. A quoted one may span lines.
+	assignmentLine = regexp.MustCompile(`(?m)^[ \t]*(\w+)[ \t]*=[ \t]*(?:"([^"]*)"|'([^']*)'|(.*?))[ \t]*$`)
+)
+
+// readEnvironmentFile skips comments and other lines that assign nothing, as systemd does.
 func readEnvironmentFile(path string) (map[string]string, error) {
 	text, err := os.ReadFile(path)
 	if err != nil {
 		return nil, err
 	}
-	// ini.v1 would keep the quotes around a value that it has joined itself. To systemd a lone CR ends a line.
-	joined := strings.NewReplacer("\\\r\n", "", "\\\n", "", "\r", "\n").Replace(string(text))
-	file, err := ini.LoadSources(ini.LoadOptions{IgnoreInlineComment: true, SkipUnrecognizableLines: true, KeyValueDelimiters: "="}, []byte(joined))
+	text, _, err = transform.Bytes(unicode.BOMOverride(transform.Nop), text)
 	if err != nil {
-		return nil, fmt.Errorf("%s: expected lines of NAME=value", path)
+		return nil, fmt.Errorf("read %s: %w", path, err)
 	}
-	return file.Section("").KeysHash(), nil
+	variables := map[string]string{}
+	for _, match := range assignmentLine.FindAllStringSubmatch(lineEnds.Replace(string(text)), -1) {
+		variables[match[1]] = cmp.Or(match[2:]...)
+	}
+	return variables, nil
 }

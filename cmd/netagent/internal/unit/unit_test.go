@@ -1,8 +1,10 @@
 package unit
 
 import (
+	"fmt"
 	"os"
 	"path/filepath"
+	"strings"
 	"testing"
 
 	"github.com/google/go-cmp/cmp"
@@ -47,5 +49,47 @@ func TestTheUnitItsDropInsAndItsEnvironmentFile(t *testing.T) {
 	write("etc/systemd/system/netagent.service.d/c.conf", "[Service]\nEnvironmentFile=/missing\n")
 	if _, err := Read(root); err == nil {
 		t.Error("a file that the unit needs is missing, and that is no error")
+	}
+}
+
+func environmentFile(t testing.TB, text string) string {
+	path := filepath.Join(t.TempDir(), "netagent")
+	if err := os.WriteFile(path, []byte(text), 0o600); err != nil {
+		t.Fatal(err)
+	}
+	return path
+}
+
+func TestEnvironmentFileGrammar(t *testing.T) {
+	for text, want := range map[string]string{
+		"A=b c":                   "b c",
+		"\ufeffA='b c' \r\n":      "b c",
+		"\xff\xfeA\x00=\x00b\x00": "b",
+		"A=\"b\n  c\"\n":          "b\n  c",
+		"A=b\u00a0c # d":          "b\u00a0c # d",
+		"A=b\n#A=c\n; A=d\nA\n":   "b",
+		"A=b\nA=":                 "",
+	} {
+		got, err := readEnvironmentFile(environmentFile(t, text))
+		if diff := cmp.Diff(map[string]string{"A": want}, got); diff != "" || err != nil {
+			t.Errorf("%q: %v %s", text, err, diff)
+		}
+	}
+}
+
+func BenchmarkEnvironmentFile(b *testing.B) {
+	for _, lines := range []int{10_000, 100_000} {
+		var text strings.Builder
+		for i := range lines {
+			fmt.Fprintf(&text, "A%d=\"b\n", i)
+		}
+		path := environmentFile(b, text.String())
+		b.Run(fmt.Sprint("lines=", lines), func(b *testing.B) {
+			for b.Loop() {
+				if _, err := readEnvironmentFile(path); err != nil {
+					b.Fatal(err)
+				}
+			}
+		})
 	}
 }
