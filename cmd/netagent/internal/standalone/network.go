@@ -35,8 +35,9 @@ type subnet struct {
 	usable addressRange
 	pools  []addressRange
 	// taken holds the line that has each address.
-	taken   map[netip.Addr]int
-	routers []*router
+	taken map[netip.Addr]int
+	// exits holds the router to each external network: the one that has the gateway_ip, or else the first.
+	exits map[*network]*router
 }
 
 // autoAddressed reports whether guests form their own addresses, from their MACs.
@@ -69,7 +70,7 @@ func (b *builder) addSubnet(e subnetEntry) {
 		return
 	}
 	cidr := e.cidr.value
-	s := &subnet{network: n, usable: usableRange(cidr), taken: map[netip.Addr]int{}}
+	s := &subnet{network: n, usable: usableRange(cidr), taken: map[netip.Addr]int{}, exits: map[*network]*router{}}
 	s.identity = b.subnets.add(b, e.entry, string(n.id)+" "+cidr.String(), s)
 	s.Subnet = neutron.Subnet{
 		ID: s.id, CIDR: cidr, EnableDHCP: e.dhcp.or(true), GatewayIP: e.gateway.value,

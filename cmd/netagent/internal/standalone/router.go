@@ -86,7 +86,9 @@ func (b *builder) addInterface(r *router, fixed fixedIPEntry, connected []*subne
 	p := b.impliedPort(r.identity, string(s.network.id)+" "+s.CIDR.String(), s.network, neutron.OwnerRouterInterface, string(r.id))
 	b.takeAddress(p, s, address)
 	r.interfaces = append(r.interfaces, p)
-	s.routers = append(s.routers, r)
+	if r.gateway != nil && (s.exits[r.gateway.network] == nil || address.value == s.GatewayIP) {
+		s.exits[r.gateway.network] = r
+	}
 	return s
 }
 
@@ -149,15 +151,11 @@ func (b *builder) associate(f *floatingIP) {
 	}
 	b.mappings[key] = e.line
 
-	var named, chosen *router
+	chosen := s.exits[external]
 	if e.router.set() {
-		named = b.routers.find(b.checker, e.router)
-	}
-	for _, r := range s.routers {
-		isGateway := func(own *port) bool { return own.subnets[0] == s && own.FixedIPs[0].Address == s.GatewayIP }
-		joins := r.gateway != nil && r.gateway.network == external && (named == nil || named == r)
-		if joins && (chosen == nil || slices.ContainsFunc(r.interfaces, isGateway)) {
-			chosen = r
+		chosen = b.routers.find(b.checker, e.router)
+		if chosen != nil && !chosen.joins(s, external) {
+			chosen = nil
 		}
 	}
 	if chosen == nil {
@@ -167,6 +165,11 @@ func (b *builder) associate(f *floatingIP) {
 	chosen.floatingIPs = append(chosen.floatingIPs, neutron.FloatingIP{
 		ID: f.id, Address: f.own.FixedIPs[0].Address, FixedAddress: fixed, PortID: p.id, Status: neutron.FloatingIPDown,
 	})
+}
+
+func (r *router) joins(s *subnet, external *network) bool {
+	return r.gateway != nil && r.gateway.network == external &&
+		slices.ContainsFunc(r.interfaces, func(p *port) bool { return p.subnets[0] == s })
 }
 
 func (r *router) finish() *neutron.Router {

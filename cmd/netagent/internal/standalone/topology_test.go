@@ -131,7 +131,6 @@ func TestSpellingChangesNothing(t *testing.T) {
 		"BOM":              "\ufeff" + sample,
 		"UTF-16":           must(unicode.UTF16(unicode.LittleEndian, unicode.UseBOM).NewEncoder().String(sample)),
 		"trailing space":   replace("\n", " \t\u00a0\n"),
-		"no-break spaces":  replace(" ", "\u00a0"),
 		"empty lines":      replace("\n", "\n\n\t\n"),
 		"no last newline":  strings.TrimSpace(sample),
 		"letter case":      replace("true", "tRUE", "false", "No", "fa:16:3e", "FA:16:3E"),
@@ -142,6 +141,31 @@ func TestSpellingChangesNothing(t *testing.T) {
 	} {
 		if got, fault := build([]byte(text), "cloud.test", nil); !reflect.DeepEqual(got, built(t, sample, nil)) {
 			t.Errorf("%s gives another result: %v", name, fault)
+		}
+	}
+}
+
+func TestAValueKeepsItsNoBreakSpaces(t *testing.T) {
+	ports := built(t, edited(t, "name: db,", "name: d\u00a0b, extra_dhcp_opts: [{opt_name: 67, opt_value: 'a\u00a0b'}],"), nil)
+	private := ports.wiring[1]
+	got := private.Ports[1].Name + findPort(ports.networks[private.ID], deriveID("port", "d\u00a0b")).ExtraDHCPOptions[0].Value
+	if got != "d\u00a0ba\u00a0b" {
+		t.Errorf("got %q", got)
+	}
+}
+
+func TestAFloatingIPGoesToTheNamedRouterOrTheGatewayOrTheFirst(t *testing.T) {
+	const router = "- {name: %s, external_gateway_info: {network: public}, interfaces: [{subnet: in, ip_address: 10.0.0.%d}]}\n"
+	for _, c := range []struct {
+		second      int
+		named, want string
+	}{{1, "", "b"}, {3, "", "a"}, {1, "c", "c"}, {1, "apart", ""}} {
+		text, _, _ := strings.Cut(small, "- {name: router")
+		text += fmt.Sprintf(router+router+router, "a", 2, "b", c.second, "c", 4) + "- {name: apart, external_gateway_info: {network: public}}\n" +
+			"floatingips:\n- {floating_network: public, port: web, router: " + c.named + " }"
+		got, fault := build([]byte(text), "", nil)
+		if (fault != nil) != (c.want == "") || fault == nil && len(got.routers[deriveID("router", c.want)].FloatingIPs) != 1 {
+			t.Errorf("%+v: %v", c, fault)
 		}
 	}
 }
@@ -163,6 +187,11 @@ func TestBadFilesAreRefusedWithLineAndCause(t *testing.T) {
 		{"{name: private}", "{name: private, id: " + id + "1}\n- {name: other, id: " + id + "2}", "4: this id and the one on line 3 both give the device name brq00000001-00"},
 		{"{name: private}", "{name: private, id: " + id + "1}\n- {name: other, id: " + id + "1}", "4: the id " + id + "1 is used on line 3"},
 		{"{name: private}", "{name: private, id: ../x}", `3: id: "../x" is not a UUID`},
+		{"- {name: private}", "- name: private\n\u00a0\u00a0mtu: 1400", "4: this line has a no-break space"},
+		{"- {name: private}", "-\u00a0{name: private}", "3: this line has a no-break space"},
+		{"- {name: private}", "- name:\u00a0private", "3: this line has a no-break space"},
+		{"networks:", "%TAG ! tag:a,2000:\n---\nnetworks:", "1: a topology takes no %TAG"},
+		{"{name: private}", "{name: '" + strings.Repeat(" ", 4096) + "private'}", "3: name is longer than 4096 bytes"},
 		{"false", "maybe", `5: enable_dhcp: "maybe" is neither`},
 		{"in, network: private", "in, network: privat", `6: there is no network "privat"`},
 		{"10.0.0.0/24", "10.0.0.1/24", "6: cidr: 10.0.0.1/24 has host bits set"},
@@ -369,5 +398,33 @@ func BenchmarkBuild(b *testing.B) {
 				built(b, text, nil)
 			}
 		})
+	}
+}
+
+// BenchmarkOddShapes shows that the time grows with the size and no faster, whether the file is accepted or not.
+func BenchmarkOddShapes(b *testing.B) {
+	for _, shape := range []struct{ name, start, repeated, end string }{
+		{"comments", "networks:\n", "# c\n", "- name: a"},
+		{"indented comments", "networks:\n- name: a\n", "  # c\n\n# d\n\n", ""},
+		{"commented items", "networks:\n", "# c\n- a: b # d\n  # e\n\n", ""},
+		{"commented flow", "networks: [\n", "# c\n{a: b}, # d\n", "]"},
+		{"continuation lines", "networks: a\n", " a\n", ""},
+		{"empty lines", "networks: a\n", "\n", " a"},
+		{"block", "networks: |\n", " a\n", ""},
+		{"one line", "networks: [", "[a], ", "]"},
+		{"keys", "", "a: b\n", ""},
+		{"anchors", "networks:\n", "- &a b\n- *a\n", ""},
+		{"documents", "", "---\n", ""},
+		{"document ends", "a: b\n", "...\n", ""},
+		{"brackets", "", "[", ""},
+	} {
+		for _, size := range []int{90_000, 900_000} {
+			text := []byte(shape.start + strings.Repeat(shape.repeated, size/len(shape.repeated)) + shape.end)
+			b.Run(fmt.Sprintf("%s/bytes=%d", shape.name, size), func(b *testing.B) {
+				for b.Loop() {
+					_, _ = build(text, "", nil)
+				}
+			})
+		}
 	}
 }

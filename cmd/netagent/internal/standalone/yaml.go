@@ -5,6 +5,7 @@ import (
 	"errors"
 	"fmt"
 	"io"
+	"regexp"
 	"slices"
 	"strings"
 	"unicode"
@@ -48,8 +49,11 @@ func (c *checker) fail(line int, format string, args ...any) {
 	}
 }
 
-// parseYAML returns the file's one document, within the limits.
-func (c *checker) parseYAML(file []byte) *yaml.Node {
+// misplacedNoBreakSpace matches what text from a web page has as indentation, or after a dash or a key.
+var misplacedNoBreakSpace = regexp.MustCompile(`^[ \t-]*([\w:]+:)?\x{a0}`)
+
+// readText decodes the file, and refuses what the parser would give no line or cause for, or be too slow at.
+func (c *checker) readText(file []byte) []byte {
 	if len(file) > maxFileBytes {
 		c.fail(0, "the file is larger than %d MiB", maxFileBytes>>20)
 		return nil
@@ -59,28 +63,39 @@ func (c *checker) parseYAML(file []byte) *yaml.Node {
 		c.fail(0, "%v", err)
 		return nil
 	}
-	// Text that is pasted from a web page has no-break spaces.
-	decoded = bytes.ReplaceAll(decoded, []byte("\u00a0"), []byte(" "))
-	text, separators, number := make([]byte, 0, len(decoded)+1), 0, 0
+	text := make([]byte, 0, len(decoded)+1)
+	number := 0
 	for line := range bytes.Lines(decoded) {
+		number++
 		// YAML takes a tab at a line's end for indentation.
 		line = bytes.TrimRightFunc(line, unicode.IsSpace)
-		number = number + 1
-		// The parser would give no line for these.
-		if bytes.ContainsFunc(line, func(r rune) bool { return r == unicode.ReplacementChar || unicode.IsControl(r) && !unicode.IsSpace(r) }) {
+		switch {
+		case bytes.ContainsFunc(line, notText):
 			c.fail(number, "this line is not text in UTF-8")
-			return nil
+		case misplacedNoBreakSpace.Match(line):
+			c.fail(number, "this line has a no-break space (U+00A0) where YAML needs a plain space; replace it")
+		case bytes.HasPrefix(line, []byte("%TAG")):
+			c.fail(number, "a topology takes no %%TAG directive")
 		}
 		text = append(append(text, line...), '\n')
 	}
+	separators := 0
 	for _, separator := range []string{",", "[", "{", "?", ":", "- ", "-\n", "-\r", "-\t"} {
 		separators += bytes.Count(text, []byte(separator))
 	}
 	if separators > maxSeparators {
 		c.fail(0, "the file has more than %d commas, colons, brackets and list items", maxSeparators)
-		return nil
 	}
+	return text
+}
 
+func notText(r rune) bool {
+	return r == unicode.ReplacementChar || unicode.IsControl(r) && !unicode.IsSpace(r)
+}
+
+// parseYAML returns the file's one document, within the limits.
+func (c *checker) parseYAML(file []byte) *yaml.Node {
+	text := c.readText(file)
 	var root *yaml.Node
 	for decoder := yaml.NewDecoder(bytes.NewReader(text)); c.fault == nil; {
 		var document yaml.Node
@@ -209,12 +224,12 @@ func scalar[T any](c *checker, node *yaml.Node, key string, parse func(string) (
 		return located[T]{}
 	}
 	const maxValueBytes = 4096
-	text := strings.TrimSpace(resolve(node).Value)
+	text := resolve(node).Value
 	if len(text) > maxValueBytes {
 		c.fail(node.Line, "%s is longer than %d bytes", key, maxValueBytes)
 		return located[T]{}
 	}
-	value, err := parse(text)
+	value, err := parse(strings.TrimSpace(text))
 	if err != nil {
 		c.fail(node.Line, "%s: %v", key, err)
 	}
