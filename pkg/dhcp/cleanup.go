@@ -137,7 +137,7 @@ func (o Options) endHaproxy(ctx context.Context, id neutron.ID) (changes []spec.
 	process := o.haproxy(id)
 	running, err := process.Running()
 	if err == nil {
-		err = process.Stop(ctx)
+		_, err = process.Stop(ctx)
 	}
 	if err != nil {
 		return nil, err

@@ -65,7 +65,8 @@ func (a *Agent) endStockChildren(ctx context.Context, router neutron.ID) (change
 				err = errors.Join(err, c.Wait(ctx))
 			}
 		}
-		err = errors.Join(err, c.Stop(ctx))
+		_, stopErr := c.Stop(ctx)
+		err = errors.Join(err, stopErr)
 		for _, file := range c.files {
 			// Nothing reads these again, so a disk that keeps them must not fail the router.
 			_ = a.options.Store.RemoveAll(file)

@@ -31,8 +31,8 @@ type leftover struct {
 	config string
 }
 
-func (c Children) process(program string, id neutron.ID, pidFile string) child.Process {
-	return child.Process{PIDFile: pidFile, Program: program, Marker: string(id), Remove: c.Store.RemoveAll}
+func process(store *state.Store, program string, id neutron.ID, pidFile string) child.Process {
+	return child.Process{PIDFile: pidFile, Program: program, Marker: string(id), Remove: store.RemoveAll}
 }
 
 func (c Children) pidFile(id neutron.ID, suffix string) string {
@@ -41,24 +41,24 @@ func (c Children) pidFile(id neutron.ID, suffix string) string {
 
 func (c Children) haproxy(id neutron.ID) leftover {
 	return leftover{
-		Process: c.process("haproxy", id, c.pidFile(id, ".pid.haproxy")),
+		Process: process(c.Store, "haproxy", id, c.pidFile(id, ".pid.haproxy")),
 		name:    "haproxy", config: c.Store.Path("ns-metadata-proxy", string(id)+".conf"),
 	}
 }
 
 func (c Children) ofRouter(id neutron.ID) []leftover {
 	all := []leftover{c.haproxy(id), {
-		Process: c.process("radvd", id, c.pidFile(id, ".pid.radvd")),
+		Process: process(c.Store, "radvd", id, c.pidFile(id, ".pid.radvd")),
 		name:    "radvd", kill: true, config: filepath.Join(c.RAConfs, string(id)+".radvd.conf"),
 	}}
 	for _, suffix := range []string{".monitor.pid.neutron-keepalived-state-change-monitor", ".monitor.pid"} {
-		monitor := c.process("neutron-keepalived-state-change", id, c.pidFile(id, suffix))
+		monitor := process(c.Store, "neutron-keepalived-state-change", id, c.pidFile(id, suffix))
 		monitor.OnHost = true
 		all = append(all, leftover{Process: monitor, name: "the HA state monitor"})
 	}
 	folders, _ := filepath.Glob(filepath.Join(c.PDConfs, string(id)+":*"))
 	for _, folder := range folders {
-		dibbler := c.process("dibbler-client", id, filepath.Join(folder, "client.pid"))
+		dibbler := process(c.Store, "dibbler-client", id, filepath.Join(folder, "client.pid"))
 		all = append(all, leftover{Process: dibbler, name: "dibbler", kill: true, config: folder})
 	}
 	return all
@@ -110,5 +110,6 @@ func (l leftover) end(ctx context.Context) (changes []spec.Change, err error) {
 			err = l.Wait(ctx)
 		}
 	}
-	return changes, errors.Join(err, l.Stop(ctx))
+	_, stopErr := l.Stop(ctx)
+	return changes, errors.Join(err, stopErr)
 }

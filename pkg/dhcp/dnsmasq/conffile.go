@@ -140,7 +140,8 @@ func (s *Supervisor) prepare(instance Instance) ([]string, error) {
 	if err != nil {
 		return nil, err
 	}
-	if err = os.MkdirAll(copyFolder, 0o700); err == nil {
+	err = os.MkdirAll(copyFolder, 0o700)
+	if err == nil {
 		err = renameio.WriteFile(settings.configCopy(), options, 0o600, renameio.WithTempDir(copyFolder))
 	}
 	if err != nil {

@@ -25,8 +25,6 @@ import (
 const (
 	// readTimeout bounds the wait for a dnsmasq that is hard at work on its files, to less than a worker's deadline.
 	readTimeout = 2 * time.Minute
-	// stopTimeout bounds the wait for a process that not even SIGKILL ends.
-	stopTimeout = 10 * time.Second
 
 	hungFault = "it was hung"
 )
@@ -37,22 +35,22 @@ var errBusy = fmt.Errorf("dnsmasq is still at work on its files after %v: so lar
 type daemon struct {
 	supervisor *Supervisor
 	network    neutron.ID
-	process    child.Process
 	supervised context.Context
 	cancel     context.CancelFunc
 
-	mutex    sync.Mutex
+	mu       sync.Mutex
 	instance Instance
-	watched  bool
+	// child needs no lock for its Own, which never changes.
+	child   child.Supervisor
+	watched bool
 	// adopted is set while only saved state speaks for a running dnsmasq, so that it and its files must stay as they are.
 	adopted bool
 	// restartDue is why the next pass must start a new dnsmasq, if it must.
 	restartDue string
 	// loadedBy is the process that has read the files as they are now, or zero.
-	loadedBy  int
-	holders   map[netip.Addr]holder
-	skipped   []string
-	startedAt time.Time
+	loadedBy int
+	holders  map[netip.Addr]holder
+	skipped  []string
 }
 
 func started(what string) []spec.Change {
@@ -66,7 +64,7 @@ func (d *daemon) converge(ctx context.Context) ([]spec.Change, error) {
 		d.supervisor.Logger.Warn("dnsmasq cannot give some options", "network", d.network, "skipped", wanted.skipped)
 	}
 	d.skipped = wanted.skipped
-	pid, err := d.process.Find()
+	pid, err := d.child.Own.Find()
 	if err != nil {
 		return nil, err
 	}
@@ -81,7 +79,8 @@ func (d *daemon) converge(ctx context.Context) ([]spec.Change, error) {
 	}
 	var changes []spec.Change
 	if fault != "" {
-		if pid, err = d.restart(ctx, wanted); err != nil {
+		pid, err = d.restart(ctx, wanted)
+		if err != nil {
 			return nil, errors.Join(writeErr, err)
 		}
 		changes = started("dnsmasq: " + fault)
@@ -99,7 +98,8 @@ func (d *daemon) refresh(ctx context.Context, pid int, wanted *files) (fault str
 	} else if pid == 0 {
 		return "it did not run", nil
 	}
-	if fault, err = d.supervisor.unfit(d.instance, pid); fault != "" || err != nil || d.loadedBy == pid {
+	fault, err = d.supervisor.unfit(d.instance, pid)
+	if fault != "" || err != nil || d.loadedBy == pid {
 		return fault, err
 	}
 	return d.reload(ctx, wanted)
@@ -140,7 +140,7 @@ func (d *daemon) reload(ctx context.Context, wanted *files) (fault string, err e
 		return "its leases went by client ids", nil
 	}
 	began := time.Now()
-	switch _, err := d.untilRead(ctx, func() error { return d.process.Signal(syscall.SIGHUP) }); {
+	switch err := d.reread(ctx); {
 	case errors.Is(err, errHung):
 		d.killHung()
 		fault = hungFault
@@ -160,10 +160,21 @@ func (d *daemon) reload(ctx context.Context, wanted *files) (fault string, err e
 	return fault, nil
 }
 
+func (d *daemon) reread(ctx context.Context) error {
+	read := d.lastRead()
+	defer read.stop()
+	read.watch()
+	if err := d.child.Own.Reload(); err != nil {
+		return err
+	}
+	_, err := d.awaitRead(ctx, read)
+	return err
+}
+
 // killHung spares the restart the wait for SIGTERM to work. The restart tells if the process lives on.
 func (d *daemon) killHung() {
 	d.restartDue = hungFault
-	_ = d.process.Signal(syscall.SIGKILL)
+	_ = d.child.Own.Signal(syscall.SIGKILL)
 }
 
 // seed replaces the lease file. A running dnsmasq keeps the old one open.
@@ -182,7 +193,7 @@ func (d *daemon) restart(ctx context.Context, wanted *files) (pid int, err error
 		return 0, err
 	}
 	if err := d.seed(wanted); err != nil {
-		if running, _ := d.process.Running(); running && d.restartDue != hungFault || !state.IsDiskFault(err) {
+		if running, _ := d.child.Own.Running(); running && d.restartDue != hungFault || !state.IsDiskFault(err) {
 			return 0, err
 		}
 		// dnsmasq opens the file as root, and would follow a link.
@@ -194,34 +205,40 @@ func (d *daemon) restart(ctx context.Context, wanted *files) (pid int, err error
 	// An agent that is exiting must not end a dnsmasq without starting the next.
 	lasting, cancel := wait.WithGrace(ctx)
 	defer cancel()
-	stopping, cancelStop := context.WithTimeout(lasting, stopTimeout)
-	defer cancelStop()
-	if err := d.process.Stop(stopping); err != nil {
+	read := d.lastRead()
+	defer read.stop()
+	err = d.child.Restart(lasting, d.instance.Namespace, argv, func() error {
+		d.restartDue = ""
+		// Only now, or the old process could close the file as it ends. Guests are served even if the watch fails.
+		read.watch()
+		return nil
+	})
+	if err != nil {
 		return 0, err
 	}
-	d.startedAt, d.restartDue = time.Now(), ""
-	return d.untilRead(ctx, func() error { return d.process.Start(lasting, d.instance.Namespace, argv) })
+	return d.awaitRead(ctx, read)
 }
 
 func (d *daemon) patience() patience {
 	return patience{stall: d.supervisor.stallTimeout, cpu: cpuLimit(d.instance.Network.Len())}
 }
 
-// untilRead runs cause, and waits until dnsmasq has read the last of its files and answers again.
-func (d *daemon) untilRead(ctx context.Context, cause func() error) (pid int, err error) {
-	last := d.instance.path(namesFile)
+// lastRead is that of the last file that dnsmasq reads.
+func (d *daemon) lastRead() *fileRead {
+	last := namesFile
 	if slices.ContainsFunc(d.instance.Network.Subnets, func(s model.Subnet) bool { return s.Served() }) {
-		last = d.instance.path(optsFile)
+		last = optsFile
 	}
-	read, stop, watchErr := d.supervisor.reads.watch(last)
-	if watchErr == nil {
-		defer stop()
+	return &fileRead{watcher: &d.supervisor.reads, path: d.instance.path(last)}
+}
+
+// awaitRead waits until dnsmasq has read its files and answers again.
+func (d *daemon) awaitRead(ctx context.Context, read *fileRead) (pid int, err error) {
+	if read.err != nil {
+		return 0, read.err
 	}
-	// Guests are served even if we cannot tell when.
-	if err := errors.Join(cause(), watchErr); err != nil {
-		return 0, err
-	}
-	if pid, err = d.process.Find(); pid == 0 {
+	pid, err = d.child.Own.Find()
+	if pid == 0 {
 		return 0, cmp.Or(err, errDied)
 	}
 	ctx, cancel := context.WithTimeoutCause(ctx, readTimeout, errBusy)
@@ -233,7 +250,7 @@ func (d *daemon) untilRead(ctx context.Context, cause func() error) (pid int, er
 	unreadable := false
 	err = d.patience().await(ctx, pid, func() bool {
 		select {
-		case <-read:
+		case <-read.done:
 			return true
 		case <-time.After(pollInterval):
 		}
@@ -244,7 +261,7 @@ func (d *daemon) untilRead(ctx context.Context, cause func() error) (pid int, er
 		return unreadable
 	})
 	if unreadable {
-		return pid, fmt.Errorf("dnsmasq answers, but has not read %s: the user that it runs as must be able to", last)
+		return pid, fmt.Errorf("dnsmasq answers, but has not read %s: the user that it runs as must be able to", read.path)
 	} else if err != nil {
 		return pid, err
 	}
@@ -260,9 +277,9 @@ func (s *Supervisor) unfit(instance Instance, pid int) (fault string, err error)
 	if !s.Settings.equivalent(strings.Split(string(commandLine), "\x00"), s.Settings.commandLine(instance)) {
 		return "its command line was out of date", nil
 	}
-	if inside, err := s.Process(instance.Folder, instance.Network.ID).RunsIn(instance.Namespace); err != nil {
+	if inside, err := s.Process(instance.Folder, instance.Network.ID).FindIn(instance.Namespace); err != nil {
 		return "", err
-	} else if !inside {
+	} else if inside == 0 {
 		return "its namespace was made anew", nil
 	}
 	config, configErr := os.Stat(s.Settings.ConfigFile)
@@ -288,12 +305,12 @@ func (s *Supervisor) Diff(ctx context.Context, instance Instance) (changes []spe
 		changes = started("dnsmasq: " + fault)
 	}
 	// A read of ours must not be taken for dnsmasq's.
-	s.mutex.Lock()
+	s.mu.Lock()
 	d := s.daemons[instance.Folder]
-	s.mutex.Unlock()
+	s.mu.Unlock()
 	if d != nil {
-		d.mutex.Lock()
-		defer d.mutex.Unlock()
+		d.mu.Lock()
+		defer d.mu.Unlock()
 	}
 	for _, file := range s.Settings.render(instance.Network).list() {
 		if !file.current(s.Store, instance) {

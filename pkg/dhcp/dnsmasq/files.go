@@ -109,7 +109,8 @@ func (f *files) addHost(network *model.Network, host *model.Host, groups [][]mod
 	for _, group := range groups {
 		addresses := make([]string, len(group))
 		for i, address := range group {
-			if addresses[i] = address.IP.String(); address.IP.Is6() {
+			addresses[i] = address.IP.String()
+			if address.IP.Is6() {
 				addresses[i] = "[" + addresses[i] + "]"
 			}
 		}

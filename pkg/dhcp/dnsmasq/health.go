@@ -77,7 +77,8 @@ func (p patience) await(ctx context.Context, pid int, done func() bool) error {
 	cpuAtStart, workedAt := last.cpu, time.Now()
 	for err == nil && !done() {
 		var now processState
-		if now, err = stateOf(pid); err != nil {
+		now, err = stateOf(pid)
+		if err != nil {
 			break
 		}
 		if now.runnable || now.cpu != last.cpu {

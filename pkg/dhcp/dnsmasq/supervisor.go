@@ -28,7 +28,7 @@ type Supervisor struct {
 	reads                       readWatcher
 	probeInterval, stallTimeout time.Duration
 
-	mutex    sync.Mutex
+	mu       sync.Mutex
 	daemons  map[string]*daemon
 	watchers sync.WaitGroup
 }
@@ -47,11 +47,11 @@ func (s *Supervisor) Process(folder string, network neutron.ID) child.Process {
 // whoever started it, and otherwise starts one.
 func (s *Supervisor) Serve(ctx context.Context, instance Instance) ([]spec.Change, error) {
 	d := s.lock(instance)
-	defer d.mutex.Unlock()
+	defer d.mu.Unlock()
 	d.instance, d.adopted = instance, false
 	changes, err := d.converge(ctx)
 	// One that runs is watched even if its files cannot be brought up to date.
-	if running, _ := d.process.Running(); err == nil || running {
+	if running, _ := d.child.Own.Running(); err == nil || running {
 		s.watch(d)
 	}
 	return changes, err
@@ -60,9 +60,9 @@ func (s *Supervisor) Serve(ctx context.Context, instance Instance) ([]spec.Chang
 // Adopt is Serve for saved state. A dnsmasq that runs may know more than that, so it is only supervised.
 func (s *Supervisor) Adopt(ctx context.Context, instance Instance) error {
 	d := s.lock(instance)
-	defer d.mutex.Unlock()
+	defer d.mu.Unlock()
 	d.instance = instance
-	running, err := d.process.Running()
+	running, err := d.child.Own.Running()
 	d.adopted = running || err != nil
 	if !d.adopted {
 		if _, err := d.converge(ctx); err != nil {
@@ -75,27 +75,22 @@ func (s *Supervisor) Adopt(ctx context.Context, instance Instance) error {
 
 // Stop ends the dnsmasq of a folder, whoever started it, and reports whether there was one.
 func (s *Supervisor) Stop(ctx context.Context, folder string, network neutron.ID) (stopped bool, err error) {
-	s.mutex.Lock()
+	s.mu.Lock()
 	d := s.daemons[folder]
 	delete(s.daemons, folder)
-	s.mutex.Unlock()
+	s.mu.Unlock()
 	if d != nil {
 		d.unwatch()
 	}
-	process := s.Process(folder, network)
-	running, err := process.Running()
-	if err != nil {
-		return false, err
-	}
-	return running, process.Stop(ctx)
+	return s.Process(folder, network).Stop(ctx)
 }
 
 // Close ends the supervision, and leaves every dnsmasq running.
 func (s *Supervisor) Close() {
-	s.mutex.Lock()
+	s.mu.Lock()
 	daemons := s.daemons
 	s.daemons = map[string]*daemon{}
-	s.mutex.Unlock()
+	s.mu.Unlock()
 	for _, d := range daemons {
 		d.cancel()
 	}
@@ -108,16 +103,17 @@ func (s *Supervisor) Close() {
 
 func (s *Supervisor) lock(instance Instance) *daemon {
 	d := s.daemonOf(instance)
-	d.mutex.Lock()
+	d.mu.Lock()
 	return d
 }
 
 func (s *Supervisor) daemonOf(instance Instance) *daemon {
-	s.mutex.Lock()
-	defer s.mutex.Unlock()
+	s.mu.Lock()
+	defer s.mu.Unlock()
 	d := s.daemons[instance.Folder]
 	if d == nil {
-		d = &daemon{supervisor: s, network: instance.Network.ID, process: s.Process(instance.Folder, instance.Network.ID)}
+		d = &daemon{supervisor: s, network: instance.Network.ID}
+		d.child.Own = s.Process(instance.Folder, instance.Network.ID)
 		d.supervised, d.cancel = context.WithCancel(context.Background())
 		s.daemons[instance.Folder] = d
 	}
@@ -127,7 +123,7 @@ func (s *Supervisor) daemonOf(instance Instance) *daemon {
 // unwatch returns when no revival is under way.
 func (d *daemon) unwatch() {
 	d.cancel()
-	d.mutex.Lock()
-	defer d.mutex.Unlock()
+	d.mu.Lock()
+	defer d.mu.Unlock()
 	d.holders = nil
 }

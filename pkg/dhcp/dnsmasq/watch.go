@@ -7,7 +7,7 @@ import (
 	"time"
 
 	"netagent/internal/panics"
-	"netagent/internal/queue"
+	"netagent/internal/retry"
 	"netagent/internal/wait"
 	"netagent/pkg/netutil/spec"
 )
@@ -32,7 +32,7 @@ func (s *Supervisor) watch(d *daemon) {
 
 func (d *daemon) reviveOnDeath(ctx context.Context) {
 	for failures := 0; ctx.Err() == nil; {
-		if err := d.process.Wait(ctx); err != nil {
+		if err := d.child.Own.Wait(ctx); err != nil {
 			wait.For(ctx, time.Second)
 		}
 		wait.For(ctx, d.pause(failures))
@@ -40,34 +40,35 @@ func (d *daemon) reviveOnDeath(ctx context.Context) {
 		if ctx.Err() == nil && (err != nil || len(changes) > 0) {
 			d.supervisor.Revived(d.network, changes, err)
 		}
-		if failures++; err == nil {
+		failures++
+		if err == nil {
 			failures = 0
 		}
 	}
 }
 
 func (d *daemon) pause(failures int) time.Duration {
-	d.mutex.Lock()
-	defer d.mutex.Unlock()
+	d.mu.Lock()
+	defer d.mu.Unlock()
 	switch {
 	case failures > 0:
-		return queue.Backoff(failures)
+		return retry.Default().After(failures)
 	case d.adopted:
 		return stopPause
 	}
-	return crashPause - time.Since(d.startedAt)
+	return crashPause - time.Since(d.child.LastStart())
 }
 
 func (d *daemon) revive(ctx context.Context) ([]spec.Change, error) {
-	d.mutex.Lock()
-	defer d.mutex.Unlock()
-	if running, err := d.process.Running(); running || err != nil || ctx.Err() != nil {
+	d.mu.Lock()
+	defer d.mu.Unlock()
+	if running, err := d.child.Own.Running(); running || err != nil || ctx.Err() != nil {
 		return nil, err
 	}
 	if !d.adopted {
 		return d.converge(ctx)
 	}
-	if _, err := os.Lstat(d.process.PIDFile); err != nil && d.startedAt.IsZero() {
+	if _, err := os.Lstat(d.child.Own.PIDFile); err != nil && d.child.LastStart().IsZero() {
 		return nil, nil //nolint:nilerr // The agent that still owns it ended it on purpose.
 	}
 	argv, err := d.supervisor.prepare(d.instance)
@@ -76,8 +77,7 @@ func (d *daemon) revive(ctx context.Context) ([]spec.Change, error) {
 	}
 	lasting, cancel := wait.WithGrace(ctx)
 	defer cancel()
-	d.startedAt = time.Now()
-	return started("dnsmasq, which had died"), d.process.Start(lasting, d.instance.Namespace, argv)
+	return started("dnsmasq, which had died"), d.child.Start(lasting, d.instance.Namespace, argv)
 }
 
 // endWhenHung leaves the new start to reviveOnDeath.
@@ -108,23 +108,24 @@ func (d *daemon) examine(ctx context.Context) (pid int, err error) {
 	if p.ask(pollInterval) == answered {
 		return 0, nil
 	}
-	if pid, err = d.process.Find(); pid == 0 {
+	pid, err = d.child.Own.Find()
+	if pid == 0 {
 		return 0, errors.Join(errDied, err)
 	}
 	return pid, patience.await(ctx, pid, func() bool { return p.responsive(pid, pollInterval) })
 }
 
 func (d *daemon) current() (spec.Namespace, patience) {
-	d.mutex.Lock()
-	defer d.mutex.Unlock()
+	d.mu.Lock()
+	defer d.mu.Unlock()
 	return d.instance.Namespace, d.patience()
 }
 
 // kill spares a dnsmasq that only saved state speaks for, since it may be another agent's.
 func (d *daemon) kill(pid int) (killed bool) {
-	d.mutex.Lock()
-	defer d.mutex.Unlock()
-	if now, _ := d.process.Find(); now != pid || d.adopted || d.supervised.Err() != nil {
+	d.mu.Lock()
+	defer d.mu.Unlock()
+	if now, _ := d.child.Own.Find(); now != pid || d.adopted || d.supervised.Err() != nil {
 		return false
 	}
 	d.killHung()

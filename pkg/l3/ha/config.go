@@ -34,7 +34,7 @@ func (o Options) password() string {
 // only rewrites that file and sends SIGHUP. keepalived skips an include that matches nothing.
 func (i *Instance) entryConfig(folder *os.File) string {
 	var t text
-	t.line("$CONFIG=%s", i.stockPath(keepalivedFile))
+	t.line("$CONFIG=%s", i.stock.Path(keepalivedFile))
 	t.line("include /proc/%d/fd/%d/%s", os.Getpid(), folder.Fd(), i.choiceFile())
 	t.line("include $CONFIG")
 	return t.String()

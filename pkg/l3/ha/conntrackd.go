@@ -15,6 +15,7 @@ import (
 	"netagent/internal/panics"
 	"netagent/internal/wait"
 	"netagent/pkg/l3/plan"
+	"netagent/pkg/netutil/child"
 	"netagent/pkg/netutil/namespace"
 	"netagent/pkg/netutil/spec"
 )
@@ -44,8 +45,8 @@ type flows struct {
 	stopResending context.CancelFunc
 }
 
-func (i *Instance) isCurrent(running found, vrrp *plan.VRRP) bool {
-	return running.pid != 0 && !running.inherited && holds(i.runPath(conntrackdFile), i.conntrackdConfig(vrrp))
+func (i *Instance) isCurrent(running child.Daemon, vrrp *plan.VRRP) bool {
+	return running.PID != 0 && !running.Inherited && holds(i.runPath(conntrackdFile), i.conntrackdConfig(vrrp))
 }
 
 // runConntrackd replaces a conntrackd freely, since the flows are in the kernel.
@@ -53,7 +54,7 @@ func (i *Instance) runConntrackd(ctx context.Context, vrrp *plan.VRRP, device na
 	if !i.Conntrackd {
 		return nil, i.stopConntrackd(ctx)
 	}
-	running, err := i.conntrackd.findIn(vrrp.Namespace)
+	running, err := i.conntrackd.FindIn(vrrp.Namespace)
 	if err != nil {
 		return nil, err
 	}
@@ -67,56 +68,53 @@ func (i *Instance) runConntrackd(ctx context.Context, vrrp *plan.VRRP, device na
 	}
 	i.flows.device = device
 	// After a hand-back, the stock agent directs and ends this conntrackd by the socket in its own folder.
-	_ = i.share(i.stockPath(conntrackdFile), config, 0o644) // Unsaved tells
-	link, socket := i.stockPath(conntrackdSocket), i.runPath(conntrackdSocket)
-	if target, _ := os.Readlink(link); target != socket {
-		i.noteShared(link, i.store.Symlink(socket, link))
-	}
+	_ = i.stock.Write(conntrackdFile, config, 0o644) // Unsaved tells
+	i.stock.Symlink(i.runPath(conntrackdSocket), conntrackdSocket)
 	return changes, nil
 }
 
-func (i *Instance) restartConntrackd(ctx context.Context, namespace spec.Namespace, config string) error {
+func (i *Instance) restartConntrackd(ctx context.Context, ns spec.Namespace, config string) error {
 	// Written before the stop, so that a full disk leaves the old one running. Named after it, so that the old one
 	// never passes for current.
 	const pending = conntrackdFile + ".new"
 	if err := i.write(pending, config); err != nil {
 		return err
 	}
-	if err := i.stopConntrackd(ctx); err != nil {
-		return err
-	}
-	if err := os.Rename(i.runPath(pending), i.runPath(conntrackdFile)); err != nil {
-		return err
-	}
-	// One that was killed leaves these behind, and they would keep the next from starting.
-	for _, name := range []string{conntrackdLock, conntrackdSocket} {
-		if err := os.RemoveAll(i.runPath(name)); err != nil {
+	return i.conntrackd.Restart(ctx, ns, []string{"conntrackd", "-C", i.runPath(conntrackdFile)}, func() error {
+		i.forgetFlows()
+		if err := os.Rename(i.runPath(pending), i.runPath(conntrackdFile)); err != nil {
 			return err
 		}
-	}
-	return i.conntrackd.start(ctx, namespace, "-C", i.runPath(conntrackdFile))
+		// One that was killed leaves these behind, and they would keep the next from starting.
+		return errors.Join(os.RemoveAll(i.runPath(conntrackdLock)), os.RemoveAll(i.runPath(conntrackdSocket)))
+	})
 }
 
 func (i *Instance) stopConntrackd(ctx context.Context) error {
-	if _, err := i.conntrackd.stop(ctx); err != nil {
+	if _, err := i.conntrackd.Stop(ctx); err != nil {
 		return err
 	}
+	i.forgetFlows()
+	return nil
+}
+
+func (i *Instance) forgetFlows() {
 	i.stopResending()
 	i.flows = flows{}
-	return nil
 }
 
 // directFlows makes the active host the only one that speaks. conntrackd sends what it has in its cache to a peer that
 // starts, and deletes a flow on all peers when a cached one expires. A standby's copies see no traffic, so it must
 // have none in its cache. The active host must have all, those that it was sent too.
-func (i *Instance) directFlows(ctx context.Context, namespace spec.Namespace, active bool) error {
-	running, err := i.conntrackd.findIn(namespace)
-	if running.pid == 0 || running.inherited || running.pid == i.flows.pid && active == i.flows.active {
+func (i *Instance) directFlows(ctx context.Context, ns spec.Namespace, active bool) error {
+	running, err := i.conntrackd.FindIn(ns)
+	if running.PID == 0 || running.Inherited || running.PID == i.flows.pid && active == i.flows.active {
 		return err
 	}
 	i.stopResending()
 	i.flows.pid = 0
-	socket, requests := i.runPath(conntrackdSocket), []request{emptyCache}
+	socket := i.runPath(conntrackdSocket)
+	requests := []request{emptyCache}
 	if active {
 		requests = []request{fillCache, sendCache}
 	}
@@ -125,7 +123,8 @@ func (i *Instance) directFlows(ctx context.Context, namespace spec.Namespace, ac
 			return fmt.Errorf("tell conntrackd of this host's state: %w", err)
 		}
 	}
-	i.flows.pid, i.flows.active = running.pid, active
+	i.flows.pid = running.PID
+	i.flows.active = active
 	if active {
 		ctx, i.flows.stopResending = context.WithCancel(ctx)
 		go panics.Restart(ctx, "the resending of flows", func() { resend(ctx, socket, i.ResendInterval) })

@@ -17,13 +17,13 @@ import (
 
 const (
 	// A standby of the lowest priority takes over within a second of a resignation.
-	handOverPatience = 3 * time.Second
-	probePatience    = 2 * time.Second
+	handOverTimeout = 3 * time.Second
+	probeTimeout    = 2 * time.Second
 )
 
 // Answers reports whether a peer is there. Nothing listens on the port, so a live peer refuses the connection.
 func Answers(ctx context.Context, vrrp *plan.VRRP, peer netip.Addr) bool {
-	ctx, cancel := context.WithTimeout(ctx, probePatience)
+	ctx, cancel := context.WithTimeout(ctx, probeTimeout)
 	defer cancel()
 	const unusedPort = 9
 	conn, err := namespace.Dial(ctx, vrrp.Namespace, "tcp", netip.AddrPortFrom(peer, unusedPort))
@@ -53,7 +53,7 @@ func (i *Instance) HandOver(ctx context.Context, vrrp *plan.VRRP) error {
 	if err := i.Resign(ctx); err != nil {
 		return err
 	}
-	if err := adverts.SetReadDeadline(time.Now().Add(handOverPatience)); err != nil {
+	if err := adverts.SetReadDeadline(time.Now().Add(handOverTimeout)); err != nil {
 		return err
 	}
 	for packet := make([]byte, 1500); ; {

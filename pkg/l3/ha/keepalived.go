@@ -27,7 +27,7 @@ const (
 	entryFile      = "entry.conf"
 	scriptFile     = "check.sh"
 	// keepalived may miss, or die of, a reload that comes while it starts or reloads.
-	reloadPause = 700 * time.Millisecond
+	reloadInterval = 700 * time.Millisecond
 	// vrrpStartTimeout bounds the wait for keepalived's VRRP process, which starts a moment after it.
 	vrrpStartTimeout = 2 * time.Second
 	helpTimeout      = 5 * time.Second
@@ -57,12 +57,8 @@ func findDevices(vrrp *plan.VRRP) (map[string]namespace.Device, error) {
 	return devices, nil
 }
 
-func (i *Instance) vrrpProcess() *daemon {
-	return new(i.newDaemon("keepalived", "vrrp.pid", i.keepalived.inherited.PIDFile+"-vrrp"))
-}
-
 func (i *Instance) runKeepalived(ctx context.Context, vrrp *plan.VRRP, devices map[string]namespace.Device) (changes []spec.Change, err error) {
-	running, err := i.keepalived.findIn(vrrp.Namespace)
+	running, err := i.keepalived.FindIn(vrrp.Namespace)
 	if err != nil {
 		return nil, err
 	}
@@ -78,12 +74,13 @@ func (i *Instance) runKeepalived(ctx context.Context, vrrp *plan.VRRP, devices m
 		return nil, err
 	}
 	switch {
-	case running.pid == 0 || replace:
-		if running.pid, err = i.startKeepalived(ctx, vrrp, config, replace); err != nil {
+	case running.PID == 0 || replace:
+		running.PID, err = i.startKeepalived(ctx, vrrp, config, replace)
+		if err != nil {
 			return nil, err
 		}
 		changes = append(changes, daemonChange(spec.ActionAdd, "keepalived"))
-	case changed || i.loaded.pid != running.pid || i.loaded.config != config || !maps.Equal(i.loaded.devices, devices):
+	case changed || i.loaded.pid != running.PID || i.loaded.config != config || !maps.Equal(i.loaded.devices, devices):
 		if err := i.reloadKeepalived(ctx, running, config); err != nil {
 			return nil, fmt.Errorf("reload keepalived: %w", err)
 		}
@@ -91,18 +88,18 @@ func (i *Instance) runKeepalived(ctx context.Context, vrrp *plan.VRRP, devices m
 			changes = append(changes, daemonChange(spec.ActionChange, "keepalived"))
 		}
 	default:
-		i.shareKeepalived(config)
+		i.copyForStock(config)
 		return nil, nil
 	}
-	i.loaded = loaded{time.Now(), running.pid, config, devices}
-	i.shareKeepalived(config)
+	i.loaded = loaded{time.Now(), running.PID, config, devices}
+	i.copyForStock(config)
 	return changes, nil
 }
 
 // mayReplace is true for a standby's keepalived that was started on the file in ConfsPath. It cannot be told to read
 // another, and an active one cannot be replaced without a failover.
-func mayReplace(running found, vrrp *plan.VRRP) (bool, error) {
-	if running.pid == 0 || !running.inherited {
+func mayReplace(running child.Daemon, vrrp *plan.VRRP) (bool, error) {
+	if running.PID == 0 || !running.Inherited {
 		return false, nil
 	}
 	observed, err := netutil.Observe(vrrp.Namespace)
@@ -114,31 +111,32 @@ func (i *Instance) startKeepalived(ctx context.Context, vrrp *plan.VRRP, config 
 	if err := i.writeKeepalived(config); err != nil {
 		return 0, err
 	}
-	vrrpProcess := i.vrrpProcess()
-	if replace {
-		// A standby has nothing to say, and SIGTERM would keep it out of the election for a second.
-		for _, process := range []child.Process{i.keepalived.inherited, vrrpProcess.inherited} {
-			_ = process.Signal(syscall.SIGKILL) // Resign makes sure
-		}
-	}
-	if err := i.Resign(ctx); err != nil {
-		return 0, err
-	}
-	own := i.keepalived.own
-	arguments := []string{"-P", "-f", i.runPath(entryFile), "-p", own.PIDFile, "-r", vrrpProcess.own.PIDFile}
+	argv := []string{"keepalived", "-P", "-f", i.runPath(entryFile), "-p", i.keepalived.Own.PIDFile, "-r", i.vrrp.Own.PIDFile}
 	if hasBFD(ctx) {
 		// Such a build locks /run/bfd.pid while it starts, even with -P, and exits if another keepalived has the lock.
-		arguments = append(arguments, "--bfd_pid", i.runPath("bfd.pid"))
+		argv = append(argv, "--bfd_pid", i.runPath("bfd.pid"))
 	}
-	if err := i.keepalived.start(ctx, vrrp.Namespace, arguments...); err != nil {
+	if replace {
+		// A standby has nothing to say, and SIGTERM would keep it out of the election for a second. Restart makes sure.
+		_ = i.keepalived.Inherited.Signal(syscall.SIGKILL)
+		_ = i.vrrp.Inherited.Signal(syscall.SIGKILL)
+	}
+	if err := i.keepalived.Restart(ctx, vrrp.Namespace, argv, func() error { return i.afterKeepalived(ctx) }); err != nil {
 		return 0, err
 	}
-	for deadline := time.Now().Add(vrrpStartTimeout); time.Now().Before(deadline) && ctx.Err() == nil; wait.For(ctx, 2*time.Millisecond) {
-		if running, _ := vrrpProcess.own.Running(); running {
-			break
+	i.awaitVRRP(ctx)
+	return i.keepalived.Own.Find()
+}
+
+func (i *Instance) awaitVRRP(ctx context.Context) {
+	ctx, cancel := context.WithTimeout(ctx, vrrpStartTimeout)
+	defer cancel()
+	for ctx.Err() == nil {
+		if running, _ := i.vrrp.Own.Running(); running {
+			return
 		}
+		wait.For(ctx, 2*time.Millisecond)
 	}
-	return own.Find()
 }
 
 // hasBFD asks each time, since keepalived may be upgraded while the agent runs.
@@ -151,17 +149,17 @@ func hasBFD(ctx context.Context) bool {
 	return bytes.Contains(help, []byte("--bfd_pid"))
 }
 
-func (i *Instance) reloadKeepalived(ctx context.Context, running found, config string) error {
-	wait.For(ctx, time.Until(i.loaded.at.Add(reloadPause)))
+func (i *Instance) reloadKeepalived(ctx context.Context, running child.Daemon, config string) error {
+	wait.For(ctx, time.Until(i.loaded.at.Add(reloadInterval)))
 	if err := i.writeKeepalived(config); err != nil {
 		return err
 	}
-	if running.inherited {
-		if err := i.share(i.stockPath(keepalivedFile), config, 0o600); err != nil {
+	if running.Inherited {
+		if err := i.stock.Write(keepalivedFile, config, 0o600); err != nil {
 			return err
 		}
 	}
-	return running.Signal(syscall.SIGHUP)
+	return running.Reload()
 }
 
 func (i *Instance) writeKeepalived(config string) error {
@@ -187,11 +185,10 @@ func (i *Instance) closeFolder() {
 	}
 }
 
-func (i *Instance) shareKeepalived(config string) {
-	_ = i.share(i.stockPath(keepalivedFile), config, 0o600) // Unsaved tells
-	vrrpProcess := i.vrrpProcess()
-	if pid, _ := vrrpProcess.own.Find(); pid != 0 {
-		i.sharePID(vrrpProcess.inherited, pid)
+func (i *Instance) copyForStock(config string) {
+	_ = i.stock.Write(keepalivedFile, config, 0o600) // Unsaved tells
+	if pid, _ := i.vrrp.Own.Find(); pid != 0 {
+		i.stock.WritePID(i.vrrp.Inherited, pid)
 	}
 }
 
@@ -202,10 +199,16 @@ func (i *Instance) Resign(ctx context.Context) error {
 }
 
 func (i *Instance) stopKeepalived(ctx context.Context) (stopped bool, err error) {
-	if stopped, err = i.keepalived.stop(ctx); err != nil {
+	stopped, err = i.keepalived.Stop(ctx)
+	if err != nil {
 		return stopped, err
 	}
-	clear(i.unsaved)
-	_, err = i.vrrpProcess().stop(ctx)
-	return stopped, err
+	return stopped, i.afterKeepalived(ctx)
+}
+
+// afterKeepalived clears away what an ended keepalived leaves.
+func (i *Instance) afterKeepalived(ctx context.Context) error {
+	i.stock.ForgetUnsaved()
+	_, err := i.vrrp.Stop(ctx)
+	return err
 }

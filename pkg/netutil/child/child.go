@@ -28,7 +28,7 @@ type Process struct {
 	Program string
 	// Marker is usually the id of the router or network. An empty one matches nothing.
 	Marker string
-	// Foreground is for a program that neither forks nor writes a pid file: Start writes it.
+	// Foreground is for a program that neither forks nor writes a pid file: its start writes one.
 	Foreground bool
 	// OnHost is for a daemon that may run in the host's own namespace, where any user can pose as it. Such a one may
 	// be ended, and never relied on.
@@ -67,6 +67,9 @@ func (p Process) Signal(signal syscall.Signal) error {
 	return nil
 }
 
+// Reload has the daemon read its files again.
+func (p Process) Reload() error { return p.Signal(syscall.SIGHUP) }
+
 // Wait returns nil once the daemon has ended, at once if it does not run, and otherwise the context's error.
 // It neither polls nor holds a thread.
 func (p Process) Wait(ctx context.Context) error {
@@ -80,19 +83,20 @@ func (p Process) Wait(ctx context.Context) error {
 	return process.wait(ctx)
 }
 
-// Stop ends the daemon, by SIGTERM and after five seconds by SIGKILL, and removes the pid file. It is no error
-// if the daemon does not run, nor if the file stays: it then names no daemon.
-func (p Process) Stop(ctx context.Context) error {
+// Stop ends the daemon, by SIGTERM and after five seconds by SIGKILL, removes the pid file, and reports whether the
+// daemon ran. It is no error if the file stays: it then names no daemon.
+func (p Process) Stop(ctx context.Context) (stopped bool, err error) {
 	process, err := p.open()
 	if err == nil {
 		defer process.close()
+		stopped = true
 		err = process.end(ctx, termGrace)
 	}
 	if err != nil && !errors.Is(err, errNotRunning) {
-		return fmt.Errorf("stop the process of %s: %w", p.PIDFile, err)
+		return false, fmt.Errorf("stop the process of %s: %w", p.PIDFile, err)
 	}
 	_ = p.removePIDFile()
-	return nil
+	return stopped, nil
 }
 
 func (p Process) removePIDFile() error {

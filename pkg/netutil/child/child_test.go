@@ -44,6 +44,15 @@ func script(t *testing.T, body string) string {
 
 const idle = "while sleep 0.1; do :; done"
 
+func start(ctx context.Context, p child.Process, ns spec.Namespace, argv []string) error {
+	return (&child.Supervisor{Own: p}).Start(ctx, ns, argv)
+}
+
+func stop(t *testing.T, p child.Process) error {
+	_, err := p.Stop(t.Context())
+	return err
+}
+
 func newProcess(t *testing.T) (child.Process, spec.Namespace) {
 	process := child.Process{PIDFile: filepath.Join(t.TempDir(), "pid"), Program: program, Marker: "marker-" + t.Name()}
 	t.Cleanup(func() { _ = process.Signal(unix.SIGKILL) })
@@ -60,16 +69,16 @@ func TestDaemonLife(t *testing.T) {
 	t.Setenv("OS_DEFAULT__TRANSPORT_URL", "rabbit://user:agents-own@broker/")
 	p, ns := newProcess(t)
 	reloaded := filepath.Join(t.TempDir(), "reloaded")
-	argv := daemon(t, p, "trap 'touch "+reloaded+"' HUP")
-	if err := p.Start(t.Context(), ns, argv); err != nil {
+	argv := daemon(t, p, "trap 'touch "+reloaded+"' USR1")
+	if err := start(t.Context(), p, ns, argv); err != nil {
 		t.Fatal(err)
 	}
 	pid := find(t, p)
-	if here, err := p.RunsIn(ns); !here {
+	if here, err := p.FindIn(ns); here != pid {
 		t.Errorf("it does not run in its namespace: %v", err)
 	}
 	for _, other := range []spec.Namespace{"missing", spec.Namespace(nettest.NewPlace(t))} {
-		if there, err := p.RunsIn(other); there || err != nil {
+		if there, err := p.FindIn(other); there != 0 || err != nil {
 			t.Errorf("runs in %s: %v, %v", other, there, err)
 		}
 	}
@@ -81,7 +90,7 @@ func TestDaemonLife(t *testing.T) {
 	if session, _ := unix.Getsid(pid); session == own || strings.Contains(string(environment), "agents-own") {
 		t.Error("it shares the agent's session, notify socket or password")
 	}
-	if err := errors.Join(p.Start(t.Context(), ns, argv), p.Signal(unix.SIGHUP)); err != nil {
+	if err := errors.Join(start(t.Context(), p, ns, argv), p.Signal(unix.SIGUSR1)); err != nil {
 		t.Fatal(err)
 	}
 	nettest.Eventually(t, "the signal arrives", func() bool { _, err := os.Stat(reloaded); return err == nil })
@@ -107,7 +116,7 @@ func TestDaemonLife(t *testing.T) {
 	if threads := pprof.Lookup("threadcreate").Count(); threads > waiters/2 {
 		t.Errorf("%d threads", threads)
 	}
-	if err := p.Stop(t.Context()); err != nil {
+	if err := stop(t, p); err != nil {
 		t.Fatal(err)
 	}
 	waiting.Wait()
@@ -118,11 +127,11 @@ func TestDaemonLife(t *testing.T) {
 
 func TestStopKillsAStubbornDaemon(t *testing.T) {
 	p, ns := newProcess(t)
-	if err := p.Start(t.Context(), ns, daemon(t, p, "trap '' TERM")); err != nil {
+	if err := start(t.Context(), p, ns, daemon(t, p, "trap '' TERM")); err != nil {
 		t.Fatal(err)
 	}
 	pid := find(t, p)
-	if err := p.Stop(t.Context()); err != nil {
+	if err := stop(t, p); err != nil {
 		t.Fatal(err)
 	}
 	if commandLine, _ := os.ReadFile(fmt.Sprintf("/proc/%d/cmdline", pid)); len(commandLine) > 0 {
@@ -133,11 +142,11 @@ func TestStopKillsAStubbornDaemon(t *testing.T) {
 func TestForegroundProgramIsReaped(t *testing.T) {
 	p, ns := newProcess(t)
 	p.Foreground = true
-	if err := p.Start(t.Context(), ns, []string{script(t, idle), p.Marker}); err != nil {
+	if err := start(t.Context(), p, ns, []string{script(t, idle), p.Marker}); err != nil {
 		t.Fatal(err)
 	}
 	pid := find(t, p)
-	if err := p.Stop(t.Context()); err != nil {
+	if err := stop(t, p); err != nil {
 		t.Fatal(err)
 	}
 	nettest.Eventually(t, "no zombie", func() bool { _, err := os.Stat(fmt.Sprint("/proc/", pid)); return err != nil })
@@ -155,7 +164,7 @@ func TestStartReportsWhyItFailed(t *testing.T) {
 		if strings.HasPrefix(want, "names") {
 			cancel()
 		}
-		if err := p.Start(ctx, ns, argv); err == nil || !strings.Contains(err.Error(), want) {
+		if err := start(ctx, p, ns, argv); err == nil || !strings.Contains(err.Error(), want) {
 			t.Errorf("got %v, want %q", err, want)
 		}
 		cancel()
@@ -183,7 +192,7 @@ func TestAStrangerIsNeverSignalled(t *testing.T) {
 			if err := p.Signal(unix.SIGKILL); !strings.Contains(fmt.Sprint(err), "not running") {
 				t.Errorf("%s, pid file %q: %v", who, text, err)
 			}
-			if err := errors.Join(p.Wait(t.Context()), p.Stop(t.Context())); err != nil {
+			if err := errors.Join(p.Wait(t.Context()), stop(t, p)); err != nil {
 				t.Errorf("%s, pid file %q: %v", who, text, err)
 			}
 		}
@@ -207,7 +216,7 @@ func TestNothingIsStoppedOrStartedWhenNobodyCanTell(t *testing.T) {
 	p, ns := newProcess(t)
 	argv := daemon(t, p, ":")
 	var limit unix.Rlimit
-	if err := errors.Join(p.Start(t.Context(), ns, argv), unix.Getrlimit(unix.RLIMIT_NOFILE, &limit)); err != nil {
+	if err := errors.Join(start(t.Context(), p, ns, argv), unix.Getrlimit(unix.RLIMIT_NOFILE, &limit)); err != nil {
 		t.Fatal(err)
 	}
 	pid := find(t, p)
@@ -216,8 +225,8 @@ func TestNothingIsStoppedOrStartedWhenNobodyCanTell(t *testing.T) {
 		t.Fatal(err)
 	}
 	_, findErr := p.Find()
-	_, placeErr := p.RunsIn(ns)
-	failures := []error{findErr, placeErr, p.Wait(t.Context()), p.Stop(t.Context()), p.Start(t.Context(), ns, argv)}
+	_, placeErr := p.FindIn(ns)
+	failures := []error{findErr, placeErr, p.Wait(t.Context()), stop(t, p), start(t.Context(), p, ns, argv)}
 	if err := unix.Setrlimit(unix.RLIMIT_NOFILE, &limit); err != nil {
 		t.Fatal(err)
 	}

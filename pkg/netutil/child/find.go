@@ -38,11 +38,11 @@ func (p Process) Running() (bool, error) {
 	return pid != 0, err
 }
 
-// RunsIn reports whether the daemon runs in the namespace that has this name now.
-func (p Process) RunsIn(ns spec.Namespace) (bool, error) {
+// FindIn is Find for a daemon that runs in the namespace that has this name now.
+func (p Process) FindIn(ns spec.Namespace) (int, error) {
 	pid, err := p.Find()
 	if pid == 0 {
-		return false, err
+		return 0, err
 	}
 	var named fs.FileInfo
 	err = namespace.Do(ns, func() (err error) {
@@ -50,10 +50,13 @@ func (p Process) RunsIn(ns spec.Namespace) (bool, error) {
 		return err
 	})
 	if err != nil {
-		return false, unlessGone(err)
+		return 0, unlessGone(err)
 	}
 	has, err := networkOf(strconv.Itoa(pid))
-	return err == nil && os.SameFile(has, named), unlessGone(err)
+	if err != nil || !os.SameFile(has, named) {
+		return 0, unlessGone(err)
+	}
+	return pid, nil
 }
 
 // readPIDFile returns zero for anything but a plain file with a number. Another user may have put a link or a pipe there.

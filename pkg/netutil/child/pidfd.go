@@ -74,9 +74,9 @@ func (p pidFD) end(ctx context.Context, grace time.Duration) error {
 	if err := p.signal(unix.SIGTERM); err != nil {
 		return err
 	}
-	patience, cancel := context.WithTimeout(ctx, grace)
+	graceful, cancel := context.WithTimeout(ctx, grace)
 	defer cancel()
-	if p.wait(patience) == nil {
+	if p.wait(graceful) == nil {
 		return nil
 	}
 	if ctx.Err() != nil {

@@ -16,6 +16,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"netagent/internal/panics"
+	"netagent/internal/retry"
 	"netagent/pkg/netutil/child/environ"
 	"netagent/pkg/netutil/namespace"
 	"netagent/pkg/netutil/spec"
@@ -26,11 +27,7 @@ const (
 	stderrLimit  = 4096
 )
 
-// Start runs argv inside the namespace, in a session of its own, unless the daemon runs already. It returns once the
-// pid file names the daemon. A failure's error holds what the program wrote to stderr.
-//
-// argv runs as root: take it from a plan, never from a process or a file.
-func (p Process) Start(ctx context.Context, namespace spec.Namespace, argv []string) error {
+func (p Process) start(ctx context.Context, namespace spec.Namespace, argv []string) error {
 	if !p.describes(strings.Join(argv, " ")) {
 		return fmt.Errorf("start %q: the command line lacks the marker %q or the program %q", argv, p.Marker, p.Program)
 	}
@@ -45,7 +42,8 @@ func (p Process) Start(ctx context.Context, namespace spec.Namespace, argv []str
 	if err := p.launch(ctx, namespace, argv, stderr); err != nil {
 		said := make([]byte, stderrLimit)
 		_, _ = stderr.ReadAt(said, 0)
-		if said = bytes.Trim(said, "\x00 \n"); len(said) > 0 {
+		said = bytes.Trim(said, "\x00 \n")
+		if len(said) > 0 {
 			err = fmt.Errorf("%w: %s", err, said)
 		}
 		return fmt.Errorf("start %s in %s: %w", argv[0], namespace, err)
@@ -93,7 +91,8 @@ func reap(command *exec.Cmd) error {
 func (p Process) awaitPIDFile(ctx context.Context, exited <-chan error) error {
 	ctx, cancel := context.WithTimeout(ctx, startTimeout)
 	defer cancel()
-	for pause := time.Millisecond; ; pause = min(2*pause, 100*time.Millisecond) {
+	backoff := retry.Backoff{First: time.Millisecond, Max: 100 * time.Millisecond}
+	for {
 		select {
 		case err := <-exited:
 			if err != nil {
@@ -101,8 +100,8 @@ func (p Process) awaitPIDFile(ctx context.Context, exited <-chan error) error {
 			} else if p.Foreground {
 				return errors.New("it ended at once")
 			}
-			pause = time.Millisecond
-		case <-time.After(pause):
+			backoff.Reset()
+		case <-time.After(backoff.Next()):
 		case <-ctx.Done():
 			return fmt.Errorf("%s names no running process: %w", p.PIDFile, ctx.Err())
 		}
@@ -121,7 +120,8 @@ func newBoundedFile() (*os.File, error) {
 		return nil, err
 	}
 	file := os.NewFile(uintptr(fd), "stderr")
-	if err = file.Truncate(stderrLimit); err == nil {
+	err = file.Truncate(stderrLimit)
+	if err == nil {
 		_, err = unix.FcntlInt(uintptr(fd), unix.F_ADD_SEALS, unix.F_SEAL_GROW)
 	}
 	if err != nil {
