@@ -6,152 +6,152 @@ package l3
 
 import (
 	"context"
-	"log/slog"
-	"net/netip"
-	"slices"
 	"sync"
-	"sync/atomic"
 
 	"netagent/internal/panics"
 	"netagent/internal/queue"
-	"netagent/pkg/guest/holder"
+	"netagent/internal/retry"
+	"netagent/internal/wait"
 	"netagent/pkg/guest/pd"
 	"netagent/pkg/guest/ra"
-	"netagent/pkg/inspect"
-	"netagent/pkg/l3/dvr/alloc"
+	"netagent/pkg/l3/dvr"
+	"netagent/pkg/l3/ha"
 	"netagent/pkg/l3/plan"
 	"netagent/pkg/neutron"
+	"netagent/pkg/neutron/rpc"
+	"netagent/pkg/reconcile"
+	"netagent/pkg/state"
+	"netagent/pkg/stock"
 )
 
 const (
 	applyWorkers = 8
-	liveFetchers = 3
+	fetchWorkers = 3
+	// largestBatch is small enough that the first routers are built while the server gathers the next.
+	largestBatch = 32
 )
 
 // Agent is the L3 role. Its methods may be called from any goroutine.
 type Agent struct {
-	options    Options
-	settings   plan.Settings
-	log        *slog.Logger
-	ledger     *inspect.Ledger
-	adverts    *ra.Server
-	delegation *pd.Client
-	holders    *holder.Finder
-	uplinks    *alloc.Pool[neutron.ID, netip.Prefix]
-	priorities *alloc.Pool[netip.Addr, uint32]
-	externals  *externals
-	outbox     *outbox
+	node    *node
+	routers *routerTable
+	fetcher *fetcher
 
-	syncs *queue.Queue[struct{}]
-	// A full sync has a fetch queue of its own, so that a router in a slow chunk can still be fetched live.
-	liveFetches, syncFetches, applies *queue.Queue[neutron.ID]
-	chunks                            *chunks
-	// listed is closed once the server has listed this host's routers. Nothing is fetched before.
-	listed  chan struct{}
-	drained atomic.Bool
-	life    life
+	// lifecycle is held through the start, the exit, and each Drain and Undrain.
+	lifecycle sync.Mutex
+	// running ends when the agent is told to exit, and no work begins after that. Work that has begun runs under graced.
+	running, graced context.Context
+}
 
-	mutex    sync.Mutex
-	routers  map[neutron.ID]*router
-	schedule map[neutron.ID]scheduling
-	pushes   pushes
+// node is what a host's routers share.
+type node struct {
+	Options
+	settings      plan.Settings
+	loop          *reconcile.Loop
+	saver         *reconcile.Saver[savedRouter]
+	reports       *reports
+	ha            *ha.Node
+	dvr           *dvr.Node
+	adverts       *ra.Server
+	delegation    *pd.Client
+	stockChildren stock.Children
 }
 
 // New returns an agent that does nothing until Run.
-func New(options Options) *Agent {
-	options = withDefaults(options)
-	log := options.Logger
-	a := &Agent{
-		options: options, log: log, ledger: inspect.NewLedger("l3", "router", log),
-		settings: plan.Settings{
-			HostName: options.HostName, CentralSNAT: options.Mode == DVRSNAT, RandomFully: options.RandomFully,
-			MetadataAccessMark: options.MetadataAccessMark, ExternalIngressMark: options.ExternalIngressMark,
-			IPv6Gateway: options.IPv6Gateway,
-		},
-		adverts: ra.New(ra.Options{MinInterval: options.MinAdvertInterval, MaxInterval: options.MaxAdvertInterval, Logger: log}),
-		uplinks: alloc.Uplinks(options.Store), priorities: alloc.Priorities(options.Store),
-		outbox: newOutbox(options.Server, log), holders: holder.New(options.HostName),
-		syncs: queue.New[struct{}](), liveFetches: queue.New[neutron.ID](), syncFetches: queue.New[neutron.ID](),
-		applies: queue.New[neutron.ID](), listed: make(chan struct{}), routers: map[neutron.ID]*router{},
-		schedule: map[neutron.ID]scheduling{}, chunks: newChunks(), pushes: newPushes(),
-	}
-	if options.Metadata != nil {
-		a.settings.MetadataPort = options.MetadataPort
-	}
-	a.delegation = pd.New(pd.Options{VendorPEN: options.VendorPEN, Logger: log, Changed: a.outbox.prefixDelegated})
-	a.externals = newExternals(a)
-	a.ledger.Synced = a.externals.sweep
-	return a
+func New(o Options) *Agent {
+	n := &node{Options: o, settings: o.planSettings()}
+	routers := &routerTable{node: n, byID: map[neutron.ID]*router{}}
+	fetcher := &fetcher{node: n, routers: routers, schedule: newSchedule(), pushes: newPushes(n, routers)}
+
+	n.loop = reconcile.NewLoop(reconcile.Role{
+		Name: "l3", Kind: "router", Logger: o.Logger,
+		OnHost: fetcher.onHost, List: fetcher.list, Fetch: fetcher.fetch, Apply: routers.apply,
+		Synced:       func() { n.dvr.Sweep() },
+		FetchWorkers: fetchWorkers, ApplyWorkers: applyWorkers,
+		Batches:        &reconcile.Batches{Max: largestBatch, IsOutage: rpc.IsOutage},
+		FetchAfterList: true, SyncBackoff: retry.Default(),
+	})
+	n.saver = reconcile.NewSaver(o.Store, savedKind, o.Logger, routers.saved)
+	n.reports = newReports(o.Server, o.Logger)
+	n.ha = &ha.Node{Options: o.HA, Server: o.Server, Host: o.Host, Store: o.Store, Logger: o.Logger, Loop: n.loop}
+	n.dvr = dvr.NewNode(dvr.Options{
+		Server: o.Server, Host: o.Host, HostName: o.HostName, Store: o.Store, Loop: n.loop, Routers: routers.distributedParts,
+	})
+	n.adverts = ra.New(ra.Options{MinInterval: o.MinAdvertInterval, MaxInterval: o.MaxAdvertInterval, Logger: o.Logger})
+	n.delegation = pd.New(pd.Options{VendorPEN: o.VendorPEN, Logger: o.Logger, Changed: n.reports.prefixDelegated})
+	n.stockChildren = stock.Children{Store: o.Store, ExternalPIDs: o.ExternalPIDs, RAConfs: o.RAConfs, PDConfs: o.PDConfs}
+	return &Agent{node: n, routers: routers, fetcher: fetcher}
 }
 
 // Run serves from saved state at once, and builds and deletes nothing before the first neutron.ResyncNeeded.
 // When ctx ends it returns, and leaves every router forwarding.
 func (a *Agent) Run(ctx context.Context) error {
-	defer a.adverts.Close()
-	defer a.delegation.Close()
-	defer a.holders.Close()
-	a.begin(ctx)
-	defer a.end()
+	n := a.node
+	defer n.adverts.Close()
+	defer n.delegation.Close()
+	defer n.dvr.Close()
+	graced, cancel := wait.WithGrace(ctx)
+	defer cancel()
+	a.start(ctx, graced)
+	defer a.stop()
 
-	var loops sync.WaitGroup
-	loops.Go(func() { a.syncs.Work(ctx, 1, 1, a.fullSync) })
-	loops.Go(func() { a.applies.Work(ctx, applyWorkers, 1, a.pass) })
-	loops.Go(func() { a.externals.run(ctx) })
-	loops.Go(func() { a.outbox.run(ctx) })
-	loops.Go(func() { panics.Restart(ctx, "the periodic announcer", func() { a.announcePeriodically(ctx) }) })
-	select {
-	case <-a.listed:
-		loops.Go(func() { a.syncFetches.Work(ctx, 1, largestChunk, a.fetch) })
-		loops.Go(func() { a.liveFetches.Work(ctx, liveFetchers, largestChunk, a.fetch) })
-	case <-ctx.Done():
-	}
-	loops.Wait()
+	reconcile.Tasks{
+		"the routers' loop":      n.loop.Run,
+		"the routers' saver":     n.saver.Run,
+		"the fip- namespaces":    n.dvr.Run,
+		"floating IP reports":    n.reports.floatingIPs.Run,
+		"HA state reports":       n.reports.haStates.Run,
+		"prefix reports":         n.reports.prefixes.Run,
+		"periodic announcements": a.routers.announcePeriodically,
+	}.Run(ctx)
 	return nil
+}
+
+func (a *Agent) start(running, graced context.Context) {
+	a.lifecycle.Lock()
+	defer a.lifecycle.Unlock()
+	a.running, a.graced = running, graced
+	a.node.ha.Load()
+	for id, saved := range state.Load[savedRouter](a.node.Store, savedKind) {
+		panics.Log("the restoring of a router", func() { a.routers.enter(id).restore(graced, &saved) })
+	}
+}
+
+// stop comes after the last apply, and waits for the hand-overs that have begun. Adverts go on until it returns.
+func (a *Agent) stop() {
+	a.lifecycle.Lock()
+	defer a.lifecycle.Unlock()
+	a.node.saver.Flush()
+	for _, r := range a.routers.all() {
+		r.ha.Close()
+	}
 }
 
 // Notify takes news from the server, and returns at once.
 func (a *Agent) Notify(notice neutron.Notice) {
+	loop, f := a.node.loop, a.fetcher
 	switch notice := notice.(type) {
 	case neutron.ResyncNeeded:
-		a.syncs.Add(struct{}{}, queue.Live)
+		loop.Sync()
 	case neutron.RoutersChanged:
-		a.noteScheduled(notice.IDs...)
-		a.liveFetches.AddAll(notice.IDs, queue.Live)
+		f.schedule.add(notice.IDs...)
+		loop.FetchAll(notice.IDs, queue.Live)
 	case neutron.RouterRemoved:
-		a.noteUnscheduled(notice.ID)
-		a.refetchIfKnown(notice.ID)
-	case neutron.RouterObjectChanged:
-		a.objectChanged(notice)
-	case neutron.NeighbourChanged:
-		a.neighbourChanged(notice)
-	case neutron.NetworkTouched:
-		a.refetchWhere(func(router *neutron.Router) bool { return usesNetwork(router, notice.ID) })
-	case neutron.ExternalNetworkUnused:
-		a.refetchWhere(func(router *neutron.Router) bool { return router.Distributed && usesNetwork(router, notice.ID) })
-	}
-}
-
-func (a *Agent) refetchIfKnown(id neutron.ID) {
-	if a.find(id) != nil {
-		a.liveFetches.Add(id, queue.Live)
-	}
-}
-
-// refetchWhere also takes the routers with a fetch in flight, whose answer may be older than the notice.
-func (a *Agent) refetchWhere(concerned func(*neutron.Router) bool) {
-	a.mutex.Lock()
-	defer a.mutex.Unlock()
-	for id, r := range a.routers {
-		if r.fetches > 0 || r.wanted() != nil && concerned(r.wanted()) {
-			a.liveFetches.Add(id, queue.Live)
+		f.schedule.remove(notice.ID, loop.Listing())
+		if a.routers.find(notice.ID) != nil {
+			loop.Fetch(notice.ID, queue.Live)
 		}
+	case neutron.RouterObjectChanged:
+		f.objectChanged(notice)
+	case neutron.NeighbourChanged:
+		if r := a.routers.find(notice.RouterID); r != nil {
+			r.dvr.NeighbourChanged(notice)
+		}
+	case neutron.NetworkTouched:
+		loop.FetchAll(f.affected(func(last *fetched) bool { return last.usesNetwork(notice.ID) }), queue.Live)
+	case neutron.ExternalNetworkUnused:
+		loop.FetchAll(f.affected(func(last *fetched) bool { return last.router.Distributed && last.usesNetwork(notice.ID) }), queue.Live)
 	}
-}
-
-func usesNetwork(router *neutron.Router, network neutron.ID) bool {
-	on := func(port *neutron.RouterPort) bool { return port != nil && port.NetworkID == network }
-	return on(router.GatewayPort) || on(router.HAInterface) ||
-		slices.ContainsFunc(router.Interfaces, func(port neutron.RouterPort) bool { return on(&port) })
 }
 
 // Load is what the agent carries, for its state report.
@@ -161,9 +161,7 @@ type Load struct {
 
 // Load counts what the agent carries.
 func (a *Agent) Load() (load Load) {
-	a.mutex.Lock()
-	defer a.mutex.Unlock()
-	for _, r := range a.routers {
+	for _, r := range a.routers.all() {
 		if router := r.wanted(); router != nil {
 			load.Routers++
 			load.Interfaces += len(router.Interfaces)

@@ -8,13 +8,14 @@ import (
 	"time"
 
 	"netagent/pkg/l3/plan"
+	"netagent/pkg/netutil"
 	"netagent/pkg/netutil/spec"
 )
 
 // announcePeriodically refreshes the tables of switches and neighbours that missed an announcement. Each router
 // has its own jittered turn, so that a host's routers do not all speak at once.
-func (a *Agent) announcePeriodically(ctx context.Context) {
-	interval := a.options.AnnounceInterval
+func (t *routerTable) announcePeriodically(ctx context.Context) {
+	interval := t.node.AnnounceInterval
 	if interval <= 0 {
 		return
 	}
@@ -26,29 +27,21 @@ func (a *Agent) announcePeriodically(ctx context.Context) {
 		case <-ctx.Done():
 			return
 		case now := <-ticker.C:
-			for _, planned := range a.dueToAnnounce(now, interval) {
-				a.announce(planned)
+			for _, r := range t.all() {
+				planned := r.planned.Load()
+				if planned == nil || now.Before(r.announceAt) {
+					continue
+				}
+				if !r.announceAt.IsZero() {
+					reannounce(t.node.Host, planned)
+				}
+				r.announceAt = now.Add(interval*3/4 + rand.N(interval/2+1))
 			}
 		}
 	}
 }
 
-func (a *Agent) dueToAnnounce(now time.Time, interval time.Duration) (due []*plan.Router) {
-	a.mutex.Lock()
-	defer a.mutex.Unlock()
-	for _, r := range a.routers {
-		if r.planned == nil || now.Before(r.announceAt) {
-			continue
-		}
-		if !r.announceAt.IsZero() {
-			due = append(due, r.planned)
-		}
-		r.announceAt = now.Add(interval*3/4 + rand.N(interval/2+1))
-	}
-	return due
-}
-
-func (a *Agent) announce(planned *plan.Router) {
+func reannounce(host *netutil.Host, planned *plan.Router) {
 	announce := func(namespace spec.Namespace, device string, prefixes []netip.Prefix, addresses ...netip.Addr) {
 		for _, prefix := range prefixes {
 			if prefix.Addr().Is4() {
@@ -56,7 +49,7 @@ func (a *Agent) announce(planned *plan.Router) {
 			}
 		}
 		if len(addresses) > 0 {
-			a.options.Host.Remind(namespace, device, addresses...)
+			host.Remind(namespace, device, addresses...)
 		}
 	}
 	for _, namespace := range planned.Namespaces() {
@@ -66,9 +59,9 @@ func (a *Agent) announce(planned *plan.Router) {
 			}
 		}
 	}
-	if attachment := planned.FIPShare; attachment != nil {
-		outer := plan.AgentGatewayLink(attachment.Port)
-		announce(plan.FIPNamespace(attachment.Port.NetworkID), outer.Name, outer.Addresses, settledHere(planned)...)
+	if share := planned.FIPShare; share != nil {
+		outer := plan.AgentGatewayLink(share.Port)
+		announce(plan.FIPNamespace(share.Port.NetworkID), outer.Name, outer.Addresses, settledHere(planned)...)
 	}
 }
 
@@ -83,7 +76,7 @@ func settledHere(planned *plan.Router) (addresses []netip.Addr) {
 }
 
 // announceArrivals speaks for the floating IPs whose migration has ended or failed, which changes nothing in the plan.
-func (a *Agent) announceArrivals(before, planned *plan.Router) {
+func announceArrivals(host *netutil.Host, before, planned *plan.Router) {
 	if before == nil || before.FIPShare == nil || planned.FIPShare == nil {
 		return
 	}
@@ -96,6 +89,6 @@ func (a *Agent) announceArrivals(before, planned *plan.Router) {
 	}
 	arrived := slices.DeleteFunc(settledHere(planned), func(address netip.Addr) bool { return !migrating[address] })
 	if port := planned.FIPShare.Port; len(arrived) > 0 {
-		a.options.Host.Announce(plan.FIPNamespace(port.NetworkID), plan.AgentGatewayLink(port).Name, arrived...)
+		host.Announce(plan.FIPNamespace(port.NetworkID), plan.AgentGatewayLink(port).Name, arrived...)
 	}
 }

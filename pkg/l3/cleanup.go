@@ -10,7 +10,6 @@ import (
 // Cleanup takes every router off the host, with its ports, daemons and files, and lists the namespaces that it
 // removed, or with dryRun would remove. Call it while Options.Host runs, and no Agent does.
 func Cleanup(ctx context.Context, options Options, dryRun bool) (removed []string, err error) {
-	a := New(options)
 	namespaces, err := options.Host.Namespaces(ctx)
 	if err != nil {
 		return nil, err
@@ -30,15 +29,18 @@ func Cleanup(ctx context.Context, options Options, dryRun bool) (removed []strin
 		return removed, nil
 	}
 
-	var done outcome
+	a := New(options)
+	var done result
 	for _, id := range slices.Concat(routers, central) {
-		a.dismantle(ctx, &router{id: id}, &done)
+		r := a.routers.enter(id)
+		r.dvr.Fetched(nil, nil)
+		r.dismantle(ctx, &done)
 	}
 	for _, id := range networks {
 		done.add(options.Host.Remove(ctx, plan.FIPNamespace(id)))
 	}
-	done.fail(a.saveAllocations())
+	done.fail(a.node.dvr.SaveNumbers())
 	done.fail(options.Store.RemoveAll(options.Store.Path("netagent", savedKind)))
-	done.fail(options.Store.RemoveAll(a.drainedFile()))
+	done.fail(a.node.ha.Save()) // not drained
 	return removed, done.err
 }

@@ -4,59 +4,77 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"slices"
-	"time"
 
 	"golang.org/x/sync/errgroup"
 
 	"netagent/internal/panics"
 	"netagent/internal/queue"
-	"netagent/pkg/l3/ha"
-	"netagent/pkg/l3/plan"
-	"netagent/pkg/neutron"
 )
 
-const (
-	handOversAtOnce  = 16
-	peerListPatience = 10 * time.Second
-)
+const handOversAtOnce = 16
 
 var errNotRunning = errors.New("the L3 role is not running")
 
 // Drain hands this host's active HA routers to their peers, and keeps the host out of elections, also after a
 // restart or a reboot, until Undrain. A router that no peer takes stays here, and is named in the error.
 func (a *Agent) Drain(ctx context.Context) error {
-	a.life.mu.Lock()
-	defer a.life.mu.Unlock()
-	if a.life.running == nil || a.life.running.Err() != nil {
+	a.lifecycle.Lock()
+	defer a.lifecycle.Unlock()
+	if a.running == nil || a.running.Err() != nil {
 		return errNotRunning
 	}
 	ctx, cancel := context.WithCancel(ctx)
 	defer cancel()
-	defer context.AfterFunc(a.life.running, cancel)()
+	defer context.AfterFunc(a.running, cancel)()
 
-	views := a.views()
-	if !a.drained.Load() {
-		// Each stays until it has been handed over, also if this process ends meanwhile.
-		for _, v := range views {
-			a.life.noPeer.set(v.id, true)
-		}
-		a.drained.Store(true)
-		// A failing disk is a reason to drain. The last save reports it.
-		_ = a.saveDrained()
-	}
-	failures := make([]error, len(views))
+	routers := a.routers.all()
+	a.node.ha.Drain(idsOf(routers))
+	failures := make([]error, len(routers))
 	var group errgroup.Group
 	group.SetLimit(handOversAtOnce)
-	for i, v := range views {
+	for i, r := range routers {
 		group.Go(func() error {
-			if err := panics.Catch(func() error { return a.drainRouter(ctx, v.router) }); err != nil {
-				failures[i] = fmt.Errorf("router %s stays here: %w", v.id, err)
+			if err := panics.Catch(func() error { return a.handOver(ctx, r) }); err != nil {
+				failures[i] = fmt.Errorf("router %s stays here: %w", r.id, err)
 			}
 			return nil
 		})
 	}
-	return errors.Join(group.Wait(), errors.Join(failures...), notLasting(a.saveDrained()))
+	return errors.Join(group.Wait(), errors.Join(failures...), notLasting(a.node.ha.Save()))
+}
+
+func (a *Agent) handOver(ctx context.Context, r *router) error {
+	release := a.node.loop.Hold(r.id)
+	defer release()
+	router, planned := r.wanted(), r.planned.Load()
+	if router == nil || planned == nil || planned.VRRP == nil {
+		if !r.serving.PrimaryVIP.IsZero() {
+			return errors.New("the server has not confirmed it since netagent started")
+		}
+		a.node.ha.SetNoPeer(r.id, false)
+		return nil
+	}
+	if a.running.Err() != nil {
+		return errNotRunning
+	}
+	err := r.ha.HandOver(ctx, a.graced, router, planned.VRRP)
+	a.node.ha.SetNoPeer(r.id, err != nil)
+	// Not by a worker, which an exit stops: a keepalived that resigned in vain must start again.
+	a.node.loop.ApplyHeld(a.graced, r.id)
+	return err
+}
+
+// Undrain lets this host stand by again. No router moves back by itself.
+func (a *Agent) Undrain(context.Context) error {
+	a.lifecycle.Lock()
+	defer a.lifecycle.Unlock()
+	a.node.ha.Undrain()
+	for _, r := range a.routers.all() {
+		if planned := r.planned.Load(); planned != nil && planned.VRRP != nil {
+			a.node.loop.Apply(r.id, queue.Live)
+		}
+	}
+	return notLasting(a.node.ha.Save())
 }
 
 func notLasting(saveErr error) error {
@@ -64,78 +82,4 @@ func notLasting(saveErr error) error {
 		return nil
 	}
 	return fmt.Errorf("this holds only until netagent restarts: %w", saveErr)
-}
-
-func (a *Agent) drainRouter(ctx context.Context, r *router) error {
-	r.work.Lock()
-	defer r.work.Unlock()
-	v := a.view(r)
-	if v.planned == nil || v.planned.VRRP == nil || v.answer.router == nil {
-		if r.services.Token != (token{}) {
-			return errors.New("the server has not confirmed it since netagent started")
-		}
-		a.life.noPeer.set(r.id, false)
-		return nil
-	}
-	if a.life.running.Err() != nil {
-		return errNotRunning
-	}
-	err := a.handOver(ctx, r, v.answer.router, v.planned.VRRP)
-	a.life.noPeer.set(r.id, err != nil)
-	// Not by the queue, which an exit stops: a keepalived that resigned in vain must start again.
-	if a.converge(a.life.graced, r, v.answer, queue.Live) != nil {
-		a.applies.Add(r.id, queue.Live)
-	}
-	return err
-}
-
-// handOver sees a resignation through, whatever becomes of the caller.
-func (a *Agent) handOver(ctx context.Context, r *router, router *neutron.Router, vrrp *plan.VRRP) error {
-	held, err := tokenOf(vrrp).held()
-	if err != nil {
-		return err
-	}
-	if !held {
-		return r.daemons.Resign(a.life.graced)
-	}
-	answers := a.peerAnswers(ctx, router, vrrp)
-	if err := ctx.Err(); err != nil {
-		return err
-	}
-	if !answers {
-		return errors.New("no peer answers")
-	}
-	return r.daemons.HandOver(a.life.graced, vrrp)
-}
-
-// peerAnswers spares a router without a peer the outage of a hand-over that fails. With no server to name the
-// peers, the hand-over is tried.
-func (a *Agent) peerAnswers(ctx context.Context, router *neutron.Router, vrrp *plan.VRRP) bool {
-	own := router.HAInterface
-	if own == nil || len(own.FixedIPs) == 0 {
-		return false
-	}
-	askCtx, cancel := context.WithTimeout(ctx, peerListPatience)
-	defer cancel()
-	ports, err := a.options.Server.SubnetPorts(askCtx, own.FixedIPs[0].SubnetID)
-	return err != nil || slices.ContainsFunc(ports, func(port neutron.Port) bool {
-		return port.DeviceID == string(router.ID) && port.ID != own.ID && len(port.FixedIPs) > 0 &&
-			ha.Answers(ctx, vrrp, port.FixedIPs[0].Address)
-	})
-}
-
-// Undrain lets this host stand by again. No router moves back by itself.
-func (a *Agent) Undrain(context.Context) error {
-	a.life.mu.Lock()
-	defer a.life.mu.Unlock()
-	a.drained.Store(false)
-	for _, id := range a.life.noPeer.list() {
-		a.life.noPeer.set(id, false)
-	}
-	for _, v := range a.views() {
-		if v.planned != nil && v.planned.VRRP != nil {
-			a.applies.Add(v.id, queue.Live)
-		}
-	}
-	return notLasting(a.saveDrained())
 }

@@ -4,73 +4,77 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"maps"
 	"slices"
 	"strings"
 	"time"
 
 	"netagent/internal/panics"
 	"netagent/internal/queue"
-	"netagent/pkg/inspect"
 	"netagent/pkg/l3/ext"
 	"netagent/pkg/l3/plan"
 	"netagent/pkg/netutil/namespace"
 	"netagent/pkg/netutil/spec"
 	"netagent/pkg/neutron"
+	"netagent/pkg/reconcile"
 )
 
-// fullSync queues every router that is scheduled here, and every one that has left a trace here. The latter go,
-// unless a notice has brought them back meanwhile.
-func (a *Agent) fullSync(ctx context.Context, _ []struct{}, _ queue.Priority) map[struct{}]error {
-	a.ledger.SyncAsking()
-	ids, err := a.list(ctx)
-	if err != nil {
-		a.ledger.SyncFailed(err)
-		return map[struct{}]error{{}: err}
-	}
-	a.ledger.SyncListed(ids)
-	a.syncFetches.AddAll(ids, queue.Resync)
-	if !a.hasListed() {
-		close(a.listed)
-	}
-	return nil
+// fetched is all that a router's plan needs from the server.
+type fetched struct {
+	askedAt time.Time
+	// router is nil if it does not belong on this host.
+	router *neutron.Router
+	// objects are the extensions'.
+	objects ext.Objects
+	// agentGateway is this host's port on the external network of a distributed router, and gatewayPortErr is why the
+	// server gave none.
+	agentGateway   *neutron.RouterPort
+	gatewayPortErr error
+	// unusable are the floating IPs that cannot be planned, and are reported ERROR.
+	unusable []neutron.FloatingIP
 }
 
-func (a *Agent) hasListed() bool {
-	select {
-	case <-a.listed:
-		return true
-	default:
-		return false
-	}
+func (f *fetched) usesNetwork(network neutron.ID) bool {
+	on := func(port *neutron.RouterPort) bool { return port != nil && port.NetworkID == network }
+	return on(f.router.GatewayPort) || on(f.router.HAInterface) ||
+		slices.ContainsFunc(f.router.Interfaces, func(port neutron.RouterPort) bool { return on(&port) })
 }
 
-func (a *Agent) list(ctx context.Context) ([]neutron.ID, error) {
-	namespaces, err := a.options.Host.Namespaces(ctx)
+// fetcher asks the server which routers belong here, and what they are.
+type fetcher struct {
+	*node
+	routers  *routerTable
+	schedule *schedule
+	pushes   *pushes
+}
+
+func (f *fetcher) onHost(ctx context.Context) ([]neutron.ID, error) {
+	namespaces, err := f.Host.Namespaces(ctx)
 	if err != nil {
 		return nil, err
 	}
+	f.dvr.Adopt(owners(namespaces, plan.FIPPrefix))
+	return slices.Concat(owners(namespaces, plan.RouterPrefix), owners(namespaces, plan.SNATPrefix)), nil
+}
+
+// list names every router that is scheduled here, and every one that has left a trace here. The latter go, unless a
+// notice has brought them back meanwhile.
+func (f *fetcher) list(ctx context.Context, onHost []neutron.ID) (reconcile.Listing, error) {
 	askedAt := time.Now()
-	ids, err := a.options.Server.RouterIDs(ctx)
+	ids, err := f.Server.RouterIDs(ctx)
 	if err != nil {
-		return nil, fmt.Errorf("list routers: %w", err)
+		return reconcile.Listing{}, fmt.Errorf("list routers: %w", err)
 	}
-	if len(ids) > 0 && !a.hasListed() && (a.options.Mode == Legacy || a.options.Mode == DVRSNAT) && freshlyBooted() {
+	if len(ids) > 0 && !f.loop.Listed() && f.Mode.runsCentralRouters() && freshlyBooted() {
 		// The server still calls our HA ports ACTIVE. keepalived would hear no peer on them, and take over.
-		if err := a.options.Server.ResetHAPorts(ctx); err != nil && !errors.Is(err, neutron.ErrUnsupported) {
-			return nil, fmt.Errorf("reset HA ports: %w", err)
+		if err := f.Server.ResetHAPorts(ctx); err != nil && !errors.Is(err, neutron.ErrUnsupported) {
+			return reconcile.Listing{}, fmt.Errorf("reset HA ports: %w", err)
 		}
 	}
-	a.externals.found(owners(namespaces, plan.FIPPrefix))
-	a.chunks.keep(ids)
-
-	a.mutex.Lock()
-	defer a.mutex.Unlock()
-	a.noteListing(ids, askedAt)
-	for _, id := range slices.Concat(ids, owners(namespaces, plan.RouterPrefix), owners(namespaces, plan.SNATPrefix)) {
-		a.enter(id)
+	f.schedule.replace(ids, askedAt)
+	for _, id := range slices.Concat(ids, onHost) {
+		f.routers.enter(id)
 	}
-	return slices.Sorted(maps.Keys(a.routers)), nil
+	return reconcile.Listing{Fetch: idsOf(f.routers.all())}, nil
 }
 
 // freshlyBooted takes a host without any router namespace for one that has just booted.
@@ -81,8 +85,8 @@ func freshlyBooted() bool {
 
 // owners lists the ids in the names of namespaces of one kind.
 func owners(namespaces []spec.Namespace, prefix string) (ids []neutron.ID) {
-	for _, namespace := range namespaces {
-		if rest, ok := strings.CutPrefix(string(namespace), prefix); ok {
+	for _, ns := range namespaces {
+		if rest, ok := strings.CutPrefix(string(ns), prefix); ok {
 			if id, err := neutron.ParseID(rest); err == nil && string(id) == rest {
 				ids = append(ids, id)
 			}
@@ -91,162 +95,162 @@ func owners(namespaces []spec.Namespace, prefix string) (ids []neutron.ID) {
 	return ids
 }
 
-// fetch asks for routers in chunks, and returns the errors of those that must be asked for again.
-func (a *Agent) fetch(ctx context.Context, ids []neutron.ID, priority queue.Priority) map[neutron.ID]error {
-	a.countFetches(ids, +1)
-	defer a.countFetches(ids, -1)
-	// A queue's Repair is only its way to keep a backoff.
-	failed, priority := map[neutron.ID]error{}, min(priority, queue.Resync)
-	for rest := ids; len(rest) > 0; {
-		var chunk []neutron.ID
-		for ; len(rest) > 0 && len(chunk) < a.chunks.limit(); rest = rest[1:] {
-			if askedAt := time.Now(); a.mayAsk(rest[0]) {
-				chunk = append(chunk, rest[0])
-			} else {
-				a.accept(rest[0], &answer{askedAt: askedAt}, priority)
-			}
-		}
-		if len(chunk) > 0 {
-			a.fetchChunk(ctx, chunk, priority, failed)
+// affected lists the routers that a notice concerns, and those with a fetch in flight, whose answer may be older.
+func (f *fetcher) affected(concerns func(*fetched) bool) []neutron.ID {
+	ids := f.loop.InFlight()
+	for _, r := range f.routers.all() {
+		if last := r.fetched.Load(); last != nil && last.router != nil && concerns(last) {
+			ids = append(ids, r.id)
 		}
 	}
-	return failed
+	slices.Sort(ids)
+	return slices.Compact(ids)
 }
 
-func (a *Agent) countFetches(ids []neutron.ID, step int) {
-	a.mutex.Lock()
-	defer a.mutex.Unlock()
-	for _, id := range ids {
-		r := a.enter(id)
-		if r.fetches += step; r.fetches == 0 {
-			r.pruneNeighbours()
-			a.forgetIfDone(r)
-		}
+// objectChanged takes a push. An object that names no router is one that routers share, such as a QoS policy.
+func (f *fetcher) objectChanged(notice neutron.RouterObjectChanged) {
+	routers := []neutron.ID{notice.RouterID}
+	if notice.RouterID == "" {
+		routers = f.affected(func(last *fetched) bool { return last.objects[notice.ID] != nil })
+	}
+	for _, id := range routers {
+		f.pushes.note(id, notice.ID, notice.Object)
 	}
 }
 
-func (a *Agent) fetchChunk(ctx context.Context, ids []neutron.ID, priority queue.Priority, failed map[neutron.ID]error) {
+func (f *fetcher) fetch(ctx context.Context, request *reconcile.Request) error {
 	askedAt := time.Now()
-	var batch neutron.Batch[neutron.Router]
-	var objects map[neutron.ID]ext.Objects
-	err := panics.Catch(func() (err error) {
-		batch, objects, err = a.ask(ctx, ids)
+	var asked []*router
+	for _, id := range request.IDs {
+		r := f.routers.enter(id)
+		r.dvr.BeginFetch()
+		defer r.dvr.EndFetch()
+		if f.mayAsk(r) {
+			asked = append(asked, r)
+		} else {
+			request.AnswerLocally(id, func() { f.keep(r, &fetched{askedAt: askedAt}) })
+		}
+	}
+	if len(asked) == 0 {
+		return nil
+	}
+	answers, invalid, err := f.ask(ctx, idsOf(asked), askedAt)
+	if err != nil {
 		return err
-	})
-	fail := func(id neutron.ID, err error) {
-		failed[id] = err
-		a.noteFetchError(id, err)
 	}
-	if a.chunks.isOutage(ids, err) {
-		a.ledger.SyncFailed(err)
-		for _, id := range ids {
-			failed[id] = err
-		}
-		return
-	}
-	a.ledger.Answered()
-	switch {
-	case err != nil && len(ids) > 1:
-		// One router may be all that the server, or an extension, trips over.
-		a.fetchChunk(ctx, ids[:len(ids)/2], priority, failed)
-		a.fetchChunk(ctx, ids[len(ids)/2:], priority, failed)
-		return
-	case err != nil:
-		fail(ids[0], err)
-		return
-	}
-	a.chunks.answered(ids)
-
-	routers := map[neutron.ID]*neutron.Router{}
-	for i, router := range batch.Items {
-		routers[router.ID] = &batch.Items[i]
-		// The answer also holds the distributed routers that share a network with those asked for. One that is
-		// known gets notices of its own.
-		if router.Distributed && a.find(router.ID) == nil {
-			a.noteScheduled(router.ID)
-			a.liveFetches.Add(router.ID, queue.Repair)
-		}
-	}
-	for _, id := range ids {
-		fetched := &answer{askedAt: askedAt}
-		if err := batch.Invalid[id]; err != nil {
-			fail(id, fmt.Errorf("it stays as it is, because the server's data is unusable: %w", err))
+	for _, r := range asked {
+		if err := invalid[r.id]; err != nil {
+			request.Fail(r.id, fmt.Errorf("it stays as it is, because the server's data is unusable: %w", err))
 			continue
 		}
-		if router := routers[id]; router != nil && a.belongsHere(router) {
-			fetched.router, fetched.objects = router, objects[id]
-			if err := panics.Catch(func() error { return a.complete(ctx, fetched, priority) }); err != nil {
-				fail(id, err)
-				continue
-			}
-			failed[id] = fetched.lack
+		answer := answers[r.id]
+		if err := panics.Catch(func() error { return f.complete(ctx, r, answer, request.Priority) }); err != nil {
+			request.Fail(r.id, err)
+			continue
 		}
-		a.accept(id, fetched, priority)
+		request.Retry(r.id, answer.gatewayPortErr)
+		request.Answer(r.id, func() { f.keep(r, answer) })
 	}
+	return nil
 }
 
-func (a *Agent) ask(ctx context.Context, ids []neutron.ID) (neutron.Batch[neutron.Router], map[neutron.ID]ext.Objects, error) {
-	batch, err := a.options.Server.Routers(ctx, ids)
+// mayAsk reports whether the server's answer for a router can be trusted. Where it can, even a removal is checked
+// with the server, since the notice may have waited in the broker while the router came back.
+func (f *fetcher) mayAsk(r *router) bool {
+	wanted := r.wanted()
+	return f.Mode == Legacy || f.schedule.has(r.id) || wanted != nil && wanted.Distributed
+}
+
+// ask has an answer for each id.
+func (f *fetcher) ask(ctx context.Context, ids []neutron.ID, askedAt time.Time) (answers map[neutron.ID]*fetched, invalid map[neutron.ID]error, err error) {
+	batch, err := f.Server.Routers(ctx, ids)
 	if err != nil {
-		return batch, nil, fmt.Errorf("fetch routers: %w", err)
+		return nil, nil, fmt.Errorf("fetch routers: %w", err)
 	}
-	// The objects of a router that the server added of its own accord must not fail those asked for.
 	var routers []*neutron.Router
 	for i, router := range batch.Items {
 		if slices.Contains(ids, router.ID) {
 			routers = append(routers, &batch.Items[i])
+		} else if router.Distributed && f.routers.find(router.ID) == nil {
+			// The server adds the distributed routers that share a network with those asked for. One that is known
+			// gets notices of its own. A new one is fetched apart, so that its objects cannot fail these.
+			f.schedule.add(router.ID)
+			f.loop.Fetch(router.ID, queue.Repair)
 		}
 	}
-	objects, err := a.options.Extensions.Fetch(ctx, routers)
-	return batch, objects, err
+	objects, err := f.Extensions.Fetch(ctx, routers)
+	if err != nil {
+		return nil, nil, err
+	}
+	answers = map[neutron.ID]*fetched{}
+	for _, id := range ids {
+		answers[id] = &fetched{askedAt: askedAt}
+	}
+	for _, router := range routers {
+		if f.belongsHere(router) {
+			answers[router.ID] = &fetched{askedAt: askedAt, router: router, objects: objects[router.ID]}
+		}
+	}
+	return answers, batch.Invalid, nil
+}
+
+// belongsHere weeds out what the server returns for the sake of a local port alone.
+func (f *fetcher) belongsHere(router *neutron.Router) bool {
+	if router.GatewayPort == nil && !f.HandleInternalOnlyRouters {
+		return false
+	}
+	return router.Distributed || f.Mode.runsCentralRouters() && (!router.HA || router.HAInterface != nil)
 }
 
 // complete sets aside the floating IPs that cannot be served, and fetches what a distributed router needs besides.
-func (a *Agent) complete(ctx context.Context, fetched *answer, priority queue.Priority) (err error) {
-	router, mode := fetched.router, a.options.Mode
-	router.FloatingIPs = slices.DeleteFunc(slices.Clone(router.FloatingIPs), func(floating neutron.FloatingIP) bool {
-		if !floating.FixedAddress.IsValid() {
-			fetched.unusable = append(fetched.unusable, floating)
-		}
-		return !floating.FixedAddress.IsValid()
-	})
-	switch {
-	case !router.Distributed:
+func (f *fetcher) complete(ctx context.Context, r *router, answer *fetched, priority queue.Priority) error {
+	router := answer.router
+	if router == nil {
 		return nil
-	case mode == Legacy:
+	}
+	var usable []neutron.FloatingIP
+	for _, floating := range router.FloatingIPs {
+		if floating.FixedAddress.IsValid() {
+			usable = append(usable, floating)
+		} else {
+			answer.unusable = append(answer.unusable, floating)
+		}
+	}
+	router.FloatingIPs = usable
+	if !router.Distributed {
+		return nil
+	}
+	if f.Mode == Legacy {
 		return errors.New("it is distributed, but agent_mode is legacy")
 	}
-	if gateway := router.GatewayPort; gateway != nil && mode != DVRNoExternal {
-		onNetwork := func(port neutron.RouterPort) bool { return port.NetworkID == gateway.NetworkID }
-		if i := slices.IndexFunc(router.AgentGatewayPorts, onNetwork); i >= 0 {
-			fetched.externalPort = &router.AgentGatewayPorts[i]
-		} else if fetched.externalPort, err = a.options.Server.AgentGatewayPort(ctx, gateway.NetworkID); errors.Is(err, neutron.ErrRefused) {
-			// The external network may be out of addresses. All but local floating IPs work without the port.
-			fetched.unusable = append(fetched.unusable, plan.LocalFloatingIPs(router, a.options.HostName)...)
-			fetched.lack = fmt.Errorf("this host has no port on the external network: %w", err)
-		} else if err != nil {
-			return fmt.Errorf("get this host's port on the external network: %w", err)
+	switch port, err := f.agentGateway(ctx, router); {
+	case errors.Is(err, neutron.ErrRefused):
+		// The external network may be out of addresses. All but local floating IPs work without the port.
+		answer.unusable = append(answer.unusable, plan.LocalFloatingIPs(router, f.HostName)...)
+		answer.gatewayPortErr = fmt.Errorf("this host has no port on the external network: %w", err)
+	case err != nil:
+		return fmt.Errorf("get this host's port on the external network: %w", err)
+	default:
+		answer.agentGateway = port
+	}
+	return r.dvr.FetchNeighbours(ctx, router, priority != queue.Live)
+}
+
+// agentGateway returns nil for a router that needs no such port here.
+func (f *fetcher) agentGateway(ctx context.Context, router *neutron.Router) (*neutron.RouterPort, error) {
+	if router.GatewayPort == nil || f.Mode == DVRNoExternal {
+		return nil, nil
+	}
+	network := router.GatewayPort.NetworkID
+	for i, port := range router.AgentGatewayPorts {
+		if port.NetworkID == network {
+			return &router.AgentGatewayPorts[i], nil
 		}
 	}
-	return a.fetchNeighbours(ctx, router, priority != queue.Live)
+	return f.Server.AgentGatewayPort(ctx, network)
 }
 
-func (a *Agent) noteFetchError(id neutron.ID, err error) {
-	a.mutex.Lock()
-	a.routers[id].fetchErr = err
-	a.mutex.Unlock()
-	a.ledger.Record(id, inspect.Pass{Err: err})
-}
-
-// accept drops an answer that a newer one has overtaken. The router is applied either way, for a sync to count it.
-func (a *Agent) accept(id neutron.ID, fetched *answer, priority queue.Priority) {
-	a.mutex.Lock()
-	defer a.mutex.Unlock()
-	r := a.routers[id]
-	if r.answer == nil || !fetched.askedAt.Before(r.answer.askedAt) {
-		a.confirmPushes(id, fetched)
-		r.answer = a.withPushes(*fetched)
-	}
-	r.removed, r.fetchErr = false, nil
-	a.applies.Add(id, priority)
+func (f *fetcher) keep(r *router, answer *fetched) {
+	r.dvr.Fetched(answer.router, answer.agentGateway)
+	f.pushes.keepAnswer(r, answer)
 }

@@ -2,6 +2,7 @@ package l3
 
 import (
 	"bytes"
+	"cmp"
 	"context"
 	"encoding/json"
 	"fmt"
@@ -12,14 +13,12 @@ import (
 	"strings"
 	"testing"
 
-	"netagent/internal/queue"
 	"netagent/pkg/internal/plantest"
 	"netagent/pkg/l3/ext/all"
 	"netagent/pkg/l3/plan"
 	"netagent/pkg/neutron"
 	"netagent/pkg/neutron/rpc"
 	"netagent/pkg/rpcclient"
-	"netagent/pkg/state"
 )
 
 // The recording has a legacy router with every extension, and a distributed HA router, both on host1.
@@ -145,7 +144,7 @@ func TestGoldenPlans(t *testing.T) {
 		router     neutron.ID
 		edits      edits
 		mode       Mode
-		role       plan.State
+		state      plan.State
 		extensions []string
 	}{
 		"legacy":                 {router: recordedLegacy, edits: edits{withoutIPv6Interface, withoutIPv6Gateway}},
@@ -157,53 +156,46 @@ func TestGoldenPlans(t *testing.T) {
 		"ipv6-delegated":         {router: recordedLegacy, edits: edits{withoutIPv6Gateway, withDelegation}},
 		"ipv6-link-local":        {router: recordedLegacy, edits: edits{withoutIPv6Gateway}},
 		"extensions":             {router: recordedLegacy, edits: edits{withQoS}, extensions: all.Extensions.Names()},
-		"ha-active":              {router: recordedDistributed, edits: edits{withoutDistribution}, role: plan.Active},
-		"ha-standby":             {router: recordedDistributed, edits: edits{withoutDistribution}, role: plan.Standby},
+		"ha-active":              {router: recordedDistributed, edits: edits{withoutDistribution}, state: plan.Active},
+		"ha-standby":             {router: recordedDistributed, edits: edits{withoutDistribution}, state: plan.Standby},
 		"dvr-snat":               {router: recordedDistributed, edits: edits{withoutHA}, mode: DVRSNAT},
 		"dvr-snat-central":       {router: recordedDistributed, edits: edits{withoutHA, withCentralFloatingIP}, mode: DVRSNAT},
 		"dvr":                    {router: recordedDistributed, edits: edits{withoutHA, withSNATElsewhere}, mode: DVR},
 		"dvr-one-scope":          {router: recordedDistributed, edits: edits{withoutHA, withSNATElsewhere, withOneIPv4Scope}, mode: DVR},
 		"dvr-qos":                {router: recordedDistributed, edits: edits{withoutHA, withSNATElsewhere, withQoS}, mode: DVR, extensions: []string{"fip_qos"}},
 		"dvr-no-external":        {router: recordedDistributed, edits: edits{withoutHA, withSNATElsewhere, withCentralFloatingIP}, mode: DVRNoExternal},
-		"distributed-ha-active":  {router: recordedDistributed, mode: DVRSNAT, role: plan.Active},
-		"distributed-ha-standby": {router: recordedDistributed, mode: DVRSNAT, role: plan.Standby},
+		"distributed-ha-active":  {router: recordedDistributed, mode: DVRSNAT, state: plan.Active},
+		"distributed-ha-standby": {router: recordedDistributed, mode: DVRSNAT, state: plan.Standby},
 	} {
 		t.Run(name, func(t *testing.T) {
-			log := slog.New(slog.NewTextHandler(t.Output(), nil))
-			store, err := state.Open(t.TempDir(), recordedHost, log)
+			server := rpc.NewL3Server(loadRecording(t), recordedHost, slog.New(slog.NewTextHandler(t.Output(), nil)))
+			options := stockOptions(t, variant{server, kind.edits}, recordedHost)
+			options.Mode = cmp.Or(kind.mode, Legacy)
+			options.Extensions = enable(t, all.Extensions, kind.extensions, server)
+			r, err := fetchNow(t.Context(), New(options), kind.router)
 			if err != nil {
 				t.Fatal(err)
 			}
-			server := rpc.NewL3Server(loadRecording(t), recordedHost, log)
-			agent := New(Options{
-				Server: variant{server, kind.edits}, Extensions: enable(t, all.Extensions, kind.extensions, server),
-				HostName: recordedHost, Store: store, Logger: log, Mode: kind.mode, RandomFully: true,
-				HandleInternalOnlyRouters: true,
-			})
-			agent.settings.MetadataPort = agent.options.MetadataPort
-			agent.noteScheduled(kind.router)
-			if err := agent.fetch(t.Context(), []neutron.ID{kind.router}, queue.Resync)[kind.router]; err != nil {
-				t.Fatal(err)
-			}
-			r := agent.find(kind.router)
-			resolved := resolveAfresh(r.answer)
-			resolved.State, resolved.Neighbours = kind.role, agent.neighboursOf(r)
-			planned := plan.Build(r.answer.router, agent.settings, resolved, r.answer.additions...)
+			last, settings := r.fetched.Load(), options.planSettings()
+			settings.MetadataPort = options.MetadataPort
+			resolved := resolveAfresh(last)
+			resolved.State, resolved.Neighbours = kind.state, r.dvr.Neighbours()
+			planned := plan.Build(last.router, settings, resolved, options.Extensions.Parts(last.router, last.objects)...)
 			plantest.Golden(t, "testdata/plans/"+name+".golden", routerText(planned))
 		})
 	}
 }
 
 // resolveAfresh gives the numbers of a host's first router, without a look at the kernel.
-func resolveAfresh(fetched *answer) plan.Resolved {
+func resolveAfresh(last *fetched) plan.Resolved {
 	resolved := plan.Resolved{ScopeMarks: map[neutron.ID]uint32{}}
-	for i, scope := range plan.Scopes(fetched.router) {
+	for i, scope := range plan.Scopes(last.router) {
 		resolved.ScopeMarks[scope] = plan.NoScopeMark + uint32(i+1)*plan.ScopeMarkStep
 	}
-	if fetched.externalPort != nil {
+	if last.agentGateway != nil {
 		resolved.FIPLink = &plan.FIPLink{
-			Port: fetched.externalPort, Subnet: prefix("169.254.64.0/31"), RFPMAC: [6]byte{0: 2, 5: 1}, FPRMAC: [6]byte{0: 2, 5: 2},
-			Priorities: map[netip.Addr]uint32{fetched.router.FloatingIPs[0].Address: plan.FirstPriority},
+			Port: last.agentGateway, Subnet: prefix("169.254.64.0/31"), RFPMAC: [6]byte{0: 2, 5: 1}, FPRMAC: [6]byte{0: 2, 5: 2},
+			Priorities: map[netip.Addr]uint32{last.router.FloatingIPs[0].Address: plan.FirstPriority},
 		}
 	}
 	return resolved

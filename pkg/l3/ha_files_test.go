@@ -24,7 +24,7 @@ func checkedOptions(t *testing.T, server *cloud) Options {
 func TestKeepalivedReadsOnlyRootsFilesUntilTheHandBack(t *testing.T) {
 	agent, stop := start(t, checkedOptions(t, newCloud(haPeer(1))))
 	nettest.Eventually(t, "it is active", shownAs(agent, 1, "active"))
-	nettest.Eventually(t, "no pass is due", func() bool { return agent.applies.Len() == 0 })
+	nettest.Eventually(t, "no pass is due", idle(agent))
 	undisturbed := neverResigns(t, 1)
 	if !keepalivedKnows(1, "script .*/sh /run/netagent/ha/")() {
 		t.Fatal("the health check is not root's")
@@ -72,7 +72,7 @@ func TestATakeoverMovesTheDaemonsToRootsFilesWithNoFailover(t *testing.T) {
 		nettest.Eventually(t, "the health check is root's", keepalivedKnows(n, "script .*/sh /run/netagent/ha/"))
 	}
 	box.Sh(t, "! pgrep -af '^conntrackd .*/run/ha/' && ! pgrep -af '^keepalived .*/run/ha/%s'", id(2))
-	nettest.Eventually(t, "no pass is due", func() bool { return agent.applies.Len() == 0 })
+	nettest.Eventually(t, "no pass is due", idle(agent))
 	// Twice, so that the first run is over.
 	nettest.Eventually(t, "root's check runs", succeeds(box, `script=/run/netagent/ha/%s/check.sh
 		grep -q /run/checks $script || sed -i '2i echo >>/run/checks' $script; test $(wc -l </run/checks) -ge 2`, id(1)))
@@ -84,7 +84,7 @@ func TestADiskThatTakesNoWritesStopsNoRouter(t *testing.T) {
 	router := haPeer(1)
 	server := newCloud(router)
 	options := haOptions(t, server)
-	options.HA.ConfsPath = ""
+	options.HA.ConfsPath = options.Store.Path("ha_confs")
 	box.Sh(t, "mount -t tmpfs -o ro tmpfs %s", options.Store.Path())
 	t.Cleanup(func() { box.Sh(t, "umount %s", options.Store.Path()) })
 	agent, stop := start(t, options)

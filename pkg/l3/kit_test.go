@@ -13,8 +13,10 @@ import (
 	"time"
 
 	"netagent/internal/nettest"
+	"netagent/internal/queue"
 	"netagent/pkg/l3/ext"
 	"netagent/pkg/l3/ext/all"
+	"netagent/pkg/l3/ha"
 	"netagent/pkg/netutil"
 	"netagent/pkg/netutil/namespace"
 	"netagent/pkg/netutil/spec"
@@ -76,7 +78,7 @@ func floating(n int, fixed string) neutron.FloatingIP {
 type cloud struct {
 	neutron.L3Server
 
-	mutex       sync.Mutex
+	mu          sync.Mutex
 	routers     map[neutron.ID]neutron.Router
 	invalid     map[neutron.ID]error
 	statuses    map[neutron.ID]neutron.FloatingIPStatus
@@ -89,6 +91,8 @@ type cloud struct {
 	unreadable neutron.ID
 	// intercept runs when an answer to Routers is ready, and can hold it up or fail it.
 	intercept func(ids []neutron.ID) error
+	// holdPorts runs when an answer to SubnetPorts is ready.
+	holdPorts func()
 }
 
 func newCloud(routers ...neutron.Router) *cloud {
@@ -103,14 +107,14 @@ func newCloud(routers ...neutron.Router) *cloud {
 }
 
 func locked[T any](c *cloud, read func() T) T {
-	c.mutex.Lock()
-	defer c.mutex.Unlock()
+	c.mu.Lock()
+	defer c.mu.Unlock()
 	return read()
 }
 
 func (c *cloud) change(write func()) {
-	c.mutex.Lock()
-	defer c.mutex.Unlock()
+	c.mu.Lock()
+	defer c.mu.Unlock()
 	write()
 }
 
@@ -148,7 +152,11 @@ func (c *cloud) SetHAStates(_ context.Context, states map[neutron.ID]neutron.HAS
 func (*cloud) ResetHAPorts(context.Context) error { return nil }
 
 func (c *cloud) SubnetPorts(context.Context, neutron.ID) ([]neutron.Port, error) {
-	return locked(c, func() []neutron.Port { return c.ports }), nil
+	ports := locked(c, func() []neutron.Port { return c.ports })
+	if hold := locked(c, func() func() { return c.holdPorts }); hold != nil {
+		hold()
+	}
+	return ports, nil
 }
 
 func (*cloud) AgentGatewayPort(context.Context, neutron.ID) (*neutron.RouterPort, error) {
@@ -191,20 +199,36 @@ func background(t *testing.T, run func(context.Context) error) (stop func()) {
 	return stop
 }
 
+// stockOptions are the stock agent's defaults, with no Host.
+func stockOptions(t *testing.T, server neutron.L3Server, hostName string) Options {
+	t.Helper()
+	log := slog.New(slog.NewTextHandler(t.Output(), &slog.HandlerOptions{Level: slog.LevelWarn}))
+	store, err := state.Open(t.TempDir(), hostName, log)
+	if err != nil {
+		t.Fatal(err)
+	}
+	return Options{
+		Server: server, HostName: hostName, Store: store, Logger: log, Mode: Legacy, HandleInternalOnlyRouters: true,
+		MetadataPort: 9697, MetadataAccessMark: 0x1, ExternalIngressMark: 0x2, RandomFully: true,
+		MinAdvertInterval: 30 * time.Second, MaxAdvertInterval: 100 * time.Second, VendorPEN: 8888,
+		ExternalPIDs: store.Path("external", "pids"), RAConfs: store.Path("ra"), PDConfs: store.Path("pd"),
+		HA: ha.Options{
+			ConfsPath: store.Path("ha_confs"), RunPath: "/run/netagent/ha", AdvertInterval: 2 * time.Second, AuthType: "PASS",
+			ConntrackdMulticast: ip("225.0.0.50"), ConntrackdGroup: 3780, ConntrackdHashSize: 32768, ConntrackdHashLimit: 131072,
+			ConntrackdEventBuffer: 262142, ConntrackdEventBufferLimit: 655355,
+			ConntrackdSendBuffer: 24985600, ConntrackdReceiveBuffer: 24985600, ResendInterval: 50 * time.Second,
+		},
+	}
+}
+
 // newOptions gives a host whose networks are Linux bridges, and which is cleaned up after the test.
 func newOptions(t *testing.T, server *cloud) Options {
 	t.Helper()
 	nettest.NeedRoot(t)
-	log := slog.New(slog.NewTextHandler(t.Output(), &slog.HandlerOptions{Level: slog.LevelWarn}))
-	store, err := state.Open(t.TempDir(), thisHost, log)
-	if err != nil {
-		t.Fatal(err)
-	}
-	options := Options{
-		Server: server, HostName: thisHost, Store: store, Logger: log, Extensions: enable(t, all.Extensions, all.Extensions.Names(), server), Mode: DVRSNAT, RandomFully: true,
-		HandleInternalOnlyRouters: true, MinAdvertInterval: 30 * time.Second, MaxAdvertInterval: 100 * time.Second, VendorPEN: 8888,
-		Host: netutil.NewHost(netutil.Options{Driver: netutil.OwnBridges, Logger: log}),
-	}
+	options := stockOptions(t, server, thisHost)
+	options.Mode = DVRSNAT
+	options.Extensions = enable(t, all.Extensions, all.Extensions.Names(), server)
+	options.Host = netutil.NewHost(netutil.Options{Driver: netutil.OwnBridges, Logger: options.Logger})
 	background(t, options.Host.Run)
 	t.Cleanup(func() {
 		if _, err := Cleanup(context.Background(), options, false); err != nil {
@@ -231,6 +255,20 @@ func start(t *testing.T, options Options) (agent *Agent, stop func()) {
 	agent.Notify(neutron.ResyncNeeded{})
 	nettest.Eventually(t, "the first sync ends", func() bool { return agent.Status().Sync.Ready })
 	return agent, stop
+}
+
+// fetchNow fetches a router for an agent that does not run.
+func fetchNow(ctx context.Context, agent *Agent, id neutron.ID) (*router, error) {
+	f, r := agent.fetcher, agent.routers.enter(id)
+	r.dvr.BeginFetch()
+	defer r.dvr.EndFetch()
+	answers, invalid, err := f.ask(ctx, []neutron.ID{id}, time.Now())
+	if err := errors.Join(err, invalid[id]); err != nil {
+		return nil, err
+	}
+	err = f.complete(ctx, r, answers[id], queue.Resync)
+	f.keep(r, answers[id])
+	return r, errors.Join(err, answers[id].gatewayPortErr)
 }
 
 // put changes a router on the server, and tells the agent.

@@ -1,11 +1,10 @@
 package l3
 
 import (
-	"context"
 	"errors"
 	"fmt"
-	"log/slog"
 	"net/netip"
+	"runtime"
 	"slices"
 	"sync"
 	"sync/atomic"
@@ -16,10 +15,10 @@ import (
 	"netagent/internal/nettest"
 	"netagent/internal/queue"
 	"netagent/pkg/inspect"
+	"netagent/pkg/l3/dvr"
 	"netagent/pkg/l3/plan"
 	"netagent/pkg/netutil/namespace"
 	"netagent/pkg/neutron"
-	"netagent/pkg/state"
 )
 
 func idle(agent *Agent) func() bool { return func() bool { return agent.Status().QueueDepth == 0 } }
@@ -38,7 +37,7 @@ func TestALateAnswerRevivesNothing(t *testing.T) {
 
 	close(release)
 	nettest.Eventually(t, "the late answer is dealt with", idle(agent))
-	if exists(plan.RouterNamespace(id(1)))() || len(agent.views()) != 0 {
+	if exists(plan.RouterNamespace(id(1)))() || len(agent.routers.all()) != 0 {
 		t.Errorf("the router is back: %+v", agent.Status())
 	}
 }
@@ -192,11 +191,11 @@ func TestDamageIsShownRepairedAndCounted(t *testing.T) {
 	server.change(func() { server.intercept = func([]neutron.ID) error { return neutron.ErrTimeout } })
 
 	for _, damage := range []string{"ip -n %s address flush scope global", "ip -n %s route del default", "ip netns delete %s"} {
-		before, r := agent.Status().Repairs, agent.find(id(1))
-		r.work.Lock()
+		before := agent.Status().Repairs
+		release := agent.node.loop.Hold(id(1))
 		box.Sh(t, damage, namespace)
 		differences := agent.Diff(t.Context())
-		r.work.Unlock()
+		release()
 		if len(differences) == 0 {
 			t.Errorf("diff does not show: %s", damage)
 		}
@@ -251,20 +250,20 @@ func TestARepairDoesNotHideThatARouterCannotBeFetched(t *testing.T) {
 }
 
 func TestStatusNamesWhatAWorkerIsStuckOn(t *testing.T) {
-	store, err := state.Open(t.TempDir(), thisHost, slog.Default())
-	if err != nil {
-		t.Fatal(err)
-	}
+	options := stockOptions(t, newCloud(), thisHost)
 	synctest.Test(t, func(t *testing.T) {
-		agent := New(Options{Server: newCloud(), HostName: thisHost, Store: store, Logger: slog.Default(), HandleInternalOnlyRouters: true})
-		// A fetch waits for the server, and a restart would not help it.
-		for n, work := range []*queue.Queue[neutron.ID]{agent.externals.queue, agent.applies, agent.liveFetches, agent.syncFetches} {
-			go work.Work(t.Context(), 1, 1, func(ctx context.Context, _ []neutron.ID, _ queue.Priority) map[neutron.ID]error {
-				<-ctx.Done()
-				return nil
-			})
-			work.Add(id(n+1), queue.Live)
+		agent := New(options)
+		release := agent.node.loop.Hold(id(2))
+		defer release()
+		fips := agent.node.dvr
+		fips.Routers = func() []*dvr.Router {
+			<-t.Context().Done()
+			runtime.Goexit() // there is no Host to go on with
+			return nil
 		}
+		go fips.Run(t.Context())
+		fips.Adopt([]neutron.ID{id(1)})
+		fips.Sweep()
 		time.Sleep(queue.Deadline)
 		early := agent.Status().Stuck
 		time.Sleep(time.Second)

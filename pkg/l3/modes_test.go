@@ -2,9 +2,9 @@ package l3
 
 import (
 	"cmp"
-	"context"
 	"errors"
 	"strings"
+	"sync"
 	"testing"
 	"time"
 
@@ -12,6 +12,7 @@ import (
 	"netagent/pkg/guest"
 	"netagent/pkg/l3/ha"
 	"netagent/pkg/l3/plan"
+	"netagent/pkg/netutil/spec"
 	"netagent/pkg/neutron"
 )
 
@@ -23,11 +24,8 @@ func TestAnHARouterOnItsOwn(t *testing.T) {
 		{Destination: prefix("172.16.0.0/24"), NextHop: ip("10.0.0.7")}, {Destination: prefix("172.16.0.0/24"), NextHop: ip("10.0.0.8")},
 	}
 	server := newCloud(router)
-	options := newOptions(t, server)
-	options.HA = ha.Options{
-		ConfsPath: "/run/ha", AdvertInterval: time.Second, AuthPassword: "secret\n}", HealthCheckInterval: time.Second, Conntrackd: true,
-	}
-	t.Cleanup(func() { _, _ = Cleanup(context.Background(), options, false) })
+	options := haOptions(t, server)
+	options.HA.AuthPassword, options.HA.HealthCheckInterval = "secret\n}", time.Second
 	newGuest(t, outerNetwork, "203.0.113.7/24").Sh(t, "ip address add 203.0.113.1/24 dev eth0")
 	machine, inside := newGuest(t, innerNetwork, "10.0.0.10/24"), nettest.Place(plan.RouterNamespace(id(1)))
 	reported := func(state neutron.HAState) func() bool {
@@ -155,22 +153,14 @@ func TestNeighboursFollowNoticesAlsoDuringAFetch(t *testing.T) {
 	}
 	nettest.Eventually(t, "the fetched entry", knows(first))
 
-	// Holding the server's lock holds up its answer, which knows of neither notice.
-	subnet := agent.find(id(1)).neighbours[first.Subnets[0].ID]
-	server.mutex.Lock()
-	fetched := make(chan error)
-	go func() { fetched <- agent.fetchSubnet(t.Context(), first.Subnets[0], subnet) }()
-	nettest.Eventually(t, "the fetch begins", func() bool {
-		agent.mutex.Lock()
-		defer agent.mutex.Unlock()
-		return subnet.fetches > 0
-	})
+	// The answer that is held up knows of neither notice.
+	asked, release := make(chan struct{}), make(chan struct{})
+	server.change(func() { server.holdPorts = sync.OnceFunc(func() { close(asked); <-release }) })
+	agent.Notify(neutron.ResyncNeeded{})
+	<-asked
 	notice(first, true)
 	notice(second, false)
-	server.mutex.Unlock()
-	if err := <-fetched; err != nil {
-		t.Fatal(err)
-	}
+	close(release)
 	agent.Notify(neutron.RoutersChanged{IDs: []neutron.ID{id(1)}})
 	nettest.Eventually(t, "all is applied", idle(agent))
 	if knows(first)() || !knows(second)() {
@@ -181,25 +171,30 @@ func TestNeighboursFollowNoticesAlsoDuringAFetch(t *testing.T) {
 // Otherwise the client would outlive the subnet here, and report the loss of a prefix that another router may hold.
 func TestAHostThatStandsDownAsASubnetLeavesForgetsItsPrefix(t *testing.T) {
 	agent := New(newOptions(t, newCloud()))
-	t.Cleanup(agent.delegation.Close)
-	router := plainRouter(1)
-	router.HA, router.VRID, router.HAInterface = true, 7, new(port(50, 950, "169.254.192.5/18"))
+	n := agent.node
+	t.Cleanup(n.delegation.Close)
+	router := haPeer(1)
 	subnet, held := id(700), prefix("2001:db8:7::/64")
-	before := plan.Build(&router, agent.settings, plan.Resolved{State: plan.Active})
+	before := plan.Build(&router, n.settings, plan.Resolved{State: plan.Active})
 	before.Delegations = []guest.Delegation{{Subnet: subnet, Device: before.GatewayDevice, Source: ip("fe80::1"), Current: held}}
-	r := agent.enter(router.ID)
-	r.role = plan.Active
-	if err := agent.delegate(r, before); err != nil {
-		t.Fatal(err)
+	r := agent.routers.enter(router.ID)
+	place := nettest.NewPlace(t)
+	vip := ha.PrimaryVIP{Namespace: spec.Namespace(place), Device: "ha-0", Address: before.VRRP.PrimaryVIP}
+	place.Sh(t, "ip link add ha-0 type veth peer name other; ip address add %s dev ha-0", vip.Address)
+	r.ha.Observe(vip)
+	if err := r.delegate(before); err != nil || !r.ha.Active() {
+		t.Fatalf("it is not active, or: %v", err)
 	}
-	agent.outbox.prefixDelegated(subnet, held)
+	n.reports.prefixDelegated(subnet, held)
 
-	r.role = plan.Standby
-	after := plan.Build(&router, agent.settings, plan.Resolved{State: plan.Standby})
-	if err := errors.Join(agent.withdrawDeparting(r, &router, before, after), agent.delegate(r, after)); err != nil {
+	place.Sh(t, "ip address delete %s dev ha-0", vip.Address)
+	r.ha.Observe(vip)
+	after := plan.Build(&router, n.settings, plan.Resolved{State: plan.Standby})
+	if err := errors.Join(r.withdraw(&router, before, after), r.delegate(after)); err != nil {
 		t.Fatal(err)
 	}
-	if kept, ok := agent.outbox.delegated[subnet]; ok {
-		t.Errorf("the standby still speaks for the subnet, with %s", kept)
+	_, holds := n.reports.delegated[subnet]
+	if unsent, ok := n.reports.prefixes.Unsent(subnet); ok || holds {
+		t.Errorf("the standby still speaks for the subnet, with %s", unsent)
 	}
 }

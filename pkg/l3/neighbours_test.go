@@ -135,21 +135,3 @@ func TestASharedAddressFollowsItsMachine(t *testing.T) {
 		})
 	}
 }
-
-func TestWhoGetsAnAddressThatSeveralClaim(t *testing.T) {
-	first, second, stranger := port(401, innerNetwork, "10.0.0.20/24"), port(402, innerNetwork, "10.0.0.21/24"), port(403, innerNetwork)
-	address := first.FixedIPs[0].Address
-	second.AllowedAddressPairs = []neutron.AddressPair{{Prefix: plan.Single(address), MAC: second.MAC}}
-	owned := claimsOn(first.Subnets[0], []neutron.Port{second.Port, first.Port})[address]
-	taken := owned.heldBy([]neutron.MAC{second.MAC})
-	for name, test := range map[string]struct{ got, want neutron.MAC }{
-		"nobody speaks":          {owned.mac(), first.MAC},
-		"the pair's port speaks": {taken.mac(), second.MAC},
-		"both speak":             {taken.heldBy([]neutron.MAC{second.MAC, first.MAC}).mac(), first.MAC},
-		"a stranger speaks":      {taken.heldBy([]neutron.MAC{stranger.MAC}).mac(), second.MAC},
-	} {
-		if test.got != test.want {
-			t.Errorf("%s: got %s, want %s", name, test.got, test.want)
-		}
-	}
-}

@@ -1,7 +1,6 @@
 package l3
 
 import (
-	"cmp"
 	"log/slog"
 	"net/netip"
 	"time"
@@ -9,6 +8,7 @@ import (
 	"netagent/pkg/guest"
 	"netagent/pkg/l3/ext"
 	"netagent/pkg/l3/ha"
+	"netagent/pkg/l3/plan"
 	"netagent/pkg/metadata"
 	"netagent/pkg/netutil"
 	"netagent/pkg/neutron"
@@ -19,7 +19,7 @@ import (
 type Mode string
 
 const (
-	// Legacy runs no distributed router. It is the default.
+	// Legacy runs no distributed router.
 	Legacy Mode = "legacy"
 	// DVR runs distributed routers, with the floating IPs of this host's machines.
 	DVR Mode = "dvr"
@@ -29,7 +29,10 @@ const (
 	DVRNoExternal Mode = "dvr_no_external"
 )
 
-// Options configure an Agent. Unless its comment says otherwise, a zero number or path means the stock agent's default.
+// runsCentralRouters is true where routers that are not distributed may be scheduled.
+func (m Mode) runsCentralRouters() bool { return m == Legacy || m == DVRSNAT }
+
+// Options configure an Agent.
 type Options struct {
 	// Server says which routers belong here, and takes the reports. Cleanup needs none.
 	Server neutron.L3Server
@@ -38,8 +41,7 @@ type Options struct {
 	// HostName is this host's name in Neutron.
 	HostName string
 	// Store holds the saved state, and the files that are shared with the stock agent.
-	Store *state.Store
-	// Logger is slog's default if nil.
+	Store  *state.Store
 	Logger *slog.Logger
 
 	// Metadata is nil to leave routers without a metadata listener.
@@ -82,28 +84,13 @@ type Options struct {
 	HA ha.Options
 }
 
-func withDefaults(o Options) Options {
-	o.Logger = cmp.Or(o.Logger, slog.Default())
-	o.Mode = cmp.Or(o.Mode, Legacy)
-	o.MetadataPort = cmp.Or(o.MetadataPort, 9697)
-	o.MetadataAccessMark = cmp.Or(o.MetadataAccessMark, 0x1)
-	o.ExternalIngressMark = cmp.Or(o.ExternalIngressMark, 0x2)
-	o.ExternalPIDs = cmp.Or(o.ExternalPIDs, o.Store.Path("external", "pids"))
-	o.RAConfs = cmp.Or(o.RAConfs, o.Store.Path("ra"))
-	o.PDConfs = cmp.Or(o.PDConfs, o.Store.Path("pd"))
-	o.HA.ConfsPath = cmp.Or(o.HA.ConfsPath, o.Store.Path("ha_confs"))
-	o.HA.RunPath = cmp.Or(o.HA.RunPath, "/run/netagent/ha")
-	// Twice within the 120 s for which the kernel keeps an idle UDP stream.
-	o.HA.ResendInterval = cmp.Or(o.HA.ResendInterval, 50*time.Second)
-	o.HA.AdvertInterval = cmp.Or(o.HA.AdvertInterval, 2*time.Second)
-	o.HA.AuthType = cmp.Or(o.HA.AuthType, "PASS")
-	o.HA.ConntrackdMulticast = cmp.Or(o.HA.ConntrackdMulticast, netip.AddrFrom4([4]byte{225, 0, 0, 50}))
-	o.HA.ConntrackdGroup = cmp.Or(o.HA.ConntrackdGroup, 3780)
-	o.HA.ConntrackdHashSize = cmp.Or(o.HA.ConntrackdHashSize, 32768)
-	o.HA.ConntrackdHashLimit = cmp.Or(o.HA.ConntrackdHashLimit, 131072)
-	o.HA.ConntrackdEventBuffer = cmp.Or(o.HA.ConntrackdEventBuffer, 262142)
-	o.HA.ConntrackdEventBufferLimit = cmp.Or(o.HA.ConntrackdEventBufferLimit, 655355)
-	o.HA.ConntrackdSendBuffer = cmp.Or(o.HA.ConntrackdSendBuffer, 24985600)
-	o.HA.ConntrackdReceiveBuffer = cmp.Or(o.HA.ConntrackdReceiveBuffer, 24985600)
-	return o
+func (o Options) planSettings() plan.Settings {
+	settings := plan.Settings{
+		HostName: o.HostName, CentralSNAT: o.Mode == DVRSNAT, RandomFully: o.RandomFully, IPv6Gateway: o.IPv6Gateway,
+		MetadataAccessMark: o.MetadataAccessMark, ExternalIngressMark: o.ExternalIngressMark,
+	}
+	if o.Metadata != nil {
+		settings.MetadataPort = o.MetadataPort
+	}
+	return settings
 }

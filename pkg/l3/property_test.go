@@ -15,7 +15,6 @@ import (
 	"pgregory.net/rapid"
 
 	"netagent/internal/nettest"
-	"netagent/internal/queue"
 	"netagent/pkg/l3/plan"
 	"netagent/pkg/netutil/namespace"
 	"netagent/pkg/netutil/spec"
@@ -123,20 +122,18 @@ func kernelState(t *testing.T) map[spec.Namespace][]string {
 }
 
 // settle takes one router through fetch and apply, and lets the shared namespace follow.
-func settle(t *rapid.T, agent *Agent, server *cloud) (changes []spec.Change) {
+func settle(t *rapid.T, agent *Agent, next *cloud) (changes []spec.Change) {
 	ctx := context.Background()
-	agent.options.Server = server
-	agent.noteScheduled(id(1))
-	if err := agent.fetch(ctx, []neutron.ID{id(1)}, queue.Resync)[id(1)]; err != nil {
+	server := agent.node.Server.(*cloud)
+	server.routers, server.ports = next.routers, next.ports
+	server.forwardings, server.helpers, server.proxies = next.forwardings, next.helpers, next.proxies
+	r, err := fetchNow(ctx, agent, id(1))
+	if err != nil {
 		t.Fatal(err)
 	}
-	var done outcome
-	r := agent.find(id(1))
-	agent.apply(ctx, r, r.answer, &done)
-	for _, id := range agent.externals.all() {
-		network := agent.externals.lock(id)
-		done.add(agent.externals.apply(ctx, network))
-		network.mutex.Unlock()
+	done := r.apply(ctx, r.fetched.Load())
+	for _, network := range agent.node.dvr.Networks() {
+		done.add(agent.node.dvr.Apply(ctx, network, false))
 	}
 	if done.err != nil {
 		t.Fatal(done.err)
@@ -152,7 +149,7 @@ func TestWhereARouterEndsDoesNotDependOnWhereItWas(t *testing.T) {
 		}
 	}
 	wipe := func(agent *Agent) {
-		agent.adverts.Close()
+		agent.node.adverts.Close()
 		if _, err := Cleanup(context.Background(), options, false); err != nil {
 			t.Fatal(err)
 		}
@@ -170,9 +167,9 @@ func TestWhereARouterEndsDoesNotDependOnWhereItWas(t *testing.T) {
 		agent = New(options)
 		settle(draw, agent, a)
 		if rapid.Bool().Draw(draw, "restart") {
-			agent.adverts.Close()
+			agent.node.adverts.Close()
 			agent = New(options)
-			agent.externals.found([]neutron.ID{id(outerNetwork)})
+			agent.node.dvr.Adopt([]neutron.ID{id(outerNetwork)})
 		}
 		settle(draw, agent, b)
 		if difference := cmp.Diff(alone, kernelState(t)); difference != "" {

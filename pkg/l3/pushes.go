@@ -2,6 +2,7 @@ package l3
 
 import (
 	"maps"
+	"sync"
 	"time"
 
 	"netagent/internal/panics"
@@ -12,10 +13,15 @@ import (
 // pushes are the extensions' objects that the server has lately sent. It sends some before it commits them, so a push
 // outranks the answers that follow it, but only for a while: the server may roll the change back.
 type pushes struct {
+	node    *node
+	routers *routerTable
 	// trust is how long a push outranks answers. If they still disagree, the router is fetched again then, and a
-	// last time after lastLook, in case the commit was slower still.
-	trust, lastLook time.Duration
-	// byRouter has the latest push of each object.
+	// last time after lastCheck, in case the commit was slower still.
+	trust, lastCheck time.Duration
+
+	// mu is also held to replace a router's answer, so that none misses a push.
+	mu sync.Mutex
+	// byRouter has the latest push of each object, also for other hosts' routers, one of which may be about to come.
 	byRouter map[neutron.ID]map[neutron.ID]*push
 }
 
@@ -27,93 +33,85 @@ type push struct {
 	confirmed bool
 }
 
-func newPushes() pushes {
-	return pushes{trust: 30 * time.Second, lastLook: 5 * time.Minute, byRouter: map[neutron.ID]map[neutron.ID]*push{}}
-}
-
-// objectChanged also notes the pushes of other hosts' routers, one of which may be about to come here.
-func (a *Agent) objectChanged(notice neutron.RouterObjectChanged) {
-	a.mutex.Lock()
-	defer a.mutex.Unlock()
-	if notice.RouterID != "" {
-		a.notePush(notice.RouterID, notice.ID, notice.Object)
-		return
-	}
-	// A router with a fetch in flight may turn out to use the shared object.
-	for id, r := range a.routers {
-		if r.fetches > 0 || r.answer != nil && r.answer.objects[notice.ID] != nil {
-			a.notePush(id, notice.ID, notice.Object)
-		}
+func newPushes(node *node, routers *routerTable) *pushes {
+	return &pushes{
+		node: node, routers: routers, trust: 30 * time.Second, lastCheck: 5 * time.Minute,
+		byRouter: map[neutron.ID]map[neutron.ID]*push{},
 	}
 }
 
-// notePush applies a push without waiting for the server. The fetch is for what changed with the object, such as a
-// floating IP that gained its first port forwarding. It needs Agent.mutex.
-func (a *Agent) notePush(router, id neutron.ID, object neutron.RouterObject) {
+// note applies a push without waiting for the server. The fetch is for what changed with the object, such as a
+// floating IP that gained its first port forwarding.
+func (p *pushes) note(router, id neutron.ID, object neutron.RouterObject) {
+	p.mu.Lock()
+	defer p.mu.Unlock()
 	// Two of the server's workers can push out of order, and the id of a deleted object is never used again.
-	if last := a.pushes.byRouter[router][id]; object == nil || last == nil || last.object != nil || time.Since(last.at) > a.pushes.trust {
-		a.keepPush(router, id, &push{object: object, at: time.Now()})
+	last := p.byRouter[router][id]
+	justDeleted := last != nil && last.object == nil && time.Since(last.at) <= p.trust
+	if object == nil || !justDeleted {
+		p.add(router, id, &push{object: object, at: time.Now()})
 	}
-	r := a.routers[router]
+	r := p.routers.find(router)
 	if r == nil {
 		return
 	}
 	if r.wanted() != nil {
-		r.answer = a.withPushes(*r.answer)
-		a.applies.Add(router, queue.Live)
+		r.fetched.Store(p.overlay(*r.fetched.Load()))
+		p.node.loop.Apply(router, queue.Live)
 	}
-	a.liveFetches.Add(router, queue.Live)
+	p.node.loop.Fetch(router, queue.Live)
 }
 
-func (a *Agent) keepPush(router, id neutron.ID, latest *push) {
-	if a.pushes.byRouter[router] == nil {
-		a.pushes.byRouter[router] = map[neutron.ID]*push{}
+func (p *pushes) add(router, id neutron.ID, latest *push) {
+	if p.byRouter[router] == nil {
+		p.byRouter[router] = map[neutron.ID]*push{}
 	}
-	a.pushes.byRouter[router][id] = latest
-	panics.AfterFunc(a.pushes.trust, "the check of a push", func() { a.checkPush(router, id, latest, false) })
-	panics.AfterFunc(a.pushes.lastLook, "the last check of a push", func() { a.checkPush(router, id, latest, true) })
+	p.byRouter[router][id] = latest
+	panics.AfterFunc(p.trust, "the check of a push", func() { p.check(router, id, latest, false) })
+	panics.AfterFunc(p.lastCheck, "the last check of a push", func() { p.check(router, id, latest, true) })
 }
 
-func (a *Agent) checkPush(router, id neutron.ID, checked *push, forget bool) {
-	a.mutex.Lock()
-	defer a.mutex.Unlock()
-	own := a.pushes.byRouter[router]
+func (p *pushes) check(router, id neutron.ID, checked *push, forget bool) {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	own := p.byRouter[router]
 	if own[id] != checked {
 		return
 	}
-	if !checked.confirmed && a.routers[router] != nil {
-		a.liveFetches.Add(router, queue.Live)
+	if !checked.confirmed && p.routers.find(router) != nil {
+		p.node.loop.Fetch(router, queue.Live)
 	}
 	if forget {
 		delete(own, id)
 	}
 	if len(own) == 0 {
-		delete(a.pushes.byRouter, router)
+		delete(p.byRouter, router)
 	}
 }
 
-// withPushes lays the pushes over an answer, and makes its additions. It needs Agent.mutex.
-func (a *Agent) withPushes(fetched answer) *answer {
-	if fetched.router == nil {
-		return &fetched
+// keepAnswer gives a router the server's answer, with the pushes that outrank it.
+func (p *pushes) keepAnswer(r *router, answer *fetched) {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	for id, pushed := range p.byRouter[r.id] {
+		pushed.confirmed = answer.askedAt.After(pushed.at) && answer.objects[id] == pushed.object
 	}
-	fetched.objects = maps.Clone(fetched.objects)
-	for id, pushed := range a.pushes.byRouter[fetched.router.ID] {
+	if answer.router != nil {
+		answer = p.overlay(*answer)
+	}
+	r.fetched.Store(answer)
+}
+
+func (p *pushes) overlay(answer fetched) *fetched {
+	answer.objects = maps.Clone(answer.objects)
+	for id, pushed := range p.byRouter[answer.router.ID] {
 		switch {
-		case fetched.askedAt.After(pushed.at.Add(a.pushes.trust)):
+		case answer.askedAt.After(pushed.at.Add(p.trust)):
 		case pushed.object == nil:
-			delete(fetched.objects, id)
+			delete(answer.objects, id)
 		default:
-			fetched.objects[id] = pushed.object
+			answer.objects[id] = pushed.object
 		}
 	}
-	fetched.additions = a.options.Extensions.Parts(fetched.router, fetched.objects)
-	return &fetched
-}
-
-// confirmPushes compares the pushes with an answer as the server gave it. It needs Agent.mutex.
-func (a *Agent) confirmPushes(router neutron.ID, fetched *answer) {
-	for id, pushed := range a.pushes.byRouter[router] {
-		pushed.confirmed = fetched.askedAt.After(pushed.at) && fetched.objects[id] == pushed.object
-	}
+	return &answer
 }

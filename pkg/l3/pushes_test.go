@@ -37,7 +37,7 @@ func cloudWithObjects() *cloud {
 func TestAPushOutranksAnswersFromBeforeItsCommit(t *testing.T) {
 	server := cloudWithObjects()
 	agent, _ := start(t, newOptions(t, server))
-	agent.pushes.trust, agent.pushes.lastLook = time.Hour, time.Hour
+	agent.fetcher.pushes.trust, agent.fetcher.pushes.lastCheck = time.Hour, time.Hour
 	inside := nettest.Place(plan.RouterNamespace(id(1)))
 	deleted := func(id neutron.ID) neutron.Notice {
 		return neutron.RouterObjectChanged{RouterID: pushedHelper.RouterID, ID: id}
@@ -85,7 +85,7 @@ func TestAPushNeedsNoAnswerAndOneThatWasRolledBackEnds(t *testing.T) {
 	agent, _ := start(t, newOptions(t, server))
 	inside := nettest.Place(plan.RouterNamespace(id(1)))
 	deletion := neutron.RouterObjectChanged{RouterID: id(1), ID: pushedForwarding.ID}
-	agent.pushes.trust, agent.pushes.lastLook = time.Second, 2*time.Second
+	agent.fetcher.pushes.trust, agent.fetcher.pushes.lastCheck = time.Second, 2*time.Second
 
 	server.change(func() { server.intercept = func([]neutron.ID) error { return neutron.ErrTimeout } })
 	agent.Notify(deletion)
@@ -95,9 +95,9 @@ func TestAPushNeedsNoAnswerAndOneThatWasRolledBackEnds(t *testing.T) {
 
 	agent.Notify(deletion)
 	nettest.Eventually(t, "the push is forgotten", func() bool {
-		agent.mutex.Lock()
-		defer agent.mutex.Unlock()
-		return len(agent.pushes.byRouter) == 0
+		agent.fetcher.pushes.mu.Lock()
+		defer agent.fetcher.pushes.mu.Unlock()
+		return len(agent.fetcher.pushes.byRouter) == 0
 	})
 	nettest.Eventually(t, "the last fetch is applied", idle(agent))
 	inside.Sh(t, hasForwarding)

@@ -1,143 +1,145 @@
 package l3
 
 import (
+	"cmp"
 	"context"
 	"maps"
 	"slices"
 	"sync"
+	"sync/atomic"
 	"time"
 
-	"netagent/pkg/l3/ext"
+	"netagent/internal/queue"
+	"netagent/pkg/l3/dvr"
 	"netagent/pkg/l3/ha"
 	"netagent/pkg/l3/plan"
 	"netagent/pkg/neutron"
+	"netagent/pkg/reconcile"
 )
 
-// answer is what the server said of a router, with all that its plan needs from the server. It never changes.
-type answer struct {
-	askedAt time.Time
-	// router is nil if it does not belong on this host.
-	router    *neutron.Router
-	additions []plan.Part
-	// objects are the extensions', from which additions were made.
-	objects ext.Objects
-	// externalPort is this host's on the external network of a distributed router.
-	externalPort *neutron.RouterPort
-	// lack is why there is no such port.
-	lack error
-	// unusable are the floating IPs that cannot be planned, and are reported ERROR.
-	unusable []neutron.FloatingIP
-}
-
-// router is all that the agent knows of one. It is entered before it is first fetched, and stays after its removal
-// until no older fetch is in flight, so that no late answer can revive it.
+// router is all that the agent knows of one. Anyone may read the atomic fields, whose values never change.
 type router struct {
-	id neutron.ID
+	node *node
+	id   neutron.ID
+	ha   *ha.Router
+	dvr  *dvr.Router
 
-	// Under Agent.mutex.
-	answer  *answer
-	fetches int
-	// fetchErr is why the last fetch gave no answer. No pass over an older answer mends that.
-	fetchErr   error
-	neighbours map[neutron.ID]*subnetNeighbours
-	planned    *plan.Router
-	statuses   map[neutron.ID]neutron.FloatingIPStatus
+	fetched  atomic.Pointer[fetched]
+	planned  atomic.Pointer[plan.Router]
+	statuses atomic.Pointer[floatingIPStatuses]
+	// saved is what the router's file should hold.
+	saved atomic.Pointer[savedRouter]
+	// announceAt belongs to the periodic announcer.
 	announceAt time.Time
-	// attached is set once a pass has given the router its share of an external network, or found that it has none.
-	attached bool
-	removed  bool
-
-	// work is held through each pass, and through a hand-over.
-	work sync.Mutex
-	built
+	applied
 }
 
-// built is what passes remember. It is empty before the first and after a removal.
-type built struct {
+// applied is what applies remember, and belongs to whoever has the router's key. It is empty before the first apply
+// and after a removal.
+type applied struct {
 	// adopted is set once whatever another agent left has been dealt with.
-	adopted  bool
-	services services
-	unsaved  bool
-	// saveRetry is set while a pass is due because the disk took no write.
-	saveRetry  *time.Timer
+	adopted    bool
 	scopeMarks map[neutron.ID]uint32
-	uplink     *plan.FIPLink
-	// attachedTo is the external network in whose namespace the router has a share.
-	attachedTo neutron.ID
-	// reported is the answer against which statuses were last reported.
-	reported *answer
-
-	daemons   *ha.Instance
-	role      plan.State
-	wasActive bool
-	watched   token
-	stopWatch context.CancelFunc
+	serving    savedRouter
+	// writeRetry is set while an apply is due because the disk took no write.
+	writeRetry *time.Timer
+	// reported is the answer against which the server was last corrected, and reportedHA the HA state then.
+	reported   *fetched
+	reportedHA neutron.HAState
 }
 
-// wanted is nil for a router that is not fetched yet, or does not belong here. It needs Agent.mutex.
+// wanted is nil for a router that is not fetched yet, or does not belong here.
 func (r *router) wanted() *neutron.Router {
-	if r.answer == nil {
-		return nil
+	if last := r.fetched.Load(); last != nil {
+		return last.router
 	}
-	return r.answer.router
+	return nil
 }
 
-func (a *Agent) find(id neutron.ID) *router {
-	a.mutex.Lock()
-	defer a.mutex.Unlock()
-	return a.routers[id]
+// routerTable holds each router from before its first fetch until it is removed.
+type routerTable struct {
+	node *node
+
+	mu   sync.Mutex
+	byID map[neutron.ID]*router
 }
 
-// enter returns a router, and adds it if it is new. It needs Agent.mutex.
-func (a *Agent) enter(id neutron.ID) *router {
-	if a.routers[id] == nil {
-		a.routers[id] = &router{id: id}
+func (t *routerTable) find(id neutron.ID) *router {
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	return t.byID[id]
+}
+
+// enter returns a router, and adds it if it is new.
+func (t *routerTable) enter(id neutron.ID) *router {
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	if t.byID[id] == nil {
+		t.byID[id] = &router{node: t.node, id: id, ha: t.node.ha.NewRouter(id), dvr: t.node.dvr.NewRouter(id)}
 	}
-	return a.routers[id]
+	return t.byID[id]
 }
 
-// forgetIfDone needs Agent.mutex.
-func (a *Agent) forgetIfDone(r *router) {
-	if r.removed && r.fetches == 0 && a.routers[r.id] == r {
-		delete(a.routers, r.id)
+// forget drops a router that was removed, unless a newer answer has come or may come. An apply follows that.
+func (t *routerTable) forget(r *router, removal *fetched) {
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	if !t.node.loop.FetchPending(r.id) && r.fetched.Load() == removal {
+		delete(t.byID, r.id)
 	}
 }
 
-// unattached lists the routers whose share of an external network is not known yet.
-func (a *Agent) unattached() (ids []neutron.ID) {
-	a.mutex.Lock()
-	defer a.mutex.Unlock()
-	for id, r := range a.routers {
-		if !r.attached {
-			ids = append(ids, id)
-		}
+// all is in the order of the ids.
+func (t *routerTable) all() []*router {
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	return slices.SortedFunc(maps.Values(t.byID), func(a, b *router) int { return cmp.Compare(a.id, b.id) })
+}
+
+func idsOf(routers []*router) (ids []neutron.ID) {
+	for _, r := range routers {
+		ids = append(ids, r.id)
 	}
 	return ids
 }
 
-// view is a router at one moment. Its parts never change.
-type view struct {
-	*router
-	answer   *answer
-	fetchErr error
-	planned  *plan.Router
-	statuses map[neutron.ID]neutron.FloatingIPStatus
-}
-
-func (a *Agent) view(r *router) view {
-	a.mutex.Lock()
-	defer a.mutex.Unlock()
-	return view{r, r.answer, r.fetchErr, r.planned, r.statuses}
-}
-
-// views lists all routers, in order.
-func (a *Agent) views() []view {
-	a.mutex.Lock()
-	defer a.mutex.Unlock()
-	views := make([]view, 0, len(a.routers))
-	for _, id := range slices.Sorted(maps.Keys(a.routers)) {
-		r := a.routers[id]
-		views = append(views, view{r, r.answer, r.fetchErr, r.planned, r.statuses})
+func (t *routerTable) distributedParts() []*dvr.Router {
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	parts := make([]*dvr.Router, 0, len(t.byID))
+	for _, r := range t.byID {
+		parts = append(parts, r.dvr)
 	}
-	return views
+	return parts
+}
+
+// saved is for the saver.
+func (t *routerTable) saved(id neutron.ID) (*savedRouter, bool) {
+	if r := t.find(id); r != nil {
+		return r.saved.Load(), true
+	}
+	return nil, true
+}
+
+// apply makes one router what the server last said.
+func (t *routerTable) apply(ctx context.Context, id neutron.ID, priority queue.Priority) reconcile.Pass {
+	r := t.find(id)
+	if r == nil {
+		return reconcile.Pass{Removed: true}
+	}
+	last := r.fetched.Load()
+	var done result
+	switch {
+	case last == nil:
+		r.serveSaved(ctx)
+		return reconcile.Pass{Skipped: true}
+	case last.router != nil:
+		done = r.apply(ctx, last)
+	default:
+		done = r.remove(ctx)
+		if done.err == nil {
+			t.forget(r, last)
+		}
+	}
+	return reconcile.Pass{Changes: done.changes, Err: done.err, Repair: priority == queue.Repair, Removed: last.router == nil}
 }

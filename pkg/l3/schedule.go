@@ -2,65 +2,61 @@ package l3
 
 import (
 	"maps"
+	"sync"
 	"time"
 
 	"netagent/pkg/neutron"
 )
 
-// scheduling is the latest word on whether a router is scheduled to this host.
+// schedule is the latest word on which routers are scheduled to this host.
 //
 // On a host that runs distributed routers, the server's answer is no proof of that: asked by id, it returns any
 // router that has a machine or a DHCP port here, and binds the router's ports to this host as it does so.
+type schedule struct {
+	mu       sync.Mutex
+	byRouter map[neutron.ID]scheduling
+}
+
 type scheduling struct {
 	here bool
 	at   time.Time
 }
 
-func (a *Agent) noteScheduled(ids ...neutron.ID) {
-	a.mutex.Lock()
-	defer a.mutex.Unlock()
+func newSchedule() *schedule { return &schedule{byRouter: map[neutron.ID]scheduling{}} }
+
+func (s *schedule) has(id neutron.ID) bool {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	return s.byRouter[id].here
+}
+
+func (s *schedule) add(ids ...neutron.ID) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
 	for _, id := range ids {
-		a.schedule[id] = scheduling{true, time.Now()}
+		s.byRouter[id] = scheduling{true, time.Now()}
 	}
 }
 
-func (a *Agent) noteUnscheduled(id neutron.ID) {
-	a.mutex.Lock()
-	defer a.mutex.Unlock()
-	if a.syncs.Len() > 0 { // a listing in flight may still name it
-		a.schedule[id] = scheduling{false, time.Now()}
+// remove remembers the removal while a listing is in flight, which may still name the router.
+func (s *schedule) remove(id neutron.ID, listing bool) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	if listing {
+		s.byRouter[id] = scheduling{false, time.Now()}
 	} else {
-		delete(a.schedule, id)
+		delete(s.byRouter, id)
 	}
 }
 
-// noteListing lets a listing overrule all notices that came before it was asked for. It needs Agent.mutex.
-func (a *Agent) noteListing(ids []neutron.ID, askedAt time.Time) {
-	maps.DeleteFunc(a.schedule, func(_ neutron.ID, s scheduling) bool { return s.at.Before(askedAt) })
+// replace lets a listing overrule all notices that came before it was asked for.
+func (s *schedule) replace(ids []neutron.ID, askedAt time.Time) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	maps.DeleteFunc(s.byRouter, func(_ neutron.ID, last scheduling) bool { return last.at.Before(askedAt) })
 	for _, id := range ids {
-		if _, newer := a.schedule[id]; !newer {
-			a.schedule[id] = scheduling{true, askedAt}
+		if _, newer := s.byRouter[id]; !newer {
+			s.byRouter[id] = scheduling{true, askedAt}
 		}
-	}
-}
-
-// mayAsk reports whether the server's answer for a router can be trusted. Where it can, even a removal is checked
-// with the server, since the notice may have waited in the broker while the router came back.
-func (a *Agent) mayAsk(id neutron.ID) bool {
-	a.mutex.Lock()
-	defer a.mutex.Unlock()
-	wanted := a.routers[id].wanted()
-	return a.options.Mode == Legacy || a.schedule[id].here || wanted != nil && wanted.Distributed
-}
-
-// belongsHere weeds out what the server returns for the sake of a local port alone.
-func (a *Agent) belongsHere(router *neutron.Router) bool {
-	switch mode := a.options.Mode; {
-	case router.GatewayPort == nil && !a.options.HandleInternalOnlyRouters:
-		return false
-	case router.Distributed:
-		return true
-	default:
-		return (mode == Legacy || mode == DVRSNAT) && (!router.HA || router.HAInterface != nil)
 	}
 }

@@ -244,9 +244,9 @@ func TestAStandbyHasTheActiveHostsFirewall(t *testing.T) {
 		router := scopedRouter(distributed, true).routers[id(1)]
 		router.HA, router.VRID, router.HAInterface = true, 7, new(port(50, 950, "169.254.192.5/18"))
 		router.GatewayPort.FixedIPs = router.GatewayPort.FixedIPs[:1]
-		firewall := func(role plan.State) spec.Firewall {
-			resolved := resolveAfresh(&answer{router: &router})
-			resolved.State = role
+		firewall := func(state plan.State) spec.Firewall {
+			resolved := resolveAfresh(&fetched{router: &router})
+			resolved.State = state
 			return plan.Build(&router, plan.Settings{CentralSNAT: true}, resolved).GatewayNS.Firewall
 		}
 		active, standby := firewall(plan.Active), firewall(plan.Standby)

@@ -28,6 +28,16 @@ type Observed struct {
 	Flows, MaxFlows int
 }
 
+// Link finds a device by name.
+func (o Observed) Link(name string) (ObservedLink, bool) {
+	for _, link := range o.Links {
+		if link.Name == name {
+			return link, true
+		}
+	}
+	return ObservedLink{}, false
+}
+
 // ObservedLink is a device with its counters.
 type ObservedLink struct {
 	Name                                   string

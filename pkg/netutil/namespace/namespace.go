@@ -159,3 +159,11 @@ func DoInScratch(work func() error) error {
 		return work()
 	})
 }
+
+// IgnoreMissing drops an error that says only that a namespace, a device or a setting is missing.
+func IgnoreMissing(err error) error {
+	if errors.Is(err, fs.ErrNotExist) {
+		return nil
+	}
+	return err
+}

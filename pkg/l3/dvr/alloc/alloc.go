@@ -13,6 +13,8 @@ import (
 	"strings"
 	"sync"
 
+	"golang.org/x/text/encoding/unicode"
+
 	"netagent/pkg/l3/plan"
 	"netagent/pkg/neutron"
 	"netagent/pkg/state"
@@ -27,15 +29,15 @@ type Pool[K, V comparable] struct {
 	parseKey   func(string) (K, error)
 	parseValue func(string) (V, error)
 
-	mutex   sync.Mutex
+	mu      sync.Mutex
 	values  map[K]V
 	holders map[V]K
 	next    int
 	unsaved bool
 }
 
-// Uplinks is the pool of the /31 between each router and the namespace of its external network.
-func Uplinks(store *state.Store) *Pool[neutron.ID, netip.Prefix] {
+// LinkSubnets is the pool of the /31 between each router and the namespace of its external network.
+func LinkSubnets(store *state.Store) *Pool[neutron.ID, netip.Prefix] {
 	first := binary.BigEndian.Uint32(plan.FIPLinkRange.Addr().AsSlice())
 	return &Pool[neutron.ID, netip.Prefix]{
 		store: store, path: store.Path("fip-linklocal-networks"), size: 1 << (31 - plan.FIPLinkRange.Bits()),
@@ -75,8 +77,9 @@ func (p *Pool[K, V]) load() error {
 	if err != nil && !errors.Is(err, fs.ErrNotExist) {
 		return err
 	}
+	text, _ = unicode.UTF8BOM.NewDecoder().Bytes(text) // it replaces what is invalid
 	p.values, p.holders = map[K]V{}, map[V]K{}
-	for line := range strings.Lines(strings.TrimPrefix(string(text), "\ufeff")) {
+	for line := range strings.Lines(string(text)) {
 		keyText, valueText, _ := strings.Cut(line, ",")
 		key, keyErr := p.parseKey(strings.TrimSpace(keyText))
 		value, valueErr := p.parseValue(strings.TrimSpace(valueText))
@@ -96,7 +99,8 @@ func (p *Pool[K, V]) set(key K, value V) {
 		p.drop(holder)
 	}
 	p.drop(key)
-	p.values[key], p.holders[value], p.unsaved = value, key, true
+	p.values[key], p.holders[value] = value, key
+	p.unsaved = true
 }
 
 func (p *Pool[K, V]) drop(key K) {
@@ -109,8 +113,8 @@ func (p *Pool[K, V]) drop(key K) {
 
 // Get returns a key's value: the one in use in the kernel unless that is zero, else the file's, else a new one.
 func (p *Pool[K, V]) Get(key K, inUse V) (value V, err error) {
-	p.mutex.Lock()
-	defer p.mutex.Unlock()
+	p.mu.Lock()
+	defer p.mu.Unlock()
 	if err := p.load(); err != nil {
 		return value, err
 	}
@@ -133,8 +137,8 @@ func (p *Pool[K, V]) Get(key K, inUse V) (value V, err error) {
 
 // Keep releases the keys that are not in use, and writes the file if anything has changed.
 func (p *Pool[K, V]) Keep(inUse func(K) bool) error {
-	p.mutex.Lock()
-	defer p.mutex.Unlock()
+	p.mu.Lock()
+	defer p.mu.Unlock()
 	if err := p.load(); err != nil {
 		return err
 	}

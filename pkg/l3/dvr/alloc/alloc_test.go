@@ -21,7 +21,7 @@ func poolWith(t testing.TB, text string) *Pool[neutron.ID, netip.Prefix] {
 	if err != nil {
 		t.Fatal(err)
 	}
-	pool := Uplinks(store)
+	pool := LinkSubnets(store)
 	if err := os.WriteFile(pool.path, []byte(text), 0o644); err != nil {
 		t.Fatal(err)
 	}

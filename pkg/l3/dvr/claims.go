@@ -1,4 +1,4 @@
-package l3
+package dvr
 
 import (
 	"bytes"
@@ -88,7 +88,7 @@ func claimsOn(subnet neutron.Subnet, ports []neutron.Port) claims {
 
 // follow reports whether only the server can tell what the notice means. A notice does not say whether an address is
 // a port's own or an allowed address pair, and none is sent when a pair is withdrawn.
-func (all claims) follow(notice neutron.NeighbourChanged) (doubtful bool) {
+func (all claims) follow(notice neutron.NeighbourChanged) (ambiguous bool) {
 	before := all[notice.Address]
 	if !notice.Removed {
 		all[notice.Address] = before.with(notice.MAC)

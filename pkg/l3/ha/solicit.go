@@ -1,4 +1,4 @@
-package l3
+package ha
 
 import (
 	"context"
@@ -16,9 +16,9 @@ import (
 // become active would otherwise wait for the next periodic one. The first try may come before the device has its
 // link-local address.
 func solicitRouters(ctx context.Context, namespace spec.Namespace, device string) {
-	for _, pause := range []time.Duration{0, 250 * time.Millisecond, 4 * time.Second} {
+	for _, delay := range []time.Duration{0, 250 * time.Millisecond, 4 * time.Second} {
 		select {
-		case <-time.After(pause):
+		case <-time.After(delay):
 			// If it fails, the periodic adverts remain.
 			panics.Log("a router solicitation", func() { _ = solicit(namespace, device) })
 		case <-ctx.Done():

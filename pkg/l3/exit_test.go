@@ -9,10 +9,10 @@ import (
 	"netagent/pkg/neutron"
 )
 
-func aPassHasBegun() bool {
+func anApplyHasBegun() bool {
 	var stacks strings.Builder
 	_ = pprof.Lookup("goroutine").WriteTo(&stacks, 1)
-	return strings.Contains(stacks.String(), "(*Agent).pass+")
+	return strings.Contains(stacks.String(), "(*routerTable).apply+")
 }
 
 func TestAnExitSeesABegunApplyThrough(t *testing.T) {
@@ -21,18 +21,21 @@ func TestAnExitSeesABegunApplyThrough(t *testing.T) {
 	options := newOptions(t, server)
 	agent, stop := start(t, options)
 	machine := newGuest(t, innerNetwork, "10.0.0.10/24")
-	r := agent.find(id(1))
+	r := agent.routers.find(id(1))
 
-	r.work.Lock()
+	release := agent.node.loop.Hold(id(1))
 	router.Interfaces = []neutron.RouterPort{router.Interfaces[0], port(210, innerNetwork+1, "2001:db8:2::1/64")}
 	router.FloatingIPs = []neutron.FloatingIP{floating(11, "10.0.0.10")}
 	server.put(agent, router)
-	nettest.Eventually(t, "the change is fetched", func() bool { return len(agent.view(r).answer.router.FloatingIPs) == 1 })
-	nettest.Eventually(t, "a pass begins", aPassHasBegun)
+	nettest.Eventually(t, "the change is fetched", func() bool { return len(r.wanted().FloatingIPs) == 1 })
+	// An apply begins with a look at this table.
+	agent.routers.mu.Lock()
+	release()
+	nettest.Eventually(t, "an apply begins", anApplyHasBegun)
 	go stop()
-	<-agent.life.running.Done()
+	<-agent.running.Done()
 	nettest.Eventually(t, "an advert during the exit", succeeds(machine, advertised))
-	r.work.Unlock()
+	agent.routers.mu.Unlock()
 	stop()
 
 	peerPlace(1).Sh(t, "ip address | grep -q 203.0.113.11")

@@ -1,0 +1,87 @@
+package dvr
+
+import (
+	"crypto/sha256"
+	"net/netip"
+
+	"netagent/pkg/l3/plan"
+	"netagent/pkg/netutil"
+	"netagent/pkg/netutil/namespace"
+	"netagent/pkg/netutil/spec"
+	"netagent/pkg/neutron"
+)
+
+// numberLink takes the numbers that live traffic depends on from the kernel first, then from the files, and only
+// then makes new ones.
+func (r *Router) numberLink(router *neutron.Router, agentGateway *neutron.RouterPort) (link *plan.FIPLink, err error) {
+	local := plan.LocalFloatingIPs(router, r.node.HostName)
+	inUse := r.link
+	if inUse == nil {
+		inUse, err = r.observeLink(agentGateway.NetworkID, local)
+		if err != nil {
+			return nil, err
+		}
+	}
+	link = &plan.FIPLink{Port: agentGateway, RFPMAC: inUse.RFPMAC, FPRMAC: inUse.FPRMAC, Priorities: map[netip.Addr]uint32{}}
+	link.Subnet, err = r.node.linkSubnets.Get(r.id, inUse.Subnet)
+	if err != nil {
+		return nil, err
+	}
+	for _, floating := range local {
+		link.Priorities[floating.Address], err = r.node.priorities.Get(floating.Address, inUse.Priorities[floating.Address])
+		if err != nil {
+			return nil, err
+		}
+	}
+	return link, nil
+}
+
+// observeLink gives a veth that does not exist yet MACs of its own.
+func (r *Router) observeLink(network neutron.ID, local []neutron.FloatingIP) (*plan.FIPLink, error) {
+	inUse := &plan.FIPLink{
+		RFPMAC: derivedMAC(plan.RFPDevice(r.id)), FPRMAC: derivedMAC(plan.FPRDevice(r.id)),
+		Priorities: map[netip.Addr]uint32{},
+	}
+	routerNS, err := netutil.Observe(plan.RouterNamespace(r.id))
+	rfp, exists := routerNS.Link(plan.RFPDevice(r.id))
+	if !exists {
+		return inUse, namespace.IgnoreMissing(err)
+	}
+	fipNS, err := netutil.Observe(plan.FIPNamespace(network))
+	if fpr, exists := fipNS.Link(plan.FPRDevice(r.id)); exists {
+		inUse.RFPMAC, inUse.FPRMAC = rfp.MAC, fpr.MAC
+	}
+	for _, address := range rfp.Addresses {
+		if address.Bits() == 31 && plan.FIPLinkRange.Contains(address.Addr()) {
+			inUse.Subnet = address.Masked()
+		}
+	}
+	bySource := map[netip.Prefix]uint32{}
+	for _, rule := range routerNS.Rules {
+		if rule.Table == plan.FIPTable {
+			bySource[rule.Source] = rule.Priority
+		}
+	}
+	for _, floating := range local {
+		inUse.Priorities[floating.Address] = bySource[plan.Single(floating.FixedAddress)]
+	}
+	return inUse, namespace.IgnoreMissing(err)
+}
+
+func derivedMAC(device string) [6]byte {
+	sum := sha256.Sum256([]byte(device))
+	const locallyAdministered = 0x02
+	return [6]byte{locallyAdministered, sum[0], sum[1], sum[2], sum[3], sum[4]}
+}
+
+// ObserveRoutes reads the router's routes in the namespace of an external network.
+func (r *Router) ObserveRoutes(network neutron.ID) ([]spec.Route, error) {
+	observed, err := netutil.Observe(plan.FIPNamespace(network))
+	if err != nil {
+		return nil, namespace.IgnoreMissing(err)
+	}
+	if share := plan.SharesInKernel(observed)[plan.FPRDevice(r.id)]; share != nil {
+		return share.Routes, nil
+	}
+	return nil, nil
+}
