@@ -34,7 +34,7 @@ type Agent struct {
 	ledger         *inspect.Ledger
 	outbox         *outbox
 	saver          *saver[store.SavedNetwork]
-	dnsmasq        *dnsmasq.Supervisor
+	dnsmasq        *dnsmasq.Daemons
 	// native is nil with the dnsmasq back end.
 	native *nativeServers
 

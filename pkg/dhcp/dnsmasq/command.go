@@ -91,25 +91,25 @@ func (s Settings) commandLine(instance Instance) []string {
 		"--bind-dynamic")
 	argv = append(argv, smallReplyFlags...)
 
-	told := instance.Network.Settings
+	settings := instance.Network.Settings
 	leases := 0
 	for _, subnet := range instance.Network.Subnets {
 		if subnet.Served() {
-			argv = append(argv, rangeFlag(subnet, told.LeaseDuration))
+			argv = append(argv, rangeFlag(subnet, settings.LeaseDuration))
 			leases += 1 << min(subnet.CIDR.Addr().BitLen()-subnet.CIDR.Bits(), 30)
 			leases = min(leases, s.LeaseMax)
 		}
 	}
 	add(instance.MTU > 0, "--dhcp-option-force=option:mtu,%d", instance.MTU)
 	add(true, "--dhcp-lease-max=%d", leases)
-	add(told.RenewalTime > 0, "--dhcp-option-force=option:T1,%ds", told.RenewalTime/time.Second)
-	add(told.RebindingTime > 0, "--dhcp-option-force=option:T2,%ds", told.RebindingTime/time.Second)
+	add(settings.RenewalTime > 0, "--dhcp-option-force=option:T1,%ds", settings.RenewalTime/time.Second)
+	add(settings.RebindingTime > 0, "--dhcp-option-force=option:T2,%ds", settings.RebindingTime/time.Second)
 	argv = append(argv, confFlag+cmp.Or(s.ConfigFile, os.DevNull))
 	for _, server := range s.DNSServers {
 		argv = append(argv, "--server="+server)
 	}
-	add(told.Domain != "", "--domain=%s", s.Domain)
-	add(told.BroadcastReply, "--dhcp-broadcast")
+	add(settings.Domain != "", "--domain=%s", s.Domain)
+	add(settings.BroadcastReply, "--dhcp-broadcast")
 	add(s.TXTRecord != "", "--txt-record=%s", s.TXTRecord)
 	if s.LogDir != "" {
 		argv = append(argv, "--log-queries", "--log-dhcp", "--log-facility="+filepath.Join(s.logFolder(instance), "dhcp_dns_log"))

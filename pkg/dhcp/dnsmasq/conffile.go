@@ -82,7 +82,8 @@ func checkedOptions(path string) (options []byte, logsToFile bool, err error) {
 		case option != nil:
 			return nil, false, fmt.Errorf("dnsmasq_config_file: %s has %s, which acts as root: %s", path, option, giveToRoot)
 		case bytes.Contains(unquoted, []byte("log-facility")) && !logsToSyslog.Match(unquoted):
-			line, logsToFile = []byte("\n"), true
+			line = []byte("\n")
+			logsToFile = true
 		}
 		options = append(options, line...)
 	}
@@ -125,7 +126,7 @@ func linksToRootsAlone(link string) bool {
 
 // prepare returns the command line to start. dnsmasq gets a copy of a configuration file that could change between
 // the check and the start.
-func (s *Supervisor) prepare(instance Instance) ([]string, error) {
+func (s *Daemons) prepare(instance Instance) ([]string, error) {
 	settings := s.Settings
 	if settings.LogDir != "" {
 		if err := s.Store.MkdirAll(settings.logFolder(instance)); err != nil {

@@ -26,14 +26,14 @@ const (
 	// readTimeout bounds the wait for a dnsmasq that is hard at work on its files, to less than a worker's deadline.
 	readTimeout = 2 * time.Minute
 
-	hungFault = "it was hung"
+	hungReason = "it was hung"
 )
 
 var errBusy = fmt.Errorf("dnsmasq is still at work on its files after %v: so large a network needs dhcp_driver = native", readTimeout)
 
 // daemon is the dnsmasq of one folder.
 type daemon struct {
-	supervisor *Supervisor
+	all        *Daemons
 	network    neutron.ID
 	supervised context.Context
 	cancel     context.CancelFunc
@@ -59,9 +59,9 @@ func started(what string) []spec.Change {
 
 // converge makes the files and the process what the instance says.
 func (d *daemon) converge(ctx context.Context) ([]spec.Change, error) {
-	wanted := d.supervisor.Settings.render(d.instance.Network)
+	wanted := d.all.Settings.render(d.instance.Network)
 	if len(wanted.skipped) > 0 && !slices.Equal(wanted.skipped, d.skipped) {
-		d.supervisor.Logger.Warn("dnsmasq cannot give some options", "network", d.network, "skipped", wanted.skipped)
+		d.all.Logger.Warn("dnsmasq cannot give some options", "network", d.network, "skipped", wanted.skipped)
 	}
 	d.skipped = wanted.skipped
 	pid, err := d.child.Own.Find()
@@ -73,34 +73,35 @@ func (d *daemon) converge(ctx context.Context) ([]spec.Change, error) {
 	if writeErr != nil && (pid != 0 || !state.IsDiskFault(writeErr)) {
 		return nil, writeErr
 	}
-	fault, err := d.refresh(ctx, pid, wanted)
+	reason, err := d.refresh(ctx, pid, wanted)
 	if err != nil {
 		return nil, err
 	}
 	var changes []spec.Change
-	if fault != "" {
+	if reason != "" {
 		pid, err = d.restart(ctx, wanted)
 		if err != nil {
 			return nil, errors.Join(writeErr, err)
 		}
-		changes = started("dnsmasq: " + fault)
+		changes = started("dnsmasq: " + reason)
 	}
 	if writeErr == nil {
-		d.loadedBy, d.holders = pid, wanted.holders
+		d.loadedBy = pid
+		d.holders = wanted.holders
 	}
 	return changes, writeErr
 }
 
 // refresh has a running dnsmasq read its files if need be. It returns why one must be started instead, if one must.
-func (d *daemon) refresh(ctx context.Context, pid int, wanted *files) (fault string, err error) {
+func (d *daemon) refresh(ctx context.Context, pid int, wanted *files) (reason string, err error) {
 	if d.restartDue != "" {
 		return d.restartDue, nil
 	} else if pid == 0 {
 		return "it did not run", nil
 	}
-	fault, err = d.supervisor.unfit(d.instance, pid)
-	if fault != "" || err != nil || d.loadedBy == pid {
-		return fault, err
+	reason, err = d.all.restartReason(d.instance, pid)
+	if reason != "" || err != nil || d.loadedBy == pid {
+		return reason, err
 	}
 	return d.reload(ctx, wanted)
 }
@@ -123,19 +124,19 @@ func (f namedFile) current(store *state.Store, instance Instance) bool {
 
 func (d *daemon) write(wanted *files) error {
 	for _, file := range wanted.list() {
-		if file.current(d.supervisor.Store, d.instance) {
+		if file.current(d.all.Store, d.instance) {
 			continue
 		}
 		d.loadedBy = 0
-		if err := d.supervisor.Store.WriteFile(d.instance.path(file.name), file.text, 0o644); err != nil {
+		if err := d.all.Store.WriteFile(d.instance.path(file.name), file.text, 0o644); err != nil {
 			return err
 		}
 	}
 	return nil
 }
 
-func (d *daemon) reload(ctx context.Context, wanted *files) (fault string, err error) {
-	leases := d.supervisor.readLeases(d.instance.Folder)
+func (d *daemon) reload(ctx context.Context, wanted *files) (reason string, err error) {
+	leases := d.all.readLeases(d.instance.Folder)
 	if leases.holdsSharableID(wanted.holders) {
 		return "its leases went by client ids", nil
 	}
@@ -143,21 +144,21 @@ func (d *daemon) reload(ctx context.Context, wanted *files) (fault string, err e
 	switch err := d.reread(ctx); {
 	case errors.Is(err, errHung):
 		d.killHung()
-		fault = hungFault
+		reason = hungReason
 	case errors.Is(err, errDied):
-		fault = "dnsmasq died while it read its files"
+		reason = "dnsmasq died while it read its files"
 	case err != nil:
 		return "", err
 	// Only now, or the guest could renew its lease between the release and the reload.
-	case !d.supervisor.releaseStale(ctx, d.instance, leases, d.holders, wanted.holders):
-		fault = "it held leases of ports that went"
+	case !d.all.releaseStale(ctx, d.instance, leases, d.holders, wanted.holders):
+		reason = "it held leases of ports that went"
 	}
-	if fault != "" && time.Since(began) > readTimeout/4 {
+	if reason != "" && time.Since(began) > readTimeout/4 {
 		// A start takes as long again, which is too long for one pass.
-		d.restartDue = fault
-		return "", errors.New("dnsmasq must be started again: " + fault)
+		d.restartDue = reason
+		return "", errors.New("dnsmasq must be started again: " + reason)
 	}
-	return fault, nil
+	return reason, nil
 }
 
 func (d *daemon) reread(ctx context.Context) error {
@@ -173,14 +174,14 @@ func (d *daemon) reread(ctx context.Context) error {
 
 // killHung spares the restart the wait for SIGTERM to work. The restart tells if the process lives on.
 func (d *daemon) killHung() {
-	d.restartDue = hungFault
+	d.restartDue = hungReason
 	_ = d.child.Own.Signal(syscall.SIGKILL)
 }
 
 // seed replaces the lease file. A running dnsmasq keeps the old one open.
 func (d *daemon) seed(wanted *files) error {
-	leases := d.supervisor.readLeases(d.instance.Folder).servedBy(d.instance.Network.Own())
-	return d.supervisor.Store.WriteFile(d.instance.path(leasesFile), leases.seed(d.holders, wanted.holders), 0o644)
+	leases := d.all.readLeases(d.instance.Folder).servedBy(d.instance.Network.Own())
+	return d.all.Store.WriteFile(d.instance.path(leasesFile), leases.seed(d.holders, wanted.holders), 0o644)
 }
 
 func (d *daemon) restart(ctx context.Context, wanted *files) (pid int, err error) {
@@ -188,19 +189,19 @@ func (d *daemon) restart(ctx context.Context, wanted *files) (pid int, err error
 		return 0, err
 	}
 	// All that can fail comes before the stop, so that the old process then goes on.
-	argv, err := d.supervisor.prepare(d.instance)
+	argv, err := d.all.prepare(d.instance)
 	if err != nil {
 		return 0, err
 	}
 	if err := d.seed(wanted); err != nil {
-		if running, _ := d.child.Own.Running(); running && d.restartDue != hungFault || !state.IsDiskFault(err) {
+		if running, _ := d.child.Own.Running(); running && d.restartDue != hungReason || !state.IsDiskFault(err) {
 			return 0, err
 		}
 		// dnsmasq opens the file as root, and would follow a link.
 		if info, missing := os.Lstat(d.instance.path(leasesFile)); missing == nil && !info.Mode().IsRegular() {
 			return 0, err
 		}
-		d.supervisor.Logger.Warn("dnsmasq starts with the leases that it had", "network", d.network, "error", err)
+		d.all.Logger.Warn("dnsmasq starts with the leases that it had", "network", d.network, "error", err)
 	}
 	// An agent that is exiting must not end a dnsmasq without starting the next.
 	lasting, cancel := wait.WithGrace(ctx)
@@ -219,8 +220,8 @@ func (d *daemon) restart(ctx context.Context, wanted *files) (pid int, err error
 	return d.awaitRead(ctx, read)
 }
 
-func (d *daemon) patience() patience {
-	return patience{stall: d.supervisor.stallTimeout, cpu: cpuLimit(d.instance.Network.Len())}
+func (d *daemon) hangLimits() hangLimits {
+	return hangLimits{stall: d.all.stallTimeout, cpu: cpuLimit(d.instance.Network.Len())}
 }
 
 // lastRead is that of the last file that dnsmasq reads.
@@ -229,7 +230,7 @@ func (d *daemon) lastRead() *fileRead {
 	if slices.ContainsFunc(d.instance.Network.Subnets, func(s model.Subnet) bool { return s.Served() }) {
 		last = optsFile
 	}
-	return &fileRead{watcher: &d.supervisor.reads, path: d.instance.path(last)}
+	return &fileRead{watcher: &d.all.reads, path: d.instance.path(last)}
 }
 
 // awaitRead waits until dnsmasq has read its files and answers again.
@@ -248,7 +249,7 @@ func (d *daemon) awaitRead(ctx context.Context, read *fileRead) (pid int, err er
 	// dnsmasq answers nothing while it reads, so answers without a read mean that it could not open the file.
 	var answers time.Duration
 	unreadable := false
-	err = d.patience().await(ctx, pid, func() bool {
+	err = d.hangLimits().await(ctx, pid, func() bool {
 		select {
 		case <-read.done:
 			return true
@@ -257,7 +258,7 @@ func (d *daemon) awaitRead(ctx context.Context, read *fileRead) (pid int, err er
 		if p.ask(time.Millisecond) == answered {
 			answers += pollInterval
 		}
-		unreadable = answers > d.supervisor.stallTimeout/2
+		unreadable = answers > d.all.stallTimeout/2
 		return unreadable
 	})
 	if unreadable {
@@ -265,11 +266,11 @@ func (d *daemon) awaitRead(ctx context.Context, read *fileRead) (pid int, err er
 	} else if err != nil {
 		return pid, err
 	}
-	return pid, d.patience().await(ctx, pid, func() bool { return p.responsive(pid, pollInterval) })
+	return pid, d.hangLimits().await(ctx, pid, func() bool { return p.responsive(pid, pollInterval) })
 }
 
-// unfit returns why a running process cannot serve the instance, whatever its files say.
-func (s *Supervisor) unfit(instance Instance, pid int) (fault string, err error) {
+// restartReason returns why a running process cannot serve the instance, whatever its files say.
+func (s *Daemons) restartReason(instance Instance, pid int) (reason string, err error) {
 	commandLine, err := os.ReadFile(fmt.Sprintf("/proc/%d/cmdline", pid))
 	if err != nil {
 		return "", err
@@ -292,21 +293,21 @@ func (s *Supervisor) unfit(instance Instance, pid int) (fault string, err error)
 }
 
 // Diff returns what Serve would change, and changes nothing.
-func (s *Supervisor) Diff(ctx context.Context, instance Instance) (changes []spec.Change, err error) {
+func (s *Daemons) Diff(ctx context.Context, instance Instance) (changes []spec.Change, err error) {
 	pid, err := s.Process(instance.Folder, instance.Network.ID).Find()
-	fault := "it does not run"
+	reason := "it does not run"
 	if pid != 0 {
-		fault, err = s.unfit(instance, pid)
+		reason, err = s.restartReason(instance, pid)
 	}
-	if fault == "" && !Responsive(ctx, instance.Namespace, pid) {
-		fault = "it does not answer"
+	if reason == "" && !Responsive(ctx, instance.Namespace, pid) {
+		reason = "it does not answer"
 	}
-	if fault != "" && err == nil {
-		changes = started("dnsmasq: " + fault)
+	if reason != "" && err == nil {
+		changes = started("dnsmasq: " + reason)
 	}
 	// A read of ours must not be taken for dnsmasq's.
 	s.mu.Lock()
-	d := s.daemons[instance.Folder]
+	d := s.byFolder[instance.Folder]
 	s.mu.Unlock()
 	if d != nil {
 		d.mu.Lock()

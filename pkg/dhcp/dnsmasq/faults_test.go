@@ -19,7 +19,7 @@ import (
 
 var largePorts = flag.Int("ports", 5000, "the size of the large network")
 
-func pidOf(t *testing.T, s *Supervisor, instance Instance) int {
+func pidOf(t *testing.T, s *Daemons, instance Instance) int {
 	t.Helper()
 	pid, err := s.Process(instance.Folder, networkID).Find()
 	check(t, err)
@@ -27,7 +27,7 @@ func pidOf(t *testing.T, s *Supervisor, instance Instance) int {
 }
 
 // hurry shortens the waits for a hung dnsmasq, and returns what the supervisor tells of it.
-func hurry(s *Supervisor) <-chan string {
+func hurry(s *Daemons) <-chan string {
 	told := make(chan string, 1000)
 	s.probeInterval, s.stallTimeout = 50*time.Millisecond, 500*time.Millisecond
 	s.Revived = func(_ neutron.ID, changes []spec.Change, err error) { told <- fmt.Sprint(changes, " ", err) }
@@ -53,7 +53,7 @@ func TestHungDnsmasqIsReplaced(t *testing.T) {
 	for name, options := range map[string]string{"with DNS": "", "without DNS": "port=0\n"} {
 		t.Run(name, func(t *testing.T) {
 			nettest.NeedRoot(t)
-			s, instance, guest := newSupervisor(t, Settings{ConfigFile: writeConfig(t, options, 0)})
+			s, instance, guest := newDaemons(t, Settings{ConfigFile: writeConfig(t, options, 0)})
 			told := hurry(s)
 			serve(t, s, instance)
 			lease := func() { guest.Sh(t, "busybox udhcpc -i eth0 -f -q -n -t 30 -T 1 -s /bin/true") }
@@ -67,7 +67,7 @@ func TestHungDnsmasqIsReplaced(t *testing.T) {
 }
 
 func TestHungDnsmasqIsReplacedByAReload(t *testing.T) {
-	s, instance, _ := newSupervisor(t, Settings{})
+	s, instance, _ := newDaemons(t, Settings{})
 	hurry(s)
 	s.probeInterval = 1000 * time.Hour
 	serve(t, s, instance)
@@ -78,7 +78,7 @@ func TestHungDnsmasqIsReplacedByAReload(t *testing.T) {
 
 func TestLoopingProcessCountsAsHung(t *testing.T) {
 	loop := nettest.Place("").Start(t, "while :; do :; done")
-	err := patience{stall: time.Hour, cpu: 50 * time.Millisecond}.await(t.Context(), loop.Process.Pid, func() bool {
+	err := hangLimits{stall: time.Hour, cpu: 50 * time.Millisecond}.await(t.Context(), loop.Process.Pid, func() bool {
 		time.Sleep(10 * time.Millisecond)
 		return false
 	})
@@ -86,7 +86,7 @@ func TestLoopingProcessCountsAsHung(t *testing.T) {
 }
 
 func TestAdoptedDnsmasqIsNotEndedAndIsRevivedFromThePlan(t *testing.T) {
-	s, instance, _ := newSupervisor(t, Settings{TXTRecord: "foreign"})
+	s, instance, _ := newDaemons(t, Settings{TXTRecord: "foreign"})
 	serve(t, s, instance)
 	s.Close()
 	s.Settings.TXTRecord = ""
@@ -104,7 +104,7 @@ func TestAdoptedDnsmasqIsNotEndedAndIsRevivedFromThePlan(t *testing.T) {
 }
 
 func TestLargeNetworkOutlastsTheStallTimeout(t *testing.T) {
-	s, instance, _ := newSupervisor(t, Settings{})
+	s, instance, _ := newDaemons(t, Settings{})
 	told := hurry(s)
 	s.stallTimeout, s.Settings.LeaseMax = 200*time.Millisecond, 1<<24
 	network := neutron.Network{ID: networkID, Subnets: []neutron.Subnet{{ID: subnet4, CIDR: netip.MustParsePrefix("10.0.0.0/16"), EnableDHCP: true}}}
@@ -126,7 +126,7 @@ func TestLargeNetworkOutlastsTheStallTimeout(t *testing.T) {
 }
 
 func TestUnreadableFilesAreBlamedOnlyOnADnsmasqThatAnswers(t *testing.T) {
-	s, instance, _ := newSupervisor(t, Settings{})
+	s, instance, _ := newDaemons(t, Settings{})
 	s.stallTimeout = 2 * time.Second
 	serve(t, s, instance)
 	pid := pidOf(t, s, instance)
@@ -152,7 +152,7 @@ func TestOnlyRootsConfigFileNamesALogFile(t *testing.T) {
 			warnings, err := CheckConfigFile(config)
 			check(t, err)
 			same(t, "the warning's presence", len(warnings) > 0, owner != 0)
-			s, instance, _ := newSupervisor(t, Settings{ConfigFile: config})
+			s, instance, _ := newDaemons(t, Settings{ConfigFile: config})
 			serve(t, s, instance)
 			_, err = os.Stat(log)
 			same(t, "the log file's presence", err == nil, owner == 0)
@@ -169,7 +169,7 @@ func TestPipeAsConfigFileHoldsNoWorker(t *testing.T) {
 	pipe := filepath.Join(t.TempDir(), "pipe")
 	check(t, syscall.Mkfifo(pipe, 0o644))
 	check(t, os.Chown(pipe, 4321, 4321))
-	s, instance, _ := newSupervisor(t, Settings{ConfigFile: pipe})
+	s, instance, _ := newDaemons(t, Settings{ConfigFile: pipe})
 	_, err := s.Serve(t.Context(), instance)
 	same(t, "the error", fmt.Sprint(err), "dnsmasq_config_file: "+pipe+" is not a regular file")
 }
@@ -193,7 +193,7 @@ func TestAnotherUsersConfigFileRunsNothing(t *testing.T) {
 	same(t, "the refusal of a link into it", refusal(link) != nil, true)
 
 	config := writeConfig(t, "# dhcp-script=/bin/true\nhost-record=own.example,192.0.2.7\n", user)
-	s, instance, _ := newSupervisor(t, Settings{ConfigFile: config})
+	s, instance, _ := newDaemons(t, Settings{ConfigFile: config})
 	serve(t, s, instance)
 	pid, inside := pidOf(t, s, instance), nettest.Place(instance.Namespace)
 	same(t, "the file's own record", inside.Sh(t, "dig +short @127.0.0.1 own.example"), "192.0.2.7")
@@ -208,7 +208,7 @@ func TestAnotherUsersConfigFileRunsNothing(t *testing.T) {
 }
 
 func TestAPortOwnsOnlyItsAddressesOutsideTheDefaultDomain(t *testing.T) {
-	s, instance, upstream := newSupervisor(t, Settings{DNSServers: []string{"10.0.0.53"}})
+	s, instance, upstream := newDaemons(t, Settings{DNSServers: []string{"10.0.0.53"}})
 	upstream.Sh(t, "ip address add 10.0.0.53/24 dev eth0")
 	upstream.Start(t, "exec dnsmasq --no-daemon --conf-file=/dev/null --no-resolv --no-hosts --local=/#/ "+
 		"--txt-record=web.example.test,spf --txt-record=_acme.web.example.test,token --txt-record=db.openstacklocal,leak")

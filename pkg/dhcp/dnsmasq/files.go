@@ -84,7 +84,8 @@ func (f *files) addHost(network *model.Network, host *model.Host, groups [][]mod
 	if len(host.Options()) > 0 {
 		tagField = ",set:port-" + string(host.PortID)
 	}
-	mac, clientID := host.MAC.String(), network.ClientID(host)
+	mac := host.MAC.String()
+	clientID := network.ClientID(host)
 	isIPv6 := func(group []model.Address) bool { return group[0].IP.Is6() }
 	isIPv4 := func(group []model.Address) bool { return group[0].IP.Is4() }
 	stateless := tagField != "" && slices.ContainsFunc(host.Addresses, func(a model.Address) bool {
@@ -116,13 +117,15 @@ func (f *files) addHost(network *model.Network, host *model.Host, groups [][]mod
 		}
 		fields := "," + network.NameOf(group[0]).FQDN + "," + strings.Join(addresses, ",") + tagField
 		// A stock agent that reads the file looks for the address right after the name.
-		line, owner := mac+fields+ipv4Only+",id:*\n", holder{mac: host.MAC}
+		line := mac + fields + ipv4Only + ",id:*\n"
+		owner := holder{mac: host.MAC}
 		if isIPv6(group) {
 			line = mac + ipv6Only + fields + "\n"
 		}
 		if clientID != "" {
 			if withID := mac + ",id:" + clientID.Dnsmasq() + fields + "\n"; len(withID) <= maxLine {
-				line, owner.clientID = withID, clientID
+				line = withID
+				owner.clientID = clientID
 			} else {
 				f.skipped = append(f.skipped, fmt.Sprintf("port-%s: the client id is too long for the line of %s", host.PortID, group[0].IP))
 			}

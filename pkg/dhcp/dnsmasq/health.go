@@ -68,13 +68,14 @@ func stateOf(pid int) (processState, error) {
 	}, errors.Join(userErr, systemErr)
 }
 
-// patience tells a slow dnsmasq from a hung one.
-type patience struct{ stall, cpu time.Duration }
+// hangLimits tell a slow dnsmasq from a hung one.
+type hangLimits struct{ stall, cpu time.Duration }
 
 // await calls done, which must itself wait a little, until it is true or the process has died or hangs.
-func (p patience) await(ctx context.Context, pid int, done func() bool) error {
+func (p hangLimits) await(ctx context.Context, pid int, done func() bool) error {
 	last, err := stateOf(pid)
-	cpuAtStart, workedAt := last.cpu, time.Now()
+	cpuAtStart := last.cpu
+	workedAt := time.Now()
 	for err == nil && !done() {
 		var now processState
 		now, err = stateOf(pid)
@@ -163,8 +164,8 @@ func (p *probe) responsive(pid int, timeout time.Duration) bool {
 }
 
 // Responsive reports whether the dnsmasq that has this pid, in this namespace, answers within a few seconds.
-func Responsive(ctx context.Context, namespace spec.Namespace, pid int) bool {
-	p := newProbe(ctx, namespace)
+func Responsive(ctx context.Context, ns spec.Namespace, pid int) bool {
+	p := newProbe(ctx, ns)
 	defer p.close()
 	return p.responsive(pid, 2*time.Second)
 }

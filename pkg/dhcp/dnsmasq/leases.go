@@ -15,6 +15,7 @@ import (
 	"strings"
 	"time"
 
+	"netagent/internal/retry"
 	"netagent/pkg/guest/model"
 	"netagent/pkg/netutil/child/environ"
 	"netagent/pkg/netutil/namespace"
@@ -22,8 +23,8 @@ import (
 
 const (
 	// maxReleases is how many leases are worth a process each. Past that, a restart is cheaper.
-	maxReleases = 16
-	releaseWait = time.Second
+	maxReleases    = 16
+	releaseTimeout = time.Second
 )
 
 // plainFields matches what may pass from the lease file, which another user can write, to a program that root runs.
@@ -46,7 +47,7 @@ type leaseTable struct {
 }
 
 // readLeases treats a missing file as empty, and skips the lines of one that dnsmasq is rewriting.
-func (s *Supervisor) readLeases(folder string) leaseTable {
+func (s *Daemons) readLeases(folder string) leaseTable {
 	text, err := s.Store.ReadFile(filepath.Join(folder, leasesFile))
 	if err != nil {
 		return leaseTable{}
@@ -70,7 +71,7 @@ func parseLeases(text string) (table leaseTable) {
 }
 
 // LeaseExpiry returns when dnsmasq's lease of an address ends, which is the zero time for never.
-func (s *Supervisor) LeaseExpiry(folder string, address netip.Addr) (expiry time.Time, found bool) {
+func (s *Daemons) LeaseExpiry(folder string, address netip.Addr) (expiry time.Time, found bool) {
 	for _, l := range s.readLeases(folder).leases {
 		if l.address == address {
 			if seconds, _ := strconv.ParseInt(l.expiry, 10, 64); seconds != 0 {
@@ -139,8 +140,9 @@ func (t leaseTable) seed(before, now map[netip.Addr]holder) []byte {
 
 // releaseStale ends the leases that no longer hold, and reports whether dnsmasq has dropped them all. It takes a
 // reading of the lease file from before the reload too, since dnsmasq may be rewriting the file just after one.
-func (s *Supervisor) releaseStale(ctx context.Context, instance Instance, earlier leaseTable, before, now map[netip.Addr]holder) bool {
-	table, stale := s.readLeases(instance.Folder), map[netip.Addr]lease{}
+func (s *Daemons) releaseStale(ctx context.Context, instance Instance, earlier leaseTable, before, now map[netip.Addr]holder) bool {
+	table := s.readLeases(instance.Folder)
+	stale := map[netip.Addr]lease{}
 	for _, l := range slices.Concat(earlier.leases, table.leases) {
 		if l.stale(before, now) {
 			stale[l.address] = l
@@ -157,8 +159,8 @@ func (s *Supervisor) releaseStale(ctx context.Context, instance Instance, earlie
 	return true
 }
 
-func (s *Supervisor) release(ctx context.Context, instance Instance, l lease, serverID string) bool {
-	ctx, cancel := context.WithTimeout(ctx, releaseWait)
+func (s *Daemons) release(ctx context.Context, instance Instance, l lease, serverID string) bool {
+	ctx, cancel := context.WithTimeout(ctx, releaseTimeout)
 	defer cancel()
 	device := instance.deviceFor(l.address)
 	argv := l.releaseCommand(device, serverID)
@@ -173,8 +175,9 @@ func (s *Supervisor) release(ctx context.Context, instance Instance, l lease, se
 	} else if command.Wait() != nil {
 		return false
 	}
-	for pause := time.Millisecond; ctx.Err() == nil; pause = min(2*pause, 50*time.Millisecond) {
-		time.Sleep(pause)
+	backoff := retry.Backoff{First: time.Millisecond, Max: 50 * time.Millisecond}
+	for ctx.Err() == nil {
+		backoff.Wait(ctx)
 		table := s.readLeases(instance.Folder)
 		rewriting := l.address.Is6() && table.serverID == ""
 		if !rewriting && !slices.ContainsFunc(table.leases, func(held lease) bool { return held.address == l.address && held.owner == l.owner }) {

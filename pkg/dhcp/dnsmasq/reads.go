@@ -98,7 +98,8 @@ func (w *readWatcher) deliver(events []byte) {
 	w.mu.Lock()
 	defer w.mu.Unlock()
 	for event := events; len(event) > 0; event = event[unix.SizeofInotifyEvent:] {
-		watch, mask := int(int32(binary.NativeEndian.Uint32(event))), binary.NativeEndian.Uint32(event[4:])
+		watch := int(int32(binary.NativeEndian.Uint32(event)))
+		mask := binary.NativeEndian.Uint32(event[4:])
 		if done := w.waiting[watch]; done != nil && mask&unix.IN_CLOSE_NOWRITE != 0 {
 			close(done)
 			delete(w.waiting, watch)

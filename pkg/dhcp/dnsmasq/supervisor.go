@@ -13,7 +13,7 @@ import (
 	"netagent/pkg/state"
 )
 
-// Options configure a Supervisor.
+// Options configure Daemons.
 type Options struct {
 	Settings Settings
 	Store    *state.Store
@@ -22,33 +22,34 @@ type Options struct {
 	Revived func(network neutron.ID, changes []spec.Change, err error)
 }
 
-// Supervisor keeps dnsmasq processes running. Calls for different folders may be concurrent.
-type Supervisor struct {
+// Daemons keeps a dnsmasq running for each folder. Calls for different folders may be concurrent.
+type Daemons struct {
 	Options
 	reads                       readWatcher
 	probeInterval, stallTimeout time.Duration
 
 	mu       sync.Mutex
-	daemons  map[string]*daemon
+	byFolder map[string]*daemon
 	watchers sync.WaitGroup
 }
 
-// New returns a supervisor of no processes.
-func New(options Options) *Supervisor {
-	return &Supervisor{Options: options, daemons: map[string]*daemon{}, probeInterval: probeInterval, stallTimeout: stallTimeout}
+// New starts nothing.
+func New(options Options) *Daemons {
+	return &Daemons{Options: options, byFolder: map[string]*daemon{}, probeInterval: probeInterval, stallTimeout: stallTimeout}
 }
 
 // Process is the dnsmasq of a folder, whoever started it.
-func (s *Supervisor) Process(folder string, network neutron.ID) child.Process {
+func (s *Daemons) Process(folder string, network neutron.ID) child.Process {
 	return child.Process{PIDFile: filepath.Join(folder, pidFile), Program: "dnsmasq", Marker: string(network), Remove: s.Store.RemoveAll}
 }
 
 // Serve returns once a dnsmasq answers as the instance says. It reloads one that runs with the right command line,
 // whoever started it, and otherwise starts one.
-func (s *Supervisor) Serve(ctx context.Context, instance Instance) ([]spec.Change, error) {
+func (s *Daemons) Serve(ctx context.Context, instance Instance) ([]spec.Change, error) {
 	d := s.lock(instance)
 	defer d.mu.Unlock()
-	d.instance, d.adopted = instance, false
+	d.instance = instance
+	d.adopted = false
 	changes, err := d.converge(ctx)
 	// One that runs is watched even if its files cannot be brought up to date.
 	if running, _ := d.child.Own.Running(); err == nil || running {
@@ -58,7 +59,7 @@ func (s *Supervisor) Serve(ctx context.Context, instance Instance) ([]spec.Chang
 }
 
 // Adopt is Serve for saved state. A dnsmasq that runs may know more than that, so it is only supervised.
-func (s *Supervisor) Adopt(ctx context.Context, instance Instance) error {
+func (s *Daemons) Adopt(ctx context.Context, instance Instance) error {
 	d := s.lock(instance)
 	defer d.mu.Unlock()
 	d.instance = instance
@@ -74,10 +75,10 @@ func (s *Supervisor) Adopt(ctx context.Context, instance Instance) error {
 }
 
 // Stop ends the dnsmasq of a folder, whoever started it, and reports whether there was one.
-func (s *Supervisor) Stop(ctx context.Context, folder string, network neutron.ID) (stopped bool, err error) {
+func (s *Daemons) Stop(ctx context.Context, folder string, network neutron.ID) (stopped bool, err error) {
 	s.mu.Lock()
-	d := s.daemons[folder]
-	delete(s.daemons, folder)
+	d := s.byFolder[folder]
+	delete(s.byFolder, folder)
 	s.mu.Unlock()
 	if d != nil {
 		d.unwatch()
@@ -86,10 +87,10 @@ func (s *Supervisor) Stop(ctx context.Context, folder string, network neutron.ID
 }
 
 // Close ends the supervision, and leaves every dnsmasq running.
-func (s *Supervisor) Close() {
+func (s *Daemons) Close() {
 	s.mu.Lock()
-	daemons := s.daemons
-	s.daemons = map[string]*daemon{}
+	daemons := s.byFolder
+	s.byFolder = map[string]*daemon{}
 	s.mu.Unlock()
 	for _, d := range daemons {
 		d.cancel()
@@ -101,21 +102,21 @@ func (s *Supervisor) Close() {
 	s.reads.close()
 }
 
-func (s *Supervisor) lock(instance Instance) *daemon {
+func (s *Daemons) lock(instance Instance) *daemon {
 	d := s.daemonOf(instance)
 	d.mu.Lock()
 	return d
 }
 
-func (s *Supervisor) daemonOf(instance Instance) *daemon {
+func (s *Daemons) daemonOf(instance Instance) *daemon {
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	d := s.daemons[instance.Folder]
+	d := s.byFolder[instance.Folder]
 	if d == nil {
-		d = &daemon{supervisor: s, network: instance.Network.ID}
+		d = &daemon{all: s, network: instance.Network.ID}
 		d.child.Own = s.Process(instance.Folder, instance.Network.ID)
 		d.supervised, d.cancel = context.WithCancel(context.Background())
-		s.daemons[instance.Folder] = d
+		s.byFolder[instance.Folder] = d
 	}
 	return d
 }

@@ -26,8 +26,8 @@ func check(t *testing.T, err error) {
 	}
 }
 
-// newSupervisor returns an instance with one guest, which has not been served yet.
-func newSupervisor(t *testing.T, settings Settings) (*Supervisor, Instance, nettest.Place) {
+// newDaemons returns an instance with one guest, which has not been served yet.
+func newDaemons(t *testing.T, settings Settings) (*Daemons, Instance, nettest.Place) {
 	server, guest := nettest.NewPlace(t), nettest.NewPlace(t)
 	nettest.Join(t, server, "tap0", guest, "eth0")
 	server.Sh(t, "ip address add 10.0.0.2/24 dev tap0; ip address add 2001:db8::2/64 dev tap0 nodad")
@@ -52,7 +52,7 @@ func newSupervisor(t *testing.T, settings Settings) (*Supervisor, Instance, nett
 	return s, instance, guest
 }
 
-func serve(t *testing.T, s *Supervisor, instance Instance) string {
+func serve(t *testing.T, s *Daemons, instance Instance) string {
 	t.Helper()
 	changes, err := s.Serve(t.Context(), instance)
 	check(t, err)
@@ -60,7 +60,7 @@ func serve(t *testing.T, s *Supervisor, instance Instance) string {
 }
 
 func TestLeasesOfBothFamiliesAreReleased(t *testing.T) {
-	s, instance, guest := newSupervisor(t, Settings{})
+	s, instance, guest := newDaemons(t, Settings{})
 	serve(t, s, instance)
 	guest.Start(t, "until ip -6 address show dev eth0 scope link -tentative | grep -q fe80; do sleep 0.1; done; "+
 		"exec dhclient -6 -d -sf /bin/true -lf %[1]s/leases -pf %[1]s/pid eth0", t.TempDir())
@@ -72,7 +72,7 @@ func TestLeasesOfBothFamiliesAreReleased(t *testing.T) {
 }
 
 func TestRestartStandsInForAMissingReleaseProgram(t *testing.T) {
-	s, instance, _ := newSupervisor(t, Settings{})
+	s, instance, _ := newDaemons(t, Settings{})
 	serve(t, s, instance)
 	programs := t.TempDir()
 	nettest.Place("").Sh(t, "ln -s $(command -v dnsmasq) %s", programs)
@@ -90,7 +90,7 @@ func TestRestartStandsInForAMissingReleaseProgram(t *testing.T) {
 func TestChangedConfigFileRestarts(t *testing.T) {
 	config := filepath.Join(t.TempDir(), "dnsmasq.conf")
 	check(t, os.WriteFile(config, nil, 0o644))
-	s, instance, _ := newSupervisor(t, Settings{ConfigFile: config})
+	s, instance, _ := newDaemons(t, Settings{ConfigFile: config})
 	serve(t, s, instance)
 	same(t, "a second pass", serve(t, s, instance), "[]")
 	differences, err := s.Diff(t.Context(), instance)

@@ -13,14 +13,14 @@ import (
 )
 
 const (
-	// crashPause keeps a dnsmasq that dies as soon as it starts from taking a processor.
-	crashPause = 500 * time.Millisecond
-	// stopPause is the time that a stock agent has to remove the pid file of a dnsmasq that it ended.
-	stopPause = time.Second
+	// crashInterval keeps a dnsmasq that dies as soon as it starts from taking a processor.
+	crashInterval = 500 * time.Millisecond
+	// stockStopDelay is the time that a stock agent has to remove the pid file of a dnsmasq that it ended.
+	stockStopDelay = time.Second
 )
 
 // watch looks after the daemon without the agent's workers, who may all be busy with large networks.
-func (s *Supervisor) watch(d *daemon) {
+func (s *Daemons) watch(d *daemon) {
 	if d.watched {
 		return
 	}
@@ -31,14 +31,15 @@ func (s *Supervisor) watch(d *daemon) {
 }
 
 func (d *daemon) reviveOnDeath(ctx context.Context) {
-	for failures := 0; ctx.Err() == nil; {
+	failures := 0
+	for ctx.Err() == nil {
 		if err := d.child.Own.Wait(ctx); err != nil {
 			wait.For(ctx, time.Second)
 		}
 		wait.For(ctx, d.pause(failures))
 		changes, err := d.revive(ctx)
 		if ctx.Err() == nil && (err != nil || len(changes) > 0) {
-			d.supervisor.Revived(d.network, changes, err)
+			d.all.Revived(d.network, changes, err)
 		}
 		failures++
 		if err == nil {
@@ -54,9 +55,9 @@ func (d *daemon) pause(failures int) time.Duration {
 	case failures > 0:
 		return retry.Default().After(failures)
 	case d.adopted:
-		return stopPause
+		return stockStopDelay
 	}
-	return crashPause - time.Since(d.child.LastStart())
+	return crashInterval - time.Since(d.child.LastStart())
 }
 
 func (d *daemon) revive(ctx context.Context) ([]spec.Change, error) {
@@ -71,7 +72,7 @@ func (d *daemon) revive(ctx context.Context) ([]spec.Change, error) {
 	if _, err := os.Lstat(d.child.Own.PIDFile); err != nil && d.child.LastStart().IsZero() {
 		return nil, nil //nolint:nilerr // The agent that still owns it ended it on purpose.
 	}
-	argv, err := d.supervisor.prepare(d.instance)
+	argv, err := d.all.prepare(d.instance)
 	if err != nil {
 		return nil, err
 	}
@@ -82,7 +83,8 @@ func (d *daemon) revive(ctx context.Context) ([]spec.Change, error) {
 
 // endWhenHung leaves the new start to reviveOnDeath.
 func (d *daemon) endWhenHung(ctx context.Context) {
-	interval, reported := d.supervisor.probeInterval, false
+	interval := d.all.probeInterval
+	reported := false
 	for {
 		// All networks' probes fall together, so that an idle agent wakes once.
 		wait.For(ctx, time.Until(time.Now().Truncate(interval).Add(interval)))
@@ -91,10 +93,10 @@ func (d *daemon) endWhenHung(ctx context.Context) {
 		}
 		pid, err := d.examine(ctx)
 		if errors.Is(err, errHung) {
-			d.supervisor.Revived(d.network, nil, err)
+			d.all.Revived(d.network, nil, err)
 			reported = !d.kill(pid)
 		} else if reported && err == nil {
-			d.supervisor.Revived(d.network, nil, nil)
+			d.all.Revived(d.network, nil, nil)
 			reported = false
 		}
 	}
@@ -102,8 +104,8 @@ func (d *daemon) endWhenHung(ctx context.Context) {
 
 // examine returns errHung, with its pid, for a dnsmasq that hangs. It holds no lock while it waits.
 func (d *daemon) examine(ctx context.Context) (pid int, err error) {
-	namespace, patience := d.current()
-	p := newProbe(ctx, namespace)
+	ns, limits := d.current()
+	p := newProbe(ctx, ns)
 	defer p.close()
 	if p.ask(pollInterval) == answered {
 		return 0, nil
@@ -112,13 +114,13 @@ func (d *daemon) examine(ctx context.Context) (pid int, err error) {
 	if pid == 0 {
 		return 0, errors.Join(errDied, err)
 	}
-	return pid, patience.await(ctx, pid, func() bool { return p.responsive(pid, pollInterval) })
+	return pid, limits.await(ctx, pid, func() bool { return p.responsive(pid, pollInterval) })
 }
 
-func (d *daemon) current() (spec.Namespace, patience) {
+func (d *daemon) current() (spec.Namespace, hangLimits) {
 	d.mu.Lock()
 	defer d.mu.Unlock()
-	return d.instance.Namespace, d.patience()
+	return d.instance.Namespace, d.hangLimits()
 }
 
 // kill spares a dnsmasq that only saved state speaks for, since it may be another agent's.

@@ -13,7 +13,8 @@ const maxResolvers = 3
 func adverts(interfaces []neutron.RouterPort) []guest.Advert {
 	var all []guest.Advert
 	for _, port := range interfaces {
-		advert, routesIPv6 := guest.Advert{Device: port.ID.Device("qr-"), MAC: port.MAC, MTU: port.MTU}, false
+		advert := guest.Advert{Device: port.ID.Device("qr-"), MAC: port.MAC, MTU: port.MTU}
+		routesIPv6 := false
 		for _, subnet := range port.Subnets {
 			if !subnet.CIDR.Addr().Is6() || awaitsDelegation(subnet.CIDR) {
 				continue

@@ -52,7 +52,8 @@ func LocalFloatingIPs(router *neutron.Router, host string) []neutron.FloatingIP 
 }
 
 func (b *builder) distribute(interfaces []neutron.RouterPort) {
-	router, routerNS := b.router, b.plan.RouterNS
+	router := b.router
+	routerNS := b.plan.RouterNS
 	// The way to the SNAT host leads back onto the guest's own subnet.
 	routerNS.Sysctls = append(routerNS.Sysctls, deviceSysctl("ipv4", "all", "send_redirects", 0))
 	for i := range interfaces {
@@ -115,7 +116,8 @@ func (b *builder) snatAddress(subnet neutron.ID) (netip.Addr, neutron.MAC, bool)
 
 // routeOut sends an interface's subnets to the SNAT host or, if they need no translation, out by the FIP link.
 func (b *builder) routeOut(port *neutron.RouterPort, link *spec.Link) {
-	routerNS, scope := b.plan.RouterNS, port.AddressScopes.IPv4
+	routerNS := b.plan.RouterNS
+	scope := port.AddressScopes.IPv4
 	direct := b.FIPLink != nil && scope != "" && scope == b.router.GatewayPort.AddressScopes.IPv4
 	for _, fixed := range port.FixedIPs {
 		own := netip.PrefixFrom(fixed.Address, fixed.PrefixLen)
@@ -171,9 +173,12 @@ func tableOf(address netip.Prefix) uint32 {
 
 // fipLink joins the router to the fip- namespace, and serves the local floating IPs through it.
 func (b *builder) fipLink() {
-	router, routerNS, fipLink := b.router, b.plan.RouterNS, b.FIPLink
+	router := b.router
+	routerNS := b.plan.RouterNS
+	fipLink := b.FIPLink
 	rfp, fpr := fipLink.Subnet.Addr(), fipLink.Subnet.Addr().Next()
-	device, fprDevice := RFPDevice(router.ID), FPRDevice(router.ID)
+	device := RFPDevice(router.ID)
+	fprDevice := FPRDevice(router.ID)
 	b.plan.RFPDevice = device
 
 	routerNS.Links = append(routerNS.Links, spec.Link{
@@ -185,7 +190,8 @@ func (b *builder) fipLink() {
 	b.outerScope(routerNS, device)
 
 	fprAddress := netip.PrefixFrom(fpr, fipLink.Subnet.Bits())
-	table, outer := tableOf(fprAddress), AgentGatewayLink(fipLink.Port)
+	table := tableOf(fprAddress)
+	outer := AgentGatewayLink(fipLink.Port)
 	share := &FIPShare{
 		Port:       fipLink.Port,
 		Link:       spec.Link{Name: fprDevice, MTU: router.GatewayPort.MTU, Addresses: []netip.Prefix{fprAddress}},

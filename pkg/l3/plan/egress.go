@@ -38,7 +38,8 @@ func ipv4Addresses(port *neutron.RouterPort) (addresses []netip.Addr) {
 // chooseEgress also runs on hosts that do not hold the gateway port, so that they agree when it comes to them. With
 // nothing in use it takes the server's first address, as a stock peer does.
 func (b *builder) chooseEgress() {
-	port, egress := b.router.GatewayPort, &b.plan.Egress
+	port := b.router.GatewayPort
+	egress := &b.plan.Egress
 	if port == nil {
 		return
 	}

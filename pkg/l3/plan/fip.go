@@ -31,7 +31,8 @@ type FIPShare struct {
 // SharesInKernel describes each router's share as it stands in the kernel, by device. The share of a router that has no
 // plan, because its turn has not come or its data is bad, is kept like this.
 func SharesInKernel(observed netutil.Observed) map[string]*FIPShare {
-	found, byTable := map[string]*FIPShare{}, map[uint32]*FIPShare{}
+	found := map[string]*FIPShare{}
+	byTable := map[uint32]*FIPShare{}
 	for _, link := range observed.Links {
 		if strings.HasPrefix(link.Name, fprPrefix) {
 			found[link.Name] = &FIPShare{Link: spec.Link{Name: link.Name, MTU: link.MTU, KeptAddresses: link.Addresses}}
@@ -39,7 +40,8 @@ func SharesInKernel(observed netutil.Observed) map[string]*FIPShare {
 	}
 	for _, rule := range observed.Rules {
 		if owner := found[rule.InputDevice]; owner != nil {
-			owner.Rules, byTable[rule.Table] = append(owner.Rules, rule), owner
+			owner.Rules = append(owner.Rules, rule)
+			byTable[rule.Table] = owner
 		}
 	}
 	for _, route := range observed.Routes {
@@ -74,7 +76,7 @@ func AgentGatewayLink(port *neutron.RouterPort) spec.Link {
 // BuildFIPNamespace plans the fip- namespace. It holds no floating IP: it answers for them by proxy ARP.
 func BuildFIPNamespace(port *neutron.RouterPort, shares []*FIPShare) spec.Plan {
 	outer := AgentGatewayLink(port)
-	namespace := spec.Plan{
+	ns := spec.Plan{
 		Namespace: FIPNamespace(port.NetworkID),
 		Sysctls: append(routerSysctls(), spec.Sysctl{Path: "ipv4/ip_nonlocal_bind", Value: 1},
 			deviceSysctl("ipv4", "all", "rp_filter", 0), deviceSysctl("ipv4", "default", "rp_filter", 0)),
@@ -89,17 +91,17 @@ func BuildFIPNamespace(port *neutron.RouterPort, shares []*FIPShare) spec.Plan {
 	for _, share := range slices.Backward(shares) {
 		link := share.Link
 		link.Sysctls = []spec.Sysctl{deviceSysctl("ipv4", link.Name, "rp_filter", 0)}
-		namespace.Links = append(namespace.Links, link)
+		ns.Links = append(ns.Links, link)
 		for _, route := range share.Routes {
 			if route.Table != 0 || !claimed[route.Destination] {
-				namespace.Routes = append(namespace.Routes, route)
+				ns.Routes = append(ns.Routes, route)
 			}
 			claimed[route.Destination] = claimed[route.Destination] || route.Table == 0
 		}
-		namespace.Rules = append(namespace.Rules, share.Rules...)
-		namespace.Neighbours = append(namespace.Neighbours, share.Neighbours...)
+		ns.Rules = append(ns.Rules, share.Rules...)
+		ns.Neighbours = append(ns.Neighbours, share.Neighbours...)
 		outer.Proxied = append(outer.Proxied, share.FloatingIPs...)
 	}
-	namespace.Links = append(namespace.Links, outer)
-	return namespace
+	ns.Links = append(ns.Links, outer)
+	return ns
 }

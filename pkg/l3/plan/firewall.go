@@ -78,7 +78,8 @@ func ScopedPorts(router *neutron.Router) map[string]*neutron.RouterPort {
 		ports[port.ID.Device("sg-")] = &router.SNATInterfaces[i]
 	}
 	if port := router.GatewayPort; port != nil {
-		ports[port.ID.Device("qg-")], ports[RFPDevice(router.ID)] = port, port
+		ports[port.ID.Device("qg-")] = port
+		ports[RFPDevice(router.ID)] = port
 	}
 	return ports
 }
@@ -93,8 +94,10 @@ func (b *builder) scopeMark(scope neutron.ID) spec.Mark {
 // scope marks what enters by a device, and lets only packets of the same scope leave by it. It does so in both
 // families, whichever addresses the port has: a link-local one is enough to route by. IPv4 of any scope may leave by a
 // device that translates it.
-func (b *builder) scope(namespace *spec.Plan, device string, port *neutron.RouterPort, translates bool) {
-	firewall, ipv4, ipv6 := &namespace.Firewall, b.scopeMark(port.AddressScopes.IPv4), b.scopeMark(port.AddressScopes.IPv6)
+func (b *builder) scope(ns *spec.Plan, device string, port *neutron.RouterPort, translates bool) {
+	firewall := &ns.Firewall
+	ipv4 := b.scopeMark(port.AddressScopes.IPv4)
+	ipv6 := b.scopeMark(port.AddressScopes.IPv6)
 	firewall.IPv4 = append(firewall.IPv4, Rule(spec.Mangle, scopeChain, spec.Match{In: device}, spec.SetMark(ipv4)))
 	if !translates {
 		// Floating IPs and port forwardings are open to every scope, and so are their answers.
@@ -105,7 +108,7 @@ func (b *builder) scope(namespace *spec.Plan, device string, port *neutron.Route
 		Rule(spec.Mangle, scopeChain, spec.Match{In: device}, spec.SetMark(ipv6)),
 		Rule(spec.Filter, scopeChain, spec.Match{Out: device, NotMark: ipv6}, spec.Drop{}))
 	if slices.ContainsFunc(port.FixedIPs, func(fixed neutron.FixedIP) bool { return fixed.Address.Is6() }) {
-		b.withIPv6[namespace] = true
+		b.withIPv6[ns] = true
 	}
 }
 
@@ -119,9 +122,10 @@ func severalIPv4Scopes(router *neutron.Router) bool {
 }
 
 // outerScope is scope for a device that leads to the external network.
-func (b *builder) outerScope(namespace *spec.Plan, device string) {
-	gateway, rules := b.router.GatewayPort, &namespace.Firewall.IPv6
-	b.scope(namespace, device, gateway, b.router.EnableSNAT && b.plan.Egress.SNATAddress.IsValid())
+func (b *builder) outerScope(ns *spec.Plan, device string) {
+	gateway := b.router.GatewayPort
+	rules := &ns.Firewall.IPv6
+	b.scope(ns, device, gateway, b.router.EnableSNAT && b.plan.Egress.SNATAddress.IsValid())
 	// A delegated subnet can have no scope, yet its prefix belongs to the external network that delegated it.
 	for _, port := range Interfaces(b.router) {
 		inner, outer := b.scopeMark(port.AddressScopes.IPv6), b.scopeMark(gateway.AddressScopes.IPv6)
@@ -141,8 +145,10 @@ func untranslated(outerDevice string) spec.FirewallRule {
 }
 
 // translate adds the gateway's source NAT.
-func (b *builder) translate(namespace *spec.Plan, gateway spec.Link) {
-	port, device, rules := b.router.GatewayPort, gateway.Name, &namespace.Firewall.IPv4
+func (b *builder) translate(ns *spec.Plan, gateway spec.Link) {
+	port := b.router.GatewayPort
+	device := gateway.Name
+	rules := &ns.Firewall.IPv4
 	*rules = append(*rules, untranslated(device))
 	address := b.plan.Egress.SNATAddress
 	if !address.IsValid() {
@@ -166,9 +172,11 @@ func (b *builder) translate(namespace *spec.Plan, gateway spec.Link) {
 
 // floatingIPs translates floating IPs. With a FIP link, only what comes in by it is translated: the rest goes out
 // and comes back.
-func (b *builder) floatingIPs(namespace *spec.Plan, floatingIPs []neutron.FloatingIP, rfpDevice string) {
+func (b *builder) floatingIPs(ns *spec.Plan, floatingIPs []neutron.FloatingIP, rfpDevice string) {
 	b.plan.FloatingIPs = append(b.plan.FloatingIPs, floatingIPs...)
-	rules, outerScope, crossing := &namespace.Firewall.IPv4, b.router.GatewayPort.AddressScopes.IPv4, false
+	rules := &ns.Firewall.IPv4
+	outerScope := b.router.GatewayPort.AddressScopes.IPv4
+	crossing := false
 	for _, floating := range floatingIPs {
 		inbound := spec.Match{Destination: Single(floating.Address), In: rfpDevice}
 		outbound := spec.Match{Source: Single(floating.FixedAddress)}
@@ -198,7 +206,7 @@ func (b *builder) floatingIPs(namespace *spec.Plan, floatingIPs []neutron.Floati
 }
 
 // metadata sends guests' metadata requests, and nothing else, to the listener.
-func (b *builder) metadata(namespace *spec.Plan) {
+func (b *builder) metadata(ns *spec.Plan) {
 	if b.MetadataPort == 0 {
 		return
 	}
@@ -213,6 +221,6 @@ func (b *builder) metadata(namespace *spec.Plan) {
 			Rule(spec.Filter, "INPUT", listener, spec.Drop{}),
 		}
 	}
-	namespace.Firewall.IPv4 = append(namespace.Firewall.IPv4, rules(guest.MetadataIPv4)...)
-	namespace.Firewall.IPv6 = append(namespace.Firewall.IPv6, rules(guest.MetadataIPv6)...)
+	ns.Firewall.IPv4 = append(ns.Firewall.IPv4, rules(guest.MetadataIPv4)...)
+	ns.Firewall.IPv6 = append(ns.Firewall.IPv6, rules(guest.MetadataIPv6)...)
 }

@@ -11,16 +11,17 @@ import (
 )
 
 // gateway adds the gateway port, and the floating IPs that it holds, to a namespace.
-func (b *builder) gateway(namespace *spec.Plan, floatingIPs []neutron.FloatingIP) {
+func (b *builder) gateway(ns *spec.Plan, floatingIPs []neutron.FloatingIP) {
 	port := b.router.GatewayPort
 	if port == nil {
 		return
 	}
 	link := portLink("qg-", port)
-	b.plan.GatewayNS, b.plan.GatewayDevice = namespace, link.Name
+	b.plan.GatewayNS = ns
+	b.plan.GatewayDevice = link.Name
 
 	defaults := b.defaultRoutes(port, link.Name)
-	namespace.Routes = slices.Concat(namespace.Routes, onLinkRoutes(port, link.Name), defaults)
+	ns.Routes = slices.Concat(ns.Routes, onLinkRoutes(port, link.Name), defaults)
 	const ignoreAdverts, acceptWhileForwarding = 0, 2
 	acceptRA := acceptWhileForwarding
 	if slices.ContainsFunc(defaults, func(route spec.Route) bool { return route.Destination.Addr().Is6() }) {
@@ -33,14 +34,14 @@ func (b *builder) gateway(namespace *spec.Plan, floatingIPs []neutron.FloatingIP
 		deviceSysctl("ipv6", link.Name, "proxy_ndp", 0),
 	}
 
-	b.outerScope(namespace, link.Name)
-	b.translate(namespace, link)
-	b.floatingIPs(namespace, floatingIPs, "")
+	b.outerScope(ns, link.Name)
+	b.translate(ns, link)
+	b.floatingIPs(ns, floatingIPs, "")
 	for _, floating := range floatingIPs {
 		link.Addresses = append(link.Addresses, Single(floating.Address))
 	}
 	b.delegate(&link)
-	namespace.Links = append(namespace.Links, link)
+	ns.Links = append(ns.Links, link)
 }
 
 // delegate asks the upstream router for the prefixes of subnets that take one.

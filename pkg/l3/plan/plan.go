@@ -139,17 +139,17 @@ func Build(router *neutron.Router, settings Settings, resolved Resolved, parts .
 	for _, add := range parts {
 		add(b.plan)
 	}
-	for _, namespace := range b.plan.Namespaces() {
-		namespace.Routes = withExtraRoutes(namespace.Routes, namespace.Links, router.Routes)
+	for _, ns := range b.plan.Namespaces() {
+		ns.Routes = withExtraRoutes(ns.Routes, ns.Links, router.Routes)
 	}
-	if namespace := HANamespace(router, settings); namespace != "" {
-		b.vrrp(namespace)
+	if ns := HANamespace(router, settings); ns != "" {
+		b.vrrp(ns)
 	}
-	for _, namespace := range b.plan.Namespaces() {
+	for _, ns := range b.plan.Namespaces() {
 		// No forwarded packet could match, and each family with rules costs two programs to run. The rules in OUTPUT
 		// stay, because they keep an HA standby silent.
-		if !b.withIPv6[namespace] {
-			namespace.Firewall.IPv6 = slices.DeleteFunc(namespace.Firewall.IPv6, func(rule spec.FirewallRule) bool {
+		if !b.withIPv6[ns] {
+			ns.Firewall.IPv6 = slices.DeleteFunc(ns.Firewall.IPv6, func(rule spec.FirewallRule) bool {
 				return rule.Chain != "OUTPUT"
 			})
 		}
@@ -180,13 +180,13 @@ func routerSysctls() []spec.Sysctl {
 
 // namespace plans a namespace that routes between inner ports.
 func (b *builder) namespace(name spec.Namespace, devicePrefix string, ports []neutron.RouterPort) *spec.Plan {
-	namespace := &spec.Plan{Namespace: name, Sysctls: routerSysctls(), Firewall: baseFirewall()}
+	ns := &spec.Plan{Namespace: name, Sysctls: routerSysctls(), Firewall: baseFirewall()}
 	for i := range ports {
 		link := portLink(devicePrefix, &ports[i])
-		namespace.Links = append(namespace.Links, link)
-		b.scope(namespace, link.Name, &ports[i], false)
+		ns.Links = append(ns.Links, link)
+		b.scope(ns, link.Name, &ports[i], false)
 	}
-	return namespace
+	return ns
 }
 
 func portLink(devicePrefix string, port *neutron.RouterPort) spec.Link {

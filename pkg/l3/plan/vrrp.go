@@ -97,12 +97,12 @@ func PrimaryVIP(router *neutron.Router) netip.Prefix {
 
 // vrrp hands a namespace's addresses and routes to keepalived.
 func (b *builder) vrrp(name spec.Namespace) {
-	namespace := b.plan.RouterNS
-	if name != namespace.Namespace {
-		namespace = b.plan.SNATNS
+	ns := b.plan.RouterNS
+	if name != ns.Namespace {
+		ns = b.plan.SNATNS
 	}
 	own := portLink("ha-", b.router.HAInterface)
-	vrrp := &VRRP{Namespace: name, Device: own.Name, ID: b.router.VRID, PrimaryVIP: PrimaryVIP(b.router), Routes: namespace.Routes}
+	vrrp := &VRRP{Namespace: name, Device: own.Name, ID: b.router.VRID, PrimaryVIP: PrimaryVIP(b.router), Routes: ns.Routes}
 	b.plan.VRRP = vrrp
 	if len(own.Addresses) > 0 {
 		vrrp.Self = own.Addresses[0].Addr()
@@ -113,8 +113,8 @@ func (b *builder) vrrp(name spec.Namespace) {
 		}
 	}
 
-	for i := range namespace.Links {
-		link := &namespace.Links[i]
+	for i := range ns.Links {
+		link := &ns.Links[i]
 		linkLocal := netip.PrefixFrom(addr.LinkLocal(link.MAC), 64)
 		for _, address := range append(slices.Clone(link.Addresses), linkLocal) {
 			vrrp.Addresses = append(vrrp.Addresses, VIP{address, link.Name})
@@ -123,11 +123,12 @@ func (b *builder) vrrp(name spec.Namespace) {
 		// All hosts use this MAC, and a switch follows whichever spoke last. Without an address, the kernel still
 		// reports multicast groups, from the unspecified address.
 		silent := spec.Match{Source: Single(netip.IPv6Unspecified()), Out: link.Name}
-		namespace.Firewall.IPv6 = append(namespace.Firewall.IPv6, Rule(spec.Filter, "OUTPUT", silent, spec.Drop{}))
+		ns.Firewall.IPv6 = append(ns.Firewall.IPv6, Rule(spec.Filter, "OUTPUT", silent, spec.Drop{}))
 	}
 	if b.State != Active {
-		namespace.Routes, namespace.ForeignRoutes = nil, b.State == Standby
-		namespace.Neighbours = nil
+		ns.Routes = nil
+		ns.ForeignRoutes = b.State == Standby
+		ns.Neighbours = nil
 	}
 
 	own.Announce = false
@@ -137,8 +138,8 @@ func (b *builder) vrrp(name spec.Namespace) {
 		// Without its address, a drained host does not pass for a peer that could take over.
 		own.Addresses = nil
 	}
-	namespace.Links = append(namespace.Links, own)
-	namespace.Sysctls = append(namespace.Sysctls,
+	ns.Links = append(ns.Links, own)
+	ns.Sysctls = append(ns.Sysctls,
 		spec.Sysctl{Path: "ipv4/ip_nonlocal_bind", Value: 1},
 		spec.Sysctl{Path: "ipv6/conf/default/addr_gen_mode", Value: noLinkLocal},
 		// Otherwise the flows that began before conntrackd started would never reach it.
@@ -158,7 +159,9 @@ func (b *builder) vrrpLink(link *spec.Link, linkLocal netip.Prefix) {
 	if b.State == Standby {
 		link.KeptAddresses = append(link.KeptAddresses, link.Addresses...)
 	}
-	link.Addresses, link.Proxied, link.Announce = nil, nil, false
+	link.Addresses = nil
+	link.Proxied = nil
+	link.Announce = false
 	// A standby that learned a default route could answer what a switch floods to it.
 	SetIPv6Sysctl(link, "accept_ra", 0)
 }

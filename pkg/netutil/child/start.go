@@ -27,7 +27,7 @@ const (
 	stderrLimit  = 4096
 )
 
-func (p Process) start(ctx context.Context, namespace spec.Namespace, argv []string) error {
+func (p Process) start(ctx context.Context, ns spec.Namespace, argv []string) error {
 	if !p.describes(strings.Join(argv, " ")) {
 		return fmt.Errorf("start %q: the command line lacks the marker %q or the program %q", argv, p.Marker, p.Program)
 	}
@@ -39,14 +39,14 @@ func (p Process) start(ctx context.Context, namespace spec.Namespace, argv []str
 		return fmt.Errorf("start %s: %w", argv[0], err)
 	}
 	defer stderr.Close()
-	if err := p.launch(ctx, namespace, argv, stderr); err != nil {
+	if err := p.launch(ctx, ns, argv, stderr); err != nil {
 		said := make([]byte, stderrLimit)
 		_, _ = stderr.ReadAt(said, 0)
 		said = bytes.Trim(said, "\x00 \n")
 		if len(said) > 0 {
 			err = fmt.Errorf("%w: %s", err, said)
 		}
-		return fmt.Errorf("start %s in %s: %w", argv[0], namespace, err)
+		return fmt.Errorf("start %s in %s: %w", argv[0], ns, err)
 	}
 	return nil
 }

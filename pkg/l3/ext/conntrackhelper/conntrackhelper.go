@@ -35,9 +35,9 @@ func (extension) AddTo(to *plan.Router, _ *neutron.Router, objects ext.Objects) 
 		return
 	}
 	// A distributed router translates in both of its namespaces.
-	for _, namespace := range to.Namespaces() {
-		namespace.Firewall.IPv4 = append(namespace.Firewall.IPv4, helperRules(helpers)...)
-		namespace.Firewall.IPv6 = append(namespace.Firewall.IPv6, helperRules(slices.DeleteFunc(slices.Clone(helpers), onlyIPv4))...)
+	for _, ns := range to.Namespaces() {
+		ns.Firewall.IPv4 = append(ns.Firewall.IPv4, helperRules(helpers)...)
+		ns.Firewall.IPv6 = append(ns.Firewall.IPv6, helperRules(slices.DeleteFunc(slices.Clone(helpers), onlyIPv4))...)
 	}
 }
 

@@ -36,7 +36,8 @@ func (extension) AddTo(to *plan.Router, router *neutron.Router, objects ext.Obje
 		return
 	}
 	const chain = "NDP"
-	gateway, rules := plan.Link(to.GatewayNS, to.GatewayDevice), &to.GatewayNS.Firewall.IPv6
+	gateway := plan.Link(to.GatewayNS, to.GatewayDevice)
+	rules := &to.GatewayNS.Firewall.IPv6
 	plan.SetIPv6Sysctl(gateway, "proxy_ndp", 1)
 	for _, proxy := range ext.OfType[neutron.NDPProxy](objects) {
 		to.GatewayNS.Neighbours = append(to.GatewayNS.Neighbours, spec.Neighbour{Device: gateway.Name, Address: proxy.Address, Proxy: true})

@@ -40,7 +40,8 @@ func (extension) AddTo(to *plan.Router, router *neutron.Router, objects ext.Obje
 		return
 	}
 	const chain = "fip-pf"
-	gateway, rules := plan.Link(to.GatewayNS, to.GatewayDevice), &to.GatewayNS.Firewall.IPv4
+	gateway := plan.Link(to.GatewayNS, to.GatewayDevice)
+	rules := &to.GatewayNS.Firewall.IPv4
 	*rules = append(*rules, plan.Jump(spec.NAT, "PREROUTING", chain))
 	for _, floating := range router.PortForwardingIPs {
 		if len(forwardings[floating.ID]) == 0 {
