@@ -9,6 +9,7 @@ import (
 
 	"netagent/pkg/guest/model"
 	"netagent/pkg/neutron"
+	"netagent/pkg/state"
 )
 
 // localDomain is the default dns_domain, which is never a real zone.
@@ -27,6 +28,22 @@ type files struct {
 type holder struct {
 	mac      neutron.MAC
 	clientID model.ClientID
+}
+
+type namedFile struct {
+	name string
+	text []byte
+}
+
+func (f *files) list() []namedFile {
+	return []namedFile{
+		{serversFile, f.servers.Bytes()}, {namesFile, f.names.Bytes()}, {optsFile, f.opts.Bytes()}, {hostFile, f.host.Bytes()},
+	}
+}
+
+func (f namedFile) current(store *state.Store, instance Instance) bool {
+	found, err := store.ReadFile(instance.path(f.name))
+	return err == nil && bytes.Equal(found, f.text)
 }
 
 // Describe returns the command line and the files of an instance, as text for people.
