@@ -2,123 +2,67 @@ package metadata
 
 import (
 	"bytes"
+	"cmp"
 	"context"
 	"errors"
-	"io"
+	"net"
 	"net/http"
 	"net/netip"
-	"net/url"
 	"os"
 	"strings"
-	"sync"
+	"time"
 
 	"netagent/internal/addr"
-	"netagent/pkg/guest"
-	"netagent/pkg/guest/budget"
+	"netagent/internal/panics"
+	guestmetadata "netagent/pkg/guest/metadata"
 	"netagent/pkg/neutron"
 )
 
-type result string
-
-const (
-	answered       result = "answered"
-	unknownGuest   result = "unknown_guest"
-	badRequest     result = "bad_request"
-	rateLimited    result = "rate_limited"
-	overloaded     result = "overloaded"
-	lookupFailed   result = "lookup_failed"
-	upstreamDenied result = "upstream_denied"
-	upstreamFailed result = "upstream_failed"
-)
-
-var results = []result{answered, unknownGuest, badRequest, rateLimited, overloaded, lookupFailed, upstreamDenied, upstreamFailed}
-
-const (
-	headerForwardedFor = "X-Forwarded-For"
-	headerRouter       = "X-Neutron-Router-ID"
-	headerNetwork      = "X-Neutron-Network-ID"
-)
-
-// origin is the router or the network on which a request arrived.
-type origin struct{ router, network neutron.ID }
-
-type client struct {
-	origin
-	address netip.Addr
+func refusal(status int, why guestmetadata.Result) guestmetadata.Response {
+	return guestmetadata.Response{Status: status, Result: why}
 }
 
-func refuse(w http.ResponseWriter, status int, why result) result {
-	http.Error(w, http.StatusText(status), status)
-	return why
-}
-
-func (s *Service) answerGuest(ctx context.Context, w http.ResponseWriter, r *http.Request) result {
-	conn := r.Context().Value(connKey{}).(*guestConn)
-	conn.timer.Stop()
-	ctx, reply, finish := newTimedReply(ctx, w, conn.timeouts)
-	defer finish()
-	l, source := conn.listener, conn.Peer.Addr()
-	if !l.allow(source) {
-		return refuse(reply, http.StatusTooManyRequests, rateLimited)
+func (s *Service) askNova(ctx context.Context, asked *guestmetadata.Request, lookedUp func()) guestmetadata.Response {
+	port, err := s.findPort(ctx, asked.Origin, asked.Source)
+	lookedUp()
+	if errors.Is(err, context.Canceled) {
+		err = cmp.Or(context.Cause(ctx), err) // timeout_server is a fault, and an exit is none
 	}
-	return s.answer(ctx, reply, r, client{l.origin, source}, l.lookups)
-}
-
-func (s *Service) answer(ctx context.Context, w *timedReply, r *http.Request, who client, lookups *budget.Slots) result {
-	request, status := upstreamRequest(ctx, w.Unwrap(), r)
-	if request == nil {
-		return refuse(w, status, badRequest)
-	}
-	w.requestRead()
-	request.Header.Set(headerForwardedFor, who.address.String())
-	if !awaitTurn(ctx, lookups, w.timeouts) {
-		return refuse(w, http.StatusServiceUnavailable, overloaded)
-	}
-	w.awaitServer()
-	if s.options.Server == nil {
-		return s.askStockAgent(w, request, who, lookups)
-	}
-
-	port, err := s.findPort(ctx, who, lookups)
-	s.neutronFault.note(s.log, "neutron-server", err)
+	s.neutronFault.Note(err, "at", "neutron-server")
 	if err != nil {
-		return refuse(w, http.StatusServiceUnavailable, lookupFailed)
+		return refusal(http.StatusServiceUnavailable, guestmetadata.LookupFailed)
 	}
 	// A tenant chooses its ports' device_id. One with space around it would reach Nova as another.
 	if port.DeviceID == "" || strings.ContainsFunc(port.DeviceID, func(r rune) bool { return r <= ' ' || r > '~' }) {
-		return refuse(w, http.StatusNotFound, unknownGuest)
+		return refusal(http.StatusNotFound, guestmetadata.UnknownGuest)
 	}
+	request := upstreamRequest(ctx, asked)
 	s.options.Nova.sign(request, port)
-	response, err := s.transport.RoundTrip(request)
-	return s.relay(w, "Nova at "+request.URL.Host, response, err)
+	return s.roundTrip(request, "Nova at "+request.URL.Host)
 }
 
-func awaitTurn(ctx context.Context, slots *budget.Slots, timeouts guest.MetadataTimeouts) bool {
-	ctx, cancel := context.WithTimeout(ctx, timeouts.Turn())
-	defer cancel()
-	return slots.Wait(ctx)
+// askStockAgent counts as a look-up until the agent has begun to answer.
+func (s *Service) askStockAgent(ctx context.Context, asked *guestmetadata.Request, lookedUp func()) guestmetadata.Response {
+	defer lookedUp()
+	request := upstreamRequest(ctx, asked)
+	request.URL.Scheme, request.URL.Host = "http", "localhost"
+	// Header.Set would change the spelling.
+	if asked.Router != "" {
+		request.Header[guestmetadata.HeaderRouter] = []string{string(asked.Router)}
+	} else {
+		request.Header[guestmetadata.HeaderNetwork] = []string{string(asked.Network)}
+	}
+	return s.roundTrip(request, "the metadata agent at "+s.options.Socket.Path)
 }
 
-// upstreamRequest copies the method, path, query and body, and nothing else. It returns a status for what it refuses.
-func upstreamRequest(ctx context.Context, w http.ResponseWriter, r *http.Request) (*http.Request, int) {
-	if r.Method == http.MethodConnect || !strings.HasPrefix(r.URL.Path, "/") {
-		return nil, http.StatusBadRequest
-	}
-	if r.ContentLength > maxBodyBytes {
-		return nil, http.StatusRequestEntityTooLarge
-	}
-	body, err := io.ReadAll(http.MaxBytesReader(w, r.Body, maxBodyBytes))
-	if _, tooLarge := errors.AsType[*http.MaxBytesError](err); tooLarge {
-		return nil, http.StatusRequestEntityTooLarge
-	} else if err != nil {
-		return nil, http.StatusBadRequest
-	}
-	request, err := http.NewRequestWithContext(ctx, r.Method, "", bytes.NewReader(body))
-	if err != nil {
-		return nil, http.StatusBadRequest
-	}
-	request.URL = &url.URL{Path: r.URL.Path, RawPath: r.URL.RawPath, RawQuery: r.URL.RawQuery}
-	return request, 0
+func upstreamRequest(ctx context.Context, asked *guestmetadata.Request) *http.Request {
+	ctx = context.WithValue(ctx, connectTimeoutKey{}, asked.ConnectTimeout)
+	// Only a method or a URL can be refused here. The transport checks the ones that are set below.
+	request, _ := http.NewRequestWithContext(ctx, "", "", bytes.NewReader(asked.Body))
+	request.Method = asked.Method
+	*request.URL = asked.Target
+	request.Header.Set(guestmetadata.HeaderForwardedFor, asked.Source.String())
+	return request
 }
 
 var routerInterfaceOwners = []string{
@@ -126,21 +70,20 @@ var routerInterfaceOwners = []string{
 }
 
 // findPort returns the zero Port unless exactly one port is the guest's. It caches nothing: an address that moves to
-// another machine must never fetch the former one's secrets. It releases the caller's slot in lookups.
-func (s *Service) findPort(ctx context.Context, who client, lookups *budget.Slots) (neutron.Port, error) {
-	defer lookups.Release(1)
-	filter := neutron.PortFilter{Address: who.address}
-	if who.address.Is6() && who.address.IsLinkLocalUnicast() {
-		mac, derived := addr.MACOfLinkLocal(who.address)
+// another machine must never fetch the former one's secrets.
+func (s *Service) findPort(ctx context.Context, origin guestmetadata.Origin, source netip.Addr) (neutron.Port, error) {
+	filter := neutron.PortFilter{Address: source}
+	if source.Is6() && source.IsLinkLocalUnicast() {
+		mac, derived := addr.MACOfLinkLocal(source)
 		if !derived || mac == (neutron.MAC{}) {
 			return neutron.Port{}, nil
 		}
 		filter = neutron.PortFilter{MAC: mac}
 	}
-	if who.network != "" {
-		filter.NetworkIDs = []neutron.ID{who.network}
+	if origin.Network != "" {
+		filter.NetworkIDs = []neutron.ID{origin.Network}
 	} else {
-		interfaces, err := s.options.Server.Ports(ctx, neutron.PortFilter{DeviceID: string(who.router), DeviceOwners: routerInterfaceOwners})
+		interfaces, err := s.options.Server.Ports(ctx, neutron.PortFilter{DeviceID: string(origin.Router), DeviceOwners: routerInterfaceOwners})
 		// Without networks the filter would search every tenant's ports.
 		if err != nil || len(interfaces) == 0 {
 			return neutron.Port{}, err
@@ -156,55 +99,50 @@ func (s *Service) findPort(ctx context.Context, who client, lookups *budget.Slot
 	return ports[0], nil
 }
 
-// askStockAgent releases the caller's slot in lookups once the agent has begun to answer.
-func (s *Service) askStockAgent(w http.ResponseWriter, request *http.Request, who client, lookups *budget.Slots) result {
-	request.URL.Scheme, request.URL.Host = "http", "localhost"
-	// The spelling is kept as the stock proxies send it.
-	if who.router != "" {
-		request.Header[headerRouter] = []string{string(who.router)}
-	} else {
-		request.Header[headerNetwork] = []string{string(who.network)}
-	}
-	release := sync.OnceFunc(func() { lookups.Release(1) })
-	defer release()
-	response, err := s.transport.RoundTrip(request)
-	release()
-	return s.relay(w, "the metadata agent at "+s.options.Socket.Path, response, err)
-}
-
 var errForbidden = errors.New("403 Forbidden: is metadata_proxy_shared_secret the same as Nova's?")
 
-// relay passes on a good answer, and of any other only the status: an error page may tell of the cloud's inside.
-func (s *Service) relay(w http.ResponseWriter, upstream string, response *http.Response, err error) result {
-	s.upstreamFault.note(s.log, upstream, err)
+// roundTrip passes on a good answer, and of any other only the status: an error page may tell of the cloud's inside.
+func (s *Service) roundTrip(request *http.Request, upstream string) guestmetadata.Response {
+	response, err := s.transport.RoundTrip(request)
+	s.upstreamFault.Note(err, "at", upstream)
 	if errors.Is(err, context.DeadlineExceeded) || errors.Is(err, os.ErrDeadlineExceeded) {
-		return refuse(w, http.StatusGatewayTimeout, upstreamFailed)
+		return refusal(http.StatusGatewayTimeout, guestmetadata.UpstreamFailed)
 	} else if err != nil {
-		return refuse(w, http.StatusServiceUnavailable, upstreamFailed)
+		return refusal(http.StatusServiceUnavailable, guestmetadata.UpstreamFailed)
 	}
-	defer response.Body.Close()
-	switch status := response.StatusCode; status {
-	case http.StatusOK:
-		s.secretFault.note(s.log, upstream, nil)
+	status := response.StatusCode
+	if status == http.StatusOK {
+		s.secretFault.Note(nil, "at", upstream)
+		return guestmetadata.Response{Status: status, Result: guestmetadata.Answered, Header: response.Header, Body: response.Body}
+	}
+	_ = response.Body.Close()
+	switch status {
 	case http.StatusForbidden:
-		s.secretFault.note(s.log, upstream, errForbidden)
-		return refuse(w, status, upstreamDenied)
+		s.secretFault.Note(errForbidden, "at", upstream)
+		return refusal(status, guestmetadata.UpstreamDenied)
 	case http.StatusBadRequest, http.StatusNotFound, http.StatusConflict:
-		return refuse(w, status, upstreamDenied)
+		return refusal(status, guestmetadata.UpstreamDenied)
 	case http.StatusBadGateway, http.StatusServiceUnavailable, http.StatusGatewayTimeout:
-		return refuse(w, status, upstreamFailed)
-	default:
-		return refuse(w, http.StatusInternalServerError, upstreamFailed)
+		return refusal(status, guestmetadata.UpstreamFailed)
 	}
-	for _, name := range []string{"Content-Type", "Content-Length", "Content-Encoding"} {
-		w.Header()[name] = response.Header[name]
+	return refusal(http.StatusInternalServerError, guestmetadata.UpstreamFailed)
+}
+
+type connectTimeoutKey struct{}
+
+type dialFunc func(ctx context.Context, network, address string) (net.Conn, error)
+
+// guarded holds a dial to the Connect of the request that needs it. A transport dials in a goroutine of its own, which
+// keeps the values of the request's context, but not its deadline, and recovers no panic.
+func guarded(dial dialFunc) dialFunc {
+	return func(ctx context.Context, network, address string) (conn net.Conn, err error) {
+		timeout, _ := ctx.Value(connectTimeoutKey{}).(time.Duration)
+		ctx, cancel := context.WithTimeout(ctx, timeout)
+		defer cancel()
+		err = panics.Catch(func() (err error) {
+			conn, err = dial(ctx, network, address)
+			return err
+		})
+		return conn, err
 	}
-	if _, err := io.Copy(w, response.Body); err != nil {
-		// A guest must not take half of its user data for all of it.
-		if conn, _, err := http.NewResponseController(w).Hijack(); err == nil {
-			_ = conn.Close()
-		}
-		return upstreamFailed
-	}
-	return answered
 }

@@ -7,21 +7,16 @@ import (
 	"io/fs"
 	"net"
 	"net/http"
-	"net/netip"
 	"os"
 	"os/user"
 	"path/filepath"
 	"strconv"
-	"strings"
 	"syscall"
 	"time"
 
-	xnetutil "golang.org/x/net/netutil"
-
 	"netagent/internal/panics"
-	"netagent/pkg/guest"
-	"netagent/pkg/guest/budget"
-	"netagent/pkg/neutron"
+	"netagent/internal/retry"
+	"netagent/internal/wait"
 )
 
 // Socket is the metadata agent's Unix socket, to which the stock agents' proxies connect.
@@ -114,23 +109,16 @@ func (s Socket) listen() (*net.UnixListener, error) {
 }
 
 // serveSocket serves the socket whenever no other process does. A failure here leaves our own listeners working.
-func (s *Service) serveSocket(ctx context.Context) error {
-	socket, lastFailure := s.options.Socket, ""
-	for {
+func (s *Service) serveSocket(ctx context.Context) {
+	socket := s.options.Socket
+	fault := retry.Fault{Log: s.options.Logger.With("path", socket.Path), Begins: "not serving metadata_proxy_socket for now"}
+	for ctx.Err() == nil {
 		listener, err := socket.listen()
+		fault.Note(err)
 		if err == nil {
-			err = s.serveUntilReplaced(ctx, listener)
-			lastFailure = ""
+			fault.Note(s.serveUntilReplaced(ctx, listener))
 		}
-		if err != nil && err.Error() != lastFailure {
-			lastFailure = err.Error()
-			s.log.Warn("not serving metadata_proxy_socket for now", "path", socket.Path, "reason", err)
-		}
-		select {
-		case <-ctx.Done():
-			return nil
-		case <-time.After(socketCheckInterval):
-		}
+		wait.For(ctx, socketCheckInterval)
 	}
 }
 
@@ -144,10 +132,7 @@ func (s *Service) serveUntilReplaced(ctx context.Context, listener net.Listener)
 	ctx, cancel := context.WithCancel(ctx)
 	defer cancel()
 	served := make(chan error, 1)
-	go func() {
-		limited := xnetutil.LimitListener(listener, connectionSizes.Total+waitingSizes.Total)
-		served <- panics.Catch(func() error { return s.serveHTTP(ctx, limited, DefaultTimeouts.HTTPRequest, s.answerProxy) })
-	}()
+	go func() { served <- panics.Catch(func() error { return s.ServeProxies(ctx, listener) }) }()
 	for {
 		select {
 		case err := <-served:
@@ -158,89 +143,4 @@ func (s *Service) serveUntilReplaced(ctx context.Context, listener net.Listener)
 			}
 		}
 	}
-}
-
-// proxiedTenant is the budget of a router or network behind a stock proxy, for as long as it has requests open.
-type proxiedTenant struct {
-	requests, waiting, lookups *budget.Slots
-	open                       int
-}
-
-// admit takes one of requests, and waits for it if there is room to wait.
-func (t *proxiedTenant) admit(ctx context.Context) bool {
-	if t.requests.Take(1) {
-		return true
-	}
-	if !t.waiting.Take(1) {
-		return false
-	}
-	defer t.waiting.Release(1)
-	return awaitTurn(ctx, t.requests, DefaultTimeouts)
-}
-
-// maxProxyWait bounds the wait for Nova on behalf of a stock proxy that does not hang up.
-const maxProxyWait = 10 * time.Minute
-
-// whileProxyWaits returns a context that ends when the proxy has hung up, but not before least has passed. The proxy
-// keeps its own role's timeout_server. Until least, a guest that hangs up frees no slot while Nova still works for it.
-func whileProxyWaits(ctx context.Context, r *http.Request, least time.Duration) (context.Context, context.CancelFunc) {
-	ctx, cancel := context.WithCancelCause(ctx)
-	timer := panics.AfterFunc(least, "a metadata timeout", func() {
-		<-r.Context().Done() // at the latest when the handler returns
-		cancel(context.DeadlineExceeded)
-	})
-	return ctx, func() {
-		timer.Stop()
-		cancel(nil)
-	}
-}
-
-func (s *Service) answerProxy(ctx context.Context, w http.ResponseWriter, r *http.Request) result {
-	ctx, cancel := whileProxyWaits(ctx, r, DefaultTimeouts.Server)
-	defer cancel()
-	ctx, reply, finish := newTimedReply(ctx, w, withDefaults(guest.MetadataTimeouts{Server: maxProxyWait, Client: maxProxyWait}))
-	defer finish()
-	who, ok := proxiedGuest(r.Header)
-	if !ok {
-		return refuse(reply, http.StatusBadRequest, badRequest)
-	}
-	tenant := s.countProxied(who.origin, +1)
-	defer s.countProxied(who.origin, -1)
-	if !tenant.admit(ctx) {
-		return refuse(reply, http.StatusServiceUnavailable, overloaded)
-	}
-	defer tenant.requests.Release(1)
-	return s.answer(ctx, reply, r, who, tenant.lookups)
-}
-
-func (s *Service) countProxied(from origin, change int) *proxiedTenant {
-	s.mu.Lock()
-	defer s.mu.Unlock()
-	tenant := s.proxied[from]
-	if tenant == nil {
-		tenant = &proxiedTenant{requests: s.connections.Tenant(), waiting: s.waiting.Tenant(), lookups: s.lookups.Tenant()}
-		s.proxied[from] = tenant
-	}
-	if tenant.open += change; tenant.open == 0 {
-		delete(s.proxied, from)
-	}
-	return tenant
-}
-
-// proxiedGuest reads what a stock proxy says of a guest. The proxy appends its X-Forwarded-For to any that the guest
-// sent, so only the last counts.
-func proxiedGuest(header http.Header) (who client, ok bool) {
-	routers, networks := header.Values(headerRouter), header.Values(headerNetwork)
-	forwarded := strings.Join(header.Values(headerForwardedFor), ",")
-	address, err := netip.ParseAddr(strings.TrimSpace(forwarded[strings.LastIndexByte(forwarded, ',')+1:]))
-	if err != nil || len(routers)+len(networks) != 1 {
-		return who, false
-	}
-	who.address = address.Unmap().WithZone("")
-	if len(routers) == 1 {
-		who.router, err = neutron.ParseID(routers[0])
-	} else {
-		who.network, err = neutron.ParseID(networks[0])
-	}
-	return who, err == nil
 }

@@ -10,17 +10,15 @@ import (
 
 	"netagent/pkg/guest"
 	"netagent/pkg/guest/budget"
-	"netagent/pkg/guest/monitor"
 	"netagent/pkg/guest/socket"
-	"netagent/pkg/netutil/spec"
 )
 
 const httpPort = 80
 
 // listener is the sockets of one namespace.
 type listener struct {
-	service     *Service
-	origin      origin
+	server      *Server
+	origin      Origin
 	rate        *budget.Rate
 	connections *budget.Slots
 	waiting     *budget.Slots
@@ -39,8 +37,7 @@ type listener struct {
 
 // Serve makes the namespace's listeners those of the endpoint. It changes nothing if they are so already, and opens
 // them again if the namespace or device was made anew. What could be opened stays open when it returns an error.
-func (s *Service) Serve(name spec.Namespace, endpoint guest.MetadataEndpoint) error {
-	ns := monitor.Namespace(name)
+func (s *Server) Serve(ns socket.Namespace, endpoint guest.MetadataEndpoint) error {
 	if (endpoint.RouterID == "") == (endpoint.NetworkID == "") {
 		return fmt.Errorf("serve metadata in %s: need either a router or a network", ns)
 	}
@@ -48,7 +45,7 @@ func (s *Service) Serve(name spec.Namespace, endpoint guest.MetadataEndpoint) er
 	if err != nil {
 		return fmt.Errorf("serve metadata: %w", err)
 	}
-	from := origin{router: endpoint.RouterID, network: endpoint.NetworkID}
+	from := Origin{Router: endpoint.RouterID, Network: endpoint.NetworkID}
 	outdated := func(l *listener) bool { return l.origin != from }
 	start := func(socket.Device) (*listener, error) { return s.newListener(from), nil }
 	// The loopback device lives as long as its namespace.
@@ -65,11 +62,11 @@ func (s *Service) Serve(name spec.Namespace, endpoint guest.MetadataEndpoint) er
 }
 
 // Stop closes the namespace's listeners and connections, if it has any.
-func (s *Service) Stop(name spec.Namespace) { s.listeners.StopOthers(monitor.Namespace(name)) }
+func (s *Server) Stop(ns socket.Namespace) { s.listeners.StopOthers(ns) }
 
-func (s *Service) newListener(from origin) *listener {
+func (s *Server) newListener(from Origin) *listener {
 	l := &listener{
-		service: s, origin: from, bySource: map[netip.Addr]*source{},
+		server: s, origin: from, bySource: map[netip.Addr]*source{},
 		rate: s.rates.Tenant(), connections: s.connections.Tenant(), waiting: s.waiting.Tenant(), lookups: s.lookups.Tenant(),
 	}
 	l.stopped, l.stop = context.WithCancel(context.Background())
@@ -104,7 +101,7 @@ func (l *listener) configure(endpoint guest.MetadataEndpoint) {
 	l.mu.Lock()
 	defer l.mu.Unlock()
 	l.limiter.configure(endpoint.RateLimit)
-	l.timeouts = withDefaults(endpoint.Timeouts)
+	l.timeouts = endpoint.Timeouts
 }
 
 // allow counts a request against the rate limit.

@@ -110,11 +110,11 @@ func (l *listener) leave(conn *guestConn) {
 
 func (c *guestConn) serve() {
 	c.timer = panics.AfterFunc(c.timeouts.HTTPRequest, "a metadata timeout", func() { _ = c.Conn.Close() })
-	c.listener.service.accepted <- c // never blocks: it has room for every slot
+	c.listener.server.accepted <- c // never blocks: it has room for every slot
 }
 
 func (c *guestConn) turnAway() {
-	c.listener.service.outcomes.Count(overloaded)
+	c.listener.server.outcomes.Count(Overloaded)
 	c.detach()
 	_ = c.Conn.Close()
 }

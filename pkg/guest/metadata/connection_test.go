@@ -1,4 +1,4 @@
-package metadata
+package metadata_test
 
 import (
 	"fmt"
@@ -15,12 +15,14 @@ import (
 
 	"netagent/internal/nettest"
 	"netagent/pkg/guest"
+	"netagent/pkg/guest/metadata"
+	agent "netagent/pkg/metadata"
 	"netagent/pkg/netutil/namespace"
 	"netagent/pkg/netutil/spec"
 )
 
 // heldNova answers /held once it is released, begins /stalled and never ends it, and answers /endless without end.
-func heldNova(t *testing.T) (_ Nova, release func()) {
+func heldNova(t *testing.T) (_ agent.Nova, release func()) {
 	nettest.NeedRoot(t)
 	released := make(chan struct{})
 	server := httptest.NewServer(http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
@@ -67,14 +69,14 @@ const heldRequest = "GET /held HTTP/1.1\r\nHost: a\r\n\r\n"
 
 func TestAGuestsFurtherConnectionsWaitAndSpareItsNeighbours(t *testing.T) {
 	nova, release := heldNova(t)
-	s := run(t, Options{Server: new(cloud), Nova: nova})
+	s := run(t, agent.Options{Server: new(cloud), Nova: nova})
 	n := newTenant(t, s, guest.MetadataEndpoint{NetworkID: red})
 	var conns []net.Conn
-	for range connectionsPerSource + waitingPerSource {
+	for range metadata.ConnectionsPerSource + metadata.WaitingPerSource {
 		conns = append(conns, n.send(t, heldRequest))
 	}
-	nettest.Eventually(t, "they wait", func() bool { return s.waiting.Held() == waitingPerSource })
-	if got := ending(t, n.send(t, heldRequest)); got != "" || count(s, overloaded) != 1 {
+	nettest.Eventually(t, "they wait", func() bool { return s.Waiting() == metadata.WaitingPerSource })
+	if got := ending(t, n.send(t, heldRequest)); got != "" || count(s, metadata.Overloaded) != 1 {
 		t.Errorf("past the bound: %q, %v", got, s.Outcomes())
 	}
 	expect(t, n.guest, "--interface 10.0.0.11 "+url4, "X-Instance-Id: neighbour")
@@ -87,19 +89,19 @@ func TestAGuestsFurtherConnectionsWaitAndSpareItsNeighbours(t *testing.T) {
 }
 
 func TestAWaitEnds(t *testing.T) {
-	s := run(t, Options{Server: new(cloud), Nova: newNova(t)})
+	s := run(t, agent.Options{Server: new(cloud), Nova: newNova(t)})
 	n := newTenant(t, s, guest.MetadataEndpoint{NetworkID: red, Timeouts: guest.MetadataTimeouts{Connect: time.Millisecond, Server: time.Millisecond, HTTPRequest: time.Hour}})
-	for range connectionsPerSource {
+	for range metadata.ConnectionsPerSource {
 		n.send(t, "")
 	}
-	if got := ending(t, n.send(t, heldRequest)); got != "" || count(s, overloaded) != 1 {
+	if got := ending(t, n.send(t, heldRequest)); got != "" || count(s, metadata.Overloaded) != 1 {
 		t.Errorf("got %q, %v", got, s.Outcomes())
 	}
 
 	n.endpoint.Timeouts = guest.MetadataTimeouts{}
 	n.serve(t, s)
 	waiter := n.send(t, heldRequest)
-	nettest.Eventually(t, "it waits", func() bool { return s.waiting.Held() == 1 })
+	nettest.Eventually(t, "it waits", func() bool { return s.Waiting() == 1 })
 	s.Stop(spec.Namespace(n.inside))
 	ending(t, waiter)
 }
@@ -107,7 +109,7 @@ func TestAWaitEnds(t *testing.T) {
 func TestEachTimeoutEndsItsOwnWait(t *testing.T) {
 	const short = 500 * time.Millisecond
 	nova, _ := heldNova(t)
-	s := run(t, Options{Server: new(cloud), Nova: nova})
+	s := run(t, agent.Options{Server: new(cloud), Nova: nova})
 	n := newTenant(t, s, guest.MetadataEndpoint{NetworkID: red})
 	for name, c := range map[string]struct {
 		timeouts      guest.MetadataTimeouts
@@ -125,11 +127,11 @@ func TestEachTimeoutEndsItsOwnWait(t *testing.T) {
 		}
 	}
 
-	failures := count(s, upstreamFailed)
+	failures := count(s, metadata.UpstreamFailed)
 	n.endpoint.Timeouts = guest.MetadataTimeouts{Client: short}
 	n.serve(t, s)
 	n.send(t, "GET /endless HTTP/1.1\r\nHost: a\r\n\r\n")
-	nettest.Eventually(t, "a guest that reads nothing is cut off", func() bool { return count(s, upstreamFailed) > failures })
+	nettest.Eventually(t, "a guest that reads nothing is cut off", func() bool { return count(s, metadata.UpstreamFailed) > failures })
 }
 
 func TestConnectTimeout(t *testing.T) {
@@ -137,29 +139,29 @@ func TestConnectTimeout(t *testing.T) {
 	box.Sh(t, `ip link add void up type veth peer name void-peer; ip link set void-peer up
 		ip address add 192.0.2.1/24 dev void; ip neighbour add 192.0.2.2 lladdr 02:00:00:00:00:02 dev void`)
 	defer box.Sh(t, "ip link delete void")
-	s := run(t, Options{Server: new(cloud), Nova: Nova{Host: "192.0.2.2", Port: 8775}})
+	s := run(t, agent.Options{Server: new(cloud), Nova: agent.Nova{Host: "192.0.2.2", Port: 8775}})
 	n := newTenant(t, s, guest.MetadataEndpoint{NetworkID: red, Timeouts: guest.MetadataTimeouts{Connect: 100 * time.Millisecond}})
 	if got := ending(t, n.send(t, heldRequest)); !strings.HasPrefix(got, "HTTP/1.1 504") {
 		t.Errorf("got %q", got)
 	}
 }
 
-func shortenDefaults(t *testing.T, to time.Duration) {
-	before := DefaultTimeouts
-	DefaultTimeouts.Server = to
-	t.Cleanup(func() { DefaultTimeouts = before })
+func shortenProxyTimeout(t *testing.T, to time.Duration) {
+	before := *metadata.ProxyTimeouts
+	metadata.ProxyTimeouts.Server = to
+	t.Cleanup(func() { *metadata.ProxyTimeouts = before })
 }
 
 func TestASlowAnswerOutlastsTheOtherTimeouts(t *testing.T) {
 	const short = time.Second
-	shortenDefaults(t, short)
+	shortenProxyTimeout(t, short)
 	nova, release := heldNova(t)
-	socket := Socket{Path: filepath.Join(t.TempDir(), "proxy")}
-	s := run(t, Options{Server: new(cloud), Nova: nova, Socket: socket})
+	socket := agent.Socket{Path: filepath.Join(t.TempDir(), "proxy")}
+	s := run(t, agent.Options{Server: new(cloud), Nova: nova, Socket: socket})
 	n := newTenant(t, s, guest.MetadataEndpoint{NetworkID: red, Timeouts: guest.MetadataTimeouts{Connect: short, Client: short, HTTPRequest: short, Server: time.Hour}})
 	direct, proxied := n.send(t, heldRequest), sendAsProxy(t, socket)
 	_ = sendAsProxy(t, socket).Close()
-	nettest.Eventually(t, "the request of a proxy that hung up ends", func() bool { return count(s, upstreamFailed) == 1 })
+	nettest.Eventually(t, "the request of a proxy that hung up ends", func() bool { return count(s, metadata.UpstreamFailed) == 1 })
 	time.Sleep(short)
 	release()
 	for _, conn := range []net.Conn{direct, proxied} {
@@ -169,27 +171,27 @@ func TestASlowAnswerOutlastsTheOtherTimeouts(t *testing.T) {
 	}
 }
 
-func sendAsProxy(t *testing.T, socket Socket) (conn net.Conn) {
+func sendAsProxy(t *testing.T, socket agent.Socket) (conn net.Conn) {
 	nettest.Eventually(t, "the socket is served", func() bool {
 		var err error
 		conn, err = net.Dial("unix", socket.Path)
 		return err == nil
 	})
 	t.Cleanup(func() { _ = conn.Close() })
-	must(fmt.Fprintf(conn, "GET /held HTTP/1.1\r\nHost: a\r\n%s: %s\r\n%s: 10.0.0.10\r\n\r\n", headerNetwork, red, headerForwardedFor))
+	must(fmt.Fprintf(conn, "GET /held HTTP/1.1\r\nHost: a\r\n%s: %s\r\n%s: 10.0.0.10\r\n\r\n", metadata.HeaderNetwork, red, metadata.HeaderForwardedFor))
 	return conn
 }
 
 func TestAStockProxysFurtherRequestsWait(t *testing.T) {
 	nova, release := heldNova(t)
-	socket := Socket{Path: filepath.Join(t.TempDir(), "proxy")}
-	s := run(t, Options{Server: new(cloud), Nova: nova, Socket: socket})
+	socket := agent.Socket{Path: filepath.Join(t.TempDir(), "proxy")}
+	s := run(t, agent.Options{Server: new(cloud), Nova: nova, Socket: socket})
 	const further = 5
 	var conns []net.Conn
-	for range connectionSizes.Each + further {
+	for range metadata.ConnectionSizes.Each + further {
 		conns = append(conns, sendAsProxy(t, socket))
 	}
-	nettest.Eventually(t, "they wait", func() bool { return s.waiting.Held() == further })
+	nettest.Eventually(t, "they wait", func() bool { return s.Waiting() == further })
 	release()
 	for i, conn := range conns {
 		if got := ending(t, conn); !strings.Contains(got, "red-vm") {

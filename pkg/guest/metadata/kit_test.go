@@ -1,9 +1,11 @@
-package metadata
+package metadata_test
 
 import (
+	"cmp"
 	"context"
 	"fmt"
 	"io"
+	"log/slog"
 	"net/http"
 	"net/http/httptest"
 	"net/netip"
@@ -11,10 +13,15 @@ import (
 	"strings"
 	"sync/atomic"
 	"testing"
+	"time"
 
 	"netagent/internal/addr"
 	"netagent/internal/nettest"
 	"netagent/pkg/guest"
+	"netagent/pkg/guest/budget"
+	"netagent/pkg/guest/metadata"
+	"netagent/pkg/inspect"
+	agent "netagent/pkg/metadata"
 	"netagent/pkg/netutil/spec"
 	"netagent/pkg/neutron"
 )
@@ -38,6 +45,9 @@ const (
 	// redSignature is from `printf red-vm | openssl dgst -sha256 -hmac secret`.
 	redSignature = "2c1109f5cbd7082b11ef23aafbcaa05606ecbe51400a1a19811d88d1ce85d53e"
 )
+
+// agentLookups is what package agent allows.
+var agentLookups = budget.Sizes{Assured: 1, Each: 4, Total: 32}
 
 // cloud has the same MAC and address on two networks.
 type cloud struct {
@@ -87,21 +97,22 @@ func echo(w http.ResponseWriter, r *http.Request) {
 	_ = r.Header.Write(w)
 }
 
-func novaAt(server *httptest.Server) Nova {
+func novaAt(server *httptest.Server) agent.Nova {
 	address := netip.MustParseAddrPort(server.Listener.Addr().String())
-	return Nova{Host: address.Addr().String(), Port: address.Port(), HTTPS: server.TLS != nil, SharedSecret: "secret"}
+	return agent.Nova{Host: address.Addr().String(), Port: address.Port(), HTTPS: server.TLS != nil, SharedSecret: "secret"}
 }
 
-func newNova(t testing.TB) Nova {
+func newNova(t testing.TB) agent.Nova {
 	nettest.NeedRoot(t)
 	server := httptest.NewServer(http.HandlerFunc(echo))
 	t.Cleanup(server.Close)
 	return novaAt(server)
 }
 
-func run(t testing.TB, options Options) *Service {
+func run(t testing.TB, options agent.Options) *agent.Service {
 	nettest.NeedRoot(t)
-	s := New(options)
+	options.Logger = slog.Default()
+	s := agent.New(options)
 	ctx, cancel := context.WithCancel(context.Background())
 	ended := make(chan error)
 	go func() { ended <- s.Run(ctx) }()
@@ -110,12 +121,12 @@ func run(t testing.TB, options Options) *Service {
 		if err := <-ended; err != nil || count(s, "panic") != 0 {
 			t.Errorf("Run returned %v after %d panics", err, count(s, "panic"))
 		}
-		nettest.Eventually(t, "every slot is released", func() bool { return s.connections.Held()+s.waiting.Held()+s.lookups.Held() == 0 })
+		nettest.Eventually(t, "every slot is released", func() bool { return s.Connections()+s.Waiting()+s.Lookups() == 0 })
 	})
 	return s
 }
 
-func count(s *Service, of result) uint64 {
+func count(s interface{ Outcomes() []inspect.Outcome }, of metadata.Result) uint64 {
 	for _, outcome := range s.Outcomes() {
 		if outcome.Result == string(of) {
 			return outcome.Count
@@ -130,7 +141,7 @@ type tenant struct {
 	endpoint      guest.MetadataEndpoint
 }
 
-func newTenant(t testing.TB, s *Service, endpoint guest.MetadataEndpoint) *tenant {
+func newTenant(t testing.TB, s *agent.Service, endpoint guest.MetadataEndpoint) *tenant {
 	n := &tenant{inside: nettest.NewPlace(t), guest: nettest.NewPlace(t), endpoint: endpoint}
 	n.endpoint.Devices = []string{"tap0"}
 	n.wire(t, s)
@@ -138,7 +149,7 @@ func newTenant(t testing.TB, s *Service, endpoint guest.MetadataEndpoint) *tenan
 }
 
 // wire serves before the addresses are there, as an agent may.
-func (n *tenant) wire(t testing.TB, s *Service) {
+func (n *tenant) wire(t testing.TB, s *agent.Service) {
 	nettest.Join(t, n.inside, "tap0", n.guest, "eth0")
 	n.serve(t, s)
 	n.inside.Sh(t, "for a in 10.0.0.1/24 %s/32 %s/64; do ip address add $a dev tap0; done", guest.MetadataIPv4, guest.MetadataIPv6)
@@ -148,7 +159,12 @@ func (n *tenant) wire(t testing.TB, s *Service) {
 		ip route add %s via 10.0.0.1`, addr.LinkLocal(must(neutron.ParseMAC(guestMAC))), guest.MetadataIPv4)
 }
 
-func (n *tenant) serve(t testing.TB, s *Service) {
+// serve gives a minute to each timeout that the test has not set.
+func (n *tenant) serve(t testing.TB, s *agent.Service) {
+	timeouts := &n.endpoint.Timeouts
+	for _, timeout := range []*time.Duration{&timeouts.Connect, &timeouts.Client, &timeouts.Server, &timeouts.HTTPRequest} {
+		*timeout = cmp.Or(*timeout, time.Minute)
+	}
 	if err := s.Serve(spec.Namespace(n.inside), n.endpoint); err != nil {
 		t.Fatal(err)
 	}

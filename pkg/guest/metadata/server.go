@@ -1,0 +1,141 @@
+// Package metadata reads guests' HTTP requests at the link-local metadata address, bounds them, and passes them on.
+//
+// A guest's identity is the listener that it reached and its source address. Nothing that it sends counts.
+package metadata
+
+import (
+	"context"
+	"errors"
+	"log/slog"
+	"net"
+	"net/http"
+	"sync"
+	"time"
+
+	"netagent/internal/panics"
+	"netagent/pkg/guest/budget"
+	"netagent/pkg/guest/socket"
+	"netagent/pkg/inspect"
+)
+
+// The limits. docs/metadata.md lists them.
+const (
+	maxHeaderBytes       = 8 << 10
+	maxBodyBytes         = 64 << 10
+	connectionsPerSource = 16
+	waitingPerSource     = 240
+)
+
+var (
+	requestRates    = budget.Rates{Assured: 20, Each: 200, Total: 2000}
+	connectionSizes = budget.Sizes{Assured: 4, Each: 64, Total: 512}
+	waitingSizes    = budget.Sizes{Assured: 16, Each: 512, Total: 4096}
+)
+
+// Options configure a Server.
+type Options struct {
+	// Ask answers a request, and calls lookedUp once it no longer counts against Lookups.
+	Ask     func(ctx context.Context, request *Request, lookedUp func()) Response
+	Lookups budget.Sizes
+	Logger  *slog.Logger
+}
+
+// Server runs the listeners of all namespaces. Calls for different namespaces may run concurrently.
+type Server struct {
+	options  Options
+	outcomes *budget.Counters[Result]
+
+	poller    socket.Poller
+	listeners socket.Table[*listener]
+	accepted  chan net.Conn
+
+	rates                         *budget.RatePool
+	connections, waiting, lookups *budget.SlotPool
+
+	mu      sync.Mutex
+	proxied map[Origin]*proxiedTenant
+}
+
+// New returns a server that answers once Run is called. Serve may come first.
+func New(options Options) *Server {
+	return &Server{
+		options:     options,
+		outcomes:    budget.NewCounters("metadata", results...),
+		accepted:    make(chan net.Conn, connectionSizes.Total),
+		rates:       budget.NewRatePool(requestRates),
+		connections: budget.NewSlotPool(connectionSizes),
+		waiting:     budget.NewSlotPool(waitingSizes),
+		lookups:     budget.NewSlotPool(options.Lookups),
+		proxied:     map[Origin]*proxiedTenant{},
+	}
+}
+
+// Run answers until ctx ends, and then closes every listener.
+func (s *Server) Run(ctx context.Context) (err error) {
+	panics.Restart(ctx, "the metadata server", func() { err = s.serveHTTP(ctx, handoff{s.accepted, ctx.Done()}, 0, s.answerGuest) })
+	s.listeners.Close()
+	s.poller.Close()
+	for len(s.accepted) > 0 {
+		_ = (<-s.accepted).Close()
+	}
+	return err
+}
+
+// Outcomes counts the requests so far by how they ended.
+func (s *Server) Outcomes() []inspect.Outcome { return s.outcomes.Outcomes() }
+
+type connKey struct{}
+
+type handler func(context.Context, http.ResponseWriter, *http.Request) Result
+
+// serveHTTP takes one request a connection, so that the bounds on connections bound requests too. Without a
+// headerTimeout, each connection must bring its own.
+func (s *Server) serveHTTP(ctx context.Context, from net.Listener, headerTimeout time.Duration, answer handler) error {
+	server := &http.Server{
+		// The request's own context is not used: a guest that hangs up must not free its slot while Neutron or Nova
+		// still works for it.
+		Handler: http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
+			returned := false
+			// After a panic, the server would send an empty 200, which a guest takes for its data.
+			defer func() {
+				if !returned {
+					panic(http.ErrAbortHandler)
+				}
+			}()
+			defer s.outcomes.Recover(s.options.Logger)
+			s.outcomes.Count(answer(ctx, w, r))
+			returned = true
+		}),
+		ConnContext: func(ctx context.Context, conn net.Conn) context.Context {
+			return context.WithValue(ctx, connKey{}, conn)
+		},
+		MaxHeaderBytes:               maxHeaderBytes,
+		ReadHeaderTimeout:            headerTimeout,
+		DisableGeneralOptionsHandler: true,
+		ErrorLog:                     slog.NewLogLogger(s.options.Logger.Handler(), slog.LevelDebug),
+	}
+	server.SetKeepAlivesEnabled(false)
+	defer context.AfterFunc(ctx, func() { panics.Log("closing the metadata server", func() { _ = server.Close() }) })()
+	if err := server.Serve(from); ctx.Err() == nil && !errors.Is(err, net.ErrClosed) {
+		return err
+	}
+	return server.Close()
+}
+
+// handoff gives the connections of all namespaces to one HTTP server.
+type handoff struct {
+	accepted <-chan net.Conn
+	done     <-chan struct{}
+}
+
+func (h handoff) Accept() (net.Conn, error) {
+	select {
+	case conn := <-h.accepted:
+		return conn, nil
+	case <-h.done:
+		return nil, net.ErrClosed
+	}
+}
+
+func (handoff) Close() error   { return nil }
+func (handoff) Addr() net.Addr { return &net.TCPAddr{} }
