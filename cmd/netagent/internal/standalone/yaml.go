@@ -128,6 +128,14 @@ func (c *checker) failSyntax(err error, text []byte) {
 		before, _, _ := bytes.Cut(text, []byte("*"+strings.Trim(anchor, "'")))
 		line += bytes.Count(before, []byte("\n"))
 	}
+	if lines := bytes.SplitN(text, []byte("\n"), line+1); line >= 1 && line <= len(lines) {
+		switch start := bytes.TrimLeft(lines[line-1], " "); {
+		case bytes.HasPrefix(start, []byte("\t")):
+			cause = "the line is indented with a tab; use spaces"
+		case bytes.HasPrefix(start, []byte("```")):
+			cause = "the line is a Markdown code fence; remove it"
+		}
+	}
 	c.fail(line, "not valid YAML: %.200s", cause)
 }
 

@@ -144,7 +144,8 @@ var (
 	// To systemd a lone CR ends a line.
 	lineEnds = strings.NewReplacer("\\\r\n", "", "\\\n", "", "\r", "\n")
 	// assignmentLine has a group for the name, and one for each way to write the value. A quoted one may span lines.
-	assignmentLine = regexp.MustCompile(`(?m)^[ \t]*(\w+)[ \t]*=[ \t]*(?:"([^"]*)"|'([^']*)'|(.*?))[ \t]*$`)
+	assignmentLine  = regexp.MustCompile(`(?m)^[ \t]*(\w+)[ \t]*=[ \t]*(?:"([^"]*)"|'([^']*)'|(.*?))[ \t]*$`)
+	trailingComment = regexp.MustCompile(`\s#`)
 )
 
 // readEnvironmentFile skips comments and other lines that assign nothing, as systemd does.
@@ -159,7 +160,12 @@ func readEnvironmentFile(path string) (map[string]string, error) {
 	}
 	variables := map[string]string{}
 	for _, match := range assignmentLine.FindAllStringSubmatch(lineEnds.Replace(string(text)), -1) {
-		variables[match[1]] = cmp.Or(match[2:]...)
+		variable, unquoted := match[1], match[4]
+		// A setting may be a password with a # in it, and package config warns of those.
+		if trailingComment.MatchString(unquoted) && !strings.HasPrefix(variable, "OS_") {
+			return nil, fmt.Errorf("%s: systemd takes the # after %s for a part of its value; a comment needs a line of its own", path, variable)
+		}
+		variables[variable] = cmp.Or(match[2:]...)
 	}
 	return variables, nil
 }

@@ -66,7 +66,7 @@ func TestEnvironmentFileGrammar(t *testing.T) {
 		"\ufeffA='b c' \r\n":      "b c",
 		"\xff\xfeA\x00=\x00b\x00": "b",
 		"A=\"b\n  c\"\n":          "b\n  c",
-		"A=b\u00a0c # d":          "b\u00a0c # d",
+		"A='b\u00a0c # d'":        "b\u00a0c # d",
 		"A=b\n#A=c\n; A=d\nA\n":   "b",
 		"A=b\nA=":                 "",
 	} {
@@ -74,6 +74,18 @@ func TestEnvironmentFileGrammar(t *testing.T) {
 		if diff := cmp.Diff(map[string]string{"A": want}, got); diff != "" || err != nil {
 			t.Errorf("%q: %v %s", text, err, diff)
 		}
+	}
+}
+
+func TestACommentAfterTheFlagsIsRefused(t *testing.T) {
+	for _, text := range []string{"NETAGENT_FLAGS=--role=l3 # ours", `NETAGENT_FLAGS="--role=l3"  # ours`} {
+		if _, err := readEnvironmentFile(environmentFile(t, text)); err == nil || !strings.Contains(err.Error(), "a line of its own") {
+			t.Errorf("%q gives %v", text, err)
+		}
+	}
+	got, err := readEnvironmentFile(environmentFile(t, "OS_DEFAULT__HOST=a #b"))
+	if got["OS_DEFAULT__HOST"] != "a #b" {
+		t.Errorf("a setting gives %q, %v", got, err)
 	}
 }
 
