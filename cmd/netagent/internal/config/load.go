@@ -47,6 +47,11 @@ func (c *Config) Of(role Role) *Settings { return c.settings[role] }
 // Shared returns a view from which to take the settings that are one for the process.
 func (c *Config) Shared() *Settings { return c.settings[c.Roles[0]] }
 
+// NamespaceRoles returns the roles that run and have namespaces.
+func (c *Config) NamespaceRoles() []Role {
+	return slices.DeleteFunc(slices.Clone(c.Roles), func(role Role) bool { return role == Metadata })
+}
+
 // Leases returns the DHCP role's settings. Without that role it returns what the first role has read of them.
 func (c *Config) Leases() dhcp.Settings { return cmp.Or(c.Of(DHCP), c.Shared()).DHCP }
 

@@ -6,6 +6,7 @@ import (
 	"errors"
 	"fmt"
 	"io/fs"
+	"log/slog"
 	"maps"
 	"os/exec"
 	"path/filepath"
@@ -25,6 +26,9 @@ import (
 )
 
 const probeTimeout = 15 * time.Second
+
+// quiet is the log of the parts that are probed: their faults come back as results.
+var quiet = slog.New(slog.DiscardHandler)
 
 // Verdict is the outcome of one check.
 type Verdict string
@@ -174,12 +178,13 @@ func checkLogs(loaded *config.Config) (results []Result) {
 
 func checkSwitches(ctx context.Context, loaded *config.Config) (results []Result) {
 	var seen []netutil.Options
-	for _, role := range loaded.Roles {
+	for _, role := range loaded.NamespaceRoles() {
 		options := loaded.Of(role).Interface
 		if options.Driver != netutil.OpenVSwitch || slices.Contains(seen, options) {
 			continue
 		}
 		seen = append(seen, options)
+		options.Logger = quiet
 		host := netutil.NewHost(options)
 		probing, stop := context.WithCancel(ctx)
 		var running errgroup.Group
@@ -204,6 +209,7 @@ func checkMetadataSocket(loaded *config.Config) []Result {
 
 func checkBroker(ctx context.Context, options rpcclient.Options) (results []Result) {
 	options.ConnectionName = "netagent check"
+	options.Logger = quiet
 	client, err := rpcclient.New(options)
 	if err != nil {
 		return []Result{judge("setting", "[oslo_messaging_rabbit]", "reaching the broker", err)}
@@ -225,7 +231,7 @@ func checkBroker(ctx context.Context, options rpcclient.Options) (results []Resu
 
 // checkTopology also lists the bridges, MACs and addresses, which a file may leave to netagent.
 func checkTopology(file, domain string) []Result {
-	server, err := standalone.Open(standalone.Options{Path: file, DNSDomain: domain})
+	server, err := standalone.Open(standalone.Options{Path: file, DNSDomain: domain, Logger: quiet})
 	results := []Result{judge("file", file, "--topology", err)}
 	if err != nil {
 		return results
@@ -241,5 +247,7 @@ func checkTopology(file, domain string) []Result {
 }
 
 func plugsVeths(settings *config.Settings) bool {
-	return netutil.NewHost(settings.Interface).UsesVeth()
+	options := settings.Interface
+	options.Logger = quiet
+	return netutil.NewHost(options).UsesVeth()
 }
