@@ -6,11 +6,11 @@ import (
 	"container/list"
 	"context"
 	"log/slog"
-	"math/rand/v2"
 	"sync"
 	"time"
 
 	"netagent/internal/panics"
+	"netagent/internal/retry"
 )
 
 // Priority orders the keys that wait. Within one priority, the oldest goes first.
@@ -27,11 +27,8 @@ const (
 	priorities
 )
 
-const (
-	firstRetry   = 250 * time.Millisecond
-	longestRetry = 15 * time.Second
-	driftRetry   = time.Second
-)
+// driftRetry is the longest backoff of a key that has drifted.
+const driftRetry = time.Second
 
 type entry struct {
 	// wanted is set from Add until a worker takes the key.
@@ -114,7 +111,9 @@ func (q *Queue[K]) enter(key K) *entry {
 func (q *Queue[K]) want(e *entry, priority Priority) {
 	switch {
 	case !e.wanted:
-		e.wanted, e.priority, e.since = true, priority, time.Now()
+		e.wanted = true
+		e.priority = priority
+		e.since = time.Now()
 	case priority < e.priority:
 		q.unready(e)
 		e.priority = priority
@@ -212,8 +211,11 @@ func (q *Queue[K]) take(ctx context.Context, batchMax, backgroundMax int) ([]K, 
 			for i := range keys {
 				keys[i] = ready.Remove(ready.Front()).(K)
 				e := q.entries[keys[i]]
-				e.wanted, e.busy, e.place = false, true, nil
-				e.takenAt, e.drifted = time.Now(), false
+				e.wanted = false
+				e.drifted = false
+				e.place = nil
+				e.busy = true
+				e.takenAt = time.Now()
 			}
 			return keys, priority
 		}
@@ -237,7 +239,7 @@ func (q *Queue[K]) finish(keys []K, priority Priority, failed func(K) bool) {
 			newsCame := e.wanted && e.priority != Repair
 			q.want(e, priority)
 			if !newsCame {
-				q.retryLater(key, e, Backoff(e.failures))
+				q.retryLater(key, e, retry.Default().After(e.failures))
 			}
 		}
 		q.free(key, e)
@@ -259,12 +261,6 @@ func (q *Queue[K]) retryLater(key K, e *entry, backoff time.Duration) {
 		}
 	})
 	e.retry = timer
-}
-
-// Backoff is the jittered pause after a number of failures in a row.
-func Backoff(failures int) time.Duration {
-	pause := min(firstRetry<<min(max(failures-1, 0), 10), longestRetry)
-	return pause*3/4 + rand.N(pause/4)
 }
 
 // Len counts the keys that wait, are being worked on, or will be retried.

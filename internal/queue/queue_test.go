@@ -12,6 +12,8 @@ import (
 	"time"
 
 	"pgregory.net/rapid"
+
+	"netagent/internal/retry"
 )
 
 // working runs the queue until the returned function is called.
@@ -74,7 +76,8 @@ func TestFailuresAndPanicsAreRetriedWithBackoff(t *testing.T) {
 		q := New[int]()
 		tries := make(chan time.Time, 9)
 		defer working(q, 1, 1, func([]int) map[int]error {
-			switch tries <- time.Now(); len(tries) {
+			tries <- time.Now()
+			switch len(tries) {
 			case 1:
 				return map[int]error{7: errors.New("refused")}
 			case 2:
@@ -90,7 +93,7 @@ func TestFailuresAndPanicsAreRetriedWithBackoff(t *testing.T) {
 			t.Fatalf("%d tries with %d left, want 3 and 0", len(tries), q.Len())
 		}
 		first, second, third := <-tries, <-tries, <-tries
-		if second.Sub(first) < firstRetry/2 || third.Sub(second) <= second.Sub(first) {
+		if second.Sub(first) < retry.Default().First/2 || third.Sub(second) <= second.Sub(first) {
 			t.Fatalf("pauses of %v and %v do not grow", second.Sub(first), third.Sub(second))
 		}
 	})
@@ -102,11 +105,11 @@ func TestFailuresAndPanicsAreRetriedWithBackoff(t *testing.T) {
 func TestEveryAddIsFollowedByWorkAndNoKeyIsShared(t *testing.T) {
 	rapid.Check(t, func(t *rapid.T) {
 		rapid.SyncTest(t, func(t *rapid.T) {
-			var mutex sync.Mutex
+			var mu sync.Mutex
 			dirty, busy, shared := map[int]bool{}, map[int]bool{}, false
 			mark := func(keys []int, taken bool) {
-				mutex.Lock()
-				defer mutex.Unlock()
+				mu.Lock()
+				defer mu.Unlock()
 				for _, key := range keys {
 					if taken {
 						shared = shared || busy[key]
@@ -124,9 +127,9 @@ func TestEveryAddIsFollowedByWorkAndNoKeyIsShared(t *testing.T) {
 			})
 			for range 40 {
 				key := rapid.IntRange(0, 4).Draw(t, "key")
-				mutex.Lock()
+				mu.Lock()
 				dirty[key] = true
-				mutex.Unlock()
+				mu.Unlock()
 				q.Add(key, Priority(rapid.IntRange(0, 2).Draw(t, "priority")))
 				time.Sleep(time.Duration(rapid.IntRange(0, 3).Draw(t, "pause")) * time.Millisecond)
 			}
@@ -154,7 +157,7 @@ func TestSeenDriftCutsALongBackoffShort(t *testing.T) {
 		seen := time.Now()
 		q.AddDrift("a")
 		repaired := <-tried
-		if late, next := repaired.Sub(seen), (<-tried).Sub(repaired); late != driftRetry || next < longestRetry/2 {
+		if late, next := repaired.Sub(seen), (<-tried).Sub(repaired); late != driftRetry || next < retry.Default().Max/2 {
 			t.Errorf("tried after %v, and again after %v", late, next)
 		}
 	})
@@ -173,6 +176,28 @@ func TestAWorkerPastItsDeadlineIsStuck(t *testing.T) {
 		time.Sleep(time.Second)
 		if late := q.Stuck(); early != nil || len(late) != 1 || late[0] != "taken" {
 			t.Errorf("stuck at the deadline: %v; after it: %v", early, late)
+		}
+	})
+}
+
+func TestAHolderWaitsForTheWorkerAndGoesBeforeTheNext(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		q, turns := New[int](), make(chan string, 3)
+		defer working(q, 2, 1, func([]int) map[int]error {
+			time.Sleep(time.Second)
+			turns <- "worker"
+			return nil
+		})()
+		q.Add(1, Live)
+		synctest.Wait()
+		q.Add(1, Live)
+		release := q.Hold(1)
+		turns <- "holder"
+		time.Sleep(time.Minute)
+		during := len(turns)
+		release()
+		if got := <-turns + " " + <-turns + " " + <-turns; got != "worker holder worker" || during != 2 {
+			t.Errorf("the turns: %s, of which %d before the release", got, during)
 		}
 	})
 }

@@ -13,6 +13,7 @@ import (
 
 	"netagent/internal/nettest"
 	"netagent/internal/queue"
+	"netagent/internal/retry"
 	"netagent/pkg/inspect"
 	"netagent/pkg/neutron"
 )
@@ -59,7 +60,7 @@ func TestNetworksThatKeepTimingOutLeaveAWorker(t *testing.T) {
 		r.Notify(neutron.NetworkScheduled{ID: network.ID})
 		nettest.Eventually(t, "the fault shows", func() bool { return r.state(network.ID) == inspect.Failing })
 	}
-	time.Sleep(2 * queue.Backoff(1)) // Both are due for their retry.
+	time.Sleep(2 * retry.Default().First) // Both are due for their retry.
 	good := newNetwork("10.0.0.0/24")
 	r.server.put(good)
 	r.Notify(neutron.NetworkScheduled{ID: good.ID})

@@ -61,7 +61,9 @@ func (l *Loop) sync(ctx context.Context) error {
 		l.sizer.keep(ids)
 		fetches = l.syncFetches
 	}
-	l.syncListed(ids)
+	if l.syncListed(ids) {
+		l.synced()
+	}
 
 	l.mu.Lock()
 	defer l.mu.Unlock()

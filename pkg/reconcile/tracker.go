@@ -33,9 +33,10 @@ type Tracker struct {
 	sharedErrors map[string]string
 	repairs      uint64
 	sync         inspect.Sync
-	untried      map[neutron.ID]bool
-	syncBegan    time.Time
-	loggedAt     time.Time
+	// untried is nil unless a full sync has had its listing, and is not done.
+	untried   map[neutron.ID]bool
+	syncBegan time.Time
+	loggedAt  time.Time
 }
 
 type resourceStatus struct {
@@ -44,7 +45,13 @@ type resourceStatus struct {
 }
 
 func newTracker(role, kind string, log *slog.Logger, synced func()) *Tracker {
-	return &Tracker{role: role, kind: kind, log: log, synced: synced, resources: map[neutron.ID]*resourceStatus{}, sharedErrors: map[string]string{}}
+	if synced == nil {
+		synced = func() {}
+	}
+	return &Tracker{
+		role: role, kind: kind, log: log, synced: synced,
+		resources: map[neutron.ID]*resourceStatus{}, sharedErrors: map[string]string{},
+	}
 }
 
 func (t *Tracker) resource(id neutron.ID) *resourceStatus {
@@ -87,7 +94,14 @@ func (t *Tracker) Record(id neutron.ID, pass Pass) {
 	if errors.Is(pass.Err, context.Canceled) {
 		return
 	}
+	if t.record(id, pass) {
+		t.synced()
+	}
+}
+
+func (t *Tracker) record(id neutron.ID, pass Pass) (syncDone bool) {
 	t.mu.Lock()
+	defer t.mu.Unlock()
 	r := t.resource(id)
 	now := time.Now()
 	if len(pass.Changes) > 0 {
@@ -98,18 +112,20 @@ func (t *Tracker) Record(id neutron.ID, pass Pass) {
 			r.LastError = text
 			t.log.Error(t.kind+" failed, and will be retried", t.kind, id, "error", text)
 		}
-		r.State, r.LastErrorAt = inspect.Failing, now
+		r.State = inspect.Failing
+		r.LastErrorAt = now
 	} else {
 		if r.State == inspect.Failing {
 			t.log.Info(t.kind+" recovered", t.kind, id)
 		}
-		r.State, r.AppliedAt = inspect.OK, now
+		r.State = inspect.OK
+		r.AppliedAt = now
 		if pass.Removed {
 			delete(t.resources, id)
 		}
 	}
 	delete(t.untried, id)
-	t.unlockAfterProgress()
+	return t.progress()
 }
 
 func (t *Tracker) recordChanges(r *resourceStatus, pass Pass, now time.Time) {
@@ -127,7 +143,7 @@ func mainChanges(changes []spec.Change, most int) []spec.Change {
 	}
 	var main, routine []spec.Change
 	for _, change := range changes {
-		if change.Kind == "firewall" || change.Kind == "sysctl" {
+		if change.Kind == spec.KindFirewall || change.Kind == spec.KindSysctl {
 			routine = append(routine, change)
 		} else {
 			main = append(main, change)
@@ -171,8 +187,11 @@ func (t *Tracker) RecordShared(namespace string, pass Pass) {
 func (t *Tracker) syncAsking() {
 	t.mu.Lock()
 	defer t.mu.Unlock()
-	t.sync.Running, t.sync.Done, t.sync.Total, t.untried = true, 0, 0, nil
-	t.syncBegan, t.loggedAt = time.Now(), time.Now()
+	t.sync.Running = true
+	t.sync.Done, t.sync.Total = 0, 0
+	t.untried = nil
+	t.syncBegan = time.Now()
+	t.loggedAt = t.syncBegan
 }
 
 // serverFailed notes why the server gave no complete answer.
@@ -193,36 +212,36 @@ func (t *Tracker) serverAnswered() {
 }
 
 // syncListed gives the resources of the running sync, before they are queued. It ends when each has had a Record.
-func (t *Tracker) syncListed(ids []neutron.ID) {
+func (t *Tracker) syncListed(ids []neutron.ID) (syncDone bool) {
 	t.mu.Lock()
+	defer t.mu.Unlock()
 	t.untried = make(map[neutron.ID]bool, len(ids))
 	for _, id := range ids {
 		t.untried[id] = true
 		t.resource(id)
 	}
-	t.sync.Running, t.sync.Total = true, len(t.untried)
-	t.unlockAfterProgress()
+	t.sync.Running = true
+	t.sync.Total = len(t.untried)
+	return t.progress()
 }
 
-func (t *Tracker) unlockAfterProgress() {
+// progress needs t.mu.
+func (t *Tracker) progress() (syncDone bool) {
 	if t.untried == nil {
-		t.mu.Unlock()
-		return
+		return false
 	}
 	t.sync.Done = t.sync.Total - len(t.untried)
-	finished := len(t.untried) == 0
-	if finished {
+	if len(t.untried) == 0 {
 		t.untried = nil
 		t.sync = inspect.Sync{Ready: true, Done: t.sync.Total, Total: t.sync.Total, Finished: time.Now()}
 		t.log.Info("full sync done", t.kind+"s", t.sync.Total, "took", time.Since(t.syncBegan).Round(time.Millisecond))
-	} else if time.Since(t.loggedAt) > progressInterval {
+		return true
+	}
+	if time.Since(t.loggedAt) > progressInterval {
 		t.loggedAt = time.Now()
 		t.log.Info("full sync under way", "done", t.sync.Done, t.kind+"s", t.sync.Total)
 	}
-	t.mu.Unlock()
-	if finished && t.synced != nil {
-		t.synced()
-	}
+	return false
 }
 
 func (t *Tracker) isFailing(id neutron.ID) bool {

@@ -104,7 +104,8 @@ func read[T any](s *Store, path string) (saved file[T], err error) {
 	if err != nil {
 		return saved, err
 	}
-	if err = json.Unmarshal(data, &saved); err != nil {
+	err = json.Unmarshal(data, &saved)
+	if err != nil {
 		// A newer format is the better explanation, if the header can be had.
 		if json.Unmarshal(data, &saved.header) != nil || saved.Format <= Format {
 			return saved, fmt.Errorf("it is truncated or damaged: %w", err)

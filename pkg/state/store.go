@@ -147,7 +147,8 @@ func (s *Store) MkdirAll(path string) error { return s.making("make", path, s.mk
 func (s *Store) mkdirAll(root *os.Root, name string) error {
 	err := root.Mkdir(name, 0o755)
 	if errors.Is(err, fs.ErrNotExist) && name != "." {
-		if err = s.mkdirAll(root, filepath.Dir(name)); err == nil {
+		err = s.mkdirAll(root, filepath.Dir(name))
+		if err == nil {
 			err = root.Mkdir(name, 0o755)
 		}
 	}

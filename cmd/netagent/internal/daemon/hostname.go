@@ -12,7 +12,7 @@ import (
 	"time"
 
 	"netagent/cmd/netagent/internal/config"
-	"netagent/internal/queue"
+	"netagent/internal/retry"
 	"netagent/pkg/neutron"
 	"netagent/pkg/neutron/rpc"
 )
@@ -232,7 +232,7 @@ func (p *hostProof) run(ctx context.Context) error {
 		var again <-chan time.Time
 		if p.Doubt() != "" {
 			p.lookForBoundPorts(ctx)
-			again = time.After(queue.Backoff(tries))
+			again = time.After(retry.Default().After(tries))
 		}
 		select {
 		case <-ctx.Done():
