@@ -10,7 +10,6 @@ import (
 	"sync"
 	"time"
 
-	"netagent/internal/panics"
 	"netagent/internal/queue"
 	"netagent/internal/retry"
 	"netagent/pkg/dhcp/store"
@@ -20,15 +19,6 @@ import (
 	"netagent/pkg/netutil/spec"
 	"netagent/pkg/neutron"
 	"netagent/pkg/reconcile"
-	"netagent/pkg/state"
-)
-
-const (
-	savedDistributed = "distributed-dhcp"
-	// refetchInterval merges a burst of hints, each of which makes every compute host ask for the whole network.
-	refetchInterval = 250 * time.Millisecond
-	// orphanInterval is how often a saved interface that no router has claimed is looked for.
-	orphanInterval = time.Minute
 )
 
 // Distributed answers DHCPv4 on the interfaces of this host's distributed routers, for the machines that are plugged
@@ -73,12 +63,6 @@ func (i routerInterface) namespace() spec.Namespace {
 }
 
 func (i routerInterface) device() string { return i.Port.Device("qr-") }
-
-// savedDistributedNetwork is the format of distributed DHCP's saved state. See docs/json.md.
-type savedDistributedNetwork struct {
-	Network    neutron.Network   `json:"network"`
-	Interfaces []routerInterface `json:"interfaces"`
-}
 
 // NewDistributed returns a service that does nothing until Run. Of the server it asks only Network. Of the settings it
 // reads Workers and those that guests can see, which should be the central DHCP agents'.
@@ -146,48 +130,6 @@ func (d *Distributed) attach(id neutron.ID, added routerInterface) *distributedN
 	return n
 }
 
-// Notify takes neutron.PortTouched, NetworkTouched and ResyncNeeded as hints to fetch again. It returns at once.
-func (d *Distributed) Notify(notice neutron.Notice) {
-	d.mu.Lock()
-	defer d.mu.Unlock()
-	switch notice := notice.(type) {
-	case neutron.ResyncNeeded:
-		d.loop.Sync()
-	case neutron.NetworkTouched:
-		d.refetch(notice.ID)
-	case neutron.PortTouched:
-		if notice.NetworkID != "" {
-			d.refetch(notice.NetworkID)
-			return
-		}
-		for id, n := range d.networks {
-			if n.model != nil && n.model.Host(notice.ID) != nil {
-				d.refetch(id)
-			}
-		}
-	}
-}
-
-// refetch needs d.mu.
-func (d *Distributed) refetch(id neutron.ID) {
-	n := d.networks[id]
-	if n == nil || n.refetchDue {
-		return
-	}
-	delay := refetchInterval - time.Since(n.fetchedAt)
-	if delay <= 0 {
-		d.loop.Fetch(id, queue.Live)
-		return
-	}
-	n.refetchDue = true
-	panics.AfterFunc(delay, "the pause between two fetches", func() {
-		d.mu.Lock()
-		defer d.mu.Unlock()
-		n.refetchDue = false
-		d.loop.Fetch(id, queue.Live)
-	})
-}
-
 func (d *Distributed) apply(_ context.Context, id neutron.ID, _ queue.Priority) reconcile.Pass {
 	defer d.saver.Touch(id)
 	gone, err := d.serve(id)
@@ -248,71 +190,4 @@ func (d *Distributed) serve(id neutron.ID) (gone bool, err error) {
 
 func (i routerInterface) same(other routerInterface) bool {
 	return i.Router == other.Router && i.Port == other.Port
-}
-
-func (d *Distributed) record(id neutron.ID) (record *savedDistributedNetwork, decided bool) {
-	d.mu.Lock()
-	defer d.mu.Unlock()
-	n := d.networks[id]
-	if n == nil || n.data == nil {
-		return nil, true
-	}
-	return &savedDistributedNetwork{*n.data, n.interfaces}, true
-}
-
-func (d *Distributed) restore() {
-	all := state.Load[savedDistributedNetwork](d.options.Store, savedDistributed)
-	for id, saved := range all {
-		err := panics.Catch(func() error {
-			d.enter(id, saved)
-			gone, err := d.serve(id)
-			if !gone {
-				d.loop.Restored(id)
-			}
-			return err
-		})
-		if err != nil {
-			d.options.Logger.Warn("the network waits for the server: saved state cannot serve it", kindNetwork, id, "error", err)
-		}
-		d.saver.Loaded(id, &saved)
-		d.saver.Touch(id)
-	}
-	if len(all) > 0 {
-		panics.AfterFunc(orphanInterval, "the look for routers that went", d.checkOrphans)
-	}
-}
-
-func (d *Distributed) enter(id neutron.ID, saved savedDistributedNetwork) {
-	built := model.New(saved.Network, neutron.Port{}, d.options.forModel())
-	d.mu.Lock()
-	defer d.mu.Unlock()
-	for _, i := range saved.Interfaces {
-		i.restored = true
-		if len(i.Addresses) > 0 && !slices.Contains(d.networksOf[i.Router], id) {
-			d.attach(id, i)
-		}
-	}
-	if n := d.networks[id]; n != nil {
-		n.data = &saved.Network
-		n.model = built
-	}
-}
-
-// checkOrphans closes the sockets of routers that were removed without a word to us, which would keep their
-// namespaces alive. It stops once every saved interface is accounted for.
-func (d *Distributed) checkOrphans() {
-	d.mu.Lock()
-	defer d.mu.Unlock()
-	again := false
-	for id, n := range d.networks {
-		if slices.ContainsFunc(n.interfaces, func(i routerInterface) bool { return i.restored }) {
-			again = true
-			if n.confirmed {
-				d.loop.Apply(id, queue.Repair)
-			}
-		}
-	}
-	if again {
-		panics.AfterFunc(orphanInterval, "the look for routers that went", d.checkOrphans)
-	}
 }

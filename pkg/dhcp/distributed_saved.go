@@ -1,0 +1,91 @@
+package dhcp
+
+import (
+	"slices"
+	"time"
+
+	"netagent/internal/panics"
+	"netagent/internal/queue"
+	"netagent/pkg/guest/model"
+	"netagent/pkg/neutron"
+	"netagent/pkg/state"
+)
+
+const (
+	savedDistributed = "distributed-dhcp"
+	// orphanInterval is how often a saved interface that no router has claimed is looked for.
+	orphanInterval = time.Minute
+)
+
+// savedDistributedNetwork is the format of distributed DHCP's saved state. See docs/json.md.
+type savedDistributedNetwork struct {
+	Network    neutron.Network   `json:"network"`
+	Interfaces []routerInterface `json:"interfaces"`
+}
+
+func (d *Distributed) record(id neutron.ID) (record *savedDistributedNetwork, decided bool) {
+	d.mu.Lock()
+	defer d.mu.Unlock()
+	n := d.networks[id]
+	if n == nil || n.data == nil {
+		return nil, true
+	}
+	return &savedDistributedNetwork{*n.data, n.interfaces}, true
+}
+
+func (d *Distributed) restore() {
+	all := state.Load[savedDistributedNetwork](d.options.Store, savedDistributed)
+	for id, saved := range all {
+		err := panics.Catch(func() error {
+			d.enter(id, saved)
+			gone, err := d.serve(id)
+			if !gone {
+				d.loop.Restored(id)
+			}
+			return err
+		})
+		if err != nil {
+			d.options.Logger.Warn("the network waits for the server: saved state cannot serve it", kindNetwork, id, "error", err)
+		}
+		d.saver.Loaded(id, &saved)
+		d.saver.Touch(id)
+	}
+	if len(all) > 0 {
+		panics.AfterFunc(orphanInterval, "the look for routers that went", d.checkOrphans)
+	}
+}
+
+func (d *Distributed) enter(id neutron.ID, saved savedDistributedNetwork) {
+	built := model.New(saved.Network, neutron.Port{}, d.options.forModel())
+	d.mu.Lock()
+	defer d.mu.Unlock()
+	for _, i := range saved.Interfaces {
+		i.restored = true
+		if len(i.Addresses) > 0 && !slices.Contains(d.networksOf[i.Router], id) {
+			d.attach(id, i)
+		}
+	}
+	if n := d.networks[id]; n != nil {
+		n.data = &saved.Network
+		n.model = built
+	}
+}
+
+// checkOrphans closes the sockets of routers that were removed without a word to us, which would keep their
+// namespaces alive. It stops once every saved interface is accounted for.
+func (d *Distributed) checkOrphans() {
+	d.mu.Lock()
+	defer d.mu.Unlock()
+	again := false
+	for id, n := range d.networks {
+		if slices.ContainsFunc(n.interfaces, func(i routerInterface) bool { return i.restored }) {
+			again = true
+			if n.confirmed {
+				d.loop.Apply(id, queue.Repair)
+			}
+		}
+	}
+	if again {
+		panics.AfterFunc(orphanInterval, "the look for routers that went", d.checkOrphans)
+	}
+}
