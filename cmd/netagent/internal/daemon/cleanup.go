@@ -13,11 +13,8 @@ import (
 
 // Cleanup removes what the roles made, and names each thing. It holds the daemon's locks, so the two exclude each other.
 func Cleanup(ctx context.Context, options Options, dryRun bool) (removed []string, err error) {
-	d, err := prepare(options)
+	d, err := prepare(options, true)
 	if err != nil {
-		return nil, err
-	}
-	if err := d.claimHost(true); err != nil {
 		return nil, err
 	}
 	var steps []func() ([]string, error)
@@ -51,7 +48,7 @@ func Cleanup(ctx context.Context, options Options, dryRun bool) (removed []strin
 	stop()
 	err = errors.Join(err, hosts.Wait())
 	if err == nil && !dryRun {
-		err = d.dropClaim()
+		err = d.claim.Drop()
 	}
 	return removed, err
 }

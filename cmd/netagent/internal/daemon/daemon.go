@@ -7,25 +7,25 @@ import (
 	"fmt"
 	"io"
 	"log/slog"
-	"net"
-	"net/http"
 	"os"
 	"os/signal"
 	"runtime/debug"
-	"sync"
+	"sync/atomic"
 	"time"
 
 	"golang.org/x/sys/unix"
 
+	"netagent/cmd/netagent/internal/claim"
 	"netagent/cmd/netagent/internal/config"
 	"netagent/cmd/netagent/internal/metrics"
-	"netagent/internal/panics"
-	"netagent/internal/wait"
-	"netagent/pkg/control"
+	"netagent/cmd/netagent/internal/process"
+	"netagent/cmd/netagent/internal/stockagents"
+	"netagent/pkg/dhcp"
+	"netagent/pkg/l3"
+	"netagent/pkg/metadata"
+	"netagent/pkg/netutil"
+	"netagent/pkg/state"
 )
-
-// closeTimeout is how long the parts get to close, once the roles have ended. Native DHCP is silent meanwhile.
-const closeTimeout = 120 * time.Millisecond
 
 // Options say what to run.
 type Options struct {
@@ -41,6 +41,29 @@ type Options struct {
 type BadInput struct{ error }
 
 func (b BadInput) Unwrap() error { return b.error }
+
+// daemon is not changed once its parts run, but for waitingFor.
+type daemon struct {
+	Options
+	startedAt time.Time
+	log       *slog.Logger
+	logs      map[config.Role]*slog.Logger
+	calls     *metrics.Calls
+	source    source
+	hosts     map[netutil.Options]*netutil.Host
+	stores    map[string]*state.Store
+	claim     claim.Claim
+	// Only the observers run beside a stock agent, and the other parts outlast the roleLoops.
+	observers, roleLoops, parts []part
+	waitingFor                  atomic.Pointer[stockagents.Agent]
+	syncStarts                  chan struct{}
+
+	metadata *metadata.Service
+	// Each of these is nil unless it runs.
+	routers     *l3.Agent
+	networks    *dhcp.Agent
+	distributed *dhcp.Distributed
+}
 
 // Run serves until ctx ends or a part fails, and leaves the host as it is. The roles wait for no other program
 // than a stock agent, so that saved state is served at once. The caller must exit when it returns.
@@ -60,10 +83,10 @@ func Run(ctx context.Context, options Options) error {
 	if err := d.checkSettings(); err != nil {
 		return BadInput{err}
 	}
-	if err := d.recordClaim(); err != nil {
+	if err := d.claim.Record(); err != nil {
 		return err
 	}
-	tuneProcess(d.log)
+	process.Tune(d.log)
 	d.log.Info("starting", "version", options.Version, "roles", options.Config.Roles, "host", options.Config.Shared().Host)
 	d.logDiagnostics()
 
@@ -76,6 +99,71 @@ func Run(ctx context.Context, options Options) error {
 	return d.runParts(ctx)
 }
 
+// prepare makes what the roles share, and claims the host.
+func prepare(options Options, cleaning bool) (*daemon, error) {
+	if os.Geteuid() != 0 {
+		return nil, errors.New("this needs root, to make network namespaces")
+	}
+	d := &daemon{
+		Options: options, startedAt: time.Now(), logs: map[config.Role]*slog.Logger{}, calls: metrics.NewCalls(),
+		hosts: map[netutil.Options]*netutil.Host{}, stores: map[string]*state.Store{}, syncStarts: make(chan struct{}, 1),
+	}
+	for _, role := range options.Config.Roles {
+		log, err := process.NewLogger(options.Config.Of(role).Log, options.Stderr)
+		if err != nil {
+			return nil, BadInput{fmt.Errorf("log_file or log_dir: %w", err)}
+		}
+		d.logs[role] = log.With("role", role)
+		if d.log == nil {
+			d.log = log
+		}
+	}
+	slog.SetDefault(d.log)
+	directedBy := claim.Neutron
+	if options.Topology != "" {
+		directedBy = claim.Topology
+	}
+	return d, d.claim.Take(options.Config, directedBy, cleaning)
+}
+
+func assemble(options Options) (*daemon, error) {
+	d, err := prepare(options, false)
+	if err != nil {
+		return nil, err
+	}
+	if options.Topology != "" {
+		d.source, err = newFileSource(d)
+	} else {
+		d.source, err = newNeutronSource(d)
+	}
+	if err != nil {
+		return nil, err
+	}
+	d.addMetadata()
+	if d.Config.Of(config.DHCP) != nil {
+		if err := d.addDHCP(); err != nil {
+			return nil, err
+		}
+	}
+	if d.Config.Of(config.L3) != nil {
+		if err := d.addL3(); err != nil {
+			return nil, err
+		}
+	}
+	return d, nil
+}
+
+// checkSettings refuses what the files alone do not show to be wrong.
+func (d *daemon) checkSettings() (err error) {
+	if settings := d.Config.Of(config.DHCP); settings != nil {
+		_, err = settings.DHCP.Check()
+	}
+	if settings := d.Config.Of(config.Metadata); settings != nil {
+		err = errors.Join(err, settings.Nova.Check())
+	}
+	return err
+}
+
 func (d *daemon) logDiagnostics() {
 	for _, diagnostic := range d.Config.Diagnostics {
 		level := slog.LevelWarn
@@ -84,109 +172,4 @@ func (d *daemon) logDiagnostics() {
 		}
 		d.log.Log(context.Background(), level, "configuration", "setting", diagnostic.Setting, "at", diagnostic.Origin, "remark", diagnostic.Text)
 	}
-}
-
-func (d *daemon) listen() error {
-	socket, err := control.Listen(d.Socket)
-	if err != nil {
-		return fmt.Errorf("open the control socket: %w", err)
-	}
-	d.serve(socket, &http.Server{Handler: control.Handler(d)})
-	if address := d.Config.Shared().MetricsAddress; address != "" {
-		listener, err := net.Listen("tcp", address)
-		if err != nil {
-			return errors.Join(fmt.Errorf("metrics_address: %w", err), socket.Close())
-		}
-		d.serve(metrics.Limit(listener), &http.Server{
-			Handler: metrics.Handler(d.Status, d.calls), MaxHeaderBytes: 16 << 10,
-			ReadTimeout: 10 * time.Second, WriteTimeout: time.Minute, IdleTimeout: 2 * time.Minute,
-		})
-	}
-	return nil
-}
-
-// serve adds a server whose failure does not end the daemon: tenants do not depend on it.
-func (d *daemon) serve(listener net.Listener, server *http.Server) {
-	server.ErrorLog = slog.NewLogLogger(d.log.Handler(), slog.LevelWarn)
-	d.observers = append(d.observers, func(ctx context.Context) error {
-		defer context.AfterFunc(ctx, func() { _ = server.Close() })()
-		if err := server.Serve(listener); !errors.Is(err, http.ErrServerClosed) {
-			d.log.Error("no longer listening", "address", listener.Addr(), "error", err)
-		}
-		return nil
-	})
-}
-
-func (d *daemon) reloadOn(ctx context.Context, hangups <-chan os.Signal) error {
-	for {
-		select {
-		case <-ctx.Done():
-			return nil
-		case <-hangups:
-			d.source.reload()
-		}
-	}
-}
-
-// part runs until its context ends. One that fails or panics ends the daemon.
-type part func(context.Context) error
-
-// startParts returns a channel that is closed when all have returned.
-func startParts(ctx context.Context, parts []part, fail context.CancelCauseFunc) <-chan struct{} {
-	var group sync.WaitGroup
-	for _, run := range parts {
-		group.Go(func() {
-			if err := panics.Catch(func() error { return run(ctx) }); err != nil {
-				fail(err)
-			}
-		})
-	}
-	ended := make(chan struct{})
-	go func() {
-		group.Wait()
-		close(ended)
-	}()
-	return ended
-}
-
-func awaitEnd(timeout time.Duration, groups ...<-chan struct{}) (inTime bool) {
-	deadline := time.After(timeout)
-	for _, ended := range groups {
-		select {
-		case <-ended:
-		case <-deadline:
-			return false
-		}
-	}
-	return true
-}
-
-// runParts ends the roles first, since a change that one has begun needs the other parts, and so do the guests.
-func (d *daemon) runParts(ctx context.Context) error {
-	running, fail := context.WithCancelCause(ctx)
-	defer fail(nil)
-	lasting, closeParts := context.WithCancel(context.WithoutCancel(ctx))
-	defer closeParts()
-
-	ended := []<-chan struct{}{startParts(running, d.observers, fail)}
-	d.awaitTurn(running)
-	if running.Err() == nil {
-		ended = append(ended, startParts(lasting, d.parts, fail))
-		rolesEnded := startParts(running, d.roleLoops, fail)
-		<-running.Done()
-		for _, file := range d.locks {
-			file.announceExit()
-		}
-		if !awaitEnd(wait.ExitGrace+closeTimeout, rolesEnded) {
-			d.log.Warn("a change was still under way; the next start completes it", "waited", wait.ExitGrace)
-		}
-	}
-	closeParts()
-	awaitEnd(closeTimeout, ended...)
-	if ctx.Err() == nil {
-		d.log.Error("stopped; forwarding goes on", "error", context.Cause(running))
-		return context.Cause(running)
-	}
-	d.log.Info("stopped; forwarding goes on")
-	return nil
 }

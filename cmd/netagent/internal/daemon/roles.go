@@ -2,129 +2,16 @@ package daemon
 
 import (
 	"context"
-	"errors"
-	"fmt"
-	"log/slog"
-	"os"
-	"sync/atomic"
 	"time"
 
 	"netagent/cmd/netagent/internal/config"
-	"netagent/cmd/netagent/internal/metrics"
-	"netagent/cmd/netagent/internal/stockagents"
-	"netagent/pkg/control"
 	"netagent/pkg/dhcp"
 	"netagent/pkg/l3"
 	"netagent/pkg/l3/ext/all"
 	"netagent/pkg/metadata"
 	"netagent/pkg/netutil"
-	"netagent/pkg/neutron"
 	"netagent/pkg/state"
 )
-
-// source is where the roles learn what to serve: neutron-server, or a topology file.
-type source interface {
-	l3Server(host string, log *slog.Logger) neutron.L3Server
-	dhcpServer(host string, log *slog.Logger) neutron.DHCPServer
-	metadataServer(log *slog.Logger) neutron.MetadataServer
-	// attach makes the source notify the daemon's roles once it runs.
-	attach(d *daemon)
-	run(ctx context.Context) error
-	// reload answers SIGHUP.
-	reload()
-	// answering returns an error while a full sync would not get a true answer.
-	answering() error
-	describe(status *control.Status)
-	// confirmHost takes an operator's word that the host name is right.
-	confirmHost() error
-}
-
-// daemon is not changed once its parts run, but for waitingFor.
-type daemon struct {
-	Options
-	startedAt time.Time
-	log       *slog.Logger
-	logs      map[config.Role]*slog.Logger
-	calls     *metrics.Calls
-	source    source
-	hosts     map[netutil.Options]*netutil.Host
-	stores    map[string]*state.Store
-	locks     []lockFile
-	// Only the observers run beside a stock agent, and the other parts outlast the roleLoops.
-	observers, roleLoops, parts []part
-	waitingFor                  atomic.Pointer[stockagents.Agent]
-	syncStarts                  chan struct{}
-
-	metadata *metadata.Service
-	// Each of these is nil unless it runs.
-	routers     *l3.Agent
-	networks    *dhcp.Agent
-	distributed *dhcp.Distributed
-}
-
-// prepare makes what the roles share.
-func prepare(options Options) (*daemon, error) {
-	if os.Geteuid() != 0 {
-		return nil, errors.New("this needs root, to make network namespaces")
-	}
-	d := &daemon{
-		Options: options, startedAt: time.Now(), logs: map[config.Role]*slog.Logger{}, calls: metrics.NewCalls(),
-		hosts: map[netutil.Options]*netutil.Host{}, stores: map[string]*state.Store{}, syncStarts: make(chan struct{}, 1),
-	}
-	for _, role := range options.Config.Roles {
-		log, err := newLogger(options.Config.Of(role).Log, options.Stderr)
-		if err != nil {
-			return nil, BadInput{fmt.Errorf("log_file or log_dir: %w", err)}
-		}
-		d.logs[role] = log.With("role", role)
-		if d.log == nil {
-			d.log = log
-		}
-	}
-	slog.SetDefault(d.log)
-	return d, nil
-}
-
-func assemble(options Options) (*daemon, error) {
-	d, err := prepare(options)
-	if err != nil {
-		return nil, err
-	}
-	if err := d.claimHost(false); err != nil {
-		return nil, err
-	}
-	if options.Topology != "" {
-		d.source, err = newFileSource(d)
-	} else {
-		d.source, err = newNeutronSource(d)
-	}
-	if err != nil {
-		return nil, err
-	}
-	d.addMetadata()
-	if d.Config.Of(config.DHCP) != nil {
-		if err := d.addDHCP(); err != nil {
-			return nil, err
-		}
-	}
-	if d.Config.Of(config.L3) != nil {
-		if err := d.addL3(); err != nil {
-			return nil, err
-		}
-	}
-	return d, nil
-}
-
-// checkSettings refuses what the files alone do not show to be wrong.
-func (d *daemon) checkSettings() (err error) {
-	if settings := d.Config.Of(config.DHCP); settings != nil {
-		_, err = settings.DHCP.Check()
-	}
-	if settings := d.Config.Of(config.Metadata); settings != nil {
-		err = errors.Join(err, settings.Nova.Check())
-	}
-	return err
-}
 
 // host returns one Host for all roles that plug their ports alike.
 func (d *daemon) host(settings *config.Settings) *netutil.Host {
@@ -250,35 +137,4 @@ func (d *daemon) addDistributedDHCP() error {
 	d.distributed = dhcp.NewDistributed(options)
 	d.roleLoops = append(d.roleLoops, d.distributed.Run)
 	return nil
-}
-
-func (d *daemon) notifyL3(notice neutron.Notice) {
-	if d.routers != nil {
-		d.routers.Notify(notice)
-	}
-	if d.distributed != nil {
-		d.distributed.Notify(notice)
-	}
-	d.noteSync(notice)
-}
-
-func (d *daemon) notifyDHCP(notice neutron.Notice) {
-	if d.networks != nil {
-		d.networks.Notify(notice)
-	}
-	d.noteSync(notice)
-}
-
-func (d *daemon) notifyAll(notice neutron.Notice) {
-	d.notifyL3(notice)
-	d.notifyDHCP(notice)
-}
-
-func (d *daemon) noteSync(notice neutron.Notice) {
-	if _, syncs := notice.(neutron.ResyncNeeded); syncs {
-		select {
-		case d.syncStarts <- struct{}{}:
-		default:
-		}
-	}
 }

@@ -9,6 +9,7 @@ import (
 	"time"
 
 	"netagent/cmd/netagent/internal/config"
+	"netagent/cmd/netagent/internal/hostname"
 	"netagent/cmd/netagent/internal/stockagents"
 	"netagent/pkg/control"
 	"netagent/pkg/dhcp"
@@ -23,10 +24,10 @@ type neutronSource struct {
 	broker *rpcclient.Client
 	log    *slog.Logger
 	agents map[config.Role]*rpc.Agent
-	proof  *hostProof
-	// names are the host names and records of the roles that have namespaces.
-	names  map[config.Role]nameRecords
-	config *config.Config
+	proof  *hostname.Proof
+	// records are those of the roles that have namespaces.
+	records []hostname.Records
+	config  *config.Config
 }
 
 func newNeutronSource(d *daemon) (source, error) {
@@ -39,17 +40,17 @@ func newNeutronSource(d *daemon) (source, error) {
 	if err != nil {
 		return nil, BadInput{err}
 	}
-	n := &neutronSource{broker: client, log: d.log, config: d.Config, agents: map[config.Role]*rpc.Agent{}, names: map[config.Role]nameRecords{}}
-	n.proof = newHostProof(d.log, func(ctx context.Context, macs []neutron.MAC) ([]neutron.Port, error) {
+	n := &neutronSource{broker: client, log: d.log, config: d.Config, agents: map[config.Role]*rpc.Agent{}}
+	n.proof = hostname.NewProof(d.log, func(ctx context.Context, macs []neutron.MAC) ([]neutron.Port, error) {
 		return rpc.PortsWithMACs(ctx, client, macs, d.log)
 	})
-	for _, role := range d.namespaceRoles() {
+	for _, role := range d.Config.NamespaceRoles() {
 		run, runErr := state.Open(control.RunDirectory, d.Config.Of(role).Host, d.log)
 		store, err := d.store(role)
 		if err := errors.Join(runErr, err); err != nil {
 			return nil, err
 		}
-		n.names[role] = nameRecords{role, run, store}
+		n.records = append(n.records, hostname.Records{Role: role, Run: run, State: store})
 	}
 	return n, nil
 }
@@ -72,7 +73,7 @@ func (n *neutronSource) attach(d *daemon) {
 		options := rpc.AgentOptions{
 			Host: settings.Host, AvailabilityZone: settings.Report.AvailabilityZone,
 			ReportInterval: settings.Report.Interval, LogHeartbeats: settings.Report.LogHeartbeats, Logger: d.logs[role],
-			Guard: roleGuard{n.proof, role},
+			Guard: n.proof.Guard(role),
 		}
 		var agent *rpc.Agent
 		switch role {
@@ -121,15 +122,15 @@ func (d *daemon) metadataReport() rpc.MetadataConfigurations {
 }
 
 func (n *neutronSource) run(ctx context.Context) error {
-	for role, records := range n.names {
-		n.proof.add(role, n.config.Of(role).Host, records)
+	for _, records := range n.records {
+		n.proof.Add(n.config.Of(records.Role).Host, records)
 	}
-	parts := []part{n.broker.Run, n.proof.run}
+	parts := []part{n.broker.Run, n.proof.Run}
 	for role, agent := range n.agents {
 		parts = append(parts, func(ctx context.Context) error {
 			if role == config.Metadata {
 				// A stock metadata agent holds up no other role, since it shares no namespace with them.
-				awaitStockAgents(ctx, []config.Role{role}, func(found stockagents.Agent) {
+				stockagents.Await(ctx, []config.Role{role}, func(found stockagents.Agent) {
 					n.log.Warn("the metadata role sends no state report while the stock agent runs", "agent", found.String())
 				})
 			}

@@ -1,4 +1,4 @@
-package daemon
+package process
 
 import (
 	"errors"
@@ -13,8 +13,8 @@ import (
 	"netagent/pkg/state"
 )
 
-// newLogger logs where oslo.log would: to log_file or log_dir if either is set, and otherwise to standard error.
-func newLogger(settings config.Log, stderr io.Writer) (*slog.Logger, error) {
+// NewLogger logs where oslo.log would: to log_file or log_dir if either is set, and otherwise to standard error.
+func NewLogger(settings config.Log, stderr io.Writer) (*slog.Logger, error) {
 	out := stderr
 	if path := settings.Path(); path != "" {
 		file := &logFile{path: path, stderr: stderr, alsoStderr: settings.Stderr}

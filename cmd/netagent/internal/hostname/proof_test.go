@@ -1,4 +1,4 @@
-package daemon
+package hostname
 
 import (
 	"context"
@@ -39,10 +39,10 @@ func (m *machine) store(path, host string) *state.Store {
 }
 
 func (m *machine) start(host string) roleGuard {
-	proof := newHostProof(slog.New(slog.DiscardHandler), func(context.Context, []neutron.MAC) ([]neutron.Port, error) { return m.ports, nil })
+	proof := NewProof(slog.New(slog.DiscardHandler), func(context.Context, []neutron.MAC) ([]neutron.Port, error) { return m.ports, nil })
 	proof.occupied = func(config.Role) bool { return !m.empty }
 	proof.plugged = func(config.Role) []pluggedPort { return []pluggedPort{{idPrefix: string(portHere[:11])}} }
-	proof.add(config.L3, host, nameRecords{config.L3, m.store(m.run, host), m.store(m.statePath, host)})
+	proof.Add(host, Records{config.L3, m.store(m.run, host), m.store(m.statePath, host)})
 	return roleGuard{proof, config.L3}
 }
 
@@ -70,7 +70,7 @@ func (m *machine) wantDoubt(guard roleGuard, want string) {
 func TestANewNameIsDoubtedThroughRestartsUntilConfirmed(t *testing.T) {
 	m := newMachine(t)
 	guard := m.start("wrong")
-	if m.report(guard, rpc.NewAgent) || (roleGuard{guard.hostProof, config.Metadata}).Reported(rpc.KnownAgent) {
+	if m.report(guard, rpc.NewAgent) || (roleGuard{guard.Proof, config.Metadata}).Reported(rpc.KnownAgent) {
 		t.Error("a role may go on")
 	}
 	m.wantDoubt(guard, "no l3 agent")
@@ -155,11 +155,11 @@ func TestRolesWithNothingHereReportOnlyUnderAProvenName(t *testing.T) {
 		m := newMachine(t)
 		routers := m.start("untried")
 		routers.occupied = func(role config.Role) bool { return role == config.L3 }
-		routers.add(config.DHCP, "untried", nameRecords{config.DHCP, m.store(m.run, "untried"), m.store(m.statePath, "untried")})
+		routers.Add("untried", Records{config.DHCP, m.store(m.run, "untried"), m.store(m.statePath, "untried")})
 		var reports atomic.Int32
 		for _, role := range []config.Role{config.DHCP, config.Metadata} {
 			go func() {
-				roleGuard{routers.hostProof, role}.AwaitReport(t.Context())
+				roleGuard{routers.Proof, role}.AwaitReport(t.Context())
 				reports.Add(1)
 			}()
 		}

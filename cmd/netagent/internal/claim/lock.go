@@ -1,4 +1,4 @@
-package daemon
+package claim
 
 import (
 	"errors"
@@ -45,9 +45,4 @@ func lock(path string, directoryMode fs.FileMode, what string) (lockFile, error)
 			return 0, fmt.Errorf("another netagent (process %d) runs %s", record.Pid, what)
 		}
 	}
-}
-
-// announceExit makes the lock a shared one, which tells a successor that waiting will pay.
-func (l lockFile) announceExit() {
-	_ = unix.FcntlFlock(uintptr(l), unix.F_SETLK, &unix.Flock_t{Type: unix.F_RDLCK})
 }

@@ -1,34 +1,23 @@
-package daemon
+package hostname
 
 import (
 	"slices"
 	"strings"
 
+	"netagent/cmd/netagent/internal/claim"
 	"netagent/cmd/netagent/internal/config"
 	"netagent/pkg/netutil"
-	"netagent/pkg/netutil/namespace"
-	"netagent/pkg/netutil/spec"
 	"netagent/pkg/neutron"
 )
-
-// namespacePrefixes are what a role takes for its own, whoever made them.
-var namespacePrefixes = map[config.Role][]string{config.L3: {"qrouter-", "snat-", "fip-"}, config.DHCP: {"qdhcp-"}}
 
 // portPrefixes start the names of devices that go on with the start of a port's ID.
 var portPrefixes = []string{"tap", "ns-", "qr-", "qg-", "sg-", "fg-", haPortPrefix}
 
 const haPortPrefix = "ha-"
 
-func namespacesOf(role config.Role) ([]spec.Namespace, error) {
-	namespaces, err := namespace.List()
-	return slices.DeleteFunc(namespaces, func(ns spec.Namespace) bool {
-		return !slices.ContainsFunc(namespacePrefixes[role], func(prefix string) bool { return strings.HasPrefix(string(ns), prefix) })
-	}), err
-}
-
 // hasNamespaces is true also if it cannot tell.
 func hasNamespaces(role config.Role) bool {
-	namespaces, err := namespacesOf(role)
+	namespaces, err := claim.Namespaces(role)
 	return err != nil || len(namespaces) > 0
 }
 
@@ -40,7 +29,7 @@ type pluggedPort struct {
 
 // pluggedPorts leaves out the ports that an HA router has on all its hosts, since those are bound to the active one.
 func pluggedPorts(role config.Role) (ports []pluggedPort) {
-	namespaces, _ := namespacesOf(role)
+	namespaces, _ := claim.Namespaces(role)
 	for _, namespace := range namespaces {
 		observed, _ := netutil.Observe(namespace)
 		prefixes := portPrefixes

@@ -1,4 +1,5 @@
-package daemon
+// Package hostname decides whether the name under which the roles report can be trusted.
+package hostname
 
 import (
 	"context"
@@ -17,12 +18,12 @@ import (
 	"netagent/pkg/neutron/rpc"
 )
 
-// hostProof keeps the roles from acting under a wrong host name, for which the server would list none of the routers
+// Proof keeps the roles from acting under a wrong host name, for which the server would list none of the routers
 // and networks that are here.
 //
 // A role's name is in doubt if the role has namespaces here, and either the server did not know the name or the role
 // last ran under another. While any is, no role reports or syncs: the server schedules to every agent that reports.
-type hostProof struct {
+type Proof struct {
 	log *slog.Logger
 	// occupied reports whether a role has namespaces here, and plugged lists the ports in them.
 	occupied func(config.Role) bool
@@ -38,8 +39,8 @@ type hostProof struct {
 
 type roleName struct {
 	host    string
-	records nameRecords
-	record  nameRecord
+	records Records
+	record  record
 	// unsaved is set while the last write of the record has failed.
 	unsaved bool
 	// awaited is closed by the name's first proof. It is nil unless the role's namespaces still wait for that.
@@ -54,8 +55,9 @@ func (r *roleName) proven() bool {
 
 func (r *roleName) vouched() bool { return r.proven() && r.record.Vouched }
 
-func newHostProof(log *slog.Logger, askPorts func(context.Context, []neutron.MAC) ([]neutron.Port, error)) *hostProof {
-	p := &hostProof{
+// NewProof returns a Proof that asks the server for ports by askPorts.
+func NewProof(log *slog.Logger, askPorts func(context.Context, []neutron.MAC) ([]neutron.Port, error)) *Proof {
+	p := &Proof{
 		log: log, occupied: hasNamespaces, plugged: pluggedPorts, askPorts: askPorts,
 		doubted: make(chan struct{}, 1), roles: map[config.Role]*roleName{}, settled: make(chan struct{}),
 	}
@@ -63,8 +65,9 @@ func newHostProof(log *slog.Logger, askPorts func(context.Context, []neutron.MAC
 	return p
 }
 
-// add judges a role's name by what earlier runs have left. Call it before the role reports.
-func (p *hostProof) add(role config.Role, host string, records nameRecords) {
+// Add judges a role's name by what earlier runs have left. Call it before the role reports.
+func (p *Proof) Add(host string, records Records) {
+	role := records.Role
 	name := &roleName{host: host, records: records, record: records.load()}
 	p.mu.Lock()
 	defer p.mu.Unlock()
@@ -82,7 +85,7 @@ func (p *hostProof) add(role config.Role, host string, records nameRecords) {
 }
 
 // doubt needs mu.
-func (p *hostProof) doubt(role config.Role, why string) {
+func (p *Proof) doubt(role config.Role, why string) {
 	name := p.roles[role]
 	if name.doubt != "" {
 		return
@@ -99,14 +102,14 @@ func (p *hostProof) doubt(role config.Role, why string) {
 	}
 }
 
-func (p *hostProof) noteUnproven(name *roleName) {
+func (p *Proof) noteUnproven(name *roleName) {
 	if !slices.Contains(name.record.Unproven, name.host) {
 		name.record.Unproven = append(name.record.Unproven, name.host)
 		p.save(name)
 	}
 }
 
-func (p *hostProof) save(name *roleName) {
+func (p *Proof) save(name *roleName) {
 	err := name.records.save(name.record)
 	if err != nil && !name.unsaved {
 		p.log.Warn("a record of the host name cannot be written", "error", err)
@@ -124,9 +127,9 @@ const (
 )
 
 // prove needs mu.
-func (p *hostProof) prove(name *roleName, by witness) {
+func (p *Proof) prove(name *roleName, by witness) {
 	if vouched := by != byServer; !name.proven() || name.record.Vouched != vouched || name.unsaved {
-		name.record = nameRecord{Host: name.host, Vouched: vouched}
+		name.record = record{Host: name.host, Vouched: vouched}
 		p.save(name)
 	}
 	if name.awaited != nil {
@@ -144,7 +147,7 @@ func (p *hostProof) prove(name *roleName, by witness) {
 }
 
 // explain needs mu.
-func (p *hostProof) explain() string {
+func (p *Proof) explain() string {
 	for _, role := range slices.Sorted(maps.Keys(p.roles)) {
 		if name := p.roles[role]; name.doubt != "" {
 			return fmt.Sprintf("the host name %q is in doubt, because %s; netagent changes nothing. Correct `host` and restart it, "+
@@ -155,14 +158,14 @@ func (p *hostProof) explain() string {
 }
 
 // Doubt says what an operator must decide, or nothing.
-func (p *hostProof) Doubt() string {
+func (p *Proof) Doubt() string {
 	p.mu.Lock()
 	defer p.mu.Unlock()
 	return p.explain()
 }
 
 // Confirm takes an operator's word.
-func (p *hostProof) Confirm() error {
+func (p *Proof) Confirm() error {
 	p.mu.Lock()
 	defer p.mu.Unlock()
 	if p.explain() == "" {
@@ -176,9 +179,12 @@ func (p *hostProof) Confirm() error {
 
 // roleGuard is one role's rpc.HostGuard.
 type roleGuard struct {
-	*hostProof
+	*Proof
 	role config.Role
 }
+
+// Guard returns what holds back a role's reports.
+func (p *Proof) Guard(role config.Role) rpc.HostGuard { return roleGuard{p, role} }
 
 func (g roleGuard) AwaitReport(ctx context.Context) {
 	for hold := g.admit(); hold != nil; hold = g.admit() {
@@ -226,8 +232,8 @@ func (g roleGuard) Reported(registration rpc.Registration) bool {
 	return g.explain() == ""
 }
 
-// run asks the server about the ports that are here for as long as a name is in doubt.
-func (p *hostProof) run(ctx context.Context) error {
+// Run asks the server about the ports that are here for as long as a name is in doubt.
+func (p *Proof) Run(ctx context.Context) error {
 	for tries := 0; ; tries++ {
 		var again <-chan time.Time
 		if p.Doubt() != "" {
@@ -245,7 +251,7 @@ func (p *hostProof) run(ctx context.Context) error {
 }
 
 // lookForBoundPorts asks only about the namespaces of roles in doubt. Nothing has been added to those under this name.
-func (p *hostProof) lookForBoundPorts(ctx context.Context) {
+func (p *Proof) lookForBoundPorts(ctx context.Context) {
 	for _, role := range config.Roles {
 		p.mu.Lock()
 		var name roleName
@@ -276,7 +282,7 @@ func (p *hostProof) lookForBoundPorts(ctx context.Context) {
 }
 
 // boundHosts returns the hosts to which a role's ports here are bound.
-func (p *hostProof) boundHosts(ctx context.Context, role config.Role) (map[string]bool, error) {
+func (p *Proof) boundHosts(ctx context.Context, role config.Role) (map[string]bool, error) {
 	idPrefixes := map[neutron.MAC]string{}
 	for _, port := range p.plugged(role) {
 		idPrefixes[port.mac] = port.idPrefix

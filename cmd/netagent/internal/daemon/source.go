@@ -1,0 +1,69 @@
+package daemon
+
+import (
+	"context"
+	"log/slog"
+	"os"
+
+	"netagent/pkg/control"
+	"netagent/pkg/neutron"
+)
+
+// source is where the roles learn what to serve: neutron-server, or a topology file.
+type source interface {
+	l3Server(host string, log *slog.Logger) neutron.L3Server
+	dhcpServer(host string, log *slog.Logger) neutron.DHCPServer
+	metadataServer(log *slog.Logger) neutron.MetadataServer
+	// attach makes the source notify the daemon's roles once it runs.
+	attach(d *daemon)
+	run(ctx context.Context) error
+	// reload answers SIGHUP.
+	reload()
+	// answering returns an error while a full sync would not get a true answer.
+	answering() error
+	describe(status *control.Status)
+	// confirmHost takes an operator's word that the host name is right.
+	confirmHost() error
+}
+
+func (d *daemon) reloadOn(ctx context.Context, hangups <-chan os.Signal) error {
+	for {
+		select {
+		case <-ctx.Done():
+			return nil
+		case <-hangups:
+			d.source.reload()
+		}
+	}
+}
+
+func (d *daemon) notifyL3(notice neutron.Notice) {
+	if d.routers != nil {
+		d.routers.Notify(notice)
+	}
+	if d.distributed != nil {
+		d.distributed.Notify(notice)
+	}
+	d.noteSync(notice)
+}
+
+func (d *daemon) notifyDHCP(notice neutron.Notice) {
+	if d.networks != nil {
+		d.networks.Notify(notice)
+	}
+	d.noteSync(notice)
+}
+
+func (d *daemon) notifyAll(notice neutron.Notice) {
+	d.notifyL3(notice)
+	d.notifyDHCP(notice)
+}
+
+func (d *daemon) noteSync(notice neutron.Notice) {
+	if _, syncs := notice.(neutron.ResyncNeeded); syncs {
+		select {
+		case d.syncStarts <- struct{}{}:
+		default:
+		}
+	}
+}
