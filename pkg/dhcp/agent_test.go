@@ -41,7 +41,7 @@ func TestNetworkFromBirthToDeath(t *testing.T) {
 		r.server.put(network, p)
 		r.Notify(neutron.NetworkScheduled{ID: network.ID})
 		r.settle()
-		equal(t, "the declarations", r.server.timesDeclared(p.ID), 1)
+		equal(t, "the reports", r.server.timesReported(p.ID), 1)
 		equal(t, "the load", r.Load(), store.Load{Networks: 1, Subnets: 1, Ports: 2})
 
 		g := newGuest(t, p)
@@ -129,7 +129,7 @@ func TestPortIsAnsweredWhenNotifyReturns(t *testing.T) {
 	newGuest(t, p).boot("10.0.0.51")
 }
 
-func TestPortIsDeclaredOnlyAfterDnsmasqHasReadIt(t *testing.T) {
+func TestPortIsReportedOnlyAfterDnsmasqHasReadIt(t *testing.T) {
 	r := newRig(t, Dnsmasq)
 	network, _, _ := r.served()
 	pid := r.dnsmasqPID(network.ID)
@@ -142,9 +142,9 @@ func TestPortIsDeclaredOnlyAfterDnsmasqHasReadIt(t *testing.T) {
 		return err == nil
 	})
 	g := newGuest(t, p)
-	equal(t, "the declarations while dnsmasq is stopped", r.server.timesDeclared(p.ID), 0)
+	equal(t, "the reports while dnsmasq is stopped", r.server.timesReported(p.ID), 0)
 	check(t, syscall.Kill(pid, syscall.SIGCONT))
-	nettest.Eventually(t, "the port is declared", func() bool { return r.server.timesDeclared(p.ID) == 1 })
+	nettest.Eventually(t, "the port is reported", func() bool { return r.server.timesReported(p.ID) == 1 })
 	g.boot("10.0.0.51")
 }
 
@@ -156,11 +156,11 @@ func TestActivePortsWaitForTheRoutersSync(t *testing.T) {
 	active.Status, active.BindingHost, down.Status, down.BindingHost = store.StatusActive, testHost, "DOWN", testHost
 	r.server.put(network, active, down)
 	r.start()
-	nettest.Eventually(t, "the waiting port is declared", func() bool { return r.server.timesDeclared(down.ID) == 1 })
+	nettest.Eventually(t, "the waiting port is reported", func() bool { return r.server.timesReported(down.ID) == 1 })
 	r.putPort(newPort(network, "10.0.0.52"))
-	equal(t, "the active port's declarations", r.server.timesDeclared(active.ID), 0)
+	equal(t, "the active port's reports", r.server.timesReported(active.ID), 0)
 	close(r.routersSynced)
-	nettest.Eventually(t, "the active port is declared", func() bool { return r.server.timesDeclared(active.ID) == 1 })
+	nettest.Eventually(t, "the active port is reported", func() bool { return r.server.timesReported(active.ID) == 1 })
 }
 
 func TestNewPortsPassSleepingCalls(t *testing.T) {
@@ -191,7 +191,7 @@ func (r *rig) passSleepingCalls(scheduledLater bool) {
 	}
 	r.server.edit(func() {
 		r.server.before = func(ctx context.Context, call string, ids []neutron.ID) error {
-			if call == "declare" && slices.ContainsFunc(ids, func(id neutron.ID) bool { return slow[id] }) {
+			if call == "report" && slices.ContainsFunc(ids, func(id neutron.ID) bool { return slow[id] }) {
 				<-ctx.Done()
 			}
 			return ctx.Err()
@@ -258,7 +258,7 @@ func TestRoutedSegments(t *testing.T) {
 		r.server.put(network, p, far)
 		r.start()
 		r.settle()
-		equal(t, "the far port's declarations", r.server.timesDeclared(far.ID), 1)
+		equal(t, "the far port's reports", r.server.timesReported(far.ID), 1)
 		first := r.server.dhcpPorts(network.ID)[0]
 		equal(t, "the addresses of the DHCP port", len(first.FixedIPs), 1)
 		equal(t, "the routes", newGuest(t, p).boot("10.0.0.50")["staticroutes"], "169.254.169.254/32 10.0.0.2 0.0.0.0/0 10.0.0.1")

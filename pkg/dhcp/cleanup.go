@@ -9,7 +9,6 @@ import (
 	"slices"
 	"strings"
 
-	"netagent/pkg/netutil/child"
 	"netagent/pkg/netutil/namespace"
 	"netagent/pkg/netutil/spec"
 	"netagent/pkg/neutron"
@@ -24,7 +23,7 @@ func Cleanup(ctx context.Context, options Options, dryRun bool) (lines []string,
 	for _, id := range ids {
 		lines = append(lines, fmt.Sprintf("network %s: namespace %s, with its ports, processes and files", id, namespaceOf(id)))
 		if !dryRun {
-			_, failure := a.removeFromHost(ctx, id, a.foldersOf(id))
+			_, failure := a.removeFromHost(ctx, id, a.foldersOf(id, nil))
 			err = errors.Join(err, failure)
 		}
 	}
@@ -40,9 +39,10 @@ func CleanupDistributed(options Options, dryRun bool) (lines []string, err error
 func (o Options) removeSaved(kind string, dryRun bool) (lines []string, err error) {
 	folder := o.Store.Path("netagent", kind)
 	if _, missing := os.Stat(folder); missing == nil {
-		if lines = []string{"saved state " + folder}; !dryRun {
-			err = o.Store.RemoveAll(folder)
-		}
+		lines = []string{"saved state " + folder}
+	}
+	if lines != nil && !dryRun {
+		err = o.Store.RemoveAll(folder)
 	}
 	return lines, err
 }
@@ -87,23 +87,31 @@ func readFolder(path string) (networks []neutron.ID, others []string) {
 	return networks, others
 }
 
-// foldersOf lists where an earlier agent may have kept a network's dnsmasq.
-func (a *Agent) foldersOf(id neutron.ID) []string {
+// foldersOf lists where an earlier agent, or what was served, may have a network's dnsmasq. was may be nil.
+func (a *Agent) foldersOf(id neutron.ID, was *served) []string {
 	folders := []string{a.options.folderOf(id, segment{})}
 	if segments := a.segmentFolders.Load(); segments != nil {
 		for _, segment := range *segments {
 			folders = append(folders, filepath.Join(a.options.ConfDir, segment, string(id)))
 		}
 	}
-	return folders
+	if was != nil {
+		for _, iface := range was.interfaces {
+			folders = append(folders, iface.folder)
+		}
+	}
+	slices.Sort(folders)
+	return slices.Compact(folders)
 }
 
 // removeFromHost leaves the folders to the last, since a stock agent finds a network by them.
 func (a *Agent) removeFromHost(ctx context.Context, id neutron.ID, folders []string) ([]spec.Change, error) {
-	changes, err := a.options.endHaproxy(ctx, id)
+	changes, err := a.stock.EndProxy(ctx, id)
 	stopped, stopErr := a.endDnsmasqs(ctx, id, folders)
 	removed, removeErr := a.options.Host.Remove(ctx, namespaceOf(id))
-	if changes, err = slices.Concat(changes, stopped, removed), errors.Join(err, stopErr, removeErr); err != nil {
+	changes = slices.Concat(changes, stopped, removed)
+	err = errors.Join(err, stopErr, removeErr)
+	if err != nil {
 		return changes, err
 	}
 	for _, folder := range folders {
@@ -115,35 +123,10 @@ func (a *Agent) removeFromHost(ctx context.Context, id neutron.ID, folders []str
 func (a *Agent) endDnsmasqs(ctx context.Context, id neutron.ID, folders []string) (changes []spec.Change, err error) {
 	for _, folder := range folders {
 		stopped, failure := a.dnsmasq.Stop(ctx, folder, id)
-		if err = errors.Join(err, failure); stopped {
-			changes = append(changes, ended("dnsmasq"))
+		err = errors.Join(err, failure)
+		if stopped {
+			changes = append(changes, spec.Removed(spec.KindProcess, "dnsmasq"))
 		}
 	}
 	return changes, err
-}
-
-func ended(program string) spec.Change {
-	return spec.Removed(spec.KindProcess, program)
-}
-
-// haproxy is a stock agent's metadata proxy for a network or a router.
-func (o Options) haproxy(id neutron.ID) child.Process {
-	return child.Process{
-		PIDFile: filepath.Join(o.PIDDir, string(id)+".pid.haproxy"), Program: "haproxy", Marker: string(id), Remove: o.Store.RemoveAll,
-	}
-}
-
-func (o Options) endHaproxy(ctx context.Context, id neutron.ID) (changes []spec.Change, err error) {
-	process := o.haproxy(id)
-	running, err := process.Running()
-	if err == nil {
-		_, err = process.Stop(ctx)
-	}
-	if err != nil {
-		return nil, err
-	}
-	if running {
-		changes = append(changes, ended("haproxy"))
-	}
-	return changes, o.Store.RemoveAll(filepath.Join(o.StatePath, "ns-metadata-proxy", string(id)+".conf"))
 }

@@ -57,38 +57,38 @@ func (d *Distributed) Explain(ctx context.Context, subject inspect.Subject) (fin
 	networks := d.snapshot()
 	for _, id := range slices.Sorted(maps.Keys(networks)) {
 		n := networks[id]
-		story := &account{network: id}
+		e := &explanation{network: id}
 		if n.data == nil {
 			continue
 		}
 		for i := range n.data.Ports {
 			if p := &n.data.Ports[i]; isSubject(subject, p) && isGuest(p) {
-				d.explainPort(ctx, story, n, p)
+				d.explainPort(ctx, e, n, p)
 			}
 		}
 		for _, i := range n.open {
-			if len(story.findings) == 0 && d.dhcp.Heard(monitor.Namespace(i.namespace()), i.device(), subject.MAC) {
-				story.sayUnknown(subject.MAC)
+			if len(e.findings) == 0 && d.dhcp.Heard(monitor.Namespace(i.namespace()), i.device(), subject.MAC) {
+				e.addUnknownMAC(subject.MAC)
 			}
 		}
-		findings = append(findings, story.findings...)
+		findings = append(findings, e.findings...)
 	}
 	return findings
 }
 
-func (d *Distributed) explainPort(ctx context.Context, story *account, n distributedNetwork, p *neutron.Port) {
+func (d *Distributed) explainPort(ctx context.Context, e *explanation, n distributedNetwork, p *neutron.Port) {
 	if !d.options.Host.Plugged(p.MAC) {
-		story.say(true, "distributed DHCP leaves port %s to other hosts: its MAC %s is not plugged in here", p.ID, p.MAC)
+		e.add(true, "distributed DHCP leaves port %s to other hosts: its MAC %s is not plugged in here", p.ID, p.MAC)
 		return
 	}
-	story.say(true, "port %s is known to distributed DHCP, and its MAC %s is plugged in here", p.ID, p.MAC)
-	if !explainSubnets(story, n.data, p) {
+	e.add(true, "port %s is known to distributed DHCP, and its MAC %s is plugged in here", p.ID, p.MAC)
+	if !explainSubnets(e, n.data, p) {
 		return
 	}
 	for _, i := range n.open {
 		if fault := wiringFault(ctx, d.options.Host, i.namespace(), i.device()); fault != "" {
-			story.say(false, "%s", fault)
+			e.add(false, "%s", fault)
 		}
-		story.findings = append(story.findings, d.dhcp.Explain(monitor.Namespace(i.namespace()), i.device(), p.MAC)...)
+		e.findings = append(e.findings, d.dhcp.Explain(monitor.Namespace(i.namespace()), i.device(), p.MAC)...)
 	}
 }

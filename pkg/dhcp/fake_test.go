@@ -63,7 +63,7 @@ type fakeServer struct {
 	invalid   map[neutron.ID]error
 	elsewhere map[neutron.ID]bool
 	calls     map[string]int
-	declared  map[neutron.ID]int
+	reported  map[neutron.ID]int
 	// before and after run around each call, unlocked. An error from after is that of a call that has run.
 	before, after func(ctx context.Context, call string, ids []neutron.ID) error
 }
@@ -71,7 +71,7 @@ type fakeServer struct {
 func newFakeServer() *fakeServer {
 	return &fakeServer{
 		networks: map[neutron.ID]neutron.Network{}, ports: map[neutron.ID]neutron.Port{}, invalid: map[neutron.ID]error{},
-		elsewhere: map[neutron.ID]bool{}, calls: map[string]int{}, declared: map[neutron.ID]int{},
+		elsewhere: map[neutron.ID]bool{}, calls: map[string]int{}, reported: map[neutron.ID]int{},
 	}
 }
 
@@ -108,8 +108,8 @@ func (f *fakeServer) count(call string) (n int) {
 	return n
 }
 
-func (f *fakeServer) timesDeclared(id neutron.ID) (n int) {
-	f.edit(func() { n = f.declared[id] })
+func (f *fakeServer) timesReported(id neutron.ID) (n int) {
+	f.edit(func() { n = f.reported[id] })
 	return n
 }
 
@@ -229,9 +229,9 @@ func (f *fakeServer) ReleaseDHCPPort(ctx context.Context, network neutron.ID, de
 }
 
 func (f *fakeServer) DeclarePortsReady(ctx context.Context, ids []neutron.ID) error {
-	return f.call(ctx, "declare", ids, func() error {
+	return f.call(ctx, "report", ids, func() error {
 		for _, id := range ids {
-			f.declared[id]++
+			f.reported[id]++
 			if p := f.ports[id]; p.BindingHost != "" {
 				p.Status, p.RevisionNumber = store.StatusActive, p.RevisionNumber+1
 				f.ports[id] = p

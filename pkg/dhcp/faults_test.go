@@ -8,11 +8,9 @@ import (
 	"strings"
 	"syscall"
 	"testing"
-	"testing/synctest"
 	"time"
 
 	"netagent/internal/nettest"
-	"netagent/internal/queue"
 	"netagent/internal/retry"
 	"netagent/pkg/inspect"
 	"netagent/pkg/neutron"
@@ -99,7 +97,7 @@ func TestGuestsAreServedFromADiskThatTakesNoWrites(t *testing.T) {
 					return
 				}
 				equal(t, "the state", r.state(network.ID), inspect.Failing)
-				equal(t, "the declarations of a port that dnsmasq lacks", r.server.timesDeclared(added.ID), 0)
+				equal(t, "the reports of a port that dnsmasq lacks", r.server.timesReported(added.ID), 0)
 				if fault == "full" {
 					check(t, syscall.Kill(pid, syscall.SIGKILL))
 					g.boot("10.0.0.50")
@@ -161,28 +159,5 @@ func TestStateSavedUnderAnotherHostNameIsServedAndLeftAlone(t *testing.T) {
 		equal(t, "the host", strings.ReplaceAll(box.Sh(t, snapshot, namespaceOf(network.ID), r.folder(network.ID)), " tentative", ""),
 			strings.ReplaceAll(before, " tentative", ""))
 		equal(t, "the calls", len(r.server.calls), 0)
-	})
-}
-
-func TestOnlyAWorkerThatChangesTheHostCountsAsStuck(t *testing.T) {
-	synctest.Test(t, func(t *testing.T) {
-		a, applied, fetched := idleAgent(nil), newID(), newID()
-		hang := func(ctx context.Context, _ []neutron.ID, _ queue.Priority) map[neutron.ID]error {
-			<-ctx.Done()
-			return nil
-		}
-		ctx, release := context.WithCancel(t.Context())
-		defer release()
-		go a.queue.Work(ctx, 1, 1, hang)
-		go a.fetches.Work(ctx, 1, 1, hang)
-		a.queue.Add(applied, queue.Live)
-		a.fetches.Add(fetched, queue.Live)
-		time.Sleep(queue.Deadline - time.Second)
-		equal(t, "the stuck networks before the deadline", len(a.Status().Stuck), 0)
-		time.Sleep(2 * time.Second)
-		equal(t, "the stuck networks", fmt.Sprint(a.Status().Stuck), fmt.Sprint([]neutron.ID{applied}))
-		release()
-		synctest.Wait()
-		equal(t, "the stuck networks once the worker is done", len(a.Status().Stuck), 0)
 	})
 }

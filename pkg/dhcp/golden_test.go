@@ -120,15 +120,15 @@ func TestGoldenPlans(t *testing.T) {
 			kind.edit(&network)
 			a := New(Options{HostName: recordedHost, Host: netutil.NewHost(netutil.Options{}), Logger: slog.Default(), Settings: withDefaults(kind.settings)})
 			a.store.MergeSync(neutron.Batch[neutron.Network]{Items: []neutron.Network{network}}, a.store.BeginSync(), nil)
-			n := a.find(network.ID)
-			v := a.store.View(n.id)
+			v := a.store.View(network.ID)
 			plan, interfaces := a.wanted(v)
-			served := a.options.describe(v, interfaces, a.store.Ports(n.id))
+			ports := a.store.Ports(network.ID)
+			served := a.options.planServed(v, interfaces, ports)
 			text := plantest.Text(&plan)
 			if served.interfaces[0].model.ServesMetadata() {
 				text += "metadata Namespace=" + string(plan.Namespace) + " " + plantest.Fields(a.options.metadataEndpoint(v, interfaces)) + "\n"
 			}
-			plantest.Golden(t, "testdata/plans/"+name+".golden", text+"\n"+a.dnsmasq.Settings.Describe(served.instance))
+			plantest.Golden(t, "testdata/plans/"+name+".golden", text+"\n"+a.options.forDnsmasq().Describe(dnsmasqInstance(served, ports)))
 		})
 	}
 }

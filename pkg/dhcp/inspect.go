@@ -3,9 +3,7 @@ package dhcp
 import (
 	"context"
 	"errors"
-	"slices"
 
-	"netagent/internal/queue"
 	"netagent/pkg/dhcp/store"
 	"netagent/pkg/inspect"
 	"netagent/pkg/netutil"
@@ -18,18 +16,9 @@ var _ inspect.Role = (*Agent)(nil)
 
 // Status returns the state of the role and of each network.
 func (a *Agent) Status() inspect.RoleStatus {
-	status := a.ledger.Status()
-	describeQueues(&status, a.queue, a.fetches)
-	if a.native != nil {
-		status.Outcomes = slices.Concat(a.native.dhcp.Outcomes(), a.native.dns.Outcomes())
-	}
+	status := a.loop.Status()
+	status.Outcomes = a.backend.Outcomes()
 	return status
-}
-
-func describeQueues(status *inspect.RoleStatus, applies, fetches *queue.Queue[neutron.ID]) {
-	status.QueueDepth = applies.Len() + fetches.Len()
-	status.LagSeconds = max(applies.Lag(), fetches.Lag()).Seconds()
-	status.Stuck = applies.Stuck()
 }
 
 // wanted returns the plan for what is known of a network, which has no links if the network has no DHCP port.
@@ -40,12 +29,11 @@ func (a *Agent) wanted(v store.View) (spec.Plan, []dhcpInterface) {
 
 // Show returns a network's devices and recent changes.
 func (a *Agent) Show(_ context.Context, id neutron.ID) (inspect.Detail, bool) {
-	detail, found := a.ledger.Detail(id)
-	n := a.find(id)
-	if !found || n == nil {
-		return detail, found
+	detail, found := a.loop.Detail(id)
+	if !found {
+		return detail, false
 	}
-	if v := a.store.View(n.id); v.Network != nil {
+	if v := a.store.View(id); v.Network != nil {
 		plan, interfaces := a.wanted(v)
 		for i, link := range plan.Links {
 			detail.Interfaces = append(detail.Interfaces, inspect.Interface{
@@ -59,24 +47,24 @@ func (a *Agent) Show(_ context.Context, id neutron.ID) (inspect.Detail, bool) {
 
 // Diff compares the host with what the server last said, and changes nothing.
 func (a *Agent) Diff(ctx context.Context) (differences []inspect.Difference) {
-	for _, n := range a.all() {
-		for _, change := range a.diff(ctx, n) {
+	for _, id := range a.store.IDs() {
+		for _, change := range a.diff(ctx, id) {
 			differences = append(differences, inspect.Difference{
-				Kind: kindNetwork, ID: n.id, Namespace: string(namespaceOf(n.id)), Change: change,
+				Kind: kindNetwork, ID: id, Namespace: string(namespaceOf(id)), Change: change,
 			})
 		}
 	}
 	return differences
 }
 
-func (a *Agent) diff(ctx context.Context, n *network) (lines []string) {
-	v := a.store.View(n.id)
+func (a *Agent) diff(ctx context.Context, id neutron.ID) (lines []string) {
+	v := a.store.View(id)
 	switch {
 	case v.Scheduled && v.Network == nil:
 		return []string{"cannot compare: the server has not described this network"}
 	case !v.Scheduled || !store.WantsDHCP(v.Network):
-		if _, err := namespace.FindDevice(namespaceOf(n.id), "lo"); err == nil {
-			return []string{"remove namespace " + string(namespaceOf(n.id))}
+		if _, err := namespace.FindDevice(namespaceOf(id), "lo"); err == nil {
+			return []string{"remove namespace " + string(namespaceOf(id))}
 		}
 		return nil
 	}
@@ -88,15 +76,15 @@ func (a *Agent) diff(ctx context.Context, n *network) (lines []string) {
 		return lines
 	}
 	changes, err := a.options.Host.Diff(ctx, plan)
-	for _, o := range interfaces {
-		if unwired := wiringFault(ctx, a.options.Host, o.namespace, o.device); unwired != "" && len(changes) == 0 {
+	for _, iface := range interfaces {
+		if unwired := wiringFault(ctx, a.options.Host, iface.namespace, iface.device); unwired != "" && len(changes) == 0 {
 			lines = append(lines, unwired)
 		}
 	}
-	if a.native == nil {
-		more, failure := a.dnsmasq.Diff(ctx, a.options.describe(v, interfaces, a.store.Ports(n.id)).instance)
-		changes, err = append(changes, more...), errors.Join(err, failure)
-	}
+	ports := a.store.Ports(id)
+	more, backendErr := a.backend.Diff(ctx, a.options.planServed(v, interfaces, ports), ports)
+	changes = append(changes, more...)
+	err = errors.Join(err, backendErr)
 	for _, change := range changes {
 		lines = append(lines, change.String())
 	}

@@ -11,7 +11,7 @@ import (
 	"netagent/pkg/neutron"
 )
 
-var often, never = pace{least: 20 * time.Millisecond}, pace{least: time.Hour}
+var often, never = pollInterval{least: 20 * time.Millisecond}, pollInterval{least: time.Hour}
 
 // handOver changes the DHCP port of a network as the server would, and sends no notice.
 func (f *fakeServer) handOver(network neutron.ID, deviceID, host string) {
@@ -27,7 +27,7 @@ func (f *fakeServer) schedule(network neutron.ID, here bool) {
 
 func TestMovesAreFoundByTheReservedPort(t *testing.T) {
 	r := newRig(t, Native)
-	r.paces = &movePaces{reserved: often, ownPorts: never, listing: never, prompted: never}
+	r.intervals = &pollIntervals{reserved: often, ownPorts: never, listing: never, prompted: never}
 	network, _, g := r.served()
 	own := r.server.dhcpPorts(network.ID)[0]
 
@@ -56,7 +56,7 @@ func TestNoPortIsMadeForANetworkThatLeftInSilence(t *testing.T) {
 
 func TestPortThatAnotherHostTookInSilenceIsUnplugged(t *testing.T) {
 	r := newRig(t, Native)
-	r.paces = &movePaces{reserved: never, ownPorts: often, listing: never, prompted: never}
+	r.intervals = &pollIntervals{reserved: never, ownPorts: often, listing: never, prompted: never}
 	network, _, _ := r.served()
 	r.server.schedule(network.ID, false)
 	r.server.handOver(network.ID, deviceID("net2", network.ID), "net2")
@@ -92,7 +92,7 @@ func TestPortBoundToAnotherHostIsUnpluggedUntilItIsOursAgain(t *testing.T) {
 
 func TestNetworkThatCameWithoutATraceIsFound(t *testing.T) {
 	r := newRig(t, Native)
-	r.paces = &movePaces{reserved: never, ownPorts: never, listing: often, prompted: never}
+	r.intervals = &pollIntervals{reserved: never, ownPorts: never, listing: often, prompted: never}
 	r.start()
 	finished := r.Status().Sync.Finished
 	nettest.Eventually(t, "the server is asked", func() bool { return r.server.count("sync") > 3 })
@@ -104,13 +104,13 @@ func TestNetworkThatCameWithoutATraceIsFound(t *testing.T) {
 
 func TestPortOfAnUnknownNetworkPromptsALookAtABoundedRate(t *testing.T) {
 	r := newRig(t, Native)
-	r.paces = &movePaces{reserved: never, ownPorts: never, listing: never, prompted: never}
+	r.intervals = &pollIntervals{reserved: never, ownPorts: never, listing: never, prompted: never}
 	r.start()
 	network := newNetwork("10.0.0.0/24")
 	p := newPort(network, "10.0.0.50")
 	r.server.put(network, p)
 	r.Notify(neutron.PortChanged{Port: p})
-	nettest.Eventually(t, "the port is declared", func() bool { return r.server.timesDeclared(p.ID) == 1 })
+	nettest.Eventually(t, "the port is reported", func() bool { return r.server.timesReported(p.ID) == 1 })
 	syncs := r.server.count("sync")
 	for range 100 {
 		r.Notify(neutron.PortChanged{Port: newPort(newNetwork())})
@@ -129,16 +129,16 @@ func TestClaimsOfOtherHostsPortsAreBounded(t *testing.T) {
 		server.schedule(network.ID, false)
 	}
 	a := idleAgent(server)
-	check(t, a.claimReserved(t.Context()))
+	check(t, a.moves.claimReserved(t.Context()))
 	equal(t, "the claims of a round", server.count("update"), maxRefusedClaims)
-	for id := range a.reservations {
-		a.reservations[id] = reservation{since: time.Now().Add(-time.Hour)}
+	for id := range a.moves.reservations {
+		a.moves.reservations[id] = reservation{since: time.Now().Add(-time.Hour)}
 	}
 	for range 10 {
-		check(t, a.claimReserved(t.Context()))
+		check(t, a.moves.claimReserved(t.Context()))
 	}
 	equal(t, "the further claims of old ports", server.count("update")-maxRefusedClaims, 2*maxRefusedClaims+1)
-	check(t, a.listUnprompted(t.Context()))
+	check(t, a.moves.listUnprompted(t.Context()))
 	equal(t, "the listings soon after a port was reserved", server.count("sync"), 0)
 }
 
@@ -155,7 +155,7 @@ func TestReservedPortsOfANetworkThatIsNotListedStayInReserve(t *testing.T) {
 	server.put(network, reservedPort(network, "10.0.0.2"), reservedPort(network, "10.0.0.3"))
 	a := idleAgent(server)
 	for range 10 {
-		check(t, a.claimReserved(t.Context()))
+		check(t, a.moves.claimReserved(t.Context()))
 	}
 	for _, p := range server.dhcpPorts(network.ID) {
 		equal(t, "the device id", p.DeviceID, reservedDeviceID)
@@ -166,25 +166,24 @@ func TestReservedPortsOfANetworkThatIsNotListedStayInReserve(t *testing.T) {
 func TestListingWaitsForAMoveThatHasJustBegun(t *testing.T) {
 	server, network := newFakeServer(), newNetwork("10.0.0.0/24")
 	a := idleAgent(server)
-	check(t, a.listUnprompted(t.Context()))
+	check(t, a.moves.listUnprompted(t.Context()))
 	equal(t, "the listings at rest", server.count("sync"), 1)
 	server.put(network, reservedPort(network, "10.0.0.2"))
-	check(t, a.listUnprompted(t.Context()))
+	check(t, a.moves.listUnprompted(t.Context()))
 	equal(t, "the listings once a port is reserved", server.count("sync"), 1)
 }
 
-func TestLooksBackOffFromASlowServerAndComeBack(t *testing.T) {
+func TestPollsBackOffFromASlowServerAndComeBack(t *testing.T) {
 	for name, answer := range map[string]error{"late answers": nil, "timeouts": neutron.ErrTimeout} {
 		t.Run(name, func(t *testing.T) {
 			synctest.Test(t, func(t *testing.T) {
 				a := idleAgent(nil)
-				a.answered.Store(true)
 				ctx, cancel := context.WithCancel(t.Context())
 				defer cancel()
 				const slowLooks = 6
 				var pauses []time.Duration
 				ended := time.Now()
-				a.recur(ctx, defaultMovePaces.reserved, func(context.Context) (err error) {
+				a.moves.poll(ctx, defaultPollIntervals.reserved, func(context.Context) (err error) {
 					if pauses = append(pauses, time.Since(ended)); len(pauses) <= slowLooks {
 						time.Sleep(time.Minute)
 						err = answer

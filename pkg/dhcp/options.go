@@ -8,6 +8,8 @@ import (
 	"strings"
 	"time"
 
+	"golang.org/x/text/encoding/unicode"
+
 	"netagent/pkg/dhcp/dnsmasq"
 	"netagent/pkg/guest"
 	"netagent/pkg/guest/dns"
@@ -40,7 +42,7 @@ type Options struct {
 	Settings
 }
 
-// Driver names the Backend that answers DHCP and DNS.
+// Driver names the back end that answers DHCP and DNS.
 type Driver string
 
 const (
@@ -155,9 +157,11 @@ func dnsmasqSettingsIn(path string) (names []string, err error) {
 	if err != nil {
 		return nil, err
 	}
-	for line := range strings.Lines(strings.TrimPrefix(string(text), "\ufeff")) {
+	text, _ = unicode.UTF8BOM.NewDecoder().Bytes(text)
+	for line := range strings.Lines(string(text)) {
 		name, _, _ := strings.Cut(line, "=")
-		if name = strings.TrimSpace(name); name != "" && name[0] != '#' {
+		name = strings.TrimSpace(name)
+		if name != "" && name[0] != '#' {
 			names = append(names, name)
 		}
 	}
@@ -173,6 +177,14 @@ func (s Settings) upstreams() (upstreams []dns.Upstream, err error) {
 		upstreams = append(upstreams, upstream)
 	}
 	return upstreams, nil
+}
+
+func (s Settings) forDnsmasq() dnsmasq.Settings {
+	return dnsmasq.Settings{
+		Domain: s.Domain, DNSServers: s.DNSServers, LocalResolver: s.LocalResolver,
+		TXTRecord: s.DnsmasqTXTRecord, ConfigFile: s.DnsmasqConfigFile, LogDir: s.DnsmasqLogDir,
+		LeaseMax: s.DnsmasqLeaseMax, Addr6List: s.DnsmasqAddr6List,
+	}
 }
 
 func (s Settings) forModel() model.Settings {

@@ -68,10 +68,10 @@ func (s Settings) planNamespace(network *neutron.Network, interfaces []dhcpInter
 		Sysctls:   []spec.Sysctl{{Path: "ipv4/ip_nonlocal_bind", Value: 1}, {Path: "ipv6/conf/default/accept_ra", Value: 0}},
 		Firewall:  spec.Firewall{Prefix: firewallPrefix, IPv4: fillChecksums(clientPort4), IPv6: fillChecksums(clientPort6)},
 	}
-	for _, o := range interfaces {
+	for _, iface := range interfaces {
 		link := spec.Link{
-			Name: o.device, MAC: o.port.MAC, MTU: network.MTU, Addresses: o.addresses(),
-			Port: &spec.Port{ID: string(o.port.ID), NetworkID: string(network.ID)},
+			Name: iface.device, MAC: iface.port.MAC, MTU: network.MTU, Addresses: iface.addresses(),
+			Port: &spec.Port{ID: string(iface.port.ID), NetworkID: string(network.ID)},
 		}
 		// Whether a router serves metadata or not, so that a router's coming and going changes no address.
 		if s.ForceMetadata || s.IsolatedMetadata {
@@ -100,18 +100,18 @@ func fillChecksums(port uint16) []spec.FirewallRule {
 
 // defaultRoute leads DNS forwarding and replies to relays through the first gateway of a family.
 func defaultRoute(interfaces []dhcpInterface, anywhere netip.Addr) (routes []spec.Route) {
-	for _, o := range interfaces {
-		for _, subnet := range o.subnets {
+	for _, iface := range interfaces {
+		for _, subnet := range iface.subnets {
 			gateway := subnet.GatewayIP
-			if gateway.BitLen() != anywhere.BitLen() || subnet.Delegated() || !o.reaches(subnet.ID) ||
+			if gateway.BitLen() != anywhere.BitLen() || subnet.Delegated() || !iface.reaches(subnet.ID) ||
 				gateway.Is6() && subnet.CIDR.Bits() > 126 ||
-				slices.ContainsFunc(o.port.FixedIPs, func(ip neutron.FixedIP) bool { return ip.Address == gateway }) {
+				slices.ContainsFunc(iface.port.FixedIPs, func(ip neutron.FixedIP) bool { return ip.Address == gateway }) {
 				continue
 			}
 			if !subnet.CIDR.Contains(gateway) && (gateway.Is4() || !gateway.IsLinkLocalUnicast()) {
-				routes = append(routes, spec.Route{Destination: single(gateway), Device: o.device})
+				routes = append(routes, spec.Route{Destination: single(gateway), Device: iface.device})
 			}
-			return append(routes, spec.Route{Destination: netip.PrefixFrom(anywhere, 0), Via: []netip.Addr{gateway}, Device: o.device})
+			return append(routes, spec.Route{Destination: netip.PrefixFrom(anywhere, 0), Via: []netip.Addr{gateway}, Device: iface.device})
 		}
 	}
 	return nil
@@ -129,13 +129,14 @@ func (s Settings) metadataEndpoint(v store.View, interfaces []dhcpInterface) gue
 		NetworkID: network.ID, IPv6: hasIPv6(network), RateLimit: s.MetadataRateLimit,
 		Timeouts: s.MetadataTimeouts,
 	}
-	for _, o := range interfaces {
-		endpoint.Devices = append(endpoint.Devices, o.device)
+	for _, iface := range interfaces {
+		endpoint.Devices = append(endpoint.Devices, iface.device)
 	}
 	if s.MetadataNetwork && slices.ContainsFunc(slices.Concat(network.Subnets, network.NonLocalSubnets), model.IsMetadataSubnet) {
 		for _, p := range v.ServicePorts {
 			if router, err := neutron.ParseID(p.DeviceID); err == nil && p.IsRouterInterface() {
-				endpoint.NetworkID, endpoint.RouterID = "", router
+				endpoint.NetworkID = ""
+				endpoint.RouterID = router
 				break
 			}
 		}

@@ -112,12 +112,12 @@ func (s segment) settled(network *neutron.Network) bool {
 	}
 	missing := slices.ContainsFunc(s.wantedIPs(s.port.FixedIPs), func(ip neutron.FixedIP) bool { return !ip.Address.IsValid() })
 	return !missing && !slices.ContainsFunc(s.port.FixedIPs, func(ip neutron.FixedIP) bool {
-		return !s.holds(ip) && !automatic(store.SubnetOf(network, ip.SubnetID))
+		return !s.holds(ip) && !autoAddressed(store.SubnetOf(network, ip.SubnetID))
 	})
 }
 
-// automatic reports whether a subnet's addresses follow from the MAC, so that none can be asked for.
-func automatic(subnet *neutron.Subnet) bool {
+// autoAddressed reports whether a subnet's addresses follow from the MAC, so that none can be asked for.
+func autoAddressed(subnet *neutron.Subnet) bool {
 	formed := func(mode neutron.IPv6Mode) bool { return mode == neutron.SLAAC || mode == neutron.DHCPv6Stateless }
 	return subnet != nil && (formed(subnet.IPv6AddressMode) || formed(subnet.IPv6RAMode))
 }
@@ -140,10 +140,11 @@ func segmentsOf(network *neutron.Network) (segments []segment) {
 		}
 		at := slices.IndexFunc(segments, func(s segment) bool { return s.segmentID == subnet.SegmentID })
 		if at < 0 {
-			at, segments = len(segments), append(segments, segment{segmentID: subnet.SegmentID})
-			for _, segment := range network.Segments {
-				if segment.ID == subnet.SegmentID {
-					segments[at].segmentationID = segment.SegmentationID
+			at = len(segments)
+			segments = append(segments, segment{segmentID: subnet.SegmentID})
+			for _, described := range network.Segments {
+				if described.ID == subnet.SegmentID {
+					segments[at].segmentationID = described.SegmentationID
 				}
 			}
 		}
@@ -154,7 +155,8 @@ func segmentsOf(network *neutron.Network) (segments []segment) {
 
 // layOut gives each segment one of this host's ports, if one fits. The rest are surplus.
 func (a *Agent) layOut(v store.View) layout {
-	l, plain := layout{segments: segmentsOf(v.Network)}, a.plainDeviceID(v)
+	l := layout{segments: segmentsOf(v.Network)}
+	plain := a.plainDeviceID(v)
 	for i := range v.ServicePorts {
 		if p := &v.ServicePorts[i]; p.DeviceOwner == neutron.OwnerDHCP && strings.HasPrefix(p.DeviceID, plain) {
 			l.surplus = append(l.surplus, p)
@@ -179,8 +181,9 @@ func (a *Agent) layOut(v store.View) layout {
 			}
 			return p.DeviceID == s.deviceID(plain)
 		})
-		if s.suffixed = len(l.segments) > 1; at >= 0 {
-			a.give(s, l.surplus[at])
+		s.suffixed = len(l.segments) > 1
+		if at >= 0 {
+			a.setPort(s, l.surplus[at])
 			s.suffixed = s.suffixed || s.port.DeviceID != plain
 			l.surplus = slices.Delete(l.surplus, at, at+1)
 		}
@@ -188,13 +191,16 @@ func (a *Agent) layOut(v store.View) layout {
 	return l
 }
 
-func (a *Agent) give(s *segment, p *neutron.Port) {
-	s.port, s.boundElsewhere = p, boundElsewhere(p, a.options.HostName)
+func (a *Agent) setPort(s *segment, p *neutron.Port) {
+	s.port = p
+	s.boundElsewhere = boundElsewhere(p, a.options.HostName)
 }
 
-// resolve gives each segment its port. It must follow a fetch, since an earlier create may have run although it timed
-// out. A segment keeps the port that it had if that cannot be put right.
-func (a *Agent) resolve(ctx context.Context, v store.View, l *layout) error {
+// settlePorts gives each segment its port. It must follow a fetch, since an earlier create may have run although it
+// timed out. A segment keeps the port that it had if that cannot be put right.
+func (a *Agent) settlePorts(ctx context.Context, n *network, v store.View) error {
+	l := a.layOut(v)
+	a.noteDeviceIDs(n, l)
 	var errs []error
 	for _, extra := range l.surplus {
 		errs = append(errs, a.releaseSurplus(ctx, extra, l.segments))
@@ -208,7 +214,7 @@ func (a *Agent) resolve(ctx context.Context, v store.View, l *layout) error {
 }
 
 func (a *Agent) settle(ctx context.Context, v store.View, s *segment) error {
-	server, network := a.options.Server, v.Network
+	network := v.Network
 	plain := deviceID(a.options.HostName, network.ID)
 	if s.port == nil && s.deviceID(plain) == plain {
 		if err := a.claim(ctx, v, s, plain); err != nil || s.settled(network) {
@@ -219,22 +225,23 @@ func (a *Agent) settle(ctx context.Context, v store.View, s *segment) error {
 	if s.port != nil {
 		request.FixedIPs = s.wantedIPs(s.port.FixedIPs)
 		if s.port.DeviceID == plain {
-			updated, err := server.UpdateDHCPPort(ctx, s.port.ID, request)
-			return a.take(s, network, updated, err, "update")
+			updated, err := a.options.Server.UpdateDHCPPort(ctx, s.port.ID, request)
+			return a.takeAnswer(s, network, updated, err, "update")
 		}
 		if err := a.release(ctx, s.port); err != nil {
 			return err
 		}
 		s.port = nil
 		for i, ip := range request.FixedIPs {
-			if automatic(store.SubnetOf(network, ip.SubnetID)) {
+			if autoAddressed(store.SubnetOf(network, ip.SubnetID)) {
 				request.FixedIPs[i] = neutron.FixedIP{SubnetID: ip.SubnetID}
 			}
 		}
 	}
-	request.ProjectID, request.DeviceID = network.ProjectID, s.deviceID(plain)
-	created, err := server.CreateDHCPPort(ctx, request)
-	return a.take(s, network, created, err, "create")
+	request.ProjectID = network.ProjectID
+	request.DeviceID = s.deviceID(plain)
+	created, err := a.options.Server.CreateDHCPPort(ctx, request)
+	return a.takeAnswer(s, network, created, err, "create")
 }
 
 // claim takes a port that an agent left in reserve, so that guests keep their resolver's address.
@@ -252,19 +259,19 @@ func (a *Agent) claim(ctx context.Context, v store.View, s *segment, plain strin
 			return fmt.Errorf("claim the reserved DHCP port %s: %w", reserved.ID, err)
 		}
 		a.store.PutPort(&claimed)
-		a.give(s, &claimed)
+		a.setPort(s, &claimed)
 		break
 	}
 	return nil
 }
 
-// take makes the server's answer to a create or update the segment's port.
-func (a *Agent) take(s *segment, network *neutron.Network, answer neutron.Port, err error, action string) error {
+// takeAnswer makes the server's answer to a create or update the segment's port.
+func (a *Agent) takeAnswer(s *segment, network *neutron.Network, answer neutron.Port, err error, action string) error {
 	if err != nil {
 		return fmt.Errorf("%s the DHCP port: %w", action, err)
 	}
 	a.store.PutPort(&answer)
-	a.give(s, &answer)
+	a.setPort(s, &answer)
 	if s.boundElsewhere {
 		return fmt.Errorf("%s the DHCP port: the server keeps it bound to the host %q", action, answer.BindingHost)
 	} else if !s.settled(network) {

@@ -60,10 +60,10 @@ func TestSavedStateServesAndNeverBuilds(t *testing.T) {
 		r.resync()
 		r.settle()
 		equal(t, "the lost namespace's presence", exists(lost.ID), true)
-		equal(t, "the declarations of the unchanged port", r.server.timesDeclared(p.ID), 1)
-		equal(t, "the declarations of the ACTIVE port that moved", r.server.timesDeclared(moved.ID), 2)
+		equal(t, "the reports of the unchanged port", r.server.timesReported(p.ID), 1)
+		equal(t, "the reports of the ACTIVE port that moved", r.server.timesReported(moved.ID), 2)
 		r.stop()
-		equal(t, "the calls", fmt.Sprint(r.server.calls), "map[declare:1 sync:1]")
+		equal(t, "the calls", fmt.Sprint(r.server.calls), "map[report:1 sync:1]")
 	})
 }
 
@@ -128,11 +128,7 @@ func BenchmarkRestore(b *testing.B) {
 		agent := New(options)
 		agent.restore(b.Context())
 		b.StopTimer()
-		for _, n := range agent.all() {
-			agent.native.stop(n.withdraw().interfaces[0])
-		}
-		agent.native.dhcp.Close()
-		agent.native.dns.Close()
+		agent.backend.Close()
 		b.StartTimer()
 	}
 }
@@ -176,9 +172,9 @@ func TestTakeoverAndHandBack(t *testing.T) {
 	nettest.Eventually(t, "dnsmasq ends", func() bool { return r.dnsmasqPID(network.ID) == 0 })
 	box.Sh(t, "rm -r %s/netagent; : >%s/host; mkdir -p %[1]s/external/pids %[1]s/ns-metadata-proxy", r.settings.StatePath, folder)
 	inside.Sh(t, "dnsmasq "+stockFlags, folder, network.Subnets[0].ID)
-	stock, proxy := r.dnsmasqPID(network.ID), r.Agent.options.haproxy(network.ID)
+	stock, proxyPIDFile := r.dnsmasqPID(network.ID), filepath.Join(r.settings.PIDDir, string(network.ID)+".pid.haproxy")
 	inside.Sh(t, `printf 'defaults\n mode http\n timeout client 1s\nfrontend f\n bind 169.254.169.254:80\n' >%[1]s; haproxy -q -D -f %[1]s -p %[2]s`,
-		filepath.Join(r.settings.StatePath, "ns-metadata-proxy", string(network.ID)+".conf"), proxy.PIDFile)
+		filepath.Join(r.settings.StatePath, "ns-metadata-proxy", string(network.ID)+".conf"), proxyPIDFile)
 
 	r.start()
 	if !strings.Contains(r.log.String(), "dnsmasq died") { // 2.90 can crash on a reload

@@ -19,7 +19,6 @@ import (
 	"time"
 
 	"netagent/internal/nettest"
-	"netagent/internal/queue"
 	"netagent/pkg/dhcp/store"
 	"netagent/pkg/guest"
 	"netagent/pkg/inspect"
@@ -73,7 +72,6 @@ func withDefaults(s Settings) Settings {
 	s.ConfDir = filepath.Join(s.StatePath, "dhcp")
 	s.PIDDir = filepath.Join(s.StatePath, "external", "pids")
 	s.LeaseDuration = cmp.Or(s.LeaseDuration, 24*time.Hour)
-	s.MetadataTimeouts = guest.MetadataTimeouts{Connect: time.Minute, Client: time.Minute, Server: time.Minute, HTTPRequest: time.Minute}
 	s.DnsmasqLeaseMax = 1 << 24
 	s.Workers = 4
 	s.ResyncInterval = 50 * time.Millisecond
@@ -96,8 +94,8 @@ type rig struct {
 	routersSynced chan struct{}
 	stop          func()
 	hostName      string
-	// paces, if set, has the agent look for moves.
-	paces *movePaces
+	// intervals, if set, has the agent look for moves.
+	intervals *pollIntervals
 }
 
 func newRig(t testing.TB, backend Driver) *rig {
@@ -114,6 +112,7 @@ func newRig(t testing.TB, backend Driver) *rig {
 		t: t, server: newFakeServer(), stop: func() {}, hostName: testHost, nova: netip.MustParseAddrPort(nova.Listener.Addr().String()),
 		settings: withDefaults(Settings{Driver: backend, StatePath: path, Domain: "example.test", IsolatedMetadata: true}),
 	}
+	r.settings.MetadataTimeouts = guest.MetadataTimeouts{Connect: time.Minute, Client: time.Minute, Server: time.Minute, HTTPRequest: time.Minute}
 	t.Cleanup(func() {
 		r.stop()
 		nova.Close()
@@ -162,11 +161,11 @@ func (r *rig) startAlone() {
 		Server: r.server, Logger: options.Logger, Nova: metadata.Nova{Host: r.nova.Addr().String(), Port: r.nova.Port()},
 		Socket: metadata.Socket{Path: filepath.Join(r.settings.StatePath, "metadata_proxy")},
 	})
-	if r.paces != nil {
+	if r.intervals != nil {
 		options.Ports = r.server
 	}
 	r.Agent = New(options)
-	r.Agent.paces = *cmp.Or(r.paces, &defaultMovePaces)
+	r.moves.intervals = *cmp.Or(r.intervals, &defaultPollIntervals)
 	r.run(r.Run, options.Host.Run, options.Metadata.Run)
 }
 
@@ -187,31 +186,27 @@ func (r *rig) resync() {
 func (r *rig) settle() {
 	r.t.Helper()
 	nettest.Eventually(r.t, "the agent rests", func() bool {
-		return atRest(r.queue, r.fetches) && !slices.ContainsFunc(r.outbox.lanes(), func(l lane) bool { return l.Len() > 0 })
+		outboxes := []*portOutbox{r.ready.newBound, r.ready.newUnbound, r.ready.oldBound, r.ready.oldUnbound, r.ready.active}
+		return r.loop.Status().QueueDepth == 0 && !slices.ContainsFunc(outboxes, func(o *portOutbox) bool { return o.Len() > 0 })
 	})
 }
 
-// atRest looks twice, since either queue hands work to the other.
-func atRest(applies, fetches *queue.Queue[neutron.ID]) bool {
-	return applies.Len() == 0 && fetches.Len() == 0 && applies.Len() == 0 && fetches.Len() == 0
-}
-
 func (r *rig) state(id neutron.ID) inspect.State {
-	detail, _ := r.ledger.Detail(id)
+	detail, _ := r.loop.Detail(id)
 	return detail.State
 }
 
-// putPort returns once the port has been declared ready.
+// putPort returns once the port has been reported ready.
 func (r *rig) putPort(p neutron.Port) {
 	r.t.Helper()
-	declared := r.server.timesDeclared(p.ID)
+	reported := r.server.timesReported(p.ID)
 	r.server.edit(func() {
 		p.RevisionNumber = r.server.ports[p.ID].RevisionNumber + 1
 		r.server.ports[p.ID] = p
 	})
 	r.Notify(neutron.PortChanged{Port: p})
 	if !store.IsServicePort(&p) {
-		nettest.Eventually(r.t, "the port is declared", func() bool { return r.server.timesDeclared(p.ID) > declared })
+		nettest.Eventually(r.t, "the port is reported", func() bool { return r.server.timesReported(p.ID) > reported })
 	}
 }
 

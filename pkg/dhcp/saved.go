@@ -12,7 +12,6 @@ import (
 
 	"netagent/internal/panics"
 	"netagent/pkg/dhcp/store"
-	"netagent/pkg/netutil/namespace"
 	"netagent/pkg/state"
 )
 
@@ -27,13 +26,13 @@ func (a *Agent) restore(ctx context.Context) {
 	for id, saved := range all {
 		if saved.Network.ID != id {
 			a.options.Logger.Warn("saved state is ignored: it is another network's", kindNetwork, id)
-			a.saver.touch(id)
+			a.saver.Touch(id)
 			continue
 		}
 		group.Go(func() error {
 			err := panics.Catch(func() error {
 				a.store.Restore(saved)
-				a.ledger.Restored(id)
+				a.loop.Restored(id)
 				return a.resume(ctx, a.find(id))
 			})
 			if err != nil && !errors.Is(err, fs.ErrNotExist) {
@@ -44,46 +43,44 @@ func (a *Agent) restore(ctx context.Context) {
 	}
 	_ = group.Wait()
 	for id, saved := range all {
-		a.saver.loaded(id, &saved)
+		a.saver.Loaded(id, &saved)
 	}
 	if len(all) > 0 {
 		a.options.Logger.Info("serving from saved state", "networks", len(all))
 	}
 }
 
-func (a *Agent) resume(ctx context.Context, n *network) (err error) {
-	n.publishing.Lock()
-	defer n.publishing.Unlock()
+func (a *Agent) resume(ctx context.Context, n *network) error {
+	n.mu.Lock()
+	defer n.mu.Unlock()
 	v := a.store.View(n.id)
 	l := a.layOut(v)
 	a.noteDeviceIDs(n, l)
-	interfaces := slices.DeleteFunc(a.interfacesOf(n.id, l), func(o dhcpInterface) bool {
-		_, err := namespace.FindDevice(o.namespace, o.device)
-		return err != nil
-	})
+	interfaces := slices.DeleteFunc(a.interfacesOf(n.id, l), func(iface dhcpInterface) bool { return !a.plugged(iface.port) })
 	if len(interfaces) == 0 {
 		return nil
 	}
-	next := a.options.describe(v, interfaces, a.store.Ports(n.id))
-	if a.options.Metadata != nil && next.interfaces[0].model.ServesMetadata() {
-		endpoint := a.options.metadataEndpoint(v, interfaces)
-		var taken bool
-		if taken, err = a.options.haproxy(cmp.Or(endpoint.RouterID, n.id)).Running(); !taken && err == nil {
-			err = a.options.Metadata.Serve(namespaceOf(n.id), endpoint)
+	ports := a.store.Ports(n.id)
+	next := a.options.planServed(v, interfaces, ports)
+	metadataErr := a.resumeMetadata(v, next.interfaces)
+	for _, folder := range a.leftoverFolders(n, interfaces) {
+		if running, err := a.dnsmasq.Process(folder, n.id).Running(); running || err != nil {
+			return errors.Join(metadataErr, err) // it holds the sockets, and may know more
 		}
 	}
-	for _, folder := range a.foldersOf(n.id) {
-		ours := a.native == nil && folder == interfaces[0].folder
-		if running, unsure := a.dnsmasq.Process(folder, n.id).Running(); (running || unsure != nil) && !ours {
-			return errors.Join(err, unsure) // it holds the sockets, and may know more
-		}
+	n.served.Store(next)
+	_, err := a.backend.Serve(ctx, nil, next, ports)
+	return errors.Join(metadataErr, err)
+}
+
+// resumeMetadata leaves the port to a stock agent's proxy that has it.
+func (a *Agent) resumeMetadata(v store.View, interfaces []dhcpInterface) error {
+	if a.options.Metadata == nil || !interfaces[0].model.ServesMetadata() {
+		return nil
 	}
-	n.serving.Store(next)
-	if a.native == nil {
-		return errors.Join(err, a.dnsmasq.Adopt(ctx, next.instance))
+	endpoint := a.options.metadataEndpoint(v, interfaces)
+	if running, err := a.stock.ProxyRuns(cmp.Or(endpoint.RouterID, v.Network.ID)); running || err != nil {
+		return err
 	}
-	for _, o := range next.interfaces {
-		err = errors.Join(err, a.native.serve(o, false))
-	}
-	return err
+	return a.options.Metadata.Serve(interfaces[0].namespace, endpoint)
 }

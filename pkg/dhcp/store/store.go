@@ -190,7 +190,7 @@ func (s *Store) merge(n *entry, answer neutron.Network, began Sequence) {
 	n.fresh = true
 }
 
-// BeginSync marks the start of a full sync, which must end in AbandonSync or MergeSync.
+// BeginSync marks the start of a full sync, which must end in EndSync.
 func (s *Store) BeginSync() Sequence {
 	s.mu.Lock()
 	defer s.mu.Unlock()
@@ -198,14 +198,10 @@ func (s *Store) BeginSync() Sequence {
 	return s.tick()
 }
 
-// AbandonSync ends a full sync that got no answer.
-func (s *Store) AbandonSync() {
+// EndSync ends a full sync, with or without an answer.
+func (s *Store) EndSync() {
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	s.endSync()
-}
-
-func (s *Store) endSync() {
 	s.syncing = false
 	s.earlyPorts = nil
 }
@@ -215,7 +211,6 @@ func (s *Store) endSync() {
 func (s *Store) MergeSync(answer neutron.Batch[neutron.Network], began Sequence, onHost []neutron.ID) (ids []neutron.ID, unsure bool) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	defer s.endSync()
 	listed := map[neutron.ID]bool{}
 	keep := func(id neutron.ID) *entry {
 		if s.removedNetworks.at(id) > began {

@@ -90,8 +90,10 @@ func (w *interleaving) advance(f *fetch) {
 		w.store.Merge(f.answer, f.began)
 	case f.scheduledThen:
 		w.store.MergeSync(neutron.Batch[neutron.Network]{Items: []neutron.Network{f.answer}}, f.began, nil)
+		w.store.EndSync()
 	default:
 		w.store.MergeSync(neutron.Batch[neutron.Network]{}, f.began, nil)
+		w.store.EndSync()
 	}
 }
 

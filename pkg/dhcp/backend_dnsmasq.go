@@ -1,0 +1,70 @@
+package dhcp
+
+import (
+	"context"
+	"net/netip"
+	"slices"
+
+	"netagent/pkg/dhcp/dnsmasq"
+	"netagent/pkg/guest/model"
+	"netagent/pkg/inspect"
+	"netagent/pkg/netutil/spec"
+	"netagent/pkg/neutron"
+)
+
+// dnsmasqBackend runs one dnsmasq for all interfaces of a network, since two could not share the namespace.
+type dnsmasqBackend struct{ daemons *dnsmasq.Daemons }
+
+func (b dnsmasqBackend) Serve(ctx context.Context, _, next *served, ports []*neutron.Port) ([]spec.Change, error) {
+	instance := dnsmasqInstance(next, ports)
+	if !next.confirmed() {
+		return nil, b.daemons.Adopt(ctx, instance)
+	}
+	return b.daemons.Serve(ctx, instance)
+}
+
+func dnsmasqInstance(s *served, ports []*neutron.Port) dnsmasq.Instance {
+	first := s.interfaces[0]
+	instance := dnsmasq.Instance{
+		Namespace: first.namespace, Folder: first.folder, MTU: s.network.MTU, Network: first.model, Devices: map[netip.Prefix]string{},
+	}
+	merged := *first.port
+	merged.FixedIPs = nil
+	for _, iface := range s.interfaces {
+		merged.FixedIPs = append(merged.FixedIPs, iface.port.FixedIPs...)
+		for _, subnet := range iface.subnets {
+			instance.Devices[subnet.CIDR] = iface.device
+		}
+	}
+	if len(s.interfaces) > 1 {
+		network := withPorts(s.network, ports)
+		network.Ports = slices.DeleteFunc(network.Ports, func(p neutron.Port) bool {
+			return slices.ContainsFunc(s.interfaces, func(iface dhcpInterface) bool { return iface.port.ID == p.ID })
+		})
+		instance.Network = model.New(network, merged, first.model.Settings)
+	}
+	return instance
+}
+
+func (b dnsmasqBackend) SetPort(*network, neutron.ID) (*served, *neutron.Port, error) {
+	return nil, nil, errNeedsApply
+}
+
+// Stop has no socket to close. The network's removal ends every dnsmasq of it, whoever started that.
+func (b dnsmasqBackend) Stop(*served) {}
+
+func (b dnsmasqBackend) DnsmasqFolder(interfaces []dhcpInterface) string { return interfaces[0].folder }
+
+func (b dnsmasqBackend) Close() { b.daemons.Close() }
+
+func (b dnsmasqBackend) Diff(ctx context.Context, wanted *served, ports []*neutron.Port) ([]spec.Change, error) {
+	return b.daemons.Diff(ctx, dnsmasqInstance(wanted, ports))
+}
+
+func (b dnsmasqBackend) Heard(dhcpInterface, neutron.MAC) bool { return false }
+
+func (b dnsmasqBackend) Explain(e *explanation, _ dhcpInterface, _ neutron.MAC) {
+	e.add(false, "dnsmasq is not running")
+}
+
+func (b dnsmasqBackend) Outcomes() []inspect.Outcome { return nil }
