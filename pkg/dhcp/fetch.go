@@ -110,38 +110,3 @@ func (a *Agent) fetchNetwork(ctx context.Context, id neutron.ID) error {
 	}
 	return nil
 }
-
-// noteDeviceIDs includes the segments that have no port yet, since a create that times out may have run.
-func (a *Agent) noteDeviceIDs(n *network, l layout) {
-	for _, s := range l.segments {
-		n.deviceIDs.add(s.deviceID(deviceID(a.options.HostName, n.id)))
-	}
-	for _, extra := range l.surplus {
-		if a.owns(extra) {
-			n.deviceIDs.add(extra.DeviceID)
-		}
-	}
-}
-
-// releasePorts gives back the ports of a network that has left the host.
-func (a *Agent) releasePorts(ctx context.Context, n *network, v store.View) error {
-	for _, own := range a.ownPorts(v) {
-		if err := a.release(ctx, own); err != nil {
-			return err
-		}
-	}
-	for _, id := range n.deviceIDs.list() {
-		// The ports of a network that is no longer ours are not known.
-		if v.Network == nil {
-			if err := a.release(ctx, &neutron.Port{NetworkID: n.id, DeviceID: id}); err != nil {
-				return err
-			}
-		}
-		n.deviceIDs.remove(id)
-	}
-	if !v.Scheduled {
-		// If the network came back meanwhile, what is known of it may show a port that has just gone.
-		a.store.Outdate(n.id)
-	}
-	return nil
-}

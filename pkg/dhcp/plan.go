@@ -44,19 +44,6 @@ func (s Settings) folderOf(network neutron.ID, at segment) string {
 	return filepath.Join(s.ConfDir, strconv.Itoa(at.segmentationID), string(network))
 }
 
-// addresses returns the port's own, each with its subnet's length.
-func (s segment) addresses() (addresses []netip.Prefix) {
-	for _, subnet := range s.subnets {
-		for _, ip := range s.port.FixedIPs {
-			// A delegated subnet is ::/64 until it has its prefix.
-			if ip.SubnetID == subnet.ID && ip.Address.IsValid() && !subnet.CIDR.Addr().IsUnspecified() {
-				addresses = append(addresses, netip.PrefixFrom(ip.Address, subnet.CIDR.Bits()))
-			}
-		}
-	}
-	return addresses
-}
-
 func hasIPv6(network *neutron.Network) bool {
 	return slices.ContainsFunc(network.Subnets, func(s neutron.Subnet) bool { return s.CIDR.Addr().Is6() })
 }
@@ -115,11 +102,6 @@ func defaultRoute(interfaces []dhcpInterface, anywhere netip.Addr) (routes []spe
 		}
 	}
 	return nil
-}
-
-// reaches reports whether the port has an address in a subnet.
-func (s segment) reaches(subnet neutron.ID) bool {
-	return slices.ContainsFunc(s.port.FixedIPs, func(ip neutron.FixedIP) bool { return ip.SubnetID == subnet })
 }
 
 // metadataEndpoint names a metadata network's router, for whose guests the listener then answers.
