@@ -3,6 +3,7 @@ package dhcp
 import (
 	"context"
 	"testing"
+	"time"
 
 	"netagent/internal/nettest"
 	"netagent/pkg/inspect"
@@ -38,7 +39,10 @@ func TestDistributed(t *testing.T) {
 	start := func() {
 		r.stop()
 		options := r.options()
-		options.Host = netutil.NewHost(netutil.Options{OVSDB: "unix:" + database + "/db.sock", Logger: options.Logger})
+		options.Host = netutil.NewHost(netutil.Options{
+			Driver: netutil.OpenVSwitch, Bridge: "br-int", OVSDB: "unix:" + database + "/db.sock", OVSDBTimeout: 10 * time.Second,
+			Logger: options.Logger,
+		})
 		d = NewDistributed(options)
 		r.run(d.Run, options.Host.Run)
 	}

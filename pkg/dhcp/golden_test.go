@@ -118,7 +118,7 @@ func TestGoldenPlans(t *testing.T) {
 		t.Run(name, func(t *testing.T) {
 			network := recordedNetwork(t, kind.release)
 			kind.edit(&network)
-			a := New(Options{HostName: recordedHost, Host: netutil.NewHost(netutil.Options{}), Logger: slog.Default(), Settings: withDefaults(kind.settings)})
+			a := New(Options{HostName: recordedHost, Host: netutil.NewHost(netutil.Options{Driver: netutil.OpenVSwitch}), Logger: slog.Default(), Settings: withDefaults(kind.settings)})
 			a.store.MergeSync(neutron.Batch[neutron.Network]{Items: []neutron.Network{network}}, a.store.BeginSync(), nil)
 			v := a.store.View(network.ID)
 			plan, interfaces := a.wanted(v)

@@ -49,7 +49,7 @@ func reannounce(host *netutil.Host, planned *plan.Router) {
 			}
 		}
 		if len(addresses) > 0 {
-			host.Remind(namespace, device, addresses...)
+			host.Reannounce(namespace, device, addresses...)
 		}
 	}
 	for _, namespace := range planned.Namespaces() {

@@ -3,6 +3,7 @@ package netutil
 import (
 	"context"
 	"fmt"
+	"log/slog"
 	"net/netip"
 	"slices"
 	"strings"
@@ -14,20 +15,20 @@ import (
 	"netagent/pkg/netutil/spec"
 )
 
-func runPending(t *testing.T, pause time.Duration) *pending {
-	p := newPending(nil)
-	p.pauses = slices.Repeat([]time.Duration{pause}, len(announcePauses))
+func runAnnouncer(t *testing.T, interval time.Duration) *Announcer {
+	a := NewAnnouncer(slog.Default(), func(string) bool { return false })
+	a.intervals = slices.Repeat([]time.Duration{interval}, len(roundIntervals))
 	ctx, cancel := context.WithCancel(context.Background())
 	var running sync.WaitGroup
-	running.Go(func() { p.run(ctx) })
+	running.Go(func() { a.Run(ctx) })
 	t.Cleanup(func() { cancel(); running.Wait() })
-	return p
+	return a
 }
 
-func (p *pending) idle() bool {
-	p.mu.Lock()
-	defer p.mu.Unlock()
-	return len(p.work) == 0
+func (a *Announcer) idle() bool {
+	a.mu.Lock()
+	defer a.mu.Unlock()
+	return len(a.queues) == 0
 }
 
 func TestNeighboursLearnAnnouncedAddresses(t *testing.T) {
@@ -47,11 +48,11 @@ func TestNeighboursLearnAnnouncedAddresses(t *testing.T) {
 		neighbour.Sh(t, "ip neighbour add %s dev eth0 %s nud stale", address, old)
 		addresses = append(addresses, netip.MustParseAddr(address))
 	}
-	p := runPending(t, 10*time.Millisecond)
-	p.announce(spec.Namespace(router), "qg-1", addresses)
-	p.announce(spec.Namespace(router), "missing", addresses)
-	p.announce("missing", "qg-1", addresses)
-	nettest.Eventually(t, "the announcements end", p.idle)
+	a := runAnnouncer(t, 10*time.Millisecond)
+	a.Announce(spec.Namespace(router), "qg-1", addresses)
+	a.Announce(spec.Namespace(router), "missing", addresses)
+	a.Announce("missing", "qg-1", addresses)
+	nettest.Eventually(t, "the announcements end", a.idle)
 	for address, entry := range want {
 		if got := neighbour.Sh(t, "ip neighbour show %s", address); !strings.Contains(got, entry) {
 			t.Errorf("got %q, want %q", got, entry)
@@ -76,22 +77,22 @@ func TestAnnouncementsAreRepeatedLongerOnASilentPort(t *testing.T) {
 		fmt.Fprintf(&script, "address add %s/32 dev qg-1\n", address)
 	}
 	router.Sh(t, "ip -batch - <<END\n%sEND", &script)
-	p := runPending(t, 10*time.Millisecond)
+	a := runAnnouncer(t, 10*time.Millisecond)
 	expect := func(send func(spec.Namespace, string, []netip.Addr), rounds int) {
 		t.Helper()
 		send(spec.Namespace(router), "qg-1", addresses)
-		nettest.Eventually(t, "the announcements end", p.idle)
+		nettest.Eventually(t, "the announcements end", a.idle)
 		if got := neighbour.Sh(t, "cat /sys/class/net/eth0/statistics/rx_packets"); got != fmt.Sprint(2*count*rounds) {
 			t.Fatalf("%s packets so far, want %d rounds", got, rounds)
 		}
 	}
-	expect(p.announce, 6)
-	expect(p.remind, 6+1)
+	expect(a.Announce, 6)
+	expect(a.Reannounce, 6+1)
 	neighbour.Sh(t, "ip address add 192.0.2.1/24 dev eth0; ip neighbour add 192.0.2.2 dev eth0 lladdr 02:00:00:00:00:02")
 	if _, err := udpIn(t, neighbour, "192.0.2.1:1").WriteToUDPAddrPort(nil, netip.MustParseAddrPort("192.0.2.2:1")); err != nil {
 		t.Fatal(err)
 	}
-	expect(p.announce, 6+1+3)
+	expect(a.Announce, 6+1+3)
 }
 
 func TestNothingIsAnnouncedWhileAPortIsCutOff(t *testing.T) {
@@ -101,10 +102,11 @@ func TestNothingIsAnnouncedWhileAPortIsCutOff(t *testing.T) {
 	}
 	nettest.Join(t, router, "qg-1", neighbour, "eth0")
 	router.Sh(t, "ip address add 203.0.113.2/24 dev qg-1")
-	p, rounds := runPending(t, 10*time.Millisecond), 0
-	p.cutOff = func(string) bool { rounds++; return rounds <= 4 }
-	p.announce(spec.Namespace(router), "qg-1", []netip.Addr{netip.MustParseAddr("203.0.113.2")})
-	nettest.Eventually(t, "the announcements end", p.idle)
+	a := runAnnouncer(t, 10*time.Millisecond)
+	rounds := 0
+	a.cutOff = func(string) bool { rounds++; return rounds <= 4 }
+	a.Announce(spec.Namespace(router), "qg-1", []netip.Addr{netip.MustParseAddr("203.0.113.2")})
+	nettest.Eventually(t, "the announcements end", a.idle)
 	if got := neighbour.Sh(t, "cat /sys/class/net/eth0/statistics/rx_packets"); got != "4" {
 		t.Errorf("%s packets, want the two each of the fifth and the sixth round", got)
 	}

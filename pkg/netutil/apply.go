@@ -23,7 +23,7 @@ const maxParallelSteps = 16
 // Apply makes a namespace match its plan, and returns what it changed. It carries on past a failure wherever that
 // exposes no traffic, and joins the errors. The host keeps the plan, so the caller must not change it afterwards.
 func (h *Host) Apply(ctx context.Context, plan spec.Plan) ([]spec.Change, error) {
-	if err := errors.Join(h.fault, validate(plan)); err != nil {
+	if err := errors.Join(h.badOptions, validate(plan)); err != nil {
 		return nil, err
 	}
 	record := h.registry.lock(plan.Namespace)
@@ -42,7 +42,7 @@ func (h *Host) Apply(ctx context.Context, plan spec.Plan) ([]spec.Change, error)
 
 // Diff returns what Apply would change, and writes nothing.
 func (h *Host) Diff(ctx context.Context, plan spec.Plan) ([]spec.Change, error) {
-	if err := errors.Join(h.fault, validate(plan)); err != nil {
+	if err := errors.Join(h.badOptions, validate(plan)); err != nil {
 		return nil, err
 	}
 	record := h.registry.lock(plan.Namespace)
@@ -76,7 +76,8 @@ func (h *Host) Remove(ctx context.Context, ns spec.Namespace) ([]spec.Change, er
 	if p.removeLinks(); len(p.errs) > 0 {
 		return p.changes, errors.Join(p.errs...)
 	}
-	h.pending.forget(ns)
+	h.announcer.Forget(ns)
+	h.flows.Forget(ns)
 	h.firewall.forget(ns)
 	h.registry.forget(record)
 	if _, err := os.Lstat(namespace.Path(ns)); err == nil {
@@ -169,7 +170,7 @@ func (p *pass) endFlows() {
 		return
 	}
 	p.endFlowsOf(p.journal.addresses...)
-	if err := p.host.pending.endFlows(p.plan.Namespace, p.endedFlows); err != nil {
+	if err := p.host.flows.Delete(p.plan.Namespace, p.endedFlows); err != nil {
 		p.fail(err)
 		return
 	}

@@ -3,6 +3,7 @@ package netutil
 import (
 	"errors"
 	"fmt"
+	"log/slog"
 	"net"
 	"net/netip"
 	"slices"
@@ -81,7 +82,7 @@ func TestOnlyTheFlowsOfALostMappingEnd(t *testing.T) {
 			if test.address != "" {
 				filters = append(filters, flowsOfAddress(netip.MustParseAddr(test.address))...)
 			}
-			if err := newPending(nil).endFlows(spec.Namespace(router), filters); err != nil {
+			if err := NewDeleter(slog.Default()).Delete(spec.Namespace(router), filters); err != nil {
 				t.Fatal(err)
 			}
 			if got := ended(); !slices.Equal(got, test.want) {
@@ -128,7 +129,7 @@ func TestFlowsThatAMappingCameTooLateForEnd(t *testing.T) {
 			}
 			router.Sh(t, "%s", script)
 			_, filters := writeFirewall(t, f, router, whole)
-			if err := newPending(nil).endFlows(spec.Namespace(router), filters); err != nil {
+			if err := NewDeleter(slog.Default()).Delete(spec.Namespace(router), filters); err != nil {
 				t.Fatal(err)
 			}
 			table := router.Sh(t, "conntrack -L -f ipv4; conntrack -L -f ipv6")
@@ -167,15 +168,15 @@ func TestEndingFlowsIsRetried(t *testing.T) {
 	if err := unix.Getrlimit(unix.RLIMIT_NOFILE, &limit); err != nil {
 		t.Fatal(err)
 	}
-	p := newPending(nil)
+	deleter := NewDeleter(slog.Default())
 	filters := slices.Concat(flowsOfAddress(netip.MustParseAddr("10.0.0.2")), flowsOfAddress(netip.MustParseAddr("2001:db8::2")))
 	_ = unix.Setrlimit(unix.RLIMIT_NOFILE, &unix.Rlimit{Max: limit.Max})
-	err := p.endFlows(spec.Namespace(place), filters)
+	err := deleter.Delete(spec.Namespace(place), filters)
 	_ = unix.Setrlimit(unix.RLIMIT_NOFILE, &limit)
 	if !errors.Is(err, unix.EMFILE) {
 		t.Fatalf("without descriptors: %v", err)
 	}
-	go p.run(t.Context())
+	go deleter.Run(t.Context())
 	nettest.Eventually(t, "only the bystander is left", func() bool { return place.Sh(t, "conntrack -C") == "1" })
 }
 

@@ -26,6 +26,7 @@ type bridgeDriver struct {
 func (*bridgeDriver) run(context.Context)                         {}
 func (*bridgeDriver) ready(context.Context) error                 { return nil }
 func (*bridgeDriver) namespaces(context.Context) []spec.Namespace { return nil }
+func (*bridgeDriver) onDeadVLAN(string) bool                      { return false }
 
 func bridgeName(networkID string) string { return fmt.Sprintf("brq%.11s", networkID) }
 

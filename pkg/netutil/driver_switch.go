@@ -1,12 +1,10 @@
 package netutil
 
 import (
-	"cmp"
 	"context"
 	"errors"
 	"fmt"
 	"strings"
-	"time"
 
 	"github.com/vishvananda/netlink"
 	"golang.org/x/sys/unix"
@@ -25,9 +23,8 @@ type switchDriver struct {
 }
 
 func newSwitchDriver(options Options, h *Host) *switchDriver {
-	return &switchDriver{bridge: cmp.Or(options.Bridge, "br-int"), useVeth: options.UseVeth, db: ovsdb.New(ovsdb.Options{
-		Remote:  cmp.Or(options.OVSDB, "tcp:127.0.0.1:6640"),
-		Timeout: cmp.Or(options.OVSDBTimeout, 10*time.Second),
+	return &switchDriver{bridge: options.Bridge, useVeth: options.UseVeth, db: ovsdb.New(ovsdb.Options{
+		Remote: options.OVSDB, Timeout: options.OVSDBTimeout,
 		KeyFile: options.OVSDBKeyFile, CertFile: options.OVSDBCertFile, CAFile: options.OVSDBCAFile,
 		Logger: h.log, Connected: h.registry.suspectAll, PortChanged: h.registry.suspectPort, PortWired: h.announceWired,
 	})}

@@ -3,7 +3,6 @@
 package netutil
 
 import (
-	"cmp"
 	"context"
 	"fmt"
 	"log/slog"
@@ -32,24 +31,22 @@ const (
 	OwnBridges Driver = "ownbridges"
 )
 
-// Options configures a Host. The zero value has the defaults of Neutron's agents.
+// Options configures a Host.
 type Options struct {
-	// Driver is OpenVSwitch if empty. All the fields up to UseVeth are for that driver.
+	// Driver is the interface driver. The fields from Bridge to UseVeth are for OpenVSwitch alone.
 	Driver Driver
-	// Bridge is the integration bridge, "br-int" if empty.
+	// Bridge is the integration bridge.
 	Bridge string
-	// OVSDB is unix:PATH, tcp:HOST:PORT or ssl:HOST:PORT, or several with commas between. It is
-	// "tcp:127.0.0.1:6640" if empty.
+	// OVSDB is unix:PATH, tcp:HOST:PORT or ssl:HOST:PORT, or several with commas between.
 	OVSDB string
-	// OVSDBTimeout bounds each wait for ovsdb-server or ovs-vswitchd, and is 10 s if zero. An apply waits 40 s
+	// OVSDBTimeout bounds each wait for ovsdb-server or ovs-vswitchd. An apply waits 40 s
 	// at most; what it has asked for goes on, and the next apply finds it.
 	OVSDBTimeout time.Duration
 	// OVSDBKeyFile, OVSDBCertFile and OVSDBCAFile are PEM files, for ssl.
 	OVSDBKeyFile, OVSDBCertFile, OVSDBCAFile string
 	// UseVeth plugs new ports by a veth instead of an internal port.
 	UseVeth bool
-	// Logger may be nil.
-	Logger *slog.Logger
+	Logger  *slog.Logger
 }
 
 // PortState is how far a port is connected to its network.
@@ -86,6 +83,8 @@ type driver interface {
 	// unplug returns what it takes to remove these devices, and any other trace of a port that the plan lacks.
 	unplug(p *pass, devices []netlink.Link) ([]step, error)
 	state(ctx context.Context, ns spec.Namespace, device netlink.Link) (PortState, error)
+	// onDeadVLAN reports whether all that a device sends is known to be dropped.
+	onDeadVLAN(device string) bool
 	// namespaces lists those that the switch still has ports for.
 	namespaces(ctx context.Context) []spec.Namespace
 }
@@ -93,44 +92,45 @@ type driver interface {
 // Host makes this machine's namespaces match plans. It is safe for concurrent use: calls for different namespaces
 // run side by side, and those for one namespace take turns.
 //
-// Run must be running for the OpenVSwitch driver to plug or unplug, and for Watch, WatchAddress, Announce and Remind.
+// Run must be running for the OpenVSwitch driver to plug or unplug, and for Watch, WatchAddress, Announce and Reannounce.
 type Host struct {
-	log      *slog.Logger
-	driver   driver
-	usesVeth bool
-	firewall *firewall
-	pending  *pending
-	registry *registry
+	log       *slog.Logger
+	driver    driver
+	usesVeth  bool
+	firewall  *firewall
+	flows     *Deleter
+	announcer *Announcer
+	registry  *registry
 	// sweepEvery is how often the changes that send no notice are looked for.
 	sweepEvery time.Duration
-	// fault is set if the options are of no use.
-	fault error
+	// badOptions is why the options are of no use, or nil.
+	badOptions error
 }
 
 // NewHost returns a host. It touches nothing yet.
 func NewHost(options Options) *Host {
-	log := cmp.Or(options.Logger, slog.New(slog.DiscardHandler))
 	h := &Host{
-		log: log, usesVeth: true, firewall: newFirewall(), pending: newPending(log), registry: newRegistry(),
+		log: options.Logger, usesVeth: true, firewall: newFirewall(), flows: NewDeleter(options.Logger), registry: newRegistry(),
 		sweepEvery: 40 * time.Second,
 	}
+	h.driver = &bridgeDriver{ownBridges: options.Driver == OwnBridges}
 	switch options.Driver {
-	case OpenVSwitch, "":
-		ovs := newSwitchDriver(options, h)
-		h.driver, h.usesVeth, h.pending.cutOff = ovs, options.UseVeth, ovs.onDeadVLAN
+	case OpenVSwitch:
+		h.driver = newSwitchDriver(options, h)
+		h.usesVeth = options.UseVeth
 	case LinuxBridge, OwnBridges:
-		h.driver = &bridgeDriver{ownBridges: options.Driver == OwnBridges}
 	default:
-		h.driver, h.fault = &bridgeDriver{}, fmt.Errorf("%q is not an interface driver", options.Driver)
+		h.badOptions = fmt.Errorf("%q is not an interface driver", options.Driver)
 	}
+	h.announcer = NewAnnouncer(h.log, h.driver.onDeadVLAN)
 	return h
 }
 
 // Run does the host's background work until the context ends, and then returns nil. It leaves all as it is. It
 // fails if the driver is unknown, or if the kernel's notices cannot be read.
 func (h *Host) Run(ctx context.Context) error {
-	if h.fault != nil {
-		return h.fault
+	if h.badOptions != nil {
+		return h.badOptions
 	}
 	group, running := errgroup.WithContext(ctx)
 	start := func(what string, loop func(context.Context) error) {
@@ -146,7 +146,8 @@ func (h *Host) Run(ctx context.Context) error {
 		}
 	}
 	start("the interface driver", unfailing(h.driver.run))
-	start("announcing", unfailing(h.pending.run))
+	start("announcing", unfailing(h.announcer.Run))
+	start("ending flows", unfailing(h.flows.Run))
 	start("the look for drift", unfailing(h.lookForDrift))
 	start("the look for changed firewalls", unfailing(h.lookForFirewallDrift))
 	start("polling iptables-legacy", unfailing(h.pollLegacyTables))
@@ -161,8 +162,8 @@ func (h *Host) Run(ctx context.Context) error {
 
 // Ready returns why ports cannot be plugged now, or nil.
 func (h *Host) Ready(ctx context.Context) error {
-	if h.fault != nil {
-		return h.fault
+	if h.badOptions != nil {
+		return h.badOptions
 	}
 	return h.driver.ready(ctx)
 }
@@ -184,12 +185,12 @@ func (h *Host) Namespaces(ctx context.Context) ([]spec.Namespace, error) {
 
 // Announce tells the device's neighbours of these addresses, in the background.
 func (h *Host) Announce(ns spec.Namespace, device string, addresses ...netip.Addr) {
-	h.pending.announce(ns, device, addresses)
+	h.announcer.Announce(ns, device, addresses)
 }
 
-// Remind is Announce for addresses that have not moved: it sends one round, and no repeats.
-func (h *Host) Remind(ns spec.Namespace, device string, addresses ...netip.Addr) {
-	h.pending.remind(ns, device, addresses)
+// Reannounce is Announce for addresses that have not moved: it sends one round, and no repeats.
+func (h *Host) Reannounce(ns spec.Namespace, device string, addresses ...netip.Addr) {
+	h.announcer.Reannounce(ns, device, addresses)
 }
 
 // announceWired makes up for the announcements that were lost on the dead VLAN, however long the L2 agent took.
@@ -199,7 +200,7 @@ func (h *Host) announceWired(port string) {
 		for i, prefix := range link.Addresses {
 			addresses[i] = prefix.Addr()
 		}
-		h.pending.repeat(ns, link.Name, addresses)
+		h.announcer.PortWired(ns, link.Name, addresses)
 	}
 }
 

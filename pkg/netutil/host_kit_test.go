@@ -3,6 +3,7 @@ package netutil_test
 import (
 	"context"
 	"fmt"
+	"log/slog"
 	"net/netip"
 	"os"
 	"os/exec"
@@ -12,6 +13,7 @@ import (
 	"sync/atomic"
 	"syscall"
 	"testing"
+	"time"
 
 	"netagent/internal/nettest"
 	. "netagent/pkg/netutil"
@@ -50,6 +52,7 @@ type rig struct {
 
 func startHost(t testing.TB, options Options, prepare ...func(*Host)) rig {
 	nettest.NeedRoot(t)
+	options.Logger = slog.New(slog.DiscardHandler)
 	host := NewHost(options)
 	for _, step := range prepare {
 		step(host)
@@ -190,7 +193,11 @@ func startSwitch(t testing.TB, serverFlags string) *vswitch {
 	return s
 }
 
-func (s *vswitch) options() Options { return Options{OVSDB: "unix:" + s.dir + "/db.sock"} }
+func (s *vswitch) options() Options { return switchOptions("unix:" + s.dir + "/db.sock") }
+
+func switchOptions(remote string) Options {
+	return Options{Driver: OpenVSwitch, Bridge: "br-int", OVSDB: remote, OVSDBTimeout: 10 * time.Second}
+}
 
 func (s *vswitch) startServer() {
 	s.server = box.Start(s.t, "exec ovsdb-server %[1]s/conf.db --remote=punix:%[1]s/db.sock %s", s.dir, s.serverFlags)

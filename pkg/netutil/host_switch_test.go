@@ -337,23 +337,26 @@ func TestRemotes(t *testing.T) {
 		done`, dir)
 	ovs := startSwitch(t, fmt.Sprintf("--remote=ptcp:6640:127.0.0.1 --remote=pssl:6641:127.0.0.1 -p %[1]s/server.key -c %[1]s/server.pem -C %[1]s/ca.pem", dir))
 	ssl := func(key, authority string) Options {
-		return Options{
-			OVSDB:        "ssl:127.0.0.1:6641",
-			OVSDBKeyFile: dir + "/" + key + ".key", OVSDBCertFile: dir + "/" + key + ".pem", OVSDBCAFile: dir + "/" + authority + ".pem",
-		}
+		options := switchOptions("ssl:127.0.0.1:6641")
+		options.OVSDBKeyFile = dir + "/" + key + ".key"
+		options.OVSDBCertFile = dir + "/" + key + ".pem"
+		options.OVSDBCAFile = dir + "/" + authority + ".pem"
+		return options
 	}
+	otherBridge := ovs.options()
+	otherBridge.Bridge = "br-other"
 	for _, test := range []struct {
 		options Options
 		failure string
 	}{
-		{Options{OVSDB: "tcp:127.0.0.1"}, ""},
-		{Options{OVSDB: "unix:" + dir + "/none, " + ovs.options().OVSDB}, ""},
+		{switchOptions("tcp:127.0.0.1"), ""},
+		{switchOptions("unix:" + dir + "/none, " + ovs.options().OVSDB), ""},
 		{ssl("client", "ca"), ""},
 		{ssl("client", "other"), "unknown authority"},
 		{ssl("other", "ca"), "OVSDB is unreachable"},
 		{ssl("missing", "ca"), "missing.pem"},
-		{Options{OVSDB: "ptcp:6640"}, "not a unix:, tcp: or ssl: address"},
-		{Options{OVSDB: ovs.options().OVSDB, Bridge: "br-other"}, "bridge br-other does not exist"},
+		{switchOptions("ptcp:6640"), "not a unix:, tcp: or ssl: address"},
+		{otherBridge, "bridge br-other does not exist"},
 	} {
 		h := startHost(t, test.options)
 		_, err := h.Apply(t.Context(), spec.Plan{Namespace: h.namespace(), Links: []spec.Link{newPort("tap", "n")}})

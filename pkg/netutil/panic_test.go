@@ -38,7 +38,7 @@ func TestWorkThatBreaksOffLeavesNoThreadInTheNamespace(t *testing.T) {
 }
 
 func TestAStepThatPanicsFailsAlone(t *testing.T) {
-	p := NewHost(Options{}).newPass(t.Context(), spec.Plan{})
+	p := NewHost(Options{Driver: LinuxBridge}).newPass(t.Context(), spec.Plan{})
 	defer p.close()
 	p.write = true
 	good := spec.Added(spec.KindPort, "good")

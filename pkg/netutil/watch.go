@@ -3,7 +3,6 @@ package netutil
 import (
 	"context"
 	"errors"
-	"io/fs"
 	"net/netip"
 	"slices"
 	"time"
@@ -12,6 +11,7 @@ import (
 
 	"netagent/internal/addr"
 	"netagent/internal/panics"
+	"netagent/internal/retry"
 	"netagent/pkg/netutil/namespace"
 	"netagent/pkg/netutil/spec"
 )
@@ -116,7 +116,8 @@ func (h *Host) WatchAddress(ctx context.Context, ns spec.Namespace, device strin
 	defer h.registry.update(ns, func(rec *record) {
 		rec.addressWatches = slices.DeleteFunc(rec.addressWatches, func(other *addressWatch) bool { return other == watch })
 	})
-	var reported, last, failing bool
+	fault := retry.Fault{Log: h.log, Begins: "cannot read a watched address"}
+	var reported, last bool
 	for {
 		var present bool
 		var again <-chan time.Time
@@ -124,18 +125,16 @@ func (h *Host) WatchAddress(ctx context.Context, ns spec.Namespace, device strin
 		if err == nil {
 			present, err = holdsAddress(ns, device, address)
 		}
-		switch err = unless(err, fs.ErrNotExist); {
+		err = namespace.IgnoreMissing(err)
+		fault.Note(err, "namespace", ns, "device", device)
+		switch {
 		case err != nil:
 			// Giving up would leave an HA router's state unknown for good.
-			if !failing {
-				h.log.Warn("cannot read a watched address", "namespace", ns, "device", device, "error", err)
-			}
 			again = time.After(time.Second)
 		case !reported || present != last:
 			reported, last = true, present
 			report(present)
 		}
-		failing = err != nil
 		select {
 		case <-ctx.Done():
 			return

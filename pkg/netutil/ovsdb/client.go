@@ -13,14 +13,11 @@ import (
 	"time"
 
 	"netagent/internal/panics"
+	"netagent/internal/retry"
 )
 
-const (
-	firstRetry = 100 * time.Millisecond
-	lastRetry  = 2 * time.Second
-	// longestWait bounds a call, however long Timeout is and however many batches are ahead.
-	longestWait = 40 * time.Second
-)
+// longestWait bounds a call, however long Timeout is and however many batches are ahead.
+const longestWait = 40 * time.Second
 
 // ErrUnreachable is matched by the errors of a client that has no connection.
 var ErrUnreachable = errors.New("OVSDB is unreachable")
@@ -74,16 +71,15 @@ func (c *Client) unreachable(cause error) error {
 
 // Run keeps the connection until the context ends.
 func (c *Client) Run(ctx context.Context) {
-	reported := false
-	for delay := firstRetry; ; delay = min(2*delay, lastRetry) {
-		connected := func() {
-			if reported {
-				c.options.Logger.Info("OVSDB is reachable again", "remote", c.options.Remote)
-			}
-			reported, delay = false, firstRetry
-			c.markTried()
-			c.options.Connected()
-		}
+	backoff := retry.Backoff{First: 100 * time.Millisecond, Max: 2 * time.Second}
+	fault := retry.Fault{Log: c.options.Logger, Begins: "OVSDB is unreachable: ports stay as they are", Ends: "OVSDB is reachable again"}
+	connected := func() {
+		fault.Note(nil, "remote", c.options.Remote)
+		backoff.Reset()
+		c.markTried()
+		c.options.Connected()
+	}
+	for {
 		// A new connection builds the cache anew, so that also mends what a panic has left.
 		err := panics.Catch(func() error { return c.serve(ctx, connected) })
 		c.mu.Lock()
@@ -93,14 +89,12 @@ func (c *Client) Run(ctx context.Context) {
 		c.down = c.unreachable(err)
 		c.mu.Unlock()
 		c.markTried()
-		if ctx.Err() == nil && !reported {
-			c.options.Logger.Warn("OVSDB is unreachable: ports stay as they are", "remote", c.options.Remote, "error", err)
-			reported = true
+		if ctx.Err() == nil {
+			fault.Note(err, "remote", c.options.Remote)
+			backoff.Wait(ctx)
 		}
-		select {
-		case <-ctx.Done():
+		if ctx.Err() != nil {
 			return
-		case <-time.After(delay):
 		}
 	}
 }
