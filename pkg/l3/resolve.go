@@ -10,6 +10,7 @@ import (
 
 	"netagent/pkg/l3/plan"
 	"netagent/pkg/netutil"
+	"netagent/pkg/netutil/firewall"
 	"netagent/pkg/netutil/namespace"
 	"netagent/pkg/netutil/spec"
 	"netagent/pkg/neutron"
@@ -55,7 +56,7 @@ func (r *router) observeEgress(last *fetched) (inUse plan.Egress, err error) {
 	var routes []spec.Route
 	if plan.OffersChoice(last.router.GatewayPort) {
 		for _, ns := range r.namespaces() {
-			address, addressErr := netutil.SNATAddress(ns, plan.ChainPrefix)
+			address, addressErr := firewall.SNATAddress(ns, plan.ChainPrefix)
 			observed, observeErr := netutil.Observe(ns)
 			if err := errors.Join(addressErr, namespace.IgnoreMissing(observeErr)); err != nil {
 				return inUse, err
@@ -89,7 +90,7 @@ func (r *router) resolveScopeMarks(router *neutron.Router) (map[neutron.ID]uint3
 	if marks == nil {
 		marks = map[neutron.ID]uint32{}
 		for _, ns := range r.namespaces() {
-			ipv4, ipv6, err := netutil.ScopeMarks(ns, plan.ChainPrefix)
+			ipv4, ipv6, err := firewall.ScopeMarks(ns, plan.ChainPrefix)
 			if err != nil {
 				return nil, err
 			}

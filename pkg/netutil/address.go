@@ -13,6 +13,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"netagent/internal/addr"
+	"netagent/pkg/netutil/conntrack"
 	"netagent/pkg/netutil/namespace"
 	"netagent/pkg/netutil/spec"
 )
@@ -99,7 +100,7 @@ func (p *pass) addAddresses(link spec.Link, device netlink.Link, held []netlink.
 	wanted := link.Addresses
 	linkLocal, wantsLinkLocal := p.linkLocal(link, device)
 	// A device that is still down gets it when it is raised.
-	if _, has := flags[linkLocal]; wantsLinkLocal && (has || isUp(device) && deviceHasIPv6(p.plan.Namespace, link.Name)) {
+	if _, has := flags[linkLocal]; wantsLinkLocal && (has || namespace.IsUp(device) && deviceHasIPv6(p.plan.Namespace, link.Name)) {
 		wanted = append(slices.Clip(wanted), linkLocal)
 	}
 	settled := make(map[netip.Prefix]bool, len(wanted))
@@ -128,7 +129,7 @@ func (p *pass) addAddresses(link spec.Link, device netlink.Link, held []netlink.
 				p.announce(link.Name, prefix.Addr())
 			}
 		}
-		if !prefix.IsSingleIP() && !link.Down && (p.write || isUp(device)) {
+		if !prefix.IsSingleIP() && !link.Down && (p.write || namespace.IsUp(device)) {
 			p.connected = append(p.connected, deviceAddress{device, prefix})
 		}
 	}
@@ -148,7 +149,7 @@ func (p *pass) addAddresses(link spec.Link, device netlink.Link, held []netlink.
 
 func (p *pass) removeAddress(address deviceAddress) bool {
 	return p.doItem(address.prefix.Addr(), step{addressChange(spec.ActionRemove, address.prefix, address.device.Attrs().Name), func() error {
-		p.journal.noteAddress(address.prefix.Addr())
+		p.journal.NoteAddress(address.prefix.Addr())
 		err := p.kernel.AddrDel(address.device, &netlink.Addr{IPNet: addr.IPNet(address.prefix)})
 		if errors.Is(err, unix.EADDRNOTAVAIL) {
 			return p.removePeerAddress(address)
@@ -181,7 +182,7 @@ func (p *pass) endFlowsOf(removed ...netip.Addr) {
 	}
 	for _, address := range removed {
 		if !staying[address] && !address.IsLinkLocalUnicast() {
-			p.endedFlows = append(p.endedFlows, flowsOfAddress(address)...)
+			p.endedFlows = append(p.endedFlows, conntrack.OfAddress(address))
 		}
 	}
 }

@@ -13,7 +13,10 @@ import (
 	"golang.org/x/sync/errgroup"
 
 	"netagent/internal/panics"
+	"netagent/pkg/netutil/conntrack"
+	"netagent/pkg/netutil/firewall"
 	"netagent/pkg/netutil/namespace"
+	"netagent/pkg/netutil/shaping"
 	"netagent/pkg/netutil/spec"
 )
 
@@ -78,7 +81,7 @@ func (h *Host) Remove(ctx context.Context, ns spec.Namespace) ([]spec.Change, er
 	}
 	h.announcer.Forget(ns)
 	h.flows.Forget(ns)
-	h.firewall.forget(ns)
+	h.firewall.Forget(ns)
 	h.registry.forget(record)
 	if _, err := os.Lstat(namespace.Path(ns)); err == nil {
 		p.do(step{spec.Removed(spec.KindNamespace, string(ns)), func() error { return namespace.Delete(ns) }})
@@ -115,8 +118,8 @@ type pass struct {
 	unmarked   bool
 
 	// journal is nil until a pass that writes has its namespace.
-	journal       *flowJournal
-	endedFlows    []flowFilter
+	journal       *firewall.Journal
+	endedFlows    []conntrack.Filter
 	announcements map[string][]netip.Addr
 }
 
@@ -169,12 +172,12 @@ func (p *pass) endFlows() {
 	if p.journal == nil {
 		return
 	}
-	p.endFlowsOf(p.journal.addresses...)
+	p.endFlowsOf(p.journal.Addresses()...)
 	if err := p.host.flows.Delete(p.plan.Namespace, p.endedFlows); err != nil {
 		p.fail(err)
 		return
 	}
-	p.journal.settle()
+	p.journal.Settle()
 }
 
 func (p *pass) open() (err error) {
@@ -194,14 +197,14 @@ func (p *pass) ensureNamespace() error {
 	err := p.open()
 	if errors.Is(err, fs.ErrNotExist) {
 		if err = p.try(step{spec.Added(spec.KindNamespace, string(ns)), func() error { return namespace.Create(ns) }}); err == nil && p.write {
-			p.host.firewall.forget(ns)
+			p.host.firewall.Forget(ns)
 			p.created, err = true, p.open()
 		}
 	}
 	if err != nil || !p.write {
 		return err
 	}
-	p.journal = openFlowJournal(ns)
+	p.journal = firewall.OpenJournal(ns)
 	// Before anything is read, so that no later change goes unnoticed.
 	return p.host.registry.follow(ns)
 }
@@ -210,7 +213,7 @@ func (p *pass) reconcileFirewall() error {
 	wanted := p.plan.Firewall
 	if wanted.Prefix == "" {
 		if p.write {
-			p.journal.standing, p.journal.complete = p.journal.rules, true
+			p.journal.KeepRules()
 		}
 		return nil
 	}
@@ -220,31 +223,23 @@ func (p *pass) reconcileFirewall() error {
 		return nil
 	}
 	var changes []spec.Change
-	var flows []flowFilter
+	var flows []conntrack.Filter
 	var err error
 	if p.write {
-		changes, flows, err = p.host.firewall.apply(p.ctx, p.plan.Namespace, wanted, p.journal)
+		changes, flows, err = p.host.firewall.Apply(p.ctx, p.plan.Namespace, wanted, p.journal)
 	} else {
-		changes, err = p.host.firewall.diff(p.ctx, p.plan.Namespace, wanted)
+		changes, err = p.host.firewall.Diff(p.ctx, p.plan.Namespace, wanted)
 	}
 	p.changes, p.endedFlows = append(p.changes, changes...), append(p.endedFlows, flows...)
-	if onlyItemErrors(err) {
+	if spec.OnlyItemErrors(err) {
 		p.fail(err)
 		return nil
 	}
 	return err
 }
 
-// onlyItemErrors is true if each of the joined errors is about a single item.
-func onlyItemErrors(err error) bool {
-	if joined, ok := err.(interface{ Unwrap() []error }); ok {
-		return !slices.ContainsFunc(joined.Unwrap(), func(err error) bool { return !onlyItemErrors(err) })
-	}
-	return err == nil || errors.As(err, new(*spec.ItemError))
-}
-
 func (p *pass) limitRates() error {
-	changes, err := reconcileLimits(p.plan.Namespace, p.kernel, p.plan.Links, p.write)
+	changes, err := shaping.Reconcile(p.plan.Namespace, p.kernel, p.plan.Links, p.write)
 	p.changes = append(p.changes, changes...)
 	p.fail(err)
 	return nil

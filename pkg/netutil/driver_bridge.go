@@ -53,7 +53,7 @@ func (d *bridgeDriver) plug(p *pass, link spec.Link, device netlink.Link) ([]ste
 		return steps, nil
 	}
 	bridge, err := hostLink(name)
-	if err == nil && (bridge == nil || !isUp(bridge) || outer.Attrs().MasterIndex != bridge.Attrs().Index) {
+	if err == nil && (bridge == nil || !namespace.IsUp(bridge) || outer.Attrs().MasterIndex != bridge.Attrs().Index) {
 		steps = append(steps, step{spec.Changed(spec.KindPort, link.Name+" onto "+name), func() error { return d.join(outer, name) }})
 	}
 	return steps, err
@@ -154,7 +154,7 @@ func (*bridgeDriver) state(_ context.Context, _ spec.Namespace, device netlink.L
 	switch {
 	case !arePair(device, outer):
 		return PortMissing, err
-	case outer.Attrs().MasterIndex == 0 || !isUp(outer):
+	case outer.Attrs().MasterIndex == 0 || !namespace.IsUp(outer):
 		return PortUnwired, nil
 	}
 	return PortWired, nil

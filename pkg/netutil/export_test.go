@@ -5,6 +5,7 @@ import (
 	"errors"
 	"time"
 
+	"netagent/pkg/netutil/firewall"
 	"netagent/pkg/netutil/spec"
 )
 
@@ -13,7 +14,7 @@ func (h *Host) SweepEvery(interval time.Duration) { h.sweepEvery = interval }
 
 // UseIptables has the host write with the programs of one back end, "-nft" or "-legacy".
 func (h *Host) UseIptables(variant string) {
-	h.firewall.tools = func(ctx context.Context) (iptablesTools, error) { return probeIptables(ctx, variant) }
+	h.firewall = firewall.New(variant)
 }
 
 // Occupy takes the namespace, as a Diff does, until the result is called.

@@ -2,7 +2,6 @@ package netutil
 
 import (
 	"context"
-	"crypto/sha256"
 	"errors"
 	"fmt"
 	"time"
@@ -12,7 +11,6 @@ import (
 
 	"netagent/internal/panics"
 	"netagent/internal/wait"
-	"netagent/pkg/netutil/spec"
 )
 
 // legacyPollInterval passes between two looks at the tables of iptables-legacy, which send no notice.
@@ -44,7 +42,7 @@ func (h *Host) pollLegacyTables(ctx context.Context) {
 	select {
 	case <-ctx.Done():
 		return
-	case <-h.firewall.usesLegacy:
+	case <-h.firewall.UsesLegacy():
 	}
 	poll := time.NewTicker(legacyPollInterval)
 	defer poll.Stop()
@@ -55,7 +53,7 @@ func (h *Host) pollLegacyTables(ctx context.Context) {
 		case <-poll.C:
 		}
 		for _, rec := range h.registry.records() {
-			if ctx.Err() == nil && h.firewall.legacyTablesMoved(rec.name) {
+			if ctx.Err() == nil && h.firewall.LegacyTablesMoved(rec.name) {
 				h.registry.update(rec.name, h.registry.suspectFirewall)
 				h.examineFirewall(ctx, rec) // the change has had its time to settle
 			}
@@ -85,44 +83,8 @@ func (h *Host) examineFirewall(ctx context.Context, rec *record) {
 	}
 	defer rec.turn.Unlock()
 	panics.Log("looking at the firewall of "+string(rec.name), func() {
-		if rec.plan != nil && rec.hasFirewall && h.firewall.changed(ctx, rec.name) && ctx.Err() == nil {
+		if rec.plan != nil && rec.hasFirewall && h.firewall.Changed(ctx, rec.name) && ctx.Err() == nil {
 			drifted()
 		}
 	})
-}
-
-// legacyTablesMoved reports whether the tables are not those that were last judged.
-func (f *firewall) legacyTablesMoved(ns spec.Namespace) bool {
-	record, known := f.record(ns)
-	return known && record.legacy && readLegacyFingerprint(ns) != record.judged
-}
-
-// changed reports whether anyone has touched the namespace's rules since its last reconcile. No reconcile may be
-// writing to it.
-func (f *firewall) changed(ctx context.Context, ns spec.Namespace) bool {
-	record, known := f.record(ns)
-	if !known {
-		return false
-	}
-	if !record.legacy {
-		version, err := readRulesVersion(ns)
-		return err != nil || version != record.version
-	}
-	// What our own write made of the tables cannot be foretold, so each new fingerprint is judged by iptables-save.
-	fingerprint := readLegacyFingerprint(ns)
-	if fingerprint == 0 || fingerprint != record.judged {
-		record.judged, record.differs = fingerprint, !f.saves(ctx, ns, record.digest)
-		f.setRecord(ns, record)
-	}
-	return record.differs
-}
-
-// saves reports whether the rules can be read, and have this digest.
-func (f *firewall) saves(ctx context.Context, ns spec.Namespace, digest [sha256.Size]byte) bool {
-	tools, err := f.tools(ctx)
-	if err != nil {
-		return false
-	}
-	snapshot, err := tools.snapshot(ctx, ns)
-	return err == nil && snapshot.digest() == digest
 }

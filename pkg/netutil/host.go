@@ -14,6 +14,9 @@ import (
 	"golang.org/x/sync/errgroup"
 
 	"netagent/internal/panics"
+	"netagent/pkg/netutil/announce"
+	"netagent/pkg/netutil/conntrack"
+	"netagent/pkg/netutil/firewall"
 	"netagent/pkg/netutil/namespace"
 	"netagent/pkg/netutil/spec"
 )
@@ -97,9 +100,9 @@ type Host struct {
 	log       *slog.Logger
 	driver    driver
 	usesVeth  bool
-	firewall  *firewall
-	flows     *Deleter
-	announcer *Announcer
+	firewall  *firewall.Reconciler
+	flows     *conntrack.Deleter
+	announcer *announce.Announcer
 	registry  *registry
 	// sweepEvery is how often the changes that send no notice are looked for.
 	sweepEvery time.Duration
@@ -110,7 +113,7 @@ type Host struct {
 // NewHost returns a host. It touches nothing yet.
 func NewHost(options Options) *Host {
 	h := &Host{
-		log: options.Logger, usesVeth: true, firewall: newFirewall(), flows: NewDeleter(options.Logger), registry: newRegistry(),
+		log: options.Logger, usesVeth: true, firewall: firewall.New(""), flows: conntrack.NewDeleter(options.Logger), registry: newRegistry(),
 		sweepEvery: 40 * time.Second,
 	}
 	h.driver = &bridgeDriver{ownBridges: options.Driver == OwnBridges}
@@ -122,7 +125,7 @@ func NewHost(options Options) *Host {
 	default:
 		h.badOptions = fmt.Errorf("%q is not an interface driver", options.Driver)
 	}
-	h.announcer = NewAnnouncer(h.log, h.driver.onDeadVLAN)
+	h.announcer = announce.New(h.log, h.driver.onDeadVLAN)
 	return h
 }
 

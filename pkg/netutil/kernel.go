@@ -2,8 +2,6 @@ package netutil
 
 import (
 	"errors"
-	"io/fs"
-	"net"
 
 	"github.com/vishvananda/netlink"
 	"golang.org/x/sys/unix"
@@ -22,25 +20,19 @@ func namesByIndex(links map[string]netlink.Link) map[int]string {
 
 func isIPFamily(family int) bool { return family == unix.AF_INET || family == unix.AF_INET6 }
 
-// foundLink turns "not found" into a nil link.
-func foundLink(link netlink.Link, err error) (netlink.Link, error) {
-	if errors.As(err, new(netlink.LinkNotFoundError)) {
-		return nil, nil
-	}
-	return link, err
-}
-
 // hostLink looks a device up outside all named namespaces. It is nil if missing.
-func hostLink(name string) (netlink.Link, error) { return foundLink(netlink.LinkByName(name)) }
+func hostLink(name string) (netlink.Link, error) {
+	return namespace.LinkByName(new(netlink.Handle), name)
+}
 
 // link is nil if the device or the namespace is missing.
 func findLink(n spec.Namespace, name string) (netlink.Link, error) {
 	kernel, err := namespace.Netlink(n)
 	if err != nil {
-		return nil, unless(err, fs.ErrNotExist)
+		return nil, namespace.IgnoreMissing(err)
 	}
 	defer kernel.Close()
-	return foundLink(kernel.LinkByName(name))
+	return namespace.LinkByName(kernel, name)
 }
 
 // deleteLink uses a handle of its own, so that several of these slow calls can wait side by side.
@@ -62,7 +54,5 @@ func unless(err error, harmless ...error) error {
 	}
 	return err
 }
-
-func isUp(link netlink.Link) bool { return link.Attrs().Flags&net.FlagUp != 0 }
 
 func isVeth(link netlink.Link) bool { return link != nil && link.Type() == "veth" }

@@ -74,7 +74,7 @@ func (p *pass) removeStaleLinks() error {
 		for _, address := range addresses {
 			if address.LinkIndex == link.Attrs().Index {
 				held[name] = append(held[name], addr.FromIP(address.IP))
-				p.journal.noteAddress(addr.FromIP(address.IP))
+				p.journal.NoteAddress(addr.FromIP(address.IP))
 			}
 		}
 	}
@@ -89,7 +89,7 @@ func (p *pass) removeStaleLinks() error {
 	}
 	// One that could not be unplugged is about to lose its filters.
 	for _, link := range p.staleLinks() {
-		if isUp(link) {
+		if namespace.IsUp(link) {
 			p.do(step{spec.Changed(spec.KindLink, link.Attrs().Name+" down"), func() error { return p.kernel.LinkSetDown(link) }})
 		}
 	}
@@ -163,7 +163,7 @@ func (p *pass) joinPeer(link spec.Link, device netlink.Link) ([]step, error) {
 }
 
 func (p *pass) configureLinks() error {
-	if loopback := p.links["lo"]; loopback != nil && !isUp(loopback) {
+	if loopback := p.links["lo"]; loopback != nil && !namespace.IsUp(loopback) {
 		p.do(step{spec.Changed(spec.KindLink, "lo up"), func() error { return p.kernel.LinkSetUp(loopback) }})
 	}
 	for _, link := range p.plan.Links {
@@ -180,7 +180,7 @@ func (p *pass) configureLink(link spec.Link, device netlink.Link) {
 	change := func(what string, set func() error) bool {
 		return p.do(step{spec.Changed(spec.KindLink, link.Name+" "+what), set})
 	}
-	if link.Down && isUp(device) {
+	if link.Down && namespace.IsUp(device) {
 		change("down", func() error { return p.kernel.LinkSetDown(device) })
 	}
 	ok := true
@@ -192,7 +192,7 @@ func (p *pass) configureLink(link spec.Link, device netlink.Link) {
 	if link.MTU != 0 && link.MTU != actual.MTU {
 		change(fmt.Sprint("MTU ", link.MTU), func() error { return p.kernel.LinkSetMTU(device, link.MTU) })
 	}
-	if ok = p.setSysctls(link.Sysctls) && ok; !ok || link.Down || isUp(device) {
+	if ok = p.setSysctls(link.Sysctls) && ok; !ok || link.Down || namespace.IsUp(device) {
 		return
 	}
 	raised := change("up", func() error {

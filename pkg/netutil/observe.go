@@ -2,7 +2,6 @@ package netutil
 
 import (
 	"errors"
-	"io/fs"
 	"net/netip"
 	"slices"
 
@@ -55,7 +54,7 @@ func Observe(n spec.Namespace) (observed Observed, err error) {
 		var countErr, maxErr error
 		observed.Flows, countErr = namespace.ReadSysctl("netfilter/nf_conntrack_count")
 		observed.MaxFlows, maxErr = namespace.ReadSysctl("netfilter/nf_conntrack_max")
-		if err := errors.Join(unless(countErr, fs.ErrNotExist), unless(maxErr, fs.ErrNotExist)); err != nil {
+		if err := errors.Join(namespace.IgnoreMissing(countErr), namespace.IgnoreMissing(maxErr)); err != nil {
 			return err
 		}
 		kernel, err = namespace.NewHandle()
@@ -94,7 +93,7 @@ func Observe(n spec.Namespace) (observed Observed, err error) {
 
 func observeLink(link netlink.Link, addresses []netlink.Addr) ObservedLink {
 	actual := link.Attrs()
-	observed := ObservedLink{Name: actual.Name, MAC: addr.MAC(actual.HardwareAddr), MTU: actual.MTU, Up: isUp(link)}
+	observed := ObservedLink{Name: actual.Name, MAC: addr.MAC(actual.HardwareAddr), MTU: actual.MTU, Up: namespace.IsUp(link)}
 	if counters := actual.Statistics; counters != nil {
 		observed.RxBytes, observed.TxBytes = counters.RxBytes, counters.TxBytes
 		observed.RxPackets, observed.TxPackets = counters.RxPackets, counters.TxPackets

@@ -14,10 +14,6 @@ import (
 // Without this, removing a subnet's first address would take the others with it.
 var promoteSecondaries = spec.Sysctl{Path: "ipv4/conf/all/promote_secondaries", Value: 1}
 
-func disableIPv6(device string) spec.Sysctl {
-	return spec.Sysctl{Path: "ipv6/conf/" + device + "/disable_ipv6", Value: 1}
-}
-
 // deviceMove is locked while a device moves to a namespace, which holds the kernel's RTNL lock for milliseconds.
 // A write to a setting such as ip_forward does not sleep on that lock, but spins until it is free.
 var deviceMove sync.RWMutex
@@ -68,7 +64,7 @@ func (p *pass) setSysctls(sysctls []spec.Sysctl) (ok bool) {
 func deviceHasIPv6(n spec.Namespace, device string) bool {
 	var disabled int
 	err := namespace.Do(n, func() (err error) {
-		disabled, err = namespace.ReadSysctl(disableIPv6(device).Path)
+		disabled, err = namespace.ReadSysctl(spec.DisableIPv6(device).Path)
 		return err
 	})
 	return err == nil && disabled == 0

@@ -64,7 +64,7 @@ func deleteOuterEnd(name string) error {
 
 // raiseSilently brings a device of the host up without IPv6, through which tenants could reach the host itself.
 func raiseSilently(device netlink.Link) error {
-	if err := unless(namespace.WriteSysctl(disableIPv6(device.Attrs().Name)), fs.ErrNotExist); err != nil {
+	if err := unless(namespace.WriteSysctl(spec.DisableIPv6(device.Attrs().Name)), fs.ErrNotExist); err != nil {
 		return err
 	}
 	return netlink.LinkSetUp(device)
@@ -74,7 +74,7 @@ func raiseSilently(device netlink.Link) error {
 func tendOuterEnd(outer netlink.Link, link spec.Link) []step {
 	name := outer.Attrs().Name
 	mtuDiffers := link.MTU != 0 && outer.Attrs().MTU != link.MTU
-	if isUp(outer) && !mtuDiffers {
+	if namespace.IsUp(outer) && !mtuDiffers {
 		return nil
 	}
 	return []step{{spec.Changed(spec.KindLink, fmt.Sprintf("%s on the host up, with the MTU of %s", name, link.Name)), func() error {

@@ -150,7 +150,7 @@ func holdsAddress(n spec.Namespace, device string, address netip.Addr) (bool, er
 		return false, err
 	}
 	defer kernel.Close()
-	link, linkErr := foundLink(kernel.LinkByName(device))
+	link, linkErr := namespace.LinkByName(kernel, device)
 	all, err := namespace.Addresses(kernel)
 	return link != nil && slices.ContainsFunc(all, func(held netlink.Addr) bool {
 		return held.LinkIndex == link.Attrs().Index && addr.FromIP(held.IP) == address

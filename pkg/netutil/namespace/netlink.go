@@ -3,6 +3,7 @@ package namespace
 import (
 	"errors"
 	"fmt"
+	"net"
 	"time"
 
 	"github.com/vishvananda/netlink"
@@ -89,3 +90,15 @@ func Routes(kernel *netlink.Handle) ([]netlink.Route, error) {
 func Rules(kernel *netlink.Handle) ([]netlink.Rule, error) {
 	return Dump(kernel, "rules", func() ([]netlink.Rule, error) { return kernel.RuleList(netlink.FAMILY_ALL) })
 }
+
+// LinkByName is nil if the device is missing.
+func LinkByName(kernel *netlink.Handle, name string) (netlink.Link, error) {
+	link, err := kernel.LinkByName(name)
+	if errors.As(err, new(netlink.LinkNotFoundError)) {
+		return nil, nil
+	}
+	return link, err
+}
+
+// IsUp reports whether a device is administratively up.
+func IsUp(link netlink.Link) bool { return link.Attrs().Flags&net.FlagUp != 0 }

@@ -1,6 +1,10 @@
 package spec
 
-import "net/netip"
+import (
+	"errors"
+	"net/netip"
+	"slices"
+)
 
 // Change is one difference between a plan and the host, in words for an operator.
 type Change struct {
@@ -65,3 +69,11 @@ func (e *ItemError) Error() string { return e.Err.Error() }
 
 // Unwrap returns Err.
 func (e *ItemError) Unwrap() error { return e.Err }
+
+// OnlyItemErrors is true if each of the joined errors is about a single item.
+func OnlyItemErrors(err error) bool {
+	if joined, ok := err.(interface{ Unwrap() []error }); ok {
+		return !slices.ContainsFunc(joined.Unwrap(), func(err error) bool { return !OnlyItemErrors(err) })
+	}
+	return err == nil || errors.As(err, new(*ItemError))
+}

@@ -110,3 +110,8 @@ type Neighbour struct {
 	MAC     [6]byte
 	Proxy   bool
 }
+
+// DisableIPv6 returns the setting that turns IPv6 off on a device.
+func DisableIPv6(device string) Sysctl {
+	return Sysctl{Path: "ipv6/conf/" + device + "/disable_ipv6", Value: 1}
+}

@@ -1,4 +1,5 @@
-package netutil
+// Package shaping holds addresses' traffic to their rate limits, with tc.
+package shaping
 
 import (
 	"errors"
@@ -30,8 +31,8 @@ func ifbName(device string) string {
 	return fmt.Sprintf("%s%08x", ifbPrefix, crc32.ChecksumIEEE([]byte(device)))
 }
 
-// limitPass is one reconcile of a namespace's limits.
-type limitPass struct {
+// pass is one reconcile of a namespace's limits.
+type pass struct {
 	ns      spec.Namespace
 	handle  *netlink.Handle
 	write   bool
@@ -42,36 +43,36 @@ type limitPass struct {
 	errs    []error
 }
 
-// reconcileLimits returns how the links' rate limits differ from the plan and, with write, ends the difference.
+// Reconcile returns how the links' rate limits differ from the plan and, with write, ends the difference.
 // A namespace without limits costs one netlink dump. Without write, a nil handle stands for a missing namespace.
-func reconcileLimits(ns spec.Namespace, handle *netlink.Handle, links []spec.Link, write bool) ([]spec.Change, error) {
-	pass := limitPass{ns: ns, handle: handle, write: write, devices: map[string]netlink.Link{}, qdiscs: map[int][]netlink.Qdisc{}}
+func Reconcile(ns spec.Namespace, handle *netlink.Handle, links []spec.Link, write bool) ([]spec.Change, error) {
+	p := pass{ns: ns, handle: handle, write: write, devices: map[string]netlink.Link{}, qdiscs: map[int][]netlink.Qdisc{}}
 	if handle != nil {
-		if err := pass.observe(slices.ContainsFunc(links, func(l spec.Link) bool { return len(l.Limits) > 0 })); err != nil {
+		if err := p.observe(slices.ContainsFunc(links, func(l spec.Link) bool { return len(l.Limits) > 0 })); err != nil {
 			return nil, fmt.Errorf("read the limits of %s: %w", ns, err)
 		}
 	}
 	needed := map[string]bool{}
 	for _, link := range links {
-		inbound, outbound := pass.split(link)
+		inbound, outbound := p.split(link)
 		needed[ifbName(link.Name)] = len(inbound) > 0
-		device := pass.devices[link.Name]
+		device := p.devices[link.Name]
 		if device == nil {
-			pass.unreachable(link.Name, errors.New("the device is missing"), inbound, outbound)
+			p.unreachable(link.Name, errors.New("the device is missing"), inbound, outbound)
 			continue
 		}
-		pass.shape(link.Name, device, false, outbound)
-		pass.limitInbound(link.Name, device, inbound)
+		p.shape(link.Name, device, false, outbound)
+		p.limitInbound(link.Name, device, inbound)
 	}
-	for _, name := range slices.Sorted(maps.Keys(pass.devices)) {
-		if device := pass.devices[name]; device.Type() == "ifb" && strings.HasPrefix(name, ifbPrefix) && !needed[name] {
-			pass.do(spec.ActionRemove, "device "+name, netip.Addr{}, func() error { return handle.LinkDel(device) })
+	for _, name := range slices.Sorted(maps.Keys(p.devices)) {
+		if device := p.devices[name]; device.Type() == "ifb" && strings.HasPrefix(name, ifbPrefix) && !needed[name] {
+			p.do(spec.ActionRemove, "device "+name, netip.Addr{}, func() error { return handle.LinkDel(device) })
 		}
 	}
-	return pass.changes, errors.Join(pass.errs...)
+	return p.changes, errors.Join(p.errs...)
 }
 
-func (p *limitPass) observe(anyWanted bool) error {
+func (p *pass) observe(anyWanted bool) error {
 	qdiscs, err := namespace.WholeDump(func() ([]netlink.Qdisc, error) { return p.handle.QdiscList(nil) })
 	if err != nil {
 		return err
@@ -97,7 +98,7 @@ type limitSet map[netip.Addr]spec.RateLimit
 
 func (s limitSet) sorted() []netip.Addr { return slices.SortedFunc(maps.Keys(s), netip.Addr.Compare) }
 
-func (p *limitPass) split(link spec.Link) (inbound, outbound limitSet) {
+func (p *pass) split(link spec.Link) (inbound, outbound limitSet) {
 	inbound, outbound = limitSet{}, limitSet{}
 	for _, limit := range link.Limits {
 		switch {
@@ -113,12 +114,12 @@ func (p *limitPass) split(link spec.Link) (inbound, outbound limitSet) {
 	return inbound, outbound
 }
 
-func (p *limitPass) fail(address netip.Addr, err error) {
+func (p *pass) fail(address netip.Addr, err error) {
 	p.errs = append(p.errs, &spec.ItemError{Kind: spec.KindLimit, Address: address, Err: err})
 }
 
 // do notes a change and, if the pass writes, makes it. It reports whether that went well.
-func (p *limitPass) do(action spec.Action, detail string, address netip.Addr, change func() error) bool {
+func (p *pass) do(action spec.Action, detail string, address netip.Addr, change func() error) bool {
 	if p.write {
 		if err := change(); err != nil {
 			p.fail(address, fmt.Errorf("%s limit %s: %w", action, detail, err))
@@ -130,7 +131,7 @@ func (p *limitPass) do(action spec.Action, detail string, address netip.Addr, ch
 }
 
 // unreachable accounts for limits that have no place yet.
-func (p *limitPass) unreachable(device string, cause error, sets ...limitSet) {
+func (p *pass) unreachable(device string, cause error, sets ...limitSet) {
 	for _, limits := range sets {
 		for _, address := range limits.sorted() {
 			p.do(spec.ActionAdd, describeLimit(limits[address], device), address, func() error { return cause })
@@ -149,7 +150,7 @@ func describeLimit(l spec.RateLimit, device string) string {
 	return fmt.Sprintf("%d kbit/s %s", l.Kbps, describeLimited(l.Address, l.Inbound, device))
 }
 
-func (p *limitPass) qdiscAt(device netlink.Link, parent uint32) netlink.Qdisc {
+func (p *pass) qdiscAt(device netlink.Link, parent uint32) netlink.Qdisc {
 	for _, qdisc := range p.qdiscs[device.Attrs().Index] {
 		if qdisc.Attrs().Parent == parent {
 			return qdisc
@@ -158,11 +159,11 @@ func (p *limitPass) qdiscAt(device netlink.Link, parent uint32) netlink.Qdisc {
 	return nil
 }
 
-func (p *limitPass) filters(device netlink.Link, parent uint32) ([]netlink.Filter, error) {
+func (p *pass) filters(device netlink.Link, parent uint32) ([]netlink.Filter, error) {
 	return namespace.WholeDump(func() ([]netlink.Filter, error) { return p.handle.FilterList(device, parent) })
 }
 
-func (p *limitPass) limitInbound(name string, device netlink.Link, limits limitSet) {
+func (p *pass) limitInbound(name string, device netlink.Link, limits limitSet) {
 	ifbIndex := 0
 	if len(limits) > 0 {
 		ifb, err := p.ensureIFB(name)
@@ -172,7 +173,7 @@ func (p *limitPass) limitInbound(name string, device netlink.Link, limits limitS
 		}
 		ifbIndex = ifb.Attrs().Index
 		p.shape(name, ifb, true, limits)
-		if !isUp(ifb) && !p.do(spec.ActionChange, "device "+ifbName(name)+" up", netip.Addr{}, func() error { return p.raiseIFB(ifb) }) {
+		if !namespace.IsUp(ifb) && !p.do(spec.ActionChange, "device "+ifbName(name)+" up", netip.Addr{}, func() error { return p.raiseIFB(ifb) }) {
 			return
 		}
 	}
@@ -182,7 +183,7 @@ func (p *limitPass) limitInbound(name string, device netlink.Link, limits limitS
 }
 
 // ensureIFB returns nil if the device is missing and the pass does not write.
-func (p *limitPass) ensureIFB(device string) (netlink.Link, error) {
+func (p *pass) ensureIFB(device string) (netlink.Link, error) {
 	name := ifbName(device)
 	if ifb := p.devices[name]; ifb != nil || !p.write {
 		return ifb, nil
@@ -196,14 +197,14 @@ func (p *limitPass) ensureIFB(device string) (netlink.Link, error) {
 	return p.handle.LinkByName(name)
 }
 
-func (p *limitPass) raiseIFB(ifb netlink.Link) error {
+func (p *pass) raiseIFB(ifb netlink.Link) error {
 	// It needs no link-local address. A kernel without IPv6 has no such file.
-	_ = namespace.Do(p.ns, func() error { return namespace.WriteSysctl(disableIPv6(ifb.Attrs().Name)) })
+	_ = namespace.Do(p.ns, func() error { return namespace.WriteSysctl(spec.DisableIPv6(ifb.Attrs().Name)) })
 	return p.handle.LinkSetUp(ifb)
 }
 
 // redirect sends the limited addresses' inbound packets to the ifb device. A foreign clsact qdisc is shared.
-func (p *limitPass) redirect(name string, device netlink.Link, ifbIndex int, limits limitSet) error {
+func (p *pass) redirect(name string, device netlink.Link, ifbIndex int, limits limitSet) error {
 	index, parent := device.Attrs().Index, uint32(netlink.HANDLE_MIN_INGRESS)
 	qdisc := p.qdiscAt(device, netlink.HANDLE_INGRESS)
 	var filters []netlink.Filter

@@ -1,4 +1,4 @@
-package netutil
+package conntrack
 
 import (
 	"context"
@@ -25,7 +25,7 @@ type Deleter struct {
 	wake  chan struct{}
 
 	mu     sync.Mutex
-	failed map[spec.Namespace][]flowFilter
+	failed map[spec.Namespace][]Filter
 }
 
 // NewDeleter returns a deleter that retries while it runs.
@@ -33,12 +33,12 @@ func NewDeleter(log *slog.Logger) *Deleter {
 	return &Deleter{
 		fault:  retry.Fault{Log: log, Begins: "cannot end flows; retrying"},
 		wake:   make(chan struct{}, 1),
-		failed: map[spec.Namespace][]flowFilter{},
+		failed: map[spec.Namespace][]Filter{},
 	}
 }
 
 // Delete ends the flows now. If it returns an error, Run keeps trying.
-func (d *Deleter) Delete(ns spec.Namespace, filters []flowFilter) error {
+func (d *Deleter) Delete(ns spec.Namespace, filters []Filter) error {
 	if len(filters) == 0 {
 		return nil
 	}
@@ -93,7 +93,7 @@ func (d *Deleter) failedNamespaces() []spec.Namespace {
 	return slices.Collect(maps.Keys(d.failed))
 }
 
-func (d *Deleter) take(ns spec.Namespace) []flowFilter {
+func (d *Deleter) take(ns spec.Namespace) []Filter {
 	d.mu.Lock()
 	defer d.mu.Unlock()
 	filters := d.failed[ns]

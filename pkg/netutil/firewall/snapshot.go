@@ -1,4 +1,4 @@
-package netutil
+package firewall
 
 import (
 	"context"
@@ -15,6 +15,7 @@ import (
 	"github.com/vishvananda/netlink/nl"
 	"golang.org/x/sys/unix"
 
+	"netagent/pkg/netutil/namespace"
 	"netagent/pkg/netutil/spec"
 )
 
@@ -32,8 +33,8 @@ type rulesVersion struct {
 	generation uint32
 }
 
-// firewallSnapshot is a namespace's rules: IPv4, then IPv6.
-type firewallSnapshot struct {
+// snapshot is a namespace's rules: IPv4, then IPv6.
+type snapshot struct {
 	version  rulesVersion
 	families [2]ruleset
 	// fingerprint is that of the legacy tables just before they were read.
@@ -42,17 +43,17 @@ type firewallSnapshot struct {
 	stored bool
 }
 
-func (s netfilterSocket) version() (rulesVersion, error) {
-	cookie, err := unix.GetsockoptUint64(s.handle.Socket.GetFd(), unix.SOL_SOCKET, unix.SO_NETNS_COOKIE)
+func versionOf(s namespace.Netfilter) (rulesVersion, error) {
+	cookie, err := s.Cookie()
 	if err != nil {
 		return rulesVersion{}, fmt.Errorf("read the namespace's cookie: %w", err)
 	}
-	replies, err := s.request(unix.NFNL_SUBSYS_NFTABLES, unix.NFT_MSG_GETGEN, 0, unix.AF_UNSPEC).Execute(unix.NETLINK_NETFILTER, 0)
+	replies, err := s.Request(unix.NFNL_SUBSYS_NFTABLES, unix.NFT_MSG_GETGEN, 0, unix.AF_UNSPEC).Execute(unix.NETLINK_NETFILTER, 0)
 	if err != nil {
 		return rulesVersion{}, fmt.Errorf("read the nftables generation: %w", err)
 	}
 	for _, reply := range replies {
-		if id := netfilterAttribute(reply[nl.SizeofNfgenmsg:], unix.NFTA_GEN_ID); len(id) == 4 {
+		if id := namespace.NetfilterAttribute(reply[nl.SizeofNfgenmsg:], unix.NFTA_GEN_ID); len(id) == 4 {
 			return rulesVersion{cookie, binary.BigEndian.Uint32(id)}, nil
 		}
 	}
@@ -60,55 +61,55 @@ func (s netfilterSocket) version() (rulesVersion, error) {
 }
 
 // hasTables errs on the side of yes.
-func (s netfilterSocket) hasTables(ipv6 bool) bool {
+func hasTables(s namespace.Netfilter, ipv6 bool) bool {
 	family := uint8(unix.NFPROTO_IPV4)
 	if ipv6 {
 		family = unix.NFPROTO_IPV6
 	}
-	tables, err := s.request(unix.NFNL_SUBSYS_NFTABLES, unix.NFT_MSG_GETTABLE, unix.NLM_F_DUMP, family).Execute(unix.NETLINK_NETFILTER, 0)
+	tables, err := s.Request(unix.NFNL_SUBSYS_NFTABLES, unix.NFT_MSG_GETTABLE, unix.NLM_F_DUMP, family).Execute(unix.NETLINK_NETFILTER, 0)
 	return err != nil || len(tables) > 0
 }
 
 func readRulesVersion(ns spec.Namespace) (rulesVersion, error) {
-	socket, err := openNetfilter(ns)
+	socket, err := namespace.OpenNetfilter(ns)
 	if err != nil {
 		return rulesVersion{}, err
 	}
-	defer socket.close()
-	return socket.version()
+	defer socket.Close()
+	return versionOf(socket)
 }
 
 // snapshot reads a namespace's rules, with as few forks as are safe.
-func (t iptablesTools) snapshot(ctx context.Context, ns spec.Namespace) (snapshot firewallSnapshot, err error) {
+func (t iptablesTools) snapshot(ctx context.Context, ns spec.Namespace) (current snapshot, err error) {
 	if !t.nftables {
-		snapshot.fingerprint = readLegacyFingerprint(ns)
-		for i := range snapshot.families {
-			if snapshot.families[i], err = t.save(ctx, ns, i == 1); err != nil {
+		current.fingerprint = readLegacyFingerprint(ns)
+		for i := range current.families {
+			if current.families[i], err = t.save(ctx, ns, i == 1); err != nil {
 				break
 			}
 		}
-		return snapshot, err
+		return current, err
 	}
-	socket, err := openNetfilter(ns)
+	socket, err := namespace.OpenNetfilter(ns)
 	if err != nil {
-		return snapshot, err
+		return current, err
 	}
-	defer socket.close()
-	if snapshot.version, err = socket.version(); err != nil || snapshot.version.generation == firstGeneration {
-		return snapshot, err
+	defer socket.Close()
+	if current.version, err = versionOf(socket); err != nil || current.version.generation == firstGeneration {
+		return current, err
 	}
-	if stored, found := loadSnapshot(ns, snapshot.version); found {
+	if stored, found := loadSnapshot(ns, current.version); found {
 		return stored, nil
 	}
-	for i := range snapshot.families {
-		if socket.hasTables(i == 1) {
-			if snapshot.families[i], err = t.save(ctx, ns, i == 1); err != nil {
-				return snapshot, err
+	for i := range current.families {
+		if hasTables(socket, i == 1) {
+			if current.families[i], err = t.save(ctx, ns, i == 1); err != nil {
+				return current, err
 			}
 		}
 	}
 	// After a commit meanwhile, the version is an old one: it matches nothing, and so forces a new read.
-	return snapshot, nil
+	return current, nil
 }
 
 var bootID = sync.OnceValue(func() string {
@@ -126,8 +127,8 @@ func snapshotPath(ns spec.Namespace) string {
 	return filepath.Join(snapshotDir, filepath.Base(string(ns))+".rules")
 }
 
-func loadSnapshot(ns spec.Namespace, version rulesVersion) (firewallSnapshot, bool) {
-	snapshot := firewallSnapshot{version: version, stored: true}
+func loadSnapshot(ns spec.Namespace, version rulesVersion) (snapshot, bool) {
+	snapshot := snapshot{version: version, stored: true}
 	text, err := os.ReadFile(snapshotPath(ns))
 	parts := strings.Split(string(text), snapshotSeparator)
 	if err != nil || len(parts) != 4 || parts[0] != version.header() {
@@ -142,15 +143,15 @@ func loadSnapshot(ns spec.Namespace, version rulesVersion) (firewallSnapshot, bo
 }
 
 // store ignores failures: without the file, the next read forks.
-func (s firewallSnapshot) store(ns spec.Namespace) {
+func (s snapshot) store(ns spec.Namespace) {
 	if s.stored || s.version.generation <= firstGeneration || os.MkdirAll(snapshotDir, 0o700) != nil {
 		return
 	}
 	_ = renameio.WriteFile(snapshotPath(ns), []byte(s.version.header()+snapshotSeparator+s.text()), 0o600, renameio.WithTempDir(snapshotDir))
 }
 
-func (s firewallSnapshot) text() string {
+func (s snapshot) text() string {
 	return s.families[0].String() + snapshotSeparator + s.families[1].String() + snapshotSeparator
 }
 
-func (s firewallSnapshot) digest() [sha256.Size]byte { return sha256.Sum256([]byte(s.text())) }
+func (s snapshot) digest() [sha256.Size]byte { return sha256.Sum256([]byte(s.text())) }

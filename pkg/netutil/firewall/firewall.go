@@ -1,4 +1,5 @@
-package netutil
+// Package firewall makes a namespace's iptables rules match a spec.Firewall, and tells which flows that must end.
+package firewall
 
 import (
 	"context"
@@ -11,23 +12,23 @@ import (
 	"sync"
 	"time"
 
+	"netagent/pkg/netutil/conntrack"
 	"netagent/pkg/netutil/spec"
 )
 
-// firewall makes namespaces' iptables rules match their plans. Only one reconcile may write to a namespace at a time;
+// Reconciler makes namespaces' iptables rules match their plans. Only one reconcile may write to a namespace at a time;
 // anything else may run concurrently.
-type firewall struct {
-	tools func(context.Context) (iptablesTools, error)
-	// usesLegacy is closed with the first record of legacy rules.
+type Reconciler struct {
+	tools      func(context.Context) (iptablesTools, error)
 	usesLegacy chan struct{}
 	markLegacy func()
 
 	mu      sync.Mutex
-	records map[spec.Namespace]firewallRecord
+	records map[spec.Namespace]record
 }
 
-// firewallRecord is how the last reconcile left a namespace.
-type firewallRecord struct {
+// record is how the last reconcile left a namespace.
+type record struct {
 	version rulesVersion
 	// Under iptables-legacy, digest stands in for version. judged is the state of the tables that was last compared
 	// with it, and differs is the outcome.
@@ -41,44 +42,51 @@ type firewallRecord struct {
 	good [2][]spec.FirewallRule
 }
 
-func newFirewall() *firewall {
-	f := &firewall{tools: hostIptables, usesLegacy: make(chan struct{}), records: map[spec.Namespace]firewallRecord{}}
+// New takes a variant of the iptables programs: "-nft", "-legacy", or "" for the host's choice.
+func New(variant string) *Reconciler {
+	f := &Reconciler{tools: hostIptables, usesLegacy: make(chan struct{}), records: map[spec.Namespace]record{}}
+	if variant != "" {
+		f.tools = probeOnce(variant)
+	}
 	f.markLegacy = sync.OnceFunc(func() { close(f.usesLegacy) })
 	return f
 }
 
-func (f *firewall) record(ns spec.Namespace) (firewallRecord, bool) {
+// UsesLegacy is closed once any namespace has been written with iptables-legacy, whose changes send no notice.
+func (f *Reconciler) UsesLegacy() <-chan struct{} { return f.usesLegacy }
+
+func (f *Reconciler) record(ns spec.Namespace) (record, bool) {
 	f.mu.Lock()
 	defer f.mu.Unlock()
 	record, known := f.records[ns]
 	return record, known
 }
 
-func (f *firewall) setRecord(ns spec.Namespace, record firewallRecord) {
+func (f *Reconciler) setRecord(ns spec.Namespace, last record) {
 	f.mu.Lock()
 	defer f.mu.Unlock()
-	f.records[ns] = record
-	if record.legacy {
+	f.records[ns] = last
+	if last.legacy {
 		f.markLegacy()
 	}
 }
 
-// diff returns how the namespace differs from the plan.
-func (f *firewall) diff(ctx context.Context, ns spec.Namespace, plan spec.Firewall) ([]spec.Change, error) {
-	pass := firewallPass{ns: ns, prefix: plan.Prefix}
-	err := f.run(ctx, &pass, plan)
-	return pass.changes, err
+// Diff returns how the namespace differs from the plan.
+func (f *Reconciler) Diff(ctx context.Context, ns spec.Namespace, plan spec.Firewall) ([]spec.Change, error) {
+	p := pass{ns: ns, prefix: plan.Prefix}
+	err := f.run(ctx, &p, plan)
+	return p.changes, err
 }
 
-// apply ends the difference. The filters select the flows of the NAT mappings that changed, and count even beside an
+// Apply ends the difference. The filters select the flows of the NAT mappings that changed, and count even beside an
 // error. A rule that is invalid or refused is left out and reported as an *ItemError, unless isolation depends on it.
-func (f *firewall) apply(ctx context.Context, ns spec.Namespace, plan spec.Firewall, journal *flowJournal) ([]spec.Change, []flowFilter, error) {
-	pass := firewallPass{ns: ns, prefix: plan.Prefix, write: true, journal: journal}
-	err := f.run(ctx, &pass, plan)
-	return pass.changes, pass.ended, err
+func (f *Reconciler) Apply(ctx context.Context, ns spec.Namespace, plan spec.Firewall, journal *Journal) ([]spec.Change, []conntrack.Filter, error) {
+	p := pass{ns: ns, prefix: plan.Prefix, write: true, journal: journal}
+	err := f.run(ctx, &p, plan)
+	return p.changes, p.ended, err
 }
 
-func (f *firewall) run(ctx context.Context, p *firewallPass, plan spec.Firewall) (err error) {
+func (f *Reconciler) run(ctx context.Context, p *pass, plan spec.Firewall) (err error) {
 	if !isPlainWord(plan.Prefix, maxChainPrefix) {
 		return fmt.Errorf("%q is not a prefix for chains", plan.Prefix)
 	}
@@ -123,7 +131,8 @@ func (f *firewall) run(ctx context.Context, p *firewallPass, plan spec.Firewall)
 	return errors.Join(p.errs...)
 }
 
-func (f *firewall) forget(ns spec.Namespace) {
+// Forget drops all that is kept about a namespace, its files too.
+func (f *Reconciler) Forget(ns spec.Namespace) {
 	f.mu.Lock()
 	defer f.mu.Unlock()
 	delete(f.records, ns)
@@ -131,34 +140,34 @@ func (f *firewall) forget(ns spec.Namespace) {
 	_ = os.Remove(journalPath(ns))
 }
 
-// firewallPass is one reconcile.
-type firewallPass struct {
+// pass is one reconcile.
+type pass struct {
 	tools  iptablesTools
 	ns     spec.Namespace
 	prefix string
 	write  bool
 
 	// current follows our writes, with the version that they lead to if nobody else commits meanwhile.
-	current  firewallSnapshot
+	current  snapshot
 	wrote    bool
 	refusals refusals
 	good     [2][]spec.FirewallRule
 
 	// journal is nil unless the pass writes. found are our translating rules at the start, and lost are those that
 	// left by other means than this pass's edit of our chains.
-	journal     *flowJournal
+	journal     *Journal
 	found, lost []savedRule
 
 	changes []spec.Change
-	ended   []flowFilter
+	ended   []conntrack.Filter
 	errs    []error
 }
 
 // sound reports whether all that isolation depends on has gone well so far.
-func (p *firewallPass) sound() bool { return onlyItemErrors(errors.Join(p.errs...)) }
+func (p *pass) sound() bool { return spec.OnlyItemErrors(errors.Join(p.errs...)) }
 
 // endOverdueFlows selects the flows that a comparison of our chains before and after cannot find.
-func (p *firewallPass) endOverdueFlows() {
+func (p *pass) endOverdueFlows() {
 	if !p.write {
 		return
 	}
@@ -168,20 +177,20 @@ func (p *firewallPass) endOverdueFlows() {
 	}
 	p.ended = append(p.ended, flowsOfGone(mappingsOf(p.lost), standing)...)
 	if p.journal.unsettled {
-		p.ended = append(p.ended, flowsMissedBy(mappingsOf(standing))...)
+		p.ended = append(p.ended, conntrack.MissedBy(mappingsOf(standing))...)
 	}
-	p.journal.standing, p.journal.complete = standing, true
+	p.journal.setStanding(standing)
 }
 
 // fallBack writes the last good rules again. They may have been flushed, or stand beside the marks of a later plan.
-func (p *firewallPass) fallBack(ctx context.Context, family int) {
+func (p *pass) fallBack(ctx context.Context, family int) {
 	if good := p.good[family]; len(good) > 0 && ctx.Err() == nil {
 		p.reconcileFamily(ctx, family, p.render(family == 1, good))
 	}
 }
 
 // reconcileFamily returns false if it could not write the filter table.
-func (p *firewallPass) reconcileFamily(ctx context.Context, family int, rules []renderedRule) (filtered bool) {
+func (p *pass) reconcileFamily(ctx context.Context, family int, rules []renderedRule) (filtered bool) {
 	ipv6, before := family == 1, p.current.families[family]
 	rules = p.withoutRefused(ipv6, rules)
 	edit := editRuleset(p.prefix, ipv6, before, layOut(p.prefix, ipv6, rules))
@@ -230,7 +239,7 @@ func ownPart(prefix string, rules ruleset) ruleset {
 	return own
 }
 
-func (p *firewallPass) commit(ctx context.Context, family int, edit rulesetEdit) error {
+func (p *pass) commit(ctx context.Context, family int, edit rulesetEdit) error {
 	if edit.commits == 0 {
 		return nil
 	}
@@ -256,8 +265,8 @@ func (p *firewallPass) commit(ctx context.Context, family int, edit rulesetEdit)
 	return err
 }
 
-func (p *firewallPass) finish() firewallRecord {
-	record := firewallRecord{version: p.current.version, good: p.good}
+func (p *pass) finish() record {
+	record := record{version: p.current.version, good: p.good}
 	if len(p.refusals) > 0 {
 		record.refusals = p.refusals
 	}
@@ -275,7 +284,7 @@ func (p *firewallPass) finish() firewallRecord {
 	return record
 }
 
-func (p *firewallPass) render(ipv6 bool, planned []spec.FirewallRule) []renderedRule {
+func (p *pass) render(ipv6 bool, planned []spec.FirewallRule) []renderedRule {
 	writer := ruleWriter{prefix: p.prefix, ipv6: ipv6, randomFully: p.tools.randomFully}
 	rules := make([]renderedRule, 0, len(planned))
 	for i := range planned {
@@ -298,7 +307,7 @@ func isolates(r *spec.FirewallRule) bool {
 	return true // a drop, a jump, or a target of which nothing is known
 }
 
-func (p *firewallPass) leaveOut(rule *spec.FirewallRule, err error) {
+func (p *pass) leaveOut(rule *spec.FirewallRule, err error) {
 	if !isolates(rule) {
 		item := &spec.ItemError{Kind: spec.KindFirewall, Address: rule.Match.Destination.Addr(), Err: err}
 		if snat, translates := rule.Target.(spec.SNAT); translates {

@@ -1,10 +1,10 @@
-package netutil
+package firewall
 
 import (
 	"encoding/binary"
+	"errors"
 	"fmt"
 	"hash/maphash"
-	"io/fs"
 	"strings"
 	"unsafe"
 
@@ -53,11 +53,14 @@ func (f legacyFamily) visit(visit func(entries []byte)) error {
 	// Asking for a table that is not listed would make it.
 	names, err := namespace.ReadProcFile("/proc/thread-self/net/"+f.names, make([]byte, 8*tableNameSize))
 	if err != nil || len(names) == 0 {
-		return unless(err, fs.ErrNotExist)
+		return namespace.IgnoreMissing(err)
 	}
 	socket, err := unix.Socket(f.domain, unix.SOCK_DGRAM|unix.SOCK_CLOEXEC, 0)
+	if errors.Is(err, unix.EAFNOSUPPORT) {
+		return nil
+	}
 	if err != nil {
-		return unless(err, unix.EAFNOSUPPORT)
+		return err
 	}
 	defer unix.Close(socket)
 	for name := range strings.FieldsSeq(string(names)) {

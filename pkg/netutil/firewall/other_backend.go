@@ -1,11 +1,10 @@
-package netutil
+package firewall
 
 import (
 	"bytes"
 	"context"
 	"errors"
 	"fmt"
-	"io/fs"
 	"slices"
 
 	"github.com/vishvananda/netlink/nl"
@@ -34,30 +33,33 @@ func (t iptablesTools) familiesUnder(ns spec.Namespace, prefix string) (found [2
 		})
 		return found, err
 	}
-	socket, err := openNetfilter(ns)
+	socket, err := namespace.OpenNetfilter(ns)
 	if err != nil {
 		return found, err
 	}
-	defer socket.close()
+	defer socket.Close()
 	chains, err := namespace.WholeDump(func() ([][]byte, error) {
-		request := socket.request(unix.NFNL_SUBSYS_NFTABLES, unix.NFT_MSG_GETCHAIN, unix.NLM_F_DUMP, unix.NFPROTO_UNSPEC)
+		request := socket.Request(unix.NFNL_SUBSYS_NFTABLES, unix.NFT_MSG_GETCHAIN, unix.NLM_F_DUMP, unix.NFPROTO_UNSPEC)
 		return request.Execute(unix.NETLINK_NETFILTER, 0)
 	})
 	for _, chain := range chains {
-		name := unix.ByteSliceToString(netfilterAttribute(chain[nl.SizeofNfgenmsg:], unix.NFTA_CHAIN_NAME))
+		name := unix.ByteSliceToString(namespace.NetfilterAttribute(chain[nl.SizeofNfgenmsg:], unix.NFTA_CHAIN_NAME))
 		family := slices.Index([]byte{unix.NFPROTO_IPV4, unix.NFPROTO_IPV6}, chain[0])
 		if family >= 0 && ownsChain(prefix, name) {
 			found[family] = true
 		}
 	}
-	return found, unless(err, unix.EINVAL) // which a kernel without nftables answers
+	if errors.Is(err, unix.EINVAL) { // a kernel without nftables
+		return found, nil
+	}
+	return found, err
 }
 
 // rulesUnder reads the families that have chains under the prefix. The others are nil.
 func (t iptablesTools) rulesUnder(ctx context.Context, ns spec.Namespace, prefix string) (families [2]ruleset, err error) {
 	found, err := t.familiesUnder(ns, prefix)
 	if err != nil {
-		return families, unless(err, fs.ErrNotExist)
+		return families, namespace.IgnoreMissing(err)
 	}
 	for i := range families {
 		if !found[i] {
@@ -72,7 +74,7 @@ func (t iptablesTools) rulesUnder(ctx context.Context, ns spec.Namespace, prefix
 
 // clearOtherBackEnd removes the chains under our prefix from there. Our own rules must stand by then. A failure stops
 // nothing else, since the namespace is no worse off than before.
-func (p *firewallPass) clearOtherBackEnd(ctx context.Context) {
+func (p *pass) clearOtherBackEnd(ctx context.Context) {
 	other := p.tools.other()
 	families, err := other.rulesUnder(ctx, p.ns, p.prefix)
 	for family, found := range families {
@@ -86,7 +88,7 @@ func (p *firewallPass) clearOtherBackEnd(ctx context.Context) {
 	}
 }
 
-func (p *firewallPass) clearFamily(ctx context.Context, other iptablesTools, ipv6 bool, found ruleset) error {
+func (p *pass) clearFamily(ctx context.Context, other iptablesTools, ipv6 bool, found ruleset) error {
 	var edit rulesetEdit
 	// Backwards, so that no filter outlives the marks that it looks for.
 	for _, name := range slices.Backward(tableOrder) {

@@ -1,10 +1,8 @@
-package netutil
+package firewall
 
 import (
-	"errors"
 	"fmt"
 	"log/slog"
-	"net"
 	"net/netip"
 	"slices"
 	"strings"
@@ -13,7 +11,8 @@ import (
 	"golang.org/x/sys/unix"
 
 	"netagent/internal/nettest"
-	"netagent/pkg/netutil/namespace"
+	"netagent/pkg/netutil/conntrack"
+	"netagent/pkg/netutil/internal/udptest"
 	"netagent/pkg/netutil/spec"
 )
 
@@ -72,7 +71,7 @@ func TestOnlyTheFlowsOfALostMappingEnd(t *testing.T) {
 			writeFirewall(t, f, router, l3Firewall(outer, floating, ssh, span))
 			router.Sh(t, "conntrack -F")
 			for _, flow := range flows {
-				conn := udpIn(t, flow.place, flow.from)
+				conn := udptest.Listen(t, flow.place, flow.from)
 				if _, err := conn.WriteToUDPAddrPort([]byte("."), netip.MustParseAddrPort(flow.to)); err != nil {
 					t.Fatal(err)
 				}
@@ -80,9 +79,9 @@ func TestOnlyTheFlowsOfALostMappingEnd(t *testing.T) {
 			nettest.Eventually(t, "every flow is tracked", func() bool { return len(ended()) == 0 })
 			_, filters := writeFirewall(t, f, router, test.plan)
 			if test.address != "" {
-				filters = append(filters, flowsOfAddress(netip.MustParseAddr(test.address))...)
+				filters = append(filters, conntrack.OfAddress(netip.MustParseAddr(test.address)))
 			}
-			if err := NewDeleter(slog.Default()).Delete(spec.Namespace(router), filters); err != nil {
+			if err := conntrack.NewDeleter(slog.Default()).Delete(spec.Namespace(router), filters); err != nil {
 				t.Fatal(err)
 			}
 			if got := ended(); !slices.Equal(got, test.want) {
@@ -129,7 +128,7 @@ func TestFlowsThatAMappingCameTooLateForEnd(t *testing.T) {
 			}
 			router.Sh(t, "%s", script)
 			_, filters := writeFirewall(t, f, router, whole)
-			if err := NewDeleter(slog.Default()).Delete(spec.Namespace(router), filters); err != nil {
+			if err := conntrack.NewDeleter(slog.Default()).Delete(spec.Namespace(router), filters); err != nil {
 				t.Fatal(err)
 			}
 			table := router.Sh(t, "conntrack -L -f ipv4; conntrack -L -f ipv6")
@@ -146,52 +145,18 @@ func TestFlowsThatAMappingCameTooLateForEnd(t *testing.T) {
 	}
 }
 
-func udpIn(t testing.TB, place nettest.Place, address string) (conn *net.UDPConn) {
-	t.Helper()
-	err := namespace.Do(spec.Namespace(place), func() (err error) {
-		conn, err = net.ListenUDP("udp4", net.UDPAddrFromAddrPort(netip.MustParseAddrPort(address)))
-		return err
-	})
-	if err != nil {
-		t.Fatal(err)
-	}
-	t.Cleanup(func() { _ = conn.Close() })
-	return conn
-}
-
-func TestEndingFlowsIsRetried(t *testing.T) {
-	place := nettest.NewPlace(t)
-	place.Sh(t, `conntrack -I -p udp -s 2001:db8::1 -d 2001:db8::2 --sport 1 --dport 2 -t 600
-		for i in $(seq 100); do conntrack -I -p udp -s 10.0.0.1 -d 10.0.0.2 --sport $i --dport 2 -t 600; done
-		conntrack -I -p udp -s 10.0.0.1 -d 10.0.0.3 --sport 1 --dport 2 -t 600`)
-	var limit unix.Rlimit
-	if err := unix.Getrlimit(unix.RLIMIT_NOFILE, &limit); err != nil {
-		t.Fatal(err)
-	}
-	deleter := NewDeleter(slog.Default())
-	filters := slices.Concat(flowsOfAddress(netip.MustParseAddr("10.0.0.2")), flowsOfAddress(netip.MustParseAddr("2001:db8::2")))
-	_ = unix.Setrlimit(unix.RLIMIT_NOFILE, &unix.Rlimit{Max: limit.Max})
-	err := deleter.Delete(spec.Namespace(place), filters)
-	_ = unix.Setrlimit(unix.RLIMIT_NOFILE, &limit)
-	if !errors.Is(err, unix.EMFILE) {
-		t.Fatalf("without descriptors: %v", err)
-	}
-	go deleter.Run(t.Context())
-	nettest.Eventually(t, "only the bystander is left", func() bool { return place.Sh(t, "conntrack -C") == "1" })
-}
-
 func FuzzFlowJournal(f *testing.F) {
 	f.Add("rule -d 203.0.113.1/32 -p tcp --dport 1:5 -j DNAT --to-destination 10.0.0.1:5-9/1\naddress ::1\nunsettled\nrule -j SNAT --to-")
 	f.Fuzz(func(t *testing.T, text string) {
-		journal := parseFlowJournal("", text)
+		journal := parseJournal("", text)
 		for _, rule := range journal.rules {
 			if !strings.Contains(text, ruleEntry+string(rule)+"\n") {
 				t.Fatalf("%q is no whole line", rule)
 			}
 		}
 		for _, filter := range flowsOfGone(mappingsOf(journal.rules), nil) {
-			to := netip.AddrPortFrom(filter.address, 7)
-			filter.matches(trackedFlow{replySource: to, replyDestination: to})
+			to := netip.AddrPortFrom(filter.Address, 7)
+			filter.Matches(conntrack.Flow{ReplySource: to, ReplyDestination: to})
 		}
 	})
 }

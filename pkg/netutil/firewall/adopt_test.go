@@ -1,4 +1,4 @@
-package netutil
+package firewall
 
 import (
 	"testing"
@@ -15,8 +15,8 @@ func TestScopeMarksAreReadBack(t *testing.T) {
 		return spec.FirewallRule{Table: spec.Mangle, Chain: "scope", Match: spec.Match{In: device}, Target: spec.SetMark{Value: mark, Mask: 0xffff0000}}
 	}
 	plan := spec.Firewall{Prefix: l3Chains, IPv4: []spec.FirewallRule{scope("qr-1", 0x4000000), scope("qg-1", 0x4010000)}, IPv6: []spec.FirewallRule{scope("qr-1", 0x4020000)}}
-	writeFirewall(t, newFirewall(), place, plan)
-	expectFirewall(t, newFirewall(), place, plan)
+	writeFirewall(t, New(""), place, plan)
+	expectFirewall(t, New(""), place, plan)
 	ipv4, ipv6, err := ScopeMarks(spec.Namespace(place), l3Chains)
 	want := []map[string]uint32{{"qr-1": 0x4000000, "qg-1": 0x4010000}, {"qr-1": 0x4020000}}
 	if diff := cmp.Diff(want, []map[string]uint32{ipv4, ipv6}); err != nil || diff != "" {
@@ -35,7 +35,7 @@ func TestScopeMarksAreReadBack(t *testing.T) {
 }
 
 func TestTheSNATAddressIsReadBack(t *testing.T) {
-	onBothBackEnds(t, func(t *testing.T, _ *firewall, place nettest.Place, variant string) {
+	onBothBackEnds(t, func(t *testing.T, _ *Reconciler, place nettest.Place, variant string) {
 		for _, ns := range []spec.Namespace{"missing", spec.Namespace(place)} {
 			if address, err := SNATAddress(ns, l3Chains); err != nil || address.IsValid() {
 				t.Errorf("%s has %v, %v", ns, address, err)
@@ -49,7 +49,7 @@ func TestTheSNATAddressIsReadBack(t *testing.T) {
 }
 
 func TestAStockAgentsCommentedRulesLeaveTheOtherBackEnd(t *testing.T) {
-	onBothBackEnds(t, func(t *testing.T, f *firewall, place nettest.Place, _ string) {
+	onBothBackEnds(t, func(t *testing.T, f *Reconciler, place nettest.Place, _ string) {
 		tools, _ := f.tools(t.Context())
 		other := tools.other().variant
 		loadRules(t, place, other, stockNAT)

@@ -1,4 +1,4 @@
-package netutil
+package firewall
 
 import (
 	"context"
@@ -18,9 +18,12 @@ import (
 	"pgregory.net/rapid"
 
 	"netagent/internal/nettest"
+	"netagent/pkg/netutil/conntrack"
 	"netagent/pkg/netutil/namespace"
 	"netagent/pkg/netutil/spec"
 )
+
+func TestMain(m *testing.M) { nettest.Main(m) }
 
 const l3Chains = "neutron-l3-agent"
 
@@ -56,29 +59,29 @@ func l3Firewall(rules ...[]spec.FirewallRule) spec.Firewall {
 	return spec.Firewall{Prefix: l3Chains, IPv4: slices.Concat(rules...)}
 }
 
-func firewallOn(t testing.TB, variant string) *firewall {
+func firewallOn(t testing.TB, variant string) *Reconciler {
 	nettest.NeedRoot(t)
 	tools, err := probeIptables(t.Context(), variant)
 	if err != nil {
 		t.Fatal(err)
 	}
-	f := newFirewall()
+	f := New("")
 	f.tools = func(context.Context) (iptablesTools, error) { return tools, nil }
 	return f
 }
 
-func onBothBackEnds(t *testing.T, test func(t *testing.T, f *firewall, place nettest.Place, variant string)) {
+func onBothBackEnds(t *testing.T, test func(t *testing.T, f *Reconciler, place nettest.Place, variant string)) {
 	for _, variant := range []string{"-nft", "-legacy"} {
 		t.Run(variant[1:], func(t *testing.T) { test(t, firewallOn(t, variant), nettest.NewPlace(t), variant) })
 	}
 }
 
 // reconcile is diff or apply, with no memory of earlier flows.
-func (f *firewall) reconcile(ctx context.Context, ns spec.Namespace, plan spec.Firewall, write bool) ([]spec.Change, []flowFilter, error) {
+func (f *Reconciler) reconcile(ctx context.Context, ns spec.Namespace, plan spec.Firewall, write bool) ([]spec.Change, []conntrack.Filter, error) {
 	if write {
-		return f.apply(ctx, ns, plan, parseFlowJournal(ns, ""))
+		return f.Apply(ctx, ns, plan, parseJournal(ns, ""))
 	}
-	changes, err := f.diff(ctx, ns, plan)
+	changes, err := f.Diff(ctx, ns, plan)
 	return changes, nil, err
 }
 
@@ -87,7 +90,7 @@ type fataler interface {
 	Fatalf(format string, args ...any)
 }
 
-func writeFirewall(t fataler, f *firewall, place nettest.Place, plan spec.Firewall) ([]spec.Change, []flowFilter) {
+func writeFirewall(t fataler, f *Reconciler, place nettest.Place, plan spec.Firewall) ([]spec.Change, []conntrack.Filter) {
 	t.Helper()
 	changes, flows, err := f.reconcile(context.Background(), spec.Namespace(place), plan, true)
 	if err != nil {
@@ -97,7 +100,7 @@ func writeFirewall(t fataler, f *firewall, place nettest.Place, plan spec.Firewa
 }
 
 // expectFirewall asks iptables-save, and not the snapshot.
-func expectFirewall(t fataler, f *firewall, place nettest.Place, plan spec.Firewall) {
+func expectFirewall(t fataler, f *Reconciler, place nettest.Place, plan spec.Firewall) {
 	t.Helper()
 	_ = os.Remove(snapshotPath(spec.Namespace(place)))
 	if changes, _, err := f.reconcile(context.Background(), spec.Namespace(place), plan, false); err != nil || len(changes) > 0 {
@@ -171,7 +174,7 @@ func drawFirewallRules(t *rapid.T, ipv6 bool) []spec.FirewallRule {
 
 // TestFirewallFollowsAnyPlan has iptables-save judge both the spelling of rules and the edits between plans.
 func TestFirewallFollowsAnyPlan(t *testing.T) {
-	onBothBackEnds(t, func(t *testing.T, f *firewall, place nettest.Place, variant string) {
+	onBothBackEnds(t, func(t *testing.T, f *Reconciler, place nettest.Place, variant string) {
 		const foreign = "-A FORWARD -s 192.0.2.1/32 -j DROP"
 		place.Sh(t, "iptables%s %s", variant, foreign)
 		plans := rapid.Custom(func(t *rapid.T) [2]spec.Firewall {
@@ -220,7 +223,7 @@ const stockNAT = `*nat
 COMMIT`
 
 func TestFirewallTakesOverInPlace(t *testing.T) {
-	onBothBackEnds(t, func(t *testing.T, f *firewall, place nettest.Place, variant string) {
+	onBothBackEnds(t, func(t *testing.T, f *Reconciler, place nettest.Place, variant string) {
 		loadRules(t, place, variant, stockNAT)
 		plan := l3Firewall(floatJump, gatewaySNAT, floatingRules("203.0.113.10", "10.0.0.10"))
 		if changes, _ := writeFirewall(t, f, place, plan); len(changes) > 0 {
@@ -235,7 +238,7 @@ func TestFirewallTakesOverInPlace(t *testing.T) {
 }
 
 func TestFirewallLeavesForeignRules(t *testing.T) {
-	onBothBackEnds(t, func(t *testing.T, f *firewall, place nettest.Place, variant string) {
+	onBothBackEnds(t, func(t *testing.T, f *Reconciler, place nettest.Place, variant string) {
 		loadRules(t, place, variant, `*filter
 :neutron-filter-top - [0:0]
 :neutron-vpn-local - [0:0]
@@ -269,9 +272,9 @@ COMMIT`)
 }
 
 func TestFirewallNoticesAndRepairsDamage(t *testing.T) {
-	onBothBackEnds(t, func(t *testing.T, f *firewall, place nettest.Place, variant string) {
+	onBothBackEnds(t, func(t *testing.T, f *Reconciler, place nettest.Place, variant string) {
 		ns, plan := spec.Namespace(place), l3Firewall(floatJump, gatewaySNAT, hairpinSNAT)
-		changed := func() bool { return f.changed(t.Context(), ns) }
+		changed := func() bool { return f.Changed(t.Context(), ns) }
 		writeFirewall(t, f, place, plan)
 		for _, damage := range []string{"-D neutron-l3-agent-snat 2", "-D POSTROUTING 1", "-A POSTROUTING -j neutron-l3-agent-snat", "-F"} {
 			if changed() {
@@ -290,7 +293,7 @@ func TestFirewallNoticesAndRepairsDamage(t *testing.T) {
 }
 
 func TestFirewallGoesOnPastBadRules(t *testing.T) {
-	onBothBackEnds(t, func(t *testing.T, f *firewall, place nettest.Place, _ string) {
+	onBothBackEnds(t, func(t *testing.T, f *Reconciler, place nettest.Place, _ string) {
 		helper := func(name string) []spec.FirewallRule {
 			return []spec.FirewallRule{{Table: spec.Raw, Chain: "PREROUTING", Match: spec.Match{Protocol: unix.IPPROTO_UDP, Ports: spec.Ports{First: 69, Last: 69}}, Target: spec.Helper{Name: name}}}
 		}
@@ -412,14 +415,14 @@ func FuzzParseRuleset(f *testing.F) {
 		if _, err := parseRuleset(found.String()); err != nil {
 			t.Fatalf("its own text is refused: %v", err)
 		}
-		wanted := layOut(l3Chains, false, new(firewallPass{prefix: l3Chains}).render(false, floatJump))
+		wanted := layOut(l3Chains, false, new(pass{prefix: l3Chains}).render(false, floatJump))
 		edit := editRuleset(l3Chains, false, found, wanted)
 		if again := editRuleset(l3Chains, false, edit.result, wanted); again.script != "" {
 			t.Fatalf("a second edit is not empty:\n%s", again.script)
 		}
 		for _, filter := range endedFlows(l3Chains, found[spec.NAT], edit.result[spec.NAT]) {
-			to := netip.AddrPortFrom(filter.address, 7)
-			filter.matches(trackedFlow{replySource: to, replyDestination: to})
+			to := netip.AddrPortFrom(filter.Address, 7)
+			filter.Matches(conntrack.Flow{ReplySource: to, ReplyDestination: to})
 		}
 		scopeMarks(found, l3Chains)
 	})

@@ -1,4 +1,4 @@
-package netutil
+package firewall
 
 import (
 	"net/netip"
@@ -18,12 +18,12 @@ const (
 	unsettledEntry = "unsettled"
 )
 
-// flowJournal keeps a duty to end flows from being lost with the process. Once a NAT rule or an address has gone, the
+// Journal keeps a duty to end flows from being lost with the process. Once a NAT rule or an address has gone, the
 // kernel no longer tells that it was there. So a file names every rule and address that tracked flows may still
 // follow: it grows before a change, and is cut back to the standing rules once the flows have ended.
 //
 // A file that cannot be read or written stops nothing. It then only fails to cover a kill.
-type flowJournal struct {
+type Journal struct {
 	ns spec.Namespace
 	// rules, addresses and unsettled are what earlier applies left.
 	rules     []savedRule
@@ -41,13 +41,14 @@ func journalPath(ns spec.Namespace) string {
 	return filepath.Join(snapshotDir, filepath.Base(string(ns))+".flows")
 }
 
-func openFlowJournal(ns spec.Namespace) *flowJournal {
+// OpenJournal reads what earlier applies left. Each apply opens its own.
+func OpenJournal(ns spec.Namespace) *Journal {
 	text, _ := os.ReadFile(journalPath(ns))
-	return parseFlowJournal(ns, string(text))
+	return parseJournal(ns, string(text))
 }
 
-func parseFlowJournal(ns spec.Namespace, text string) *flowJournal {
-	j := &flowJournal{ns: ns, entries: map[string]bool{}}
+func parseJournal(ns spec.Namespace, text string) *Journal {
+	j := &Journal{ns: ns, entries: map[string]bool{}}
 	for line := range strings.Lines(text) {
 		entry, whole := strings.CutSuffix(line, "\n")
 		if !whole || entry == "" {
@@ -65,13 +66,24 @@ func parseFlowJournal(ns spec.Namespace, text string) *flowJournal {
 }
 
 // noteRules comes before a change to a nat table that has these rules.
-func (j *flowJournal) noteRules(rules []savedRule) {
+func (j *Journal) noteRules(rules []savedRule) {
 	j.add(append(ruleEntries(rules), unsettledEntry))
 }
 
-// noteAddress comes before the removal of an address.
-func (j *flowJournal) noteAddress(address netip.Addr) {
+// NoteAddress comes before the removal of an address.
+func (j *Journal) NoteAddress(address netip.Addr) {
 	j.add([]string{addressEntry + address.String()})
+}
+
+// Addresses are those that earlier applies removed, and whose flows may be left.
+func (j *Journal) Addresses() []netip.Addr { return j.addresses }
+
+// KeepRules stands in for Apply when a plan leaves the firewall alone.
+func (j *Journal) KeepRules() { j.setStanding(j.rules) }
+
+func (j *Journal) setStanding(rules []savedRule) {
+	j.standing = rules
+	j.complete = true
 }
 
 func ruleEntries(rules []savedRule) []string {
@@ -82,7 +94,7 @@ func ruleEntries(rules []savedRule) []string {
 	return entries
 }
 
-func (j *flowJournal) add(entries []string) {
+func (j *Journal) add(entries []string) {
 	var text strings.Builder
 	for _, entry := range entries {
 		if !j.entries[entry] {
@@ -100,7 +112,7 @@ func (j *flowJournal) add(entries []string) {
 }
 
 // rulesBeyond returns the rules that earlier applies left, and that are not among these.
-func (j *flowJournal) rulesBeyond(found []savedRule) []savedRule {
+func (j *Journal) rulesBeyond(found []savedRule) []savedRule {
 	if slices.Equal(j.rules, found) {
 		return nil
 	}
@@ -111,8 +123,8 @@ func (j *flowJournal) rulesBeyond(found []savedRule) []savedRule {
 	return slices.DeleteFunc(slices.Clone(j.rules), func(rule savedRule) bool { return present[rule] })
 }
 
-// settle comes after the flows have ended. An apply that did not get through the firewall leaves the file as it is.
-func (j *flowJournal) settle() {
+// Settle comes after the flows have ended. An apply that did not get through the firewall leaves the file as it is.
+func (j *Journal) Settle() {
 	unchanged := !j.grown && !j.unsettled && len(j.addresses) == 0 && slices.Equal(j.rules, j.standing)
 	switch {
 	case !j.complete || unchanged:

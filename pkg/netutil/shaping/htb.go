@@ -1,4 +1,4 @@
-package netutil
+package shaping
 
 import (
 	"encoding/binary"
@@ -30,7 +30,7 @@ const (
 )
 
 // shape makes the HTB at the root of device hold the limits, which are those of the link called name.
-func (p *limitPass) shape(name string, device netlink.Link, inbound bool, limits limitSet) {
+func (p *pass) shape(name string, device netlink.Link, inbound bool, limits limitSet) {
 	handle := netlink.MakeHandle(limitMajor, 0)
 	root := p.qdiscAt(device, netlink.HANDLE_ROOT)
 	ours := root != nil && root.Type() == "htb" && root.Attrs().Handle == handle
@@ -65,7 +65,7 @@ func (p *limitPass) shape(name string, device netlink.Link, inbound bool, limits
 }
 
 // isStockRoot recognises the stock agent's HTB: it has no classes, and only holds policing filters.
-func (p *limitPass) isStockRoot(device netlink.Link, root netlink.Qdisc) bool {
+func (p *pass) isStockRoot(device netlink.Link, root netlink.Qdisc) bool {
 	if root.Type() != "htb" {
 		return false
 	}
@@ -82,7 +82,7 @@ func isStockFilter(filter netlink.Filter) bool {
 
 // htbTree is one of our HTBs: for each address a filter, a class and the class's queue.
 type htbTree struct {
-	pass    *limitPass
+	pass    *pass
 	name    string
 	device  netlink.Link
 	inbound bool
@@ -214,7 +214,7 @@ func addressFilter(filter netlink.Filter, inbound bool) (*netlink.U32, netip.Add
 	return u32, netip.AddrFrom4([4]byte(binary.BigEndian.AppendUint32(nil, key.Val)))
 }
 
-func (p *limitPass) deleteFilter(filter netlink.Filter, parent uint32) error {
+func (p *pass) deleteFilter(filter netlink.Filter, parent uint32) error {
 	attrs := *filter.Attrs()
 	attrs.Parent = parent
 	return p.handle.FilterDel(&netlink.GenericFilter{FilterAttrs: attrs, FilterType: filter.Type()})

@@ -1,4 +1,4 @@
-package netutil
+package shaping
 
 import (
 	"errors"
@@ -13,9 +13,14 @@ import (
 	"pgregory.net/rapid"
 
 	"netagent/internal/nettest"
+	"netagent/pkg/netutil/internal/udptest"
 	"netagent/pkg/netutil/namespace"
 	"netagent/pkg/netutil/spec"
 )
+
+func TestMain(m *testing.M) { nettest.Main(m) }
+
+var gateway = netip.MustParseAddr("203.0.113.2")
 
 type limitLab struct {
 	router, outside nettest.Place
@@ -40,7 +45,7 @@ func (l limitLab) apply(t *testing.T, limits ...spec.RateLimit) {
 	var changes [3][]spec.Change
 	for i, write := range []bool{false, true, false} {
 		var err error
-		if changes[i], err = reconcileLimits(spec.Namespace(l.router), l.handle, []spec.Link{{Name: "qg-1", Limits: limits}}, write); err != nil {
+		if changes[i], err = Reconcile(spec.Namespace(l.router), l.handle, []spec.Link{{Name: "qg-1", Limits: limits}}, write); err != nil {
 			t.Fatal(err)
 		}
 	}
@@ -56,7 +61,7 @@ func (l limitLab) state(t *testing.T) string {
 // limitPasses offers a burst of 400 kB, and reports whether all of it arrived, and whether any.
 func limitPasses(t *testing.T, from nettest.Place, source string, to nettest.Place, destination string) (all, some bool) {
 	const packets = 400
-	sender, receiver := udpIn(t, from, source+":0"), udpIn(t, to, destination+":0")
+	sender, receiver := udptest.Listen(t, from, source+":0"), udptest.Listen(t, to, destination+":0")
 	raw, _ := sender.SyscallConn()
 	_ = raw.Control(func(fd uintptr) { _ = unix.SetsockoptInt(int(fd), unix.SOL_SOCKET, unix.SO_SNDBUFFORCE, 8<<20) })
 	raw, _ = receiver.SyscallConn()
@@ -84,9 +89,9 @@ func limitPasses(t *testing.T, from nettest.Place, source string, to nettest.Pla
 func TestLimitsHoldOneAddressInOneDirection(t *testing.T) {
 	lab := newLimitLab(t)
 	for _, inbound := range []bool{true, false} {
-		lab.apply(t, spec.RateLimit{Address: testGateway, Inbound: inbound, Kbps: 80})
+		lab.apply(t, spec.RateLimit{Address: gateway, Inbound: inbound, Kbps: 80})
 		for _, address := range []string{"203.0.113.2", "203.0.113.3"} {
-			limited := address == testGateway.String()
+			limited := address == gateway.String()
 			if all, some := limitPasses(t, lab.outside, "203.0.113.1", lab.router, address); !some || all == (limited && inbound) {
 				t.Errorf("inbound limit %t: to %s passed all %t, some %t", inbound, address, all, some)
 			}
@@ -95,7 +100,7 @@ func TestLimitsHoldOneAddressInOneDirection(t *testing.T) {
 			}
 		}
 	}
-	lab.apply(t, spec.RateLimit{Address: testGateway, Kbps: 2000, BurstKbit: 400})
+	lab.apply(t, spec.RateLimit{Address: gateway, Kbps: 2000, BurstKbit: 400})
 	if got := lab.router.Sh(t, "tc class show dev qg-1"); !strings.Contains(got, "rate 2Mbit ceil 2Mbit burst 50000b") {
 		t.Errorf("tc reads the class as %s", got)
 	}
@@ -117,7 +122,7 @@ func TestLimitsFollowAnyPlanAndLeaveNothing(t *testing.T) {
 	}
 }
 
-var limitsBothWays = []spec.RateLimit{{Address: testGateway, Kbps: 80}, {Address: testGateway, Kbps: 80, Inbound: true}}
+var limitsBothWays = []spec.RateLimit{{Address: gateway, Kbps: 80}, {Address: gateway, Kbps: 80, Inbound: true}}
 
 func TestLimitsClearTheStockAgents(t *testing.T) {
 	lab := newLimitLab(t)
@@ -141,8 +146,8 @@ func TestLimitsLeaveForeignQdiscs(t *testing.T) {
 	lab.router.Sh(t, `tc qdisc add dev qg-1 root tbf rate 1gbit burst 9m limit 9m; tc qdisc add dev qg-1 clsact
 		tc filter add dev qg-1 ingress protocol ip prio 7 u32 match ip dst 192.0.2.1 flowid :7`)
 	before := lab.state(t)
-	_, err := reconcileLimits(spec.Namespace(lab.router), lab.handle, []spec.Link{{Name: "qg-1", Limits: limitsBothWays}}, true)
-	if item := (*spec.ItemError)(nil); !errors.As(err, &item) || item.Address != testGateway || !strings.Contains(err.Error(), "foreign tbf") {
+	_, err := Reconcile(spec.Namespace(lab.router), lab.handle, []spec.Link{{Name: "qg-1", Limits: limitsBothWays}}, true)
+	if item := (*spec.ItemError)(nil); !errors.As(err, &item) || item.Address != gateway || !strings.Contains(err.Error(), "foreign tbf") {
 		t.Errorf("got %v", err)
 	}
 	if all, some := limitPasses(t, lab.outside, "203.0.113.1", lab.router, "203.0.113.2"); all || !some {
@@ -162,7 +167,7 @@ func TestLimitsHeal(t *testing.T) {
 		"tc qdisc delete dev qg-1 root", "tc filter delete dev qg-1 parent 4e41:", "tc class change dev qg-1 classid 4e41:7102 htb rate 1gbit",
 	} {
 		lab.router.Sh(t, "%s", damage)
-		if changes, err := reconcileLimits(spec.Namespace(lab.router), lab.handle, []spec.Link{{Name: "qg-1", Limits: limitsBothWays}}, false); err != nil || len(changes) == 0 {
+		if changes, err := Reconcile(spec.Namespace(lab.router), lab.handle, []spec.Link{{Name: "qg-1", Limits: limitsBothWays}}, false); err != nil || len(changes) == 0 {
 			t.Errorf("%s went unnoticed (%v)", damage, err)
 		}
 		lab.apply(t, limitsBothWays...)
@@ -171,7 +176,7 @@ func TestLimitsHeal(t *testing.T) {
 		t.Error("the inbound limit does not hold")
 	}
 	lab.router.Sh(t, "ip link delete qg-1")
-	changes, err := reconcileLimits(spec.Namespace(lab.router), lab.handle, nil, true)
+	changes, err := Reconcile(spec.Namespace(lab.router), lab.handle, nil, true)
 	if err != nil || !slices.Equal(changes, []spec.Change{spec.Removed(spec.KindLimit, "device "+ifb)}) {
 		t.Errorf("after its device went: %v, %v", changes, err)
 	}

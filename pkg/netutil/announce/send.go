@@ -1,4 +1,4 @@
-package netutil
+package announce
 
 import (
 	"encoding/binary"
@@ -65,7 +65,7 @@ func sendAnnouncements(ns spec.Namespace, byDevice map[string][]netip.Addr) (ann
 }
 
 func (o announceOutcome) announceOn(handle *netlink.Handle, socket int, device string, addresses []netip.Addr) error {
-	link, err := foundLink(handle.LinkByName(device))
+	link, err := namespace.LinkByName(handle, device)
 	if err != nil {
 		return err
 	}
@@ -80,7 +80,7 @@ func (o announceOutcome) announceOn(handle *netlink.Handle, socket int, device s
 	if err != nil {
 		return err
 	}
-	down := !isUp(link) || len(attrs.HardwareAddr) != 6
+	down := !namespace.IsUp(link) || len(attrs.HardwareAddr) != 6
 	o.silent[device] = down || attrs.Statistics != nil && attrs.Statistics.RxPackets == 0
 	for i, address := range addresses {
 		ready, answered := usable[address]

@@ -1,4 +1,5 @@
-package netutil
+// Package announce tells neighbours where an address is, by gratuitous ARP and unsolicited neighbour advertisements.
+package announce
 
 import (
 	"context"
@@ -56,8 +57,8 @@ type announcement struct {
 	wired bool
 }
 
-// NewAnnouncer takes a function that reports whether all that a device sends is known to be dropped.
-func NewAnnouncer(log *slog.Logger, cutOff func(device string) bool) *Announcer {
+// New takes a function that reports whether all that a device sends is known to be dropped.
+func New(log *slog.Logger, cutOff func(device string) bool) *Announcer {
 	return &Announcer{
 		log: log, cutOff: cutOff, intervals: roundIntervals, wake: make(chan struct{}, 1), queues: map[spec.Namespace]*queue{},
 	}

@@ -1,4 +1,4 @@
-package netutil
+package firewall
 
 import (
 	"context"
@@ -28,8 +28,8 @@ func ScopeMarks(n spec.Namespace, prefix string) (ipv4, ipv6 map[string]uint32, 
 func SNATAddress(n spec.Namespace, prefix string) (netip.Addr, error) {
 	families, err := rulesToAdopt(n, prefix, spec.NAT, "snat")
 	for _, rule := range families[0][spec.NAT][prefix+"-snat"] {
-		if mapping, translates := parseMapping(rule); translates && mapping.snat {
-			return mapping.to, nil
+		if mapping, translates := parseMapping(rule); translates && mapping.SNAT {
+			return mapping.To, nil
 		}
 	}
 	return netip.Addr{}, err

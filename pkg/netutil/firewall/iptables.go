@@ -1,4 +1,4 @@
-package netutil
+package firewall
 
 import (
 	"bytes"
@@ -35,18 +35,21 @@ type iptablesTools struct {
 	randomFully bool
 }
 
-var probedIptables atomic.Pointer[iptablesTools]
+var hostIptables = probeOnce("")
 
-// hostIptables probes once, unless that fails.
-func hostIptables(ctx context.Context) (iptablesTools, error) {
-	if tools := probedIptables.Load(); tools != nil {
-		return *tools, nil
+// probeOnce returns a function that probes until that has succeeded once.
+func probeOnce(variant string) func(context.Context) (iptablesTools, error) {
+	var probed atomic.Pointer[iptablesTools]
+	return func(ctx context.Context) (iptablesTools, error) {
+		if tools := probed.Load(); tools != nil {
+			return *tools, nil
+		}
+		tools, err := probeIptables(ctx, variant)
+		if err == nil {
+			probed.Store(&tools)
+		}
+		return tools, err
 	}
-	tools, err := probeIptables(ctx, "")
-	if err == nil {
-		probedIptables.Store(&tools)
-	}
-	return tools, err
 }
 
 func probeIptables(ctx context.Context, variant string) (iptablesTools, error) {

@@ -1,4 +1,4 @@
-package netutil
+package firewall
 
 import (
 	"context"
@@ -22,7 +22,7 @@ type refusal struct {
 
 func refusalKey(ipv6 bool, rule renderedRule) string { return iptablesName(ipv6) + " " + rule.String() }
 
-func (p *firewallPass) withoutRefused(ipv6 bool, rules []renderedRule) []renderedRule {
+func (p *pass) withoutRefused(ipv6 bool, rules []renderedRule) []renderedRule {
 	if len(p.refusals) == 0 {
 		return rules
 	}
@@ -36,7 +36,7 @@ func (p *firewallPass) withoutRefused(ipv6 bool, rules []renderedRule) []rendere
 }
 
 // findRefused bisects the rules in scratch namespaces, since iptables-legacy does not tell which line it disliked.
-func (p *firewallPass) findRefused(ctx context.Context, ipv6 bool, rules []renderedRule) {
+func (p *pass) findRefused(ctx context.Context, ipv6 bool, rules []renderedRule) {
 	var frame, suspects []renderedRule
 	for _, rule := range rules {
 		if isolates(rule.planned) {

@@ -1,4 +1,4 @@
-package netutil
+package announce
 
 import (
 	"context"
@@ -12,11 +12,14 @@ import (
 	"time"
 
 	"netagent/internal/nettest"
+	"netagent/pkg/netutil/internal/udptest"
 	"netagent/pkg/netutil/spec"
 )
 
+func TestMain(m *testing.M) { nettest.Main(m) }
+
 func runAnnouncer(t *testing.T, interval time.Duration) *Announcer {
-	a := NewAnnouncer(slog.Default(), func(string) bool { return false })
+	a := New(slog.Default(), func(string) bool { return false })
 	a.intervals = slices.Repeat([]time.Duration{interval}, len(roundIntervals))
 	ctx, cancel := context.WithCancel(context.Background())
 	var running sync.WaitGroup
@@ -89,7 +92,7 @@ func TestAnnouncementsAreRepeatedLongerOnASilentPort(t *testing.T) {
 	expect(a.Announce, 6)
 	expect(a.Reannounce, 6+1)
 	neighbour.Sh(t, "ip address add 192.0.2.1/24 dev eth0; ip neighbour add 192.0.2.2 dev eth0 lladdr 02:00:00:00:00:02")
-	if _, err := udpIn(t, neighbour, "192.0.2.1:1").WriteToUDPAddrPort(nil, netip.MustParseAddrPort("192.0.2.2:1")); err != nil {
+	if _, err := udptest.Listen(t, neighbour, "192.0.2.1:1").WriteToUDPAddrPort(nil, netip.MustParseAddrPort("192.0.2.2:1")); err != nil {
 		t.Fatal(err)
 	}
 	expect(a.Announce, 6+1+3)
