@@ -75,7 +75,7 @@ func New(o Options) *Agent {
 	n.reports = newReports(o.Server, o.Logger)
 	n.ha = &ha.Node{Options: o.HA, Server: o.Server, Host: o.Host, Store: o.Store, Logger: o.Logger, Loop: n.loop}
 	n.dvr = dvr.NewNode(dvr.Options{
-		Server: o.Server, Host: o.Host, HostName: o.HostName, Store: o.Store, Loop: n.loop, Routers: routers.distributedParts,
+		Server: o.Server, Host: o.Host, HostName: o.HostName, Store: o.Store, Loop: n.loop, Routers: routers.dvrRouters,
 	})
 	n.adverts = ra.New(ra.Options{MinInterval: o.MinAdvertInterval, MaxInterval: o.MaxAdvertInterval, Logger: o.Logger})
 	n.delegation = pd.New(pd.Options{VendorPEN: o.VendorPEN, Logger: o.Logger, Changed: n.reports.prefixDelegated})

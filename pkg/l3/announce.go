@@ -42,20 +42,20 @@ func (t *routerTable) announcePeriodically(ctx context.Context) {
 }
 
 func reannounce(host *netutil.Host, planned *plan.Router) {
-	announce := func(namespace spec.Namespace, device string, prefixes []netip.Prefix, addresses ...netip.Addr) {
+	announce := func(ns spec.Namespace, device string, prefixes []netip.Prefix, addresses ...netip.Addr) {
 		for _, prefix := range prefixes {
 			if prefix.Addr().Is4() {
 				addresses = append(addresses, prefix.Addr())
 			}
 		}
 		if len(addresses) > 0 {
-			host.Reannounce(namespace, device, addresses...)
+			host.Reannounce(ns, device, addresses...)
 		}
 	}
-	for _, namespace := range planned.Namespaces() {
-		for _, link := range namespace.Links {
+	for _, ns := range planned.Namespaces() {
+		for _, link := range ns.Links {
 			if link.Announce {
-				announce(namespace.Namespace, link.Name, link.Addresses)
+				announce(ns.Namespace, link.Name, link.Addresses)
 			}
 		}
 	}

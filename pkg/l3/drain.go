@@ -27,7 +27,7 @@ func (a *Agent) Drain(ctx context.Context) error {
 	defer cancel()
 	defer context.AfterFunc(a.running, cancel)()
 
-	routers := a.routers.all()
+	routers := a.routers.sorted()
 	a.node.ha.Drain(idsOf(routers))
 	failures := make([]error, len(routers))
 	var group errgroup.Group

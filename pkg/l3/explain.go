@@ -16,7 +16,7 @@ import (
 
 // Explain follows the way of a floating IP, or of a router's own port, through this host.
 func (a *Agent) Explain(ctx context.Context, subject inspect.Subject) (findings []inspect.Finding) {
-	for _, r := range a.routers.all() {
+	for _, r := range a.routers.sorted() {
 		router := r.wanted()
 		if router == nil {
 			continue
@@ -100,10 +100,10 @@ func (e *explanation) port(ctx context.Context, port *neutron.RouterPort) {
 	if planned == nil {
 		return
 	}
-	for _, namespace := range planned.Namespaces() {
-		for _, link := range namespace.Links {
+	for _, ns := range planned.Namespaces() {
+		for _, link := range ns.Links {
 			if link.Port != nil && link.Port.ID == string(port.ID) {
-				e.device(ctx, namespace.Namespace, link.Name)
+				e.device(ctx, ns.Namespace, link.Name)
 			}
 		}
 	}
@@ -112,8 +112,8 @@ func (e *explanation) port(ctx context.Context, port *neutron.RouterPort) {
 	}
 }
 
-func (e *explanation) device(ctx context.Context, namespace spec.Namespace, name string) {
-	switch state, err := e.node.Host.PortState(ctx, namespace, name); {
+func (e *explanation) device(ctx context.Context, ns spec.Namespace, name string) {
+	switch state, err := e.node.Host.PortState(ctx, ns, name); {
 	case err != nil:
 		e.say(false, "the state of %s is unknown: %v", name, err)
 	case state == netutil.PortUnwired:

@@ -74,7 +74,7 @@ func (f *fetcher) list(ctx context.Context, onHost []neutron.ID) (reconcile.List
 	for _, id := range slices.Concat(ids, onHost) {
 		f.routers.enter(id)
 	}
-	return reconcile.Listing{Fetch: idsOf(f.routers.all())}, nil
+	return reconcile.Listing{Fetch: idsOf(f.routers.sorted())}, nil
 }
 
 // freshlyBooted takes a host without any router namespace for one that has just booted.

@@ -207,8 +207,8 @@ func routerText(planned *plan.Router) string {
 		namespaces = append(namespaces, new(plan.BuildFIPNamespace(share.Port, []*plan.FIPShare{share})))
 	}
 	var text strings.Builder
-	for _, namespace := range namespaces {
-		text.WriteString(plantest.Text(namespace) + "\n")
+	for _, ns := range namespaces {
+		text.WriteString(plantest.Text(ns) + "\n")
 	}
 	text.WriteString(plantest.Lines("floating IP", planned.FloatingIPs))
 	text.WriteString(plantest.Lines("advert", planned.Adverts))

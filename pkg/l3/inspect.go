@@ -33,10 +33,10 @@ func (a *Agent) Show(_ context.Context, id neutron.ID) (inspect.Detail, bool) {
 	if planned == nil {
 		return detail, known
 	}
-	for _, namespace := range planned.Namespaces() {
-		for _, link := range namespace.Links {
+	for _, ns := range planned.Namespaces() {
+		for _, link := range ns.Links {
 			shown := inspect.Interface{
-				Namespace: string(namespace.Namespace), Name: link.Name, MAC: link.MAC, MTU: link.MTU,
+				Namespace: string(ns.Namespace), Name: link.Name, MAC: link.MAC, MTU: link.MTU,
 				Addresses: append([]netip.Prefix{}, link.Addresses...),
 			}
 			if link.Port != nil {
@@ -56,7 +56,7 @@ func (a *Agent) Show(_ context.Context, id neutron.ID) (inspect.Detail, bool) {
 // Diff lists where the host differs from what the server last said. It changes nothing.
 func (a *Agent) Diff(ctx context.Context) (differences []inspect.Difference) {
 	known := map[neutron.ID]bool{}
-	for _, r := range a.routers.all() {
+	for _, r := range a.routers.sorted() {
 		known[r.id] = true
 		differences = append(differences, r.diff(ctx)...)
 	}
@@ -86,24 +86,24 @@ func (r *router) diff(ctx context.Context) (differences []inspect.Difference) {
 	case planned == nil:
 		return say("cannot be compared: the server has given no usable answer for it yet")
 	}
-	for _, namespace := range planned.Namespaces() {
-		changes, err := r.node.Host.Diff(ctx, *namespace)
-		if vrrp := planned.VRRP; vrrp != nil && vrrp.Namespace == namespace.Namespace {
+	for _, ns := range planned.Namespaces() {
+		changes, err := r.node.Host.Diff(ctx, *ns)
+		if vrrp := planned.VRRP; vrrp != nil && vrrp.Namespace == ns.Namespace {
 			daemonChanges, daemonErr := r.node.ha.Diff(r.id, vrrp)
 			changes = append(changes, daemonChanges...)
 			err = errors.Join(err, daemonErr)
 		}
-		differences = append(differences, asDifferences("router", r.id, namespace.Namespace, changes, err)...)
+		differences = append(differences, asDifferences("router", r.id, ns.Namespace, changes, err)...)
 	}
 	return differences
 }
 
-func asDifferences(kind string, id neutron.ID, namespace spec.Namespace, changes []spec.Change, err error) (differences []inspect.Difference) {
+func asDifferences(kind string, id neutron.ID, ns spec.Namespace, changes []spec.Change, err error) (differences []inspect.Difference) {
 	for _, change := range changes {
-		differences = append(differences, inspect.Difference{Kind: kind, ID: id, Namespace: string(namespace), Change: change.String()})
+		differences = append(differences, inspect.Difference{Kind: kind, ID: id, Namespace: string(ns), Change: change.String()})
 	}
 	if err != nil {
-		differences = append(differences, inspect.Difference{Kind: kind, ID: id, Namespace: string(namespace), Change: "cannot be compared: " + err.Error()})
+		differences = append(differences, inspect.Difference{Kind: kind, ID: id, Namespace: string(ns), Change: "cannot be compared: " + err.Error()})
 	}
 	return differences
 }

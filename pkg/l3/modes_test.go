@@ -131,7 +131,8 @@ func TestARestartReplugsNoDistributedRouter(t *testing.T) {
 		nettest.Eventually(t, "all is applied", idle(agent))
 		stop()
 		indexes := external.Sh(t, "cat /sys/class/net/fpr-*/ifindex")
-		if first = cmp.Or(first, indexes); indexes != first || len(strings.Fields(indexes)) != 10 {
+		first = cmp.Or(first, indexes)
+		if indexes != first || len(strings.Fields(indexes)) != 10 {
 			t.Fatalf("the veths were %q, and are %q", first, indexes)
 		}
 	}

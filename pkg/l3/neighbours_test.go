@@ -10,8 +10,8 @@ import (
 	"netagent/pkg/neutron"
 )
 
-// pairSite is a distributed router with two machines on another host, and a client on another subnet.
-type pairSite struct {
+// pairSetup is a distributed router with two machines on another host, and a client on another subnet.
+type pairSetup struct {
 	t       *testing.T
 	server  *cloud
 	options Options
@@ -23,11 +23,11 @@ type pairSite struct {
 	ports    [2]neutron.RouterPort
 }
 
-func newPairSite(t *testing.T) *pairSite {
+func newPairSetup(t *testing.T) *pairSetup {
 	router := plainRouter(1)
 	router.Distributed, router.GatewayPort = true, nil
 	router.Interfaces = append(router.Interfaces, port(202, innerNetwork+1, "10.0.1.1/24", "2001:db8:2::1/64"))
-	s := &pairSite{t: t, server: newCloud(router)}
+	s := &pairSetup{t: t, server: newCloud(router)}
 	s.options = newOptions(t, s.server)
 	s.client = alsoIPv6(t, newGuest(t, innerNetwork+1, "10.0.1.10/24"), "2001:db8:2::10/64")
 	own := router.Interfaces[0].MAC
@@ -50,7 +50,7 @@ func newPairSite(t *testing.T) *pairSite {
 }
 
 // setPairs tells of the pairs that a port has, and like the server not of those that it has lost.
-func (s *pairSite) setPairs(n int, addresses ...string) {
+func (s *pairSetup) setPairs(n int, addresses ...string) {
 	s.ports[n].AllowedAddressPairs = nil
 	for _, address := range addresses {
 		s.ports[n].AllowedAddressPairs = append(s.ports[n].AllowedAddressPairs, neutron.AddressPair{Prefix: plan.Single(ip(address)), MAC: s.ports[n].MAC})
@@ -62,7 +62,7 @@ func (s *pairSite) setPairs(n int, addresses ...string) {
 	nettest.Eventually(s.t, "the pairs are applied", idle(s.agent))
 }
 
-func (s *pairSite) tell(n int, address netip.Addr, removed bool) {
+func (s *pairSetup) tell(n int, address netip.Addr, removed bool) {
 	for _, subnet := range s.ports[n].Subnets {
 		if subnet.CIDR.Contains(address) {
 			s.agent.Notify(neutron.NeighbourChanged{RouterID: id(1), SubnetID: subnet.ID, Address: address, MAC: s.ports[n].MAC, Removed: removed})
@@ -70,17 +70,17 @@ func (s *pairSite) tell(n int, address netip.Addr, removed bool) {
 	}
 }
 
-func (s *pairSite) leadsTo(n int, address string) func() bool {
+func (s *pairSetup) leadsTo(n int, address string) func() bool {
 	return succeeds(nettest.Place(plan.RouterNamespace(id(1))), "ip neighbour show %s | grep -q '%s PERMANENT'", address, s.ports[n].MAC)
 }
 
-func (s *pairSite) awaitOn(n int, address string) {
+func (s *pairSetup) awaitOn(n int, address string) {
 	s.t.Helper()
 	awaitConnection(s.t, s.client, address, s.machines[n], map[bool]string{true: "10.0.1.10", false: "2001:db8:2::10"}[ip(address).Is4()])
 }
 
 func TestAPairThatNamesANeighboursAddressDoesNotTakeIt(t *testing.T) {
-	s := newPairSite(t)
+	s := newPairSetup(t)
 	for _, pairs := range [][]string{{"10.0.0.20", "2001:db8:1::20"}, nil} {
 		s.setPairs(1, pairs...)
 		if !s.leadsTo(0, "10.0.0.20")() || !s.leadsTo(0, "2001:db8:1::20")() {
@@ -108,7 +108,7 @@ func TestASharedAddressFollowsItsMachine(t *testing.T) {
 		"2001:db8:1::200": "echo 1 >/proc/sys/net/ipv6/conf/eth0/ndisc_notify; ip address delete 2001:db8:1::200 dev eth0; ip address add 2001:db8:1::200 dev eth0",
 	} {
 		t.Run(address, func(t *testing.T) {
-			s := newPairSite(t)
+			s := newPairSetup(t)
 			// The holder is found by asking.
 			s.machines[1].Sh(t, "ip address add %s dev eth0", plan.Single(ip(address)))
 			s.setPairs(0, address)

@@ -89,11 +89,16 @@ func (t *routerTable) forget(r *router, removal *fetched) {
 	}
 }
 
-// all is in the order of the ids.
 func (t *routerTable) all() []*router {
 	t.mu.Lock()
 	defer t.mu.Unlock()
-	return slices.SortedFunc(maps.Values(t.byID), func(a, b *router) int { return cmp.Compare(a.id, b.id) })
+	return slices.Collect(maps.Values(t.byID))
+}
+
+func (t *routerTable) sorted() []*router {
+	all := t.all()
+	slices.SortFunc(all, func(a, b *router) int { return cmp.Compare(a.id, b.id) })
+	return all
 }
 
 func idsOf(routers []*router) (ids []neutron.ID) {
@@ -103,7 +108,7 @@ func idsOf(routers []*router) (ids []neutron.ID) {
 	return ids
 }
 
-func (t *routerTable) distributedParts() []*dvr.Router {
+func (t *routerTable) dvrRouters() []*dvr.Router {
 	t.mu.Lock()
 	defer t.mu.Unlock()
 	parts := make([]*dvr.Router, 0, len(t.byID))

@@ -46,7 +46,8 @@ func tryConnection(t *testing.T, from nettest.Place, address string, to nettest.
 	}
 	t.Cleanup(func() { _ = made.client.Close() })
 	_ = listener.SetDeadline(time.Now().Add(time.Second))
-	if made.server, err = listener.Accept(); err != nil {
+	made.server, err = listener.Accept()
+	if err != nil {
 		return nil
 	}
 	t.Cleanup(func() { _ = made.server.Close() })
