@@ -56,7 +56,8 @@ func FuzzRequest(f *testing.F) {
 			return
 		}
 		asked, _ := guestmetadata.ReadRequest(httptest.NewRecorder(), received)
-		if runtime.ReadMemStats(&after); after.TotalAlloc-before.TotalAlloc > uint64(1<<20+100*len(sent)) {
+		runtime.ReadMemStats(&after)
+		if after.TotalAlloc-before.TotalAlloc > uint64(1<<20+100*len(sent)) {
 			t.Fatalf("allocated %d bytes", after.TotalAlloc-before.TotalAlloc)
 		}
 		if asked == nil {

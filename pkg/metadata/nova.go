@@ -44,7 +44,8 @@ func (n Nova) Check() error {
 func (n Nova) tlsConfig() (config *tls.Config, err error) {
 	config = &tls.Config{InsecureSkipVerify: n.Insecure}
 	if n.CAFile != "" && !n.Insecure {
-		if config.RootCAs, err = readAuthorities(n.CAFile); err != nil {
+		config.RootCAs, err = readAuthorities(n.CAFile)
+		if err != nil {
 			return nil, fmt.Errorf("auth_ca_cert: %w", err)
 		}
 	}

@@ -9,6 +9,8 @@ import (
 	"context"
 	"sync/atomic"
 	"time"
+
+	"netagent/internal/wait"
 )
 
 // Rates are in events a second, and must be positive. Each allows a burst of one second's worth.
@@ -62,12 +64,11 @@ func (r *Rate) allowAt(now time.Duration) bool {
 // Wait blocks until Allow is true, and reports false if ctx ends first. A read loop that waits leaves the dropping
 // of a flood to the kernel, where it costs nothing; one that drops by Allow still pays for every packet.
 func (r *Rate) Wait(ctx context.Context) bool {
-	const pause = 5 * time.Millisecond
+	const interval = 5 * time.Millisecond
 	for !r.Allow() {
-		select {
-		case <-ctx.Done():
+		wait.For(ctx, interval)
+		if ctx.Err() != nil {
 			return false
-		case <-time.After(pause):
 		}
 	}
 	return true

@@ -54,7 +54,8 @@ func answer4(endpoint *Endpoint, packet []byte, unicast bool, buffer []byte) rep
 	}
 	x := exchange4{Endpoint: endpoint, request4: request, unicast: unicast, buffer: buffer}
 	reply := x.answer()
-	reply.request, reply.mac = "BOOTP", request.mac
+	reply.request = "BOOTP"
+	reply.mac = request.mac
 	if request.kind != dhcpv4.MessageTypeNone {
 		reply.request = request.kind.String()
 	}
@@ -78,7 +79,8 @@ func (x *exchange4) answer() reply4 {
 			return silence4(ignored)
 		}
 		link := cmp.Or(x.relayAddress(relayLinkSelect), address4(x.options[optSubnetSelect]), x.relayIP)
-		if x.relay = x.Network.SubnetContaining(link); x.relay == nil {
+		x.relay = x.Network.SubnetContaining(link)
+		if x.relay == nil {
 			return silence4(noAddress)
 		}
 	}
@@ -131,7 +133,8 @@ func (x *exchange4) source(subnet *model.Subnet) netip.Addr {
 func (x *exchange4) pick(wanted netip.Addr) (picked *model.Address) {
 	for i, address := range x.host.Addresses {
 		if x.source(x.Network.SubnetOf(address)).IsValid() {
-			if picked = &x.host.Addresses[i]; address.IP == wanted {
+			picked = &x.host.Addresses[i]
+			if address.IP == wanted {
 				break
 			}
 		}

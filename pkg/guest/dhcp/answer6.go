@@ -46,7 +46,8 @@ func (r *request6) relayedMAC() neutron.MAC {
 func answer6(endpoint *Endpoint, request *request6, mac neutron.MAC) reply6 {
 	x := exchange6{Endpoint: endpoint, request6: request, own: endpoint.Network.Own()}
 	reply := x.answer(mac)
-	reply.request, reply.mac = request.kind.String(), mac
+	reply.request = request.kind.String()
+	reply.mac = mac
 	if x.host != nil {
 		reply.mac = x.host.MAC
 	}
@@ -95,13 +96,15 @@ func (x *exchange6) answer(mac neutron.MAC) reply6 {
 	if refusal != "" && (x.kind != dhcpv6.MessageTypeInformationRequest || x.Answers != nil) {
 		return silence6(refusal)
 	}
-	if refusal = x.screen(); refusal != "" {
+	refusal = x.screen()
+	if refusal != "" {
 		return silence6(refusal)
 	}
 	// A layer 2 relay gives no link address, and leaves that to the next one (RFC 6221).
 	for _, relay := range slices.Backward(x.relays) {
 		if link := relay.link(); link.IsGlobalUnicast() {
-			if x.relay = x.Network.SubnetContaining(link); x.relay == nil {
+			x.relay = x.Network.SubnetContaining(link)
+			if x.relay == nil {
 				return silence6(noAddress)
 			}
 			break
@@ -187,13 +190,15 @@ func (x *exchange6) assign() [][]netip.Addr {
 	for i, association := range x.associations {
 		for _, address := range association.addresses {
 			if at := slices.Index(free, address); at >= 0 {
-				assigned[i], free = append(assigned[i], address), slices.Delete(free, at, at+1)
+				assigned[i] = append(assigned[i], address)
+				free = slices.Delete(free, at, at+1)
 			}
 		}
 	}
 	for i := range assigned {
 		if assigned[i] == nil && len(free) > 0 {
-			assigned[i], free = []netip.Addr{free[0]}, free[1:]
+			assigned[i] = []netip.Addr{free[0]}
+			free = free[1:]
 		}
 	}
 	if !x.extending() {

@@ -53,7 +53,8 @@ func (p *peer6) answerClient(request *request6) verdict {
 	mac, derived := addr.MACOfLinkLocal(p.address)
 	if !derived {
 		var failure result
-		if mac, failure = p.resolve(); failure != "" {
+		mac, failure = p.resolve()
+		if failure != "" {
 			return verdict{result: failure}
 		}
 	}

@@ -127,7 +127,8 @@ func dryRun6(endpoint *Endpoint, mac neutron.MAC) (verdict, string) {
 	}
 	reply := answer6(endpoint, &request, mac)
 	if reply.result == noAddress {
-		request.kind, request.associations = dhcpv6.MessageTypeInformationRequest, nil
+		request.kind = dhcpv6.MessageTypeInformationRequest
+		request.associations = nil
 		reply = answer6(endpoint, &request, mac)
 	}
 	return reply.verdict, ""

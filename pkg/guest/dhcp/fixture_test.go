@@ -101,7 +101,8 @@ func decode4(t interface{ Fatalf(string, ...any) }, packet []byte) *dhcpv4.DHCPv
 		if overload[0]&overloadServerName != 0 && err == nil {
 			message.ServerHostName, err = "", message.Options.FromBytes(packet[atServerName:atFile])
 		}
-		if delete(message.Options, optOverload); err != nil {
+		delete(message.Options, optOverload)
+		if err != nil {
 			t.Fatalf("decode the overflow of %x: %v", packet, err)
 		}
 	}

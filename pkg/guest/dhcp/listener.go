@@ -76,8 +76,10 @@ func (l *listener) receive(fd uintptr) bool {
 	case flags&unix.MSG_TRUNC != 0:
 		l.outcomes.Count(malformed)
 	default:
-		d.fd, d.from = int(fd), from
-		d.payload, d.control = d.payloadRoom[:size], d.controlRoom[:controlSize]
+		d.fd = int(fd)
+		d.from = from
+		d.payload = d.payloadRoom[:size]
+		d.control = d.controlRoom[:controlSize]
 		l.contain(d)
 	}
 	return true

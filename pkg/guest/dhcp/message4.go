@@ -76,7 +76,8 @@ func parseRequest4(packet []byte) (r request4, ok bool) {
 		packet[atHardwareLength] > atServerName-atHardware || !bytes.Equal(packet[atCookie:atOptions], cookie) {
 		return r, false
 	}
-	r.header, r.options = packet[:atOptions], dhcpv4.Options{}
+	r.header = packet[:atOptions]
+	r.options = dhcpv4.Options{}
 	if r.options.FromBytes(packet[atOptions:]) != nil {
 		return r, false
 	}

@@ -71,7 +71,8 @@ func parseRequest6(packet []byte) (r request6, ok bool) {
 			return r, false
 		}
 		relay := relay6{header: packet[:relayHeader]}
-		if relay.options, ok = parseOptions6(packet[relayHeader:]); !ok {
+		relay.options, ok = parseOptions6(packet[relayHeader:])
+		if !ok {
 			return r, false
 		}
 		r.relays = append(r.relays, relay)
@@ -80,8 +81,10 @@ func parseRequest6(packet []byte) (r request6, ok bool) {
 	if len(packet) < clientHeader {
 		return r, false
 	}
-	r.kind, r.transaction = dhcpv6.MessageType(packet[0]), packet[1:clientHeader]
-	if r.options, ok = parseOptions6(packet[clientHeader:]); !ok {
+	r.kind = dhcpv6.MessageType(packet[0])
+	r.transaction = packet[1:clientHeader]
+	r.options, ok = parseOptions6(packet[clientHeader:])
+	if !ok {
 		return r, false
 	}
 	r.duid, _ = r.options.get(dhcpv6.OptionClientID)
@@ -91,7 +94,8 @@ func parseRequest6(packet []byte) (r request6, ok bool) {
 	named := 0
 	for _, option := range dhcpv6.Options(r.options).Get(dhcpv6.OptionIANA) {
 		parsed, ok := parseAssociation(option.ToBytes())
-		if named += len(parsed.addresses); !ok || named > maxAddresses || len(r.associations) == maxAssociations {
+		named += len(parsed.addresses)
+		if !ok || named > maxAddresses || len(r.associations) == maxAssociations {
 			return r, false
 		}
 		r.associations = append(r.associations, parsed)

@@ -91,7 +91,8 @@ func (c *cache) sweep() {
 		c.sweeper.Reset(sweepInterval)
 	} else if c.sweeper != nil {
 		c.sweeper.Stop()
-		c.entries, c.sweeper = nil, nil
+		c.entries = nil
+		c.sweeper = nil
 	}
 }
 

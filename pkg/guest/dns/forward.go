@@ -104,9 +104,9 @@ type flight struct {
 // A query that joins late still gets its whole time.
 func (s *server) askOnce(q *pendingQuery) *response {
 	for q.ctx.Err() == nil {
-		f, first := s.join(q.key)
+		f, first := s.joinFlight(q.key)
 		if first {
-			defer s.land(q.key, f)
+			defer s.endFlight(q.key, f)
 			f.answer = s.askUpstreams(q)
 			f.cut = q.ctx.Err() != nil
 			if f.answer != nil {
@@ -125,7 +125,7 @@ func (s *server) askOnce(q *pendingQuery) *response {
 	return nil
 }
 
-func (s *server) join(key string) (_ *flight, first bool) {
+func (s *server) joinFlight(key string) (_ *flight, first bool) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	if f := s.flights[key]; f != nil {
@@ -135,7 +135,7 @@ func (s *server) join(key string) (_ *flight, first bool) {
 	return s.flights[key], true
 }
 
-func (s *server) land(key string, f *flight) {
+func (s *server) endFlight(key string, f *flight) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	delete(s.flights, key)
@@ -160,7 +160,8 @@ func (s *server) askUpstreams(q *pendingQuery) (best *response) {
 	for {
 		if len(waiting) > 0 && running < maxAttempts && ctx.Err() == nil {
 			this := attempt{upstream: waiting[0]}
-			waiting, running = waiting[1:], running+1
+			waiting = waiting[1:]
+			running++
 			attempts.Go(func() {
 				defer func() { ended <- this }()
 				defer s.resolver.outcomes.Recover(s.resolver.log)

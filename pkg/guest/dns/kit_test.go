@@ -45,7 +45,8 @@ func names(entries ...string) *model.Network {
 			if fixed.Address.Is4() {
 				fixed.SubnetID = id(4)
 			}
-			if port.FixedIPs = append(port.FixedIPs, fixed); fields[0] != "-" {
+			port.FixedIPs = append(port.FixedIPs, fixed)
+			if fields[0] != "-" {
 				port.DNSAssignments = append(port.DNSAssignments, neutron.DNSAssignment{Address: fixed.Address, Hostname: fields[0], FQDN: fields[0] + ".cloud.test."})
 			}
 		}

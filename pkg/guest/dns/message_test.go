@@ -61,13 +61,15 @@ func TestAnswersFitOrAreTruncated(t *testing.T) {
 			t.Fatalf("%d bytes for a limit of %d: %v", whole.Len(), limit, answer)
 		}
 		const recordLength = 16
-		if answer.Compress = true; answer.Truncated && (answer.Len() > limit || answer.Len()+recordLength <= limit) {
+		answer.Compress = true
+		if answer.Truncated && (answer.Len() > limit || answer.Len()+recordLength <= limit) {
 			t.Fatalf("a truncated answer has %d bytes for a limit of %d", answer.Len(), limit)
 		}
 		if answer.Id != request.Id || answer.Question[0] != request.Question[0] || len(answer.Extra) != len(request.Extra) {
 			t.Fatalf("%v does not answer %v", answer, request)
 		}
-		if answer = askOffline(s, request, socket.TCP); fmt.Sprint(answer.Answer[len(records)-1].(*mdns.A).A) != fmt.Sprint("10.0.1.", len(records)-1) {
+		answer = askOffline(s, request, socket.TCP)
+		if fmt.Sprint(answer.Answer[len(records)-1].(*mdns.A).A) != fmt.Sprint("10.0.1.", len(records)-1) {
 			t.Fatalf("over TCP: %v", answer)
 		}
 	})

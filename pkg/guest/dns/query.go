@@ -84,7 +84,8 @@ func parseQuery(message []byte) (q query, rcode int) {
 		if !ok || opt.rtype != mdns.TypeOPT || message[end+questionTail] != 0 {
 			return q, mdns.RcodeFormatError
 		}
-		q.edns, q.dnssec = true, opt.ttl&flagDNSSECOK != 0
+		q.edns = true
+		q.dnssec = opt.ttl&flagDNSSECOK != 0
 		q.limit = min(max(int(opt.class), plainDatagram), maxDatagram)
 		if version := uint8(opt.ttl >> 16); version != 0 {
 			return q, mdns.RcodeBadVers
@@ -125,7 +126,8 @@ func readRecord(message []byte, start int) (r record, ok bool) {
 		return r, false
 	}
 	r = record{rtype: be.Uint16(message[at:]), class: be.Uint16(message[at+2:]), ttl: be.Uint32(message[at+4:]), ttlAt: at + 4}
-	if r.end = at + recordHead + int(be.Uint16(message[at+8:])); r.end > len(message) {
+	r.end = at + recordHead + int(be.Uint16(message[at+8:]))
+	if r.end > len(message) {
 		return r, false
 	}
 	r.data = message[at+recordHead : r.end]

@@ -40,14 +40,14 @@ var (
 type result string
 
 const (
-	local      result = "local"
-	cached     result = "cached"
-	forwarded  result = "forwarded"
-	failed     result = "upstream_failed"
-	refused    result = "refused"
-	overloaded result = "overloaded"
-	malformed  result = "malformed"
-	stranger   result = "foreign_source"
+	local         result = "local"
+	cached        result = "cached"
+	forwarded     result = "forwarded"
+	failed        result = "upstream_failed"
+	refused       result = "refused"
+	overloaded    result = "overloaded"
+	malformed     result = "malformed"
+	foreignSource result = "foreign_source"
 )
 
 // Options configure a Resolver.
@@ -118,7 +118,7 @@ func New(options Options) *Resolver {
 	r := &Resolver{
 		upstreams:      options.Upstreams,
 		log:            options.Logger,
-		outcomes:       budget.NewCounters("dns", local, cached, forwarded, failed, refused, overloaded, malformed, stranger),
+		outcomes:       budget.NewCounters("dns", local, cached, forwarded, failed, refused, overloaded, malformed, foreignSource),
 		batch:          socket.NewBatch(maxDatagram),
 		queryRate:      budget.NewRatePool(queryRates),
 		forwardRate:    budget.NewRatePool(forwardRates),

@@ -55,7 +55,7 @@ func TestOnlyTheNetworksGuestsAreAnswered(t *testing.T) {
 	n.port.Sh(t, "ip route add default via 10.0.0.10")
 	n.expect(t, "-b 192.0.2.1 +time=1 web.", "silence")
 	n.expect(t, "-b 192.0.2.1 +tcp web.", "silence")
-	if count(r, stranger) < 2 || count(r, local) != 0 {
+	if count(r, foreignSource) < 2 || count(r, local) != 0 {
 		t.Errorf("outcomes: %v", r.Outcomes())
 	}
 }
@@ -106,7 +106,8 @@ func TestForwardingAndCaching(t *testing.T) {
 		case "fleeting.example.org.":
 			answer = reply(query, "0 A 192.0.2.81")
 		case "long.example.org.":
-			if answer = reply(query, "60 TXT"+text); w.RemoteAddr().Network() == "udp" {
+			answer = reply(query, "60 TXT"+text)
+			if w.RemoteAddr().Network() == "udp" {
 				answer.Truncate(maxDatagram)
 			}
 		case "gone.example.org.":
@@ -243,7 +244,8 @@ func TestAFloodHarmsNoOtherNetwork(t *testing.T) {
 	defer close(done)
 	flooding.Go(func() {
 		for i := range 1_000_000 {
-			if _ = flood.WriteMsg(question(fmt.Sprintf("name%d.example.org.", i), mdns.TypeA)); i%50 == 0 {
+			_ = flood.WriteMsg(question(fmt.Sprintf("name%d.example.org.", i), mdns.TypeA))
+			if i%50 == 0 {
 				select {
 				case <-done:
 					return

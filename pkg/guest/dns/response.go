@@ -82,12 +82,14 @@ func parseResponse(message []byte, id uint16, question []byte) *response {
 		}
 		if record.rtype == mdns.TypeSOA && i >= answers && i < answers+authority && len(record.data) >= minSOA {
 			// RFC 2308, section 5
-			hasSOA, record.ttl = true, min(record.ttl, be.Uint32(record.data[len(record.data)-4:]))
+			hasSOA = true
+			record.ttl = min(record.ttl, be.Uint32(record.data[len(record.data)-4:]))
 			r.lifetime = min(r.lifetime, maxNegativeCacheTime)
 		}
 		be.PutUint32(r.message[record.ttlAt:], record.ttl)
 		r.lifetime = min(r.lifetime, time.Duration(record.ttl)*time.Second)
-		r.ttlsAt, end = append(r.ttlsAt, uint16(record.ttlAt)), record.end
+		r.ttlsAt = append(r.ttlsAt, uint16(record.ttlAt))
+		end = record.end
 	}
 	r.message = r.message[:end]
 	referral := r.rcode() == mdns.RcodeSuccess && answers == 0 && authority > 0 && !hasSOA
@@ -109,7 +111,8 @@ func parseTruncated(message []byte, end int) *response {
 		if !ok || record.rtype == mdns.TypeOPT {
 			break
 		}
-		r.ttlsAt, end = append(r.ttlsAt, uint16(record.ttlAt)), record.end
+		r.ttlsAt = append(r.ttlsAt, uint16(record.ttlAt))
+		end = record.end
 	}
 	r.message = bytes.Clone(message[:end])
 	setAnswersOnly(r.message, len(r.ttlsAt))
@@ -131,7 +134,8 @@ func (r *response) shortened(q *query) *response {
 		if !q.fits(next) {
 			break
 		}
-		end, answers = next, answers+1
+		end = next
+		answers++
 	}
 	short := &response{message: bytes.Clone(r.message[:end]), ttlsAt: r.ttlsAt[:answers]}
 	be.PutUint16(short.message[flagsAt:], r.flags()|flagTruncated)

@@ -26,7 +26,7 @@ func (s *server) readDatagrams(udp *socket.Socket, fd int) bool {
 	s.unpaid = s.resolver.batch.Exchange(fd, func(request []byte, from *socket.ReturnPath, reply []byte) []byte {
 		defer s.resolver.outcomes.Recover(s.resolver.log)
 		if !s.endpoint.Load().admits(from.Peer()) {
-			s.resolver.outcomes.Count(stranger)
+			s.resolver.outcomes.Count(foreignSource)
 			return nil
 		}
 		reply, pending := s.answer(request, socket.UDP, reply)
@@ -56,17 +56,17 @@ func (s *server) accept(_ *socket.Socket, fd int) bool {
 	}
 	s.resolver.work.Go(func() {
 		defer s.connections.Release(1)
-		s.converse(conn)
+		s.serveConnection(conn)
 	})
 	return true
 }
 
-// converse answers a connection's queries, in whatever order their answers come (RFC 7766, section 7).
-func (s *server) converse(conn *socket.Conn) {
+// serveConnection answers a connection's queries, in whatever order their answers come (RFC 7766, section 7).
+func (s *server) serveConnection(conn *socket.Conn) {
 	defer s.resolver.outcomes.Recover(s.resolver.log)
 	defer conn.Close()
 	if !s.endpoint.Load().admits(conn.Peer.Addr()) {
-		s.resolver.outcomes.Count(stranger)
+		s.resolver.outcomes.Count(foreignSource)
 		return
 	}
 	ctx, cancel := context.WithTimeout(s.life, connectionLife)

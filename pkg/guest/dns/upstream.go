@@ -49,7 +49,8 @@ func parseUpstream(text string) (upstream Upstream, err error) {
 		if slices.Contains(upstream.domains, "#") {
 			upstream.domains = nil
 		}
-		if text = fields[len(fields)-1]; text == "" || text == "#" {
+		text = fields[len(fields)-1]
+		if text == "" || text == "#" {
 			upstream.general = text == "#"
 			return upstream, nil
 		}
@@ -64,7 +65,8 @@ func parseUpstream(text string) (upstream Upstream, err error) {
 	}
 	number := uint64(port)
 	if hasPort {
-		if number, err = strconv.ParseUint(portText, 10, 16); err != nil || number == 0 {
+		number, err = strconv.ParseUint(portText, 10, 16)
+		if err != nil || number == 0 {
 			return upstream, errors.New("the port is not from 1 to 65535")
 		}
 	}

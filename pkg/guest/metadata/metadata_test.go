@@ -85,7 +85,8 @@ func TestServeFollowsDeviceAndNamespace(t *testing.T) {
 	n := newTenant(t, s, guest.MetadataEndpoint{NetworkID: red, IPv6: true})
 	sockets := func() string { return n.inside.Sh(t, "ss -Hltne") }
 	before := sockets()
-	if n.serve(t, s); sockets() != before {
+	n.serve(t, s)
+	if sockets() != before {
 		t.Error("a second Serve opened the sockets again")
 	}
 	for _, damage := range []string{"ip -n %[1]s link delete tap0", "ip -n %[1]s link delete tap0; ip netns delete %[1]s; ip netns add %[1]s"} {
@@ -94,7 +95,8 @@ func TestServeFollowsDeviceAndNamespace(t *testing.T) {
 		expect(t, n.guest, url4, "red-vm")
 		expect(t, n.guest, url6, "red-vm")
 	}
-	if s.Stop(spec.Namespace(n.inside)); sockets() != "" {
+	s.Stop(spec.Namespace(n.inside))
+	if sockets() != "" {
 		t.Errorf("still open: %s", sockets())
 	}
 }

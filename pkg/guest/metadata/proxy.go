@@ -93,7 +93,8 @@ func (s *Server) countProxied(from Origin, change int) *proxiedTenant {
 		tenant = &proxiedTenant{requests: s.connections.Tenant(), waiting: s.waiting.Tenant(), lookups: s.lookups.Tenant()}
 		s.proxied[from] = tenant
 	}
-	if tenant.open += change; tenant.open == 0 {
+	tenant.open += change
+	if tenant.open == 0 {
 		delete(s.proxied, from)
 	}
 	return tenant

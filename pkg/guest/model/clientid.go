@@ -17,7 +17,8 @@ func parseClientID(value string) (ClientID, error) {
 	id := []byte(value)
 	if strings.Contains(value, ":") {
 		var err error
-		if id, err = parseHex(value); err != nil {
+		id, err = parseHex(value)
+		if err != nil {
 			return "", err
 		}
 	} else if strings.ContainsFunc(value, func(r rune) bool { return r < ' ' || r == ',' || r == '"' }) || value == "*" {

@@ -141,7 +141,7 @@ func (h *Host) Address(ip netip.Addr) *Address {
 	return nil
 }
 
-func (h *Host) provides() bool {
+func (h *Host) isServicePort() bool {
 	return h != nil && (h.role == routerInterface || h.role == dhcpPort || h.role == ovnMetadata)
 }
 

@@ -46,9 +46,9 @@ type Network struct {
 	ownPort neutron.ID
 	index   *index
 	ports   int
-	// providers are the hosts on which the subnets' options depend, in order of ID.
-	providers []*Host
-	problems  []error
+	// servicePorts are the hosts on which the subnets' options depend, in order of ID.
+	servicePorts []*Host
+	problems     []error
 }
 
 // New builds the snapshot of a network. The port own is this host's DHCP port, and need not be among the network's
@@ -78,11 +78,12 @@ func New(network neutron.Network, own neutron.Port, settings Settings) *Network 
 	for _, port := range ports {
 		host := n.newHost(port)
 		entries = host.appendEntries(entries)
-		if host.provides() {
-			n.providers = append(n.providers, host)
+		if host.isServicePort() {
+			n.servicePorts = append(n.servicePorts, host)
 		}
 	}
-	n.index, n.ports = newIndex(entries, 0), len(ports)
+	n.index = newIndex(entries, 0)
+	n.ports = len(ports)
 	n.describeSubnets()
 	return n
 }
@@ -109,10 +110,10 @@ func (n *Network) replace(old, host *Host) *Network {
 			next.index = next.index.with(e)
 		}
 	}
-	if old.provides() || host.provides() {
-		next.providers = slices.DeleteFunc(slices.Clone(n.providers), func(h *Host) bool { return h == old })
-		if host.provides() {
-			next.providers = append(next.providers, host)
+	if old.isServicePort() || host.isServicePort() {
+		next.servicePorts = slices.DeleteFunc(slices.Clone(n.servicePorts), func(h *Host) bool { return h == old })
+		if host.isServicePort() {
+			next.servicePorts = append(next.servicePorts, host)
 		}
 		next.Subnets = slices.Clone(n.Subnets)
 		next.describeSubnets()
@@ -175,7 +176,7 @@ func (n *Network) SubnetContaining(ip netip.Addr) *Subnet {
 
 // ServesMetadata reports whether the DHCP namespace must answer on the metadata address.
 func (n *Network) ServesMetadata() bool {
-	if slices.ContainsFunc(n.providers, func(h *Host) bool { return h.role == ovnMetadata }) {
+	if slices.ContainsFunc(n.servicePorts, func(h *Host) bool { return h.role == ovnMetadata }) {
 		return false
 	}
 	var enabled, isolated, linkLocal bool

@@ -136,7 +136,8 @@ func ParseOption(given neutron.DHCPOption) (option Option, err error) {
 		return Option{}, err
 	}
 	option.Code = known.code
-	if option.value, err = parseValue(text, known, option.IPv6); err != nil {
+	option.value, err = parseValue(text, known, option.IPv6)
+	if err != nil {
 		return Option{}, err
 	}
 	if option.holdsRoutes() && option.value.routes == nil && len(option.value.wire) > 0 {

@@ -137,7 +137,8 @@ func FuzzParseOption(f *testing.F) {
 		}
 		fields := strings.SplitN(line+",", ",", len(option.Conditions)+2)
 		last := len(fields) - 1
-		if fields[last-1] = strings.TrimPrefix(fields[last-1], "option6:"); fields[last-1] != strconv.Itoa(int(option.Code)) {
+		fields[last-1] = strings.TrimPrefix(fields[last-1], "option6:")
+		if fields[last-1] != strconv.Itoa(int(option.Code)) {
 			t.Fatalf("%q is not option %d", line, option.Code)
 		}
 		given.Name, given.Value = strings.Join(fields[:last], ","), strings.TrimSuffix(fields[last], ",")

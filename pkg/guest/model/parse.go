@@ -47,7 +47,8 @@ scan:
 		c := text[i]
 		switch {
 		case c == '"':
-			inQuotes, result.quoted = !inQuotes, true
+			inQuotes = !inQuotes
+			result.quoted = true
 		case !inQuotes && strings.IndexByte(" \t\r\v\f", c) >= 0:
 			if field == len(whole) {
 				if field == 0 {
@@ -224,7 +225,8 @@ func parseRoutes(fields []string) (value, error) {
 func parseNames(fields []string) ([]string, error) {
 	names := make([]string, len(fields))
 	for i, field := range fields {
-		if names[i] = canonicalName(field); !validName(names[i]) {
+		names[i] = canonicalName(field)
+		if !validName(names[i]) {
 			return nil, fmt.Errorf("%.64q is not a domain name", field)
 		}
 	}

@@ -27,19 +27,19 @@ func rankRoutes(routes []neutron.Route) *Routes {
 			ranked.list = append(ranked.list, routes[at])
 		}
 	}
-	takeWithWay := func(at int) {
+	takeWithNextHop := func(at int) {
 		if at >= 0 && !onLink(routes[at]) {
-			take(slices.IndexFunc(routes, func(way neutron.Route) bool { return onLink(way) && way.Destination.Contains(routes[at].NextHop) }))
+			take(slices.IndexFunc(routes, func(other neutron.Route) bool { return onLink(other) && other.Destination.Contains(routes[at].NextHop) }))
 		}
 		take(at)
 	}
 	for _, destination := range []netip.Prefix{defaultRoute, metadataRoute} {
-		takeWithWay(slices.IndexFunc(routes, func(route neutron.Route) bool { return route.Destination.Masked() == destination }))
+		takeWithNextHop(slices.IndexFunc(routes, func(route neutron.Route) bool { return route.Destination.Masked() == destination }))
 	}
 	ranked.essential = len(ranked.list)
 	for at, route := range routes {
 		if !onLink(route) {
-			takeWithWay(at)
+			takeWithNextHop(at)
 		}
 	}
 	for at := range routes {

@@ -76,14 +76,14 @@ func networkOptions(mtu int, settings Settings) (options []Option) {
 	return options
 }
 
-// describeSubnets fills in all that depends on the providers. The network must own both slices.
+// describeSubnets fills in all that depends on the service ports. The network must own both slices.
 func (n *Network) describeSubnets() {
-	slices.SortFunc(n.providers, byPortID)
+	slices.SortFunc(n.servicePorts, byPortID)
 	own := n.Own()
 	for i := range n.Subnets {
 		subnet := &n.Subnets[i]
 		*subnet = Subnet{Subnet: subnet.Subnet, Local: subnet.Local}
-		subnet.Isolated = !slices.Contains(n.providerAddresses(routerInterface, i), subnet.GatewayIP)
+		subnet.Isolated = !slices.Contains(n.serviceAddresses(routerInterface, i), subnet.GatewayIP)
 		if own != nil {
 			if at := slices.IndexFunc(own.Addresses, func(a Address) bool { return a.subnet == i }); at >= 0 {
 				subnet.Self = own.Addresses[at].IP
@@ -102,8 +102,8 @@ func (n *Network) describeSubnets() {
 	}
 }
 
-func (n *Network) providerAddresses(kind role, subnet int) (found []netip.Addr) {
-	for _, host := range n.providers {
+func (n *Network) serviceAddresses(kind role, subnet int) (found []netip.Addr) {
+	for _, host := range n.servicePorts {
 		for _, address := range host.Addresses {
 			if host.role == kind && address.subnet == subnet {
 				found = append(found, address.IP)
@@ -133,7 +133,7 @@ func (n *Network) addResolvers(at int) {
 		subnet.problems = append(subnet.problems, fmt.Errorf("resolvers after the first %d are skipped", maxNameservers))
 	}
 	if len(servers) == 0 {
-		servers = n.providerAddresses(dhcpPort, at)
+		servers = n.serviceAddresses(dhcpPort, at)
 		if len(servers) < 2 && n.ownPort != "" {
 			return
 		}
@@ -186,7 +186,7 @@ func (n *Network) addRoutes(at int) {
 
 func (n *Network) metadataNextHop(at int) netip.Addr {
 	subnet := &n.Subnets[at]
-	if ovn := n.providerAddresses(ovnMetadata, at); len(ovn) > 0 {
+	if ovn := n.serviceAddresses(ovnMetadata, at); len(ovn) > 0 {
 		return ovn[0]
 	}
 	if n.Settings.ForceMetadata || n.Settings.IsolatedMetadata && subnet.Isolated {
@@ -194,7 +194,7 @@ func (n *Network) metadataNextHop(at int) netip.Addr {
 			return subnet.Self
 		}
 		// Distributed DHCP has no port, and answers as a central agent would.
-		if central := n.providerAddresses(dhcpPort, at); len(central) > 0 {
+		if central := n.serviceAddresses(dhcpPort, at); len(central) > 0 {
 			return central[0]
 		}
 	}

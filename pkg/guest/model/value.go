@@ -101,7 +101,8 @@ func compressedNamesValue(names []string) value {
 		shared := false
 		for at := 0; labels[at] != 0 && !shared; at += 1 + int(labels[at]) {
 			var earlier int
-			if earlier, shared = tails[string(labels[at:])]; shared {
+			earlier, shared = tails[string(labels[at:])]
+			if shared {
 				wire = binary.BigEndian.AppendUint16(append(wire, labels[:at]...), uint16(pointer|earlier))
 			}
 		}

@@ -98,7 +98,8 @@ func parseAnswer(packet []byte) (a answer, err error) {
 	if len(packet) < headerLength {
 		return a, errMalformed
 	}
-	a.kind, a.id = dhcpv6.MessageType(packet[0]), dhcpv6.TransactionID(packet[1:headerLength])
+	a.kind = dhcpv6.MessageType(packet[0])
+	a.id = dhcpv6.TransactionID(packet[1:headerLength])
 	err = eachOption(packet[headerLength:], func(code dhcpv6.OptionCode, value []byte) error {
 		switch {
 		case code == dhcpv6.OptionClientID:

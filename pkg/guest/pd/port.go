@@ -54,7 +54,8 @@ func (p *portPool) join(ns socket.Namespace, name string, source netip.Addr, id 
 	defer p.mu.Unlock()
 	joined := p.open[key]
 	if joined == nil {
-		if joined, err = p.openPort(ns, key); err != nil {
+		joined, err = p.openPort(ns, key)
+		if err != nil {
 			return nil, err
 		}
 		p.open[key] = joined

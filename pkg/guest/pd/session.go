@@ -154,7 +154,8 @@ func (s *session) ask(ctx context.Context, deadline time.Time, q question) (gran
 	defer cancel()
 	s.exchange(ctx, q, func(a answer) verdict {
 		var offered lease
-		switch offered, granted = a.lease(s.held.prefix, time.Now()); {
+		offered, granted = a.lease(s.held.prefix, time.Now())
+		switch {
 		case granted:
 			s.hold(offered)
 		case a.status == iana.StatusUnspecFail:

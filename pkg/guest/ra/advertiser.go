@@ -86,7 +86,8 @@ func (a *advertiser) update(wanted guest.Advert) {
 	defer a.mu.Unlock()
 	changed := !equal(a.current, wanted)
 	if changed {
-		a.gone, a.goneUntil = a.gone.after(a.current, wanted), time.Now().Add(a.lifetime())
+		a.gone = a.gone.after(a.current, wanted)
+		a.goneUntil = time.Now().Add(a.lifetime())
 		a.current = wanted
 		a.initial = initialAdverts
 	}
@@ -165,7 +166,8 @@ func (a *advertiser) multicast() {
 	a.last = time.Now()
 	a.failures = 0
 	pause := options.MinInterval + rand.N(options.MaxInterval-options.MinInterval+1)
-	if a.initial = max(a.initial-1, 0); a.initial > 0 {
+	a.initial = max(a.initial-1, 0)
+	if a.initial > 0 {
 		pause = min(pause, initialGap)
 	} else if a.last.After(a.goneUntil) {
 		a.gone = withdrawal{}

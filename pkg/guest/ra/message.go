@@ -33,7 +33,8 @@ func normalised(i guest.Advert) guest.Advert {
 	var prefixes []guest.AdvertPrefix
 	for _, prefix := range i.Prefixes {
 		// A subnet that waits for its delegated prefix is ::/64.
-		if prefix.Prefix = prefix.Prefix.Masked(); isGlobalIPv6(prefix.Prefix.Addr()) {
+		prefix.Prefix = prefix.Prefix.Masked()
+		if isGlobalIPv6(prefix.Prefix.Addr()) {
 			prefixes = append(prefixes, prefix)
 		}
 	}
@@ -112,7 +113,8 @@ func adverts(i guest.Advert, gone withdrawal, lifetime time.Duration) ([][]byte,
 		if err != nil {
 			return nil, err
 		}
-		packets, prefixes = append(packets, packet), prefixes[count:]
+		packets = append(packets, packet)
+		prefixes = prefixes[count:]
 	}
 	return packets, nil
 }

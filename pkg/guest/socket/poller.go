@@ -24,13 +24,13 @@ type Poller struct {
 }
 
 // Handler does a bounded amount of work on a readable socket, and never blocks. It returns false to have the socket
-// rest for a moment, during which the kernel queues or drops what arrives.
+// pause for a moment, during which the kernel queues or drops what arrives.
 type Handler func(socket *Socket, fd int) (carryOn bool)
 
 const (
-	rest = 5 * time.Millisecond
-	// restAfterPanic keeps a handler that panics before it reads from filling the log.
-	restAfterPanic = time.Second
+	pauseAtLimit = 5 * time.Millisecond
+	// pauseAfterPanic keeps a handler that panics before it reads from filling the log.
+	pauseAfterPanic = time.Second
 )
 
 // Socket is a descriptor that a Poller watches.
@@ -101,7 +101,8 @@ func (p *Poller) poll(_ context.Context, epoll *os.File) {
 	poll := func(fd uintptr) bool {
 		// An ordinary system call wakes the runtime's monitor thread, which costs more than a query. A long busy
 		// stretch needs that thread, so that other goroutines get their turn.
-		if busyRounds++; busyRounds%16 == 0 {
+		busyRounds++
+		if busyRounds%16 == 0 {
 			ready, _ = unix.EpollWait(int(fd), events[:], 0)
 		} else {
 			n, _, _ := unix.RawSyscall6(unix.SYS_EPOLL_PWAIT, fd, uintptr(unsafe.Pointer(&events)), uintptr(len(events)), 0, 0, 0)
@@ -143,9 +144,9 @@ func (s *Socket) serve() {
 	s.Use(func(fd int) {
 		var carryOn bool
 		if panics.Log("a socket's handler", func() { carryOn = s.ready(s, fd) }) {
-			s.pause(fd, restAfterPanic)
+			s.pause(fd, pauseAfterPanic)
 		} else if !carryOn {
-			s.pause(fd, rest)
+			s.pause(fd, pauseAtLimit)
 		}
 	})
 }
