@@ -115,7 +115,7 @@ func TestLargeNetworkOutlastsTheStallTimeout(t *testing.T) {
 			FixedIPs: []neutron.FixedIP{{SubnetID: subnet4, Address: netip.AddrFrom4([4]byte{10, 0, high + 1, low})}},
 		})
 	}
-	instance.Network = model.New(network, neutron.Port{}, model.Settings{Domain: "example.test"})
+	instance.Network = model.New(network, neutron.Port{}, model.Settings{Domain: "example.test", LeaseDuration: 24 * time.Hour})
 	same(t, "the start", serve(t, s, instance), "[add process dnsmasq: it did not run]")
 	instance.Network = instance.Network.WithPort(guestPort())
 	same(t, "the reload", serve(t, s, instance), "[]")

@@ -44,7 +44,7 @@ func sampleNetwork(ports ...neutron.Port) *model.Network {
 		{ID: subnet4, CIDR: netip.MustParsePrefix("10.0.0.0/24"), EnableDHCP: true, GatewayIP: netip.MustParseAddr("10.0.0.1")},
 		{ID: stateful, CIDR: netip.MustParsePrefix("2001:db8::/64"), EnableDHCP: true, IPv6AddressMode: neutron.DHCPv6Stateful},
 		{ID: stateless, CIDR: netip.MustParsePrefix("2001:db8:1::/64"), EnableDHCP: true, IPv6AddressMode: neutron.DHCPv6Stateless},
-	}}, own, model.Settings{Domain: "example.test", RenewalTime: time.Minute})
+	}}, own, model.Settings{Domain: "example.test", LeaseDuration: 24 * time.Hour, RenewalTime: time.Minute})
 }
 
 func same[T any](t *testing.T, what string, got, want T) {

@@ -6,6 +6,7 @@ import (
 	"net/netip"
 	"runtime"
 	"testing"
+	"time"
 
 	"github.com/insomniacslk/dhcp/dhcpv4"
 	"github.com/insomniacslk/dhcp/dhcpv6"
@@ -20,7 +21,7 @@ func TestMain(m *testing.M) { nettest.Main(m) }
 var (
 	ip       = netip.MustParseAddr
 	prefix   = netip.MustParsePrefix
-	settings = model.Settings{Domain: "lab.test", IsolatedMetadata: true}
+	settings = model.Settings{Domain: "lab.test", LeaseDuration: 24 * time.Hour, IsolatedMetadata: true}
 
 	ownPort = port(2, "10.0.0.2", "2001:db8::2")
 	// guestPort has an address of each family, remotePort lives on another segment, and darkPort has DHCP off.

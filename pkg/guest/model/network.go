@@ -20,7 +20,7 @@ import (
 type Settings struct {
 	// Domain is dns_domain. It may be empty.
 	Domain string
-	// LeaseDuration is negative for leases without end, and zero for a day.
+	// LeaseDuration is negative for leases without end.
 	LeaseDuration time.Duration
 	// RenewalTime and RebindingTime are T1 and T2 of DHCPv4. Zero derives them from the lease.
 	RenewalTime, RebindingTime time.Duration
@@ -36,7 +36,7 @@ type Network struct {
 	ID neutron.ID
 	// MTU is zero if the network has none.
 	MTU int
-	// Settings has its defaults filled in, and Domain in lower case without a final dot.
+	// Settings has Domain in lower case without a final dot.
 	Settings Settings
 	// Subnets holds all subnets, the local ones first. A change of a router's or a DHCP port may change them.
 	Subnets []Subnet
@@ -55,7 +55,6 @@ type Network struct {
 // ports. It is zero for distributed DHCP, which sends guests to the other hosts' DHCP ports for DNS.
 func New(network neutron.Network, own neutron.Port, settings Settings) *Network {
 	n := &Network{ID: network.ID, MTU: network.MTU, Settings: settings, ownPort: own.ID}
-	n.Settings.LeaseDuration = cmp.Or(settings.LeaseDuration, 24*time.Hour)
 	n.Settings.Domain = canonicalName(settings.Domain)
 	if n.Settings.Domain != "" && !validName(n.Settings.Domain) {
 		n.problems = append(n.problems, fmt.Errorf("dns_domain %.64q is not a domain name", settings.Domain))
