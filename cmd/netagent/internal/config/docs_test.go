@@ -37,6 +37,14 @@ func (n name) inManual() string {
 	return "`" + n.String() + "`"
 }
 
+// sentence leaves a program's or a key's name in lower case.
+func sentence(clause string) string {
+	if !regexp.MustCompile(`^(netagent|conntrackd|\w+_)`).MatchString(clause) {
+		clause = strings.ToUpper(clause[:1]) + clause[1:]
+	}
+	return clause + "."
+}
+
 func manualTables() string {
 	var page strings.Builder
 	s := new(Settings)
@@ -63,14 +71,14 @@ func manualTables() string {
 		panic(fmt.Sprint(missing, " options are under no topic"))
 	}
 
-	page.WriteString("\n### Former spellings\n\n| Key | Is read as |\n|---|---|\n")
+	page.WriteString("\n### Deprecated names\n\n| Key | Is read as |\n|---|---|\n")
 	for _, former := range slices.SortedFunc(maps.Keys(deprecatedNames), func(a, b name) int { return strings.Compare(a.String(), b.String()) }) {
 		fmt.Fprintf(&page, "| %s | %s |\n", former.inManual(), deprecatedNames[former].inManual())
 	}
 
 	page.WriteString("\n## Settings that are not honoured\n\n" +
-		"The log at the start, and `netagent check`, name each of these that is set, unless its value asks for what\n" +
-		"netagent does anyway. With a note nothing is lost.\n\n| Keys | Result | Why |\n|---|---|---|\n")
+		"If you set one of these keys, `netagent check` and the log at the start say so, unless the value asks for what\n" +
+		"netagent does anyway. A warning means that you lose the key's effect. A note means that nothing is lost.\n\n| Keys | Result | Why |\n|---|---|---|\n")
 	for _, severity := range []Severity{Fatal, Warning, Note} {
 		for _, group := range unhonoured {
 			if group.severity != severity {
@@ -81,7 +89,7 @@ func manualTables() string {
 				keys = append(keys, n.key)
 			}
 			result := map[Severity]string{Fatal: "refused", Warning: "warning", Note: "note"}[severity]
-			fmt.Fprintf(&page, "| %s | %s | %s |\n", name{group.section, strings.Join(keys, "`, `")}.inManual(), result, group.reason)
+			fmt.Fprintf(&page, "| %s | %s | %s |\n", name{group.section, strings.Join(keys, "`, `")}.inManual(), result, sentence(group.reason))
 		}
 	}
 	return page.String()
