@@ -28,7 +28,7 @@ func queuesOf(t *testing.T, node *rabbittest.Node) []string {
 func testCheckQueues(t *testing.T, nodes []*rabbittest.Node) {
 	for kind, refused := range map[string]bool{"classic": true, "durable": true, "quorum": true, "stream": false} {
 		url := strings.Replace(rabbittest.URLOf(nodes...), "//", "//"+rabbittest.Credentials+"@127.0.0.1:5699,", 1)
-		err := must(New(Options{TransportURL: url + "?" + queueKinds[kind]})).CheckQueues(t.Context())
+		err := must(New(withDefaults(Options{TransportURL: url + "?" + queueKinds[kind]}))).CheckQueues(t.Context())
 		if (err != nil) != refused || refused && !strings.Contains(err.Error(), "rabbit_transient_quorum_queue") {
 			t.Errorf("%s queues gave %v", kind, err)
 		}

@@ -1,7 +1,6 @@
 package rpcclient
 
 import (
-	"cmp"
 	"context"
 	"crypto/tls"
 	"errors"
@@ -66,7 +65,7 @@ func login(ctx context.Context, socket net.Conn, options *Options, host broker) 
 		credentials = &amqp.AMQPlainAuth{Username: host.user, Password: host.password}
 	}
 	properties := amqp.NewConnectionProperties()
-	properties.SetClientConnectionName(cmp.Or(options.ConnectionName, "netagent"))
+	properties.SetClientConnectionName(options.ConnectionName)
 	connection, err := amqp.Open(socket, amqp.Config{
 		SASL: []amqp.Authentication{credentials}, Vhost: host.vhost, Heartbeat: options.Heartbeat,
 		Locale: "en_US", Properties: properties,

@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"context"
 	"encoding/json"
+	"log/slog"
 	"maps"
 	"slices"
 	"strings"
@@ -39,13 +40,24 @@ func newPeer(t testing.TB, options Options, targets ...Target) *peer {
 	return p
 }
 
+// withDefaults stands in for the command's package config.
+func withDefaults(o Options) Options {
+	o.Exchange = cmp.Or(o.Exchange, "openstack")
+	o.ResponseTimeout = cmp.Or(o.ResponseTimeout, time.Minute)
+	o.MaxResponseTimeout = cmp.Or(o.MaxResponseTimeout, 10*time.Minute)
+	o.LoginMethod = cmp.Or(o.LoginMethod, "AMQPLAIN")
+	o.FailoverStrategy = cmp.Or(o.FailoverStrategy, "round-robin")
+	o.Logger = cmp.Or(o.Logger, slog.New(slog.DiscardHandler))
+	return o
+}
+
 func idlePeer(t testing.TB, options Options, targets ...Target) *peer {
 	t.Helper()
 	p := &peer{notes: make(chan string, 1000)}
 	options.TransportURL = cmp.Or(options.TransportURL, rabbittest.URL)
 	options.Exchange, options.Logger = topicOf(t), p.log.Logger()
 	var err error
-	p.Client, err = New(options)
+	p.Client, err = New(withDefaults(options))
 	if err != nil {
 		t.Fatal(err)
 	}

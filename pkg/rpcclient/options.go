@@ -12,11 +12,11 @@ import (
 	"time"
 )
 
-// Options configures a Client. Each field names the oslo.messaging option that it stands for, and a zero duration
-// or an empty string takes that option's default. The query of TransportURL overrides the fields.
+// Options configures a Client. Each field names the oslo.messaging option that it stands for.
+// The query of TransportURL overrides the fields.
 type Options struct {
 	TransportURL       string        // transport_url
-	Exchange           string        // control_exchange; "openstack" by default, "neutron" for Neutron
+	Exchange           string        // control_exchange
 	ResponseTimeout    time.Duration // rpc_response_timeout
 	MaxResponseTimeout time.Duration // rpc_response_max_timeout
 	Heartbeat          time.Duration // heartbeat_timeout_threshold
@@ -47,28 +47,23 @@ type Options struct {
 
 	// ConnectionName labels the connection in the broker's listings.
 	ConnectionName string
-	// Logger may be nil.
-	Logger *slog.Logger
+	Logger         *slog.Logger
 	// Observe is told of each call as it ends, unless it is nil. It must not block.
 	Observe func(method string, took time.Duration, err error)
 }
 
-// complete fills in the defaults, and refuses what oslo.messaging refuses.
+// complete settles what the URL's query may have set too, and refuses what oslo.messaging refuses.
 func (o *Options) complete() error {
-	o.Exchange = cmp.Or(o.Exchange, "openstack")
-	o.ResponseTimeout = cmp.Or(o.ResponseTimeout, time.Minute)
-	o.MaxResponseTimeout = max(cmp.Or(o.MaxResponseTimeout, 10*time.Minute), o.ResponseTimeout)
-	o.Heartbeat = cmp.Or(o.Heartbeat, time.Minute)
-	o.LoginMethod = strings.ToUpper(cmp.Or(o.LoginMethod, "AMQPLAIN"))
+	o.MaxResponseTimeout = max(o.MaxResponseTimeout, o.ResponseTimeout)
+	o.LoginMethod = strings.ToUpper(o.LoginMethod)
 	o.Compression = strings.ToLower(o.Compression)
-	o.FailoverStrategy = strings.ToLower(cmp.Or(o.FailoverStrategy, "round-robin"))
+	o.FailoverStrategy = strings.ToLower(o.FailoverStrategy)
+	// To oslo.messaging a zero turns these off, and the client cannot do without them.
+	o.Heartbeat = cmp.Or(o.Heartbeat, time.Minute)
 	o.Prefetch = cmp.Or(o.Prefetch, 64)
 	o.TransientQueueTTL = cmp.Or(o.TransientQueueTTL, 30*time.Minute)
-	o.Logger = cmp.Or(o.Logger, slog.New(slog.DiscardHandler))
 
 	switch {
-	case o.ResponseTimeout < 0:
-		return errors.New("rpc_response_timeout is negative")
 	case o.Heartbeat < time.Second || o.Heartbeat > math.MaxUint16*time.Second:
 		return errors.New("heartbeat_timeout_threshold must be from 1 to 65535 seconds")
 	case o.TransientQueueTTL < time.Second || o.TransientQueueTTL > 365*24*time.Hour:

@@ -35,10 +35,10 @@ func TestTransportURL(t *testing.T) {
 
 func TestQueryOverridesOptions(t *testing.T) {
 	var log rabbittest.Log
-	client, err := New(Options{
+	client, err := New(withDefaults(Options{
 		TransportURL:  "rabbit://a/?amqp_durable_queues=No&heartbeat_timeout_threshold=7&rabbit_quroum_max_memory_bytes=9&ssl=&heartbeat_rate=3",
 		DurableQueues: true, Logger: log.Logger(),
-	})
+	}))
 	if err != nil {
 		t.Fatal(err)
 	}
@@ -72,7 +72,7 @@ func TestRefusedOptions(t *testing.T) {
 		"rabbit://a/?ssl=1&ssl_ca_file=testdata/absent":        "ssl_ca_file",
 		"rabbit://a/?ssl=1&ssl_ca_file=testdata/oslo_peer.py":  "no PEM certificate",
 	} {
-		_, err := New(Options{TransportURL: text})
+		_, err := New(withDefaults(Options{TransportURL: text}))
 		if message := fmt.Sprint(err); !strings.Contains(message, cause) || strings.Contains(message, "s3cr3t") {
 			t.Errorf("%s gave %v, want %q and no password", text, err, cause)
 		}

@@ -1,7 +1,6 @@
 package rpc
 
 import (
-	"cmp"
 	"context"
 	"log/slog"
 	"time"
@@ -14,7 +13,7 @@ import (
 type AgentOptions struct {
 	// Host is the name that the server schedules to.
 	Host string
-	// AvailabilityZone is "nova" by default. The metadata agent has none.
+	// AvailabilityZone is not reported by the metadata agent.
 	AvailabilityZone string
 	// ReportInterval is the time between state reports. With zero there is one report for each connection.
 	ReportInterval time.Duration
@@ -89,7 +88,7 @@ func NewL3Agent(client *rpcclient.Client, options AgentOptions, extensions []str
 	extensions = append([]string{}, extensions...)
 	a := newAgent(client, options, agentState{
 		Type: "L3 agent", Binary: "neutron-l3-agent", Topic: l3AgentTopic,
-		AvailabilityZone: cmp.Or(options.AvailabilityZone, "nova"),
+		AvailabilityZone: options.AvailabilityZone,
 	}, func() any {
 		return struct {
 			L3Configurations
@@ -110,7 +109,7 @@ func NewL3Agent(client *rpcclient.Client, options AgentOptions, extensions []str
 func NewDHCPAgent(client *rpcclient.Client, options AgentOptions, configurations func() DHCPConfigurations) *Agent {
 	a := newAgent(client, options, agentState{
 		Type: "DHCP agent", Binary: "neutron-dhcp-agent", Topic: dhcpAgentTopic,
-		AvailabilityZone: cmp.Or(options.AvailabilityZone, "nova"),
+		AvailabilityZone: options.AvailabilityZone,
 	}, func() any {
 		return struct {
 			DHCPConfigurations

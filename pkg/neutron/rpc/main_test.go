@@ -3,6 +3,7 @@ package rpc
 import (
 	"bytes"
 	"encoding/json"
+	"log/slog"
 	"os"
 	"strconv"
 	"strings"
@@ -82,7 +83,14 @@ func list(items ...json.RawMessage) json.RawMessage { return must(json.Marshal(i
 
 func newClient(t *testing.T) *rpcclient.Client {
 	rabbittest.Start(t)
-	return must(rpcclient.New(rpcclient.Options{TransportURL: rabbittest.URL + "?amqp_auto_delete=1", Exchange: "neutron"}))
+	return clientOf(rabbittest.URL + "?amqp_auto_delete=1")
+}
+
+func clientOf(url string) *rpcclient.Client {
+	return must(rpcclient.New(rpcclient.Options{
+		TransportURL: url, Exchange: "neutron", ResponseTimeout: time.Minute, MaxResponseTimeout: 10 * time.Minute,
+		LoginMethod: "AMQPLAIN", FailoverStrategy: "round-robin", Logger: slog.New(slog.DiscardHandler),
+	}))
 }
 
 func connect(t *testing.T, client *rpcclient.Client) (stop func()) {

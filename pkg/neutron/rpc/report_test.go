@@ -33,7 +33,7 @@ func TestReportsAreThoseThatTheServerAccepted(t *testing.T) {
 	}
 	reports := make(chan string, 10)
 	reportServer(t, func(args json.RawMessage) (any, error) { reports <- string(args); return "new", nil })
-	client, options := newClient(t), AgentOptions{Host: "host1"}
+	client, options := newClient(t), AgentOptions{Host: "host1", AvailabilityZone: "nova"}
 	for _, agent := range []*Agent{
 		NewL3Agent(client, options, []string{"port_forwarding", "conntrack_helper", "ndp_proxy", "fip_qos"}, func() L3Configurations {
 			return L3Configurations{AgentMode: "dvr_snat", HandleInternalOnlyRouters: true}

@@ -251,7 +251,7 @@ func TestOneMissingResourceDoesNotStandForTheRest(t *testing.T) {
 
 // To the server, an empty filter means everything. The client here is not even connected.
 func TestEmptyFiltersAreNeverSent(t *testing.T) {
-	client, ctx := must(rpcclient.New(rpcclient.Options{})), t.Context()
+	client, ctx := clientOf("rabbit://"), t.Context()
 	l3 := NewL3Server(client, "h", nil)
 	if batch, err := l3.Routers(ctx, nil); err != nil || len(batch.Items) != 0 {
 		t.Errorf("Routers gave %v, %v", batch, err)

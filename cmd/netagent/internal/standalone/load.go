@@ -60,9 +60,6 @@ type PortWiring struct {
 
 // Open loads the file. A fault in its content is an *Error.
 func Open(options Options) (*Server, error) {
-	if options.Logger == nil {
-		options.Logger = slog.New(slog.DiscardHandler)
-	}
 	s := &Server{options: options, claims: map[neutron.ID]string{}, statuses: map[neutron.ID]map[neutron.ID]neutron.FloatingIPStatus{}}
 	s.topology = &topology{chosen: s.loadChoices()}
 	if _, err := s.Reload(); err != nil {

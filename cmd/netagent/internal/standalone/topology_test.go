@@ -28,6 +28,8 @@ func must[T any](value T, err error) T {
 	return value
 }
 
+var quiet = slog.New(slog.DiscardHandler)
+
 var sample = string(must(os.ReadFile("../../../../etc/topology.yaml")))
 
 // small has one resource a line, so that a case can name a line.
@@ -66,7 +68,7 @@ func built(t rapid.TB, text string, former choices) *topology {
 func save(path, text string) string { return must(path, os.WriteFile(path, []byte(text), 0o600)) }
 
 func open(t *testing.T, text string) *Server {
-	return must(Open(Options{Path: save(filepath.Join(t.TempDir(), "cloud.yaml"), text), DNSDomain: "cloud.test"}))
+	return must(Open(Options{Path: save(filepath.Join(t.TempDir(), "cloud.yaml"), text), DNSDomain: "cloud.test", Logger: quiet}))
 }
 
 func addresses(c *topology) map[string]string {
@@ -317,7 +319,7 @@ func TestChosenAddressesAreDistinctAndStay(t *testing.T) {
 
 func TestARestartRenumbersNothing(t *testing.T) {
 	directory := t.TempDir()
-	options := Options{Path: filepath.Join(directory, "cloud.yaml"), Store: must(state.Open(directory, "host", slog.Default()))}
+	options := Options{Path: filepath.Join(directory, "cloud.yaml"), Store: must(state.Open(directory, "host", quiet)), Logger: quiet}
 	var guests []int
 	former := map[string]string{}
 	for guest := range 12 {
