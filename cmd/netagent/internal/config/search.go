@@ -37,23 +37,23 @@ func (p searchPath) defaultDirectories(roles []Role) []Source {
 	return found
 }
 
-func (r Request) names(directory bool, role Role) bool {
+func (r Request) hasSource(directory bool, role Role) bool {
 	return slices.ContainsFunc(r.Sources, func(s Source) bool { return s.Directory == directory && s.Role == role })
 }
 
 // sources adds to the command line what the stock agents read on a usual host, in their order: oslo.config's
-// defaults, and what the units of Debian, Ubuntu and RDO name. Home directories are left out, since root must not take
-// orders from files that the stock agents' user can write.
+// defaults, and what the units of Debian, Ubuntu and RDO name. Home directories are left out, since root must not be
+// configured by files that the stock agents' user can write.
 func (r Request) sources() []Source {
 	if r.Standalone {
 		return r.Sources
 	}
 	etc := searchPath{r.DefaultDirectory, filepath.Dir(r.DefaultDirectory)}
 	var before []Source
-	if !r.names(true, "") {
+	if !r.hasSource(true, "") {
 		before = etc.defaultDirectories(r.Roles)
 	}
-	if !r.names(false, "") {
+	if !r.hasSource(false, "") {
 		common := etc.find(commonFile, Source{})
 		if common == nil && len(r.Sources) == 0 {
 			common = []Source{{Path: filepath.Join(r.DefaultDirectory, commonFile)}} // for the error to name it
@@ -74,7 +74,7 @@ func (r Request) sources() []Source {
 // afterCommonFile returns what units name after neutron.conf, which is in the directory given.
 func (r Request) afterCommonFile(directory string) (found []Source) {
 	places := searchPath{directory, r.DefaultDirectory}
-	withDirectories := !r.names(true, "")
+	withDirectories := !r.hasSource(true, "")
 	for _, role := range r.Roles {
 		if withDirectories && role == L3 {
 			found = append(found, places.find("agent.conf.d", Source{Directory: true, Role: role})...)

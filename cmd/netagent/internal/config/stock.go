@@ -38,10 +38,10 @@ func (r StockRequest) sources() []Source {
 		places = append(places, filepath.Join(r.Root, place))
 	}
 	var defaults []Source
-	if !named.names(false, "") {
+	if !named.hasSource(false, "") {
 		defaults = append(places.find(commonFile, Source{}), places.find(r.Role.Program()+".conf", Source{})...)
 	}
-	if !named.names(true, "") {
+	if !named.hasSource(true, "") {
 		defaults = append(defaults, places.defaultDirectories([]Role{r.Role})...)
 	}
 	return append(defaults, named.Sources...)

@@ -34,7 +34,7 @@ func (d *daemon) Status() control.Status {
 		Metadata: d.metadata.Outcomes(),
 	}
 	d.source.describe(&status)
-	if err := d.stockTrouble(); err != nil && status.Broker != nil {
+	if err := d.stockFault(); err != nil && status.Broker != nil {
 		status.Broker.Error = err.Error()
 	}
 	for _, store := range d.stores {
@@ -57,7 +57,7 @@ func (d *daemon) Status() control.Status {
 // Resync implements control.Daemon. A server that does not know this host would answer that it serves nothing, and
 // the roles would act on that.
 func (d *daemon) Resync() error {
-	if err := cmp.Or(d.stockTrouble(), d.source.answering()); err != nil {
+	if err := cmp.Or(d.stockFault(), d.source.canSync()); err != nil {
 		return fmt.Errorf("no sync is possible now, and one will follow by itself when it is: %w", err)
 	}
 	d.notifyAll(neutron.ResyncNeeded{Reason: "an operator asked"})
@@ -67,14 +67,9 @@ func (d *daemon) Resync() error {
 // ConfirmHost implements control.Daemon.
 func (d *daemon) ConfirmHost() error { return d.source.confirmHost() }
 
-var errNoRouters = errors.New("the l3 role does not run here")
-
 // Drain implements control.Daemon.
 func (d *daemon) Drain(ctx context.Context) error {
-	if d.routers == nil {
-		return errNoRouters
-	}
-	if err := d.stockTrouble(); err != nil {
+	if err := d.canDrain(); err != nil {
 		return err
 	}
 	return d.routers.Drain(ctx)
@@ -82,11 +77,15 @@ func (d *daemon) Drain(ctx context.Context) error {
 
 // Undrain implements control.Daemon.
 func (d *daemon) Undrain(ctx context.Context) error {
-	if d.routers == nil {
-		return errNoRouters
-	}
-	if err := d.stockTrouble(); err != nil {
+	if err := d.canDrain(); err != nil {
 		return err
 	}
 	return d.routers.Undrain(ctx)
+}
+
+func (d *daemon) canDrain() error {
+	if d.routers == nil {
+		return errors.New("the l3 role does not run here")
+	}
+	return d.stockFault()
 }

@@ -53,10 +53,10 @@ type daemon struct {
 	hosts     map[netutil.Options]*netutil.Host
 	stores    map[string]*state.Store
 	claim     claim.Claim
-	// Only the observers run beside a stock agent, and the other parts outlast the roleLoops.
-	observers, roleLoops, parts []part
-	waitingFor                  atomic.Pointer[stockagents.Agent]
-	syncStarts                  chan struct{}
+	// Only the monitors run beside a stock agent, and the other parts outlast the roleLoops.
+	monitors, roleLoops, parts []part
+	waitingFor                 atomic.Pointer[stockagents.Agent]
+	syncStarts                 chan struct{}
 
 	metadata *metadata.Service
 	// Each of these is nil unless it runs.
@@ -95,7 +95,7 @@ func Run(ctx context.Context, options Options) error {
 		return err
 	}
 	d.parts = append(d.parts, d.source.run)
-	d.observers = append(d.observers, d.supervise, func(ctx context.Context) error { return d.reloadOn(ctx, hangups) })
+	d.monitors = append(d.monitors, d.supervise, func(ctx context.Context) error { return d.reloadOn(ctx, hangups) })
 	return d.runParts(ctx)
 }
 

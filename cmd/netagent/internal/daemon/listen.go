@@ -35,7 +35,7 @@ func (d *daemon) listen() error {
 // serve adds a server whose failure does not end the daemon: tenants do not depend on it.
 func (d *daemon) serve(listener net.Listener, server *http.Server) {
 	server.ErrorLog = slog.NewLogLogger(d.log.Handler(), slog.LevelWarn)
-	d.observers = append(d.observers, func(ctx context.Context) error {
+	d.monitors = append(d.monitors, func(ctx context.Context) error {
 		defer context.AfterFunc(ctx, func() { _ = server.Close() })()
 		if err := server.Serve(listener); !errors.Is(err, http.ErrServerClosed) {
 			d.log.Error("no longer listening", "address", listener.Addr(), "error", err)

@@ -51,13 +51,13 @@ func awaitEnd(timeout time.Duration, groups ...<-chan struct{}) (inTime bool) {
 func (d *daemon) runParts(ctx context.Context) error {
 	running, fail := context.WithCancelCause(ctx)
 	defer fail(nil)
-	lasting, closeParts := context.WithCancel(context.WithoutCancel(ctx))
+	outliving, closeParts := context.WithCancel(context.WithoutCancel(ctx))
 	defer closeParts()
 
-	ended := []<-chan struct{}{startParts(running, d.observers, fail)}
-	d.awaitTurn(running)
+	ended := []<-chan struct{}{startParts(running, d.monitors, fail)}
+	d.awaitStockAgents(running)
 	if running.Err() == nil {
-		ended = append(ended, startParts(lasting, d.parts, fail))
+		ended = append(ended, startParts(outliving, d.parts, fail))
 		rolesEnded := startParts(running, d.roleLoops, fail)
 		<-running.Done()
 		d.claim.AnnounceExit()
@@ -75,8 +75,8 @@ func (d *daemon) runParts(ctx context.Context) error {
 	return nil
 }
 
-// awaitTurn waits for the stock agents whose namespaces the roles would take.
-func (d *daemon) awaitTurn(ctx context.Context) {
+// awaitStockAgents waits for the stock agents whose namespaces the roles would take.
+func (d *daemon) awaitStockAgents(ctx context.Context) {
 	defer d.waitingFor.Store(nil)
 	stockagents.Await(ctx, d.Config.NamespaceRoles(), func(agent stockagents.Agent) {
 		d.log.Warn("another agent runs on this host; netagent changes nothing until it is stopped", "agent", agent.String())
@@ -84,7 +84,7 @@ func (d *daemon) awaitTurn(ctx context.Context) {
 	})
 }
 
-func (d *daemon) stockTrouble() error {
+func (d *daemon) stockFault() error {
 	if agent := d.waitingFor.Load(); agent != nil {
 		return fmt.Errorf("another agent runs on this host, %s; netagent changes nothing until it is stopped", agent)
 	}

@@ -5,6 +5,7 @@ import (
 	"time"
 
 	"netagent/cmd/netagent/internal/config"
+	"netagent/internal/wait"
 	"netagent/pkg/dhcp"
 	"netagent/pkg/l3"
 	"netagent/pkg/l3/ext/all"
@@ -94,10 +95,7 @@ func (d *daemon) awaitRouters(ctx context.Context) {
 	ctx, cancel := context.WithTimeout(ctx, 2*time.Minute)
 	defer cancel()
 	for d.routers != nil && !d.routers.Status().Sync.Ready && ctx.Err() == nil {
-		select {
-		case <-ctx.Done():
-		case <-time.After(busyInterval):
-		}
+		wait.For(ctx, busyInterval)
 	}
 }
 

@@ -19,8 +19,8 @@ type source interface {
 	run(ctx context.Context) error
 	// reload answers SIGHUP.
 	reload()
-	// answering returns an error while a full sync would not get a true answer.
-	answering() error
+	// canSync returns an error while a full sync would not get a true answer.
+	canSync() error
 	describe(status *control.Status)
 	// confirmHost takes an operator's word that the host name is right.
 	confirmHost() error

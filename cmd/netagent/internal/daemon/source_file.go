@@ -64,7 +64,7 @@ func (f *fileSource) reload() {
 	f.status.Store(&status)
 }
 
-func (f *fileSource) answering() error { return nil }
+func (f *fileSource) canSync() error { return nil }
 
 func (f *fileSource) describe(status *control.Status) { status.Topology = f.status.Load() }
 

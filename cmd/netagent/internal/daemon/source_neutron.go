@@ -75,18 +75,16 @@ func (n *neutronSource) attach(d *daemon) {
 			ReportInterval: settings.Report.Interval, LogHeartbeats: settings.Report.LogHeartbeats, Logger: d.logs[role],
 			Guard: n.proof.Guard(role),
 		}
-		var agent *rpc.Agent
 		switch role {
 		case config.L3:
 			options.Notify = d.notifyL3
-			agent = rpc.NewL3Agent(n.broker, options, settings.Extensions, d.l3Report)
+			n.agents[role] = rpc.NewL3Agent(n.broker, options, settings.Extensions, d.l3Report)
 		case config.DHCP:
 			options.Notify = d.notifyDHCP
-			agent = rpc.NewDHCPAgent(n.broker, options, d.dhcpReport)
+			n.agents[role] = rpc.NewDHCPAgent(n.broker, options, d.dhcpReport)
 		case config.Metadata:
-			agent = rpc.NewMetadataAgent(n.broker, options, d.metadataReport)
+			n.agents[role] = rpc.NewMetadataAgent(n.broker, options, d.metadataReport)
 		}
-		n.agents[role] = agent
 	}
 	if d.distributed != nil {
 		rpc.WatchPorts(n.broker, d.distributed.Notify)
@@ -152,7 +150,7 @@ func (n *neutronSource) reload() {
 	n.log.Info("SIGHUP changes nothing: the configuration is read at the start, and a restart leaves forwarding up")
 }
 
-func brokerTrouble(status rpcclient.Status) error {
+func brokerFault(status rpcclient.Status) error {
 	switch {
 	case status.WaitingFor != "":
 		return fmt.Errorf("another agent consumes the broker's queue %s; netagent changes nothing until it is stopped", status.WaitingFor)
@@ -164,7 +162,7 @@ func brokerTrouble(status rpcclient.Status) error {
 	return nil
 }
 
-func (n *neutronSource) serverTrouble() error {
+func (n *neutronSource) serverFault() error {
 	for _, role := range n.config.Roles {
 		report := n.agents[role].Status()
 		if report.Err != nil {
@@ -178,14 +176,14 @@ func (n *neutronSource) serverTrouble() error {
 	return nil
 }
 
-func (n *neutronSource) answering() error {
-	if err := brokerTrouble(n.broker.Status()); err != nil {
+func (n *neutronSource) canSync() error {
+	if err := brokerFault(n.broker.Status()); err != nil {
 		return err
 	}
 	if doubt := n.proof.Doubt(); doubt != "" {
 		return errors.New(doubt)
 	}
-	if err := n.serverTrouble(); err != nil {
+	if err := n.serverFault(); err != nil {
 		return fmt.Errorf("neutron-server does not accept state reports: %w", err)
 	}
 	return nil
@@ -202,9 +200,9 @@ func (n *neutronSource) describe(status *control.Status) {
 		status.Broker.MissingListeners = append(status.Broker.MissingListeners,
 			fmt.Sprintf("no notice arrives by the queue %s: %v", missing.Name, missing.Err))
 	}
-	if err := brokerTrouble(broker); err != nil {
+	if err := brokerFault(broker); err != nil {
 		status.Broker.Error = err.Error()
-	} else if err := n.serverTrouble(); err != nil && status.HostDoubt == "" {
+	} else if err := n.serverFault(); err != nil && status.HostDoubt == "" {
 		status.Broker.ServerError = err.Error()
 	}
 }

@@ -30,8 +30,8 @@ type pluggedPort struct {
 // pluggedPorts leaves out the ports that an HA router has on all its hosts, since those are bound to the active one.
 func pluggedPorts(role config.Role) (ports []pluggedPort) {
 	namespaces, _ := claim.Namespaces(role)
-	for _, namespace := range namespaces {
-		observed, _ := netutil.Observe(namespace)
+	for _, ns := range namespaces {
+		observed, _ := netutil.Observe(ns)
 		prefixes := portPrefixes
 		if slices.ContainsFunc(observed.Links, func(link netutil.ObservedLink) bool { return strings.HasPrefix(link.Name, haPortPrefix) }) {
 			prefixes = []string{haPortPrefix}

@@ -25,11 +25,11 @@ import (
 // last ran under another. While any is, no role reports or syncs: the server schedules to every agent that reports.
 type Proof struct {
 	log *slog.Logger
-	// occupied reports whether a role has namespaces here, and plugged lists the ports in them.
-	occupied func(config.Role) bool
-	plugged  func(config.Role) []pluggedPort
-	askPorts func(context.Context, []neutron.MAC) ([]neutron.Port, error)
-	doubted  chan struct{}
+	// hasNamespaces reports whether a role has namespaces here, and pluggedPorts lists the ports in them.
+	hasNamespaces func(config.Role) bool
+	pluggedPorts  func(config.Role) []pluggedPort
+	findPorts     func(context.Context, []neutron.MAC) ([]neutron.Port, error)
+	doubted       chan struct{}
 
 	mu    sync.Mutex
 	roles map[config.Role]*roleName
@@ -42,9 +42,10 @@ type roleName struct {
 	records Records
 	record  record
 	// unsaved is set while the last write of the record has failed.
-	unsaved bool
-	// awaited is closed by the name's first proof. It is nil unless the role's namespaces still wait for that.
-	awaited chan struct{}
+	unsaved   bool
+	saveFault *retry.Fault
+	// firstProof is closed by the name's first proof. It is nil unless the role's namespaces still wait for that.
+	firstProof chan struct{}
 	// doubt is why the name is not trusted, if it is not.
 	doubt string
 }
@@ -55,10 +56,10 @@ func (r *roleName) proven() bool {
 
 func (r *roleName) vouched() bool { return r.proven() && r.record.Vouched }
 
-// NewProof returns a Proof that asks the server for ports by askPorts.
-func NewProof(log *slog.Logger, askPorts func(context.Context, []neutron.MAC) ([]neutron.Port, error)) *Proof {
+// NewProof returns a Proof that asks the server for ports by findPorts.
+func NewProof(log *slog.Logger, findPorts func(context.Context, []neutron.MAC) ([]neutron.Port, error)) *Proof {
 	p := &Proof{
-		log: log, occupied: hasNamespaces, plugged: pluggedPorts, askPorts: askPorts,
+		log: log, hasNamespaces: hasNamespaces, pluggedPorts: pluggedPorts, findPorts: findPorts,
 		doubted: make(chan struct{}, 1), roles: map[config.Role]*roleName{}, settled: make(chan struct{}),
 	}
 	close(p.settled)
@@ -69,13 +70,14 @@ func NewProof(log *slog.Logger, askPorts func(context.Context, []neutron.MAC) ([
 func (p *Proof) Add(host string, records Records) {
 	role := records.Role
 	name := &roleName{host: host, records: records, record: records.load()}
+	name.saveFault = &retry.Fault{Log: p.log, Begins: "a record of the host name cannot be written"}
 	p.mu.Lock()
 	defer p.mu.Unlock()
 	p.roles[role] = name
-	if name.proven() || !p.occupied(role) {
+	if name.proven() || !p.hasNamespaces(role) {
 		return
 	}
-	name.awaited = make(chan struct{})
+	name.firstProof = make(chan struct{})
 	switch {
 	case name.record.Host != "" && name.record.Host != host:
 		p.doubt(role, fmt.Sprintf("the %s role last ran here as %q", role, name.record.Host))
@@ -90,11 +92,11 @@ func (p *Proof) doubt(role config.Role, why string) {
 	if name.doubt != "" {
 		return
 	}
-	if p.explain() == "" {
+	if p.describeDoubt() == "" {
 		p.settled = make(chan struct{})
 	}
 	name.doubt = why
-	p.noteUnproven(name)
+	name.noteUnproven()
 	p.log.Warn("the host name is in doubt; nothing changes until the server's ports or an operator confirm it", "host", name.host, "reason", why)
 	select {
 	case p.doubted <- struct{}{}:
@@ -102,52 +104,50 @@ func (p *Proof) doubt(role config.Role, why string) {
 	}
 }
 
-func (p *Proof) noteUnproven(name *roleName) {
-	if !slices.Contains(name.record.Unproven, name.host) {
-		name.record.Unproven = append(name.record.Unproven, name.host)
-		p.save(name)
+func (r *roleName) noteUnproven() {
+	if !slices.Contains(r.record.Unproven, r.host) {
+		r.record.Unproven = append(r.record.Unproven, r.host)
+		r.save()
 	}
 }
 
-func (p *Proof) save(name *roleName) {
-	err := name.records.save(name.record)
-	if err != nil && !name.unsaved {
-		p.log.Warn("a record of the host name cannot be written", "error", err)
-	}
-	name.unsaved = err != nil
+func (r *roleName) save() {
+	err := r.records.save(r.record)
+	r.saveFault.Note(err)
+	r.unsaved = err != nil
 }
 
-// witness is who proves a name.
-type witness string
+// evidence is what proves a name.
+type evidence string
 
 const (
-	byServer   witness = "the server"
-	byPorts    witness = "ports that are here and bound to it"
-	byOperator witness = "an operator"
+	byServer   evidence = "the server"
+	byPorts    evidence = "ports that are here and bound to it"
+	byOperator evidence = "an operator"
 )
 
 // prove needs mu.
-func (p *Proof) prove(name *roleName, by witness) {
+func (p *Proof) prove(name *roleName, by evidence) {
 	if vouched := by != byServer; !name.proven() || name.record.Vouched != vouched || name.unsaved {
 		name.record = record{Host: name.host, Vouched: vouched}
-		p.save(name)
+		name.save()
 	}
-	if name.awaited != nil {
-		close(name.awaited)
-		name.awaited = nil
+	if name.firstProof != nil {
+		close(name.firstProof)
+		name.firstProof = nil
 	}
 	if name.doubt == "" {
 		return
 	}
 	name.doubt = ""
 	p.log.Info("the host name is proven", "host", name.host, "by", string(by))
-	if p.explain() == "" {
+	if p.describeDoubt() == "" {
 		close(p.settled)
 	}
 }
 
-// explain needs mu.
-func (p *Proof) explain() string {
+// describeDoubt needs mu.
+func (p *Proof) describeDoubt() string {
 	for _, role := range slices.Sorted(maps.Keys(p.roles)) {
 		if name := p.roles[role]; name.doubt != "" {
 			return fmt.Sprintf("the host name %q is in doubt, because %s; netagent changes nothing. Correct `host` and restart it, "+
@@ -161,14 +161,14 @@ func (p *Proof) explain() string {
 func (p *Proof) Doubt() string {
 	p.mu.Lock()
 	defer p.mu.Unlock()
-	return p.explain()
+	return p.describeDoubt()
 }
 
 // Confirm takes an operator's word.
 func (p *Proof) Confirm() error {
 	p.mu.Lock()
 	defer p.mu.Unlock()
-	if p.explain() == "" {
+	if p.describeDoubt() == "" {
 		return errors.New("the host name is not in doubt")
 	}
 	for _, name := range p.roles {
@@ -200,18 +200,18 @@ func (g roleGuard) AwaitReport(ctx context.Context) {
 func (g roleGuard) admit() (hold <-chan struct{}) {
 	g.mu.Lock()
 	defer g.mu.Unlock()
-	if g.explain() != "" {
+	if g.describeDoubt() != "" {
 		return g.settled
 	}
-	if name := g.roles[g.role]; name != nil && !name.proven() && (name.awaited != nil || g.occupied(g.role)) {
+	if name := g.roles[g.role]; name != nil && !name.proven() && (name.firstProof != nil || g.hasNamespaces(g.role)) {
 		// The server calls a name new only once, and a crash could lose that answer.
-		g.noteUnproven(name)
+		name.noteUnproven()
 		return nil
 	}
 	// A role with nothing to lose would build under a name that another role's answer then puts in doubt.
 	for _, other := range g.roles {
-		if other.awaited != nil {
-			return other.awaited
+		if other.firstProof != nil {
+			return other.firstProof
 		}
 	}
 	return nil
@@ -222,36 +222,37 @@ func (g roleGuard) Reported(registration rpc.Registration) bool {
 	defer g.mu.Unlock()
 	switch name := g.roles[g.role]; {
 	case name == nil, name.doubt != "", registration == rpc.NotDelivered:
-	case registration == rpc.NewAgent && !name.vouched() && g.occupied(g.role):
+	case registration == rpc.NewAgent && !name.vouched() && g.hasNamespaces(g.role):
 		g.doubt(g.role, fmt.Sprintf("the server had no %s agent of that name", g.role))
 	case registration != rpc.Unanswered:
 		g.prove(name, byServer)
-	case !name.proven() && g.occupied(g.role):
+	case !name.proven() && g.hasNamespaces(g.role):
 		g.doubt(g.role, "the server's answer to the first report under that name was lost")
 	}
-	return g.explain() == ""
+	return g.describeDoubt() == ""
 }
 
 // Run asks the server about the ports that are here for as long as a name is in doubt.
 func (p *Proof) Run(ctx context.Context) error {
-	for tries := 0; ; tries++ {
+	backoff := retry.Default()
+	for {
 		var again <-chan time.Time
 		if p.Doubt() != "" {
-			p.lookForBoundPorts(ctx)
-			again = time.After(retry.Default().After(tries))
+			p.checkPortBindings(ctx)
+			again = time.After(backoff.Next())
 		}
 		select {
 		case <-ctx.Done():
 			return nil
 		case <-p.doubted:
-			tries = 0
+			backoff.Reset()
 		case <-again:
 		}
 	}
 }
 
-// lookForBoundPorts asks only about the namespaces of roles in doubt. Nothing has been added to those under this name.
-func (p *Proof) lookForBoundPorts(ctx context.Context) {
+// checkPortBindings asks only about the namespaces of roles in doubt. Nothing has been added to those under this name.
+func (p *Proof) checkPortBindings(ctx context.Context) {
 	for _, role := range config.Roles {
 		p.mu.Lock()
 		var name roleName
@@ -284,10 +285,10 @@ func (p *Proof) lookForBoundPorts(ctx context.Context) {
 // boundHosts returns the hosts to which a role's ports here are bound.
 func (p *Proof) boundHosts(ctx context.Context, role config.Role) (map[string]bool, error) {
 	idPrefixes := map[neutron.MAC]string{}
-	for _, port := range p.plugged(role) {
+	for _, port := range p.pluggedPorts(role) {
 		idPrefixes[port.mac] = port.idPrefix
 	}
-	ports, err := p.askPorts(ctx, slices.Collect(maps.Keys(idPrefixes)))
+	ports, err := p.findPorts(ctx, slices.Collect(maps.Keys(idPrefixes)))
 	hosts := map[string]bool{}
 	for _, port := range ports {
 		// A MAC is unique only on its network.

@@ -40,8 +40,8 @@ func (m *machine) store(path, host string) *state.Store {
 
 func (m *machine) start(host string) roleGuard {
 	proof := NewProof(slog.New(slog.DiscardHandler), func(context.Context, []neutron.MAC) ([]neutron.Port, error) { return m.ports, nil })
-	proof.occupied = func(config.Role) bool { return !m.empty }
-	proof.plugged = func(config.Role) []pluggedPort { return []pluggedPort{{idPrefix: string(portHere[:11])}} }
+	proof.hasNamespaces = func(config.Role) bool { return !m.empty }
+	proof.pluggedPorts = func(config.Role) []pluggedPort { return []pluggedPort{{idPrefix: string(portHere[:11])}} }
 	proof.Add(host, Records{config.L3, m.store(m.run, host), m.store(m.statePath, host)})
 	return roleGuard{proof, config.L3}
 }
@@ -125,11 +125,11 @@ func TestOnlyPortsThatAreHereProveAName(t *testing.T) {
 	guard := m.start("now")
 	ours, twin := neutron.Port{ID: portHere, BindingHost: "now"}, neutron.Port{ID: "2", BindingHost: "now"}
 	for _, m.ports = range [][]neutron.Port{nil, {twin}, {{ID: portHere}}, {ours, {ID: portHere, BindingHost: "former"}}} {
-		guard.lookForBoundPorts(t.Context())
+		guard.checkPortBindings(t.Context())
 		m.wantDoubt(guard, `last ran here as "former"`)
 	}
 	m.ports = []neutron.Port{ours}
-	guard.lookForBoundPorts(t.Context())
+	guard.checkPortBindings(t.Context())
 	m.wantDoubt(guard, "")
 	m.wantDoubt(m.start("now"), "")
 }
@@ -154,7 +154,7 @@ func TestRolesWithNothingHereReportOnlyUnderAProvenName(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
 		m := newMachine(t)
 		routers := m.start("untried")
-		routers.occupied = func(role config.Role) bool { return role == config.L3 }
+		routers.hasNamespaces = func(role config.Role) bool { return role == config.L3 }
 		routers.Add("untried", Records{config.DHCP, m.store(m.run, "untried"), m.store(m.statePath, "untried")})
 		var reports atomic.Int32
 		for _, role := range []config.Role{config.DHCP, config.Metadata} {

@@ -70,7 +70,7 @@ func (s scrape) add(f family, value float64, labels ...string) {
 	s <- metric
 }
 
-func truth(holds bool) float64 {
+func oneIf(holds bool) float64 {
 	if holds {
 		return 1
 	}
@@ -80,11 +80,11 @@ func truth(holds bool) float64 {
 func (c collector) Collect(out chan<- prometheus.Metric) {
 	s, status := scrape(out), c.status()
 	s.add(buildInfo, 1, status.Version)
-	s.add(hostInDoubt, truth(status.HostDoubt != ""))
-	s.add(stateWritable, truth(status.StateError == ""))
+	s.add(hostInDoubt, oneIf(status.HostDoubt != ""))
+	s.add(stateWritable, oneIf(status.StateError == ""))
 	if broker := status.Broker; broker != nil {
-		s.add(brokerUp, truth(broker.Error == ""))
-		s.add(serverUp, truth(broker.Error == "" && broker.ServerError == ""))
+		s.add(brokerUp, oneIf(broker.Error == ""))
+		s.add(serverUp, oneIf(broker.Error == "" && broker.ServerError == ""))
 		s.add(connections, float64(broker.Connections))
 		s.add(missingListeners, float64(len(broker.MissingListeners)))
 		s.add(badMessages, float64(broker.BadMessages))
@@ -102,8 +102,8 @@ func (s scrape) outcomes(role string, outcomes []inspect.Outcome) {
 }
 
 func (s scrape) role(role inspect.RoleStatus) {
-	s.add(syncReady, truth(role.Sync.Ready), role.Role)
-	s.add(syncFailing, truth(role.Sync.Error != ""), role.Role)
+	s.add(syncReady, oneIf(role.Sync.Ready), role.Role)
+	s.add(syncFailing, oneIf(role.Sync.Error != ""), role.Role)
 	if !role.Sync.Finished.IsZero() {
 		s.add(syncFinished, float64(role.Sync.Finished.Unix()), role.Role)
 	}
@@ -125,7 +125,7 @@ func (s scrape) role(role inspect.RoleStatus) {
 func (s scrape) router(router inspect.Resource) {
 	id := string(router.ID)
 	if router.HAState != "" {
-		s.add(haActive, truth(router.HAState == string(neutron.HAActive)), id)
+		s.add(haActive, oneIf(router.HAState == string(neutron.HAActive)), id)
 	}
 	for _, kind := range []string{"qrouter", "snat"} {
 		observed, err := netutil.Observe(spec.Namespace(kind + "-" + id))

@@ -77,12 +77,12 @@ func Handler(status func() control.Status, calls *Calls) http.Handler {
 		DisableCompression: true,
 	}))
 	// Health is only that every role makes progress: a restart would not mend a broker or a router.
-	var asking singleflight.Group
+	var inFlight singleflight.Group
 	probe := func(reasonsOf func(control.Status) []string) http.HandlerFunc {
 		return func(w http.ResponseWriter, _ *http.Request) {
 			reasons := []string{"a role does not give its status"}
 			// One question at a time, since a deadlocked role would keep each for ever.
-			answer := asking.DoChan("", func() (any, error) {
+			answer := inFlight.DoChan("", func() (any, error) {
 				var now control.Status
 				err := panics.Catch(func() error { now = status(); return nil })
 				return now, err

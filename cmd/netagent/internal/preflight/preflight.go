@@ -52,7 +52,7 @@ type Result struct {
 	Detail  string `json:"detail"`
 }
 
-func judge(kind, subject, purpose string, err error) Result {
+func outcome(kind, subject, purpose string, err error) Result {
 	if err != nil {
 		return Result{Failed, kind, subject, "needed for " + purpose + ": " + err.Error()}
 	}
@@ -94,14 +94,14 @@ func Check(ctx context.Context, loaded *config.Config, topologyFile string) []Re
 		n.l3 = true
 		n.dvr = settings.L3.Mode != l3.Legacy
 		n.extensions = settings.Extensions
-		n.veth = n.dvr || plugsVeths(settings)
+		n.veth = n.dvr || usesVeth(settings)
 	}
 	if settings := loaded.Of(config.DHCP); settings != nil {
 		n.dhcp = true
-		n.veth = n.veth || plugsVeths(settings)
+		n.veth = n.veth || usesVeth(settings)
 	}
 	results = append(results, checkRoles(loaded, n)...)
-	results = append(results, judge("file", loaded.Shared().StatePath, "state_path", writable(loaded.Shared().StatePath)))
+	results = append(results, outcome("file", loaded.Shared().StatePath, "state_path", writable(loaded.Shared().StatePath)))
 	results = append(results, checkLogs(loaded)...)
 	if n.l3 || n.dhcp {
 		results = append(results, checkKernel(ctx, n.features())...)
@@ -114,7 +114,7 @@ func Check(ctx context.Context, loaded *config.Config, topologyFile string) []Re
 
 func program(name, purpose string) Result {
 	_, err := exec.LookPath(name)
-	return judge("program", name, purpose, errors.Unwrap(err))
+	return outcome("program", name, purpose, errors.Unwrap(err))
 }
 
 func checkRoles(loaded *config.Config, n needs) (results []Result) {
@@ -138,13 +138,13 @@ func checkRoles(loaded *config.Config, n needs) (results []Result) {
 	if settings := loaded.Of(config.DHCP); settings != nil {
 		warnings, err := settings.DHCP.Check()
 		driver := "dhcp_driver = " + string(settings.DHCP.Driver)
-		results = append(results, judge("setting", driver, "DHCP and DNS", err))
+		results = append(results, outcome("setting", driver, "DHCP and DNS", err))
 		for _, warning := range warnings {
 			results = append(results, Result{Warned, "setting", driver, warning})
 		}
 	}
 	if settings := loaded.Of(config.Metadata); settings != nil && settings.Nova.HTTPS {
-		results = append(results, judge("file", "Nova's TLS files", "metadata", settings.Nova.Check()))
+		results = append(results, outcome("file", "Nova's TLS files", "metadata", settings.Nova.Check()))
 	}
 	return results
 }
@@ -169,7 +169,7 @@ func checkLogs(loaded *config.Config) (results []Result) {
 		if errors.Is(err, fs.ErrNotExist) {
 			err = unix.Access(filepath.Dir(path), unix.W_OK)
 		}
-		if result := judge("file", path, "the log", err); !slices.Contains(results, result) {
+		if result := outcome("file", path, "the log", err); !slices.Contains(results, result) {
 			results = append(results, result)
 		}
 	}
@@ -191,7 +191,7 @@ func checkSwitches(ctx context.Context, loaded *config.Config) (results []Result
 		running.Go(func() error { return host.Run(probing) })
 		err := host.Ready(probing)
 		stop()
-		results = append(results, judge("socket", options.OVSDB, "plugging ports into "+options.Bridge, errors.Join(err, running.Wait())))
+		results = append(results, outcome("socket", options.OVSDB, "plugging ports into "+options.Bridge, errors.Join(err, running.Wait())))
 	}
 	return results
 }
@@ -204,7 +204,7 @@ func checkMetadataSocket(loaded *config.Config) []Result {
 		return nil
 	}
 	path := loaded.Shared().MetadataSocket.Path
-	return []Result{judge("socket", path, "metadata by the stock agent, unless the metadata role runs", unix.Access(path, unix.W_OK)).optional()}
+	return []Result{outcome("socket", path, "metadata by the stock agent, unless the metadata role runs", unix.Access(path, unix.W_OK)).optional()}
 }
 
 func checkBroker(ctx context.Context, options rpcclient.Options) (results []Result) {
@@ -212,13 +212,13 @@ func checkBroker(ctx context.Context, options rpcclient.Options) (results []Resu
 	options.Logger = quiet
 	client, err := rpcclient.New(options)
 	if err != nil {
-		return []Result{judge("setting", "[oslo_messaging_rabbit]", "reaching the broker", err)}
+		return []Result{outcome("setting", "[oslo_messaging_rabbit]", "reaching the broker", err)}
 	}
 	probing, cancel := context.WithTimeout(ctx, probeTimeout)
 	defer cancel()
 	logins, reached := client.Probe(probing), false
 	for _, host := range slices.Sorted(maps.Keys(logins)) {
-		results = append(results, judge("broker", host, "reaching neutron-server", logins[host]))
+		results = append(results, outcome("broker", host, "reaching neutron-server", logins[host]))
 		reached = reached || logins[host] == nil
 	}
 	if !reached {
@@ -226,13 +226,13 @@ func checkBroker(ctx context.Context, options rpcclient.Options) (results []Resu
 	}
 	declaring, cancel := context.WithTimeout(ctx, 2*probeTimeout)
 	defer cancel()
-	return append(results, judge("broker", "queues", "hearing from neutron-server", client.CheckQueues(declaring)))
+	return append(results, outcome("broker", "queues", "hearing from neutron-server", client.CheckQueues(declaring)))
 }
 
 // checkTopology also lists the bridges, MACs and addresses, which a file may leave to netagent.
 func checkTopology(file, domain string) []Result {
 	server, err := standalone.Open(standalone.Options{Path: file, DNSDomain: domain, Logger: quiet})
-	results := []Result{judge("file", file, "--topology", err)}
+	results := []Result{outcome("file", file, "--topology", err)}
 	if err != nil {
 		return results
 	}
@@ -246,7 +246,7 @@ func checkTopology(file, domain string) []Result {
 	return results
 }
 
-func plugsVeths(settings *config.Settings) bool {
+func usesVeth(settings *config.Settings) bool {
 	options := settings.Interface
 	options.Logger = quiet
 	return netutil.NewHost(options).UsesVeth()

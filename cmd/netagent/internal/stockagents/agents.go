@@ -23,8 +23,8 @@ type Agent struct {
 	PID  int
 	// arguments follow the program's name.
 	arguments []string
-	// cut says that the end of the arguments is lost.
-	cut bool
+	// truncated says that the end of the arguments is lost.
+	truncated bool
 }
 
 func (a Agent) String() string { return fmt.Sprintf("%s (process %d)", a.Role.Program(), a.PID) }
@@ -41,7 +41,7 @@ func Find(roles ...config.Role) (agents []Agent) {
 		if err != nil || pid == os.Getpid() {
 			continue
 		}
-		agent := inspect(pid)
+		agent := readProcess(pid)
 		if !slices.Contains(roles, agent.Role) {
 			continue
 		}
@@ -50,7 +50,7 @@ func Find(roles ...config.Role) (agents []Agent) {
 		}
 		if i := slices.IndexFunc(agents, func(found Agent) bool { return found.Role == agent.Role }); i < 0 {
 			agents = append(agents, agent)
-		} else if agents[i].cut && !agent.cut {
+		} else if agents[i].truncated && !agent.truncated {
 			agents[i] = agent
 		}
 	}
@@ -58,9 +58,9 @@ func Find(roles ...config.Role) (agents []Agent) {
 }
 
 // Runs is much cheaper than Find.
-func (a Agent) Runs() bool { return inspect(a.PID).Role == a.Role }
+func (a Agent) Runs() bool { return readProcess(a.PID).Role == a.Role }
 
-func inspect(pid int) Agent {
+func readProcess(pid int) Agent {
 	commandLine, _ := os.ReadFile(Agent{PID: pid}.path("cmdline"))
 	agent := parseCommandLine(string(commandLine))
 	agent.PID = pid
@@ -98,10 +98,10 @@ func parseTitle(program, title string) Agent {
 	for _, form := range titles {
 		if given, matches := strings.CutPrefix(title, program+form.start); matches {
 			given, whole := strings.CutSuffix(strings.TrimSpace(given), form.end)
-			return Agent{Role: roleOf(program), arguments: strings.Fields(given), cut: !whole}
+			return Agent{Role: roleOf(program), arguments: strings.Fields(given), truncated: !whole}
 		}
 	}
-	return Agent{Role: roleOf(program), cut: true}
+	return Agent{Role: roleOf(program), truncated: true}
 }
 
 func roleOf(program string) config.Role {
@@ -116,7 +116,7 @@ func roleOf(program string) config.Role {
 // Request describes how the agent was started, also if that was in a container. Its title may have overwritten
 // some of its environment.
 func (a Agent) Request() (config.StockRequest, error) {
-	if a.cut {
+	if a.truncated {
 		return config.StockRequest{}, errors.New("its command line is cut short")
 	}
 	environment, environmentErr := os.ReadFile(a.path("environ"))

@@ -18,12 +18,12 @@ func TestOnlyAnAgentsCommandLineCounts(t *testing.T) {
 		"neutron-dhcp-agent (python3 /usr/bin/neutron-dhcp-agent --config-dir=/a)\x00\x00": {
 			Role: config.DHCP, arguments: []string{"python3", "/usr/bin/neutron-dhcp-agent", "--config-dir=/a"},
 		},
-		"neutron-metadata-agent (python3 --con": {Role: config.Metadata, arguments: []string{"python3", "--con"}, cut: true},
+		"neutron-metadata-agent (python3 --con": {Role: config.Metadata, arguments: []string{"python3", "--con"}, truncated: true},
 		"neutron-l3-agent: master process [/usr/bin/neutron-l3-agent --config-dir /a]\x00\x00": {
 			Role: config.L3, arguments: []string{"/usr/bin/neutron-l3-agent", "--config-dir", "/a"},
 		},
-		"neutron-dhcp-agent: master process [/usr/bin/neu":                    {Role: config.DHCP, arguments: []string{"/usr/bin/neu"}, cut: true},
-		"neutron-dhcp-agent: ServiceWrapper worker(0)\x00":                    {Role: config.DHCP, cut: true},
+		"neutron-dhcp-agent: master process [/usr/bin/neu":                    {Role: config.DHCP, arguments: []string{"/usr/bin/neu"}, truncated: true},
+		"neutron-dhcp-agent: ServiceWrapper worker(0)\x00":                    {Role: config.DHCP, truncated: true},
 		"neutron-openvswitch-agent: master process [x]":                       {},
 		"less\x00/etc/init.d/neutron-l3-agent\x00":                            {},
 		"journalctl\x00-u\x00neutron-l3-agent\x00":                            {},
@@ -32,7 +32,7 @@ func TestOnlyAnAgentsCommandLineCounts(t *testing.T) {
 		"":                  {},
 	} {
 		got := parseCommandLine(commandLine)
-		if got.Role != want.Role || want.Role != "" && (got.cut != want.cut || !slices.Equal(got.arguments, want.arguments)) {
+		if got.Role != want.Role || want.Role != "" && (got.truncated != want.truncated || !slices.Equal(got.arguments, want.arguments)) {
 			t.Errorf("%q gives %#v, want %#v", commandLine, got, want)
 		}
 	}
