@@ -139,16 +139,17 @@ func explainCommand(f *flags) *cobra.Command {
 	}))
 }
 
+type sendResult struct {
+	Done control.Command `json:"done"`
+}
+
 func sendCommand(f *flags, name control.Command, short, done string) *cobra.Command {
-	type result struct {
-		Done control.Command `json:"done"`
-	}
 	return f.printing(f.querying(&cobra.Command{Use: string(name), Short: short},
 		func(ctx context.Context, daemon control.Client, out output, _ []string) error {
 			if err := daemon.Send(ctx, name); err != nil {
 				return err
 			}
-			return show(out, result{name}, func(p *page, _ result) { p.row(done) }, nil)
+			return show(out, sendResult{name}, func(p *page, _ sendResult) { p.row(done) }, nil)
 		}))
 }
 

@@ -1,0 +1,90 @@
+package cli
+
+import (
+	"encoding"
+	"os"
+	"reflect"
+	"regexp"
+	"strings"
+	"testing"
+
+	"netagent/cmd/netagent/internal/preflight"
+	"netagent/pkg/control"
+	"netagent/pkg/inspect"
+)
+
+// jsonKeys lists a type's keys. A star marks one that may be left out, and braces hold those of an inner object.
+func jsonKeys(t reflect.Type) (keys []string) {
+	for t.Kind() == reflect.Pointer || t.Kind() == reflect.Slice {
+		t = t.Elem()
+	}
+	if t.Kind() != reflect.Struct || t.Implements(reflect.TypeFor[encoding.TextMarshaler]()) {
+		return nil
+	}
+	for field := range t.Fields() {
+		key, options, _ := strings.Cut(field.Tag.Get("json"), ",")
+		inner := jsonKeys(field.Type)
+		switch {
+		case field.Anonymous:
+			keys = append(keys, inner...)
+			continue
+		case key == "-" || !field.IsExported():
+			continue
+		case key == "":
+			key = field.Name
+		case strings.HasPrefix(options, "omit"):
+			key += "*"
+		}
+		if inner != nil {
+			key += "{" + strings.Join(inner, " ") + "}"
+		}
+		keys = append(keys, key)
+	}
+	return keys
+}
+
+// Scripts rely on these keys: add one here and in docs/json.md, but never rename or drop one.
+// The control socket's routes answer with the same types, or with those that they embed.
+func TestJSONKeepsItsDocumentedKeys(t *testing.T) {
+	const (
+		resource = "kind id state ha_state* last_error* last_error_at* applied_at*"
+		outcome  = "{service result count}"
+	)
+	page, err := os.ReadFile("../../../../docs/json.md")
+	if err != nil {
+		t.Fatal(err)
+	}
+	commands, _, _ := strings.Cut(string(page), "## Saved state")
+	for _, c := range []struct {
+		command string
+		result  any
+		want    string
+	}{
+		{"status", statusResult{}, "version host pid started_at host_doubt* state_error* " +
+			"broker*{connected address* since* error* server_error* missing_listeners* connections bad_messages} " +
+			"topology*{file loaded_at error*} roles{role sync{ready running done total finished* error*} " +
+			"queue_depth lag_seconds repairs resources{" + resource + "} outcomes*" + outcome + " stuck*} " +
+			"metadata_outcomes*" + outcome + " problems"},
+		{"show", inspect.Detail{}, resource + " interfaces{namespace name port_id* mac_address* mtu addresses} " +
+			"floating_ips*{id address fixed_address* status} recent_changes{at change repair*}"},
+		{"diff", []inspect.Difference{}, "kind id namespace change"},
+		{"explain", control.Explanation{}, "known findings{kind id* ok text}"},
+		{"check", []preflight.Result{}, "verdict kind subject detail"},
+		{"cleanup", cleanupResult{}, "dry_run removed"},
+		{"resync, drain, undrain and confirm-host", sendResult{}, "done"},
+	} {
+		got := strings.Join(jsonKeys(reflect.TypeOf(c.result)), " ")
+		if got != c.want {
+			t.Errorf("%s has the keys\n%s\nwant\n%s", c.command, got, c.want)
+		}
+		for _, key := range regexp.MustCompile(`(\w+)(\*?)`).FindAllStringSubmatch(got, -1) {
+			next := "[^*]"
+			if key[2] != "" {
+				next = `\*`
+			}
+			if !regexp.MustCompile("`" + key[1] + "`" + next).MatchString(commands) {
+				t.Errorf("docs/json.md does not list %s's key %s", c.command, key[0])
+			}
+		}
+	}
+}
