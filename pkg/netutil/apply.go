@@ -29,16 +29,16 @@ func (h *Host) Apply(ctx context.Context, plan spec.Plan) ([]spec.Change, error)
 	if err := errors.Join(h.badOptions, validate(plan)); err != nil {
 		return nil, err
 	}
-	record := h.registry.lock(plan.Namespace)
-	defer h.registry.unlock(record)
+	record := h.watcher.lock(plan.Namespace)
+	defer h.watcher.unlock(record)
 	p := h.newPass(ctx, plan)
-	p.write, p.former = true, record.plan
+	p.write, p.previous = true, record.plan
 	err := p.run()
-	record.hasFirewall, record.unmet = plan.Firewall.Prefix != "", nil
+	record.hasFirewall, record.failedChanges = plan.Firewall.Prefix != "", nil
 	plan.Firewall = spec.Firewall{} // watched by other means
-	h.registry.setPlan(record, &plan)
+	h.watcher.setPlan(record, &plan)
 	if err != nil {
-		record.unmet = h.compare(ctx, plan).changes
+		record.failedChanges = h.compare(ctx, plan).changes
 	}
 	return p.changes, err
 }
@@ -48,10 +48,10 @@ func (h *Host) Diff(ctx context.Context, plan spec.Plan) ([]spec.Change, error) 
 	if err := errors.Join(h.badOptions, validate(plan)); err != nil {
 		return nil, err
 	}
-	record := h.registry.lock(plan.Namespace)
-	defer h.registry.unlock(record)
+	record := h.watcher.lock(plan.Namespace)
+	defer h.watcher.unlock(record)
 	p := h.compare(ctx, plan)
-	return p.changes, errors.Join(append(p.errs, p.unverified)...)
+	return p.changes, errors.Join(append(p.errs, p.ovsdbErr)...)
 }
 
 func (h *Host) compare(ctx context.Context, plan spec.Plan) *pass {
@@ -63,10 +63,10 @@ func (h *Host) compare(ctx context.Context, plan spec.Plan) *pass {
 // Remove unplugs a namespace's ports, also if the namespace itself is gone, deletes it and ends its Watch. If a port
 // cannot be unplugged, the namespace stays.
 func (h *Host) Remove(ctx context.Context, ns spec.Namespace) ([]spec.Change, error) {
-	record := h.registry.lock(ns)
-	defer h.registry.unlock(record)
+	record := h.watcher.lock(ns)
+	defer h.watcher.unlock(record)
 	p := h.newPass(ctx, spec.Plan{Namespace: ns})
-	p.write, p.former = true, record.plan
+	p.write, p.previous = true, record.plan
 	err := p.open()
 	defer p.close()
 	if err != nil && !errors.Is(err, fs.ErrNotExist) {
@@ -75,14 +75,14 @@ func (h *Host) Remove(ctx context.Context, ns spec.Namespace) ([]spec.Change, er
 	if err := p.readLinks(); err != nil {
 		return nil, err
 	}
-	h.registry.setPlan(record, nil)
+	h.watcher.setPlan(record, nil)
 	if p.removeLinks(); len(p.errs) > 0 {
 		return p.changes, errors.Join(p.errs...)
 	}
 	h.announcer.Forget(ns)
 	h.flows.Forget(ns)
 	h.firewall.Forget(ns)
-	h.registry.forget(record)
+	h.watcher.forget(record)
 	if _, err := os.Lstat(namespace.Path(ns)); err == nil {
 		p.do(step{spec.Removed(spec.KindNamespace, string(ns)), func() error { return namespace.Delete(ns) }})
 	}
@@ -96,8 +96,8 @@ type pass struct {
 	host  *Host
 	plan  spec.Plan
 	write bool
-	// former is the plan applied before, if this process knows it.
-	former *spec.Plan
+	// previous is the plan applied before, if this process knows it.
+	previous *spec.Plan
 
 	// switchCtx is for the waits on Open vSwitch. It ends when one of them has run out.
 	switchCtx    context.Context
@@ -113,9 +113,9 @@ type pass struct {
 
 	changes []spec.Change
 	errs    []error
-	// unverified is why the switch could not be compared. unmarked is set if a port there lacks its owner.
-	unverified error
-	unmarked   bool
+	// ovsdbErr is why the switch could not be compared. ownerMissing is set if a port there names no namespace.
+	ovsdbErr     error
+	ownerMissing bool
 
 	// journal is nil until a pass that writes has its namespace.
 	journal       *firewall.Journal
@@ -206,7 +206,7 @@ func (p *pass) ensureNamespace() error {
 	}
 	p.journal = firewall.OpenJournal(ns)
 	// Before anything is read, so that no later change goes unnoticed.
-	return p.host.registry.follow(ns)
+	return p.host.watcher.follow(ns)
 }
 
 func (p *pass) reconcileFirewall() error {

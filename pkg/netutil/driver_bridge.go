@@ -48,7 +48,7 @@ func (d *bridgeDriver) plug(p *pass, link spec.Link, device netlink.Link) ([]ste
 	if !arePair(device, outer) {
 		return nil, err // another driver's work, and adopted as it is
 	}
-	steps := tendOuterEnd(outer, link)
+	steps := reconcileOuterEnd(outer, link)
 	if !d.ownBridges {
 		return steps, nil
 	}
@@ -68,7 +68,7 @@ func (d *bridgeDriver) join(outer netlink.Link, name string) error {
 	case bridge == nil:
 		bridge, err = addBridge(name)
 	case bridge.Attrs().Alias == bridgeAlias:
-		err = raiseSilently(bridge)
+		err = setUpWithoutIPv6(bridge)
 	default:
 		err = netlink.LinkSetUp(bridge)
 	}
@@ -96,7 +96,7 @@ func addBridge(name string) (netlink.Link, error) {
 	if err := namespace.WriteSysctl(spec.Sysctl{Path: "ipv4/conf/" + name + "/arp_ignore", Value: neverAnswer}); err != nil {
 		return nil, err
 	}
-	return bridge, raiseSilently(bridge)
+	return bridge, setUpWithoutIPv6(bridge)
 }
 
 func (d *bridgeDriver) unplug(p *pass, devices []netlink.Link) (steps []step, err error) {
@@ -113,12 +113,12 @@ func (d *bridgeDriver) unplug(p *pass, devices []netlink.Link) (steps []step, er
 			return d.removeIfEmpty(netlink.LinkByIndex(outer.Attrs().MasterIndex))
 		}})
 	}
-	if p.former == nil {
+	if p.previous == nil {
 		return steps, nil
 	}
 	// A namespace that lost its name lives on while a socket is open in it, and so do its veths.
-	for _, link := range p.former.Links {
-		if link.Port == nil || p.links[link.Name] != nil || listsLink(p.plan, link.Name) || !p.host.registry.holdsPort(p.plan.Namespace, link.Name) {
+	for _, link := range p.previous.Links {
+		if link.Port == nil || p.links[link.Name] != nil || listsLink(p.plan, link.Name) || !p.host.watcher.holdsPort(p.plan.Namespace, link.Name) {
 			continue
 		}
 		steps = append(steps, step{make: func() error {
@@ -143,10 +143,10 @@ func (d *bridgeDriver) removeIfEmpty(bridge netlink.Link, lookup error) error {
 	request.AddData(nl.NewIfInfomsg(unix.AF_UNSPEC))
 	request.AddData(nl.NewRtAttr(unix.IFLA_MASTER, nl.Uint32Attr(uint32(bridge.Attrs().Index))))
 	ports, err := request.Execute(unix.NETLINK_ROUTE, unix.RTM_NEWLINK)
-	if err = unless(err, netlink.ErrDumpInterrupted); err != nil || len(ports) > 0 {
+	if err = ignore(err, netlink.ErrDumpInterrupted); err != nil || len(ports) > 0 {
 		return err
 	}
-	return unless(netlink.LinkDel(bridge), unix.ENODEV)
+	return ignore(netlink.LinkDel(bridge), unix.ENODEV)
 }
 
 func (*bridgeDriver) state(_ context.Context, _ spec.Namespace, device netlink.Link) (PortState, error) {

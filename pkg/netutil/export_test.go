@@ -9,8 +9,8 @@ import (
 	"netagent/pkg/netutil/spec"
 )
 
-// SweepEvery must be called before Run.
-func (h *Host) SweepEvery(interval time.Duration) { h.sweepEvery = interval }
+// SetSweepInterval must be called before Run.
+func (h *Host) SetSweepInterval(interval time.Duration) { h.sweepInterval = interval }
 
 // UseIptables has the host write with the programs of one back end, "-nft" or "-legacy".
 func (h *Host) UseIptables(variant string) {
@@ -19,8 +19,8 @@ func (h *Host) UseIptables(variant string) {
 
 // Occupy takes the namespace, as a Diff does, until the result is called.
 func (h *Host) Occupy(ns spec.Namespace) (release func()) {
-	rec := h.registry.lock(ns)
-	return func() { h.registry.unlock(rec) }
+	rec := h.watcher.lock(ns)
+	return func() { h.watcher.unlock(rec) }
 }
 
 // ApplyUntilTheFlows is an Apply that is killed just before it ends flows.
@@ -34,15 +34,15 @@ func (h *Host) ApplyUntilTheFlows(ctx context.Context, plan spec.Plan) error {
 
 // Remembers counts the host's entries about namespaces.
 func (h *Host) Remembers() int {
-	h.registry.mu.Lock()
-	defer h.registry.mu.Unlock()
-	return len(h.registry.byName) + len(h.registry.byID) + len(h.registry.byPort)
+	h.watcher.mu.Lock()
+	defer h.watcher.mu.Unlock()
+	return len(h.watcher.byName) + len(h.watcher.byID) + len(h.watcher.byPort)
 }
 
-// Suspects reports whether a notice about the namespace still waits for its comparison.
-func (h *Host) Suspects(ns spec.Namespace) (suspected bool) {
-	rec := h.registry.lock(ns)
-	defer h.registry.unlock(rec)
-	h.registry.update(ns, func(rec *record) { suspected = rec.suspected || rec.firewallDue })
-	return suspected
+// IsDirty reports whether a notice about the namespace still waits for its comparison.
+func (h *Host) IsDirty(ns spec.Namespace) (dirty bool) {
+	rec := h.watcher.lock(ns)
+	defer h.watcher.unlock(rec)
+	h.watcher.update(ns, func(rec *record) { dirty = rec.dirty || rec.firewallDue })
+	return dirty
 }

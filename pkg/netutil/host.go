@@ -103,9 +103,9 @@ type Host struct {
 	firewall  *firewall.Reconciler
 	flows     *conntrack.Deleter
 	announcer *announce.Announcer
-	registry  *registry
-	// sweepEvery is how often the changes that send no notice are looked for.
-	sweepEvery time.Duration
+	watcher   *watcher
+	// sweepInterval is how often the changes that send no notice are looked for.
+	sweepInterval time.Duration
 	// badOptions is why the options are of no use, or nil.
 	badOptions error
 }
@@ -113,13 +113,13 @@ type Host struct {
 // NewHost returns a host. It touches nothing yet.
 func NewHost(options Options) *Host {
 	h := &Host{
-		log: options.Logger, usesVeth: true, firewall: firewall.New(""), flows: conntrack.NewDeleter(options.Logger), registry: newRegistry(),
-		sweepEvery: 40 * time.Second,
+		log: options.Logger, usesVeth: true, firewall: firewall.New(""), flows: conntrack.NewDeleter(options.Logger), watcher: newWatcher(),
+		sweepInterval: 40 * time.Second,
 	}
 	h.driver = &bridgeDriver{ownBridges: options.Driver == OwnBridges}
 	switch options.Driver {
 	case OpenVSwitch:
-		h.driver = newSwitchDriver(options, h)
+		h.driver = newOVSDriver(options, h)
 		h.usesVeth = options.UseVeth
 	case LinuxBridge, OwnBridges:
 	default:
@@ -151,8 +151,8 @@ func (h *Host) Run(ctx context.Context) error {
 	start("the interface driver", unfailing(h.driver.run))
 	start("announcing", unfailing(h.announcer.Run))
 	start("ending flows", unfailing(h.flows.Run))
-	start("the look for drift", unfailing(h.lookForDrift))
-	start("the look for changed firewalls", unfailing(h.lookForFirewallDrift))
+	start("the look for drift", unfailing(h.watchDrift))
+	start("the look for changed firewalls", unfailing(h.watchFirewallDrift))
 	start("polling iptables-legacy", unfailing(h.pollLegacyTables))
 	start("following nftables", h.followCommits)
 	start("following the kernel", h.followKernel)
@@ -198,7 +198,7 @@ func (h *Host) Reannounce(ns spec.Namespace, device string, addresses ...netip.A
 
 // announceWired makes up for the announcements that were lost on the dead VLAN, however long the L2 agent took.
 func (h *Host) announceWired(port string) {
-	if ns, link, known := h.registry.linkOf(port); known && link.Announce && !link.Down {
+	if ns, link, known := h.watcher.linkOf(port); known && link.Announce && !link.Down {
 		addresses := make([]netip.Addr, len(link.Addresses))
 		for i, prefix := range link.Addresses {
 			addresses[i] = prefix.Addr()
@@ -210,7 +210,7 @@ func (h *Host) announceWired(port string) {
 // Plugged reports whether this host's Open vSwitch has a port, such as a guest's, with this MAC. It answers from
 // memory: as last known while OVSDB is unreachable, and false under the other drivers.
 func (h *Host) Plugged(mac [6]byte) bool {
-	ovs, ok := h.driver.(*switchDriver)
+	ovs, ok := h.driver.(*ovsDriver)
 	return ok && ovs.db.HasMAC(mac)
 }
 

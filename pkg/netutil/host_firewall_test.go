@@ -26,7 +26,7 @@ func bothBackEnds(t *testing.T, test func(t *testing.T, h rig, own, other string
 
 func startHostOn(t *testing.T, variant string) rig {
 	return startHost(t, Options{Driver: OwnBridges}, func(h *Host) {
-		h.SweepEvery(time.Hour)
+		h.SetSweepInterval(time.Hour)
 		h.UseIptables(variant)
 	})
 }

@@ -112,7 +112,7 @@ func (r rig) watch(ns spec.Namespace) (calls *atomic.Int64, await func(what stri
 
 // quiet waits until all notices so far have been looked into.
 func (r rig) quiet(ns spec.Namespace) {
-	nettest.Eventually(r.t, "no notice waits", func() bool { return !r.Suspects(ns) })
+	nettest.Eventually(r.t, "no notice waits", func() bool { return !r.IsDirty(ns) })
 }
 
 func newPort(prefix, network string, addresses ...string) spec.Link {

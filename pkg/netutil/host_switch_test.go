@@ -26,7 +26,7 @@ func bothKinds(t *testing.T, test func(t *testing.T, ovs *vswitch, h rig, row fu
 			ovs := startSwitch(t, "")
 			options := ovs.options()
 			options.UseVeth = name == "veth"
-			test(t, ovs, startHost(t, options, func(h *Host) { h.SweepEvery(time.Hour) }), row)
+			test(t, ovs, startHost(t, options, func(h *Host) { h.SetSweepInterval(time.Hour) }), row)
 		})
 	}
 }
@@ -272,7 +272,7 @@ func TestAPortThatCannotBeUnpluggedStopsForwarding(t *testing.T) {
 func TestInternalPortsComeBackAfterASwitchRestart(t *testing.T) {
 	ovs := startSwitch(t, "")
 	options := ovs.options()
-	h := startHost(t, options, func(h *Host) { h.SweepEvery(time.Hour) })
+	h := startHost(t, options, func(h *Host) { h.SetSweepInterval(time.Hour) })
 	a, b := twoEnds(h)
 	h.apply(a)
 	h.apply(b)

@@ -62,7 +62,7 @@ func checkRepairs(t *testing.T, h rig, amend func(*spec.Plan), damages ...string
 }
 
 func TestDamageSendsANoticeAndHeals(t *testing.T) {
-	h := startHost(t, Options{Driver: LinuxBridge}, func(h *Host) { h.SweepEvery(time.Hour) })
+	h := startHost(t, Options{Driver: LinuxBridge}, func(h *Host) { h.SetSweepInterval(time.Hour) })
 	checkRepairs(t, h, func(*spec.Plan) {},
 		"ip -n NS address del 10.0.0.9/32 dev DEV", "ip -n NS -6 address flush dev DEV", "ip -n NS address add 10.5.0.1 peer 10.5.0.2 dev DEV",
 		"ip -n NS route del default", "ip -n NS -6 route del default", "ip -n NS route flush table main", "ip -n NS -6 route flush table main",
@@ -75,17 +75,17 @@ func TestDamageSendsANoticeAndHeals(t *testing.T) {
 }
 
 func TestTheSweepFindsSilentDamage(t *testing.T) {
-	h := startHost(t, Options{Driver: LinuxBridge}, func(h *Host) { h.SweepEvery(100 * time.Millisecond) })
+	h := startHost(t, Options{Driver: LinuxBridge}, func(h *Host) { h.SetSweepInterval(100 * time.Millisecond) })
 	checkRepairs(t, h, func(*spec.Plan) {}, "ip netns exec NS sh -c 'echo 0 >/proc/sys/net/ipv4/conf/all/arp_ignore'")
 	// Each sweep suspects such a namespace, so leave it time to be quiet in between.
-	h = startHost(t, Options{Driver: LinuxBridge}, func(h *Host) { h.SweepEvery(2 * time.Second) })
+	h = startHost(t, Options{Driver: LinuxBridge}, func(h *Host) { h.SetSweepInterval(2 * time.Second) })
 	checkRepairs(t, h, func(plan *spec.Plan) {
 		plan.Neighbours = []spec.Neighbour{{Device: plan.Links[0].Name, Address: ip("2001:db8::7"), Proxy: true}}
 	}, "ip -n NS neigh del proxy 2001:db8::7 dev DEV")
 }
 
 func TestANamespaceThatASocketHoldsIsMissedAndRebuilt(t *testing.T) {
-	h := startHost(t, Options{Driver: LinuxBridge}, func(h *Host) { h.SweepEvery(time.Hour) })
+	h := startHost(t, Options{Driver: LinuxBridge}, func(h *Host) { h.SetSweepInterval(time.Hour) })
 	plan := watchedPlan(h.namespace())
 	h.apply(plan)
 	_, await := h.watch(plan.Namespace)
@@ -104,7 +104,7 @@ func TestANamespaceThatASocketHoldsIsMissedAndRebuilt(t *testing.T) {
 }
 
 func TestOwnWritesTrafficAndKnownFailuresAreNoDrift(t *testing.T) {
-	h := startHost(t, Options{Driver: OwnBridges}, func(h *Host) { h.SweepEvery(time.Hour) })
+	h := startHost(t, Options{Driver: OwnBridges}, func(h *Host) { h.SetSweepInterval(time.Hour) })
 	plan := watchedPlan(h.namespace())
 	guest := spec.Plan{Namespace: h.namespace(), Links: []spec.Link{newPort("ns-", "watched", "10.0.0.2/24", "2001:db8::2/64")}}
 	calls, _ := h.watch(plan.Namespace)

@@ -25,9 +25,9 @@ func hostLink(name string) (netlink.Link, error) {
 	return namespace.LinkByName(new(netlink.Handle), name)
 }
 
-// link is nil if the device or the namespace is missing.
-func findLink(n spec.Namespace, name string) (netlink.Link, error) {
-	kernel, err := namespace.Netlink(n)
+// findLink is nil if the device or the namespace is missing.
+func findLink(ns spec.Namespace, name string) (netlink.Link, error) {
+	kernel, err := namespace.Netlink(ns)
 	if err != nil {
 		return nil, namespace.IgnoreMissing(err)
 	}
@@ -36,17 +36,17 @@ func findLink(n spec.Namespace, name string) (netlink.Link, error) {
 }
 
 // deleteLink uses a handle of its own, so that several of these slow calls can wait side by side.
-func deleteLink(n spec.Namespace, link netlink.Link) error {
-	kernel, err := namespace.Netlink(n)
+func deleteLink(ns spec.Namespace, link netlink.Link) error {
+	kernel, err := namespace.Netlink(ns)
 	if err != nil {
 		return err
 	}
 	defer kernel.Close()
-	return unless(kernel.LinkDel(link), unix.ENODEV)
+	return ignore(kernel.LinkDel(link), unix.ENODEV)
 }
 
-// unless drops an error that is as good as success.
-func unless(err error, harmless ...error) error {
+// ignore drops an error that is as good as success.
+func ignore(err error, harmless ...error) error {
 	for _, target := range harmless {
 		if errors.Is(err, target) {
 			return nil

@@ -11,7 +11,7 @@ import (
 	"netagent/pkg/netutil/spec"
 )
 
-// key is a neighbour less its MAC.
+// neighbourKey is a neighbour less its MAC.
 func neighbourKey(n spec.Neighbour) spec.Neighbour {
 	return spec.Neighbour{Device: n.Device, Address: n.Address, Proxy: n.Proxy}
 }
@@ -67,7 +67,7 @@ func (p *pass) reconcileNeighbours() error {
 	}
 	for _, neighbour := range held {
 		if !wanted[neighbourKey(neighbour)] && listsLink(p.plan, neighbour.Device) {
-			p.writeNeighbour(spec.ActionRemove, neighbour, func(entry *netlink.Neigh) error { return unless(p.kernel.NeighDel(entry), unix.ENOENT) })
+			p.writeNeighbour(spec.ActionRemove, neighbour, func(entry *netlink.Neigh) error { return ignore(p.kernel.NeighDel(entry), unix.ENOENT) })
 		}
 	}
 	return nil

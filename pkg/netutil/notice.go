@@ -98,21 +98,21 @@ func (h *Host) followKernel(ctx context.Context) error {
 	if err != nil {
 		return fmt.Errorf("listen for the kernel's notices: %w", err)
 	}
-	return readNotices(ctx, conn, h.registry.suspectAll, func(id int, message []byte) {
+	return readNotices(ctx, conn, h.watcher.markAllDirty, func(id int, message []byte) {
 		if len(message) >= unix.SizeofNlMsghdr+unix.SizeofNdMsg { // no notice of ours is shorter
-			h.registry.notice(id, binary.NativeEndian.Uint16(message[typeOffset:]), message[unix.SizeofNlMsghdr:])
+			h.watcher.notice(id, binary.NativeEndian.Uint16(message[typeOffset:]), message[unix.SizeofNlMsghdr:])
 		}
 	})
 }
 
 // notice takes a message from the namespace with this id. The host's own has none.
-func (r *registry) notice(id int, kind uint16, body []byte) {
-	r.mu.Lock()
-	defer r.mu.Unlock()
-	rec := r.byID[id]
+func (w *watcher) notice(id int, kind uint16, body []byte) {
+	w.mu.Lock()
+	defer w.mu.Unlock()
+	rec := w.byID[id]
 	if rec == nil {
 		if suffix, ours := deviceSuffix(linkNameIn(kind, body)); ours {
-			r.suspect(r.byPort[suffix])
+			w.markDirty(w.byPort[suffix])
 		}
 		return
 	}
@@ -131,7 +131,7 @@ func (r *registry) notice(id int, kind uint16, body []byte) {
 			return
 		}
 	}
-	r.suspect(rec)
+	w.markDirty(rec)
 }
 
 // linkNameIn returns the device that a link notice is about, and "" for other notices.
@@ -176,9 +176,9 @@ func (h *Host) readNameEvents(events *os.File) error {
 		for rest := buffer[:length]; len(rest) >= unix.SizeofInotifyEvent; {
 			end := unix.SizeofInotifyEvent + int(binary.NativeEndian.Uint32(rest[lengthOffset:]))
 			if binary.NativeEndian.Uint32(rest[maskOffset:])&unix.IN_Q_OVERFLOW != 0 {
-				h.registry.suspectAll()
+				h.watcher.markAllDirty()
 			}
-			h.registry.suspectName(spec.Namespace(unix.ByteSliceToString(rest[unix.SizeofInotifyEvent:end])))
+			h.watcher.markNamespaceDirty(spec.Namespace(unix.ByteSliceToString(rest[unix.SizeofInotifyEvent:end])))
 			rest = rest[end:]
 		}
 	}

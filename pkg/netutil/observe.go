@@ -48,9 +48,9 @@ type ObservedLink struct {
 }
 
 // Observe reads the namespace. The error matches fs.ErrNotExist if it is missing.
-func Observe(n spec.Namespace) (observed Observed, err error) {
+func Observe(ns spec.Namespace) (observed Observed, err error) {
 	var kernel *netlink.Handle
-	err = namespace.Do(n, func() error {
+	err = namespace.Do(ns, func() error {
 		var countErr, maxErr error
 		observed.Flows, countErr = namespace.ReadSysctl("netfilter/nf_conntrack_count")
 		observed.MaxFlows, maxErr = namespace.ReadSysctl("netfilter/nf_conntrack_max")

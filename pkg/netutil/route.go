@@ -120,24 +120,24 @@ func (p *pass) reconcileRoutes() error {
 	}
 	wanted, replaced := map[routeKey]routeEntry{}, map[routeKey]bool{}
 	for _, route := range p.wantedRoutes(held) {
-		rivals, destination := byKey[route.routeKey], route.destination.Addr()
+		sameKey, destination := byKey[route.routeKey], route.destination.Addr()
 		// A replace would take the place of the connected route, and cut the subnet off.
-		if i := slices.IndexFunc(rivals, func(r heldRoute) bool { return r.raw.Protocol == unix.RTPROT_KERNEL }); i >= 0 {
-			if !rivals[i].matches(route) {
-				p.failRoute(route, fmt.Errorf("that network is connected to %s", rivals[i].hops[0].device))
+		if i := slices.IndexFunc(sameKey, func(r heldRoute) bool { return r.raw.Protocol == unix.RTPROT_KERNEL }); i >= 0 {
+			if !sameKey[i].matches(route) {
+				p.failRoute(route, fmt.Errorf("that network is connected to %s", sameKey[i].hops[0].device))
 			}
 			continue
 		}
 		wanted[route.routeKey] = route
-		if slices.ContainsFunc(rivals, func(r heldRoute) bool { return !r.learned() && r.matches(route) }) {
+		if slices.ContainsFunc(sameKey, func(r heldRoute) bool { return !r.learned() && r.matches(route) }) {
 			continue
 		}
 		action := spec.ActionAdd
-		if len(rivals) > 0 {
+		if len(sameKey) > 0 {
 			action = spec.ActionChange
 		}
 		if p.doItem(destination, step{spec.Change{Kind: spec.KindRoute, Action: action, Detail: route.String()}, func() error { return p.replaceRoute(route) }}) {
-			if len(rivals) > 0 {
+			if len(sameKey) > 0 {
 				replaced[route.routeKey] = true
 			}
 			if device, proxied := proxies[destination]; proxied && route.destination.IsSingleIP() {
@@ -197,7 +197,7 @@ func (p *pass) restoreConnectedRoutes(held []heldRoute) (restored bool) {
 			route.Priority, route.Scope, route.Src = 0, netlink.SCOPE_LINK, address.prefix.Addr().AsSlice()
 		}
 		p.doItem(network.prefix.Addr(), step{spec.Added(spec.KindRoute, fmt.Sprint(network.prefix, " dev ", network.device)), func() error {
-			return unless(p.kernel.RouteAppend(route), unix.EEXIST)
+			return ignore(p.kernel.RouteAppend(route), unix.EEXIST)
 		}})
 	}
 	return restored
@@ -320,5 +320,5 @@ func (p *pass) deleteRoute(route netlink.Route) error {
 	for _, next := range route.MultiPath {
 		next.Flags = 0
 	}
-	return unless(p.kernel.RouteDel(&route), unix.ESRCH)
+	return ignore(p.kernel.RouteDel(&route), unix.ESRCH)
 }

@@ -22,7 +22,7 @@ var builtinRules = []spec.Rule{
 	{Priority: 32766, Table: unix.RT_TABLE_MAIN, IPv6: true},
 }
 
-// normal returns the rule as the kernel would report it.
+// normalRule returns the rule as the kernel would report it.
 func normalRule(r spec.Rule) spec.Rule {
 	if r.Source.IsValid() {
 		r.IPv6 = r.Source.Addr().Is6()
@@ -83,7 +83,7 @@ func (p *pass) reconcileRules() error {
 		if rule, exact := ruleOf(raw); exact && wanted[rule] {
 			delete(wanted, rule) // a second copy goes
 		} else {
-			p.do(step{spec.Removed(spec.KindRule, describeRule(rule)), func() error { return unless(p.kernel.RuleDel(&raw), unix.ENOENT) }})
+			p.do(step{spec.Removed(spec.KindRule, describeRule(rule)), func() error { return ignore(p.kernel.RuleDel(&raw), unix.ENOENT) }})
 		}
 	}
 	return nil

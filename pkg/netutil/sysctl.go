@@ -24,7 +24,7 @@ func mayBeAbsent(s spec.Sysctl) bool {
 	return strings.HasPrefix(s.Path, "netfilter/") || strings.HasPrefix(s.Path, "ipv6/")
 }
 
-// metBy allows for proxy_delay, which is kept in clock ticks: at 250 or 300 a second, it can read back one lower.
+// sysctlMet allows for proxy_delay, which is kept in clock ticks: at 250 or 300 a second, it can read back one lower.
 func sysctlMet(s spec.Sysctl, value int) bool {
 	return value == s.Value || value == s.Value-1 && strings.HasSuffix(s.Path, "/proxy_delay")
 }
@@ -60,10 +60,10 @@ func (p *pass) setSysctls(sysctls []spec.Sysctl) (ok bool) {
 	return len(p.errs) == failures
 }
 
-// hasIPv6 reports whether a device can hold an IPv6 address.
-func deviceHasIPv6(n spec.Namespace, device string) bool {
+// deviceHasIPv6 reports whether a device can hold an IPv6 address.
+func deviceHasIPv6(ns spec.Namespace, device string) bool {
 	var disabled int
-	err := namespace.Do(n, func() (err error) {
+	err := namespace.Do(ns, func() (err error) {
 		disabled, err = namespace.ReadSysctl(spec.DisableIPv6(device).Path)
 		return err
 	})

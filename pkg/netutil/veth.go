@@ -51,7 +51,7 @@ func addPortVeth(ns spec.Namespace, link spec.Link) (netlink.Link, error) {
 	if err != nil {
 		return nil, err
 	}
-	return outer, raiseSilently(outer)
+	return outer, setUpWithoutIPv6(outer)
 }
 
 func deleteOuterEnd(name string) error {
@@ -59,19 +59,19 @@ func deleteOuterEnd(name string) error {
 	if !isVeth(outer) {
 		return err
 	}
-	return unless(netlink.LinkDel(outer), unix.ENODEV)
+	return ignore(netlink.LinkDel(outer), unix.ENODEV)
 }
 
-// raiseSilently brings a device of the host up without IPv6, through which tenants could reach the host itself.
-func raiseSilently(device netlink.Link) error {
-	if err := unless(namespace.WriteSysctl(spec.DisableIPv6(device.Attrs().Name)), fs.ErrNotExist); err != nil {
+// setUpWithoutIPv6 brings a device of the host up without IPv6, through which tenants could reach the host itself.
+func setUpWithoutIPv6(device netlink.Link) error {
+	if err := ignore(namespace.WriteSysctl(spec.DisableIPv6(device.Attrs().Name)), fs.ErrNotExist); err != nil {
 		return err
 	}
 	return netlink.LinkSetUp(device)
 }
 
-// tendOuterEnd keeps an outer end up and at its link's MTU.
-func tendOuterEnd(outer netlink.Link, link spec.Link) []step {
+// reconcileOuterEnd keeps an outer end up and at its link's MTU.
+func reconcileOuterEnd(outer netlink.Link, link spec.Link) []step {
 	name := outer.Attrs().Name
 	mtuDiffers := link.MTU != 0 && outer.Attrs().MTU != link.MTU
 	if namespace.IsUp(outer) && !mtuDiffers {
@@ -84,12 +84,12 @@ func tendOuterEnd(outer netlink.Link, link spec.Link) []step {
 				return err
 			}
 		}
-		return raiseSilently(outer)
+		return setUpWithoutIPv6(outer)
 	}}}
 }
 
-// finishChecksums is `ethtool -K DEVICE tx off` in the calling thread's namespace.
-func finishChecksums(device string) error {
+// disableTxChecksum is `ethtool -K DEVICE tx off` in the calling thread's namespace.
+func disableTxChecksum(device string) error {
 	socket, err := unix.Socket(unix.AF_INET, unix.SOCK_DGRAM|unix.SOCK_CLOEXEC, 0)
 	if err != nil {
 		return err

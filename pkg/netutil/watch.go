@@ -12,6 +12,7 @@ import (
 	"netagent/internal/addr"
 	"netagent/internal/panics"
 	"netagent/internal/retry"
+	"netagent/internal/wait"
 	"netagent/pkg/netutil/namespace"
 	"netagent/pkg/netutil/spec"
 )
@@ -30,18 +31,18 @@ const (
 //
 // A notice from the kernel or from OVSDB only prompts a comparison, so neither Apply's own writes nor traffic count.
 func (h *Host) Watch(ns spec.Namespace, drifted func()) {
-	h.registry.update(ns, func(rec *record) {
-		if rec.drifted = drifted; rec.suspected {
-			h.registry.suspect(rec)
+	h.watcher.update(ns, func(rec *record) {
+		if rec.drifted = drifted; rec.dirty {
+			h.watcher.markDirty(rec)
 		}
 		if rec.firewallDue {
-			h.registry.suspectFirewall(rec)
+			h.watcher.markFirewallDue(rec)
 		}
 	})
 }
 
-func (h *Host) lookForDrift(ctx context.Context) {
-	sweep := time.NewTicker(h.sweepEvery / sweepShares)
+func (h *Host) watchDrift(ctx context.Context) {
+	sweep := time.NewTicker(h.sweepInterval / sweepShares)
 	defer sweep.Stop()
 	for step := 0; ; {
 		select {
@@ -50,60 +51,60 @@ func (h *Host) lookForDrift(ctx context.Context) {
 		case <-sweep.C:
 			h.sweep(step/sweepShares, step%sweepShares)
 			step++
-		case <-h.registry.suspects:
-			select {
-			case <-ctx.Done():
-			case <-time.After(settleTime):
-				for _, rec := range h.registry.records() {
-					panics.Log("comparing "+string(rec.name), func() { h.examine(ctx, rec) })
-				}
+		case <-h.watcher.wake:
+			wait.For(ctx, settleTime)
+			if ctx.Err() != nil {
+				return
+			}
+			for _, rec := range h.watcher.records() {
+				panics.Log("comparing "+string(rec.name), func() { h.checkDrift(ctx, rec) })
 			}
 		}
 	}
 }
 
-// examine compares a namespace with its plan, if it is suspected and watched.
-func (h *Host) examine(ctx context.Context, rec *record) {
-	drifted, retry := h.registry.takeSuspect(rec)
+// checkDrift compares a namespace with its plan, if it is dirty and watched.
+func (h *Host) checkDrift(ctx context.Context, rec *record) {
+	drifted, retryFailed := h.watcher.takeDirty(rec)
 	if drifted == nil {
 		return
 	}
-	defer rec.turn.Unlock()
-	if rec.plan != nil && h.differs(ctx, rec, retry) && ctx.Err() == nil {
+	defer rec.mu.Unlock()
+	if rec.plan != nil && h.differs(ctx, rec, retryFailed) && ctx.Err() == nil {
 		drifted()
 	}
 }
 
-func (h *Host) differs(ctx context.Context, rec *record, retry bool) bool {
+func (h *Host) differs(ctx context.Context, rec *record, retryFailed bool) bool {
 	p := h.compare(ctx, *rec.plan)
-	known := make(map[spec.Change]bool, len(rec.unmet))
-	for _, change := range rec.unmet {
-		known[change] = !retry
+	known := make(map[spec.Change]bool, len(rec.failedChanges))
+	for _, change := range rec.failedChanges {
+		known[change] = !retryFailed
 	}
 	if p.kernel != nil {
 		// Someone may have put another namespace under the name.
-		if err := h.registry.follow(rec.name); err != nil {
+		if err := h.watcher.follow(rec.name); err != nil {
 			return true
 		}
 	}
-	return retry && p.unmarked || slices.ContainsFunc(p.changes, func(change spec.Change) bool { return !known[change] })
+	return retryFailed && p.ownerMissing || slices.ContainsFunc(p.changes, func(change spec.Change) bool { return !known[change] })
 }
 
-// sweep suspects a share of the namespaces of what sends no notice: of changes to proxy entries each time, and to
-// sysctls in turns.
+// sweep marks a share of the namespaces dirty, for the changes that send no notice: those with proxy entries each
+// time, and the others, for their sysctls, in turns.
 func (h *Host) sweep(round, share int) {
-	r := h.registry
-	r.mu.Lock()
-	defer r.mu.Unlock()
-	for _, rec := range r.byName {
+	w := h.watcher
+	w.mu.Lock()
+	defer w.mu.Unlock()
+	for _, rec := range w.byName {
 		if rec.drifted == nil || rec.plan == nil || rec.id%sweepShares != share {
 			continue
 		}
 		if (rec.id/sweepShares+round)%sweepsPerRound == 0 {
-			r.suspect(rec)
-			r.suspectFirewall(rec) // in case a repair was lost
+			w.markDirty(rec)
+			w.markFirewallDue(rec) // in case a repair was lost
 		} else if slices.ContainsFunc(rec.plan.Neighbours, func(n spec.Neighbour) bool { return n.Proxy }) {
-			r.suspect(rec)
+			w.markDirty(rec)
 		}
 	}
 }
@@ -112,8 +113,8 @@ func (h *Host) sweep(round, share int) {
 // A missing device or namespace holds nothing, and the watch carries on when it is made. A failed look is retried.
 func (h *Host) WatchAddress(ctx context.Context, ns spec.Namespace, device string, address netip.Addr, report func(present bool)) {
 	watch := &addressWatch{address: address, wake: make(chan struct{}, 1)}
-	h.registry.update(ns, func(rec *record) { rec.addressWatches = append(rec.addressWatches, watch) })
-	defer h.registry.update(ns, func(rec *record) {
+	h.watcher.update(ns, func(rec *record) { rec.addressWatches = append(rec.addressWatches, watch) })
+	defer h.watcher.update(ns, func(rec *record) {
 		rec.addressWatches = slices.DeleteFunc(rec.addressWatches, func(other *addressWatch) bool { return other == watch })
 	})
 	fault := retry.Fault{Log: h.log, Begins: "cannot read a watched address"}
@@ -121,7 +122,7 @@ func (h *Host) WatchAddress(ctx context.Context, ns spec.Namespace, device strin
 	for {
 		var present bool
 		var again <-chan time.Time
-		err := h.registry.follow(ns)
+		err := h.watcher.follow(ns)
 		if err == nil {
 			present, err = holdsAddress(ns, device, address)
 		}
@@ -144,8 +145,8 @@ func (h *Host) WatchAddress(ctx context.Context, ns spec.Namespace, device strin
 	}
 }
 
-func holdsAddress(n spec.Namespace, device string, address netip.Addr) (bool, error) {
-	kernel, err := namespace.Netlink(n)
+func holdsAddress(ns spec.Namespace, device string, address netip.Addr) (bool, error) {
+	kernel, err := namespace.Netlink(ns)
 	if err != nil {
 		return false, err
 	}

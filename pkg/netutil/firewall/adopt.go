@@ -15,8 +15,8 @@ import (
 
 // ScopeMarks returns the mark that the mangle chain "scope" under a prefix gives to each device's packets. Live
 // connections carry these marks, so a plan that takes a namespace over must keep them. A missing namespace has none.
-func ScopeMarks(n spec.Namespace, prefix string) (ipv4, ipv6 map[string]uint32, err error) {
-	families, err := rulesToAdopt(n, prefix, spec.Mangle, "scope")
+func ScopeMarks(ns spec.Namespace, prefix string) (ipv4, ipv6 map[string]uint32, err error) {
+	families, err := rulesToAdopt(ns, prefix, spec.Mangle, "scope")
 	if err != nil {
 		return nil, nil, err
 	}
@@ -25,8 +25,8 @@ func ScopeMarks(n spec.Namespace, prefix string) (ipv4, ipv6 map[string]uint32, 
 
 // SNATAddress returns the IPv4 address to which the nat chain "snat" under a prefix translates first, and which live
 // connections therefore use. It is invalid if there is none, or if the namespace is missing.
-func SNATAddress(n spec.Namespace, prefix string) (netip.Addr, error) {
-	families, err := rulesToAdopt(n, prefix, spec.NAT, "snat")
+func SNATAddress(ns spec.Namespace, prefix string) (netip.Addr, error) {
+	families, err := rulesToAdopt(ns, prefix, spec.NAT, "snat")
 	for _, rule := range families[0][spec.NAT][prefix+"-snat"] {
 		if mapping, translates := parseMapping(rule); translates && mapping.SNAT {
 			return mapping.To, nil
@@ -37,7 +37,7 @@ func SNATAddress(n spec.Namespace, prefix string) (netip.Addr, error) {
 
 // rulesToAdopt reads the back end of iptables that was the last to write a chain. That is the other one if the chain
 // has rules there, since each apply clears it.
-func rulesToAdopt(n spec.Namespace, prefix string, table spec.Table, chain string) (families [2]ruleset, err error) {
+func rulesToAdopt(ns spec.Namespace, prefix string, table spec.Table, chain string) (families [2]ruleset, err error) {
 	ctx, cancel := context.WithTimeout(context.Background(), iptablesTimeout)
 	defer cancel()
 	tools, err := hostIptables(ctx)
@@ -45,17 +45,17 @@ func rulesToAdopt(n spec.Namespace, prefix string, table spec.Table, chain strin
 		return families, err
 	}
 	// A failure here must not keep the namespace from being applied, and that apply reports it.
-	other, _ := tools.other().rulesUnder(ctx, n, prefix)
+	other, _ := tools.other().rulesUnder(ctx, ns, prefix)
 	if slices.ContainsFunc(other[:], func(rules ruleset) bool { return len(rules[table][prefix+"-"+chain]) > 0 }) {
 		return other, nil
 	}
-	snapshot, err := tools.snapshot(ctx, n)
+	snapshot, err := tools.snapshot(ctx, ns)
 	if errors.Is(err, fs.ErrNotExist) {
 		return families, nil
 	} else if err != nil {
-		return families, fmt.Errorf("read the firewall of %s: %w", n, err)
+		return families, fmt.Errorf("read the firewall of %s: %w", ns, err)
 	}
-	snapshot.store(n)
+	snapshot.store(ns)
 	return snapshot.families, nil
 }
 

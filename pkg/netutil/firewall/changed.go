@@ -7,10 +7,10 @@ import (
 	"netagent/pkg/netutil/spec"
 )
 
-// LegacyTablesMoved reports whether the tables are not those that were last judged.
+// LegacyTablesMoved reports whether the tables are not those that were last compared.
 func (f *Reconciler) LegacyTablesMoved(ns spec.Namespace) bool {
 	record, known := f.record(ns)
-	return known && record.legacy && readLegacyFingerprint(ns) != record.judged
+	return known && record.legacy && readLegacyFingerprint(ns) != record.compared
 }
 
 // Changed reports whether anyone has touched the namespace's rules since its last reconcile. No reconcile may be
@@ -24,10 +24,10 @@ func (f *Reconciler) Changed(ctx context.Context, ns spec.Namespace) bool {
 		version, err := readRulesVersion(ns)
 		return err != nil || version != record.version
 	}
-	// What our own write made of the tables cannot be foretold, so each new fingerprint is judged by iptables-save.
+	// What our own write made of the tables cannot be foretold, so each new fingerprint is checked by iptables-save.
 	fingerprint := readLegacyFingerprint(ns)
-	if fingerprint == 0 || fingerprint != record.judged {
-		record.judged, record.differs = fingerprint, !f.saves(ctx, ns, record.digest)
+	if fingerprint == 0 || fingerprint != record.compared {
+		record.compared, record.differs = fingerprint, !f.saves(ctx, ns, record.digest)
 		f.setRecord(ns, record)
 	}
 	return record.differs

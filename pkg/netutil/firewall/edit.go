@@ -116,7 +116,7 @@ func editRuleset(prefix string, ipv6 bool, found, wanted ruleset) rulesetEdit {
 func (e *rulesetEdit) addTable(prefix, program string, name spec.Table, found, wanted chainSet) {
 	table := tableEdit{prefix: prefix, label: program + " -t " + string(name), result: chainSet{}}
 	maps.Copy(table.result, found)
-	table.reach(wanted)
+	table.editTo(wanted)
 	if e.result == nil {
 		e.result = ruleset{}
 	}
@@ -149,7 +149,7 @@ func (e *tableEdit) note(action spec.Action, words ...string) {
 	e.changes = append(e.changes, spec.Change{Kind: spec.KindFirewall, Action: action, Detail: e.label + " " + strings.Join(words, " ")})
 }
 
-func (e *tableEdit) reach(wanted chainSet) {
+func (e *tableEdit) editTo(wanted chainSet) {
 	for _, chain := range slices.Sorted(maps.Keys(wanted)) {
 		if _, exists := e.result[chain]; !exists && !isBuiltinChain(chain) {
 			writeLine(&e.declarations, ":"+chain, "- [0:0]")
@@ -246,22 +246,22 @@ func (e *tableEdit) editOwnChain(chain string, wanted []savedRule) {
 		place[rule] = i
 	}
 	kept := make([]bool, len(wanted))
-	var doomed []int
+	var stale []int
 	last := -1
 	for i, rule := range found {
 		if at, isWanted := place[rule.bare()]; isWanted && at > last {
 			kept[at], last = true, at
 		} else {
-			doomed = append(doomed, i)
+			stale = append(stale, i)
 		}
 	}
-	length := len(found) - len(doomed)
-	if len(found) > 0 && (length == 0 || len(doomed)+len(wanted)-length > maxChainEdits) {
+	length := len(found) - len(stale)
+	if len(found) > 0 && (length == 0 || len(stale)+len(wanted)-length > maxChainEdits) {
 		writeLine(&e.commands, "-F", chain)
-		doomed, length = nil, 0
+		stale, length = nil, 0
 		clear(kept)
 	}
-	for _, i := range slices.Backward(doomed) {
+	for _, i := range slices.Backward(stale) {
 		writeLine(&e.commands, "-D", chain, strconv.Itoa(i+1))
 	}
 	for i, rule := range wanted {

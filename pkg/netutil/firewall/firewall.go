@@ -30,12 +30,12 @@ type Reconciler struct {
 // record is how the last reconcile left a namespace.
 type record struct {
 	version rulesVersion
-	// Under iptables-legacy, digest stands in for version. judged is the state of the tables that was last compared
+	// Under iptables-legacy, digest stands in for version. compared is the state of the tables that was last compared
 	// with it, and differs is the outcome.
-	legacy  bool
-	digest  [sha256.Size]byte
-	judged  legacyFingerprint
-	differs bool
+	legacy   bool
+	digest   [sha256.Size]byte
+	compared legacyFingerprint
+	differs  bool
 	// refusals is never changed once it is recorded.
 	refusals refusals
 	// good are the rules of the last plan whose filters were written: IPv4, then IPv6. The plan's owner shares them.
@@ -98,7 +98,7 @@ func (f *Reconciler) run(ctx context.Context, p *pass, plan spec.Firewall) (err 
 	// Both families before either is written: a plan that lacks one drop is not worth a part of it.
 	planned := [2][]spec.FirewallRule{plan.IPv4, plan.IPv6}
 	rendered := [2][]renderedRule{p.render(false, plan.IPv4), p.render(true, plan.IPv6)}
-	valid := p.sound()
+	valid := p.isolationHolds()
 	last, known := f.record(p.ns)
 	if !valid && (!p.write || !known) {
 		return errors.Join(p.errs...)
@@ -124,7 +124,7 @@ func (f *Reconciler) run(ctx context.Context, p *pass, plan spec.Firewall) (err 
 	if p.write {
 		f.setRecord(p.ns, p.finish())
 	}
-	if p.sound() {
+	if p.isolationHolds() {
 		p.clearOtherBackEnd(ctx)
 		p.endOverdueFlows()
 	}
@@ -163,8 +163,8 @@ type pass struct {
 	errs    []error
 }
 
-// sound reports whether all that isolation depends on has gone well so far.
-func (p *pass) sound() bool { return spec.OnlyItemErrors(errors.Join(p.errs...)) }
+// isolationHolds reports whether all that isolation depends on has gone well so far.
+func (p *pass) isolationHolds() bool { return spec.OnlyItemErrors(errors.Join(p.errs...)) }
 
 // endOverdueFlows selects the flows that a comparison of our chains before and after cannot find.
 func (p *pass) endOverdueFlows() {
@@ -271,7 +271,7 @@ func (p *pass) finish() record {
 		record.refusals = p.refusals
 	}
 	if !p.tools.nftables {
-		record.legacy, record.digest, record.judged = true, p.current.digest(), p.current.fingerprint
+		record.legacy, record.digest, record.compared = true, p.current.digest(), p.current.fingerprint
 		return record
 	}
 	if p.wrote {

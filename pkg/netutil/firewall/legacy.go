@@ -37,11 +37,11 @@ const (
 )
 
 // visitLegacyTables shows the entries of each table, with their counters cleared. The family is 0 or 1.
-func visitLegacyTables(n spec.Namespace, visit func(family int, entries []byte)) error {
-	return namespace.Do(n, func() error {
+func visitLegacyTables(ns spec.Namespace, visit func(family int, entries []byte)) error {
+	return namespace.Do(ns, func() error {
 		for i, family := range legacyFamilies {
 			if err := family.visit(func(entries []byte) { visit(i, entries) }); err != nil {
-				return fmt.Errorf("read the legacy tables of %s: %w", n, err)
+				return fmt.Errorf("read the legacy tables of %s: %w", ns, err)
 			}
 		}
 		return nil

@@ -37,12 +37,12 @@ func (p *pass) withoutRefused(ipv6 bool, rules []renderedRule) []renderedRule {
 
 // findRefused bisects the rules in scratch namespaces, since iptables-legacy does not tell which line it disliked.
 func (p *pass) findRefused(ctx context.Context, ipv6 bool, rules []renderedRule) {
-	var frame, suspects []renderedRule
+	var frame, candidates []renderedRule
 	for _, rule := range rules {
 		if isolates(rule.planned) {
 			frame = append(frame, rule)
 		} else {
-			suspects = append(suspects, rule)
+			candidates = append(candidates, rule)
 		}
 	}
 	try := func(some []renderedRule) error {
@@ -60,7 +60,7 @@ func (p *pass) findRefused(ctx context.Context, ipv6 bool, rules []renderedRule)
 			p.refusals[refusalKey(ipv6, some[0])] = refusal{err, time.Now().Add(refusalLifetime)}
 		}
 	}
-	if len(suspects) > 0 && try(nil) == nil {
-		bisect(suspects)
+	if len(candidates) > 0 && try(nil) == nil {
+		bisect(candidates)
 	}
 }

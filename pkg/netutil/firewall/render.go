@@ -140,7 +140,7 @@ func (w *ruleWriter) device(option, name, excluded string) {
 	w.words(option, name)
 }
 
-// text joins the ends of a range. A Last of zero stands for a single port.
+// portsText joins the ends of a range. A Last of zero stands for a single port.
 func portsText(p spec.Ports, separator string) string {
 	if p.Last <= p.First {
 		return strconv.Itoa(int(p.First))

@@ -36,12 +36,12 @@ func (p *pass) shape(name string, device netlink.Link, inbound bool, limits limi
 	ours := root != nil && root.Type() == "htb" && root.Attrs().Handle == handle
 	where := "qdisc on " + device.Attrs().Name
 	if root != nil && !ours && !p.isStockRoot(device, root) {
-		p.unreachable(name, fmt.Errorf("a foreign %s qdisc is in the way", root.Type()), limits)
+		p.cannotAdd(name, fmt.Errorf("a foreign %s qdisc is in the way", root.Type()), limits)
 		return
 	}
 	if root != nil && (!ours || len(limits) == 0) {
-		doomed := &netlink.GenericQdisc{QdiscAttrs: *root.Attrs(), QdiscType: root.Type()}
-		if !p.do(spec.ActionRemove, where, netip.Addr{}, func() error { return p.handle.QdiscDel(doomed) }) {
+		stale := &netlink.GenericQdisc{QdiscAttrs: *root.Attrs(), QdiscType: root.Type()}
+		if !p.do(spec.ActionRemove, where, netip.Addr{}, func() error { return p.handle.QdiscDel(stale) }) {
 			return
 		}
 	}
@@ -58,10 +58,10 @@ func (p *pass) shape(name string, device netlink.Link, inbound bool, limits limi
 		err = p.handle.QdiscAdd(netlink.NewHtb(netlink.QdiscAttrs{LinkIndex: device.Attrs().Index, Handle: handle, Parent: netlink.HANDLE_ROOT}))
 	}
 	if err != nil {
-		p.unreachable(name, fmt.Errorf("%s: %w", where, err), limits)
+		p.cannotAdd(name, fmt.Errorf("%s: %w", where, err), limits)
 		return
 	}
-	tree.reach(filters, limits)
+	tree.reconcile(filters, limits)
 }
 
 // isStockRoot recognises the stock agent's HTB: it has no classes, and only holds policing filters.
@@ -103,7 +103,7 @@ func (t *htbTree) observe() ([]netlink.Filter, error) {
 	return t.pass.filters(t.device, handle)
 }
 
-func (t *htbTree) reach(filters []netlink.Filter, limits limitSet) {
+func (t *htbTree) reconcile(filters []netlink.Filter, limits limitSet) {
 	p, root := t.pass, netlink.MakeHandle(limitMajor, 0)
 	classOf, used := map[netip.Addr]uint32{}, map[uint32]bool{}
 	for _, filter := range filters {

@@ -58,7 +58,7 @@ func Reconcile(ns spec.Namespace, handle *netlink.Handle, links []spec.Link, wri
 		needed[ifbName(link.Name)] = len(inbound) > 0
 		device := p.devices[link.Name]
 		if device == nil {
-			p.unreachable(link.Name, errors.New("the device is missing"), inbound, outbound)
+			p.cannotAdd(link.Name, errors.New("the device is missing"), inbound, outbound)
 			continue
 		}
 		p.shape(link.Name, device, false, outbound)
@@ -130,8 +130,8 @@ func (p *pass) do(action spec.Action, detail string, address netip.Addr, change 
 	return true
 }
 
-// unreachable accounts for limits that have no place yet.
-func (p *pass) unreachable(device string, cause error, sets ...limitSet) {
+// cannotAdd accounts for limits that have no place yet.
+func (p *pass) cannotAdd(device string, cause error, sets ...limitSet) {
 	for _, limits := range sets {
 		for _, address := range limits.sorted() {
 			p.do(spec.ActionAdd, describeLimit(limits[address], device), address, func() error { return cause })
@@ -168,12 +168,12 @@ func (p *pass) limitInbound(name string, device netlink.Link, limits limitSet) {
 	if len(limits) > 0 {
 		ifb, err := p.ensureIFB(name)
 		if ifb == nil {
-			p.unreachable(name, err, limits)
+			p.cannotAdd(name, err, limits)
 			return
 		}
 		ifbIndex = ifb.Attrs().Index
 		p.shape(name, ifb, true, limits)
-		if !namespace.IsUp(ifb) && !p.do(spec.ActionChange, "device "+ifbName(name)+" up", netip.Addr{}, func() error { return p.raiseIFB(ifb) }) {
+		if !namespace.IsUp(ifb) && !p.do(spec.ActionChange, "device "+ifbName(name)+" up", netip.Addr{}, func() error { return p.setIFBUp(ifb) }) {
 			return
 		}
 	}
@@ -197,7 +197,7 @@ func (p *pass) ensureIFB(device string) (netlink.Link, error) {
 	return p.handle.LinkByName(name)
 }
 
-func (p *pass) raiseIFB(ifb netlink.Link) error {
+func (p *pass) setIFBUp(ifb netlink.Link) error {
 	// It needs no link-local address. A kernel without IPv6 has no such file.
 	_ = namespace.Do(p.ns, func() error { return namespace.WriteSysctl(spec.DisableIPv6(ifb.Attrs().Name)) })
 	return p.handle.LinkSetUp(ifb)

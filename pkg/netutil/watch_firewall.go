@@ -34,7 +34,7 @@ func (h *Host) followCommits(ctx context.Context) error {
 	} else if err != nil {
 		return fmt.Errorf("listen for nftables' notices: %w", err)
 	}
-	return readNotices(ctx, conn, h.registry.suspectFirewalls, func(id int, _ []byte) { h.registry.noticeCommit(id) })
+	return readNotices(ctx, conn, h.watcher.markFirewallsDue, func(id int, _ []byte) { h.watcher.noticeCommit(id) })
 }
 
 // pollLegacyTables sleeps for good on a host that writes no legacy rules.
@@ -52,36 +52,36 @@ func (h *Host) pollLegacyTables(ctx context.Context) {
 			return
 		case <-poll.C:
 		}
-		for _, rec := range h.registry.records() {
+		for _, rec := range h.watcher.records() {
 			if ctx.Err() == nil && h.firewall.LegacyTablesMoved(rec.name) {
-				h.registry.update(rec.name, h.registry.suspectFirewall)
-				h.examineFirewall(ctx, rec) // the change has had its time to settle
+				h.watcher.update(rec.name, h.watcher.markFirewallDue)
+				h.checkFirewall(ctx, rec) // the change has had its time to settle
 			}
 		}
 	}
 }
 
-// lookForFirewallDrift has a goroutine to itself, so that an open firewall waits for no comparison of routes.
-func (h *Host) lookForFirewallDrift(ctx context.Context) {
+// watchFirewallDrift has a goroutine to itself, so that an open firewall waits for no comparison of routes.
+func (h *Host) watchFirewallDrift(ctx context.Context) {
 	for {
 		select {
 		case <-ctx.Done():
 			return
-		case <-h.registry.firewallSuspects:
+		case <-h.watcher.wakeFirewall:
 		}
 		wait.For(ctx, settleTime)
-		for _, rec := range h.registry.records() {
-			h.examineFirewall(ctx, rec)
+		for _, rec := range h.watcher.records() {
+			h.checkFirewall(ctx, rec)
 		}
 	}
 }
 
-func (h *Host) examineFirewall(ctx context.Context, rec *record) {
-	drifted := h.registry.takeFirewallSuspect(rec)
+func (h *Host) checkFirewall(ctx context.Context, rec *record) {
+	drifted := h.watcher.takeFirewallDue(rec)
 	if drifted == nil {
 		return
 	}
-	defer rec.turn.Unlock()
+	defer rec.mu.Unlock()
 	panics.Log("looking at the firewall of "+string(rec.name), func() {
 		if rec.plan != nil && rec.hasFirewall && h.firewall.Changed(ctx, rec.name) && ctx.Err() == nil {
 			drifted()

@@ -15,24 +15,24 @@ import (
 	"netagent/pkg/netutil/spec"
 )
 
-// switchDriver is OpenVSwitch.
-type switchDriver struct {
+// ovsDriver is OpenVSwitch.
+type ovsDriver struct {
 	db      *ovsdb.Client
 	bridge  string
 	useVeth bool
 }
 
-func newSwitchDriver(options Options, h *Host) *switchDriver {
-	return &switchDriver{bridge: options.Bridge, useVeth: options.UseVeth, db: ovsdb.New(ovsdb.Options{
+func newOVSDriver(options Options, h *Host) *ovsDriver {
+	return &ovsDriver{bridge: options.Bridge, useVeth: options.UseVeth, db: ovsdb.New(ovsdb.Options{
 		Remote: options.OVSDB, Timeout: options.OVSDBTimeout,
 		KeyFile: options.OVSDBKeyFile, CertFile: options.OVSDBCertFile, CAFile: options.OVSDBCAFile,
-		Logger: h.log, Connected: h.registry.suspectAll, PortChanged: h.registry.suspectPort, PortWired: h.announceWired,
+		Logger: h.log, Connected: h.watcher.markAllDirty, PortChanged: h.watcher.markPortDirty, PortWired: h.announceWired,
 	})}
 }
 
-func (d *switchDriver) run(ctx context.Context) { d.db.Run(ctx) }
+func (d *ovsDriver) run(ctx context.Context) { d.db.Run(ctx) }
 
-func (d *switchDriver) ready(ctx context.Context) error {
+func (d *ovsDriver) ready(ctx context.Context) error {
 	if err := d.db.Ready(ctx); err != nil {
 		return err
 	}
@@ -42,7 +42,7 @@ func (d *switchDriver) ready(ctx context.Context) error {
 	return nil
 }
 
-func (d *switchDriver) namespaces(ctx context.Context) (owners []spec.Namespace) {
+func (d *ovsDriver) namespaces(ctx context.Context) (owners []spec.Namespace) {
 	_ = d.db.Ready(ctx) // what was last known will do
 	for _, owner := range d.db.Owners() {
 		owners = append(owners, spec.Namespace(owner))
@@ -67,7 +67,7 @@ func rowName(device netlink.Link) string {
 }
 
 // rowOf returns a device's port on the switch, unless the port has moved on to another namespace.
-func (d *switchDriver) rowOf(ns spec.Namespace, device netlink.Link) (ovsdb.Port, bool) {
+func (d *ovsDriver) rowOf(ns spec.Namespace, device netlink.Link) (ovsdb.Port, bool) {
 	row, found := d.db.Port(rowName(device))
 	return row, found && (row.Owner == "" || row.Owner == string(ns))
 }
@@ -76,7 +76,7 @@ func identifies(row ovsdb.Port, link spec.Link) bool {
 	return row.ID == link.Port.ID && strings.EqualFold(row.MAC, addr.Hardware(link.MAC).String())
 }
 
-func (d *switchDriver) plug(p *pass, link spec.Link, device netlink.Link) (steps []step, err error) {
+func (d *ovsDriver) plug(p *pass, link spec.Link, device netlink.Link) (steps []step, err error) {
 	ctx, ns := p.switchCtx, p.plan.Namespace
 	plugAnew := func(action spec.Action, detail string) []step {
 		return []step{{spec.Change{Kind: spec.KindPort, Action: action, Detail: detail}, func() error { return d.plugAnew(ctx, ns, link, device) }}}
@@ -90,9 +90,9 @@ func (d *switchDriver) plug(p *pass, link spec.Link, device netlink.Link) (steps
 		return nil, err
 	}
 	if arePair(device, onHost) {
-		steps = tendOuterEnd(onHost, link)
+		steps = reconcileOuterEnd(onHost, link)
 	}
-	if p.unverified = d.db.Ready(ctx); p.unverified != nil {
+	if p.ovsdbErr = d.db.Ready(ctx); p.ovsdbErr != nil {
 		return steps, nil //nolint:nilerr // the device works without the database, and is compared when that is back
 	}
 	row, found := d.rowOf(ns, device)
@@ -112,14 +112,14 @@ func (d *switchDriver) plug(p *pass, link spec.Link, device netlink.Link) (steps
 		}})
 	}
 	if row.Owner == "" {
-		p.unmarked = true
+		p.ownerMissing = true
 		steps = append(steps, step{make: func() error { return d.db.SetOwner(ctx, row, string(ns)) }})
 	}
 	return steps, nil
 }
 
 // plugAnew plugs a link whose device is missing or, if one is given, dead.
-func (d *switchDriver) plugAnew(ctx context.Context, ns spec.Namespace, link spec.Link, dead netlink.Link) error {
+func (d *ovsDriver) plugAnew(ctx context.Context, ns spec.Namespace, link spec.Link, dead netlink.Link) error {
 	if err := d.ready(ctx); err != nil {
 		return err
 	}
@@ -160,7 +160,7 @@ func (d *switchDriver) plugAnew(ctx context.Context, ns spec.Namespace, link spe
 
 // clearRows removes what is left of a port's earlier life, wherever its device is. It keeps a row whose device
 // waits on the host, and so keeps that port's VLAN.
-func (d *switchDriver) clearRows(ctx context.Context, ns spec.Namespace, link spec.Link, hasDeadDevice bool) (reusable bool, err error) {
+func (d *ovsDriver) clearRows(ctx context.Context, ns spec.Namespace, link spec.Link, hasDeadDevice bool) (reusable bool, err error) {
 	names := []string{link.Name}
 	if outer := outerName(link.Name); outer != link.Name {
 		names = append(names, outer)
@@ -196,7 +196,7 @@ func (d *switchDriver) clearRows(ctx context.Context, ns spec.Namespace, link sp
 	return reusable, nil
 }
 
-func (d *switchDriver) addRow(ctx context.Context, ns spec.Namespace, link spec.Link, internal bool) error {
+func (d *ovsDriver) addRow(ctx context.Context, ns spec.Namespace, link spec.Link, internal bool) error {
 	row := ovsdb.Port{
 		Name: link.Name, Owner: string(ns), ID: link.Port.ID, MAC: addr.Hardware(link.MAC).String(), Internal: internal,
 	}
@@ -204,7 +204,7 @@ func (d *switchDriver) addRow(ctx context.Context, ns spec.Namespace, link spec.
 		row.Name = outerName(link.Name)
 		// The userspace datapath forwards packets without finishing the checksums that were left to it.
 		if bridge, _ := d.db.Bridge(d.bridge); bridge.Userspace {
-			if err := errors.Join(finishChecksums(row.Name), namespace.Do(ns, func() error { return finishChecksums(link.Name) })); err != nil {
+			if err := errors.Join(disableTxChecksum(row.Name), namespace.Do(ns, func() error { return disableTxChecksum(link.Name) })); err != nil {
 				return err
 			}
 		}
@@ -214,10 +214,10 @@ func (d *switchDriver) addRow(ctx context.Context, ns spec.Namespace, link spec.
 
 // deleteUnplugged removes a device if it outlived its row. The kernel datapath's own go only at its word.
 func deleteUnplugged(ns spec.Namespace, device netlink.Link) error {
-	return unless(deleteLink(ns, device), unix.EOPNOTSUPP)
+	return ignore(deleteLink(ns, device), unix.EOPNOTSUPP)
 }
 
-func (d *switchDriver) unplug(p *pass, devices []netlink.Link) (steps []step, err error) {
+func (d *ovsDriver) unplug(p *pass, devices []netlink.Link) (steps []step, err error) {
 	ctx, ns := p.switchCtx, p.plan.Namespace
 	down := d.db.Ready(ctx)
 	accounted := map[string]bool{}
@@ -254,7 +254,7 @@ func (d *switchDriver) unplug(p *pass, devices []netlink.Link) (steps []step, er
 }
 
 // onDeadVLAN is false while OVSDB is unreachable, since the port may have been wired meanwhile.
-func (d *switchDriver) onDeadVLAN(device string) bool {
+func (d *ovsDriver) onDeadVLAN(device string) bool {
 	row, found := d.db.Port(device)
 	if !found {
 		row, _ = d.db.Port(outerName(device))
@@ -262,7 +262,7 @@ func (d *switchDriver) onDeadVLAN(device string) bool {
 	return row.Tag == ovsdb.DeadVLAN && d.db.Ready(context.Background()) == nil
 }
 
-func (d *switchDriver) state(ctx context.Context, ns spec.Namespace, device netlink.Link) (PortState, error) {
+func (d *ovsDriver) state(ctx context.Context, ns spec.Namespace, device netlink.Link) (PortState, error) {
 	if err := d.db.Ready(ctx); err != nil {
 		return PortMissing, err
 	}
