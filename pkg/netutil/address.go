@@ -93,7 +93,8 @@ func (p *pass) addAddresses(link spec.Link, device netlink.Link, held []netlink.
 	heldIPv6 := map[netip.Addr]netip.Prefix{}
 	for _, address := range held {
 		prefix := addr.FromIPNet(address.IPNet)
-		if flags[prefix] = address.Flags; prefix.Addr().Is6() {
+		flags[prefix] = address.Flags
+		if prefix.Addr().Is6() {
 			heldIPv6[prefix.Addr()] = prefix
 		}
 	}
@@ -113,7 +114,8 @@ func (p *pass) addAddresses(link spec.Link, device netlink.Link, held []netlink.
 		// IPv6 has room for one prefix length an address, and never tries again after DAD has failed.
 		if other, found := heldIPv6[prefix.Addr()]; found && (other != prefix || flag&unix.IFA_F_DADFAILED != 0) {
 			p.removeAddress(deviceAddress{device, other})
-			settled[other], has = true, false
+			settled[other] = true
+			has = false
 		}
 		if !has || flag&unix.IFA_F_PERMANENT == 0 {
 			added := p.doItem(prefix.Addr(), step{addressChange(spec.ActionAdd, prefix, link.Name), func() error {

@@ -32,9 +32,11 @@ func (h *Host) Apply(ctx context.Context, plan spec.Plan) ([]spec.Change, error)
 	record := h.watcher.lock(plan.Namespace)
 	defer h.watcher.unlock(record)
 	p := h.newPass(ctx, plan)
-	p.write, p.previous = true, record.plan
+	p.write = true
+	p.previous = record.plan
 	err := p.run()
-	record.hasFirewall, record.failedChanges = plan.Firewall.Prefix != "", nil
+	record.hasFirewall = plan.Firewall.Prefix != ""
+	record.failedChanges = nil
 	plan.Firewall = spec.Firewall{} // watched by other means
 	h.watcher.setPlan(record, &plan)
 	if err != nil {
@@ -66,7 +68,8 @@ func (h *Host) Remove(ctx context.Context, ns spec.Namespace) ([]spec.Change, er
 	record := h.watcher.lock(ns)
 	defer h.watcher.unlock(record)
 	p := h.newPass(ctx, spec.Plan{Namespace: ns})
-	p.write, p.previous = true, record.plan
+	p.write = true
+	p.previous = record.plan
 	err := p.open()
 	defer p.close()
 	if err != nil && !errors.Is(err, fs.ErrNotExist) {
@@ -76,7 +79,8 @@ func (h *Host) Remove(ctx context.Context, ns spec.Namespace) ([]spec.Change, er
 		return nil, err
 	}
 	h.watcher.setPlan(record, nil)
-	if p.removeLinks(); len(p.errs) > 0 {
+	p.removeLinks()
+	if len(p.errs) > 0 {
 		return p.changes, errors.Join(p.errs...)
 	}
 	h.announcer.Forget(ns)
@@ -196,9 +200,11 @@ func (p *pass) ensureNamespace() error {
 	ns := p.plan.Namespace
 	err := p.open()
 	if errors.Is(err, fs.ErrNotExist) {
-		if err = p.try(step{spec.Added(spec.KindNamespace, string(ns)), func() error { return namespace.Create(ns) }}); err == nil && p.write {
+		err = p.try(step{spec.Added(spec.KindNamespace, string(ns)), func() error { return namespace.Create(ns) }})
+		if err == nil && p.write {
 			p.host.firewall.Forget(ns)
-			p.created, err = true, p.open()
+			p.created = true
+			err = p.open()
 		}
 	}
 	if err != nil || !p.write {
@@ -230,7 +236,8 @@ func (p *pass) reconcileFirewall() error {
 	} else {
 		changes, err = p.host.firewall.Diff(p.ctx, p.plan.Namespace, wanted)
 	}
-	p.changes, p.endedFlows = append(p.changes, changes...), append(p.endedFlows, flows...)
+	p.changes = append(p.changes, changes...)
+	p.endedFlows = append(p.endedFlows, flows...)
 	if spec.OnlyItemErrors(err) {
 		p.fail(err)
 		return nil

@@ -143,7 +143,8 @@ func (d *bridgeDriver) removeIfEmpty(bridge netlink.Link, lookup error) error {
 	request.AddData(nl.NewIfInfomsg(unix.AF_UNSPEC))
 	request.AddData(nl.NewRtAttr(unix.IFLA_MASTER, nl.Uint32Attr(uint32(bridge.Attrs().Index))))
 	ports, err := request.Execute(unix.NETLINK_ROUTE, unix.RTM_NEWLINK)
-	if err = ignore(err, netlink.ErrDumpInterrupted); err != nil || len(ports) > 0 {
+	err = ignore(err, netlink.ErrDumpInterrupted)
+	if err != nil || len(ports) > 0 {
 		return err
 	}
 	return ignore(netlink.LinkDel(bridge), unix.ENODEV)

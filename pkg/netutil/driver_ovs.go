@@ -77,7 +77,8 @@ func identifies(row ovsdb.Port, link spec.Link) bool {
 }
 
 func (d *ovsDriver) plug(p *pass, link spec.Link, device netlink.Link) (steps []step, err error) {
-	ctx, ns := p.switchCtx, p.plan.Namespace
+	ctx := p.switchCtx
+	ns := p.plan.Namespace
 	plugAnew := func(action spec.Action, detail string) []step {
 		return []step{{spec.Change{Kind: spec.KindPort, Action: action, Detail: detail}, func() error { return d.plugAnew(ctx, ns, link, device) }}}
 	}
@@ -92,7 +93,8 @@ func (d *ovsDriver) plug(p *pass, link spec.Link, device netlink.Link) (steps []
 	if arePair(device, onHost) {
 		steps = reconcileOuterEnd(onHost, link)
 	}
-	if p.ovsdbErr = d.db.Ready(ctx); p.ovsdbErr != nil {
+	p.ovsdbErr = d.db.Ready(ctx)
+	if p.ovsdbErr != nil {
 		return steps, nil //nolint:nilerr // the device works without the database, and is compared when that is back
 	}
 	row, found := d.rowOf(ns, device)
@@ -185,9 +187,10 @@ func (d *ovsDriver) clearRows(ctx context.Context, ns spec.Namespace, link spec.
 			return false, err
 		}
 		if !d.useVeth && row.Internal && waiting != nil && name == link.Name && identifies(row, link) {
-			reusable, err = true, d.db.SetOwner(ctx, row, string(ns))
-		} else if err = d.db.Delete(ctx, row); err == nil && !row.Internal {
-			err = deleteOuterEnd(name)
+			reusable = true
+			err = d.db.SetOwner(ctx, row, string(ns))
+		} else {
+			err = d.deleteRow(ctx, row)
 		}
 		if err != nil {
 			return false, err
@@ -212,17 +215,27 @@ func (d *ovsDriver) addRow(ctx context.Context, ns spec.Namespace, link spec.Lin
 	return d.db.Add(ctx, d.bridge, row)
 }
 
+// deleteRow also removes a veth, by its outer end.
+func (d *ovsDriver) deleteRow(ctx context.Context, row ovsdb.Port) error {
+	if err := d.db.Delete(ctx, row); err != nil || row.Internal {
+		return err
+	}
+	return deleteOuterEnd(row.Name)
+}
+
 // deleteUnplugged removes a device if it outlived its row. The kernel datapath's own go only at its word.
 func deleteUnplugged(ns spec.Namespace, device netlink.Link) error {
 	return ignore(deleteLink(ns, device), unix.EOPNOTSUPP)
 }
 
 func (d *ovsDriver) unplug(p *pass, devices []netlink.Link) (steps []step, err error) {
-	ctx, ns := p.switchCtx, p.plan.Namespace
+	ctx := p.switchCtx
+	ns := p.plan.Namespace
 	down := d.db.Ready(ctx)
 	accounted := map[string]bool{}
 	for _, link := range p.plan.Links {
-		accounted[link.Name], accounted[outerName(link.Name)] = true, true
+		accounted[link.Name] = true
+		accounted[outerName(link.Name)] = true
 	}
 	for _, device := range devices {
 		row, found := d.rowOf(ns, device)
@@ -240,12 +253,7 @@ func (d *ovsDriver) unplug(p *pass, devices []netlink.Link) (steps []step, err e
 		if _, ours := deviceSuffix(row.Name); !ours || accounted[row.Name] {
 			continue
 		}
-		steps = append(steps, step{spec.Removed(spec.KindPort, row.Name), func() error {
-			if err := d.db.Delete(ctx, row); err != nil || row.Internal {
-				return err
-			}
-			return deleteOuterEnd(row.Name)
-		}})
+		steps = append(steps, step{spec.Removed(spec.KindPort, row.Name), func() error { return d.deleteRow(ctx, row) }})
 	}
 	if down != nil && len(steps) > 0 && p.write {
 		return nil, fmt.Errorf("%s: %w", steps[0].Change, down)

@@ -100,7 +100,8 @@ func TestOneBadItemStopsNothingElse(t *testing.T) {
 			failed = append(failed, string(item.Kind)+" "+item.Address.String())
 		}
 	}
-	if slices.Sort(failed); fmt.Sprint(failed) != "[address ff02::5 route 10.0.0.0 route 10.7.0.0 route 10.8.0.0]" {
+	slices.Sort(failed)
+	if fmt.Sprint(failed) != "[address ff02::5 route 10.0.0.0 route 10.7.0.0 route 10.8.0.0]" {
 		t.Errorf("items %v in %v", failed, err)
 	}
 	wantText(t, describe(t, plan.Namespace), "10.0.0.0/24 dev "+link.Name+" proto kernel", "10.8.0.0/16 via 10.0.0.9")

@@ -91,7 +91,8 @@ func TestAChangedFirewallIsNoticedWithoutASweep(t *testing.T) {
 				t.Errorf("after %s:\n%s", damage, after)
 			}
 		}
-		if h.quiet(bystander.Namespace); calls.Load() > 0 {
+		h.quiet(bystander.Namespace)
+		if calls.Load() > 0 {
 			t.Error("own writes or traffic counted as drift")
 		}
 	})

@@ -17,7 +17,8 @@ import (
 func drawPlan(t *rapid.T, ports []spec.Link) (plan spec.Plan) {
 	pick := func(n int) int { return rapid.IntRange(0, n-1).Draw(t, "pick") }
 	for _, link := range ports {
-		if link.MTU, link.MAC[3] = 1400+50*pick(2), byte(pick(2)); pick(6) != 5 {
+		link.MTU, link.MAC[3] = 1400+50*pick(2), byte(pick(2))
+		if pick(6) != 5 {
 			link.Down = pick(8) == 7
 			plan.Links = append(plan.Links, link)
 		}

@@ -211,7 +211,8 @@ func TestAStockAgentsPortIsAdopted(t *testing.T) {
 		}
 		wantText(t, ovs.ctl("get port %s external_ids", row(link)), string(a.Namespace))
 		written := box.Sh(t, "grep -c netagent-namespace %s/conf.db", ovs.dir)
-		if h.apply(a); box.Sh(t, "grep -c netagent-namespace %s/conf.db", ovs.dir) != written {
+		h.apply(a)
+		if box.Sh(t, "grep -c netagent-namespace %s/conf.db", ovs.dir) != written {
 			t.Error("a later Apply wrote to the database")
 		}
 	})

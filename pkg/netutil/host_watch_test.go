@@ -77,7 +77,7 @@ func TestDamageSendsANoticeAndHeals(t *testing.T) {
 func TestTheSweepFindsSilentDamage(t *testing.T) {
 	h := startHost(t, Options{Driver: LinuxBridge}, func(h *Host) { h.SetSweepInterval(100 * time.Millisecond) })
 	checkRepairs(t, h, func(*spec.Plan) {}, "ip netns exec NS sh -c 'echo 0 >/proc/sys/net/ipv4/conf/all/arp_ignore'")
-	// Each sweep suspects such a namespace, so leave it time to be quiet in between.
+	// Each sweep marks such a namespace dirty, so leave it time to be quiet in between.
 	h = startHost(t, Options{Driver: LinuxBridge}, func(h *Host) { h.SetSweepInterval(2 * time.Second) })
 	checkRepairs(t, h, func(plan *spec.Plan) {
 		plan.Neighbours = []spec.Neighbour{{Device: plan.Links[0].Name, Address: ip("2001:db8::7"), Proxy: true}}
@@ -122,7 +122,8 @@ func TestOwnWritesTrafficAndKnownFailuresAreNoDrift(t *testing.T) {
 	// Notices are handled in order, so real damage elsewhere marks the end.
 	in(guest.Namespace).Sh(t, "ip link set lo down")
 	awaitGuest("the last notice")
-	if h.quiet(plan.Namespace); calls.Load() > 0 {
+	h.quiet(plan.Namespace)
+	if calls.Load() > 0 {
 		t.Errorf("%d calls", calls.Load())
 	}
 }
@@ -140,7 +141,8 @@ func TestWatchAddress(t *testing.T) {
 	}()
 	want := func(present bool) {
 		t.Helper()
-		if nettest.Eventually(t, "a report", func() bool { return len(reports) > 0 }); <-reports != present {
+		nettest.Eventually(t, "a report", func() bool { return len(reports) > 0 })
+		if <-reports != present {
 			t.Fatalf("want %v", present)
 		}
 	}
@@ -148,13 +150,15 @@ func TestWatchAddress(t *testing.T) {
 	for _, loss := range []string{"ip -n NS address del 169.254.0.1/24 dev DEV", "ip -n NS link delete DEV", "ip netns delete NS", ""} {
 		h.apply(plan)
 		in(plan.Namespace).Sh(t, "ip address add 169.254.0.1/24 dev %s", link.Name)
-		if want(true); loss != "" {
+		want(true)
+		if loss != "" {
 			box.Sh(t, "%s", strings.NewReplacer("NS", string(plan.Namespace), "DEV", link.Name).Replace(loss))
 			want(false)
 		}
 	}
 	stop()
-	if <-done; len(reports) > 0 {
+	<-done
+	if len(reports) > 0 {
 		t.Error("a report too many")
 	}
 }

@@ -132,7 +132,8 @@ func (p *pass) plugLinks() error {
 		}
 		all = append(all, steps...)
 	}
-	if p.doTogether(all); len(all) == 0 || !p.write {
+	p.doTogether(all)
+	if len(all) == 0 || !p.write {
 		return nil
 	}
 	return p.readLinks()
@@ -185,14 +186,16 @@ func (p *pass) configureLink(link spec.Link, device netlink.Link) {
 	}
 	ok := true
 	if mac := addr.Hardware(link.MAC); mac != nil && link.MAC != addr.MAC(actual.HardwareAddr) {
-		if ok = change("MAC "+mac.String(), func() error { return p.kernel.LinkSetHardwareAddr(device, mac) }); ok {
+		ok = change("MAC "+mac.String(), func() error { return p.kernel.LinkSetHardwareAddr(device, mac) })
+		if ok {
 			actual.HardwareAddr = mac
 		}
 	}
 	if link.MTU != 0 && link.MTU != actual.MTU {
 		change(fmt.Sprint("MTU ", link.MTU), func() error { return p.kernel.LinkSetMTU(device, link.MTU) })
 	}
-	if ok = p.setSysctls(link.Sysctls) && ok; !ok || link.Down || namespace.IsUp(device) {
+	ok = p.setSysctls(link.Sysctls) && ok
+	if !ok || link.Down || namespace.IsUp(device) {
 		return
 	}
 	raised := change("up", func() error {

@@ -76,7 +76,8 @@ func readNotices(ctx context.Context, conn *socket.Conn, missed func(), notice f
 	defer context.AfterFunc(ctx, func() { _ = conn.Close() })()
 	missed()
 	// A longer notice is cut, which is harmless: all that is read here comes early in it.
-	data, control := make([]byte, 4096), make([]byte, unix.CmsgSpace(4))
+	data := make([]byte, 4096)
+	control := make([]byte, unix.CmsgSpace(4))
 	for {
 		// A context that can end would cost a goroutine for each notice.
 		length, controlLength, _, _, err := conn.Recvmsg(context.Background(), data, control, 0)
@@ -156,7 +157,8 @@ func (h *Host) followNames(ctx context.Context) error {
 	if err == nil {
 		events := os.NewFile(uintptr(descriptor), namespace.Dir)
 		defer events.Close()
-		if _, err = unix.InotifyAddWatch(descriptor, namespace.Dir, unix.IN_DELETE|unix.IN_MOVED_FROM); err == nil {
+		_, err = unix.InotifyAddWatch(descriptor, namespace.Dir, unix.IN_DELETE|unix.IN_MOVED_FROM)
+		if err == nil {
 			defer context.AfterFunc(ctx, func() { _ = events.Close() })()
 			return h.readNameEvents(events)
 		}

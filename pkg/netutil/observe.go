@@ -68,7 +68,8 @@ func Observe(ns spec.Namespace) (observed Observed, err error) {
 	addresses, addressesErr := namespace.Addresses(kernel)
 	byName := make(map[string]netlink.Link, len(links))
 	for _, link := range links {
-		if byName[link.Attrs().Name] = link; link.Attrs().Name != "lo" {
+		byName[link.Attrs().Name] = link
+		if link.Attrs().Name != "lo" {
 			observed.Links = append(observed.Links, observeLink(link, addresses))
 		}
 	}

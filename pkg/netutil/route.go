@@ -104,7 +104,8 @@ func (p *pass) reconcileRoutes() error {
 		return err
 	}
 	if p.restoreConnectedRoutes(held) && p.write {
-		if held, err = readRoutes(p.kernel, p.links); err != nil {
+		held, err = readRoutes(p.kernel, p.links)
+		if err != nil {
 			return err
 		}
 	}
@@ -118,9 +119,11 @@ func (p *pass) reconcileRoutes() error {
 			proxies[address] = link.Name
 		}
 	}
-	wanted, replaced := map[routeKey]routeEntry{}, map[routeKey]bool{}
+	wanted := map[routeKey]routeEntry{}
+	replaced := map[routeKey]bool{}
 	for _, route := range p.wantedRoutes(held) {
-		sameKey, destination := byKey[route.routeKey], route.destination.Addr()
+		sameKey := byKey[route.routeKey]
+		destination := route.destination.Addr()
 		// A replace would take the place of the connected route, and cut the subnet off.
 		if i := slices.IndexFunc(sameKey, func(r heldRoute) bool { return r.raw.Protocol == unix.RTPROT_KERNEL }); i >= 0 {
 			if !sameKey[i].matches(route) {
@@ -136,7 +139,8 @@ func (p *pass) reconcileRoutes() error {
 		if len(sameKey) > 0 {
 			action = spec.ActionChange
 		}
-		if p.doItem(destination, step{spec.Change{Kind: spec.KindRoute, Action: action, Detail: route.String()}, func() error { return p.replaceRoute(route) }}) {
+		change := spec.Change{Kind: spec.KindRoute, Action: action, Detail: route.String()}
+		if p.doItem(destination, step{change, func() error { return p.replaceRoute(route) }}) {
 			if len(sameKey) > 0 {
 				replaced[route.routeKey] = true
 			}
@@ -146,7 +150,8 @@ func (p *pass) reconcileRoutes() error {
 		}
 	}
 	if len(replaced) > 0 && p.write {
-		if held, err = readRoutes(p.kernel, p.links); err != nil {
+		held, err = readRoutes(p.kernel, p.links)
+		if err != nil {
 			return err
 		}
 		clear(replaced)
@@ -188,13 +193,16 @@ func (p *pass) restoreConnectedRoutes(held []heldRoute) (restored bool) {
 		if present[network] || network.prefix.Addr().Is4() && network.prefix.Addr().As4()[0] == 0 {
 			continue
 		}
-		present[network], restored = true, true
+		present[network] = true
+		restored = true
 		route := &netlink.Route{
 			Dst: addr.IPNet(network.prefix), LinkIndex: address.device.Attrs().Index, Protocol: unix.RTPROT_KERNEL,
 			Priority: connectedMetricIPv6,
 		}
 		if network.prefix.Addr().Is4() {
-			route.Priority, route.Scope, route.Src = 0, netlink.SCOPE_LINK, address.prefix.Addr().AsSlice()
+			route.Priority = 0
+			route.Scope = netlink.SCOPE_LINK
+			route.Src = address.prefix.Addr().AsSlice()
 		}
 		p.doItem(network.prefix.Addr(), step{spec.Added(spec.KindRoute, fmt.Sprint(network.prefix, " dev ", network.device)), func() error {
 			return ignore(p.kernel.RouteAppend(route), unix.EEXIST)
@@ -249,12 +257,14 @@ func (p *pass) wantedRoutes(held []heldRoute) []routeEntry {
 	if len(p.plan.Routes) == 0 {
 		return nil
 	}
-	subnets, down := p.subnets(held), map[string]bool{}
+	subnets := p.subnets(held)
+	down := map[string]bool{}
 	for _, link := range p.plan.Links {
 		down[link.Name] = link.Down
 	}
 	var direct, indirect []routeEntry
-	onLink, position := map[routeKey]bool{}, map[routeKey]int{}
+	onLink := map[routeKey]bool{}
+	position := map[routeKey]int{}
 	for _, route := range p.plan.Routes {
 		key := routeKey{table: cmp.Or(route.Table, unix.RT_TABLE_MAIN), destination: route.Destination.Masked()}
 		if key.destination.Addr().Is6() {
@@ -267,7 +277,8 @@ func (p *pass) wantedRoutes(held []heldRoute) []routeEntry {
 			p.failRoute(routeEntry{routeKey: key}, errors.New("a route needs a destination, and a next hop or a device"))
 			continue
 		case len(route.Via) == 0 && !onLink[key]:
-			onLink[key], direct = true, append(direct, routeEntry{key, []hop{{device: route.Device}}})
+			onLink[key] = true
+			direct = append(direct, routeEntry{key, []hop{{device: route.Device}}})
 		}
 		for _, gateway := range route.Via {
 			next := hop{gateway.WithZone(""), route.Device}
@@ -279,7 +290,8 @@ func (p *pass) wantedRoutes(held []heldRoute) []routeEntry {
 			} else if i, seen := position[key]; seen && !down[next.device] {
 				indirect[i].hops = append(indirect[i].hops, next)
 			} else if !down[next.device] {
-				position[key], indirect = len(indirect), append(indirect, routeEntry{key, []hop{next}})
+				position[key] = len(indirect)
+				indirect = append(indirect, routeEntry{key, []hop{next}})
 			}
 		}
 	}
@@ -306,7 +318,9 @@ func (p *pass) replaceRoute(entry routeEntry) error {
 		route.MultiPath = append(route.MultiPath, &netlink.NexthopInfo{LinkIndex: device.Attrs().Index, Gw: hop.gateway.AsSlice()})
 	}
 	if len(route.MultiPath) == 1 {
-		route.LinkIndex, route.Gw, route.MultiPath = route.MultiPath[0].LinkIndex, route.MultiPath[0].Gw, nil
+		route.LinkIndex = route.MultiPath[0].LinkIndex
+		route.Gw = route.MultiPath[0].Gw
+		route.MultiPath = nil
 	}
 	if entry.onLink() {
 		route.Scope = netlink.SCOPE_LINK

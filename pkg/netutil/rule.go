@@ -65,10 +65,12 @@ func (p *pass) reconcileRules() error {
 		return err
 	}
 	held = slices.DeleteFunc(held, func(rule netlink.Rule) bool { return !isIPFamily(rule.Family) })
-	present, hasIPv6 := map[spec.Rule]bool{}, false
+	present := map[spec.Rule]bool{}
+	hasIPv6 := false
 	for _, raw := range held {
 		rule, exact := ruleOf(raw)
-		present[rule], hasIPv6 = present[rule] || exact, hasIPv6 || rule.IPv6
+		present[rule] = present[rule] || exact
+		hasIPv6 = hasIPv6 || rule.IPv6
 	}
 	wanted := map[spec.Rule]bool{}
 	for i, rule := range slices.Concat(builtinRules, p.plan.Rules) {
@@ -91,7 +93,10 @@ func (p *pass) reconcileRules() error {
 
 func (p *pass) addRule(rule spec.Rule) error {
 	raw := netlink.NewRule()
-	raw.Priority, raw.Table, raw.IifName, raw.Family = int(rule.Priority), int(rule.Table), rule.InputDevice, unix.AF_INET
+	raw.Priority = int(rule.Priority)
+	raw.Table = int(rule.Table)
+	raw.IifName = rule.InputDevice
+	raw.Family = unix.AF_INET
 	if rule.IPv6 {
 		raw.Family = unix.AF_INET6
 	}

@@ -19,7 +19,8 @@ func validate(p spec.Plan) error {
 	refuse := func(format string, args ...any) {
 		errs = append(errs, fmt.Errorf("plan for %s: %s", p.Namespace, fmt.Sprintf(format, args...)))
 	}
-	sysctls, seen := slices.Clone(p.Sysctls), map[string]bool{}
+	sysctls := slices.Clone(p.Sysctls)
+	seen := map[string]bool{}
 	for _, link := range p.Links {
 		_, hasPrefix := deviceSuffix(link.Name)
 		switch {

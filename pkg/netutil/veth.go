@@ -31,9 +31,13 @@ func addVeth(add func(netlink.Link) error, near spec.Link, far spec.Peer) error 
 	}
 	defer target.Close()
 	attributes := netlink.NewLinkAttrs()
-	attributes.Name, attributes.MTU, attributes.HardwareAddr = near.Name, near.MTU, addr.Hardware(near.MAC)
+	attributes.Name = near.Name
+	attributes.MTU = near.MTU
+	attributes.HardwareAddr = addr.Hardware(near.MAC)
 	veth := netlink.NewVeth(attributes)
-	veth.PeerName, veth.PeerHardwareAddr, veth.PeerNamespace = far.Name, addr.Hardware(far.MAC), netlink.NsFd(target)
+	veth.PeerName = far.Name
+	veth.PeerHardwareAddr = addr.Hardware(far.MAC)
+	veth.PeerNamespace = netlink.NsFd(target)
 	return add(veth)
 }
 

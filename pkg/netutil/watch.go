@@ -32,7 +32,8 @@ const (
 // A notice from the kernel or from OVSDB only prompts a comparison, so neither Apply's own writes nor traffic count.
 func (h *Host) Watch(ns spec.Namespace, drifted func()) {
 	h.watcher.update(ns, func(rec *record) {
-		if rec.drifted = drifted; rec.dirty {
+		rec.drifted = drifted
+		if rec.dirty {
 			h.watcher.markDirty(rec)
 		}
 		if rec.firewallDue {
@@ -133,7 +134,8 @@ func (h *Host) WatchAddress(ctx context.Context, ns spec.Namespace, device strin
 			// Giving up would leave an HA router's state unknown for good.
 			again = time.After(time.Second)
 		case !reported || present != last:
-			reported, last = true, present
+			reported = true
+			last = present
 			report(present)
 		}
 		select {

@@ -118,7 +118,9 @@ func (w *watcher) follow(ns spec.Namespace) error {
 	w.update(ns, func(rec *record) {
 		if w.byID[id] != rec {
 			w.dropID(rec)
-			rec.id, rec.hasID, w.byID[id] = id, true, rec
+			rec.id = id
+			rec.hasID = true
+			w.byID[id] = rec
 			rec.wakeAddressWatches(nil)
 		}
 	})
@@ -129,13 +131,15 @@ func (w *watcher) follow(ns spec.Namespace) error {
 func (w *watcher) setPlan(rec *record, plan *spec.Plan) {
 	w.mu.Lock()
 	defer w.mu.Unlock()
-	if rec.plan = plan; plan == nil {
+	rec.plan = plan
+	if plan == nil {
 		return
 	}
 	w.dropPorts(rec)
 	for _, link := range plan.Links {
 		if suffix, _ := deviceSuffix(link.Name); link.Port != nil {
-			rec.ports, w.byPort[suffix] = append(rec.ports, suffix), rec
+			rec.ports = append(rec.ports, suffix)
+			w.byPort[suffix] = rec
 		}
 	}
 }

@@ -38,11 +38,13 @@ func sendAnnouncements(ns spec.Namespace, byDevice map[string][]netip.Addr) (ann
 	var handle *netlink.Handle
 	var socket int
 	err := namespace.Do(ns, func() (err error) {
-		if handle, err = namespace.NewHandle(); err != nil {
+		handle, err = namespace.NewHandle()
+		if err != nil {
 			return err
 		}
 		// With protocol 0 the socket receives nothing.
-		if socket, err = unix.Socket(unix.AF_PACKET, unix.SOCK_DGRAM|unix.SOCK_CLOEXEC, 0); err != nil {
+		socket, err = unix.Socket(unix.AF_PACKET, unix.SOCK_DGRAM|unix.SOCK_CLOEXEC, 0)
+		if err != nil {
 			handle.Close()
 		}
 		return err

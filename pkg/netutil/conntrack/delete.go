@@ -63,7 +63,8 @@ func deleteFlows(ns spec.Namespace, filters []Filter) error {
 		}
 		return true
 	})
-	if err = errors.Join(err, deleteErr); err != nil {
+	err = errors.Join(err, deleteErr)
+	if err != nil {
 		return fmt.Errorf("end flows in %s: %w", ns, err)
 	}
 	return nil

@@ -110,7 +110,8 @@ func (m Mapping) explains(flow Flow) bool {
 // MissedBy selects the flows that the mappings came too late for.
 func MissedBy(came map[Mapping]bool) (filters []Filter) {
 	for mapping := range came {
-		filter, translated := Filter{came: &mapping}, mapping.Destination
+		filter := Filter{came: &mapping}
+		translated := mapping.Destination
 		if mapping.SNAT {
 			translated = mapping.Source
 		}

@@ -27,7 +27,8 @@ func (f *Reconciler) Changed(ctx context.Context, ns spec.Namespace) bool {
 	// What our own write made of the tables cannot be foretold, so each new fingerprint is checked by iptables-save.
 	fingerprint := readLegacyFingerprint(ns)
 	if fingerprint == 0 || fingerprint != record.compared {
-		record.compared, record.differs = fingerprint, !f.saves(ctx, ns, record.digest)
+		record.compared = fingerprint
+		record.differs = !f.saves(ctx, ns, record.digest)
 		f.setRecord(ns, record)
 	}
 	return record.differs

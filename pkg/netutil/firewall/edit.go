@@ -250,7 +250,8 @@ func (e *tableEdit) editOwnChain(chain string, wanted []savedRule) {
 	last := -1
 	for i, rule := range found {
 		if at, isWanted := place[rule.bare()]; isWanted && at > last {
-			kept[at], last = true, at
+			kept[at] = true
+			last = at
 		} else {
 			stale = append(stale, i)
 		}
@@ -258,7 +259,8 @@ func (e *tableEdit) editOwnChain(chain string, wanted []savedRule) {
 	length := len(found) - len(stale)
 	if len(found) > 0 && (length == 0 || len(stale)+len(wanted)-length > maxChainEdits) {
 		writeLine(&e.commands, "-F", chain)
-		stale, length = nil, 0
+		stale = nil
+		length = 0
 		clear(kept)
 	}
 	for _, i := range slices.Backward(stale) {
@@ -280,12 +282,14 @@ func (e *tableEdit) noteDifference(chain string, found, wanted []savedRule) {
 		surplus[rule.bare()]++
 	}
 	for _, rule := range wanted {
-		if surplus[rule]--; surplus[rule] < 0 {
+		surplus[rule]--
+		if surplus[rule] < 0 {
 			e.note(spec.ActionAdd, "-A", chain, string(rule))
 		}
 	}
 	for _, rule := range found {
-		if rule = rule.bare(); surplus[rule] > 0 {
+		rule = rule.bare()
+		if surplus[rule] > 0 {
 			surplus[rule]--
 			e.note(spec.ActionRemove, "-A", chain, string(rule))
 		}

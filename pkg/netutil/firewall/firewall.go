@@ -1,4 +1,4 @@
-// Package firewall makes a namespace's iptables rules match a spec.Firewall, and tells which flows that must end.
+// Package firewall makes a namespace's iptables rules match a spec.Firewall, and tells which flows must end with a change.
 package firewall
 
 import (
@@ -79,7 +79,7 @@ func (f *Reconciler) Diff(ctx context.Context, ns spec.Namespace, plan spec.Fire
 }
 
 // Apply ends the difference. The filters select the flows of the NAT mappings that changed, and count even beside an
-// error. A rule that is invalid or refused is left out and reported as an *ItemError, unless isolation depends on it.
+// error. A rule that is invalid or refused is left out and reported as a *spec.ItemError, unless isolation depends on it.
 func (f *Reconciler) Apply(ctx context.Context, ns spec.Namespace, plan spec.Firewall, journal *Journal) ([]spec.Change, []conntrack.Filter, error) {
 	p := pass{ns: ns, prefix: plan.Prefix, write: true, journal: journal}
 	err := f.run(ctx, &p, plan)
@@ -92,7 +92,8 @@ func (f *Reconciler) run(ctx context.Context, p *pass, plan spec.Firewall) (err 
 	}
 	ctx, cancel := context.WithTimeout(ctx, iptablesTimeout)
 	defer cancel()
-	if p.tools, err = f.tools(ctx); err != nil {
+	p.tools, err = f.tools(ctx)
+	if err != nil {
 		return err
 	}
 	// Both families before either is written: a plan that lacks one drop is not worth a part of it.
@@ -103,10 +104,12 @@ func (f *Reconciler) run(ctx context.Context, p *pass, plan spec.Firewall) (err 
 	if !valid && (!p.write || !known) {
 		return errors.Join(p.errs...)
 	}
-	if p.current, err = p.tools.snapshot(ctx, p.ns); err != nil && (p.write || !errors.Is(err, fs.ErrNotExist)) {
+	p.current, err = p.tools.snapshot(ctx, p.ns)
+	if err != nil && (p.write || !errors.Is(err, fs.ErrNotExist)) {
 		return fmt.Errorf("read the firewall of %s: %w", p.ns, err)
 	}
-	p.good, p.refusals = last.good, refusals{}
+	p.good = last.good
+	p.refusals = refusals{}
 	maps.Copy(p.refusals, last.refusals)
 	maps.DeleteFunc(p.refusals, func(_ string, r refusal) bool { return p.write && time.Now().After(r.until) })
 	if p.write {
@@ -191,7 +194,8 @@ func (p *pass) fallBack(ctx context.Context, family int) {
 
 // reconcileFamily returns false if it could not write the filter table.
 func (p *pass) reconcileFamily(ctx context.Context, family int, rules []renderedRule) (filtered bool) {
-	ipv6, before := family == 1, p.current.families[family]
+	ipv6 := family == 1
+	before := p.current.families[family]
 	rules = p.withoutRefused(ipv6, rules)
 	edit := editRuleset(p.prefix, ipv6, before, layOut(p.prefix, ipv6, rules))
 	if !p.write || edit.commits == 0 {
@@ -246,7 +250,9 @@ func (p *pass) commit(ctx context.Context, family int, edit rulesetEdit) error {
 	if edit.editsNAT {
 		p.journal.noteRules(p.found)
 	}
-	p.wrote, p.current.stored, p.current.fingerprint = true, false, 0
+	p.wrote = true
+	p.current.stored = false
+	p.current.fingerprint = 0
 	err := p.tools.restore(ctx, entering(p.ns), family == 1, edit.script)
 	if err == nil {
 		p.current.families[family] = edit.result
@@ -271,7 +277,9 @@ func (p *pass) finish() record {
 		record.refusals = p.refusals
 	}
 	if !p.tools.nftables {
-		record.legacy, record.digest, record.compared = true, p.current.digest(), p.current.fingerprint
+		record.legacy = true
+		record.digest = p.current.digest()
+		record.compared = p.current.fingerprint
 		return record
 	}
 	if p.wrote {

@@ -325,7 +325,8 @@ func countForks(t *testing.T) func() string {
 	for _, name := range []string{"iptables-nft-save", "ip6tables-nft-save", "iptables-nft-restore", "ip6tables-nft-restore"} {
 		program, err := exec.LookPath(name)
 		script := fmt.Sprintf("#!/bin/sh\necho %s >>%s\ntee -a %[2]s | %s \"$@\"\n", name, log, program)
-		if err = errors.Join(err, os.WriteFile(filepath.Join(dir, name), []byte(script), 0o755)); err != nil {
+		err = errors.Join(err, os.WriteFile(filepath.Join(dir, name), []byte(script), 0o755))
+		if err != nil {
 			t.Fatal(err)
 		}
 	}
@@ -381,7 +382,8 @@ func TestFirewallForksNoMoreThanItMust(t *testing.T) {
 		t.Errorf("a new namespace took:\n%.200s", log)
 	}
 	f = firewallOn(t, "-nft")
-	if writeFirewall(t, f, place, manyFloatingIPs(200)); forks() != "" {
+	writeFirewall(t, f, place, manyFloatingIPs(200))
+	if forks() != "" {
 		t.Error("a restart forked")
 	}
 	writeFirewall(t, f, place, manyFloatingIPs(201))
@@ -392,7 +394,8 @@ func TestFirewallForksNoMoreThanItMust(t *testing.T) {
 		if err := os.WriteFile(snapshotPath(spec.Namespace(place)), []byte(damaged), 0o600); err != nil {
 			t.Fatal(err)
 		}
-		if writeFirewall(t, f, place, manyFloatingIPs(201)); forks() != "iptables-nft-save\n" {
+		writeFirewall(t, f, place, manyFloatingIPs(201))
+		if forks() != "iptables-nft-save\n" {
 			t.Errorf("the snapshot %q did not lead to just one save", damaged)
 		}
 	}

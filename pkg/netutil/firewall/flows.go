@@ -23,7 +23,8 @@ func parseMapping(rule savedRule) (m conntrack.Mapping, ok bool) {
 	var negated bool
 	for word := range strings.SplitSeq(string(rule.bare()), " ") {
 		if word == "!" || strings.HasPrefix(word, "-") {
-			option, negated = word, option == "!"
+			negated = option == "!"
+			option = word
 			continue
 		}
 		if negated {
@@ -52,12 +53,14 @@ func parseMapping(rule savedRule) (m conntrack.Mapping, ok bool) {
 func parseTarget(m *conntrack.Mapping, text string) {
 	var err error
 	colon := strings.LastIndexByte(text, ':')
-	if m.To, err = netip.ParseAddr(text); err == nil || colon < 0 {
+	m.To, err = netip.ParseAddr(text)
+	if err == nil || colon < 0 {
 		return
 	}
 	m.To, _ = netip.ParseAddr(strings.Trim(text[:colon], "[]"))
 	ports, base, _ := strings.Cut(text[colon+1:], "/")
-	if m.ToPorts = parsePorts(ports, "-"); m.ToPorts.Last > m.ToPorts.First {
+	m.ToPorts = parsePorts(ports, "-")
+	if m.ToPorts.Last > m.ToPorts.First {
 		m.Base = parsePorts(base, "-").First
 	}
 }

@@ -96,7 +96,8 @@ func runIptables(ctx context.Context, enter func(func() error) error, input, pro
 	defer cancel()
 	var stdout, stderr bytes.Buffer // a strings.Builder would cost a copy buffer of 32 KiB each
 	command := exec.CommandContext(ctx, program, args...)
-	command.Env, command.WaitDelay = environ.Minimal(), pipeTimeout
+	command.Env = environ.Minimal()
+	command.WaitDelay = pipeTimeout
 	command.Stdout, command.Stderr = &stdout, &stderr
 	if input != "" {
 		file, err := fileInMemory(input)

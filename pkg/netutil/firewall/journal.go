@@ -98,7 +98,8 @@ func (j *Journal) add(entries []string) {
 	var text strings.Builder
 	for _, entry := range entries {
 		if !j.entries[entry] {
-			j.entries[entry], j.grown = true, true
+			j.entries[entry] = true
+			j.grown = true
 			writeLine(&text, entry)
 		}
 	}

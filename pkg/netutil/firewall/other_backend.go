@@ -65,7 +65,8 @@ func (t iptablesTools) rulesUnder(ctx context.Context, ns spec.Namespace, prefix
 		if !found[i] {
 			continue
 		}
-		if families[i], err = t.save(ctx, ns, i == 1); err != nil {
+		families[i], err = t.save(ctx, ns, i == 1)
+		if err != nil {
 			return families, fmt.Errorf("%s%s has chains under %s: %w", iptablesName(i == 1), t.variant, prefix, err)
 		}
 	}

@@ -52,7 +52,8 @@ type ruleWriter struct {
 }
 
 func (w *ruleWriter) render(rule spec.FirewallRule) (chain, text string, err error) {
-	w.text, w.err = w.text[:0], nil
+	w.text = w.text[:0]
+	w.err = nil
 	if _, known := stockHooks[rule.Table]; !known {
 		w.fail("%q is not a table", rule.Table)
 	}
@@ -129,7 +130,8 @@ func (w *ruleWriter) device(option, name, excluded string) {
 		if name != "" {
 			w.fail("a rule cannot both name device %q and exclude %q", name, excluded)
 		}
-		option, name = "! "+option, excluded
+		option = "! " + option
+		name = excluded
 	}
 	if name == "" {
 		return

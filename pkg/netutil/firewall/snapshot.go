@@ -84,7 +84,8 @@ func (t iptablesTools) snapshot(ctx context.Context, ns spec.Namespace) (current
 	if !t.nftables {
 		current.fingerprint = readLegacyFingerprint(ns)
 		for i := range current.families {
-			if current.families[i], err = t.save(ctx, ns, i == 1); err != nil {
+			current.families[i], err = t.save(ctx, ns, i == 1)
+			if err != nil {
 				break
 			}
 		}
@@ -95,7 +96,8 @@ func (t iptablesTools) snapshot(ctx context.Context, ns spec.Namespace) (current
 		return current, err
 	}
 	defer socket.Close()
-	if current.version, err = versionOf(socket); err != nil || current.version.generation == firstGeneration {
+	current.version, err = versionOf(socket)
+	if err != nil || current.version.generation == firstGeneration {
 		return current, err
 	}
 	if stored, found := loadSnapshot(ns, current.version); found {
@@ -103,7 +105,8 @@ func (t iptablesTools) snapshot(ctx context.Context, ns spec.Namespace) (current
 	}
 	for i := range current.families {
 		if hasTables(socket, i == 1) {
-			if current.families[i], err = t.save(ctx, ns, i == 1); err != nil {
+			current.families[i], err = t.save(ctx, ns, i == 1)
+			if err != nil {
 				return current, err
 			}
 		}
@@ -135,7 +138,8 @@ func loadSnapshot(ns spec.Namespace, version rulesVersion) (snapshot, bool) {
 		return snapshot, false
 	}
 	for i := range snapshot.families {
-		if snapshot.families[i], err = parseRuleset(parts[i+1]); err != nil {
+		snapshot.families[i], err = parseRuleset(parts[i+1])
+		if err != nil {
 			return snapshot, false
 		}
 	}

@@ -26,7 +26,8 @@ func shareNamespaceDir() error {
 	// Not recursive, which would cost a visit to every namespace each time.
 	err := unix.Mount("", Dir, "none", unix.MS_SHARED, "")
 	if errors.Is(err, unix.EINVAL) { // not a mount point yet
-		if err = unix.Mount(Dir, Dir, "none", unix.MS_BIND|unix.MS_REC, ""); err == nil {
+		err = unix.Mount(Dir, Dir, "none", unix.MS_BIND|unix.MS_REC, "")
+		if err == nil {
 			err = unix.Mount("", Dir, "none", unix.MS_SHARED|unix.MS_REC, "")
 		}
 	}
@@ -80,7 +81,8 @@ func ID(ns spec.Namespace) (int, error) {
 	id, err := netlink.GetNetNsIdByFd(int(file))
 	if err == nil && id < 0 {
 		const anyFreeID = -1
-		if err = netlink.SetNetNsIdByFd(int(file), anyFreeID); err == nil || errors.Is(err, unix.EEXIST) {
+		err = netlink.SetNetNsIdByFd(int(file), anyFreeID)
+		if err == nil || errors.Is(err, unix.EEXIST) {
 			id, err = netlink.GetNetNsIdByFd(int(file))
 		}
 	}

@@ -44,7 +44,8 @@ func Netlink(ns spec.Namespace) (handle *netlink.Handle, err error) {
 // WholeDump repeats a dump that a concurrent change interrupted.
 func WholeDump[T any](list func() ([]T, error)) (items []T, err error) {
 	for range 5 {
-		if items, err = list(); !errors.Is(err, netlink.ErrDumpInterrupted) {
+		items, err = list()
+		if !errors.Is(err, netlink.ErrDumpInterrupted) {
 			break
 		}
 	}
@@ -56,7 +57,8 @@ func Dump[T any](kernel *netlink.Handle, what string, list func() ([]T, error)) 
 	if kernel == nil {
 		return nil, nil
 	}
-	if items, err = WholeDump(list); err != nil {
+	items, err = WholeDump(list)
+	if err != nil {
 		return nil, fmt.Errorf("list %s: %w", what, err)
 	}
 	return items, nil

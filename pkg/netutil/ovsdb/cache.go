@@ -85,7 +85,8 @@ func (c *cache) apply(changes update) (changed, wired []string) {
 		if row := change.New; row != nil && uuid != "" {
 			note(row.Name)
 			port := c.entry(row.Name, uuid)
-			port.portUUID, port.Tag = uuid, row.Tag.value
+			port.portUUID = uuid
+			port.Tag = row.Tag.value
 			c.setOwner(port, row.ExternalIDs.get(ownerKey))
 		}
 	}
@@ -93,7 +94,9 @@ func (c *cache) apply(changes update) (changed, wired []string) {
 		if row := change.New; row != nil && uuid != "" {
 			note(row.Name)
 			port := c.entry(row.Name, uuid)
-			port.interfaceUUID, port.Internal, port.Fault = uuid, row.Type == "internal", row.Error.value
+			port.interfaceUUID = uuid
+			port.Internal = row.Type == "internal"
+			port.Fault = row.Error.value
 			port.ID = row.ExternalIDs.get(idKey)
 			c.setMAC(port, row.ExternalIDs.get(macKey))
 		}
@@ -103,7 +106,8 @@ func (c *cache) apply(changes update) (changed, wired []string) {
 		if old.Tag == DeadVLAN && now.Tag != DeadVLAN && now.portUUID == old.portUUID {
 			wired = append(wired, name)
 		}
-		if old.Tag = now.Tag; old != now {
+		old.Tag = now.Tag
+		if old != now {
 			changed = append(changed, name)
 		}
 	}
@@ -144,7 +148,8 @@ func (c *cache) setMAC(port *Port, text string) {
 	count := func(text string, by int) {
 		if parsed, err := net.ParseMAC(text); err == nil && len(parsed) == 6 {
 			mac := [6]byte(parsed)
-			if c.macs[mac] += by; c.macs[mac] == 0 {
+			c.macs[mac] += by
+			if c.macs[mac] == 0 {
 				delete(c.macs, mac)
 			}
 		}
@@ -155,10 +160,12 @@ func (c *cache) setMAC(port *Port, text string) {
 }
 
 func (c *cache) setOwner(port *Port, owner string) {
-	if delete(c.owned[port.Owner], port); len(c.owned[port.Owner]) == 0 {
+	delete(c.owned[port.Owner], port)
+	if len(c.owned[port.Owner]) == 0 {
 		delete(c.owned, port.Owner)
 	}
-	if port.Owner = owner; owner == "" {
+	port.Owner = owner
+	if owner == "" {
 		return
 	}
 	if c.owned[owner] == nil {

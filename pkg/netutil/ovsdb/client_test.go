@@ -64,7 +64,8 @@ func FuzzUpdate(f *testing.F) {
 		for uuid := range c.byUUID {
 			all.Port[uuid] = all.Port[""]
 		}
-		if c.apply(all); len(c.byUUID)+len(c.ports)+len(c.owned)+len(c.macs) > 0 {
+		c.apply(all)
+		if len(c.byUUID)+len(c.ports)+len(c.owned)+len(c.macs) > 0 {
 			t.Errorf("entries stay: %+v", c)
 		}
 	})
@@ -86,7 +87,8 @@ func against(t *testing.T, timeout time.Duration, script func(conn net.Conn, req
 	t.Cleanup(func() { stop(); group.Wait() })
 	group.Go(func() { client.Run(ctx) })
 	conn, err := listener.Accept()
-	if _ = listener.Close(); err != nil {
+	_ = listener.Close()
+	if err != nil {
 		t.Fatal(err)
 	}
 	group.Go(func() {

@@ -37,7 +37,8 @@ func setExternalIDs(table, id string, values stringMap) operation {
 }
 
 func transaction(batch []*edit) []any {
-	params, awaitSwitch := []any{"Open_vSwitch"}, false
+	params := []any{"Open_vSwitch"}
+	awaitSwitch := false
 	for _, edit := range batch {
 		for _, operation := range edit.operations {
 			params = append(params, operation)

@@ -92,7 +92,8 @@ func (s *session) monitor() error {
 	}
 	_ = s.conn.SetReadDeadline(time.Now().Add(s.options.Timeout))
 	reply, err := s.receive()
-	if err = errors.Join(err, reply.failure()); err != nil {
+	err = errors.Join(err, reply.failure())
+	if err != nil {
 		return err
 	}
 	_ = s.conn.SetReadDeadline(time.Time{})
@@ -106,7 +107,9 @@ func (s *session) monitor() error {
 	fresh.apply(rows)
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	s.cache, s.down, s.lost = fresh, nil, make(chan struct{})
+	s.cache = fresh
+	s.down = nil
+	s.lost = make(chan struct{})
 	return nil
 }
 

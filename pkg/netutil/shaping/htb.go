@@ -104,19 +104,23 @@ func (t *htbTree) observe() ([]netlink.Filter, error) {
 }
 
 func (t *htbTree) reconcile(filters []netlink.Filter, limits limitSet) {
-	p, root := t.pass, netlink.MakeHandle(limitMajor, 0)
-	classOf, used := map[netip.Addr]uint32{}, map[uint32]bool{}
+	p := t.pass
+	root := netlink.MakeHandle(limitMajor, 0)
+	classOf := map[netip.Addr]uint32{}
+	used := map[uint32]bool{}
 	for _, filter := range filters {
 		u32, address := addressFilter(filter, t.inbound)
 		if _, wanted := limits[address]; wanted && t.classes[u32.ClassId] != nil && classOf[address] == 0 && !used[u32.ClassId] {
-			classOf[address], used[u32.ClassId] = u32.ClassId, true
+			classOf[address] = u32.ClassId
+			used[u32.ClassId] = true
 			continue
 		}
 		p.do(spec.ActionRemove, describeLimited(address, t.inbound, t.name), address, func() error { return p.deleteFilter(filter, root) })
 	}
 	for _, id := range slices.Sorted(maps.Keys(t.classes)) {
 		if !used[id] {
-			p.do(spec.ActionRemove, "class "+netlink.HandleStr(id)+" on "+t.device.Attrs().Name, netip.Addr{}, func() error { return p.handle.ClassDel(t.classes[id]) })
+			detail := "class " + netlink.HandleStr(id) + " on " + t.device.Attrs().Name
+			p.do(spec.ActionRemove, detail, netip.Addr{}, func() error { return p.handle.ClassDel(t.classes[id]) })
 		}
 	}
 	for _, address := range limits.sorted() {
@@ -130,7 +134,8 @@ func (t *htbTree) reconcile(filters []netlink.Filter, limits limitSet) {
 		}
 		p.do(spec.ActionAdd, describeLimit(limit, t.name), address, func() error {
 			filter := newAddressFilter(t.device.Attrs().Index, root, address, t.inbound)
-			if filter.ClassId = freeClass(address, used); filter.ClassId == 0 {
+			filter.ClassId = freeClass(address, used)
+			if filter.ClassId == 0 {
 				return errors.New("too many limits on one device")
 			}
 			used[filter.ClassId] = true

@@ -190,7 +190,8 @@ func (p *pass) ensureIFB(device string) (netlink.Link, error) {
 	}
 	attrs := netlink.NewLinkAttrs()
 	// The default of 32 packets overflows on one burst.
-	attrs.Name, attrs.TxQLen = name, 1000
+	attrs.Name = name
+	attrs.TxQLen = 1000
 	if err := p.handle.LinkAdd(&netlink.Ifb{LinkAttrs: attrs}); err != nil {
 		return nil, fmt.Errorf("add ifb device: %w", err)
 	}
@@ -205,12 +206,14 @@ func (p *pass) setIFBUp(ifb netlink.Link) error {
 
 // redirect sends the limited addresses' inbound packets to the ifb device. A foreign clsact qdisc is shared.
 func (p *pass) redirect(name string, device netlink.Link, ifbIndex int, limits limitSet) error {
-	index, parent := device.Attrs().Index, uint32(netlink.HANDLE_MIN_INGRESS)
+	index := device.Attrs().Index
+	parent := uint32(netlink.HANDLE_MIN_INGRESS)
 	qdisc := p.qdiscAt(device, netlink.HANDLE_INGRESS)
 	var filters []netlink.Filter
 	var err error
 	if qdisc != nil {
-		if filters, err = p.filters(device, parent); err != nil {
+		filters, err = p.filters(device, parent)
+		if err != nil {
 			return err
 		}
 	} else if len(limits) > 0 {
@@ -223,7 +226,8 @@ func (p *pass) redirect(name string, device netlink.Link, ifbIndex int, limits l
 	}
 
 	foreign := qdisc.Type() != "ingress"
-	inPlace, hadOurs := map[netip.Addr]bool{}, false
+	inPlace := map[netip.Addr]bool{}
+	hadOurs := false
 	for _, filter := range filters {
 		u32, address := addressFilter(filter, true)
 		_, wanted := limits[address]

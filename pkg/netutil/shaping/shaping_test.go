@@ -45,7 +45,8 @@ func (l limitLab) apply(t *testing.T, limits ...spec.RateLimit) {
 	var changes [3][]spec.Change
 	for i, write := range []bool{false, true, false} {
 		var err error
-		if changes[i], err = Reconcile(spec.Namespace(l.router), l.handle, []spec.Link{{Name: "qg-1", Limits: limits}}, write); err != nil {
+		changes[i], err = Reconcile(spec.Namespace(l.router), l.handle, []spec.Link{{Name: "qg-1", Limits: limits}}, write)
+		if err != nil {
 			t.Fatal(err)
 		}
 	}
@@ -117,7 +118,8 @@ func TestLimitsFollowAnyPlanAndLeaveNothing(t *testing.T) {
 	for seed := range 40 {
 		lab.apply(t, rapid.SliceOfN(limit, 0, 12).Example(seed)...)
 	}
-	if lab.apply(t); lab.state(t) != clean {
+	lab.apply(t)
+	if lab.state(t) != clean {
 		t.Errorf("left:\n%s", lab.state(t))
 	}
 }
@@ -132,10 +134,12 @@ func TestLimitsClearTheStockAgents(t *testing.T) {
 		lab.router.Sh(t, `tc qdisc add dev qg-1 root handle 1: htb; tc qdisc add dev qg-1 ingress
 			tc filter add dev qg-1 parent 1: protocol ip prio 1 u32 match ip src 203.0.113.2 flowid :1
 			tc filter add dev qg-1 parent ffff: protocol ip prio 1 u32 match ip dst 203.0.113.2 flowid :1`)
-		if lab.apply(t, limits...); strings.Contains(lab.state(t), "flowid :1") {
+		lab.apply(t, limits...)
+		if strings.Contains(lab.state(t), "flowid :1") {
 			t.Errorf("a stock filter is left:\n%s", lab.state(t))
 		}
-		if lab.apply(t); lab.state(t) != clean {
+		lab.apply(t)
+		if lab.state(t) != clean {
 			t.Fatalf("left:\n%s", lab.state(t))
 		}
 	}
@@ -153,7 +157,8 @@ func TestLimitsLeaveForeignQdiscs(t *testing.T) {
 	if all, some := limitPasses(t, lab.outside, "203.0.113.1", lab.router, "203.0.113.2"); all || !some {
 		t.Error("the inbound limit does not hold beside clsact")
 	}
-	if lab.apply(t); lab.state(t) != before {
+	lab.apply(t)
+	if lab.state(t) != before {
 		t.Errorf("before:\n%s\nafter:\n%s", before, lab.state(t))
 	}
 }
