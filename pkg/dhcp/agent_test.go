@@ -88,6 +88,7 @@ func TestNetworkFromBirthToDeath(t *testing.T) {
 		equal(t, "the namespace's presence", exists(network.ID), false)
 		equal(t, "the DHCP ports", len(r.server.dhcpPorts(network.ID)), 0)
 		equal(t, "the networks in the status", len(r.Status().Resources), 0)
+		equal(t, "the networks in memory", len(r.networks)+len(r.store.IDs()), 0)
 		equal(t, "what is left", box.Sh(t, "find %s -name '*%s*'; grep -ls %s /proc/*/cmdline || true",
 			r.settings.StatePath, network.ID, "pid-file=.*"+network.ID[:35]+"[0]/"), "")
 	})

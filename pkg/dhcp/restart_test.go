@@ -189,18 +189,48 @@ func TestTakeoverAndHandBack(t *testing.T) {
 	equal(t, "the domain after a change of the command line", g.boot("10.0.0.50")["domain"], "other.test")
 }
 
-func TestSampleOfSavedState(t *testing.T) {
-	const id = neutron.ID("5e1f0c52-7b0a-4c5e-9d53-0a1b2c3d4e5f")
+const sampleID = neutron.ID("5e1f0c52-7b0a-4c5e-9d53-0a1b2c3d4e5f")
+
+// writeSample saves a network as the first release did.
+func writeSample(t *testing.T, files *state.Store) (path string, text []byte) {
 	text, err := os.ReadFile("testdata/saved-network.json")
 	check(t, err)
 	bootID, err := os.ReadFile("/proc/sys/kernel/random/boot_id")
 	check(t, err)
 	text = []byte(strings.Replace(string(text), "00000000-0000-0000-0000-000000000000", strings.TrimSpace(string(bootID)), 1))
+	path = files.Path("netagent", savedNetworks, string(sampleID)+".json")
+	check(t, files.WriteFile(path, text, 0o600))
+	return path, text
+}
 
+func TestSampleOfSavedStateIsServed(t *testing.T) {
+	bothBackends(t, func(t *testing.T, r *rig) {
+		files := r.options().Store
+		writeSample(t, files)
+		network := state.Load[store.SavedNetwork](files, savedNetworks)[sampleID].Network
+		own, machine := network.Ports[0], network.Ports[1]
+		// An agent that knows no guest makes the namespace, so that only the sample can tell of one.
+		network.Ports = nil
+		r.server.put(network, own)
+		r.start()
+		r.stop()
+		_, err := r.dnsmasq.Stop(t.Context(), r.folder(sampleID), sampleID)
+		check(t, err)
+		writeSample(t, files)
+
+		r.startAlone()
+		g := newGuest(t, machine)
+		equal(t, "the resolver", g.boot("10.0.0.10")["dns"], "192.0.2.53")
+		equal(t, "the guest's name", g.lookUp("10.0.0.2", "web.example.test"), "10.0.0.10")
+		equal(t, "the state", r.state(sampleID), inspect.Saved)
+	})
+}
+
+func TestSampleOfSavedStateKeepsItsFormat(t *testing.T) {
+	const id = sampleID
 	files, err := state.Open(t.TempDir(), testHost, slog.Default())
 	check(t, err)
-	path := files.Path("netagent", savedNetworks, string(id)+".json")
-	check(t, files.WriteFile(path, text, 0o600))
+	path, text := writeSample(t, files)
 	r := store.New()
 	r.Restore(state.Load[store.SavedNetwork](files, savedNetworks)[id])
 	guest := r.Port(id, "a3c2d8f4-1111-4a6b-8c7d-9e0f1a2b3c4d")
