@@ -72,7 +72,8 @@ func TestNetworkFromBirthToDeath(t *testing.T) {
 		equal(t, "the instance id without", g.instanceID(), p.DeviceID)
 		equal(t, "the fetches", r.server.count("fetch"), 1)
 
-		network.Subnets, network.MTU = append(network.Subnets, newSubnet("10.0.1.0/24")), 1400
+		network.Subnets = append(network.Subnets, newSubnet("10.0.1.0/24"))
+		network.MTU = 1400
 		r.change(network)
 		p.FixedIPs = newPort(network, "10.0.1.60").FixedIPs
 		r.putPort(p)
@@ -181,7 +182,8 @@ func (r *rig) passSleepingCalls(scheduledLater bool) {
 	var late []neutron.Port
 	for i := range 240 {
 		p := newPort(network, fmt.Sprintf("10.0.1.%d", i))
-		if slow[p.ID] = true; i%2 == 0 {
+		slow[p.ID] = true
+		if i%2 == 0 {
 			p.BindingHost = ""
 		}
 		if i < 230 {
@@ -287,7 +289,8 @@ func TestRoutedSegments(t *testing.T) {
 }
 
 func TestPortOfATimedOutCreateIsReleasedAfterAMove(t *testing.T) {
-	r, network := newRig(t, Native), newNetwork("10.0.0.0/24")
+	r := newRig(t, Native)
+	network := newNetwork("10.0.0.0/24")
 	r.server.after = func(_ context.Context, call string, _ []neutron.ID) error {
 		if call != "create" {
 			return nil
@@ -450,7 +453,8 @@ func TestCleanup(t *testing.T) {
 	r := newRig(t, Dnsmasq)
 	network, _, _ := r.served()
 	r.stop()
-	pid, foreign := r.dnsmasqPID(network.ID), filepath.Join(r.settings.StatePath, "dhcp", "notes")
+	pid := r.dnsmasqPID(network.ID)
+	foreign := filepath.Join(r.settings.StatePath, "dhcp", "notes")
 	check(t, os.Mkdir(foreign, 0o755))
 	for _, dryRun := range []bool{true, false} {
 		lines, err := Cleanup(t.Context(), r.options(), dryRun)
@@ -491,7 +495,8 @@ func TestCheck(t *testing.T) {
 func BenchmarkPortNotice(b *testing.B) {
 	for _, size := range []int{10, 10_000} {
 		b.Run(fmt.Sprint(size), func(b *testing.B) {
-			r, network := newRig(b, Native), newNetwork("10.0.0.0/16")
+			r := newRig(b, Native)
+			network := newNetwork("10.0.0.0/16")
 			for i := range size {
 				r.server.put(network, newPort(network, fmt.Sprintf("10.0.%d.%d", 1+i/250, i%250)))
 			}

@@ -99,12 +99,12 @@ func holdsAddresses(plan spec.Plan) bool {
 		return false
 	}
 	for _, link := range plan.Links {
-		at := slices.IndexFunc(observed.Links, func(found netutil.ObservedLink) bool { return found.Name == link.Name })
-		if at < 0 || !observed.Links[at].Up {
+		found, ok := observed.Link(link.Name)
+		if !ok || !found.Up {
 			return false
 		}
 		for _, address := range link.Addresses {
-			if !address.IsSingleIP() && !slices.Contains(observed.Links[at].Addresses, address) {
+			if !address.IsSingleIP() && !slices.Contains(found.Addresses, address) {
 				return false
 			}
 		}

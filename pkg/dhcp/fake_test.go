@@ -57,7 +57,7 @@ func newPort(network neutron.Network, addresses ...string) neutron.Port {
 
 // fakeServer keeps the rules of Neutron's DHCP calls. Every network in it is scheduled to testHost, unless it is elsewhere.
 type fakeServer struct {
-	mutex     sync.Mutex
+	mu        sync.Mutex
 	networks  map[neutron.ID]neutron.Network
 	ports     map[neutron.ID]neutron.Port
 	invalid   map[neutron.ID]error
@@ -76,8 +76,8 @@ func newFakeServer() *fakeServer {
 }
 
 func (f *fakeServer) edit(change func()) {
-	f.mutex.Lock()
-	defer f.mutex.Unlock()
+	f.mu.Lock()
+	defer f.mu.Unlock()
 	change()
 }
 
@@ -136,7 +136,8 @@ func (f *fakeServer) call(ctx context.Context, name string, ids []neutron.ID, wo
 			return err
 		}
 	}
-	if f.edit(func() { err = work() }); err == nil && after != nil {
+	f.edit(func() { err = work() })
+	if err == nil && after != nil {
 		return after(ctx, name, ids)
 	}
 	return err
@@ -159,7 +160,8 @@ func (f *fakeServer) ActiveNetworks(ctx context.Context) (batch neutron.Batch[ne
 
 func (f *fakeServer) Network(ctx context.Context, id neutron.ID) (network neutron.Network, err error) {
 	err = f.call(ctx, "fetch", []neutron.ID{id}, func() error {
-		if network = f.describe(id); network.ID == "" {
+		network = f.describe(id)
+		if network.ID == "" {
 			return neutron.ErrNotFound
 		}
 		return f.invalid[id]
@@ -168,7 +170,8 @@ func (f *fakeServer) Network(ctx context.Context, id neutron.ID) (network neutro
 }
 
 func (f *fakeServer) allocate(request neutron.DHCPPortRequest) []neutron.FixedIP {
-	network, ips := f.describe(request.NetworkID), slices.Clone(request.FixedIPs)
+	network := f.describe(request.NetworkID)
+	ips := slices.Clone(request.FixedIPs)
 	for i := range ips {
 		ip := ips[i]
 		for ip.Address = store.SubnetOf(&network, ip.SubnetID).GatewayIP.Next(); !ips[i].Address.IsValid(); ip.Address = ip.Address.Next() {
@@ -197,7 +200,8 @@ func (f *fakeServer) CreateDHCPPort(ctx context.Context, request neutron.DHCPPor
 
 func (f *fakeServer) UpdateDHCPPort(ctx context.Context, id neutron.ID, request neutron.DHCPPortRequest) (p neutron.Port, err error) {
 	err = f.call(ctx, "update", []neutron.ID{id}, func() error {
-		if p = f.ports[id]; p.DeviceID != reservedDeviceID && p.DeviceID != deviceID(testHost, request.NetworkID) {
+		p = f.ports[id]
+		if p.DeviceID != reservedDeviceID && p.DeviceID != deviceID(testHost, request.NetworkID) {
 			return neutron.ErrNotFound
 		}
 		if f.elsewhere[p.NetworkID] {
@@ -233,7 +237,8 @@ func (f *fakeServer) DeclarePortsReady(ctx context.Context, ids []neutron.ID) er
 		for _, id := range ids {
 			f.reported[id]++
 			if p := f.ports[id]; p.BindingHost != "" {
-				p.Status, p.RevisionNumber = store.StatusActive, p.RevisionNumber+1
+				p.Status = store.StatusActive
+				p.RevisionNumber++
 				f.ports[id] = p
 			}
 		}
@@ -241,7 +246,7 @@ func (f *fakeServer) DeclarePortsReady(ctx context.Context, ids []neutron.ID) er
 	})
 }
 
-// Ports serves the metadata look-up, and the looks for moves.
+// Ports serves the metadata look-up, and the polls for moves.
 func (f *fakeServer) Ports(_ context.Context, filter neutron.PortFilter) (found []neutron.Port, err error) {
 	f.edit(func() {
 		for _, p := range f.ports {

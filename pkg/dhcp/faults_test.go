@@ -147,7 +147,8 @@ func TestStateSavedUnderAnotherHostNameIsServedAndLeftAlone(t *testing.T) {
 		network, p, g := r.served()
 		r.stop()
 		const snapshot = "ip -n %s -o address; ls -i %s; true"
-		pid, before := r.dnsmasqPID(network.ID), box.Sh(t, snapshot, namespaceOf(network.ID), r.folder(network.ID))
+		pid := r.dnsmasqPID(network.ID)
+		before := box.Sh(t, snapshot, namespaceOf(network.ID), r.folder(network.ID))
 		r.server.edit(func() { clear(r.server.calls) })
 		r.hostName = "node7"
 		r.startAlone()

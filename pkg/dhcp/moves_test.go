@@ -150,7 +150,8 @@ func reservedPort(network neutron.Network, address string) neutron.Port {
 
 // The server lets a host update the port although it lists no network that is down, and none to a disabled agent.
 func TestReservedPortsOfANetworkThatIsNotListedStayInReserve(t *testing.T) {
-	server, network := newFakeServer(), newNetwork("10.0.0.0/24")
+	server := newFakeServer()
+	network := newNetwork("10.0.0.0/24")
 	network.AdminStateUp = false
 	server.put(network, reservedPort(network, "10.0.0.2"), reservedPort(network, "10.0.0.3"))
 	a := idleAgent(server)
@@ -164,7 +165,8 @@ func TestReservedPortsOfANetworkThatIsNotListedStayInReserve(t *testing.T) {
 }
 
 func TestListingWaitsForAMoveThatHasJustBegun(t *testing.T) {
-	server, network := newFakeServer(), newNetwork("10.0.0.0/24")
+	server := newFakeServer()
+	network := newNetwork("10.0.0.0/24")
 	a := idleAgent(server)
 	check(t, a.moves.listUnprompted(t.Context()))
 	equal(t, "the listings at rest", server.count("sync"), 1)
@@ -180,22 +182,23 @@ func TestPollsBackOffFromASlowServerAndComeBack(t *testing.T) {
 				a := idleAgent(nil)
 				ctx, cancel := context.WithCancel(t.Context())
 				defer cancel()
-				const slowLooks = 6
+				const slowPolls = 6
 				var pauses []time.Duration
 				ended := time.Now()
 				a.moves.poll(ctx, defaultPollIntervals.reserved, func(context.Context) (err error) {
-					if pauses = append(pauses, time.Since(ended)); len(pauses) <= slowLooks {
+					pauses = append(pauses, time.Since(ended))
+					if len(pauses) <= slowPolls {
 						time.Sleep(time.Minute)
 						err = answer
-					} else if len(pauses) == slowLooks+2 {
+					} else if len(pauses) == slowPolls+2 {
 						cancel()
 					}
 					ended = time.Now()
 					return err
 				})
 				equal(t, "a short pause after one slow call", pauses[1] < 2*time.Minute, true)
-				equal(t, "a long pause after many", pauses[slowLooks] >= 20*time.Minute, true)
-				equal(t, "a short pause after a quick call", pauses[slowLooks+1] < 10*time.Second, true)
+				equal(t, "a long pause after many", pauses[slowPolls] >= 20*time.Minute, true)
+				equal(t, "a short pause after a quick call", pauses[slowPolls+1] < 10*time.Second, true)
 			})
 		})
 	}

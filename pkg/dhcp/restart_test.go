@@ -161,10 +161,12 @@ func TestTakeoverAndHandBack(t *testing.T) {
 	const neutronUser = 4321
 	r := newRig(t, Dnsmasq)
 	check(t, os.Chown(r.settings.StatePath, neutronUser, neutronUser))
-	r.settings.LocalResolver, r.settings.DnsmasqConfigFile = true, os.DevNull
+	r.settings.LocalResolver = true
+	r.settings.DnsmasqConfigFile = os.DevNull
 	network, p, g := r.served()
 	r.stop()
-	folder, inside := r.folder(network.ID), nettest.Place(namespaceOf(network.ID))
+	folder := r.folder(network.ID)
+	inside := nettest.Place(namespaceOf(network.ID))
 	equal(t, "what the stock agent could not replace", box.Sh(t, "find %s ! -uid %d ! -name pid ! -name leases", filepath.Dir(folder), neutronUser), "")
 	equal(t, "the interface file", box.Sh(t, "cat %s/interface", folder), r.server.dhcpPorts(network.ID)[0].ID.Device("ns-"))
 
@@ -172,7 +174,8 @@ func TestTakeoverAndHandBack(t *testing.T) {
 	nettest.Eventually(t, "dnsmasq ends", func() bool { return r.dnsmasqPID(network.ID) == 0 })
 	box.Sh(t, "rm -r %s/netagent; : >%s/host; mkdir -p %[1]s/external/pids %[1]s/ns-metadata-proxy", r.settings.StatePath, folder)
 	inside.Sh(t, "dnsmasq "+stockFlags, folder, network.Subnets[0].ID)
-	stock, proxyPIDFile := r.dnsmasqPID(network.ID), filepath.Join(r.settings.PIDDir, string(network.ID)+".pid.haproxy")
+	stock := r.dnsmasqPID(network.ID)
+	proxyPIDFile := filepath.Join(r.settings.PIDDir, string(network.ID)+".pid.haproxy")
 	inside.Sh(t, `printf 'defaults\n mode http\n timeout client 1s\nfrontend f\n bind 169.254.169.254:80\n' >%[1]s; haproxy -q -D -f %[1]s -p %[2]s`,
 		filepath.Join(r.settings.StatePath, "ns-metadata-proxy", string(network.ID)+".conf"), proxyPIDFile)
 

@@ -49,19 +49,19 @@ func equal[T comparable](t testing.TB, what string, got, want T) {
 }
 
 type logBuffer struct {
-	mutex sync.Mutex
-	text  bytes.Buffer
+	mu   sync.Mutex
+	text bytes.Buffer
 }
 
 func (l *logBuffer) Write(p []byte) (int, error) {
-	l.mutex.Lock()
-	defer l.mutex.Unlock()
+	l.mu.Lock()
+	defer l.mu.Unlock()
 	return l.text.Write(p)
 }
 
 func (l *logBuffer) String() string {
-	l.mutex.Lock()
-	defer l.mutex.Unlock()
+	l.mu.Lock()
+	defer l.mu.Unlock()
 	return l.text.String()
 }
 
@@ -117,7 +117,8 @@ func newRig(t testing.TB, backend Driver) *rig {
 		r.stop()
 		nova.Close()
 		_, err := Cleanup(context.Background(), r.options(), false)
-		if check(t, err); t.Failed() {
+		check(t, err)
+		if t.Failed() {
 			t.Log(r.log.String())
 		}
 	})

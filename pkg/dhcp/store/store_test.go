@@ -104,7 +104,8 @@ func (w *interleaving) actions() map[string]func(*rapid.T) {
 		"update": func(t *rapid.T) { w.change(anyPort(t)) },
 		"delete": func(t *rapid.T) {
 			id := anyPort(t).ID
-			if delete(w.ports, id); w.scheduled || slices.ContainsFunc(w.portNotices, func(n neutron.Notice) bool {
+			delete(w.ports, id)
+			if w.scheduled || slices.ContainsFunc(w.portNotices, func(n neutron.Notice) bool {
 				changed, ok := n.(neutron.PortChanged)
 				return ok && changed.Port.ID == id
 			}) {
@@ -187,7 +188,8 @@ func TestNoticesAndAnswersInAnyOrder(t *testing.T) {
 }
 
 func TestPortComesBackUnderItsOldID(t *testing.T) {
-	r, network := New(), neutron.Network{ID: "network"}
+	r := New()
+	network := neutron.Network{ID: "network"}
 	p := newPort(network)
 	network.Ports = []neutron.Port{p}
 	r.Schedule(network.ID)
@@ -202,7 +204,8 @@ func TestPortComesBackUnderItsOldID(t *testing.T) {
 }
 
 func TestChangeDuringAReportIsReportedAgain(t *testing.T) {
-	r, network := New(), neutron.Network{ID: "network"}
+	r := New()
+	network := neutron.Network{ID: "network"}
 	p := newPort(network)
 	r.Schedule(network.ID)
 	r.Merge(network, r.Now())
