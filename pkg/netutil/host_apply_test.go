@@ -70,7 +70,7 @@ func TestApplyBuildsARouter(t *testing.T) {
 	if err != nil || len(observed.Links) != 2 || !slices.Contains(observed.Rules, plan.Rules[0]) || len(observed.Rules) != 2 ||
 		!slices.Equal(observed.Neighbours, plan.Neighbours) ||
 		!slices.ContainsFunc(observed.Routes, func(r spec.Route) bool { return reflect.DeepEqual(r, beyondInt32) }) ||
-		!slices.ContainsFunc(observed.Links, func(l ObservedLink) bool {
+		!slices.ContainsFunc(observed.Links, func(l spec.ObservedLink) bool {
 			return l.MAC == inner.MAC && l.Up && slices.Contains(l.Addresses, inner.Addresses[1])
 		}) {
 		t.Errorf("observed %+v, %v", observed, err)

@@ -2,7 +2,6 @@ package netutil
 
 import (
 	"errors"
-	"net/netip"
 	"slices"
 
 	"github.com/vishvananda/netlink"
@@ -13,42 +12,8 @@ import (
 	"netagent/pkg/netutil/spec"
 )
 
-// Observed is what a namespace holds now.
-type Observed struct {
-	// Links are all but the loopback device.
-	Links []ObservedLink
-	// Routes are the unicast routes of every table but the local one, the connected routes included.
-	Routes []spec.Route
-	// Rules are all but those that every namespace starts with.
-	Rules []spec.Rule
-	// Neighbours are the permanent and the proxy entries.
-	Neighbours []spec.Neighbour
-	// Flows counts the namespace's tracked connections, and MaxFlows is the limit on them.
-	Flows, MaxFlows int
-}
-
-// Link finds a device by name.
-func (o Observed) Link(name string) (ObservedLink, bool) {
-	for _, link := range o.Links {
-		if link.Name == name {
-			return link, true
-		}
-	}
-	return ObservedLink{}, false
-}
-
-// ObservedLink is a device with its counters.
-type ObservedLink struct {
-	Name                                   string
-	MAC                                    [6]byte
-	MTU                                    int
-	Up                                     bool
-	Addresses                              []netip.Prefix
-	RxBytes, TxBytes, RxPackets, TxPackets uint64
-}
-
 // Observe reads the namespace. The error matches fs.ErrNotExist if it is missing.
-func Observe(ns spec.Namespace) (observed Observed, err error) {
+func Observe(ns spec.Namespace) (observed spec.Observed, err error) {
 	var kernel *netlink.Handle
 	err = namespace.Do(ns, func() error {
 		var countErr, maxErr error
@@ -61,7 +26,7 @@ func Observe(ns spec.Namespace) (observed Observed, err error) {
 		return err
 	})
 	if err != nil {
-		return Observed{}, err
+		return spec.Observed{}, err
 	}
 	defer kernel.Close()
 	links, linksErr := namespace.Links(kernel)
@@ -87,14 +52,14 @@ func Observe(ns spec.Namespace) (observed Observed, err error) {
 	}
 	observed.Neighbours, err = readNeighbours(kernel, byName)
 	if err := errors.Join(linksErr, addressesErr, routesErr, rulesErr, err); err != nil {
-		return Observed{}, err
+		return spec.Observed{}, err
 	}
 	return observed, nil
 }
 
-func observeLink(link netlink.Link, addresses []netlink.Addr) ObservedLink {
+func observeLink(link netlink.Link, addresses []netlink.Addr) spec.ObservedLink {
 	actual := link.Attrs()
-	observed := ObservedLink{Name: actual.Name, MAC: addr.MAC(actual.HardwareAddr), MTU: actual.MTU, Up: namespace.IsUp(link)}
+	observed := spec.ObservedLink{Name: actual.Name, MAC: addr.MAC(actual.HardwareAddr), MTU: actual.MTU, Up: namespace.IsUp(link)}
 	if counters := actual.Statistics; counters != nil {
 		observed.RxBytes, observed.TxBytes = counters.RxBytes, counters.TxBytes
 		observed.RxPackets, observed.TxPackets = counters.RxPackets, counters.TxPackets

@@ -103,7 +103,7 @@ func mayReplace(running child.Daemon, vrrp *plan.VRRP) (bool, error) {
 		return false, nil
 	}
 	observed, err := netutil.Observe(vrrp.Namespace)
-	active := slices.ContainsFunc(observed.Links, func(link netutil.ObservedLink) bool { return slices.Contains(link.Addresses, vrrp.PrimaryVIP) })
+	active := slices.ContainsFunc(observed.Links, func(link spec.ObservedLink) bool { return slices.Contains(link.Addresses, vrrp.PrimaryVIP) })
 	return err == nil && !active, err
 }
 

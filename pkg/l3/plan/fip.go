@@ -5,7 +5,6 @@ import (
 	"slices"
 	"strings"
 
-	"netagent/pkg/netutil"
 	"netagent/pkg/netutil/spec"
 	"netagent/pkg/neutron"
 )
@@ -30,7 +29,7 @@ type FIPShare struct {
 
 // SharesInKernel describes each router's share as it stands in the kernel, by device. The share of a router that has no
 // plan, because its turn has not come or its data is bad, is kept like this.
-func SharesInKernel(observed netutil.Observed) map[string]*FIPShare {
+func SharesInKernel(observed spec.Observed) map[string]*FIPShare {
 	found := map[string]*FIPShare{}
 	byTable := map[uint32]*FIPShare{}
 	for _, link := range observed.Links {

@@ -7,6 +7,7 @@ import (
 	"netagent/cmd/netagent/internal/claim"
 	"netagent/cmd/netagent/internal/config"
 	"netagent/pkg/netutil"
+	"netagent/pkg/netutil/spec"
 	"netagent/pkg/neutron"
 )
 
@@ -33,7 +34,7 @@ func pluggedPorts(role config.Role) (ports []pluggedPort) {
 	for _, ns := range namespaces {
 		observed, _ := netutil.Observe(ns)
 		prefixes := portPrefixes
-		if slices.ContainsFunc(observed.Links, func(link netutil.ObservedLink) bool { return strings.HasPrefix(link.Name, haPortPrefix) }) {
+		if slices.ContainsFunc(observed.Links, func(link spec.ObservedLink) bool { return strings.HasPrefix(link.Name, haPortPrefix) }) {
 			prefixes = []string{haPortPrefix}
 		}
 		for _, link := range observed.Links {
