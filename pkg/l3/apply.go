@@ -57,7 +57,9 @@ func (r *router) apply(ctx context.Context, last *fetched) (done result) {
 	planned := plan.Build(last.router, r.node.settings, resolved, r.node.Extensions.Parts(last.router, last.objects)...)
 	before := r.planned.Swap(planned)
 
-	done.fail(r.withdraw(last.router, before, planned))
+	// What speaks through a device that is about to go says its farewell first.
+	done.fail(r.withdrawAdverts(planned))
+	done.fail(r.releasePrefixes(last.router, before, planned))
 	r.applyKernel(ctx, last, before, planned, &done)
 	r.applyChildren(ctx, last.router, planned, &done)
 	forwarding := done // floating IPs work without the services
@@ -134,7 +136,8 @@ func (r *router) remove(ctx context.Context) (done result) {
 	if done.err != nil {
 		return done
 	}
-	r.node.reports.forget(r.id)
+	r.node.reports.floatingIPs.Forget(r.id)
+	r.node.reports.haStates.Forget(r.id)
 	r.node.dvr.Sweep()
 	r.applied = applied{}
 	r.planned.Store(nil)

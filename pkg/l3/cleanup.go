@@ -2,7 +2,6 @@ package l3
 
 import (
 	"context"
-	"slices"
 
 	"netagent/pkg/l3/plan"
 )
@@ -14,16 +13,10 @@ func Cleanup(ctx context.Context, options Options, dryRun bool) (removed []strin
 	if err != nil {
 		return nil, err
 	}
-	routers, central := owners(namespaces, plan.RouterPrefix), owners(namespaces, plan.SNATPrefix)
-	networks := owners(namespaces, plan.FIPPrefix)
-	for _, id := range routers {
-		removed = append(removed, "namespace "+string(plan.RouterNamespace(id)))
-	}
-	for _, id := range central {
-		removed = append(removed, "namespace "+string(plan.SNATNamespace(id)))
-	}
-	for _, id := range networks {
-		removed = append(removed, "namespace "+string(plan.FIPNamespace(id)))
+	for _, prefix := range []string{plan.RouterPrefix, plan.SNATPrefix, plan.FIPPrefix} {
+		for _, id := range owners(namespaces, prefix) {
+			removed = append(removed, "namespace "+prefix+string(id))
+		}
 	}
 	if dryRun {
 		return removed, nil
@@ -31,12 +24,12 @@ func Cleanup(ctx context.Context, options Options, dryRun bool) (removed []strin
 
 	a := New(options)
 	var done result
-	for _, id := range slices.Concat(routers, central) {
+	for _, id := range routersOf(namespaces) {
 		r := a.routers.enter(id)
 		r.dvr.Fetched(nil, nil)
 		r.dismantle(ctx, &done)
 	}
-	for _, id := range networks {
+	for _, id := range owners(namespaces, plan.FIPPrefix) {
 		done.add(options.Host.Remove(ctx, plan.FIPNamespace(id)))
 	}
 	done.fail(a.node.dvr.SaveNumbers())

@@ -53,7 +53,7 @@ func (f *fetcher) onHost(ctx context.Context) ([]neutron.ID, error) {
 		return nil, err
 	}
 	f.dvr.Adopt(owners(namespaces, plan.FIPPrefix))
-	return slices.Concat(owners(namespaces, plan.RouterPrefix), owners(namespaces, plan.SNATPrefix)), nil
+	return routersOf(namespaces), nil
 }
 
 // list names every router that is scheduled here, and every one that has left a trace here. The latter go, unless a
@@ -81,6 +81,10 @@ func (f *fetcher) list(ctx context.Context, onHost []neutron.ID) (reconcile.List
 func freshlyBooted() bool {
 	namespaces, err := namespace.List()
 	return err == nil && len(owners(namespaces, plan.RouterPrefix)) == 0
+}
+
+func routersOf(namespaces []spec.Namespace) []neutron.ID {
+	return slices.Concat(owners(namespaces, plan.RouterPrefix), owners(namespaces, plan.SNATPrefix))
 }
 
 // owners lists the ids in the names of namespaces of one kind.

@@ -55,9 +55,7 @@ func (a *Agent) Show(_ context.Context, id neutron.ID) (inspect.Detail, bool) {
 
 // Diff lists where the host differs from what the server last said. It changes nothing.
 func (a *Agent) Diff(ctx context.Context) (differences []inspect.Difference) {
-	known := map[neutron.ID]bool{}
 	for _, r := range a.routers.sorted() {
-		known[r.id] = true
 		differences = append(differences, r.diff(ctx)...)
 	}
 	for _, id := range a.node.dvr.Networks() {
@@ -66,25 +64,20 @@ func (a *Agent) Diff(ctx context.Context) (differences []inspect.Difference) {
 	}
 	namespaces, _ := namespace.List()
 	for _, id := range owners(namespaces, plan.RouterPrefix) {
-		if !known[id] {
-			differences = append(differences, inspect.Difference{
-				Kind: "router", ID: id, Namespace: string(plan.RouterNamespace(id)), Change: "the server has not named this router for this host",
-			})
+		if a.routers.find(id) == nil {
+			differences = append(differences, wholeRouter(id, "the server has not named this router for this host")...)
 		}
 	}
 	return differences
 }
 
 func (r *router) diff(ctx context.Context) (differences []inspect.Difference) {
-	say := func(text string) []inspect.Difference {
-		return []inspect.Difference{{Kind: "router", ID: r.id, Namespace: string(plan.RouterNamespace(r.id)), Change: text}}
-	}
 	last, planned := r.fetched.Load(), r.planned.Load()
 	switch {
 	case last != nil && last.router == nil:
-		return say("remove the router")
+		return wholeRouter(r.id, "remove the router")
 	case planned == nil:
-		return say("cannot be compared: the server has given no usable answer for it yet")
+		return wholeRouter(r.id, "cannot be compared: the server has given no usable answer for it yet")
 	}
 	for _, ns := range planned.Namespaces() {
 		changes, err := r.node.Host.Diff(ctx, *ns)
@@ -96,6 +89,10 @@ func (r *router) diff(ctx context.Context) (differences []inspect.Difference) {
 		differences = append(differences, asDifferences("router", r.id, ns.Namespace, changes, err)...)
 	}
 	return differences
+}
+
+func wholeRouter(id neutron.ID, text string) []inspect.Difference {
+	return []inspect.Difference{{Kind: "router", ID: id, Namespace: string(plan.RouterNamespace(id)), Change: text}}
 }
 
 func asDifferences(kind string, id neutron.ID, ns spec.Namespace, changes []spec.Change, err error) (differences []inspect.Difference) {

@@ -191,7 +191,7 @@ func TestAHostThatStandsDownAsASubnetLeavesForgetsItsPrefix(t *testing.T) {
 	place.Sh(t, "ip address delete %s dev ha-0", vip.Address)
 	r.ha.Observe(vip)
 	after := plan.Build(&router, n.settings, plan.Resolved{State: plan.Standby})
-	if err := errors.Join(r.withdraw(&router, before, after), r.delegate(after)); err != nil {
+	if err := errors.Join(r.releasePrefixes(&router, before, after), r.delegate(after)); err != nil {
 		t.Fatal(err)
 	}
 	_, holds := n.reports.delegated[subnet]

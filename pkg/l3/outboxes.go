@@ -63,11 +63,6 @@ func newOutbox[V any](log *slog.Logger, batchMax int, send func(context.Context,
 	})
 }
 
-func (r *reports) forget(router neutron.ID) {
-	r.floatingIPs.Forget(router)
-	r.haStates.Forget(router)
-}
-
 // putFloatingIPs queues news, and brings what is still unsent up to date with all current statuses.
 func (r *reports) putFloatingIPs(router neutron.ID, news, current floatingIPStatuses) {
 	unsent, _ := r.floatingIPs.Unsent(router)

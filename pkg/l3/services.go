@@ -97,11 +97,6 @@ func (r *router) advertises() bool {
 	return r.serving.PrimaryVIP.IsZero() || r.serving.Distributed || r.ha.Active()
 }
 
-// withdraw has what speaks through a device that is about to go say its farewell first.
-func (r *router) withdraw(router *neutron.Router, before, planned *plan.Router) error {
-	return errors.Join(r.withdrawAdverts(planned), r.releasePrefixes(router, before, planned))
-}
-
 func (r *router) withdrawAdverts(planned *plan.Router) error {
 	staying := slices.DeleteFunc(slices.Clone(r.serving.Adverts), func(advert guest.Advert) bool {
 		return plan.Link(planned.RouterNS, advert.Device) == nil

@@ -15,12 +15,12 @@ import (
 // solicitRouters asks upstream for an advert, from which the kernel learns its default route. A host that has just
 // become active would otherwise wait for the next periodic one. The first try may come before the device has its
 // link-local address.
-func solicitRouters(ctx context.Context, namespace spec.Namespace, device string) {
+func solicitRouters(ctx context.Context, ns spec.Namespace, device string) {
 	for _, delay := range []time.Duration{0, 250 * time.Millisecond, 4 * time.Second} {
 		select {
 		case <-time.After(delay):
 			// If it fails, the periodic adverts remain.
-			panics.Log("a router solicitation", func() { _ = solicit(namespace, device) })
+			panics.Log("a router solicitation", func() { _ = solicit(ns, device) })
 		case <-ctx.Done():
 			return
 		}
