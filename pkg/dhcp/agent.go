@@ -48,6 +48,7 @@ type Agent struct {
 
 // New returns an agent that does nothing until Run.
 func New(options Options) *Agent {
+	options.Dnsmasq.Domain = options.Domain
 	a := &Agent{
 		options:     options,
 		store:       store.New(),
@@ -67,11 +68,11 @@ func New(options Options) *Agent {
 	a.ready = newReadyPorts(options, a.store, a.saver)
 	a.moves = newMovePoller(a)
 	a.dnsmasq = dnsmasq.New(dnsmasq.Options{
-		Settings: options.forDnsmasq(), Store: options.Store, Logger: options.Logger, Revived: a.dnsmasqRevived,
+		Settings: options.Dnsmasq, Store: options.Store, Logger: options.Logger, Revived: a.dnsmasqRevived,
 	})
 	if options.Driver == Native {
 		a.backend = newNativeBackend(options, a.store)
-		a.options.DnsmasqReloadInterval = 0
+		a.options.BulkReloadInterval = 0
 	} else {
 		a.backend = dnsmasqBackend{a.dnsmasq}
 	}

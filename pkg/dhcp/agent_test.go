@@ -14,6 +14,7 @@ import (
 	"testing"
 
 	"netagent/internal/nettest"
+	"netagent/pkg/dhcp/dnsmasq"
 	"netagent/pkg/dhcp/store"
 	"netagent/pkg/inspect"
 	"netagent/pkg/neutron"
@@ -91,7 +92,7 @@ func TestNetworkFromBirthToDeath(t *testing.T) {
 		equal(t, "the networks in the status", len(r.Status().Resources), 0)
 		equal(t, "the networks in memory", len(r.networks)+len(r.store.IDs()), 0)
 		equal(t, "what is left", box.Sh(t, "find %s -name '*%s*'; grep -ls %s /proc/*/cmdline || true",
-			r.settings.StatePath, network.ID, "pid-file=.*"+network.ID[:35]+"[0]/"), "")
+			r.statePath, network.ID, "pid-file=.*"+network.ID[:35]+"[0]/"), "")
 	})
 }
 
@@ -280,7 +281,7 @@ func TestRoutedSegments(t *testing.T) {
 		g := newGuest(t, second)
 		equal(t, "the routes", g.boot("10.0.1.50")["staticroutes"], "169.254.169.254/32 10.0.1.2 0.0.0.0/0 10.0.1.1")
 		equal(t, "the instance id", g.instanceID(), second.DeviceID)
-		box.Sh(t, "test -s %s/dhcp/200/%s/interface", r.settings.StatePath, network.ID)
+		box.Sh(t, "test -s %s/dhcp/200/%s/interface", r.statePath, network.ID)
 
 		r.Notify(neutron.NetworkRemoved{ID: network.ID})
 		r.settle()
@@ -454,7 +455,7 @@ func TestCleanup(t *testing.T) {
 	network, _, _ := r.served()
 	r.stop()
 	pid := r.dnsmasqPID(network.ID)
-	foreign := filepath.Join(r.settings.StatePath, "dhcp", "notes")
+	foreign := filepath.Join(r.statePath, "dhcp", "notes")
 	check(t, os.Mkdir(foreign, 0o755))
 	for _, dryRun := range []bool{true, false} {
 		lines, err := Cleanup(t.Context(), r.options(), dryRun)
@@ -464,12 +465,12 @@ func TestCleanup(t *testing.T) {
 		commandLine, _ := os.ReadFile(fmt.Sprintf("/proc/%d/cmdline", pid))
 		equal(t, "dnsmasq's presence", len(commandLine) > 0, dryRun)
 	}
-	equal(t, "what is left", box.Sh(t, "find %s/dhcp %[1]s/netagent -mindepth 1", r.settings.StatePath), foreign)
+	equal(t, "what is left", box.Sh(t, "find %s/dhcp %[1]s/netagent -mindepth 1", r.statePath), foreign)
 }
 
 func TestCheck(t *testing.T) {
 	file := filepath.Join(t.TempDir(), "dnsmasq.conf")
-	settings := Settings{Driver: Native, DnsmasqConfigFile: file}
+	settings := Settings{Driver: Native, Dnsmasq: dnsmasq.Settings{ConfigFile: file}}
 	for text, want := range map[string]string{
 		"\ufeff# nothing\r\n\r\n  \n":             "[]",
 		"log-dhcp\r\n dhcp-option = 26,1400 \r\n": "[dnsmasq_config_file has no effect with dhcp_driver = native: " + file + " sets log-dhcp, dhcp-option]",
@@ -480,12 +481,10 @@ func TestCheck(t *testing.T) {
 		equal(t, "the warnings", fmt.Sprint(warnings), want)
 	}
 	for key, bad := range map[string]Settings{
-		"dhcp_driver":         {Driver: "kea"},
-		"dhcp_lease_duration": {Driver: Native, LeaseDuration: 2 * InfiniteLease},
-		"dnsmasq_dns_servers": {Driver: Native, DNSServers: []string{"resolver"}},
-		"dnsmasq_config_file": {DnsmasqConfigFile: file + ".missing"},
+		"dnsmasq_dns_servers": {Driver: Native, Dnsmasq: dnsmasq.Settings{DNSServers: []string{"resolver"}}},
+		"dnsmasq_config_file": {Dnsmasq: dnsmasq.Settings{ConfigFile: file + ".missing"}},
 	} {
-		if _, err := withDefaults(bad).Check(); err == nil || !strings.Contains(err.Error(), key) {
+		if _, err := bad.Check(); err == nil || !strings.Contains(err.Error(), key) {
 			t.Errorf("a bad %s gives %v", key, err)
 		}
 	}

@@ -130,9 +130,7 @@ func (a *Agent) tearDown(ctx context.Context, n *network) reconcile.Pass {
 	if was != nil {
 		a.backend.Stop(was)
 	}
-	if a.options.Metadata != nil {
-		a.options.Metadata.Stop(namespaceOf(n.id))
-	}
+	a.options.Metadata.Stop(namespaceOf(n.id))
 	n.applied = nil
 	n.watched = false
 	n.problems = nil

@@ -26,7 +26,7 @@ func newNativeBackend(options Options, networks *store.Store) *nativeBackend {
 	return &nativeBackend{
 		store: networks,
 		dhcp:  guestdhcp.New(guestdhcp.Options{Logger: options.Logger}),
-		dns:   dns.New(dns.Options{Upstreams: upstreams, LocalResolver: options.LocalResolver, Host: monitor.Host, Logger: options.Logger}),
+		dns:   dns.New(dns.Options{Upstreams: upstreams, LocalResolver: options.Dnsmasq.LocalResolver, Host: monitor.Host, Logger: options.Logger}),
 	}
 }
 

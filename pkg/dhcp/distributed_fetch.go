@@ -97,7 +97,7 @@ func (d *Distributed) fetch(ctx context.Context, request *reconcile.Request) err
 		data.Ports[i].RevisionNumber = 0
 	}
 	slices.SortFunc(data.Ports, func(a, b neutron.Port) int { return cmp.Compare(a.ID, b.ID) })
-	built := model.New(data, neutron.Port{}, d.options.forModel())
+	built := model.New(data, neutron.Port{}, d.options.GuestSettings)
 
 	d.mu.Lock()
 	defer d.mu.Unlock()

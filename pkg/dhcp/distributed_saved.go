@@ -56,7 +56,7 @@ func (d *Distributed) restore() {
 }
 
 func (d *Distributed) enter(id neutron.ID, saved savedDistributedNetwork) {
-	built := model.New(saved.Network, neutron.Port{}, d.options.forModel())
+	built := model.New(saved.Network, neutron.Port{}, d.options.GuestSettings)
 	d.mu.Lock()
 	defer d.mu.Unlock()
 	for _, i := range saved.Interfaces {

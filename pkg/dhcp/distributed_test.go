@@ -89,5 +89,5 @@ func TestDistributed(t *testing.T) {
 	rest()
 	equal(t, "the lease without a router", here.ask(1)["ip"], "")
 	r.stop()
-	equal(t, "the saved state", box.Sh(t, "find %s -name '*.json'", r.settings.StatePath), "")
+	equal(t, "the saved state", box.Sh(t, "find %s -name '*.json'", r.statePath), "")
 }

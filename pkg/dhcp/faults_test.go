@@ -70,7 +70,7 @@ func TestGuestsAreServedFromADiskThatTakesNoWrites(t *testing.T) {
 	for fault, script := range map[string]string{"read-only": "mount -o remount,bind,ro %s", "full": "cat /dev/zero >%s/filler || true"} {
 		t.Run(fault, func(t *testing.T) {
 			bothBackends(t, func(t *testing.T, r *rig) {
-				path := r.settings.StatePath
+				path := r.statePath
 				box.Sh(t, "mount -t tmpfs -o size=1m,mode=755 tmpfs %s", path)
 				network, _, g := r.served()
 				r.stop()
@@ -134,7 +134,7 @@ func TestExitSavesFirstAndFinishesARestart(t *testing.T) {
 	stopped := make(chan struct{})
 	go func() { r.stop(); close(stopped) }()
 	nettest.Eventually(t, "the last port is saved", func() bool {
-		text, _ := os.ReadFile(filepath.Join(r.settings.StatePath, "netagent", savedNetworks, string(network.ID)+".json"))
+		text, _ := os.ReadFile(filepath.Join(r.statePath, "netagent", savedNetworks, string(network.ID)+".json"))
 		return strings.Contains(string(text), string(last.ID))
 	})
 	_ = syscall.Kill(pid, syscall.SIGCONT)

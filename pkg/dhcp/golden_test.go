@@ -101,24 +101,25 @@ func TestGoldenPlans(t *testing.T) {
 	for name, kind := range map[string]struct {
 		release  recording
 		edit     func(*neutron.Network)
-		settings Settings
+		settings GuestSettings
 	}{
-		"routed":           {"2025.1", asRecorded, Settings{Domain: "lab.test"}},
-		"routed-zed":       {"zed", asRecorded, Settings{Domain: "lab.test"}},
-		"default-domain":   {"2025.1", inDefaultDomain, Settings{Domain: "openstacklocal"}},
-		"isolated":         {"2025.1", withoutRouter, Settings{Domain: "lab.test", IsolatedMetadata: true}},
-		"forced-metadata":  {"2025.1", asRecorded, Settings{Domain: "lab.test", ForceMetadata: true}},
-		"metadata-network": {"2025.1", asMetadataNetwork, Settings{Domain: "lab.test", IsolatedMetadata: true, MetadataNetwork: true}},
-		"dhcpv6-stateful":  {"2025.1", withIPv6Mode(neutron.DHCPv6Stateful), Settings{Domain: "lab.test"}},
-		"dhcpv6-stateless": {"2025.1", withIPv6Mode(neutron.DHCPv6Stateless), Settings{Domain: "lab.test"}},
-		"client-id":        {"2025.1", withClientID, Settings{Domain: "lab.test"}},
-		"relayed-segment":  {"2025.1", withSegments(false), Settings{Domain: "lab.test"}},
-		"two-segments":     {"2025.1", withSegments(true), Settings{Domain: "lab.test"}},
+		"routed":           {"2025.1", asRecorded, GuestSettings{Domain: "lab.test"}},
+		"routed-zed":       {"zed", asRecorded, GuestSettings{Domain: "lab.test"}},
+		"default-domain":   {"2025.1", inDefaultDomain, GuestSettings{Domain: "openstacklocal"}},
+		"isolated":         {"2025.1", withoutRouter, GuestSettings{Domain: "lab.test", IsolatedMetadata: true}},
+		"forced-metadata":  {"2025.1", asRecorded, GuestSettings{Domain: "lab.test", ForceMetadata: true}},
+		"metadata-network": {"2025.1", asMetadataNetwork, GuestSettings{Domain: "lab.test", IsolatedMetadata: true, MetadataNetwork: true}},
+		"dhcpv6-stateful":  {"2025.1", withIPv6Mode(neutron.DHCPv6Stateful), GuestSettings{Domain: "lab.test"}},
+		"dhcpv6-stateless": {"2025.1", withIPv6Mode(neutron.DHCPv6Stateless), GuestSettings{Domain: "lab.test"}},
+		"client-id":        {"2025.1", withClientID, GuestSettings{Domain: "lab.test"}},
+		"relayed-segment":  {"2025.1", withSegments(false), GuestSettings{Domain: "lab.test"}},
+		"two-segments":     {"2025.1", withSegments(true), GuestSettings{Domain: "lab.test"}},
 	} {
 		t.Run(name, func(t *testing.T) {
 			network := recordedNetwork(t, kind.release)
 			kind.edit(&network)
-			a := New(Options{HostName: recordedHost, Host: netutil.NewHost(netutil.Options{Driver: netutil.OpenVSwitch}), Logger: slog.Default(), Settings: withDefaults(kind.settings)})
+			settings := withDefaults(Settings{GuestSettings: kind.settings}, "/var/lib/neutron")
+			a := New(Options{HostName: recordedHost, Host: netutil.NewHost(netutil.Options{Driver: netutil.OpenVSwitch}), Logger: slog.Default(), Settings: settings})
 			a.store.MergeSync(neutron.Batch[neutron.Network]{Items: []neutron.Network{network}}, a.store.BeginSync(), nil)
 			v := a.store.View(network.ID)
 			plan, interfaces := a.wanted(v)
@@ -128,7 +129,7 @@ func TestGoldenPlans(t *testing.T) {
 			if served.interfaces[0].model.ServesMetadata() {
 				text += "metadata Namespace=" + string(plan.Namespace) + " " + plantest.Fields(a.options.metadataEndpoint(v, interfaces)) + "\n"
 			}
-			plantest.Golden(t, "testdata/plans/"+name+".golden", text+"\n"+a.options.forDnsmasq().Describe(dnsmasqInstance(served, ports)))
+			plantest.Golden(t, "testdata/plans/"+name+".golden", text+"\n"+a.options.Dnsmasq.Describe(dnsmasqInstance(served, ports)))
 		})
 	}
 }

@@ -117,10 +117,10 @@ func (a *Agent) addressTaken(n *network, p *neutron.Port) bool {
 
 // applySoon holds a dnsmasq to bulk_reload_interval. The loop merges the changes that come during a reload.
 func (a *Agent) applySoon(n *network) {
-	if a.options.DnsmasqReloadInterval <= 0 {
+	if a.options.BulkReloadInterval <= 0 {
 		a.requestApply(n.id, queue.Live)
 	} else if n.reloadDue.CompareAndSwap(false, true) {
-		panics.AfterFunc(a.options.DnsmasqReloadInterval, "the wait for a reload", func() {
+		panics.AfterFunc(a.options.BulkReloadInterval, "the wait for a reload", func() {
 			n.reloadDue.Store(false)
 			a.requestApply(n.id, queue.Live)
 		})

@@ -20,7 +20,7 @@ func TestPlan(t *testing.T) {
 	plan := Settings{}.planNamespace(&network, interfaces)
 	equal(t, "the addresses", fmt.Sprint(plan.Links[0].Addresses), "[10.0.0.2/24 10.0.1.2/24 2001:db8::2/64]")
 	equal(t, "the routes", fmt.Sprint(plan.Routes), "[{192.0.2.1/32 [] tap0 0} {0.0.0.0/0 [192.0.2.1] tap0 0} {::/0 [2001:db8::1] tap0 0}]")
-	plan = Settings{ForceMetadata: true}.planNamespace(&network, interfaces)
+	plan = Settings{GuestSettings: GuestSettings{ForceMetadata: true}}.planNamespace(&network, interfaces)
 	equal(t, "the metadata addresses", fmt.Sprint(plan.Links[0].Addresses[3:]), "[169.254.169.254/32 fe80::a9fe:a9fe/128]")
 }
 
@@ -29,7 +29,7 @@ func TestMetadataNetworkAnswersForItsRouter(t *testing.T) {
 		network := newNetwork(cidr)
 		router := newPort(network)
 		router.DeviceOwner = neutron.OwnerRouterInterface
-		endpoint := Settings{MetadataNetwork: true}.metadataEndpoint(store.View{Network: &network, ServicePorts: []neutron.Port{router}}, []dhcpInterface{{device: "tap0"}})
+		endpoint := Settings{GuestSettings: GuestSettings{MetadataNetwork: true}}.metadataEndpoint(store.View{Network: &network, ServicePorts: []neutron.Port{router}}, []dhcpInterface{{device: "tap0"}})
 		equal(t, "naming the router", string(endpoint.RouterID) == router.DeviceID, forRouter)
 		equal(t, "naming the network", endpoint.NetworkID == network.ID, !forRouter)
 	}

@@ -104,13 +104,11 @@ func (r *readyPorts) run(ctx context.Context) {
 }
 
 func (r *readyPorts) runActive(ctx context.Context) {
-	if r.routersSynced != nil {
-		select {
-		case <-r.routersSynced:
-		case <-ctx.Done():
-		}
+	select {
+	case <-r.routersSynced:
+		r.active.Run(ctx)
+	case <-ctx.Done():
 	}
-	r.active.Run(ctx)
 }
 
 func (r *readyPorts) reportReady(ctx context.Context, batch map[portKey]struct{}) error {

@@ -160,9 +160,9 @@ const stockFlags = `--no-hosts '' --pid-file=%[1]s/pid --dhcp-hostsfile=%[1]s/ho
 func TestTakeoverAndHandBack(t *testing.T) {
 	const neutronUser = 4321
 	r := newRig(t, Dnsmasq)
-	check(t, os.Chown(r.settings.StatePath, neutronUser, neutronUser))
-	r.settings.LocalResolver = true
-	r.settings.DnsmasqConfigFile = os.DevNull
+	check(t, os.Chown(r.statePath, neutronUser, neutronUser))
+	r.settings.Dnsmasq.LocalResolver = true
+	r.settings.Dnsmasq.ConfigFile = os.DevNull
 	network, p, g := r.served()
 	r.stop()
 	folder := r.folder(network.ID)
@@ -172,12 +172,12 @@ func TestTakeoverAndHandBack(t *testing.T) {
 
 	check(t, syscall.Kill(r.dnsmasqPID(network.ID), syscall.SIGKILL))
 	nettest.Eventually(t, "dnsmasq ends", func() bool { return r.dnsmasqPID(network.ID) == 0 })
-	box.Sh(t, "rm -r %s/netagent; : >%s/host; mkdir -p %[1]s/external/pids %[1]s/ns-metadata-proxy", r.settings.StatePath, folder)
+	box.Sh(t, "rm -r %s/netagent; : >%s/host; mkdir -p %[1]s/external/pids %[1]s/ns-metadata-proxy", r.statePath, folder)
 	inside.Sh(t, "dnsmasq "+stockFlags, folder, network.Subnets[0].ID)
 	stock := r.dnsmasqPID(network.ID)
 	proxyPIDFile := filepath.Join(r.settings.PIDDir, string(network.ID)+".pid.haproxy")
 	inside.Sh(t, `printf 'defaults\n mode http\n timeout client 1s\nfrontend f\n bind 169.254.169.254:80\n' >%[1]s; haproxy -q -D -f %[1]s -p %[2]s`,
-		filepath.Join(r.settings.StatePath, "ns-metadata-proxy", string(network.ID)+".conf"), proxyPIDFile)
+		filepath.Join(r.statePath, "ns-metadata-proxy", string(network.ID)+".conf"), proxyPIDFile)
 
 	r.start()
 	if !strings.Contains(r.log.String(), "dnsmasq died") { // 2.90 can crash on a reload
@@ -185,7 +185,7 @@ func TestTakeoverAndHandBack(t *testing.T) {
 	}
 	g.boot("10.0.0.50")
 	equal(t, "the instance id", g.instanceID(), p.DeviceID)
-	equal(t, "what is left of haproxy", box.Sh(t, "find %s/external %[1]s/ns-metadata-proxy -type f", r.settings.StatePath), "")
+	equal(t, "what is left of haproxy", box.Sh(t, "find %s/external %[1]s/ns-metadata-proxy -type f", r.statePath), "")
 
 	r.settings.Domain = "other.test"
 	r.start()

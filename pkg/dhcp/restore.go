@@ -75,7 +75,7 @@ func (a *Agent) resume(ctx context.Context, n *network) error {
 
 // resumeMetadata leaves the port to a stock agent's proxy that has it.
 func (a *Agent) resumeMetadata(v store.View, interfaces []dhcpInterface) error {
-	if a.options.Metadata == nil || !interfaces[0].model.ServesMetadata() {
+	if !interfaces[0].model.ServesMetadata() {
 		return nil
 	}
 	endpoint := a.options.metadataEndpoint(v, interfaces)

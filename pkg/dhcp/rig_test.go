@@ -66,13 +66,12 @@ func (l *logBuffer) String() string {
 }
 
 // withDefaults fills in what the configuration would.
-func withDefaults(s Settings) Settings {
+func withDefaults(s Settings, statePath string) Settings {
 	s.Driver = cmp.Or(s.Driver, Dnsmasq)
-	s.StatePath = cmp.Or(s.StatePath, "/var/lib/neutron")
-	s.ConfDir = filepath.Join(s.StatePath, "dhcp")
-	s.PIDDir = filepath.Join(s.StatePath, "external", "pids")
+	s.ConfDir = filepath.Join(statePath, "dhcp")
+	s.PIDDir = filepath.Join(statePath, "external", "pids")
 	s.LeaseDuration = cmp.Or(s.LeaseDuration, 24*time.Hour)
-	s.DnsmasqLeaseMax = 1 << 24
+	s.Dnsmasq.LeaseMax = 1 << 24
 	s.Workers = 4
 	s.ResyncInterval = 50 * time.Millisecond
 	return s
@@ -80,7 +79,7 @@ func withDefaults(s Settings) Settings {
 
 // idleAgent has no host, and is not run.
 func idleAgent(server *fakeServer) *Agent {
-	return New(Options{Server: server, Ports: server, HostName: testHost, Logger: slog.Default(), Settings: withDefaults(Settings{})})
+	return New(Options{Server: server, Ports: server, HostName: testHost, Logger: slog.Default(), Settings: withDefaults(Settings{}, "")})
 }
 
 // rig is a host with a fake server, on which one agent after another may run.
@@ -89,6 +88,7 @@ type rig struct {
 	t             testing.TB
 	server        *fakeServer
 	settings      Settings
+	statePath     string
 	log           logBuffer
 	nova          netip.AddrPort
 	routersSynced chan struct{}
@@ -110,9 +110,11 @@ func newRig(t testing.TB, backend Driver) *rig {
 	}))
 	r := &rig{
 		t: t, server: newFakeServer(), stop: func() {}, hostName: testHost, nova: netip.MustParseAddrPort(nova.Listener.Addr().String()),
-		settings: withDefaults(Settings{Driver: backend, StatePath: path, Domain: "example.test", IsolatedMetadata: true}),
+		statePath: path, routersSynced: make(chan struct{}),
+		settings: withDefaults(Settings{Driver: backend, GuestSettings: GuestSettings{Domain: "example.test", IsolatedMetadata: true}}, path),
 	}
 	r.settings.MetadataTimeouts = guest.MetadataTimeouts{Connect: time.Minute, Client: time.Minute, Server: time.Minute, HTTPRequest: time.Minute}
+	close(r.routersSynced)
 	t.Cleanup(func() {
 		r.stop()
 		nova.Close()
@@ -133,11 +135,15 @@ func bothBackends(t *testing.T, test func(*testing.T, *rig)) {
 
 func (r *rig) options() Options {
 	log := slog.New(slog.NewTextHandler(&r.log, nil))
-	store, err := state.Open(r.settings.StatePath, testHost, log)
+	store, err := state.Open(r.statePath, testHost, log)
 	check(r.t, err)
 	return Options{
 		Server: r.server, HostName: r.hostName, Store: store, Logger: log, Settings: r.settings, RoutersSynced: r.routersSynced,
 		Host: netutil.NewHost(netutil.Options{Driver: netutil.OwnBridges, Logger: log}),
+		Metadata: metadata.New(metadata.Options{
+			Server: r.server, Logger: log, Nova: metadata.Nova{Host: r.nova.Addr().String(), Port: r.nova.Port()},
+			Socket: metadata.Socket{Path: filepath.Join(r.statePath, "metadata_proxy")},
+		}),
 	}
 }
 
@@ -158,10 +164,6 @@ func (r *rig) run(parts ...func(context.Context) error) {
 func (r *rig) startAlone() {
 	r.stop()
 	options := r.options()
-	options.Metadata = metadata.New(metadata.Options{
-		Server: r.server, Logger: options.Logger, Nova: metadata.Nova{Host: r.nova.Addr().String(), Port: r.nova.Port()},
-		Socket: metadata.Socket{Path: filepath.Join(r.settings.StatePath, "metadata_proxy")},
-	})
 	if r.intervals != nil {
 		options.Ports = r.server
 	}
@@ -224,7 +226,7 @@ func (r *rig) change(network neutron.Network) {
 }
 
 func (r *rig) folder(id neutron.ID) string {
-	return filepath.Join(r.settings.StatePath, "dhcp", string(id))
+	return filepath.Join(r.statePath, "dhcp", string(id))
 }
 
 func (r *rig) dnsmasqPID(id neutron.ID) int {

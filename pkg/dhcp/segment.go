@@ -111,13 +111,9 @@ func (a *Agent) layOut(v store.View) layout {
 	}
 	if len(l.surplus) > 1 {
 		// Of two candidates, the one that guests know wins.
-		plugged := func(p *neutron.Port) int {
-			if !a.plugged(p) {
-				return 1
-			}
-			return 0
-		}
-		slices.SortStableFunc(l.surplus, func(p, q *neutron.Port) int { return plugged(p) - plugged(q) })
+		unplugged := slices.DeleteFunc(slices.Clone(l.surplus), a.plugged)
+		plugged := slices.DeleteFunc(l.surplus, func(p *neutron.Port) bool { return slices.Contains(unplugged, p) })
+		l.surplus = append(plugged, unplugged...)
 	}
 	for i := range l.segments {
 		s := &l.segments[i]

@@ -65,7 +65,7 @@ func (s Settings) planServed(v store.View, interfaces []dhcpInterface, ports []*
 				network.NonLocalSubnets = append(network.NonLocalSubnets, subnet)
 			}
 		}
-		next.interfaces[i].model = model.New(network, *iface.port, s.forModel())
+		next.interfaces[i].model = model.New(network, *iface.port, s.GuestSettings)
 	}
 	for _, subnet := range v.Network.Subnets {
 		if subnet.EnableDHCP && !slices.ContainsFunc(interfaces, func(iface dhcpInterface) bool { return iface.reaches(subnet.ID) }) {
@@ -172,9 +172,6 @@ func (a *Agent) writeInterfaceFiles(interfaces []dhcpInterface) (err error) {
 }
 
 func (a *Agent) serveMetadata(ctx context.Context, v store.View, interfaces []dhcpInterface) ([]spec.Change, error) {
-	if a.options.Metadata == nil {
-		return nil, nil
-	}
 	first := interfaces[0]
 	changes, err := a.stock.EndProxy(ctx, v.Network.ID)
 	if !first.model.ServesMetadata() {

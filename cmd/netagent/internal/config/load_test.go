@@ -151,7 +151,7 @@ extensions = FIP_QOS, ndp_proxy`)))
 	equal(t, "dhcp_driver", leases.Driver, dhcp.Dnsmasq)
 	equal(t, "force_metadata", leases.ForceMetadata, true)
 	equal(t, "dhcp_lease_duration", leases.LeaseDuration, dhcp.InfiniteLease)
-	equal(t, "dnsmasq_dns_servers", leases.DNSServers, []string{"192.0.2.1", "192.0.2.2#5353"})
+	equal(t, "dnsmasq_dns_servers", leases.Dnsmasq.DNSServers, []string{"192.0.2.1", "192.0.2.2#5353"})
 }
 
 // Distributed DHCP runs on the L3 role's view, and no package has defaults to fall back on.
@@ -191,6 +191,7 @@ func TestRefusalsNameFileKeyAndCauseAndNoSecret(t *testing.T) {
 		"[agent]\nreport_interval = nan":         "report_interval = \"nan\": must be a number of seconds",
 		"host = h # ours":                        "a comment needs a line of its own",
 		"interface_driver = ivs":                 "openvswitch",
+		"dhcp_lease_duration = -2":               "positive",
 		"dhcp_driver = my.Driver":                "native",
 		"dns_domain = a,b":                       "must be a domain name",
 		"ipv6_gateway = 2001:db8::1":             "link-local",
@@ -318,7 +319,7 @@ func TestALargeFileTakesLinearWork(t *testing.T) {
 			t.Errorf("%s: allocated %d bytes", shape, allocated)
 		}
 		if shape == "continuation lines" {
-			equal(t, "the servers read", len(accepted(t, config).Of(DHCP).DHCP.DNSServers), 1+size/len(" a,\n"))
+			equal(t, "the servers read", len(accepted(t, config).Of(DHCP).DHCP.Dnsmasq.DNSServers), 1+size/len(" a,\n"))
 		}
 	}
 }

@@ -94,7 +94,6 @@ func (s *Settings) complete(standalone bool) {
 		s.L3.HA.Conntrackd = err == nil
 	}
 
-	s.DHCP.StatePath = s.StatePath
 	s.DHCP.PIDDir = s.externalPIDs
 	s.DHCP.MetadataRateLimit = s.RateLimit
 	s.DHCP.MetadataTimeouts = s.MetadataTimeouts
