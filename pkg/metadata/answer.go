@@ -28,7 +28,7 @@ func (s *Service) askNova(ctx context.Context, asked *guestmetadata.Request, loo
 	if errors.Is(err, context.Canceled) {
 		err = cmp.Or(context.Cause(ctx), err) // timeout_server is a fault, and an exit is none
 	}
-	s.neutronFault.Note(err, "at", "neutron-server")
+	s.neutronFault.Note(err)
 	if err != nil {
 		return refusal(http.StatusServiceUnavailable, guestmetadata.LookupFailed)
 	}
@@ -38,12 +38,11 @@ func (s *Service) askNova(ctx context.Context, asked *guestmetadata.Request, loo
 	}
 	request := upstreamRequest(ctx, asked)
 	s.options.Nova.sign(request, port)
-	return s.roundTrip(request, "Nova at "+request.URL.Host)
+	return s.roundTrip(request)
 }
 
 // askStockAgent counts as a look-up until the agent has begun to answer.
-func (s *Service) askStockAgent(ctx context.Context, asked *guestmetadata.Request, lookedUp func()) guestmetadata.Response {
-	defer lookedUp()
+func (s *Service) askStockAgent(ctx context.Context, asked *guestmetadata.Request, _ func()) guestmetadata.Response {
 	request := upstreamRequest(ctx, asked)
 	request.URL.Scheme, request.URL.Host = "http", "localhost"
 	// Header.Set would change the spelling.
@@ -52,7 +51,7 @@ func (s *Service) askStockAgent(ctx context.Context, asked *guestmetadata.Reques
 	} else {
 		request.Header[guestmetadata.HeaderNetwork] = []string{string(asked.Network)}
 	}
-	return s.roundTrip(request, "the metadata agent at "+s.options.Socket.Path)
+	return s.roundTrip(request)
 }
 
 func upstreamRequest(ctx context.Context, asked *guestmetadata.Request) *http.Request {
@@ -102,9 +101,9 @@ func (s *Service) findPort(ctx context.Context, origin guestmetadata.Origin, sou
 var errForbidden = errors.New("403 Forbidden: is metadata_proxy_shared_secret the same as Nova's?")
 
 // roundTrip passes on a good answer, and of any other only the status: an error page may tell of the cloud's inside.
-func (s *Service) roundTrip(request *http.Request, upstream string) guestmetadata.Response {
+func (s *Service) roundTrip(request *http.Request) guestmetadata.Response {
 	response, err := s.transport.RoundTrip(request)
-	s.upstreamFault.Note(err, "at", upstream)
+	s.upstreamFault.Note(err)
 	if errors.Is(err, context.DeadlineExceeded) || errors.Is(err, os.ErrDeadlineExceeded) {
 		return refusal(http.StatusGatewayTimeout, guestmetadata.UpstreamFailed)
 	} else if err != nil {
@@ -112,13 +111,13 @@ func (s *Service) roundTrip(request *http.Request, upstream string) guestmetadat
 	}
 	status := response.StatusCode
 	if status == http.StatusOK {
-		s.secretFault.Note(nil, "at", upstream)
+		s.secretFault.Note(nil)
 		return guestmetadata.Response{Status: status, Result: guestmetadata.Answered, Header: response.Header, Body: response.Body}
 	}
 	_ = response.Body.Close()
 	switch status {
 	case http.StatusForbidden:
-		s.secretFault.Note(errForbidden, "at", upstream)
+		s.secretFault.Note(errForbidden)
 		return refusal(status, guestmetadata.UpstreamDenied)
 	case http.StatusBadRequest, http.StatusNotFound, http.StatusConflict:
 		return refusal(status, guestmetadata.UpstreamDenied)

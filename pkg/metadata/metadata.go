@@ -48,19 +48,24 @@ type Service struct {
 
 // New returns a service that answers once Run is called. Serve may come first.
 func New(options Options) *Service {
-	// Guests can make a fault flap.
-	fault := func() *retry.Fault {
-		return &retry.Fault{Log: options.Logger, Begins: "metadata requests fail", Ends: "metadata requests work again", MinInterval: time.Minute}
-	}
-	s := &Service{options: options, neutronFault: fault(), upstreamFault: fault(), secretFault: fault()}
+	s := &Service{options: options}
+	ask, lookups, upstream := s.askStockAgent, stockAgentSizes, "the metadata agent at "+options.Socket.Path
+	s.transport = options.Socket.transport()
 	if options.Server != nil {
+		ask, lookups, upstream = s.askNova, lookupSizes, "Nova at "+options.Nova.address()
 		s.transport = options.Nova.transport()
-		s.Server = guestmetadata.New(guestmetadata.Options{Ask: s.askNova, Lookups: lookupSizes, Logger: options.Logger})
-	} else {
-		s.transport = options.Socket.transport()
-		s.Server = guestmetadata.New(guestmetadata.Options{Ask: s.askStockAgent, Lookups: stockAgentSizes, Logger: options.Logger})
 	}
+	s.Server = guestmetadata.New(guestmetadata.Options{Ask: ask, Lookups: lookups, Logger: options.Logger})
+	s.neutronFault = s.newFault("neutron-server")
+	s.upstreamFault, s.secretFault = s.newFault(upstream), s.newFault(upstream)
 	return s
+}
+
+// newFault logs once a minute at most, since guests can make a fault flap.
+func (s *Service) newFault(at string) *retry.Fault {
+	return &retry.Fault{
+		Log: s.options.Logger.With("at", at), Begins: "metadata requests fail", Ends: "metadata requests work again", MinInterval: time.Minute,
+	}
 }
 
 // Run answers until ctx ends, and then closes every listener.

@@ -100,13 +100,17 @@ func (n Nova) transport() *http.Transport {
 	}
 }
 
+func (n Nova) address() string {
+	return net.JoinHostPort(strings.Trim(n.Host, "[]"), strconv.Itoa(int(n.Port)))
+}
+
 // sign addresses a request to Nova on behalf of the port's machine.
 func (n Nova) sign(request *http.Request, port neutron.Port) {
 	request.URL.Scheme = "http"
 	if n.HTTPS {
 		request.URL.Scheme = "https"
 	}
-	request.URL.Host = net.JoinHostPort(strings.Trim(n.Host, "[]"), strconv.Itoa(int(n.Port)))
+	request.URL.Host = n.address()
 	signature := hmac.New(sha256.New, []byte(n.SharedSecret))
 	signature.Write([]byte(port.DeviceID))
 	request.Header.Set("X-Instance-ID", port.DeviceID)

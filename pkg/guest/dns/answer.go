@@ -26,10 +26,10 @@ func (s *server) answer(request []byte, transport socket.Kind, buffer []byte) ([
 	}
 	if rcode == mdns.RcodeFormatError {
 		count(malformed)
-		return q.emptyReply(buffer, 0, rcode), nil
+		return q.emptyReply(buffer, rcode), nil
 	} else if rcode != mdns.RcodeSuccess {
 		count(refused)
-		return q.emptyReply(buffer, 0, rcode), nil
+		return q.emptyReply(buffer, rcode), nil
 	}
 
 	endpoint, name := s.endpoint.Load(), q.name()
@@ -50,13 +50,13 @@ func (s *server) answer(request []byte, transport socket.Kind, buffer []byte) ([
 	case s.resolver.host != nil && !neverPublic(endpoint.Names, name):
 		// The host may get its servers at any moment.
 		count(failed)
-		return q.emptyReply(buffer, 0, mdns.RcodeServerFailure), nil
+		return q.emptyReply(buffer, mdns.RcodeServerFailure), nil
 	case route.localOnly || ownZone(endpoint.Names, name):
 		count(local)
 		return deny(endpoint.Names, &q, name, buffer), nil
 	default:
 		count(refused)
-		return q.emptyReply(buffer, 0, mdns.RcodeRefused), nil
+		return q.emptyReply(buffer, mdns.RcodeRefused), nil
 	}
 	pending := &pendingQuery{query: q, pile: pileOf(s.groupFor(route.domain), name), key: string(key), upstreams: route.servers, arrived: time.Now()}
 	pending.question = bytes.Clone(q.question)
@@ -64,7 +64,7 @@ func (s *server) answer(request []byte, transport socket.Kind, buffer []byte) ([
 	if !s.inFlight.admit(pending) {
 		pending.cancel()
 		count(overloaded)
-		return q.emptyReply(buffer, 0, mdns.RcodeServerFailure), nil
+		return q.emptyReply(buffer, mdns.RcodeServerFailure), nil
 	}
 	return nil, pending
 }
@@ -84,13 +84,13 @@ func answerLocally(names *model.Network, q *query, name string, buffer []byte) [
 					reply = q.appendAnswer(reply, mdns.TypeAAAA, whole[:])
 				}
 			}
-			return q.finish(reply)
+			return q.finish(reply, mdns.RcodeSuccess)
 		}
 	}
 	if wants(mdns.TypePTR) {
 		if owner, found := ownerOfReverse(names, name); found {
 			var wire [maxName]byte
-			return q.finish(q.appendAnswer(q.begin(buffer, flagAuthoritative), mdns.TypePTR, model.AppendName(wire[:0], owner.FQDN)))
+			return q.finish(q.appendAnswer(q.begin(buffer, flagAuthoritative), mdns.TypePTR, model.AppendName(wire[:0], owner.FQDN)), mdns.RcodeSuccess)
 		}
 	}
 	return nil
@@ -100,7 +100,7 @@ func answerLocally(names *model.Network, q *query, name string, buffer []byte) [
 // that for all types of the name, and for all names below it (RFC 8020).
 func relay(names *model.Network, q *query, name string, answer *response, age time.Duration, buffer []byte) []byte {
 	if answer.rcode() == mdns.RcodeNameError && (holds(names, name) || within(names.Settings.Domain, name)) {
-		return q.emptyReply(buffer, 0, mdns.RcodeSuccess)
+		return q.emptyReply(buffer, mdns.RcodeSuccess)
 	}
 	return answer.replyTo(q, age, buffer)
 }
@@ -108,9 +108,9 @@ func relay(names *model.Network, q *query, name string, answer *response, age ti
 // deny says that there is no such record. Without an SOA record, that is not to be cached (RFC 2308, section 5).
 func deny(names *model.Network, q *query, name string, buffer []byte) []byte {
 	if holds(names, name) || name == names.Settings.Domain {
-		return q.emptyReply(buffer, 0, mdns.RcodeSuccess)
+		return q.emptyReply(buffer, mdns.RcodeSuccess)
 	}
-	return q.emptyReply(buffer, 0, mdns.RcodeNameError)
+	return q.emptyReply(buffer, mdns.RcodeNameError)
 }
 
 // appendAnswer gives the record a TTL of zero, as dnsmasq does, so that a guest sees a change at once. If the record does

@@ -85,11 +85,11 @@ func (s *server) conclude(q *pendingQuery, answer *response) ([]byte, result) {
 	case answer != nil && answer.passable(&q.query):
 		return answer.replyTo(&q.query, 0, nil), failed
 	case errors.Is(q.ctx.Err(), context.Canceled):
-		return q.emptyReply(nil, 0, mdns.RcodeServerFailure), overloaded
+		return q.emptyReply(nil, mdns.RcodeServerFailure), overloaded
 	case q.group.reach.Load() != reachGood && neverPublic(names, name):
 		return deny(names, &q.query, name, nil), failed
 	}
-	return q.emptyReply(nil, 0, mdns.RcodeServerFailure), failed
+	return q.emptyReply(nil, mdns.RcodeServerFailure), failed
 }
 
 // flight is one asking of the upstreams. Its results may be read once done is closed.

@@ -65,17 +65,8 @@ func addressOfReverse(name string) (netip.Addr, bool) {
 
 // generatedHere reports whether name is the one that an unnamed port of this network would have.
 func generatedHere(names *model.Network, name string) bool {
-	digits, generated := strings.CutPrefix(name, "host-")
-	digits, domain, _ := strings.Cut(digits, ".")
-	if !generated || domain != "" && domain != names.Settings.Domain {
-		return false
-	}
-	for _, separator := range []string{".", ":"} {
-		if address, err := netip.ParseAddr(strings.ReplaceAll(digits, "-", separator)); err == nil {
-			return names.SubnetContaining(address) != nil
-		}
-	}
-	return false
+	label, domain, _ := strings.Cut(name, ".")
+	return (domain == "" || domain == names.Settings.Domain) && names.SubnetContaining(model.AddressInLabel(label)) != nil
 }
 
 // ownZone reports whether a port of this network could have the name. An upstream may know it all the same, as when

@@ -206,18 +206,14 @@ func (q *query) fits(length int) bool {
 	return length <= q.limit
 }
 
-func (q *query) finish(reply []byte) []byte {
+func (q *query) finish(reply []byte, rcode int) []byte {
 	if q.edns {
-		return appendOPT(reply, mdns.RcodeSuccess, q.dnssec)
+		return appendOPT(reply, rcode, q.dnssec)
 	}
 	return reply
 }
 
 // emptyReply is a reply without records.
-func (q *query) emptyReply(buffer []byte, flags uint16, rcode int) []byte {
-	reply := q.begin(buffer, flags|uint16(rcode)&rcodeMask)
-	if q.edns {
-		return appendOPT(reply, rcode, q.dnssec)
-	}
-	return reply
+func (q *query) emptyReply(buffer []byte, rcode int) []byte {
+	return q.finish(q.begin(buffer, uint16(rcode)&rcodeMask), rcode)
 }

@@ -4,7 +4,6 @@ package dns
 
 import (
 	"context"
-	"errors"
 	"fmt"
 	"log/slog"
 	"net/netip"
@@ -147,9 +146,6 @@ func (r *Resolver) Outcomes() []inspect.Outcome { return r.outcomes.Outcomes() }
 // Serve answers on every address of the endpoint's device. A later call swaps the names, and opens the sockets again
 // if the device was made anew. The error matches fs.ErrNotExist if the device is missing.
 func (r *Resolver) Serve(endpoint Endpoint) error {
-	if endpoint.Names == nil {
-		return errors.New("serve DNS: no network")
-	}
 	s, err := r.servers.Serve(endpoint.Namespace, endpoint.Device, nil, func(device socket.Device) (*server, error) {
 		return r.start(endpoint, device)
 	})

@@ -168,5 +168,5 @@ func (r *response) replyTo(q *query, age time.Duration, buffer []byte) []byte {
 	for _, at := range r.ttlsAt {
 		be.PutUint32(reply[at:], be.Uint32(reply[at:])-uint32(age/time.Second))
 	}
-	return q.finish(reply)
+	return q.finish(reply, mdns.RcodeSuccess)
 }

@@ -8,7 +8,6 @@ import (
 	"net/netip"
 	"net/url"
 	"strings"
-	"sync"
 	"time"
 
 	"netagent/pkg/guest"
@@ -84,10 +83,18 @@ func (s *Server) answer(ctx context.Context, w *timedReply, r *http.Request, ori
 	if !awaitTurn(ctx, lookups, w.timeouts) {
 		return refuse(w, http.StatusServiceUnavailable, Overloaded)
 	}
-	lookedUp := sync.OnceFunc(func() { lookups.Release(1) })
+	held := true
+	lookedUp := func() {
+		if held {
+			held = false
+			lookups.Release(1)
+		}
+	}
 	defer lookedUp()
 	w.awaitServer()
-	return relay(w, s.options.Ask(ctx, request, lookedUp))
+	response := s.options.Ask(ctx, request, lookedUp)
+	lookedUp()
+	return relay(w, response)
 }
 
 func awaitTurn(ctx context.Context, slots *budget.Slots, timeouts guest.MetadataTimeouts) bool {

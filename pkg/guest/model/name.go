@@ -68,6 +68,19 @@ func (n *Network) generatedName(ip netip.Addr) Name {
 	return Name{full[:len(hostname)], full}
 }
 
+// AddressInLabel returns the address from which a host name was generated, or the zero address.
+func AddressInLabel(label string) netip.Addr {
+	digits, generated := strings.CutPrefix(label, generatedPrefix)
+	if !generated {
+		return netip.Addr{}
+	}
+	if ip, err := netip.ParseAddr(strings.ReplaceAll(digits, "-", ".")); err == nil {
+		return ip
+	}
+	ip, _ := netip.ParseAddr(strings.ReplaceAll(digits, "-", ":"))
+	return ip
+}
+
 // NameOf returns the name of an address of one of this snapshot's hosts.
 func (n *Network) NameOf(address Address) Name {
 	if address.name != nil {
@@ -100,12 +113,9 @@ func (n *Network) LookupName(name string) []netip.Addr {
 	}
 	// Generated names are not stored: such a name tells its address.
 	label, _, _ := strings.Cut(name, ".")
-	if digits, generated := strings.CutPrefix(label, generatedPrefix); generated {
-		for _, separator := range []string{".", ":"} {
-			ip, _ := netip.ParseAddr(strings.ReplaceAll(digits, "-", separator))
-			if own, ok := n.LookupAddress(ip); ok && (own.Hostname == name || own.FQDN == name) {
-				found = append(found, ip)
-			}
+	if ip := AddressInLabel(label); ip.IsValid() {
+		if own, ok := n.LookupAddress(ip); ok && (own.Hostname == name || own.FQDN == name) {
+			found = append(found, ip)
 		}
 	}
 	slices.SortFunc(found, netip.Addr.Compare)

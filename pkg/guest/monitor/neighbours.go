@@ -4,7 +4,6 @@ import (
 	"net/netip"
 
 	"github.com/vishvananda/netlink"
-	"golang.org/x/sys/unix"
 
 	"netagent/pkg/guest/socket"
 	"netagent/pkg/netutil/namespace"
@@ -19,15 +18,11 @@ type neighbours struct {
 
 // Neighbours implements socket.Namespace.
 func (n Namespace) Neighbours(deviceIndex int) (socket.Neighbours, error) {
-	table := &neighbours{deviceIndex: deviceIndex}
-	err := namespace.Do(spec.Namespace(n), func() (err error) {
-		table.handle, err = netlink.NewHandle(unix.NETLINK_ROUTE)
-		return err
-	})
+	handle, err := namespace.Netlink(spec.Namespace(n))
 	if err != nil {
 		return nil, err
 	}
-	return table, nil
+	return &neighbours{handle, deviceIndex}, nil
 }
 
 func (t *neighbours) Lookup(address netip.Addr) (mac neutron.MAC, known bool) {

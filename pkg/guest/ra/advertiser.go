@@ -5,6 +5,7 @@ import (
 	"errors"
 	"math/rand/v2"
 	"net/netip"
+	"reflect"
 	"sync"
 	"time"
 
@@ -84,7 +85,7 @@ func (a *advertiser) lifetime() time.Duration {
 func (a *advertiser) update(wanted guest.Advert) {
 	a.mu.Lock()
 	defer a.mu.Unlock()
-	changed := !equal(a.current, wanted)
+	changed := !reflect.DeepEqual(a.current, wanted)
 	if changed {
 		a.gone = a.gone.after(a.current, wanted)
 		a.goneUntil = time.Now().Add(a.lifetime())

@@ -53,11 +53,6 @@ func isGlobalIPv6(address netip.Addr) bool {
 	return address.Is6() && !address.Is4In6() && address.IsGlobalUnicast()
 }
 
-func equal(i, other guest.Advert) bool {
-	return i.MAC == other.MAC && i.MTU == other.MTU && i.Managed == other.Managed && i.Other == other.Other &&
-		slices.Equal(i.Prefixes, other.Prefixes) && slices.Equal(i.Resolvers, other.Resolvers)
-}
-
 // withdrawal is what was advertised once, and is now advertised with no lifetime.
 type withdrawal struct {
 	prefixes  []guest.AdvertPrefix

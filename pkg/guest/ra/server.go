@@ -81,11 +81,7 @@ func (s *Server) Serve(ns socket.Namespace, adverts []guest.Advert) error {
 }
 
 // Withdraw tells the guests that the router has gone, and stops. Call it before the devices are removed.
-func (s *Server) Withdraw(ns socket.Namespace) {
-	for _, running := range s.advertisers.Retain(ns) {
-		running.withdraw()
-	}
-}
+func (s *Server) Withdraw(ns socket.Namespace) { _ = s.Serve(ns, nil) } // Only starting can fail.
 
 // Stop falls silent, and leaves the guests their routes: another host may be serving the router.
 func (s *Server) Stop(ns socket.Namespace) { s.advertisers.StopOthers(ns) }

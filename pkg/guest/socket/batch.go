@@ -27,9 +27,7 @@ func (r *ReturnPath) Peer() netip.Addr {
 
 // Send sends one datagram, or drops it if the socket is full.
 func (r *ReturnPath) Send(fd int, data []byte) {
-	var slot slot
-	messages := []message{slot.describe(r, data)}
-	transfer(unix.SYS_SENDMMSG, fd, messages)
+	transfer(unix.SYS_SENDMMSG, fd, []message{r.describe(new(unix.Iovec), data)})
 }
 
 // message is the kernel's struct mmsghdr.
@@ -38,15 +36,13 @@ type message struct {
 	length uint32
 }
 
-type slot struct{ vector unix.Iovec }
-
-func (s *slot) describe(path *ReturnPath, data []byte) (m message) {
-	s.vector.Base = unsafe.SliceData(data)
-	s.vector.SetLen(len(data))
-	m.header.Iov, m.header.Iovlen = &s.vector, 1
-	m.header.Name, m.header.Namelen = (*byte)(unsafe.Pointer(&path.peer)), path.peerLength
-	m.header.Control = (*byte)(unsafe.Pointer(&path.packetInfo))
-	m.header.SetControllen(int(path.packetInfoLength))
+func (r *ReturnPath) describe(vector *unix.Iovec, data []byte) (m message) {
+	vector.Base = unsafe.SliceData(data)
+	vector.SetLen(len(data))
+	m.header.Iov, m.header.Iovlen = vector, 1
+	m.header.Name, m.header.Namelen = (*byte)(unsafe.Pointer(&r.peer)), r.peerLength
+	m.header.Control = (*byte)(unsafe.Pointer(&r.packetInfo))
+	m.header.SetControllen(int(r.packetInfoLength))
 	return m
 }
 
@@ -61,10 +57,10 @@ func transfer(call uintptr, fd int, messages []message) int {
 
 // Batch is the buffers with which a Poller's handlers answer datagrams, several for each system call.
 type Batch struct {
-	paths             [batchSize]ReturnPath
-	requests, replies [batchSize][]byte
-	in, out           [batchSize]message
-	inSlots, outSlots [batchSize]slot
+	paths                 [batchSize]ReturnPath
+	requests, replies     [batchSize][]byte
+	in, out               [batchSize]message
+	inVectors, outVectors [batchSize]unix.Iovec
 }
 
 // NewBatch makes room for datagrams of up to size bytes.
@@ -80,7 +76,7 @@ func NewBatch(size int) *Batch {
 func (b *Batch) rearm(i int) {
 	path := &b.paths[i]
 	path.peerLength, path.packetInfoLength = uint32(unsafe.Sizeof(path.peer)), uint32(unsafe.Sizeof(path.packetInfo))
-	b.in[i] = b.inSlots[i].describe(path, b.requests[i])
+	b.in[i] = path.describe(&b.inVectors[i], b.requests[i])
 }
 
 // Exchange reads the datagrams that wait, sends what answer appends to reply for each, and returns how many it read.
@@ -95,7 +91,7 @@ func (b *Batch) Exchange(fd int, answer func(request []byte, from *ReturnPath, r
 			in.length = 0
 		}
 		if reply := answer(b.requests[i][:in.length], path, b.replies[i]); len(reply) > 0 {
-			replies = append(replies, b.outSlots[i].describe(path, reply))
+			replies = append(replies, path.describe(&b.outVectors[i], reply))
 		}
 	}
 	for len(replies) > 0 {
