@@ -6,6 +6,7 @@ import (
 	"math"
 	"net"
 	"net/netip"
+	"os/exec"
 	"path/filepath"
 	"regexp"
 	"slices"
@@ -78,24 +79,18 @@ func parseBoolean(text string) (bool, error) {
 
 func boolean(place *bool) field { return bind(place, parseBoolean) }
 
-// tristate is a boolean that may be left to netagent.
-type tristate string
-
-const (
-	auto tristate = "auto"
-	on   tristate = "true"
-)
-
-func booleanOrAuto(place *tristate) field {
-	return bind(place, func(text string) (tristate, error) {
-		if strings.EqualFold(text, string(auto)) {
-			return auto, nil
+// booleanOrInstalled takes "auto" to mean that the program is installed.
+func booleanOrInstalled(place *bool, program string) field {
+	return bind(place, func(text string) (bool, error) {
+		if strings.EqualFold(text, "auto") {
+			_, err := exec.LookPath(program)
+			return err == nil, nil
 		}
 		value, err := parseBoolean(text)
 		if err != nil {
-			return "", errors.New("must be true, false or auto")
+			return false, errors.New("must be true, false or auto")
 		}
-		return tristate(strconv.FormatBool(value)), nil
+		return value, nil
 	})
 }
 

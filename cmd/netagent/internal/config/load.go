@@ -69,17 +69,16 @@ func (c *Config) Err() error {
 // Load reads everything, and finds every fault in one go. The result is fit to run on only if its Err is nil.
 func Load(request Request) *Config {
 	request.DefaultDirectory = cmp.Or(request.DefaultDirectory, DefaultDirectory)
-	views := map[Role]*view{}
 	config := &Config{
 		Roles: request.Roles, Files: map[Role][]string{},
-		settings: map[Role]*Settings{}, views: views, reported: map[Diagnostic]bool{},
+		settings: map[Role]*Settings{}, views: map[Role]*view{}, reported: map[Diagnostic]bool{},
 	}
 	hostName, _ := os.Hostname()
 	for _, role := range request.Roles {
-		views[role] = defaultView(hostName, request.Standalone)
+		config.views[role] = defaultView(hostName, request.Standalone)
 	}
 	for _, source := range request.sources() {
-		if source.Role != "" && views[source.Role] == nil {
+		if source.Role != "" && config.views[source.Role] == nil {
 			continue
 		}
 		files, entries, err := source.read()
@@ -87,7 +86,7 @@ func Load(request Request) *Config {
 			config.report(Diagnostic{Severity: Fatal, Text: err.Error()})
 		}
 		config.report(misspellings(entries, source.Role != "")...)
-		for role, v := range views {
+		for role, v := range config.views {
 			if source.Role == "" || source.Role == role {
 				v.assign(entries...)
 				config.Files[role] = append(config.Files[role], files...)
@@ -95,7 +94,7 @@ func Load(request Request) *Config {
 		}
 	}
 	for _, role := range request.Roles {
-		v := views[role]
+		v := config.views[role]
 		v.assign(environmentEntries(request.Environment)...)
 		if request.StatePath != "" {
 			v.assign(entry{statePath, strings.ReplaceAll(request.StatePath, "$", "$$"), "--state-path"})

@@ -67,7 +67,7 @@ func TestEachRoleHasItsOwnViewInCommandLineOrder(t *testing.T) {
 	equal(t, "l3's host", config.Of(L3).Host, "own")
 	equal(t, "dhcp's host", config.Of(DHCP).Host, "common")
 	equal(t, "debug", []bool{config.Of(L3).Log.Debug, config.Of(DHCP).Log.Debug}, []bool{false, true})
-	equal(t, "report_interval", config.Of(L3).Report.Interval, 2500*time.Millisecond)
+	equal(t, "report_interval", config.Of(L3).Report.ReportInterval, 2500*time.Millisecond)
 }
 
 func TestTheEnvironmentBeatsFilesAndTheFlagBeatsBoth(t *testing.T) {
@@ -167,6 +167,19 @@ func TestEveryViewIsComplete(t *testing.T) {
 		equal(t, "handle_internal_only_routers", routing.L3.HandleInternalOnlyRouters, true)
 		equal(t, "keepalived's directory", routing.L3.HA.RunPath, "/run/netagent/ha")
 	}
+}
+
+func TestConntrackdIsUsedWhereItIsInstalledUnlessTheOperatorDecides(t *testing.T) {
+	programs := t.TempDir()
+	t.Setenv("PATH", programs)
+	enabled := func(value string) bool {
+		return accepted(t, load(t, source(t, "", "ha_conntrackd_enabled = "+value))).Of(L3).L3.HA.Conntrackd
+	}
+	equal(t, "without it", []bool{enabled("auto"), enabled("true")}, []bool{false, true})
+	if err := os.Chmod(write(t, programs, "conntrackd", ""), 0o700); err != nil {
+		t.Fatal(err)
+	}
+	equal(t, "with it", []bool{enabled("Auto"), enabled("no")}, []bool{true, false})
 }
 
 func TestZeroForOffIsAcceptedWithAWarning(t *testing.T) {

@@ -103,7 +103,7 @@ func (s *Settings) commonOptions() []option {
 		own("log_dir", "", text(&s.Log.Directory), "Log in this directory. Without `log_file`, the file is `netagent.log`."),
 		own("use_stderr", "false", boolean(&s.Log.Stderr), "Log to standard error even when there is a log file."),
 		own("use_json", "false", boolean(&s.Log.JSON), "Log JSON instead of `key=value` text."),
-		reports("report_interval", "30", seconds(&s.Report.Interval, 0, maxSeconds), "Send a state report every so many seconds. With 0, no periodic reports are sent."),
+		reports("report_interval", "30", seconds(&s.Report.ReportInterval, 0, maxSeconds), "Send a state report every so many seconds. With 0, no periodic reports are sent."),
 		reports("log_agent_heartbeats", "false", boolean(&s.Report.LogHeartbeats), "Ask the server to log each state report."),
 		section(agent, l3AndDHCP, perRole)("availability_zone", "nova", text(&s.Report.AvailabilityZone).orDefault(), "Report this availability zone to the server."),
 	}
@@ -199,7 +199,7 @@ func (s *Settings) l3Options() []option {
 		own("ha_vrrp_auth_password", "", text(&o.HA.AuthPassword), "This is the VRRP password. If it is empty, VRRP is not authenticated.").asSecret(),
 		own("ha_vrrp_health_check_interval", "0", seconds(&o.HA.HealthCheckInterval, 0, maxSeconds),
 			"An HA router pings its gateway every so many seconds. 0 turns this off."),
-		own("ha_conntrackd_enabled", "auto", booleanOrAuto(&s.conntrackd),
+		own("ha_conntrackd_enabled", "auto", booleanOrInstalled(&o.HA.Conntrackd, "conntrackd"),
 			"Keep connections alive through an HA failover. `auto` (netagent) means true if conntrackd is installed."),
 		own("ha_conntrackd_ipv4_mcast_addr", "225.0.0.50", multicastAddress(&o.HA.ConntrackdMulticast), "conntrackd reaches its peers at this multicast address."),
 		own("ha_conntrackd_group", "3780", integer(&o.HA.ConntrackdGroup, 1, math.MaxUint16-math.MaxUint8),

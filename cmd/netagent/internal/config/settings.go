@@ -2,7 +2,6 @@ package config
 
 import (
 	"cmp"
-	"os/exec"
 	"path/filepath"
 	"slices"
 	"time"
@@ -13,6 +12,7 @@ import (
 	"netagent/pkg/l3"
 	"netagent/pkg/metadata"
 	"netagent/pkg/netutil"
+	"netagent/pkg/neutron/rpc"
 	"netagent/pkg/rpcclient"
 )
 
@@ -27,7 +27,7 @@ type Settings struct {
 	MetricsAddress  string
 	Log             Log
 	Broker          rpcclient.Options
-	Report          Report
+	Report          rpc.AgentOptions
 	Interface       netutil.Options
 
 	L3            l3.Options
@@ -45,7 +45,6 @@ type Settings struct {
 	// These are as they were written; complete turns them into the fields above.
 	externalPIDs, novaProtocol       string
 	enableINATENAT, rateLimitEnabled bool
-	conntrackd                       tristate
 	limitedVersions                  []int
 }
 
@@ -61,13 +60,6 @@ func (l Log) Path() string {
 		return l.File
 	}
 	return filepath.Join(l.Directory, cmp.Or(l.File, "netagent.log"))
-}
-
-// Report holds the settings of a role's state reports.
-type Report struct {
-	Interval         time.Duration
-	AvailabilityZone string
-	LogHeartbeats    bool
 }
 
 // complete sets the fields that no option sets directly.
@@ -88,11 +80,6 @@ func (s *Settings) complete(standalone bool) {
 	s.L3.HA.RunPath = filepath.Join(control.RunDirectory, "ha")
 	// Twice within the 120 s for which the kernel keeps an idle UDP stream.
 	s.L3.HA.ResendInterval = 50 * time.Second
-	s.L3.HA.Conntrackd = s.conntrackd == on
-	if s.conntrackd == auto {
-		_, err := exec.LookPath("conntrackd")
-		s.L3.HA.Conntrackd = err == nil
-	}
 
 	s.DHCP.PIDDir = s.externalPIDs
 	s.DHCP.MetadataRateLimit = s.RateLimit

@@ -19,19 +19,13 @@ func Cleanup(ctx context.Context, options Options, dryRun bool) (removed []strin
 	}
 	var steps []func() ([]string, error)
 	if d.Config.Of(config.L3) != nil {
-		routers, err := d.l3Options()
-		if err != nil {
-			return nil, err
-		}
+		routers := d.l3Options()
 		steps = append(steps,
 			func() ([]string, error) { return l3.Cleanup(ctx, routers, dryRun) },
-			func() ([]string, error) { return dhcp.CleanupDistributed(dhcp.Options{Store: routers.Store}, dryRun) })
+			func() ([]string, error) { return dhcp.CleanupDistributed(d.dhcpOptions(config.L3), dryRun) })
 	}
 	if d.Config.Of(config.DHCP) != nil {
-		networks, err := d.dhcpOptions(config.DHCP)
-		if err != nil {
-			return nil, err
-		}
+		networks := d.dhcpOptions(config.DHCP)
 		steps = append(steps, func() ([]string, error) { return dhcp.Cleanup(ctx, networks, dryRun) })
 	}
 

@@ -90,7 +90,6 @@ func Run(ctx context.Context, options Options) error {
 	d.log.Info("starting", "version", options.Version, "roles", options.Config.Roles, "host", options.Config.Shared().Host)
 	d.logDiagnostics()
 
-	d.source.attach(d)
 	if err := d.listen(); err != nil {
 		return err
 	}
@@ -123,7 +122,10 @@ func prepare(options Options, cleaning bool) (*daemon, error) {
 	if options.Topology != "" {
 		directedBy = claim.Topology
 	}
-	return d, d.claim.Take(options.Config, directedBy, cleaning)
+	if err := d.claim.Take(options.Config, directedBy, cleaning); err != nil {
+		return nil, err
+	}
+	return d, d.openStores(options.Config.NamespaceRoles())
 }
 
 func assemble(options Options) (*daemon, error) {
@@ -141,16 +143,12 @@ func assemble(options Options) (*daemon, error) {
 	}
 	d.addMetadata()
 	if d.Config.Of(config.DHCP) != nil {
-		if err := d.addDHCP(); err != nil {
-			return nil, err
-		}
+		d.addDHCP()
 	}
 	if d.Config.Of(config.L3) != nil {
-		if err := d.addL3(); err != nil {
-			return nil, err
-		}
+		err = d.addL3()
 	}
-	return d, nil
+	return d, err
 }
 
 // checkSettings refuses what the files alone do not show to be wrong.

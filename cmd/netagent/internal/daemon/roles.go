@@ -25,57 +25,56 @@ func (d *daemon) host(settings *config.Settings) *netutil.Host {
 	return d.hosts[settings.Interface]
 }
 
-// store returns one Store for all roles that have the same host name.
-func (d *daemon) store(role config.Role) (*state.Store, error) {
-	settings := d.Config.Of(role)
-	if store := d.stores[settings.Host]; store != nil {
-		return store, nil
+// openStores opens one Store for all roles that have the same host name.
+func (d *daemon) openStores(roles []config.Role) (err error) {
+	for _, role := range roles {
+		settings := d.Config.Of(role)
+		if d.stores[settings.Host] != nil {
+			continue
+		}
+		d.stores[settings.Host], err = state.Open(settings.StatePath, settings.Host, d.log)
+		if err != nil {
+			return err
+		}
 	}
-	store, err := state.Open(settings.StatePath, settings.Host, d.log)
-	if err == nil {
-		d.stores[settings.Host] = store
-	}
-	return store, err
+	return nil
 }
 
 func (d *daemon) addMetadata() {
 	options := metadata.Options{Socket: d.Config.Shared().MetadataSocket, Logger: d.log}
 	if settings := d.Config.Of(config.Metadata); settings != nil {
-		log := d.logs[config.Metadata]
-		options = metadata.Options{Server: d.source.metadataServer(log), Nova: settings.Nova, Socket: settings.MetadataSocket, Logger: log}
+		server := d.source.servers(config.Metadata).metadata
+		options = metadata.Options{Server: server, Nova: settings.Nova, Socket: settings.MetadataSocket, Logger: d.logs[config.Metadata]}
 	}
 	d.metadata = metadata.New(options)
 	d.parts = append(d.parts, d.metadata.Run)
 }
 
 // dhcpOptions returns all but the server, from the view of one role.
-func (d *daemon) dhcpOptions(role config.Role) (dhcp.Options, error) {
+func (d *daemon) dhcpOptions(role config.Role) dhcp.Options {
 	settings := d.Config.Of(role)
-	store, err := d.store(role)
 	return dhcp.Options{
-		Host: d.host(settings), HostName: settings.Host, Store: store, Logger: d.logs[role], Settings: settings.DHCP,
-	}, err
+		Host: d.host(settings), HostName: settings.Host, Store: d.stores[settings.Host], Logger: d.logs[role], Settings: settings.DHCP,
+	}
 }
 
-func (d *daemon) l3Options() (options l3.Options, err error) {
+func (d *daemon) l3Options() l3.Options {
 	settings := d.Config.Of(config.L3)
-	options = settings.L3
+	options := settings.L3
 	options.Host = d.host(settings)
 	options.HostName = settings.Host
+	options.Store = d.stores[settings.Host]
 	options.Logger = d.logs[config.L3]
-	options.Store, err = d.store(config.L3)
-	return options, err
+	return options
 }
 
-func (d *daemon) addDHCP() error {
-	options, err := d.dhcpOptions(config.DHCP)
-	if err != nil {
-		return err
-	}
-	options.Server = d.source.dhcpServer(options.HostName, options.Logger)
+func (d *daemon) addDHCP() {
+	options := d.dhcpOptions(config.DHCP)
+	servers := d.source.servers(config.DHCP)
+	options.Server = servers.dhcp
 	options.Metadata = d.metadata
 	if d.Topology == "" {
-		options.Ports = d.source.metadataServer(options.Logger)
+		options.Ports = servers.metadata
 	}
 	routersSynced := make(chan struct{})
 	options.RoutersSynced = routersSynced
@@ -83,10 +82,8 @@ func (d *daemon) addDHCP() error {
 	d.roleLoops = append(d.roleLoops, d.networks.Run, func(ctx context.Context) error {
 		d.awaitRouters(ctx)
 		close(routersSynced)
-		<-ctx.Done()
 		return nil
 	})
-	return nil
 }
 
 // awaitRouters waits for the routers' first sync, but not for ever. The server shares its time among all calls, so
@@ -99,13 +96,10 @@ func (d *daemon) awaitRouters(ctx context.Context) {
 	}
 }
 
-func (d *daemon) addL3() error {
-	options, err := d.l3Options()
-	if err != nil {
-		return err
-	}
+func (d *daemon) addL3() (err error) {
+	options := d.l3Options()
 	settings := d.Config.Of(config.L3)
-	options.Server = d.source.l3Server(options.HostName, options.Logger)
+	options.Server = d.source.servers(config.L3).l3
 	options.Extensions, err = all.Extensions.Enable(settings.Extensions, options.Server)
 	if err != nil {
 		return BadInput{err}
@@ -114,9 +108,7 @@ func (d *daemon) addL3() error {
 		options.Metadata = d.metadata
 	}
 	if settings.DistributedDHCP {
-		if err := d.addDistributedDHCP(); err != nil {
-			return err
-		}
+		d.addDistributedDHCP()
 		options.LocalInterfaces = d.distributed.SetInterfaces
 	}
 	d.routers = l3.New(options)
@@ -125,14 +117,10 @@ func (d *daemon) addL3() error {
 }
 
 // addDistributedDHCP works on the routers' ports, but gives the DHCP role's leases where that runs too.
-func (d *daemon) addDistributedDHCP() error {
-	options, err := d.dhcpOptions(config.L3)
-	if err != nil {
-		return err
-	}
+func (d *daemon) addDistributedDHCP() {
+	options := d.dhcpOptions(config.L3)
 	options.Settings = d.Config.Leases()
-	options.Server = d.source.dhcpServer(options.HostName, options.Logger)
+	options.Server = d.source.servers(config.L3).dhcp
 	d.distributed = dhcp.NewDistributed(options)
 	d.roleLoops = append(d.roleLoops, d.distributed.Run)
-	return nil
 }

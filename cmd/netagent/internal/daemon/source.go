@@ -2,20 +2,16 @@ package daemon
 
 import (
 	"context"
-	"log/slog"
 	"os"
 
+	"netagent/cmd/netagent/internal/config"
 	"netagent/pkg/control"
 	"netagent/pkg/neutron"
 )
 
 // source is where the roles learn what to serve: neutron-server, or a topology file.
 type source interface {
-	l3Server(host string, log *slog.Logger) neutron.L3Server
-	dhcpServer(host string, log *slog.Logger) neutron.DHCPServer
-	metadataServer(log *slog.Logger) neutron.MetadataServer
-	// attach makes the source notify the daemon's roles once it runs.
-	attach(d *daemon)
+	servers(role config.Role) servers
 	run(ctx context.Context) error
 	// reload answers SIGHUP.
 	reload()
@@ -24,6 +20,13 @@ type source interface {
 	describe(status *control.Status)
 	// confirmHost takes an operator's word that the host name is right.
 	confirmHost() error
+}
+
+// servers answer under one role's host name, and write to its log.
+type servers struct {
+	l3       neutron.L3Server
+	dhcp     neutron.DHCPServer
+	metadata neutron.MetadataServer
 }
 
 func (d *daemon) reloadOn(ctx context.Context, hangups <-chan os.Signal) error {

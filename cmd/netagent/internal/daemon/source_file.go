@@ -7,6 +7,7 @@ import (
 	"sync/atomic"
 	"time"
 
+	"netagent/cmd/netagent/internal/config"
 	"netagent/cmd/netagent/internal/standalone"
 	"netagent/pkg/control"
 	"netagent/pkg/neutron"
@@ -21,26 +22,21 @@ type fileSource struct {
 }
 
 func newFileSource(d *daemon) (source, error) {
-	store, err := d.store(d.Config.Roles[0])
-	if err != nil {
+	if err := d.openStores(d.Config.Roles[:1]); err != nil {
 		return nil, err
 	}
-	f := &fileSource{log: d.log}
-	f.status.Store(&control.Topology{File: d.Topology, LoadedAt: time.Now()})
-	f.server, err = standalone.Open(standalone.Options{Path: d.Topology, DNSDomain: d.Config.Leases().Domain, Store: store, Logger: d.log})
+	server, err := standalone.Open(standalone.Options{
+		Path: d.Topology, DNSDomain: d.Config.Leases().Domain, Store: d.stores[d.Config.Shared().Host], Logger: d.log,
+	})
 	if err != nil {
 		return nil, BadInput{err}
 	}
+	f := &fileSource{server: server, log: d.log, notify: d.notifyAll}
+	f.status.Store(&control.Topology{File: d.Topology, LoadedAt: time.Now()})
 	return f, nil
 }
 
-func (f *fileSource) l3Server(string, *slog.Logger) neutron.L3Server { return f.server }
-
-func (f *fileSource) dhcpServer(string, *slog.Logger) neutron.DHCPServer { return f.server }
-
-func (f *fileSource) metadataServer(*slog.Logger) neutron.MetadataServer { return f.server }
-
-func (f *fileSource) attach(d *daemon) { f.notify = d.notifyAll }
+func (f *fileSource) servers(config.Role) servers { return servers{f.server, f.server, f.server} }
 
 func (f *fileSource) run(context.Context) error {
 	f.notify(neutron.ResyncNeeded{Reason: "started"})

@@ -23,6 +23,7 @@ import (
 type neutronSource struct {
 	broker *rpcclient.Client
 	log    *slog.Logger
+	logs   map[config.Role]*slog.Logger
 	agents map[config.Role]*rpc.Agent
 	proof  *hostname.Proof
 	// records are those of the roles that have namespaces.
@@ -40,41 +41,35 @@ func newNeutronSource(d *daemon) (source, error) {
 	if err != nil {
 		return nil, BadInput{err}
 	}
-	n := &neutronSource{broker: client, log: d.log, config: d.Config, agents: map[config.Role]*rpc.Agent{}}
+	n := &neutronSource{broker: client, log: d.log, logs: d.logs, config: d.Config, agents: map[config.Role]*rpc.Agent{}}
 	n.proof = hostname.NewProof(d.log, func(ctx context.Context, macs []neutron.MAC) ([]neutron.Port, error) {
 		return rpc.PortsWithMACs(ctx, client, macs, d.log)
 	})
 	for _, role := range d.Config.NamespaceRoles() {
-		run, runErr := state.Open(control.RunDirectory, d.Config.Of(role).Host, d.log)
-		store, err := d.store(role)
-		if err := errors.Join(runErr, err); err != nil {
+		host := d.Config.Of(role).Host
+		run, err := state.Open(control.RunDirectory, host, d.log)
+		if err != nil {
 			return nil, err
 		}
-		n.records = append(n.records, hostname.Records{Role: role, Run: run, State: store})
+		n.records = append(n.records, hostname.Records{Role: role, Run: run, State: d.stores[host]})
 	}
+	n.subscribe(d)
 	return n, nil
 }
 
-func (n *neutronSource) l3Server(host string, log *slog.Logger) neutron.L3Server {
-	return rpc.NewL3Server(n.broker, host, log)
+func (n *neutronSource) servers(role config.Role) servers {
+	host, log := n.config.Of(role).Host, n.logs[role]
+	return servers{rpc.NewL3Server(n.broker, host, log), rpc.NewDHCPServer(n.broker, host, log), rpc.NewMetadataServer(n.broker, log)}
 }
 
-func (n *neutronSource) dhcpServer(host string, log *slog.Logger) neutron.DHCPServer {
-	return rpc.NewDHCPServer(n.broker, host, log)
-}
-
-func (n *neutronSource) metadataServer(log *slog.Logger) neutron.MetadataServer {
-	return rpc.NewMetadataServer(n.broker, log)
-}
-
-func (n *neutronSource) attach(d *daemon) {
+// subscribe may come before the roles are made, since no notice arrives until the source runs.
+func (n *neutronSource) subscribe(d *daemon) {
 	for _, role := range d.Config.Roles {
 		settings := d.Config.Of(role)
-		options := rpc.AgentOptions{
-			Host: settings.Host, AvailabilityZone: settings.Report.AvailabilityZone,
-			ReportInterval: settings.Report.Interval, LogHeartbeats: settings.Report.LogHeartbeats, Logger: d.logs[role],
-			Guard: n.proof.Guard(role),
-		}
+		options := settings.Report
+		options.Host = settings.Host
+		options.Logger = d.logs[role]
+		options.Guard = n.proof.Guard(role)
 		switch role {
 		case config.L3:
 			options.Notify = d.notifyL3
@@ -86,8 +81,8 @@ func (n *neutronSource) attach(d *daemon) {
 			n.agents[role] = rpc.NewMetadataAgent(n.broker, options, d.metadataReport)
 		}
 	}
-	if d.distributed != nil {
-		rpc.WatchPorts(n.broker, d.distributed.Notify)
+	if d.Config.Shared().DistributedDHCP {
+		rpc.WatchPorts(n.broker, func(notice neutron.Notice) { d.distributed.Notify(notice) })
 	}
 }
 

@@ -4,7 +4,6 @@ import (
 	"cmp"
 	"crypto/sha256"
 	"fmt"
-	"net/netip"
 	"strings"
 
 	"github.com/google/uuid"
@@ -101,12 +100,11 @@ func (i identity) String() string { return fmt.Sprintf("%q", cmp.Or(i.name, stri
 type index[T any] struct {
 	kind  string
 	all   []*T
-	byKey map[string]*T
-	lines map[string]int
+	byKey map[string]located[*T]
 }
 
 func newIndex[T any](kind string) index[T] {
-	return index[T]{kind: kind, byKey: map[string]*T{}, lines: map[string]int{}}
+	return index[T]{kind: kind, byKey: map[string]located[*T]{}}
 }
 
 // add gives the entry its identity. fallback stands for the name of one that has neither name nor id.
@@ -117,11 +115,10 @@ func (r *index[T]) add(b *builder, e entry, fallback string, resource *T) identi
 	}
 	self := identity{id: e.id.or(deriveID(r.kind, seed)), name: e.name.value, line: e.line}
 	if e.name.set() {
-		if first, taken := r.lines[self.name]; taken {
-			b.fail(e.name.line, "there is a %s %s on line %d already", r.kind, self, first)
+		if first, taken := r.byKey[self.name]; taken {
+			b.fail(e.name.line, "there is a %s %s on line %d already", r.kind, self, first.line)
 		}
-		r.byKey[self.name] = resource
-		r.lines[self.name] = e.line
+		r.byKey[self.name] = located[*T]{resource, e.line}
 	}
 	if first, taken := b.ids[self.id]; taken && !e.id.set() {
 		b.fail(e.line, "this %s repeats the one on line %d", r.kind, first)
@@ -129,16 +126,15 @@ func (r *index[T]) add(b *builder, e entry, fallback string, resource *T) identi
 		b.fail(e.id.line, "the id %s is used on line %d already", self.id, first)
 	}
 	b.ids[self.id] = e.line
-	r.byKey[string(self.id)] = resource
-	r.lines[string(self.id)] = e.line
+	r.byKey[string(self.id)] = located[*T]{resource, e.line}
 	r.all = append(r.all, resource)
 	return self
 }
 
 func (r *index[T]) find(c *checker, reference located[string]) *T {
-	found := r.byKey[reference.value]
+	found := r.byKey[reference.value].value
 	if id, err := neutron.ParseID(reference.value); found == nil && err == nil {
-		found = r.byKey[string(id)]
+		found = r.byKey[string(id)].value
 	}
 	if found == nil {
 		c.fail(reference.line, "there is no %s %.64q", r.kind, reference.value)
@@ -183,12 +179,4 @@ func distinct[T comparable](c *checker, what string, items []located[T]) (values
 		values = append(values, item.value)
 	}
 	return values
-}
-
-func addressesOf(port *neutron.Port) []netip.Addr {
-	addresses := make([]netip.Addr, len(port.FixedIPs))
-	for i, fixed := range port.FixedIPs {
-		addresses[i] = fixed.Address
-	}
-	return addresses
 }

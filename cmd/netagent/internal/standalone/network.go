@@ -183,7 +183,11 @@ func (b *builder) finishNetwork(n *network) *neutron.Network {
 func (n *network) wiring() NetworkWiring {
 	wiring := NetworkWiring{Name: n.name, ID: n.id, Bridge: n.bridge()}
 	for _, p := range n.ports {
-		wiring.Ports = append(wiring.Ports, PortWiring{Name: p.name, Owner: p.DeviceOwner, MAC: p.MAC, Addresses: addressesOf(&p.Port)})
+		wired := PortWiring{Name: p.name, Owner: p.DeviceOwner, MAC: p.MAC}
+		for _, fixed := range p.FixedIPs {
+			wired.Addresses = append(wired.Addresses, fixed.Address)
+		}
+		wiring.Ports = append(wiring.Ports, wired)
 	}
 	return wiring
 }

@@ -11,12 +11,6 @@ import (
 	"netagent/pkg/neutron"
 )
 
-var (
-	_ neutron.L3Server       = (*Server)(nil)
-	_ neutron.DHCPServer     = (*Server)(nil)
-	_ neutron.MetadataServer = (*Server)(nil)
-)
-
 // RouterIDs implements neutron.L3Server.
 func (s *Server) RouterIDs(context.Context) ([]neutron.ID, error) {
 	return slices.Sorted(maps.Keys(s.current().routers)), nil
@@ -127,38 +121,30 @@ func (s *Server) ReleaseDHCPPort(_ context.Context, network neutron.ID, deviceID
 func (*Server) DeclarePortsReady(context.Context, []neutron.ID) error { return nil }
 
 // Ports implements neutron.MetadataServer.
-func (s *Server) Ports(_ context.Context, filter neutron.PortFilter) ([]neutron.Port, error) {
-	return s.findPorts(filter.NetworkIDs, func(port *neutron.Port) bool {
-		return (filter.DeviceID == "" || port.DeviceID == filter.DeviceID) &&
-			(len(filter.DeviceOwners) == 0 || slices.Contains(filter.DeviceOwners, port.DeviceOwner)) &&
-			(filter.MAC == neutron.MAC{} || port.MAC == filter.MAC) &&
-			(!filter.Address.IsValid() || slices.ContainsFunc(port.FixedIPs, func(fixed neutron.FixedIP) bool { return fixed.Address == filter.Address }))
-	}), nil
-}
-
-// SubnetPorts implements neutron.L3Server.
-func (s *Server) SubnetPorts(_ context.Context, subnet neutron.ID) ([]neutron.Port, error) {
-	return s.findPorts(nil, func(port *neutron.Port) bool {
-		return slices.ContainsFunc(port.FixedIPs, func(fixed neutron.FixedIP) bool { return fixed.SubnetID == subnet })
-	}), nil
-}
-
-// findPorts searches every network if none is named.
-func (s *Server) findPorts(networks []neutron.ID, matches func(*neutron.Port) bool) (found []neutron.Port) {
+func (s *Server) Ports(_ context.Context, filter neutron.PortFilter) (found []neutron.Port, _ error) {
+	hasAddress := func(fixed neutron.FixedIP) bool { return fixed.Address == filter.Address }
 	for id, network := range s.current().networks {
-		if len(networks) > 0 && !slices.Contains(networks, id) {
+		if len(filter.NetworkIDs) > 0 && !slices.Contains(filter.NetworkIDs, id) {
 			continue
 		}
-		for i := range network.Ports {
-			if matches(&network.Ports[i]) {
-				found = append(found, network.Ports[i])
+		for _, port := range network.Ports {
+			if (filter.DeviceID == "" || port.DeviceID == filter.DeviceID) &&
+				(len(filter.DeviceOwners) == 0 || slices.Contains(filter.DeviceOwners, port.DeviceOwner)) &&
+				(filter.MAC == neutron.MAC{} || port.MAC == filter.MAC) &&
+				(!filter.Address.IsValid() || slices.ContainsFunc(port.FixedIPs, hasAddress)) {
+				found = append(found, port)
 			}
 		}
 	}
-	return found
+	return found, nil
 }
 
 // A file has no HA or distributed router, no delegated prefix and no object of an extension.
+
+// SubnetPorts implements neutron.L3Server.
+func (*Server) SubnetPorts(context.Context, neutron.ID) ([]neutron.Port, error) {
+	return nil, neutron.ErrUnsupported
+}
 
 // SetHAStates implements neutron.L3Server.
 func (*Server) SetHAStates(context.Context, map[neutron.ID]neutron.HAState) error {
