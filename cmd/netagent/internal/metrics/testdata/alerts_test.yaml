@@ -1,4 +1,4 @@
-rule_files: [../../../etc/alerts.yaml]
+rule_files: [../../../../../etc/alerts.yaml]
 evaluation_interval: 1m
 
 tests:
