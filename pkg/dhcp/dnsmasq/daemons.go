@@ -46,7 +46,8 @@ func (s *Daemons) Process(folder string, network neutron.ID) child.Process {
 // Serve returns once a dnsmasq answers as the instance says. It reloads one that runs with the right command line,
 // whoever started it, and otherwise starts one.
 func (s *Daemons) Serve(ctx context.Context, instance Instance) ([]spec.Change, error) {
-	d := s.lock(instance)
+	d := s.daemonOf(instance)
+	d.mu.Lock()
 	defer d.mu.Unlock()
 	d.instance = instance
 	d.adopted = false
@@ -60,7 +61,8 @@ func (s *Daemons) Serve(ctx context.Context, instance Instance) ([]spec.Change, 
 
 // Adopt is Serve for saved state. A dnsmasq that runs may know more than that, so it is only supervised.
 func (s *Daemons) Adopt(ctx context.Context, instance Instance) error {
-	d := s.lock(instance)
+	d := s.daemonOf(instance)
+	d.mu.Lock()
 	defer d.mu.Unlock()
 	d.instance = instance
 	running, err := d.child.Own.Running()
@@ -100,12 +102,6 @@ func (s *Daemons) Close() {
 	}
 	s.watchers.Wait()
 	s.reads.close()
-}
-
-func (s *Daemons) lock(instance Instance) *daemon {
-	d := s.daemonOf(instance)
-	d.mu.Lock()
-	return d
 }
 
 func (s *Daemons) daemonOf(instance Instance) *daemon {

@@ -120,9 +120,9 @@ func TestLargeNetworkOutlastsTheStallTimeout(t *testing.T) {
 	instance.Network = instance.Network.WithPort(guestPort())
 	same(t, "the reload", serve(t, s, instance), "[]")
 	same(t, "the reports of a hang", len(told), 0)
-	state, err := stateOf(pidOf(t, s, instance))
+	state, err := statOf(pidOf(t, s, instance))
 	check(t, err)
-	t.Log("dnsmasq's processor time:", state.cpu)
+	t.Log("dnsmasq's processor time:", state.CPUTime())
 }
 
 func TestUnreadableFilesAreBlamedOnlyOnADnsmasqThatAnswers(t *testing.T) {

@@ -1,18 +1,17 @@
 package dnsmasq
 
 import (
-	"bytes"
 	"context"
 	"errors"
 	"fmt"
 	"net"
 	"net/netip"
 	"os"
-	"strconv"
 	"syscall"
 	"time"
 
 	"github.com/miekg/dns"
+	"github.com/prometheus/procfs"
 
 	"netagent/pkg/netutil/namespace"
 	"netagent/pkg/netutil/spec"
@@ -26,8 +25,6 @@ const (
 	// pollInterval is the step of every wait for dnsmasq, and resendInterval the time between two unanswered probes.
 	pollInterval   = 100 * time.Millisecond
 	resendInterval = time.Second
-	// clockTick is the unit of /proc/PID/stat on every architecture.
-	clockTick = 10 * time.Millisecond
 )
 
 var (
@@ -41,31 +38,15 @@ func cpuLimit(ports int) time.Duration {
 	return 15*time.Second + time.Duration(ports)*time.Duration(ports)*4*time.Microsecond
 }
 
-// processState is what the kernel tells of a process.
-type processState struct {
-	runnable, stopped bool
-	cpu               time.Duration
-}
-
-func stateOf(pid int) (processState, error) {
-	text, err := os.ReadFile(fmt.Sprintf("/proc/%d/stat", pid))
-	if errors.Is(err, os.ErrNotExist) || errors.Is(err, syscall.ESRCH) {
-		return processState{}, errDied
-	} else if err != nil {
-		return processState{}, err
+func statOf(pid int) (stat procfs.ProcStat, err error) {
+	process, err := procfs.NewProc(pid)
+	if err == nil {
+		stat, err = process.Stat()
 	}
-	// The fields after the program's name, which may hold anything: see proc_pid_stat(5).
-	const state, userTime, systemTime = 0, 11, 12
-	fields := bytes.Fields(text[bytes.LastIndexByte(text, ')')+1:])
-	if len(fields) <= systemTime || fields[state][0] == 'Z' {
-		return processState{}, errDied
+	if errors.Is(err, os.ErrNotExist) || errors.Is(err, syscall.ESRCH) || stat.State == "Z" {
+		return stat, errDied
 	}
-	user, userErr := strconv.Atoi(string(fields[userTime]))
-	system, systemErr := strconv.Atoi(string(fields[systemTime]))
-	letter := fields[state][0]
-	return processState{
-		runnable: letter == 'R', stopped: letter == 'T' || letter == 't', cpu: time.Duration(user+system) * clockTick,
-	}, errors.Join(userErr, systemErr)
+	return stat, err
 }
 
 // hangLimits tell a slow dnsmasq from a hung one.
@@ -73,23 +54,23 @@ type hangLimits struct{ stall, cpu time.Duration }
 
 // await calls done, which must itself wait a little, until it is true or the process has died or hangs.
 func (p hangLimits) await(ctx context.Context, pid int, done func() bool) error {
-	last, err := stateOf(pid)
-	cpuAtStart := last.cpu
+	last, err := statOf(pid)
+	cpuAtStart := last.CPUTime()
 	workedAt := time.Now()
 	for err == nil && !done() {
-		var now processState
-		now, err = stateOf(pid)
+		var now procfs.ProcStat
+		now, err = statOf(pid)
 		if err != nil {
 			break
 		}
-		if now.runnable || now.cpu != last.cpu {
+		if now.State == "R" || now.CPUTime() != last.CPUTime() {
 			workedAt = time.Now()
 		}
 		last = now
 		switch {
 		case time.Since(workedAt) > p.stall:
 			err = fmt.Errorf("%w: it has neither answered nor run for %v", errHung, p.stall)
-		case now.cpu-cpuAtStart > p.cpu:
+		case now.CPUTime()-cpuAtStart > p.cpu.Seconds():
 			err = fmt.Errorf("%w: it has run for %v without answering", errHung, p.cpu.Round(time.Second))
 		default:
 			err = context.Cause(ctx)
@@ -156,11 +137,12 @@ func (p *probe) responsive(pid int, timeout time.Duration) bool {
 	if result != unreachable {
 		return result == answered
 	}
-	state, _ := stateOf(pid)
-	if state.stopped {
+	stat, _ := statOf(pid)
+	stopped := stat.State == "T" || stat.State == "t"
+	if stopped {
 		time.Sleep(timeout)
 	}
-	return !state.stopped
+	return !stopped
 }
 
 // Responsive reports whether the dnsmasq that has this pid, in this namespace, answers within a few seconds.

@@ -57,7 +57,7 @@ func (d *daemon) pause(failures int) time.Duration {
 	case d.adopted:
 		return stockStopDelay
 	}
-	return crashInterval - time.Since(d.child.LastStart())
+	return crashInterval - time.Since(d.child.LastStart)
 }
 
 func (d *daemon) revive(ctx context.Context) ([]spec.Change, error) {
@@ -69,7 +69,7 @@ func (d *daemon) revive(ctx context.Context) ([]spec.Change, error) {
 	if !d.adopted {
 		return d.converge(ctx)
 	}
-	if _, err := os.Lstat(d.child.Own.PIDFile); err != nil && d.child.LastStart().IsZero() {
+	if _, err := os.Lstat(d.child.Own.PIDFile); err != nil && d.child.LastStart.IsZero() {
 		return nil, nil //nolint:nilerr // The agent that still owns it ended it on purpose.
 	}
 	argv, err := d.all.prepare(d.instance)

@@ -64,7 +64,7 @@ func (i *Instance) runConntrackd(ctx context.Context, vrrp *plan.VRRP, device na
 		if err := i.restartConntrackd(ctx, vrrp.Namespace, config); err != nil {
 			return nil, err
 		}
-		changes = append(changes, daemonChange(spec.ActionAdd, "conntrackd"))
+		changes = append(changes, spec.Added(spec.KindProcess, "conntrackd"))
 	}
 	i.flows.device = device
 	// After a hand-back, the stock agent directs and ends this conntrackd by the socket in its own folder.

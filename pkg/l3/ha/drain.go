@@ -20,7 +20,8 @@ func (r *Router) HandOver(ctx, graced context.Context, router *neutron.Router, v
 		return err
 	}
 	if !held {
-		return r.instance().Resign(graced)
+		_, err := r.instance().Resign(graced)
+		return err
 	}
 	answers := r.peerAnswers(ctx, router, vrrp)
 	if err := ctx.Err(); err != nil {
@@ -44,6 +45,6 @@ func (r *Router) peerAnswers(ctx context.Context, router *neutron.Router, vrrp *
 	ports, err := r.node.Server.SubnetPorts(askCtx, own.FixedIPs[0].SubnetID)
 	return err != nil || slices.ContainsFunc(ports, func(port neutron.Port) bool {
 		return port.DeviceID == string(router.ID) && port.ID != own.ID && len(port.FixedIPs) > 0 &&
-			Answers(ctx, vrrp, port.FixedIPs[0].Address)
+			answersAt(ctx, vrrp, port.FixedIPs[0].Address)
 	})
 }

@@ -35,7 +35,3 @@ func (i *Instance) write(name, content string) error {
 	}
 	return nil
 }
-
-// Unsaved reports whether a file that a stock agent would need is missing. The next Run and Entered try again. The
-// error holds the reasons other than a disk that takes no writes.
-func (i *Instance) Unsaved() (missing bool, err error) { return i.stock.Unsaved() }

@@ -21,8 +21,8 @@ const (
 	probeTimeout    = 2 * time.Second
 )
 
-// Answers reports whether a peer is there. Nothing listens on the port, so a live peer refuses the connection.
-func Answers(ctx context.Context, vrrp *plan.VRRP, peer netip.Addr) bool {
+// answersAt reports whether a peer is there. Nothing listens on the port, so a live peer refuses the connection.
+func answersAt(ctx context.Context, vrrp *plan.VRRP, peer netip.Addr) bool {
 	ctx, cancel := context.WithTimeout(ctx, probeTimeout)
 	defer cancel()
 	const unusedPort = 9
@@ -50,7 +50,7 @@ func (i *Instance) HandOver(ctx context.Context, vrrp *plan.VRRP) error {
 	if err := ipv4.NewPacketConn(adverts).JoinGroup(&net.Interface{Index: device.Index}, &net.IPAddr{IP: net.IPv4(224, 0, 0, 18)}); err != nil {
 		return fmt.Errorf("listen for VRRP: %w", err)
 	}
-	if err := i.Resign(ctx); err != nil {
+	if _, err := i.Resign(ctx); err != nil {
 		return err
 	}
 	if err := adverts.SetReadDeadline(time.Now().Add(handOverTimeout)); err != nil {

@@ -14,7 +14,6 @@ import (
 	"netagent/pkg/netutil/namespace"
 	"netagent/pkg/netutil/spec"
 	"netagent/pkg/neutron"
-	"netagent/pkg/state"
 	"netagent/pkg/stock"
 )
 
@@ -50,8 +49,8 @@ type Instance struct {
 	Options
 	stock  *stock.HAFiles
 	router neutron.ID
-	// Ended is called, from another goroutine, when a daemon ends.
-	Ended func()
+	// ended is called, from another goroutine, when a daemon ends.
+	ended func()
 
 	// vrrp is the process that keepalived forks, and which outlives one that is killed.
 	keepalived, vrrp, conntrackd child.Supervisor
@@ -61,9 +60,8 @@ type Instance struct {
 	flows  flows
 }
 
-// New returns a router's instance. It starts nothing.
-func New(options Options, store *state.Store, router neutron.ID) *Instance {
-	i := &Instance{Options: options, router: router, stock: stock.NewHAFiles(store, options.ConfsPath, router)}
+func newInstance(node *Node, router neutron.ID, ended func()) *Instance {
+	i := &Instance{Options: node.Options, router: router, ended: ended, stock: stock.NewHAFiles(node.Store, node.Options.ConfsPath, router)}
 	i.keepalived = i.newSupervisor("keepalived.pid", i.stock.Keepalived())
 	i.vrrp = i.newSupervisor("vrrp.pid", i.stock.VRRP())
 	i.conntrackd = i.newSupervisor("conntrackd.pid", i.stock.Conntrackd())
@@ -90,18 +88,14 @@ func (i *Instance) Differences(vrrp *plan.VRRP) (changes []spec.Change, err erro
 		return nil, err
 	}
 	if keepalived.PID == 0 {
-		changes = append(changes, daemonChange(spec.ActionAdd, "keepalived"))
+		changes = append(changes, spec.Added(spec.KindProcess, "keepalived"))
 	} else if !holds(i.runPath(keepalivedFile), i.keepalivedConfig(vrrp)) {
-		changes = append(changes, daemonChange(spec.ActionChange, "keepalived"))
+		changes = append(changes, spec.Changed(spec.KindProcess, "keepalived"))
 	}
 	if i.Conntrackd && !i.isCurrent(conntrackd, vrrp) {
-		changes = append(changes, daemonChange(spec.ActionAdd, "conntrackd"))
+		changes = append(changes, spec.Added(spec.KindProcess, "conntrackd"))
 	}
 	return changes, nil
-}
-
-func daemonChange(action spec.Action, name string) spec.Change {
-	return spec.Change{Kind: spec.KindProcess, Action: action, Detail: name}
 }
 
 // Run starts or reloads the daemons, for as much of the plan as has its devices. They are watched until ctx ends.
@@ -128,7 +122,7 @@ func (i *Instance) watch(ctx context.Context, supervisor *child.Supervisor, ns s
 	if !daemon.Inherited {
 		i.stock.WritePID(supervisor.Inherited, daemon.PID)
 	}
-	supervisor.Watch(ctx, daemon, i.Ended)
+	supervisor.Watch(ctx, daemon, i.ended)
 	return nil
 }
 
@@ -140,9 +134,9 @@ func (i *Instance) Entered(ctx context.Context, ns spec.Namespace, active bool) 
 
 // Stop ends both daemons.
 func (i *Instance) Stop(ctx context.Context) (changes []spec.Change, err error) {
-	stopped, err := i.stopKeepalived(ctx)
+	stopped, err := i.Resign(ctx)
 	if stopped {
-		changes = append(changes, daemonChange(spec.ActionRemove, "keepalived"))
+		changes = append(changes, spec.Removed(spec.KindProcess, "keepalived"))
 	}
 	// While keepalived may still hold the router, its peers need the flows.
 	if err == nil {

@@ -79,13 +79,13 @@ func (i *Instance) runKeepalived(ctx context.Context, vrrp *plan.VRRP, devices m
 		if err != nil {
 			return nil, err
 		}
-		changes = append(changes, daemonChange(spec.ActionAdd, "keepalived"))
+		changes = append(changes, spec.Added(spec.KindProcess, "keepalived"))
 	case changed || i.loaded.pid != running.PID || i.loaded.config != config || !maps.Equal(i.loaded.devices, devices):
 		if err := i.reloadKeepalived(ctx, running, config); err != nil {
 			return nil, fmt.Errorf("reload keepalived: %w", err)
 		}
 		if changed {
-			changes = append(changes, daemonChange(spec.ActionChange, "keepalived"))
+			changes = append(changes, spec.Changed(spec.KindProcess, "keepalived"))
 		}
 	default:
 		i.copyForStock(config)
@@ -193,12 +193,7 @@ func (i *Instance) copyForStock(config string) {
 }
 
 // Resign ends keepalived. If it is active, it tells its peers to take over at once.
-func (i *Instance) Resign(ctx context.Context) error {
-	_, err := i.stopKeepalived(ctx)
-	return err
-}
-
-func (i *Instance) stopKeepalived(ctx context.Context) (stopped bool, err error) {
+func (i *Instance) Resign(ctx context.Context) (stopped bool, err error) {
 	stopped, err = i.keepalived.Stop(ctx)
 	if err != nil {
 		return stopped, err

@@ -135,5 +135,5 @@ func (n *Node) Diff(id neutron.ID, vrrp *plan.VRRP) ([]spec.Change, error) {
 	if n.staysOut(id) {
 		return nil, nil
 	}
-	return New(n.Options, n.Store, id).Differences(vrrp)
+	return newInstance(n, id, nil).Differences(vrrp)
 }

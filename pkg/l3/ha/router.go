@@ -51,8 +51,7 @@ func (r *Router) applyAgain(priority queue.Priority) { r.node.Loop.Apply(r.id, p
 
 func (r *Router) instance() *Instance {
 	if r.daemons == nil {
-		r.daemons = New(r.node.Options, r.node.Store, r.id)
-		r.daemons.Ended = func() { r.applyAgain(queue.Repair) }
+		r.daemons = newInstance(r.node, r.id, func() { r.applyAgain(queue.Repair) })
 	}
 	return r.daemons
 }
@@ -119,8 +118,8 @@ func (r *Router) portIsWired(ctx context.Context, router *neutron.Router, vrrp *
 	return wired
 }
 
-// Unsaved is that of the daemons, after Apply.
-func (r *Router) Unsaved() (missing bool, err error) { return r.daemons.Unsaved() }
+// Unsaved reports, after Apply, whether a file that a stock agent would need is missing. The next Apply tries again.
+func (r *Router) Unsaved() (missing bool, err error) { return r.daemons.stock.Unsaved() }
 
 // HasDaemons is false before the first Resolve, and after RemoveDaemons.
 func (r *Router) HasDaemons() bool { return r.daemons != nil }

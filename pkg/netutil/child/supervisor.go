@@ -23,8 +23,9 @@ type Supervisor struct {
 	// ShortestLife, if set, fails a start that comes sooner after the last, so that a daemon which cannot run is not
 	// forked in a loop.
 	ShortestLife time.Duration
+	// LastStart is when a start was last tried, or zero.
+	LastStart time.Time
 
-	lastStart time.Time
 	// shouldRun is set from a start until a stop.
 	shouldRun bool
 	watched   int
@@ -37,16 +38,9 @@ type Daemon struct {
 	Inherited bool
 }
 
-func (s *Supervisor) processes() []Process {
-	if s.Inherited.PIDFile == "" {
-		return []Process{s.Own}
-	}
-	return []Process{s.Own, s.Inherited}
-}
-
 // FindIn returns the daemon that runs in the namespace which has this name now, whoever started it.
 func (s *Supervisor) FindIn(ns spec.Namespace) (Daemon, error) {
-	for i, process := range s.processes() {
+	for i, process := range []Process{s.Own, s.Inherited} {
 		pid, err := process.FindIn(ns)
 		if err != nil {
 			return Daemon{}, fmt.Errorf("tell whether %s runs: %w", process.Program, err)
@@ -63,17 +57,14 @@ func (s *Supervisor) FindIn(ns spec.Namespace) (Daemon, error) {
 //
 // argv runs as root: take it from a plan, never from a process or a file.
 func (s *Supervisor) Start(ctx context.Context, ns spec.Namespace, argv []string) error {
-	if s.shouldRun && time.Since(s.lastStart) < s.ShortestLife {
+	if s.shouldRun && time.Since(s.LastStart) < s.ShortestLife {
 		return fmt.Errorf("%s ended right after its start; the system log says why", s.Own.Program)
 	}
 	err := s.Own.start(ctx, ns, argv)
-	s.lastStart = time.Now()
+	s.LastStart = time.Now()
 	s.shouldRun = err == nil
 	return err
 }
-
-// LastStart is when a start was last tried, or zero.
-func (s *Supervisor) LastStart() time.Time { return s.lastStart }
 
 // Restart ends the daemon if one runs, calls between, and starts another. All else that can fail belongs before it,
 // so that the old daemon then goes on.
@@ -91,7 +82,7 @@ func (s *Supervisor) Restart(ctx context.Context, ns spec.Namespace, argv []stri
 
 // Stop ends the daemon in whatever namespace it runs, and reports whether there was one.
 func (s *Supervisor) Stop(ctx context.Context) (stopped bool, err error) {
-	for _, process := range s.processes() {
+	for _, process := range []Process{s.Own, s.Inherited} {
 		ended, err := process.Stop(ctx)
 		if err != nil {
 			return stopped, err
