@@ -41,7 +41,7 @@ func newAddress(prefix netip.Prefix) *netlink.Addr {
 // linkLocal returns the address that the kernel derives for a device, and whether the plan lets it have that.
 func (p *pass) linkLocal(link spec.Link, device netlink.Link) (address netip.Prefix, wanted bool) {
 	address = netip.PrefixFrom(addr.LinkLocal(addr.MAC(device.Attrs().HardwareAddr)), 64)
-	if link.Down || device.Attrs().EncapType != "ether" || slices.Contains(link.KeptAddresses, address) {
+	if device.Attrs().EncapType != "ether" || slices.Contains(link.KeptAddresses, address) {
 		return address, false
 	}
 	wanted = true
@@ -127,11 +127,11 @@ func (p *pass) addAddresses(link spec.Link, device netlink.Link, held []netlink.
 			if !added || !p.write {
 				continue
 			}
-			if link.Announce && !link.Down && prefix != linkLocal {
+			if link.Announce && prefix != linkLocal {
 				p.announce(link.Name, prefix.Addr())
 			}
 		}
-		if !prefix.IsSingleIP() && !link.Down && (p.write || namespace.IsUp(device)) {
+		if !prefix.IsSingleIP() && (p.write || namespace.IsUp(device)) {
 			p.connected = append(p.connected, deviceAddress{device, prefix})
 		}
 	}

@@ -7,7 +7,6 @@ import (
 	"io/fs"
 	"net/netip"
 	"os"
-	"slices"
 
 	"github.com/vishvananda/netlink"
 	"golang.org/x/sync/errgroup"
@@ -26,7 +25,7 @@ const maxParallelSteps = 16
 // Apply makes a namespace match its plan, and returns what it changed. It carries on past a failure wherever that
 // exposes no traffic, and joins the errors. The host keeps the plan, so the caller must not change it afterwards.
 func (h *Host) Apply(ctx context.Context, plan spec.Plan) ([]spec.Change, error) {
-	if err := errors.Join(h.badOptions, validate(plan)); err != nil {
+	if err := validate(plan); err != nil {
 		return nil, err
 	}
 	record := h.watcher.lock(plan.Namespace)
@@ -47,7 +46,7 @@ func (h *Host) Apply(ctx context.Context, plan spec.Plan) ([]spec.Change, error)
 
 // Diff returns what Apply would change, and writes nothing.
 func (h *Host) Diff(ctx context.Context, plan spec.Plan) ([]spec.Change, error) {
-	if err := errors.Join(h.badOptions, validate(plan)); err != nil {
+	if err := validate(plan); err != nil {
 		return nil, err
 	}
 	record := h.watcher.lock(plan.Namespace)
@@ -146,8 +145,7 @@ func (p *pass) run() error {
 	if p.write {
 		p.endFlows()
 		for device, addresses := range p.announcements {
-			slices.SortFunc(addresses, netip.Addr.Compare)
-			p.host.Announce(p.plan.Namespace, device, slices.Compact(addresses)...)
+			p.host.Announce(p.plan.Namespace, device, addresses...)
 		}
 	}
 	return errors.Join(p.errs...)
@@ -228,14 +226,7 @@ func (p *pass) reconcileFirewall() error {
 		p.changes = append(p.changes, spec.Added(spec.KindFirewall, detail))
 		return nil
 	}
-	var changes []spec.Change
-	var flows []conntrack.Filter
-	var err error
-	if p.write {
-		changes, flows, err = p.host.firewall.Apply(p.ctx, p.plan.Namespace, wanted, p.journal)
-	} else {
-		changes, err = p.host.firewall.Diff(p.ctx, p.plan.Namespace, wanted)
-	}
+	changes, flows, err := p.host.firewall.Reconcile(p.ctx, p.plan.Namespace, wanted, p.journal)
 	p.changes = append(p.changes, changes...)
 	p.endedFlows = append(p.endedFlows, flows...)
 	if spec.OnlyItemErrors(err) {

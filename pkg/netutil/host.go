@@ -4,7 +4,6 @@ package netutil
 
 import (
 	"context"
-	"fmt"
 	"log/slog"
 	"net/netip"
 	"slices"
@@ -106,8 +105,6 @@ type Host struct {
 	watcher   *watcher
 	// sweepInterval is how often the changes that send no notice are looked for.
 	sweepInterval time.Duration
-	// badOptions is why the options are of no use, or nil.
-	badOptions error
 }
 
 // NewHost returns a host. It touches nothing yet.
@@ -117,24 +114,17 @@ func NewHost(options Options) *Host {
 		sweepInterval: 40 * time.Second,
 	}
 	h.driver = &bridgeDriver{ownBridges: options.Driver == OwnBridges}
-	switch options.Driver {
-	case OpenVSwitch:
+	if options.Driver == OpenVSwitch {
 		h.driver = newOVSDriver(options, h)
 		h.usesVeth = options.UseVeth
-	case LinuxBridge, OwnBridges:
-	default:
-		h.badOptions = fmt.Errorf("%q is not an interface driver", options.Driver)
 	}
 	h.announcer = announce.New(h.log, h.driver.onDeadVLAN)
 	return h
 }
 
 // Run does the host's background work until the context ends, and then returns nil. It leaves all as it is. It
-// fails if the driver is unknown, or if the kernel's notices cannot be read.
+// fails if the kernel's notices cannot be read.
 func (h *Host) Run(ctx context.Context) error {
-	if h.badOptions != nil {
-		return h.badOptions
-	}
 	group, running := errgroup.WithContext(ctx)
 	start := func(what string, loop func(context.Context) error) {
 		group.Go(func() (err error) {
@@ -142,18 +132,18 @@ func (h *Host) Run(ctx context.Context) error {
 			return err
 		})
 	}
-	unfailing := func(loop func(context.Context)) func(context.Context) error {
-		return func(ctx context.Context) error {
+	keepRunning := func(what string, loop func(context.Context)) {
+		start(what, func(ctx context.Context) error {
 			loop(ctx)
 			return nil
-		}
+		})
 	}
-	start("the interface driver", unfailing(h.driver.run))
-	start("announcing", unfailing(h.announcer.Run))
-	start("ending flows", unfailing(h.flows.Run))
-	start("the look for drift", unfailing(h.watchDrift))
-	start("the look for changed firewalls", unfailing(h.watchFirewallDrift))
-	start("polling iptables-legacy", unfailing(h.pollLegacyTables))
+	keepRunning("the interface driver", h.driver.run)
+	keepRunning("announcing", h.announcer.Run)
+	keepRunning("ending flows", h.flows.Run)
+	keepRunning("the look for drift", h.watchDrift)
+	keepRunning("the look for changed firewalls", h.watchFirewallDrift)
+	keepRunning("polling iptables-legacy", h.pollLegacyTables)
 	start("following nftables", h.followCommits)
 	start("following the kernel", h.followKernel)
 	start("following namespaces' names", h.followNames)
@@ -164,12 +154,7 @@ func (h *Host) Run(ctx context.Context) error {
 }
 
 // Ready returns why ports cannot be plugged now, or nil.
-func (h *Host) Ready(ctx context.Context) error {
-	if h.badOptions != nil {
-		return h.badOptions
-	}
-	return h.driver.ready(ctx)
-}
+func (h *Host) Ready(ctx context.Context) error { return h.driver.ready(ctx) }
 
 // UsesVeth reports whether new ports are veths, whose outer end takes the name that starts with "tap".
 func (h *Host) UsesVeth() bool { return h.usesVeth }
@@ -198,7 +183,7 @@ func (h *Host) Reannounce(ns spec.Namespace, device string, addresses ...netip.A
 
 // announceWired makes up for the announcements that were lost on the dead VLAN, however long the L2 agent took.
 func (h *Host) announceWired(port string) {
-	if ns, link, known := h.watcher.linkOf(port); known && link.Announce && !link.Down {
+	if ns, link, known := h.watcher.linkOf(port); known && link.Announce {
 		addresses := make([]netip.Addr, len(link.Addresses))
 		for i, prefix := range link.Addresses {
 			addresses[i] = prefix.Addr()

@@ -121,9 +121,6 @@ func TestNonsenseIsRefusedBeforeAnyWrite(t *testing.T) {
 			t.Errorf("want %q, got %v, %v", want, changes, err)
 		}
 	}
-	if err := NewHost(Options{Driver: "ovn"}).Run(t.Context()); err == nil {
-		t.Error("an unknown driver ran")
-	}
 }
 
 func TestAFailedFirewallLetsNothingForward(t *testing.T) {
@@ -304,7 +301,6 @@ func TestABackupsLinksAreSilent(t *testing.T) {
 			h := startHost(t, options)
 			inner, outer, talker := newPort("qr-", "a"), newPort("qg-", "a"), newPort("ha-", "a")
 			inner.KeptAddresses = []netip.Prefix{cidr("10.0.0.1/24"), netip.PrefixFrom(addr.LinkLocal(inner.MAC), 64)}
-			outer.Down = true
 			talker.Sysctls = []spec.Sysctl{{Path: "ipv6/conf/" + talker.Name + "/addr_gen_mode", Value: 0}}
 			plan := spec.Plan{
 				Namespace: h.namespace(), Links: []spec.Link{inner, outer, talker}, ForeignRoutes: true,
@@ -319,8 +315,7 @@ func TestABackupsLinksAreSilent(t *testing.T) {
 			nettest.Eventually(t, "an ordinary link has spoken", func() bool { n := sent(talker); return n != "0" && n != "1" })
 			observed, err := Observe(plan.Namespace)
 			for _, link := range observed.Links {
-				if link.Name != talker.Name && (link.TxPackets > 0 || len(link.Addresses) > 0 || sent(spec.Link{Name: link.Name}) != "0") ||
-					link.Up == (link.Name == outer.Name) {
+				if link.Name != talker.Name && (link.TxPackets > 0 || len(link.Addresses) > 0 || sent(spec.Link{Name: link.Name}) != "0") || !link.Up {
 					t.Errorf("%+v", link)
 				}
 			}

@@ -19,7 +19,6 @@ func drawPlan(t *rapid.T, ports []spec.Link) (plan spec.Plan) {
 	for _, link := range ports {
 		link.MTU, link.MAC[3] = 1400+50*pick(2), byte(pick(2))
 		if pick(6) != 5 {
-			link.Down = pick(8) == 7
 			plan.Links = append(plan.Links, link)
 		}
 	}
@@ -38,9 +37,6 @@ func drawPlan(t *rapid.T, ports []spec.Link) (plan spec.Plan) {
 		hosts, hostBits := pick(3), 7+pick(2)
 		for n := range hosts {
 			link.Addresses = append(link.Addresses, netip.PrefixFrom(host(1+2*n+pick(2)), host(0).BitLen()-hostBits))
-		}
-		if link.Down {
-			continue
 		}
 		if hosts == 0 {
 			plan.Routes = append(plan.Routes, spec.Route{Destination: netip.PrefixFrom(host(0), host(0).BitLen()-hostBits), Device: link.Name})

@@ -45,14 +45,12 @@ func deleteLink(ns spec.Namespace, link netlink.Link) error {
 	return ignore(kernel.LinkDel(link), unix.ENODEV)
 }
 
+func isVeth(link netlink.Link) bool { return link != nil && link.Type() == "veth" }
+
 // ignore drops an error that is as good as success.
-func ignore(err error, harmless ...error) error {
-	for _, target := range harmless {
-		if errors.Is(err, target) {
-			return nil
-		}
+func ignore(err, harmless error) error {
+	if errors.Is(err, harmless) {
+		return nil
 	}
 	return err
 }
-
-func isVeth(link netlink.Link) bool { return link != nil && link.Type() == "veth" }

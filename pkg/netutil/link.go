@@ -181,9 +181,6 @@ func (p *pass) configureLink(link spec.Link, device netlink.Link) {
 	change := func(what string, set func() error) bool {
 		return p.do(step{spec.Changed(spec.KindLink, link.Name+" "+what), set})
 	}
-	if link.Down && namespace.IsUp(device) {
-		change("down", func() error { return p.kernel.LinkSetDown(device) })
-	}
 	ok := true
 	if mac := addr.Hardware(link.MAC); mac != nil && link.MAC != addr.MAC(actual.HardwareAddr) {
 		ok = change("MAC "+mac.String(), func() error { return p.kernel.LinkSetHardwareAddr(device, mac) })
@@ -195,7 +192,7 @@ func (p *pass) configureLink(link spec.Link, device netlink.Link) {
 		change(fmt.Sprint("MTU ", link.MTU), func() error { return p.kernel.LinkSetMTU(device, link.MTU) })
 	}
 	ok = p.setSysctls(link.Sysctls) && ok
-	if !ok || link.Down || namespace.IsUp(device) {
+	if !ok || namespace.IsUp(device) {
 		return
 	}
 	raised := change("up", func() error {

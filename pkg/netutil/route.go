@@ -258,10 +258,6 @@ func (p *pass) wantedRoutes(held []heldRoute) []routeEntry {
 		return nil
 	}
 	subnets := p.subnets(held)
-	down := map[string]bool{}
-	for _, link := range p.plan.Links {
-		down[link.Name] = link.Down
-	}
 	var direct, indirect []routeEntry
 	onLink := map[routeKey]bool{}
 	position := map[routeKey]int{}
@@ -271,7 +267,7 @@ func (p *pass) wantedRoutes(held []heldRoute) []routeEntry {
 			key.metric = staticMetricIPv6
 		}
 		switch {
-		case p.plan.ForeignRoutes && key.table == unix.RT_TABLE_MAIN || down[route.Device]:
+		case p.plan.ForeignRoutes && key.table == unix.RT_TABLE_MAIN:
 			continue
 		case !key.destination.IsValid() || key.destination.Addr().Is4In6() || len(route.Via) == 0 && route.Device == "":
 			p.failRoute(routeEntry{routeKey: key}, errors.New("a route needs a destination, and a next hop or a device"))
@@ -287,9 +283,9 @@ func (p *pass) wantedRoutes(held []heldRoute) []routeEntry {
 			}
 			if next.device == "" || gateway.BitLen() != key.destination.Addr().BitLen() || gateway.IsUnspecified() {
 				p.failRoute(routeEntry{key, []hop{next}}, errors.New("the next hop is on no connected network of that family"))
-			} else if i, seen := position[key]; seen && !down[next.device] {
+			} else if i, seen := position[key]; seen {
 				indirect[i].hops = append(indirect[i].hops, next)
-			} else if !down[next.device] {
+			} else {
 				position[key] = len(indirect)
 				indirect = append(indirect, routeEntry{key, []hop{next}})
 			}

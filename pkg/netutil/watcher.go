@@ -25,7 +25,6 @@ type record struct {
 	plan    *spec.Plan
 	users   int
 	id      int
-	hasID   bool
 	ports   []string
 	drifted func()
 	// dirty is set from a notice until the comparison. retryFailed has that comparison count failedChanges too.
@@ -94,10 +93,9 @@ func (w *watcher) unlock(rec *record) {
 }
 
 func (w *watcher) dropID(rec *record) {
-	if rec.hasID && w.byID[rec.id] == rec {
+	if w.byID[rec.id] == rec {
 		delete(w.byID, rec.id)
 	}
-	rec.hasID = false
 }
 
 func (w *watcher) dropPorts(rec *record) {
@@ -119,7 +117,6 @@ func (w *watcher) follow(ns spec.Namespace) error {
 		if w.byID[id] != rec {
 			w.dropID(rec)
 			rec.id = id
-			rec.hasID = true
 			w.byID[id] = rec
 			rec.wakeAddressWatches(nil)
 		}

@@ -5,8 +5,6 @@ import (
 	"errors"
 	"fmt"
 	"log/slog"
-	"maps"
-	"slices"
 	"sync"
 	"time"
 
@@ -73,12 +71,12 @@ func (d *Deleter) Run(ctx context.Context) {
 		}
 		wait.For(ctx, retryInterval)
 		var errs []error
-		for _, ns := range d.failedNamespaces() {
+		for ns, filters := range d.takeFailed() {
 			if ctx.Err() != nil {
 				return
 			}
 			panics.Log("ending flows in "+string(ns), func() {
-				if err := d.Delete(ns, d.take(ns)); err != nil {
+				if err := d.Delete(ns, filters); err != nil {
 					errs = append(errs, fmt.Errorf("%s: %w", ns, err))
 				}
 			})
@@ -87,16 +85,10 @@ func (d *Deleter) Run(ctx context.Context) {
 	}
 }
 
-func (d *Deleter) failedNamespaces() []spec.Namespace {
+func (d *Deleter) takeFailed() map[spec.Namespace][]Filter {
 	d.mu.Lock()
 	defer d.mu.Unlock()
-	return slices.Collect(maps.Keys(d.failed))
-}
-
-func (d *Deleter) take(ns spec.Namespace) []Filter {
-	d.mu.Lock()
-	defer d.mu.Unlock()
-	filters := d.failed[ns]
-	delete(d.failed, ns)
-	return filters
+	failed := d.failed
+	d.failed = map[spec.Namespace][]Filter{}
+	return failed
 }

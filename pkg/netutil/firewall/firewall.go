@@ -71,17 +71,13 @@ func (f *Reconciler) setRecord(ns spec.Namespace, last record) {
 	}
 }
 
-// Diff returns how the namespace differs from the plan.
-func (f *Reconciler) Diff(ctx context.Context, ns spec.Namespace, plan spec.Firewall) ([]spec.Change, error) {
-	p := pass{ns: ns, prefix: plan.Prefix}
-	err := f.run(ctx, &p, plan)
-	return p.changes, err
-}
-
-// Apply ends the difference. The filters select the flows of the NAT mappings that changed, and count even beside an
-// error. A rule that is invalid or refused is left out and reported as a *spec.ItemError, unless isolation depends on it.
-func (f *Reconciler) Apply(ctx context.Context, ns spec.Namespace, plan spec.Firewall, journal *Journal) ([]spec.Change, []conntrack.Filter, error) {
-	p := pass{ns: ns, prefix: plan.Prefix, write: true, journal: journal}
+// Reconcile returns how the namespace differs from the plan. Given a journal, which every write needs, it also ends
+// the difference; with nil it only compares.
+//
+// The filters select the flows of the NAT mappings that changed, and count even beside an error. A rule that is
+// invalid or refused is left out and reported as a *spec.ItemError, unless isolation depends on it.
+func (f *Reconciler) Reconcile(ctx context.Context, ns spec.Namespace, plan spec.Firewall, journal *Journal) ([]spec.Change, []conntrack.Filter, error) {
+	p := pass{ns: ns, prefix: plan.Prefix, write: journal != nil, journal: journal}
 	err := f.run(ctx, &p, plan)
 	return p.changes, p.ended, err
 }

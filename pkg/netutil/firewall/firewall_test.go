@@ -79,10 +79,9 @@ func onBothBackEnds(t *testing.T, test func(t *testing.T, f *Reconciler, place n
 // reconcile is diff or apply, with no memory of earlier flows.
 func (f *Reconciler) reconcile(ctx context.Context, ns spec.Namespace, plan spec.Firewall, write bool) ([]spec.Change, []conntrack.Filter, error) {
 	if write {
-		return f.Apply(ctx, ns, plan, parseJournal(ns, ""))
+		return f.Reconcile(ctx, ns, plan, parseJournal(ns, ""))
 	}
-	changes, err := f.Diff(ctx, ns, plan)
-	return changes, nil, err
+	return f.Reconcile(ctx, ns, plan, nil)
 }
 
 type fataler interface {

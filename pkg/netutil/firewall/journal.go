@@ -78,7 +78,7 @@ func (j *Journal) NoteAddress(address netip.Addr) {
 // Addresses are those that earlier applies removed, and whose flows may be left.
 func (j *Journal) Addresses() []netip.Addr { return j.addresses }
 
-// KeepRules stands in for Apply when a plan leaves the firewall alone.
+// KeepRules stands in for Reconcile when a plan leaves the firewall alone.
 func (j *Journal) KeepRules() { j.setStanding(j.rules) }
 
 func (j *Journal) setStanding(rules []savedRule) {

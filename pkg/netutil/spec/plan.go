@@ -42,8 +42,6 @@ type Link struct {
 	Port *Port
 	// Peer makes the device one end of a veth.
 	Peer *Peer
-	// Down keeps the device down.
-	Down bool
 	// Sysctls are written before the device comes up or gets an address.
 	Sysctls   []Sysctl
 	Addresses []netip.Prefix
