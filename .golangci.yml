@@ -43,8 +43,12 @@ linters:
           allow: [netagent/internal, netagent/pkg/guest, netagent/pkg/inspect, netagent/pkg/neutron$]
           deny:
             - {pkg: netagent, desc: "what reads guests' packets gets no access to the host"}
-            - {pkg: netagent/pkg/guest/monitor, desc: "that is root's side"}
             - {pkg: os/exec, desc: "what reads guests' packets starts no program"}
+        # A rule of its own, as depguard misses a denied name that is the beginning of another.
+        guest-not-monitor:
+          files: ["**/pkg/guest/**", "!$test"]
+          deny:
+            - {pkg: netagent/pkg/guest/monitor, desc: "that is root's side"}
         files:
           list-mode: lax
           files: ["**/pkg/state/**", "**/pkg/inspect/**", "!$test"]
