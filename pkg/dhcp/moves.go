@@ -112,12 +112,7 @@ func (m *movePoller) timeCall(ctx context.Context, call func(context.Context) er
 	return time.Since(began), err
 }
 
-func (m *movePoller) promptListing() {
-	select {
-	case m.listingWanted <- struct{}{}:
-	default:
-	}
-}
+func (m *movePoller) promptListing() { wait.Signal(m.listingWanted) }
 
 // listWhenPrompted merges the prompts that come during an interval into one listing.
 func (m *movePoller) listWhenPrompted(ctx context.Context) {

@@ -59,7 +59,7 @@ func (s *Saver[Record]) Touch(id neutron.ID) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	s.touched[id] = true
-	signal(s.wake)
+	wait.Signal(s.wake)
 }
 
 // Loaded notes what a file holds, so that a restart rewrites nothing. Call it before Run.

@@ -12,7 +12,7 @@ import (
 )
 
 // Sync asks for a full sync. One that is under way does not count, since its answer may be older than the reason.
-func (l *Loop) Sync() { signal(l.syncWanted) }
+func (l *Loop) Sync() { wait.Signal(l.syncWanted) }
 
 // Listing reports whether a full sync is waiting for its listing.
 func (l *Loop) Listing() bool { return l.listing.Load() }

@@ -18,11 +18,3 @@ func (t Tasks) Run(ctx context.Context) {
 	}
 	running.Wait()
 }
-
-// signal wakes the one goroutine that waits on a channel with room for one.
-func signal(wake chan<- struct{}) {
-	select {
-	case wake <- struct{}{}:
-	default:
-	}
-}
