@@ -42,17 +42,9 @@ func (s *server) readDatagrams(udp *socket.Socket, fd int) bool {
 }
 
 func (s *server) accept(_ *socket.Socket, fd int) bool {
-	if !s.connections.Take(1) {
-		return false
-	}
-	if !s.connectionRate.Allow() {
-		s.connections.Release(1)
-		return false
-	}
-	conn, err := socket.Accept(fd)
+	conn, carryOn := socket.Accept(fd, s.connections, s.connectionRate)
 	if conn == nil {
-		s.connections.Release(1)
-		return err == nil
+		return carryOn
 	}
 	s.resolver.work.Go(func() {
 		defer s.connections.Release(1)

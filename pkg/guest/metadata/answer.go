@@ -8,6 +8,7 @@ import (
 	"net/netip"
 	"net/url"
 	"strings"
+	"sync"
 	"time"
 
 	"netagent/pkg/guest"
@@ -83,13 +84,7 @@ func (s *Server) answer(ctx context.Context, w *timedReply, r *http.Request, ori
 	if !awaitTurn(ctx, lookups, w.timeouts) {
 		return refuse(w, http.StatusServiceUnavailable, Overloaded)
 	}
-	held := true
-	lookedUp := func() {
-		if held {
-			held = false
-			lookups.Release(1)
-		}
-	}
+	lookedUp := sync.OnceFunc(func() { lookups.Release(1) })
 	defer lookedUp()
 	w.awaitServer()
 	response := s.options.Ask(ctx, request, lookedUp)

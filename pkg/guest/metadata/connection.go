@@ -28,11 +28,10 @@ type guestConn struct {
 	release sync.Once
 }
 
-// accept leaves connections in the kernel's queue while the namespace is at a limit, so that guests that boot
-// together are delayed and not refused.
 func (l *listener) accept(_ *socket.Socket, fd int) bool {
-	if !l.connections.Take(1) {
-		return false
+	conn, carryOn := socket.Accept(fd, l.connections, l.rate)
+	if conn == nil {
+		return carryOn
 	}
 	served := false
 	defer func() {
@@ -40,13 +39,6 @@ func (l *listener) accept(_ *socket.Socket, fd int) bool {
 			l.connections.Release(1)
 		}
 	}()
-	if !l.rate.Allow() {
-		return false
-	}
-	conn, err := socket.Accept(fd)
-	if conn == nil {
-		return err == nil
-	}
 	served = l.admit(&guestConn{Conn: conn, listener: l, detach: conn.CloseWhenDone(l.stopped)})
 	return true
 }

@@ -34,7 +34,7 @@ var (
 
 // Options configure a Server.
 type Options struct {
-	// Ask answers a request, and calls lookedUp on the same goroutine if it is done with Lookups before it returns.
+	// Ask answers a request. It holds one of Lookups until it returns, or until it calls lookedUp.
 	Ask     func(ctx context.Context, request *Request, lookedUp func()) Response
 	Lookups budget.Sizes
 	Logger  *slog.Logger

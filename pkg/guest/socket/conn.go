@@ -10,6 +10,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"netagent/internal/panics"
+	"netagent/pkg/guest/budget"
 )
 
 // Conn is a connected socket. It implements net.Conn.
@@ -24,13 +25,22 @@ func NewConn(fd int, peer netip.AddrPort) *Conn {
 	return &Conn{File: os.NewFile(uintptr(fd), "socket"), Peer: peer}
 }
 
-// Accept takes a waiting connection. It returns nil without an error if there is none.
-func Accept(listener int) (*Conn, error) {
+// Accept takes a waiting connection, and one of slots for it, which the caller must release. Without a connection,
+// carryOn is what the Handler should return.
+//
+// At a limit, connections stay in the kernel's queue, so that guests that boot together are delayed and not refused.
+func Accept(listener int, slots *budget.Slots, rate *budget.Rate) (_ *Conn, carryOn bool) {
+	if !slots.Take(1) {
+		return nil, false
+	}
+	if !rate.Allow() {
+		slots.Release(1)
+		return nil, false
+	}
 	fd, from, err := unix.Accept4(listener, unix.SOCK_NONBLOCK|unix.SOCK_CLOEXEC)
-	if errors.Is(err, unix.EAGAIN) || errors.Is(err, unix.ECONNABORTED) || errors.Is(err, unix.EINTR) {
-		return nil, nil
-	} else if err != nil {
-		return nil, err
+	if err != nil {
+		slots.Release(1)
+		return nil, errors.Is(err, unix.EAGAIN) || errors.Is(err, unix.ECONNABORTED) || errors.Is(err, unix.EINTR)
 	}
 	var peer netip.AddrPort
 	switch from := from.(type) {
@@ -39,7 +49,7 @@ func Accept(listener int) (*Conn, error) {
 	case *unix.SockaddrInet6:
 		peer = netip.AddrPortFrom(netip.AddrFrom16(from.Addr).Unmap(), uint16(from.Port))
 	}
-	return NewConn(fd, peer), nil
+	return NewConn(fd, peer), true
 }
 
 // Read reports a timeout as a net.Error, which package http relies on.
