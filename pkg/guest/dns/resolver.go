@@ -55,8 +55,9 @@ type Options struct {
 	Upstreams []Upstream
 	// LocalResolver, when there are no Upstreams, has the servers in the host's resolv.conf asked, from the host.
 	LocalResolver bool
-	Host          socket.Namespace
-	Logger        *slog.Logger
+	// Host is where the sockets for LocalResolver are opened.
+	Host   socket.Namespace
+	Logger *slog.Logger
 }
 
 // Endpoint is one DHCP port.

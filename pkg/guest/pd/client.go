@@ -46,7 +46,7 @@ func (c *Client) Want(ns socket.Namespace, requests []guest.Delegation) error {
 	}
 	var releases sync.WaitGroup
 	defer releases.Wait()
-	for _, unwanted := range c.sessions.Retain(ns, subnets...) {
+	for _, unwanted := range c.sessions.RemoveOthers(ns, subnets...) {
 		releases.Go(func() {
 			unwanted.Close()
 			panics.Log("the release of a delegated prefix", unwanted.release)

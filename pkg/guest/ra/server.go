@@ -61,7 +61,7 @@ func (s *Server) Serve(ns socket.Namespace, adverts []guest.Advert) error {
 	for _, advert := range adverts {
 		devices = append(devices, advert.Device)
 	}
-	for _, departed := range s.advertisers.Retain(ns, devices...) {
+	for _, departed := range s.advertisers.RemoveOthers(ns, devices...) {
 		departed.withdraw()
 	}
 	var errs []error

@@ -80,8 +80,8 @@ func (t *Table[S]) find(ns Namespace, name string) (entry[S], bool) {
 	return entry[S]{}, false
 }
 
-// Retain removes the namespace's servers that are not named, and returns them still running.
-func (t *Table[S]) Retain(ns Namespace, names ...string) []S {
+// RemoveOthers removes the namespace's servers that are not named, and returns them still running.
+func (t *Table[S]) RemoveOthers(ns Namespace, names ...string) []S {
 	return t.remove(ns, func(name string) bool { return !slices.Contains(names, name) })
 }
 
@@ -110,7 +110,7 @@ func (t *Table[S]) Stop(ns Namespace, name string) {
 }
 
 // StopOthers closes the namespace's servers that are not named.
-func (t *Table[S]) StopOthers(ns Namespace, names ...string) { closeAll(t.Retain(ns, names...)) }
+func (t *Table[S]) StopOthers(ns Namespace, names ...string) { closeAll(t.RemoveOthers(ns, names...)) }
 
 // Close closes every server, and any that is added later.
 func (t *Table[S]) Close() {

@@ -63,8 +63,8 @@ func TestATableStopsOnlyWhatItIsAskedTo(t *testing.T) {
 	b, _ := table.Serve(red, "b", nil, startFake)
 	c, _ := table.Serve(red, "c", nil, startFake)
 	other, _ := table.Serve(blue, "a", nil, startFake)
-	if removed := table.Retain(red, "a", "b"); !slices.Equal(removed, []*fakeServer{c}) || c.closed {
-		t.Errorf("Retain removed %v", removed)
+	if removed := table.RemoveOthers(red, "a", "b"); !slices.Equal(removed, []*fakeServer{c}) || c.closed {
+		t.Errorf("RemoveOthers removed %v", removed)
 	}
 	table.StopOthers(red, "b")
 	if !a.closed || b.closed || other.closed {

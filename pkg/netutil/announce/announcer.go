@@ -80,7 +80,7 @@ func (a *Announcer) PortWired(ns spec.Namespace, device string, addresses []neti
 	a.add(ns, device, addresses, announcement{due: due, sent: 1, rounds: usualRounds, wired: true})
 }
 
-// add lets no single round cut an announcement short.
+// add replaces what is queued for an address, unless it would put a single round in the place of several.
 func (a *Announcer) add(ns spec.Namespace, device string, addresses []netip.Addr, wanted announcement) {
 	a.mu.Lock()
 	defer a.mu.Unlock()

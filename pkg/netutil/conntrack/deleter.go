@@ -17,7 +17,8 @@ import (
 
 const retryInterval = 2 * time.Second
 
-// Deleter ends flows. It keeps the filters of a delete that failed, for which a second apply would see no reason.
+// Deleter ends flows. It keeps the filters of a failed delete and retries them: the rule or address has gone by then,
+// so a second apply would find nothing to do.
 type Deleter struct {
 	fault retry.Fault
 	wake  chan struct{}
