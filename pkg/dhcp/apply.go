@@ -32,10 +32,10 @@ func (a *Agent) apply(ctx context.Context, id neutron.ID, priority queue.Priorit
 	} else if v.Confirmed() {
 		pass = a.build(ctx, n, v, priority)
 	}
+	// A pending fetch may have begun before the removal, and so release nothing. The apply after it looks again.
 	if a.needsFetch(n) {
 		a.loop.EnsureFetch(id, priority)
-	}
-	if pass.Removed && pass.Err == nil && !a.loop.FetchPending(id) {
+	} else if pass.Removed && pass.Err == nil && !a.loop.FetchPending(id) {
 		a.forget(n)
 	}
 	return pass
