@@ -36,8 +36,8 @@ type Options struct {
 	// Metadata opens the networks' metadata listeners. The caller runs it.
 	Metadata *metadata.Service
 	Logger   *slog.Logger
-	// RoutersSynced is closed once the L3 role no longer needs the server's time. Until then, ports
-	// that are ACTIVE already are not reported ready.
+	// RoutersSynced is closed once the L3 role no longer needs the server's time. Until then, ports that are ACTIVE
+	// already are not reported ready.
 	RoutersSynced <-chan struct{}
 	Settings
 }
@@ -51,9 +51,6 @@ const (
 	// Native answers in process.
 	Native Driver = "native"
 )
-
-// InfiniteLease is the LeaseDuration that dhcp_lease_duration spells -1.
-const InfiniteLease = -1 * time.Second
 
 // GuestSettings are those that shape the answers to guests.
 type GuestSettings = model.Settings
@@ -96,17 +93,11 @@ func (s Settings) checkDnsmasq() (warnings []string, err error) {
 	if _, lookErr := exec.LookPath("dnsmasq"); lookErr != nil {
 		err = fmt.Errorf("dhcp_driver is dnsmasq: install it, or set dhcp_driver = native: %w", lookErr)
 	}
-	if _, readErr := dnsmasq.ReadConfigFile(s.Dnsmasq.ConfigFile); readErr != nil {
-		err = errors.Join(err, readErr)
-	} else {
-		var checkErr error
-		warnings, checkErr = dnsmasq.CheckConfigFile(s.Dnsmasq.ConfigFile)
-		err = errors.Join(err, checkErr)
-	}
+	warnings, configErr := dnsmasq.CheckConfigFile(s.Dnsmasq.ConfigFile)
 	if _, lookErr := exec.LookPath("dhcp_release"); lookErr != nil {
 		warnings = append(warnings, "dhcp_release is not installed: dnsmasq is restarted to end the lease of a port that went")
 	}
-	return warnings, err
+	return warnings, errors.Join(err, configErr)
 }
 
 func (s Settings) checkNative() (warnings []string, err error) {

@@ -34,10 +34,12 @@ func (s Settings) configCopy() string {
 	return filepath.Join(copyFolder, fmt.Sprintf("%.8x.conf", sha256.Sum256([]byte(s.ConfigFile))))
 }
 
-// CheckConfigFile returns an error if a dnsmasq_config_file would let a user other than root act as root.
+// CheckConfigFile returns an error if a dnsmasq_config_file cannot be read, or would let a user other than root act as
+// root.
 func CheckConfigFile(path string) (warnings []string, err error) {
 	if trusted(path) {
-		return nil, nil
+		_, err := ReadConfigFile(path)
+		return nil, err
 	}
 	_, logsToFile, err := checkedOptions(path)
 	if logsToFile {

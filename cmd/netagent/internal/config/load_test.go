@@ -150,7 +150,7 @@ extensions = FIP_QOS, ndp_proxy`)))
 	equal(t, "extensions", routing.Extensions, []string{"fip_qos", "ndp_proxy"})
 	equal(t, "dhcp_driver", leases.Driver, dhcp.Dnsmasq)
 	equal(t, "force_metadata", leases.ForceMetadata, true)
-	equal(t, "dhcp_lease_duration", leases.LeaseDuration, dhcp.InfiniteLease)
+	equal(t, "dhcp_lease_duration", leases.LeaseDuration, -time.Second)
 	equal(t, "dnsmasq_dns_servers", leases.Dnsmasq.DNSServers, []string{"192.0.2.1", "192.0.2.2#5353"})
 }
 
