@@ -72,7 +72,7 @@ func New(options Options) *Agent {
 	})
 	if options.Driver == Native {
 		a.backend = newNativeBackend(options, a.store)
-		a.options.BulkReloadInterval = 0
+		a.options.BulkReloadInterval = 0 // it has no reloads to space
 	} else {
 		a.backend = dnsmasqBackend{a.dnsmasq}
 	}

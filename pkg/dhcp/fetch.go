@@ -10,7 +10,7 @@ import (
 	"netagent/pkg/reconcile"
 )
 
-// onHost makes do with a partial list, which only leaves orphans in place.
+// onHost goes on after an error: a partial list only leaves some orphans in place.
 func (a *Agent) onHost(ctx context.Context) ([]neutron.ID, error) {
 	ids, err := a.networksOnHost(ctx)
 	a.onHostFault.Note(err)

@@ -77,7 +77,7 @@ func (m *movePoller) run(ctx context.Context) {
 	tasks.Run(ctx)
 }
 
-// onceListed is poll as a task. Before the first sync has an answer there is nothing to compare with.
+// onceListed returns a task that polls. It skips the calls until the first sync has an answer to compare with.
 func (m *movePoller) onceListed(every pollInterval, call func(context.Context) error) func(context.Context) {
 	return func(ctx context.Context) {
 		m.poll(ctx, every, func(ctx context.Context) error {
@@ -102,7 +102,7 @@ func (m *movePoller) poll(ctx context.Context, every pollInterval, call func(con
 	}
 }
 
-// timeCall leaves it to the syncs to report outages.
+// timeCall returns how long a call took. It logs a failure only for debugging, since the syncs report outages.
 func (m *movePoller) timeCall(ctx context.Context, call func(context.Context) error) (time.Duration, error) {
 	began := time.Now()
 	err := call(ctx)

@@ -58,7 +58,7 @@ func newReadyPorts(options Options, networks *store.Store, saver *reconcile.Save
 	return r
 }
 
-// add takes the priority of the apply that served the ports.
+// add queues the guests' ports for a report. priority is that of the apply that served them.
 func (r *readyPorts) add(network neutron.ID, ports []store.Port, priority queue.Priority) {
 	for _, p := range ports {
 		if isGuest(p.Port) {

@@ -134,7 +134,7 @@ func (a *Agent) servePort(n *network, id neutron.ID) error {
 	return nil
 }
 
-// logProblems logs those that the last apply did not have.
+// logProblems logs only the problems that are new since the last apply.
 func (a *Agent) logProblems(n *network, problems []model.Problem) {
 	var logged map[string]bool
 	for _, problem := range problems {

@@ -112,7 +112,7 @@ func (l *Loop) fetch(ctx context.Context, ids []neutron.ID, priority queue.Prior
 		if l.sizer != nil {
 			size = min(len(ids), l.sizer.limit())
 		}
-		// For a fetch, Repair is only the way to keep a backoff.
+		// A fetch is queued as a Repair only so as not to cut a backoff short. From here on it counts as a Resync.
 		l.fetchBatch(ctx, ids[:size], min(priority, queue.Resync), retries)
 		ids = ids[size:]
 	}

@@ -145,7 +145,8 @@ func (l *Loop) apply(ctx context.Context, id neutron.ID, priority queue.Priority
 	pass.Began = began
 	// No pass over an older answer mends a fetch that failed.
 	pass.Err = errors.Join(fetchErr, err)
-	// A pass that did nothing while the server is being asked does not tell that the resource is as it should be.
+	// A pass that did nothing while the server is being asked does not show that the resource is as it should be. It
+	// is recorded only to end a failure.
 	idle := len(pass.Changes) == 0 && pending && !l.isFailing(id)
 	if pass.Err != nil || !pass.Skipped && !idle {
 		l.Record(id, pass)

@@ -51,7 +51,7 @@ func (f *HAFiles) Write(name, content string, permissions fs.FileMode) error {
 	return f.write(f.Path(name), content, permissions)
 }
 
-// WritePID has a process's pid file name a daemon that netagent started.
+// WritePID writes the pid of a daemon that netagent started where a stock agent looks for it.
 func (f *HAFiles) WritePID(of child.Process, pid int) {
 	_ = f.write(of.PIDFile, strconv.Itoa(pid)+"\n", 0o644)
 }

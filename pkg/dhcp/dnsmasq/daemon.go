@@ -206,7 +206,7 @@ func (d *daemon) hangLimits() hangLimits {
 	return hangLimits{stall: d.all.stallTimeout, cpu: cpuLimit(d.instance.Network.Len())}
 }
 
-// lastRead is that of the last file that dnsmasq reads.
+// lastRead stands for the next read of the file that dnsmasq reads last, which marks the end of a start or reload.
 func (d *daemon) lastRead() *fileRead {
 	last := namesFile
 	if slices.ContainsFunc(d.instance.Network.Subnets, func(s model.Subnet) bool { return s.Served() }) {
