@@ -21,9 +21,6 @@ func (r *router) delegate(planned *plan.Router) error {
 		r.stopDelegating(planned)
 		return nil
 	}
-	for _, delegation := range planned.Delegations {
-		r.node.reports.prefixSeen(delegation.Subnet, delegation.Current)
-	}
 	return r.node.delegation.Want(monitor.Namespace(planned.GatewayNS.Namespace), planned.Delegations)
 }
 

@@ -27,6 +27,12 @@ func (r *router) report(last *fetched, planned *plan.Router, done result) {
 	if planned.VRRP != nil {
 		r.reportHAState(last)
 	}
+	// The server follows each such report with a notice, so correcting an old answer again could go on for ever.
+	if r.reported != last {
+		for _, delegation := range planned.Delegations {
+			r.node.reports.prefixSeen(delegation.Subnet, delegation.Current)
+		}
+	}
 	if !errors.Is(done.err, context.Canceled) {
 		r.reportFloatingIPs(last, planned, done)
 		r.reported = last
