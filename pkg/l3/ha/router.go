@@ -28,6 +28,7 @@ type Router struct {
 	drained   bool
 	watched   PrimaryVIP
 	stopWatch context.CancelFunc
+	nextLook  *time.Timer
 }
 
 // NewRouter starts nothing.
@@ -48,6 +49,14 @@ func (r *Router) Status() string {
 }
 
 func (r *Router) applyAgain(priority queue.Priority) { r.node.Loop.Apply(r.id, priority) }
+
+// applyLater replaces the look that is due. Otherwise every other apply would start one more chain of them.
+func (r *Router) applyLater(delay time.Duration, priority queue.Priority) {
+	if r.nextLook != nil {
+		r.nextLook.Stop()
+	}
+	r.nextLook = panics.AfterFunc(delay, "a look at an HA router", func() { r.applyAgain(priority) })
+}
 
 func (r *Router) instance() *Instance {
 	if r.daemons == nil {
@@ -113,7 +122,7 @@ func (r *Router) portIsWired(ctx context.Context, router *neutron.Router, vrrp *
 	state, err := r.node.Host.PortState(ctx, vrrp.Namespace, vrrp.Device)
 	wired := err == nil && state == netutil.PortWired
 	if !wired {
-		panics.AfterFunc(wiringInterval, "a look at an HA port", func() { r.applyAgain(queue.Resync) })
+		r.applyLater(wiringInterval, queue.Resync)
 	}
 	return wired
 }

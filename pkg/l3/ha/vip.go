@@ -45,7 +45,7 @@ func (r *Router) Observe(vip PrimaryVIP) {
 	}
 	switch held, err := vip.held(); {
 	case err != nil:
-		panics.AfterFunc(time.Second, "a look at an HA router's state", func() { r.applyAgain(queue.Repair) })
+		r.applyLater(time.Second, queue.Repair)
 	case held:
 		r.state = plan.Active
 	default:
