@@ -156,7 +156,7 @@ func TestActivePortsWaitForTheRoutersSync(t *testing.T) {
 	r.routersSynced = make(chan struct{})
 	network := newNetwork("10.0.0.0/24")
 	active, down := newPort(network, "10.0.0.50"), newPort(network, "10.0.0.51")
-	active.Status, active.BindingHost, down.Status, down.BindingHost = store.StatusActive, testHost, "DOWN", testHost
+	active.Status, active.BindingHost, down.Status, down.BindingHost = neutron.PortActive, testHost, "DOWN", testHost
 	r.server.put(network, active, down)
 	r.start()
 	nettest.Eventually(t, "the waiting port is reported", func() bool { return r.server.timesReported(down.ID) == 1 })

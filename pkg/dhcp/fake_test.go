@@ -237,7 +237,7 @@ func (f *fakeServer) DeclarePortsReady(ctx context.Context, ids []neutron.ID) er
 		for _, id := range ids {
 			f.reported[id]++
 			if p := f.ports[id]; p.BindingHost != "" {
-				p.Status = store.StatusActive
+				p.Status = neutron.PortActive
 				p.RevisionNumber++
 				f.ports[id] = p
 			}

@@ -70,7 +70,7 @@ func (r *readyPorts) add(network neutron.ID, ports []store.Port, priority queue.
 
 func (r *readyPorts) outboxFor(p store.Port, priority queue.Priority) (*portOutbox, queue.Priority) {
 	bound := p.BindingHost != ""
-	active := p.Status == store.StatusActive
+	active := p.Status == neutron.PortActive
 	awaited := p.Noticed || priority == queue.Live && !active
 	// The fetch of a large network finds old ports by the thousand, and every other network shares the outbox.
 	turn := queue.Resync

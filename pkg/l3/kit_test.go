@@ -42,7 +42,7 @@ func id(n int) neutron.ID { return neutron.ID(fmt.Sprintf("%07x0-0000-4000-8000-
 // port is on the network of the same number, with one subnet for each address. Its gateways are the first hosts.
 func port(n, network int, addresses ...string) neutron.RouterPort {
 	made := neutron.RouterPort{
-		Port:         neutron.Port{ID: id(n), NetworkID: id(network), MAC: neutron.MAC{0xfa, 0x16, 0x3e, 0, byte(n >> 8), byte(n)}, Status: "ACTIVE"},
+		Port:         neutron.Port{ID: id(n), NetworkID: id(network), MAC: neutron.MAC{0xfa, 0x16, 0x3e, 0, byte(n >> 8), byte(n)}, Status: neutron.PortActive},
 		AdminStateUp: true, MTU: 1500,
 	}
 	for _, text := range addresses {

@@ -78,6 +78,9 @@ type Port struct {
 	AllowedAddressPairs []AddressPair   `json:"allowed_address_pairs,omitempty"`
 }
 
+// PortActive is the status of a port that is wired, and that the server no longer holds back.
+const PortActive = "ACTIVE"
+
 // The device owners that agents tell apart.
 const (
 	OwnerDHCP                  = "network:dhcp"

@@ -6,9 +6,6 @@ import (
 	"netagent/pkg/neutron"
 )
 
-// StatusActive is the status of a port that the server no longer holds back.
-const StatusActive = "ACTIVE"
-
 // Port is the present version of a port, and how far it has come.
 type Port struct {
 	// Port is never changed in place, so the pointer stands for one version.
@@ -154,7 +151,7 @@ func knowsSubnets(network *neutron.Network, p *neutron.Port) bool {
 // itself, because a change of address blocks a port and leaves its status.
 func stillReady(reported, now *neutron.Port) bool {
 	untouched := now.RevisionNumber != 0 && now.RevisionNumber == reported.RevisionNumber
-	return SameAddresses(reported, now) && (now.Status == StatusActive || untouched)
+	return SameAddresses(reported, now) && (now.Status == neutron.PortActive || untouched)
 }
 
 // SameAddresses compares the MACs and the fixed IPs, in any order.

@@ -116,7 +116,7 @@ func (r *Router) Apply(ctx context.Context, router *neutron.Router, planned *pla
 
 // portIsWired reports whether keepalived may start: one that hears no peer takes the router over.
 func (r *Router) portIsWired(ctx context.Context, router *neutron.Router, vrrp *plan.VRRP) bool {
-	if router.HAInterface.Status != "ACTIVE" {
+	if router.HAInterface.Status != neutron.PortActive {
 		return false
 	}
 	state, err := r.node.Host.PortState(ctx, vrrp.Namespace, vrrp.Device)

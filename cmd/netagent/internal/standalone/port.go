@@ -33,7 +33,7 @@ func (b *builder) attach(p *port, n *network, owner, deviceID string, mac locate
 	p.network = n
 	p.Port = neutron.Port{
 		ID: p.id, NetworkID: n.id, ProjectID: n.ProjectID, MAC: mac.or(deriveMAC(p.id)),
-		DeviceOwner: owner, DeviceID: deviceID, Status: "ACTIVE",
+		DeviceOwner: owner, DeviceID: deviceID, Status: neutron.PortActive,
 	}
 	if first, taken := n.macs[p.MAC]; taken {
 		b.fail(max(mac.line, p.line), "the MAC %s is used on line %d already", p.MAC, first)
