@@ -12,6 +12,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"netagent/internal/nettest"
+	"netagent/pkg/l3/ext/all"
 )
 
 // These are fixed in the sample topology.
@@ -105,6 +106,10 @@ type status struct {
 func routerID(t *testing.T) string {
 	t.Helper()
 	return decode[status](t, expect(t, "status --json", 0)).Roles[0].Resources[0].ID
+}
+
+func TestEveryExtensionMayBeNamedBesideATopologyFile(t *testing.T) {
+	newCloud(t, "OS_AGENT__EXTENSIONS="+strings.Join(all.Extensions.Names(), ",")).boot(t)
 }
 
 func TestAGuestIsServedAndTheCommandsShowIt(t *testing.T) {

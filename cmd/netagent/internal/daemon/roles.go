@@ -100,9 +100,12 @@ func (d *daemon) addL3() (err error) {
 	options := d.l3Options()
 	settings := d.Config.Of(config.L3)
 	options.Server = d.source.servers(config.L3).l3
-	options.Extensions, err = all.Extensions.Enable(settings.Extensions, options.Server)
-	if err != nil {
-		return BadInput{err}
+	// A topology file has no object of an extension.
+	if d.Topology == "" {
+		options.Extensions, err = all.Extensions.Enable(settings.Extensions, options.Server)
+		if err != nil {
+			return BadInput{err}
+		}
 	}
 	if settings.MetadataProxy {
 		options.Metadata = d.metadata

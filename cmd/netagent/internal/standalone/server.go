@@ -139,7 +139,7 @@ func (s *Server) Ports(_ context.Context, filter neutron.PortFilter) (found []ne
 	return found, nil
 }
 
-// A file has no HA or distributed router, no delegated prefix and no object of an extension.
+// A file has no HA or distributed router, and no delegated prefix.
 
 // SubnetPorts implements neutron.L3Server.
 func (*Server) SubnetPorts(context.Context, neutron.ID) ([]neutron.Port, error) {
@@ -162,22 +162,4 @@ func (*Server) AgentGatewayPort(context.Context, neutron.ID) (*neutron.RouterPor
 // SetDelegatedPrefixes implements neutron.L3Server.
 func (*Server) SetDelegatedPrefixes(context.Context, map[neutron.ID]netip.Prefix) error {
 	return neutron.ErrUnsupported
-}
-
-// PortForwardings finds none: a topology file has no such objects.
-func (*Server) PortForwardings(context.Context, []neutron.ID) ([]neutron.PortForwarding, error) {
-	return nil, nil
-}
-
-// ConntrackHelpers finds none: a topology file has no such objects.
-func (*Server) ConntrackHelpers(context.Context, []neutron.ID) ([]neutron.ConntrackHelper, error) {
-	return nil, nil
-}
-
-// NDPProxies finds none: a topology file has no such objects.
-func (*Server) NDPProxies(context.Context, []neutron.ID) ([]neutron.NDPProxy, error) { return nil, nil }
-
-// QoSPolicy finds none: a topology file has no such objects.
-func (*Server) QoSPolicy(context.Context, neutron.ID) (neutron.QoSPolicy, error) {
-	return neutron.QoSPolicy{}, neutron.ErrNotFound
 }
