@@ -32,7 +32,7 @@ func (o Options) password() string {
 // entryConfig is the file on which keepalived is started. While this process holds the folder open, it leads to
 // root's configuration. Once it has ended, however it ended, it leads to the stock agent's, which after a hand-back
 // only rewrites that file and sends SIGHUP. keepalived skips an include that matches nothing.
-func (i *Instance) entryConfig(folder *os.File) string {
+func (i *instance) entryConfig(folder *os.File) string {
 	var t text
 	t.line("$CONFIG=%s", i.stock.Path(keepalivedFile))
 	t.line("include /proc/%d/fd/%d/%s", os.Getpid(), folder.Fd(), i.choiceFile())
@@ -41,12 +41,12 @@ func (i *Instance) entryConfig(folder *os.File) string {
 }
 
 // choiceFile has a name that no other folder holds, since process ids and descriptors are reused.
-func (i *Instance) choiceFile() string { return string(i.router) + ".choice" }
+func (i *instance) choiceFile() string { return string(i.router) + ".choice" }
 
-func (i *Instance) choiceConfig() string { return "$CONFIG=" + i.runPath(keepalivedFile) + "\n" }
+func (i *instance) choiceConfig() string { return "$CONFIG=" + i.runPath(keepalivedFile) + "\n" }
 
 // keepalivedConfig names the instance as the stock agent does: a reload that finds another name fails over.
-func (i *Instance) keepalivedConfig(vrrp *plan.VRRP) string {
+func (i *instance) keepalivedConfig(vrrp *plan.VRRP) string {
 	var t text
 	t.line("global_defs {\n    router_id neutron\n}")
 	if i.checksHealth(vrrp) {
@@ -108,7 +108,7 @@ func nextHops(route spec.Route) (hops string) {
 	return hops
 }
 
-func (i *Instance) checksHealth(vrrp *plan.VRRP) bool {
+func (i *instance) checksHealth(vrrp *plan.VRRP) bool {
 	return i.HealthCheckInterval > 0 && len(vrrp.Gateways) > 0
 }
 
@@ -132,7 +132,7 @@ func healthScript(vrrp *plan.VRRP) string {
 // conntrackdConfig has a standby write its peer's flows straight into the kernel, so that a failover needs no
 // step of the agent's, and works while the agent is down. The stock agent's mode, FTFW, is for two hosts: it keeps one
 // sequence for all senders, and drops what comes from any that is behind.
-func (i *Instance) conntrackdConfig(vrrp *plan.VRRP) string {
+func (i *instance) conntrackdConfig(vrrp *plan.VRRP) string {
 	var t text
 	t.line("General {")
 	t.line("    HashSize %d\n    HashLimit %d\n    Syslog on\n    Systemd off", i.ConntrackdHashSize, i.ConntrackdHashLimit)

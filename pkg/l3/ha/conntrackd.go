@@ -45,12 +45,12 @@ type flows struct {
 	stopResending context.CancelFunc
 }
 
-func (i *Instance) isCurrent(running child.Daemon, vrrp *plan.VRRP) bool {
+func (i *instance) isCurrent(running child.Daemon, vrrp *plan.VRRP) bool {
 	return running.PID != 0 && !running.Inherited && holds(i.runPath(conntrackdFile), i.conntrackdConfig(vrrp))
 }
 
 // runConntrackd replaces a conntrackd freely, since the flows are in the kernel.
-func (i *Instance) runConntrackd(ctx context.Context, vrrp *plan.VRRP, device namespace.Device) (changes []spec.Change, err error) {
+func (i *instance) runConntrackd(ctx context.Context, vrrp *plan.VRRP, device namespace.Device) (changes []spec.Change, err error) {
 	if !i.Conntrackd {
 		return nil, i.stopConntrackd(ctx)
 	}
@@ -73,7 +73,7 @@ func (i *Instance) runConntrackd(ctx context.Context, vrrp *plan.VRRP, device na
 	return changes, nil
 }
 
-func (i *Instance) restartConntrackd(ctx context.Context, ns spec.Namespace, config string) error {
+func (i *instance) restartConntrackd(ctx context.Context, ns spec.Namespace, config string) error {
 	// Written before the stop, so that a full disk leaves the old one running. Named after it, so that the old one
 	// never passes for current.
 	const pending = conntrackdFile + ".new"
@@ -90,7 +90,7 @@ func (i *Instance) restartConntrackd(ctx context.Context, ns spec.Namespace, con
 	})
 }
 
-func (i *Instance) stopConntrackd(ctx context.Context) error {
+func (i *instance) stopConntrackd(ctx context.Context) error {
 	if _, err := i.conntrackd.Stop(ctx); err != nil {
 		return err
 	}
@@ -98,7 +98,7 @@ func (i *Instance) stopConntrackd(ctx context.Context) error {
 	return nil
 }
 
-func (i *Instance) forgetFlows() {
+func (i *instance) forgetFlows() {
 	i.stopResending()
 	i.flows = flows{}
 }
@@ -106,7 +106,7 @@ func (i *Instance) forgetFlows() {
 // directFlows makes the active host the only one that speaks. conntrackd sends what it has in its cache to a peer that
 // starts, and deletes a flow on all peers when a cached one expires. A standby's copies see no traffic, so it must
 // have none in its cache. The active host must have all, those that it was sent too.
-func (i *Instance) directFlows(ctx context.Context, ns spec.Namespace, active bool) error {
+func (i *instance) directFlows(ctx context.Context, ns spec.Namespace, active bool) error {
 	running, err := i.conntrackd.FindIn(ns)
 	if running.PID == 0 || running.Inherited || running.PID == i.flows.pid && active == i.flows.active {
 		return err
@@ -139,7 +139,7 @@ func resend(ctx context.Context, socket string, interval time.Duration) {
 	}
 }
 
-func (i *Instance) stopResending() {
+func (i *instance) stopResending() {
 	if i.flows.stopResending != nil {
 		i.flows.stopResending()
 	}

@@ -11,7 +11,7 @@ import (
 // The daemons run as root, and their files can name programs to run and files to write. So they use files in RunPath.
 // What lies in ConfsPath, whose owner is another user, is a copy for the stock agent, and needs no working disk.
 
-func (i *Instance) runPath(name string) string {
+func (i *instance) runPath(name string) string {
 	return filepath.Join(i.RunPath, string(i.router), name)
 }
 
@@ -21,7 +21,7 @@ func holds(path, content string) bool {
 }
 
 // write makes a file in RunPath.
-func (i *Instance) write(name, content string) error {
+func (i *instance) write(name, content string) error {
 	path := i.runPath(name)
 	if holds(path, content) {
 		return nil

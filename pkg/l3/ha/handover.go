@@ -34,7 +34,7 @@ func answersAt(ctx context.Context, vrrp *plan.VRRP, peer netip.Addr) bool {
 }
 
 // HandOver resigns, and returns once a peer advertises that it is active.
-func (i *Instance) HandOver(ctx context.Context, vrrp *plan.VRRP) error {
+func (i *instance) HandOver(ctx context.Context, vrrp *plan.VRRP) error {
 	device, err := namespace.FindDevice(vrrp.Namespace, vrrp.Device)
 	if err != nil {
 		return err

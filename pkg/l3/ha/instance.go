@@ -44,8 +44,8 @@ type Options struct {
 	ResendInterval time.Duration
 }
 
-// Instance is one router's daemons, whoever started them. One goroutine at a time may use it.
-type Instance struct {
+// instance is one router's daemons, whoever started them. One goroutine at a time may use it.
+type instance struct {
 	Options
 	stock  *stock.HAFiles
 	router neutron.ID
@@ -60,8 +60,8 @@ type Instance struct {
 	flows  flows
 }
 
-func newInstance(node *Node, router neutron.ID, ended func()) *Instance {
-	i := &Instance{Options: node.Options, router: router, ended: ended, stock: stock.NewHAFiles(node.Store, node.Options.ConfsPath, router)}
+func newInstance(node *Node, router neutron.ID, ended func()) *instance {
+	i := &instance{Options: node.Options, router: router, ended: ended, stock: stock.NewHAFiles(node.Store, node.Options.ConfsPath, router)}
 	i.keepalived = i.newSupervisor("keepalived.pid", i.stock.Keepalived())
 	i.vrrp = i.newSupervisor("vrrp.pid", i.stock.VRRP())
 	i.conntrackd = i.newSupervisor("conntrackd.pid", i.stock.Conntrackd())
@@ -69,19 +69,19 @@ func newInstance(node *Node, router neutron.ID, ended func()) *Instance {
 	return i
 }
 
-func (i *Instance) newSupervisor(pidFile string, inherited child.Process) child.Supervisor {
+func (i *instance) newSupervisor(pidFile string, inherited child.Process) child.Supervisor {
 	own := child.Process{PIDFile: i.runPath(pidFile), Program: inherited.Program, Marker: inherited.Marker}
 	return child.Supervisor{Own: own, Inherited: inherited, ShortestLife: shortestLife}
 }
 
 // RunsIn reports whether keepalived runs in the namespace that has this name now. An error means that nobody can tell.
-func (i *Instance) RunsIn(ns spec.Namespace) (bool, error) {
+func (i *instance) RunsIn(ns spec.Namespace) (bool, error) {
 	keepalived, err := i.keepalived.FindIn(ns)
 	return keepalived.PID != 0, err
 }
 
 // Differences lists what Run would do.
-func (i *Instance) Differences(vrrp *plan.VRRP) (changes []spec.Change, err error) {
+func (i *instance) Differences(vrrp *plan.VRRP) (changes []spec.Change, err error) {
 	keepalived, keepalivedErr := i.keepalived.FindIn(vrrp.Namespace)
 	conntrackd, conntrackdErr := i.conntrackd.FindIn(vrrp.Namespace)
 	if err := errors.Join(keepalivedErr, conntrackdErr); err != nil {
@@ -99,7 +99,7 @@ func (i *Instance) Differences(vrrp *plan.VRRP) (changes []spec.Change, err erro
 }
 
 // Run starts or reloads the daemons, for as much of the plan as has its devices. They are watched until ctx ends.
-func (i *Instance) Run(ctx context.Context, vrrp *plan.VRRP) ([]spec.Change, error) {
+func (i *instance) Run(ctx context.Context, vrrp *plan.VRRP) ([]spec.Change, error) {
 	devices, err := findDevices(vrrp)
 	if err != nil {
 		return nil, err
@@ -114,7 +114,7 @@ func (i *Instance) Run(ctx context.Context, vrrp *plan.VRRP) ([]spec.Change, err
 }
 
 // watch also tells a stock agent where the daemon is.
-func (i *Instance) watch(ctx context.Context, supervisor *child.Supervisor, ns spec.Namespace) error {
+func (i *instance) watch(ctx context.Context, supervisor *child.Supervisor, ns spec.Namespace) error {
 	daemon, err := supervisor.FindIn(ns)
 	if daemon.PID == 0 {
 		return err
@@ -127,13 +127,13 @@ func (i *Instance) watch(ctx context.Context, supervisor *child.Supervisor, ns s
 }
 
 // Entered notes this host's state where a stock agent would look for it, and has conntrackd act on it.
-func (i *Instance) Entered(ctx context.Context, ns spec.Namespace, active bool) error {
+func (i *instance) Entered(ctx context.Context, ns spec.Namespace, active bool) error {
 	i.stock.WriteState(active)
 	return i.directFlows(ctx, ns, active)
 }
 
 // Stop ends both daemons.
-func (i *Instance) Stop(ctx context.Context) (changes []spec.Change, err error) {
+func (i *instance) Stop(ctx context.Context) (changes []spec.Change, err error) {
 	stopped, err := i.Resign(ctx)
 	if stopped {
 		changes = append(changes, spec.Removed(spec.KindProcess, "keepalived"))
@@ -146,7 +146,7 @@ func (i *Instance) Stop(ctx context.Context) (changes []spec.Change, err error) 
 }
 
 // Remove ends both daemons and removes their files.
-func (i *Instance) Remove(ctx context.Context) ([]spec.Change, error) {
+func (i *instance) Remove(ctx context.Context) ([]spec.Change, error) {
 	changes, err := i.Stop(ctx)
 	if err != nil {
 		return changes, err
@@ -159,7 +159,7 @@ func (i *Instance) Remove(ctx context.Context) ([]spec.Change, error) {
 }
 
 // Close leaves the daemons running, and lets a stock agent configure keepalived.
-func (i *Instance) Close() {
+func (i *instance) Close() {
 	i.stopResending()
 	if i.folder != nil {
 		// keepalived must have read root's file by then.

@@ -57,7 +57,7 @@ func findDevices(vrrp *plan.VRRP) (map[string]namespace.Device, error) {
 	return devices, nil
 }
 
-func (i *Instance) runKeepalived(ctx context.Context, vrrp *plan.VRRP, devices map[string]namespace.Device) (changes []spec.Change, err error) {
+func (i *instance) runKeepalived(ctx context.Context, vrrp *plan.VRRP, devices map[string]namespace.Device) (changes []spec.Change, err error) {
 	running, err := i.keepalived.FindIn(vrrp.Namespace)
 	if err != nil {
 		return nil, err
@@ -107,7 +107,7 @@ func mayReplace(running child.Daemon, vrrp *plan.VRRP) (bool, error) {
 	return err == nil && !active, err
 }
 
-func (i *Instance) startKeepalived(ctx context.Context, vrrp *plan.VRRP, config string, replace bool) (pid int, err error) {
+func (i *instance) startKeepalived(ctx context.Context, vrrp *plan.VRRP, config string, replace bool) (pid int, err error) {
 	if err := i.writeKeepalived(config); err != nil {
 		return 0, err
 	}
@@ -128,7 +128,7 @@ func (i *Instance) startKeepalived(ctx context.Context, vrrp *plan.VRRP, config 
 	return i.keepalived.Own.Find()
 }
 
-func (i *Instance) awaitVRRP(ctx context.Context) {
+func (i *instance) awaitVRRP(ctx context.Context) {
 	ctx, cancel := context.WithTimeout(ctx, vrrpStartTimeout)
 	defer cancel()
 	for ctx.Err() == nil {
@@ -149,7 +149,7 @@ func hasBFD(ctx context.Context) bool {
 	return bytes.Contains(help, []byte("--bfd_pid"))
 }
 
-func (i *Instance) reloadKeepalived(ctx context.Context, running child.Daemon, config string) error {
+func (i *instance) reloadKeepalived(ctx context.Context, running child.Daemon, config string) error {
 	wait.For(ctx, time.Until(i.loaded.at.Add(reloadInterval)))
 	if err := i.writeKeepalived(config); err != nil {
 		return err
@@ -162,7 +162,7 @@ func (i *Instance) reloadKeepalived(ctx context.Context, running child.Daemon, c
 	return running.Reload()
 }
 
-func (i *Instance) writeKeepalived(config string) error {
+func (i *instance) writeKeepalived(config string) error {
 	if err := errors.Join(i.write(keepalivedFile, config), i.write(i.choiceFile(), i.choiceConfig())); err != nil {
 		return err
 	}
@@ -178,14 +178,14 @@ func (i *Instance) writeKeepalived(config string) error {
 	return nil
 }
 
-func (i *Instance) closeFolder() {
+func (i *instance) closeFolder() {
 	if i.folder != nil {
 		_ = i.folder.Close()
 		i.folder = nil
 	}
 }
 
-func (i *Instance) copyForStock(config string) {
+func (i *instance) copyForStock(config string) {
 	_ = i.stock.Write(keepalivedFile, config, 0o600) // Unsaved tells
 	if pid, _ := i.vrrp.Own.Find(); pid != 0 {
 		i.stock.WritePID(i.vrrp.Inherited, pid)
@@ -193,7 +193,7 @@ func (i *Instance) copyForStock(config string) {
 }
 
 // Resign ends keepalived. If it is active, it tells its peers to take over at once.
-func (i *Instance) Resign(ctx context.Context) (stopped bool, err error) {
+func (i *instance) Resign(ctx context.Context) (stopped bool, err error) {
 	stopped, err = i.keepalived.Stop(ctx)
 	if err != nil {
 		return stopped, err
@@ -202,7 +202,7 @@ func (i *Instance) Resign(ctx context.Context) (stopped bool, err error) {
 }
 
 // afterKeepalived clears away what an ended keepalived leaves.
-func (i *Instance) afterKeepalived(ctx context.Context) error {
+func (i *instance) afterKeepalived(ctx context.Context) error {
 	i.stock.ForgetUnsaved()
 	_, err := i.vrrp.Stop(ctx)
 	return err

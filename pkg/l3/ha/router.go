@@ -21,7 +21,7 @@ type Router struct {
 	node *Node
 	id   neutron.ID
 
-	daemons   *Instance
+	daemons   *instance
 	state     plan.State
 	wasActive bool
 	// drained is set if the last Apply kept keepalived stopped because the host is drained.
@@ -58,7 +58,7 @@ func (r *Router) applyLater(delay time.Duration, priority queue.Priority) {
 	r.nextLook = panics.AfterFunc(delay, "a look at an HA router", func() { r.applyAgain(priority) })
 }
 
-func (r *Router) instance() *Instance {
+func (r *Router) instance() *instance {
 	if r.daemons == nil {
 		r.daemons = newInstance(r.node, r.id, func() { r.applyAgain(queue.Repair) })
 	}
