@@ -7,6 +7,7 @@ import (
 	"slices"
 	"sync"
 
+	"netagent/internal/wait"
 	"netagent/pkg/netutil/namespace"
 	"netagent/pkg/netutil/spec"
 )
@@ -53,13 +54,6 @@ func newWatcher() *watcher {
 	return &watcher{
 		byName: map[spec.Namespace]*record{}, byID: map[int]*record{}, byPort: map[string]*record{},
 		wake: make(chan struct{}, 1), wakeFirewall: make(chan struct{}, 1),
-	}
-}
-
-func notify(wake chan<- struct{}) {
-	select {
-	case wake <- struct{}{}:
-	default:
 	}
 }
 
@@ -181,7 +175,7 @@ func (w *watcher) records() []*record {
 func (w *watcher) markDirty(rec *record) {
 	if rec != nil {
 		rec.dirty = true
-		notify(w.wake)
+		wait.Signal(w.wake)
 	}
 }
 
@@ -220,7 +214,7 @@ func (w *watcher) markNamespaceDirty(ns spec.Namespace) {
 func (w *watcher) markFirewallDue(rec *record) {
 	if rec != nil {
 		rec.firewallDue = true
-		notify(w.wakeFirewall)
+		wait.Signal(w.wakeFirewall)
 	}
 }
 
@@ -274,7 +268,7 @@ func (w *watcher) takeFirewallDue(rec *record) (drifted func()) {
 func (rec *record) wakeAddressWatches(notice []byte) {
 	for _, watch := range rec.addressWatches {
 		if notice == nil || bytes.Contains(notice, watch.address.AsSlice()) {
-			notify(watch.wake)
+			wait.Signal(watch.wake)
 		}
 	}
 }

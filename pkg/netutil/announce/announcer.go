@@ -14,6 +14,7 @@ import (
 
 	"netagent/internal/panics"
 	"netagent/internal/retry"
+	"netagent/internal/wait"
 	"netagent/pkg/netutil/spec"
 )
 
@@ -98,10 +99,7 @@ func (a *Announcer) add(ns spec.Namespace, device string, addresses []netip.Addr
 			q.announcements[key] = new(wanted)
 		}
 	}
-	select {
-	case a.wake <- struct{}{}:
-	default:
-	}
+	wait.Signal(a.wake)
 }
 
 // Forget drops a namespace's announcements.

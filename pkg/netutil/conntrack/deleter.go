@@ -48,10 +48,7 @@ func (d *Deleter) Delete(ns spec.Namespace, filters []Filter) error {
 	d.mu.Lock()
 	defer d.mu.Unlock()
 	d.failed[ns] = append(d.failed[ns], filters...)
-	select {
-	case d.wake <- struct{}{}:
-	default:
-	}
+	wait.Signal(d.wake)
 	return err
 }
 

@@ -12,6 +12,7 @@ import (
 	"golang.org/x/sync/errgroup"
 
 	"netagent/internal/panics"
+	"netagent/internal/wait"
 )
 
 const (
@@ -132,10 +133,7 @@ func (s *session) read() error {
 				return err
 			}
 			changed, wired := s.updateCache(changes)
-			select {
-			case s.updated <- struct{}{}:
-			default:
-			}
+			wait.Signal(s.updated)
 			for _, name := range changed {
 				s.options.PortChanged(name)
 			}
