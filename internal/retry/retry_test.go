@@ -18,8 +18,8 @@ func TestBackoffDoublesUpToItsMax(t *testing.T) {
 			t.Errorf("paused for %v, want %v less up to a quarter", got, full)
 		}
 	}
-	for _, seconds := range []time.Duration{1, 2, 4, 5, 5} {
-		check(b.Next(), seconds*time.Second)
+	for _, seconds := range []int{1, 2, 4, 5, 5} {
+		check(b.Next(), time.Duration(seconds)*time.Second)
 	}
 	check(b.After(1_000_000), b.Max)
 	b.Reset()

@@ -8,6 +8,8 @@ import (
 	"time"
 
 	amqp "github.com/rabbitmq/amqp091-go"
+
+	"netagent/internal/wait"
 )
 
 // nameListenerQueue names a private queue, and sees to it that the queue is deleted after its life.
@@ -68,75 +70,72 @@ type queueCleaner struct {
 func newQueueCleaner() *queueCleaner { return &queueCleaner{wake: make(chan struct{}, 1)} }
 
 // use names a host that has just taken a login.
-func (j *queueCleaner) use(host broker) {
-	j.mu.Lock()
-	defer j.mu.Unlock()
-	j.host = host
-	j.rouse()
+func (q *queueCleaner) use(host broker) {
+	q.mu.Lock()
+	defer q.mu.Unlock()
+	q.host = host
+	q.wakeUp()
 }
 
-func (j *queueCleaner) discard(queue leftover) {
+func (q *queueCleaner) discard(queue leftover) {
 	if queue.name != "" {
-		j.keep(queue)
-		j.rouse()
+		q.keep(queue)
+		q.wakeUp()
 	}
 }
 
-func (j *queueCleaner) rouse() {
-	select {
-	case j.wake <- struct{}{}:
-	default:
-	}
+func (q *queueCleaner) wakeUp() {
+	wait.Signal(q.wake)
 }
 
-func (j *queueCleaner) keep(queue leftover) {
-	j.mu.Lock()
-	defer j.mu.Unlock()
-	j.leftovers = append(j.leftovers, queue)
-	j.leftovers = j.leftovers[max(0, len(j.leftovers)-maxLeftovers):]
+func (q *queueCleaner) keep(queue leftover) {
+	q.mu.Lock()
+	defer q.mu.Unlock()
+	q.leftovers = append(q.leftovers, queue)
+	q.leftovers = q.leftovers[max(0, len(q.leftovers)-maxLeftovers):]
 }
 
-func (j *queueCleaner) take() (broker, []leftover) {
-	j.mu.Lock()
-	defer j.mu.Unlock()
-	leftovers := j.leftovers
-	j.leftovers = nil
-	return j.host, leftovers
+func (q *queueCleaner) take() (broker, []leftover) {
+	q.mu.Lock()
+	defer q.mu.Unlock()
+	leftovers := q.leftovers
+	q.leftovers = nil
+	return q.host, leftovers
 }
 
-func (j *queueCleaner) run(ctx context.Context, client *Client) {
+func (q *queueCleaner) run(ctx context.Context, client *Client) {
 	var retry <-chan time.Time
 	for {
 		select {
 		case <-ctx.Done():
 			return
-		case <-j.wake:
+		case <-q.wake:
 		case <-retry:
 		}
 		retry = nil
-		if !j.sweep(ctx, client) {
+		if !q.sweep(ctx, client) {
 			retry = time.After(listenerBackoff.Max)
 		}
 	}
 }
 
 // sweep deletes what is due, and reports whether nothing is left.
-func (j *queueCleaner) sweep(ctx context.Context, client *Client) (done bool) {
-	host, leftovers := j.take()
+func (q *queueCleaner) sweep(ctx context.Context, client *Client) (done bool) {
+	host, leftovers := q.take()
 	side := client.newSideLink(ctx, host)
 	defer side.close()
 	var failed []leftover
 	done = true
 	for _, queue := range leftovers {
 		if len(failed) > 0 || time.Now().Before(queue.due) {
-			j.keep(queue)
+			q.keep(queue)
 			done = false
 		} else if err := side.delete(queue.name); err != nil && !hasCode(err, amqp.AccessRefused) {
 			failed = append(failed, queue)
 		}
 	}
 	for _, queue := range failed { // It goes last, so that it holds up no other.
-		j.keep(queue)
+		q.keep(queue)
 	}
 	return done && len(failed) == 0
 }

@@ -12,6 +12,7 @@ import (
 	"github.com/google/uuid"
 
 	"netagent/internal/retry"
+	"netagent/internal/wait"
 	"netagent/pkg/neutron"
 	"netagent/pkg/rpcclient"
 )
@@ -65,10 +66,7 @@ func (a *Agent) Status() ReportStatus {
 
 // agentUpdated leaves the resync to Run, because a stale cast can arrive before the server knows this agent.
 func (a *Agent) agentUpdated(json.RawMessage) (any, error) {
-	select {
-	case a.updated <- struct{}{}:
-	default:
-	}
+	wait.Signal(a.updated)
 	return nil, nil
 }
 

@@ -5,6 +5,7 @@ import (
 	"os"
 
 	"netagent/cmd/netagent/internal/config"
+	"netagent/internal/wait"
 	"netagent/pkg/control"
 	"netagent/pkg/neutron"
 )
@@ -64,9 +65,6 @@ func (d *daemon) notifyAll(notice neutron.Notice) {
 
 func (d *daemon) noteSync(notice neutron.Notice) {
 	if _, syncs := notice.(neutron.ResyncNeeded); syncs {
-		select {
-		case d.syncStarts <- struct{}{}:
-		default:
-		}
+		wait.Signal(d.syncStarts)
 	}
 }

@@ -14,6 +14,7 @@ import (
 
 	"netagent/cmd/netagent/internal/config"
 	"netagent/internal/retry"
+	"netagent/internal/wait"
 	"netagent/pkg/neutron"
 	"netagent/pkg/neutron/rpc"
 )
@@ -98,10 +99,7 @@ func (p *Proof) doubt(role config.Role, why string) {
 	name.doubt = why
 	name.noteUnproven()
 	p.log.Warn("the host name is in doubt; nothing changes until the server's ports or an operator confirm it", "host", name.host, "reason", why)
-	select {
-	case p.doubted <- struct{}{}:
-	default:
-	}
+	wait.Signal(p.doubted)
 }
 
 func (r *roleName) noteUnproven() {
