@@ -23,7 +23,8 @@ type Status struct {
 	Topology *Topology            `json:"topology,omitempty"`
 	Roles    []inspect.RoleStatus `json:"roles"`
 	// Metadata counts the requests to the metadata listeners, which run with or without the role.
-	Metadata []inspect.Outcome `json:"metadata_outcomes,omitempty"`
+	Metadata          []inspect.Outcome  `json:"metadata_outcomes,omitempty"`
+	MetadataOverloads []inspect.Overload `json:"metadata_overloads,omitempty"`
 }
 
 // Broker is the state of the way to neutron-server.

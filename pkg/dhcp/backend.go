@@ -35,4 +35,6 @@ type backend interface {
 	Explain(e *explanation, on dhcpInterface, mac neutron.MAC)
 	// Outcomes counts how requests ended.
 	Outcomes() []inspect.Outcome
+	// Overloads lists the networks that have lately met a limit.
+	Overloads() []inspect.Overload
 }

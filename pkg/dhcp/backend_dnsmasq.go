@@ -68,3 +68,5 @@ func (b dnsmasqBackend) Explain(e *explanation, _ dhcpInterface, _ neutron.MAC) 
 }
 
 func (b dnsmasqBackend) Outcomes() []inspect.Outcome { return nil }
+
+func (b dnsmasqBackend) Overloads() []inspect.Overload { return nil }

@@ -111,3 +111,7 @@ func (b *nativeBackend) Explain(e *explanation, on dhcpInterface, mac neutron.MA
 func (b *nativeBackend) Outcomes() []inspect.Outcome {
 	return slices.Concat(b.dhcp.Outcomes(), b.dns.Outcomes())
 }
+
+func (b *nativeBackend) Overloads() []inspect.Overload {
+	return slices.Concat(b.dhcp.Overloads(), b.dns.Overloads())
+}

@@ -17,6 +17,7 @@ var _ inspect.Role = (*Distributed)(nil)
 func (d *Distributed) Status() inspect.RoleStatus {
 	status := d.loop.Status()
 	status.Outcomes = d.dhcp.Outcomes()
+	status.Overloads = d.dhcp.Overloads()
 	return status
 }
 

@@ -18,6 +18,7 @@ var _ inspect.Role = (*Agent)(nil)
 func (a *Agent) Status() inspect.RoleStatus {
 	status := a.loop.Status()
 	status.Outcomes = a.backend.Outcomes()
+	status.Overloads = a.backend.Overloads()
 	return status
 }
 

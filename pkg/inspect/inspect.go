@@ -31,6 +31,7 @@ type RoleStatus struct {
 	Repairs    uint64     `json:"repairs"`
 	Resources  []Resource `json:"resources"`
 	Outcomes   []Outcome  `json:"outcomes,omitempty"`
+	Overloads  []Overload `json:"overloads,omitempty"`
 	// Stuck names the resources whose worker has passed its deadline.
 	Stuck []neutron.ID `json:"stuck,omitempty"`
 }
@@ -75,6 +76,18 @@ type Outcome struct {
 	Service string `json:"service"`
 	Result  string `json:"result"`
 	Count   uint64 `json:"count"`
+}
+
+// Overload is a router or network whose guests have lately met one of a service's limits.
+type Overload struct {
+	Service string     `json:"service"`
+	Kind    string     `json:"kind"`
+	ID      neutron.ID `json:"id"`
+	// Guest met the limits most. It is unset for sources that belong to no port.
+	Guest netip.Addr `json:"guest,omitzero"`
+	// Count is how often a limit was met since the overload began.
+	Count  uint64    `json:"count"`
+	LastAt time.Time `json:"last_at"`
 }
 
 // Detail is all that `show` prints of a resource.

@@ -17,6 +17,7 @@ import (
 func (a *Agent) Status() inspect.RoleStatus {
 	status := a.node.loop.Status()
 	status.Outcomes = a.node.adverts.Outcomes()
+	status.Overloads = a.node.adverts.Overloads()
 	status.Stuck = append(status.Stuck, a.node.dvr.Stuck()...)
 	slices.Sort(status.Stuck)
 	return status

@@ -22,9 +22,9 @@ import (
 
 // The limits on look-ups. docs/metadata.md lists them.
 var (
-	lookupSizes = budget.Sizes{Assured: 1, Each: 4, Total: 32}
+	lookupSizes = budget.Sizes{Assured: 1, Each: 4, Shared: 16}
 	// A request to the stock agent lasts through its look-up and Nova's answer.
-	stockAgentSizes = budget.Sizes{Assured: 2, Each: 8, Total: 64}
+	stockAgentSizes = budget.Sizes{Assured: 2, Each: 8, Shared: 32}
 )
 
 // Options configure a Service.

@@ -10,15 +10,17 @@ import (
 	"golang.org/x/time/rate"
 
 	"netagent/pkg/inspect"
+	"netagent/pkg/neutron"
 )
 
 // Counters count how a service's requests end. R is the service's own list of results.
 type Counters[R ~string] struct {
-	service  string
-	results  []R
-	counts   map[R]*atomic.Uint64
-	panics   atomic.Uint64
-	panicLog rate.Sometimes
+	service   string
+	results   []R
+	counts    map[R]*atomic.Uint64
+	panics    atomic.Uint64
+	panicLog  rate.Sometimes
+	overloads overloads
 }
 
 // NewCounters takes every result that Count will be given. The result "panic" is added for Recover.
@@ -27,7 +29,10 @@ func NewCounters[R ~string](service string, results ...R) *Counters[R] {
 	for _, result := range results {
 		counts[result] = new(atomic.Uint64)
 	}
-	return &Counters[R]{service: service, results: results, counts: counts, panicLog: rate.Sometimes{Interval: time.Second}}
+	return &Counters[R]{
+		service: service, results: results, counts: counts, panicLog: rate.Sometimes{Interval: time.Second},
+		overloads: overloads{byTenant: map[neutron.ID]*overload{}},
+	}
 }
 
 // Count records one request.

@@ -14,6 +14,15 @@ import (
 
 var limitedBroadcast = netip.AddrFrom4([4]byte{255, 255, 255, 255})
 
+// guest4 goes by chaddr, as a client may have no address yet.
+func (s *server) guest4(d *datagram) netip.Addr {
+	const chaddrAt = 28
+	if len(d.payload) < chaddrAt+len(neutron.MAC{}) {
+		return netip.Addr{}
+	}
+	return s.endpoint.Load().Network.GuestWith(neutron.MAC(d.payload[chaddrAt:]))
+}
+
 func (s *server) handle4(d *datagram) result {
 	endpoint := s.endpoint.Load()
 	reply := answer4(endpoint, d.payload, sentToUs(d.control), d.replyRoom[:])
@@ -56,7 +65,7 @@ func (s *server) deliver4(fd int, endpoint *Endpoint, reply *reply4) result {
 		if reply.route == byRelay {
 			port = dhcpv4.ServerPort
 		}
-		if _, flags := table.get(to); flags&arpComplete == 0 && endpoint.resolves(to) && !s.newRelays.Allow() {
+		if _, flags := table.get(to); flags&arpComplete == 0 && endpoint.resolves(to) && !s.allowNewRelay() {
 			return rateLimited
 		}
 	}

@@ -13,6 +13,14 @@ import (
 	"netagent/pkg/neutron"
 )
 
+func (s *server) guest6(d *datagram) netip.Addr {
+	from, isIPv6 := d.from.(*syscall.SockaddrInet6)
+	if !isIPv6 {
+		return netip.Addr{}
+	}
+	return s.endpoint.Load().Network.GuestAt(netip.AddrFrom16(from.Addr))
+}
+
 func (s *server) handle6(d *datagram) result {
 	request, ok := parseRequest6(d.payload)
 	from, isIPv6 := d.from.(*syscall.SockaddrInet6)
@@ -75,7 +83,7 @@ func (p *peer6) answerRelay(request *request6) verdict {
 		return reply.verdict
 	}
 	if subnet := p.endpoint.Network.SubnetContaining(p.address); p.address.IsLinkLocalUnicast() || subnet != nil && subnet.Local {
-		if _, known := p.lookup(); !known && !p.server.newRelays.Allow() {
+		if _, known := p.lookup(); !known && !p.server.allowNewRelay() {
 			reply.result = rateLimited
 			return reply.verdict
 		}
@@ -100,7 +108,7 @@ func (p *peer6) resolve() (neutron.MAC, result) {
 	if mac, known := p.lookup(); known {
 		return mac, ""
 	}
-	if !p.server.solicits.Allow() {
+	if !p.server.solicits.AllowGuest(p.address) {
 		return neutron.MAC{}, rateLimited
 	}
 	p.temporary = true

@@ -33,9 +33,13 @@ var datagrams = sync.Pool{New: func() any { return new(datagram) }}
 // network configuration lock or for a neighbour's answer, and that must not hold up other networks.
 type listener struct {
 	log      *slog.Logger
-	rate     *budget.Rate
 	outcomes *budget.Counters[result]
+	guestOf  func(*datagram) netip.Addr
 	handle   func(*datagram) result
+	// answers is nil where all that is read is answered.
+	reads, answers *budget.Rate
+	// lastGuest sent the last packet. In a flood, that is most likely its cause.
+	lastGuest netip.Addr
 }
 
 func (s *server) binding(ipv6 bool) socket.Binding {
@@ -47,11 +51,15 @@ func (s *server) binding(ipv6 bool) socket.Binding {
 }
 
 func (s *server) listen(binding socket.Binding, fd int) (socket.Closer, error) {
-	service := s.service
-	log := service.log.With("network", s.endpoint.Load().Network.ID)
-	l := &listener{log, service.packets4.Tenant(), service.outcomes4, s.handle4}
+	service, network := s.service, s.endpoint.Load().Network.ID
+	l := &listener{log: service.log.With("network", network)}
 	if binding.Address.Addr().Is6() {
-		l = &listener{log, service.packets6.Tenant(), service.outcomes6, s.handle6}
+		l.outcomes, l.guestOf, l.handle = service.outcomes6, s.guest6, s.handle6
+		blame := l.outcomes.Blame("network", network)
+		l.reads, l.answers = service.packets6.Tenant(blame), service.answers6.Tenant(blame)
+	} else {
+		l.outcomes, l.guestOf, l.handle = service.outcomes4, s.guest4, s.handle4
+		l.reads = service.packets4.Tenant(l.outcomes.Blame("network", network))
 	}
 	return socket.StartReader(fd, "a DHCP listener", l.run)
 }
@@ -59,7 +67,7 @@ func (s *server) listen(binding socket.Binding, fd int) (socket.Closer, error) {
 func (l *listener) run(ctx context.Context, file *os.File) {
 	raw, err := file.SyscallConn()
 	// Waiting for the rate before the read leaves it to the kernel to drop a flood.
-	for receive := l.receive; err == nil && l.rate.Wait(ctx); {
+	for receive := l.receive; err == nil && l.reads.Wait(ctx, l.lastGuest); {
 		err = raw.Read(receive)
 	}
 }
@@ -87,6 +95,11 @@ func (l *listener) receive(fd uintptr) bool {
 
 func (l *listener) contain(d *datagram) {
 	defer l.outcomes.Recover(l.log)
+	l.lastGuest = l.guestOf(d)
+	if l.answers != nil && !l.answers.AllowGuest(l.lastGuest) {
+		l.outcomes.Count(rateLimited)
+		return
+	}
 	l.outcomes.Count(l.handle(d))
 }
 

@@ -11,6 +11,8 @@ import (
 	"slices"
 	"sync/atomic"
 
+	"golang.org/x/time/rate"
+
 	"netagent/pkg/guest/budget"
 	"netagent/pkg/guest/model"
 	"netagent/pkg/guest/socket"
@@ -20,15 +22,20 @@ import (
 
 // The limits, in events a second. A tenant is one device.
 var (
-	packetRates4 = budget.Rates{Assured: 200, Each: 30_000, Total: 80_000}
-	packetRates6 = budget.Rates{Assured: 50, Each: 1_000, Total: 4_000}
+	packetRates4 = budget.Rates{Assured: 200, Each: 30_000, Shared: 40_000}
+	// A DHCPv6 answer costs far more than a read, so more is read than answered, to find the quiet guests in a flood.
+	packetRates6 = budget.Rates{Assured: 200, Each: 20_000, Shared: 40_000}
+	answerRates6 = budget.Rates{Assured: 50, Each: 1_000, Shared: 2_000}
 	// Lending a neighbour entry takes the kernel's network configuration lock, which all of the host shares.
-	lendingRates = budget.Rates{Assured: 50, Each: 1_000, Total: 4_000}
+	lendingRates = budget.Rates{Assured: 50, Each: 1_000, Shared: 2_000}
 	// Asking for an IPv6 client's MAC holds up its network's DHCPv6 until the answer comes.
-	solicitRates = budget.Rates{Assured: 2, Each: 8, Total: 200}
+	solicitRates = budget.Rates{Assured: 2, Each: 8, Shared: 100}
 	// A relay's neighbour entry stays in the host-wide table for up to a minute.
-	newRelayRates = budget.Rates{Assured: 1, Each: 2, Total: 8}
+	newRelayRates = budget.Rates{Assured: 1, Each: 2, Shared: 4}
 )
+
+// newRelaysOnHost bounds even the assured shares, since a full neighbour table would cut off every network.
+const newRelaysOnHost = 8
 
 // Options configure a Service.
 type Options struct {
@@ -52,9 +59,10 @@ type Endpoint struct {
 // Service runs the DHCP servers of a host. It is safe for concurrent use, but the calls of Serve and Stop for one
 // device must not overlap.
 type Service struct {
-	log                                               *slog.Logger
-	outcomes4, outcomes6                              *budget.Counters[result]
-	packets4, packets6, lendings, solicits, newRelays *budget.RatePool
+	log                                                         *slog.Logger
+	outcomes4, outcomes6                                        *budget.Counters[result]
+	packets4, packets6, answers6, lendings, solicits, newRelays *budget.RatePool
+	allNewRelays                                                *rate.Limiter
 
 	servers socket.Table[*server]
 }
@@ -77,9 +85,12 @@ func New(options Options) *Service {
 		outcomes6: budget.NewCounters("dhcp6", slices.Concat(results6, sharedResults)...),
 		packets4:  budget.NewRatePool(packetRates4),
 		packets6:  budget.NewRatePool(packetRates6),
+		answers6:  budget.NewRatePool(answerRates6),
 		lendings:  budget.NewRatePool(lendingRates),
 		solicits:  budget.NewRatePool(solicitRates),
 		newRelays: budget.NewRatePool(newRelayRates),
+
+		allNewRelays: rate.NewLimiter(newRelaysOnHost, newRelaysOnHost),
 	}
 }
 
@@ -118,16 +129,24 @@ func (s *Service) Outcomes() []inspect.Outcome {
 	return append(s.outcomes4.Outcomes(), s.outcomes6.Outcomes()...)
 }
 
+// Overloads lists the networks that have lately met a limit.
+func (s *Service) Overloads() []inspect.Overload {
+	return append(s.outcomes4.Overloads(), s.outcomes6.Overloads()...)
+}
+
 func (s *Service) newServer(endpoint *Endpoint, device socket.Device) *server {
 	added := &server{
 		service: s, device: device,
-		lendings: s.lendings.Tenant(), solicits: s.solicits.Tenant(), newRelays: s.newRelays.Tenant(),
+		lendings: s.lendings.Tenant(nil), newRelays: s.newRelays.Tenant(nil),
+		solicits: s.solicits.Tenant(s.outcomes6.Blame("network", endpoint.Network.ID)),
 	}
 	added.endpoint.Store(endpoint)
 	return added
 }
 
 func (s *server) Close() { s.sockets.Close() }
+
+func (s *server) allowNewRelay() bool { return s.newRelays.Allow() && s.service.allNewRelays.Allow() }
 
 func (e *Endpoint) distributed() bool { return len(e.Gateways) > 0 }
 

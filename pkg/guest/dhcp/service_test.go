@@ -166,8 +166,8 @@ func TestAFloodIsLimitedAndSparesOtherNetworks(t *testing.T) {
 		asker.exchange(question)
 	}
 	heard := count(service, "dhcp6", unknownClient)
-	if allowed := float64(packetRates6.Each) * (1 + time.Since(start).Seconds()); heard == 0 || float64(heard) > allowed {
-		t.Errorf("%d packets of the flood were read, and %.0f allowed", heard, allowed)
+	if allowed := float64(answerRates6.Each+answerRates6.Assured) * (1 + time.Since(start).Seconds()); heard == 0 || float64(heard) > allowed {
+		t.Errorf("%d packets of the flood were handled, and %.0f allowed", heard, allowed)
 	}
 }
 

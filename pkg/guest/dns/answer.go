@@ -3,6 +3,7 @@ package dns
 import (
 	"bytes"
 	"context"
+	"net/netip"
 	"time"
 
 	mdns "github.com/miekg/dns"
@@ -13,7 +14,7 @@ import (
 
 // answer replies at once, into buffer, or returns a query that must be given to forward. With neither, the request
 // deserves silence.
-func (s *server) answer(request []byte, transport socket.Kind, buffer []byte) ([]byte, *pendingQuery) {
+func (s *server) answer(request []byte, source netip.Addr, transport socket.Kind, buffer []byte) ([]byte, *pendingQuery) {
 	count := s.resolver.outcomes.Count
 	// Answering a response would let two servers bounce a packet for ever.
 	if len(request) < headerLength || be.Uint16(request[flagsAt:])&flagResponse != 0 {
@@ -58,7 +59,8 @@ func (s *server) answer(request []byte, transport socket.Kind, buffer []byte) ([
 		count(refused)
 		return q.emptyReply(buffer, mdns.RcodeRefused), nil
 	}
-	pending := &pendingQuery{query: q, pile: pileOf(s.groupFor(route.domain), name), key: string(key), upstreams: route.servers, arrived: time.Now()}
+	guest := endpoint.Names.GuestAt(source)
+	pending := &pendingQuery{query: q, pile: pileOf(guest, s.groupFor(route.domain), name), key: string(key), upstreams: route.servers, arrived: time.Now()}
 	pending.question = bytes.Clone(q.question)
 	pending.ctx, pending.cancel = context.WithTimeout(s.life, forwardTimeout)
 	if !s.inFlight.admit(pending) {

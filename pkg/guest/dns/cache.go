@@ -1,6 +1,7 @@
 package dns
 
 import (
+	"net/netip"
 	"sync"
 	"time"
 
@@ -14,6 +15,9 @@ const (
 	entryOverhead = 160
 	sweepInterval = time.Minute
 )
+
+// wholeNetwork stands for the guest, as an entry serves them all.
+var wholeNetwork netip.Addr
 
 // cache holds one network's forwarded answers. A tenant can forge what its own namespace receives, so a cache is
 // never shared. An empty one holds no memory and runs no timer.
@@ -55,7 +59,7 @@ func (c *cache) put(key string, answer *response, now time.Time) {
 	}
 	c.drop(key)
 	added := entry{answer, now}
-	for !c.room.Take(added.size(key)) {
+	for !c.room.Take(wholeNetwork, added.size(key)) {
 		if len(c.entries) == 0 {
 			return
 		}
@@ -73,7 +77,7 @@ func (c *cache) put(key string, answer *response, now time.Time) {
 
 func (c *cache) drop(key string) {
 	if e, found := c.entries[key]; found {
-		c.room.Release(e.size(key))
+		c.room.Release(wholeNetwork, e.size(key))
 		delete(c.entries, key)
 	}
 }

@@ -31,10 +31,10 @@ func (s *server) ask(ctx context.Context, upstream netip.AddrPort, q *pendingQue
 		return answer
 	}
 	defer q.group.longAnswers.Release(1)
-	if !s.longAnswers.Wait(ctx) {
+	if !s.longAnswers.Wait(ctx, q.guest) {
 		return answer
 	}
-	defer s.longAnswers.Release(1)
+	defer s.longAnswers.Release(q.guest, 1)
 	ctx, cancel := context.WithTimeout(ctx, streamTimeout)
 	defer cancel()
 	if whole := s.exchange(ctx, socket.TCP, upstream, &q.query, edns); whole != nil {

@@ -2,6 +2,7 @@ package dns
 
 import (
 	"fmt"
+	"net/netip"
 	"strings"
 	"sync/atomic"
 	"testing"
@@ -186,7 +187,7 @@ func TestOneDomainsDeadServerSparesOtherNames(t *testing.T) {
 func TestWhoMakesRoom(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
 		ask := func(s *server, name string) *pendingQuery {
-			_, pending := s.answer(must(question(name, mdns.TypeA).Pack()), socket.UDP, nil)
+			_, pending := s.answer(must(question(name, mdns.TypeA).Pack()), netip.Addr{}, socket.UDP, nil)
 			return pending
 		}
 		for _, c := range []struct {

@@ -2,6 +2,7 @@ package dns
 
 import (
 	"cmp"
+	"net/netip"
 	"slices"
 	"strings"
 	"sync"
@@ -11,7 +12,7 @@ import (
 )
 
 // inFlight holds one network's forwarded queries. Queries for a dead server pile up, so when there is no room, a new
-// query takes the place of an old one from the largest pile.
+// query takes the place of an old one from the busiest guest's largest pile.
 type inFlight struct {
 	slots *budget.Slots
 	rate  *budget.Rate
@@ -23,14 +24,15 @@ type inFlight struct {
 
 // pile is the queries that are likely to share a fate.
 type pile struct {
+	guest netip.Addr
 	group *serverGroup
 	// domain is the name's last two labels. One domain's servers may be dead behind an upstream that is well.
 	domain string
 }
 
-func pileOf(group *serverGroup, name string) pile {
+func pileOf(guest netip.Addr, group *serverGroup, name string) pile {
 	rest := name[:max(strings.LastIndexByte(name, '.'), 0)]
-	return pile{group, name[strings.LastIndexByte(rest, '.')+1:]}
+	return pile{guest, group, name[strings.LastIndexByte(rest, '.')+1:]}
 }
 
 // admit reports whether the query may be forwarded. If so, leave must follow.
@@ -38,17 +40,18 @@ func (f *inFlight) admit(q *pendingQuery) bool {
 	f.mu.Lock()
 	defer f.mu.Unlock()
 	// The rate comes second, so that queries which find no room do not use it up.
-	if f.slots.Take(1) {
-		if !f.rate.Allow() {
-			f.slots.Release(1)
+	if f.slots.Take(q.guest, 1) {
+		if !f.rate.AllowGuest(q.guest) {
+			f.slots.Release(q.guest, 1)
 			return false
 		}
 	} else {
 		displaced := f.toDisplace(q)
-		if displaced == nil || !f.rate.Allow() {
+		if displaced == nil || !f.rate.AllowGuest(q.guest) {
 			return false
 		}
 		f.remove(displaced)
+		f.slots.Pass(displaced.guest, q.guest)
 		displaced.cancel()
 	}
 	if f.piles == nil {
@@ -61,9 +64,10 @@ func (f *inFlight) admit(q *pendingQuery) bool {
 
 // toDisplace returns nil if the newcomer has no better claim than those that wait.
 func (f *inFlight) toDisplace(newcomer *pendingQuery) *pendingQuery {
+	yielder, lead := f.slots.Yielder(newcomer.guest)
 	var largest []*pendingQuery
-	for _, queries := range f.piles {
-		if largest == nil || comparePiles(queries, largest) > 0 {
+	for pile, queries := range f.piles {
+		if pile.guest == yielder && (largest == nil || comparePiles(queries, largest) > 0) {
 			largest = queries
 		}
 	}
@@ -72,7 +76,9 @@ func (f *inFlight) toDisplace(newcomer *pendingQuery) *pendingQuery {
 	}
 	oldest := largest[0]
 	excess := len(largest) - len(f.piles[newcomer.pile])
-	if oldest.group != newcomer.group {
+	if yielder != newcomer.guest {
+		excess = lead
+	} else if oldest.group != newcomer.group {
 		excess = oldest.group.inFlight - newcomer.group.inFlight
 	}
 	if excess > 1 || time.Since(oldest.arrived) >= attemptInterval {
@@ -91,7 +97,7 @@ func (f *inFlight) leave(q *pendingQuery) {
 	defer f.mu.Unlock()
 	// A displaced query has passed its slot on.
 	if f.remove(q) {
-		f.slots.Release(1)
+		f.slots.Release(q.guest, 1)
 	}
 }
 

@@ -70,7 +70,7 @@ func run(t testing.TB, r *Resolver) *Resolver {
 		if panics := count(r, "panic"); panics != 0 {
 			t.Errorf("%d panics", panics)
 		}
-		if held := r.forwards.Held() + r.connections.Held() + r.longAnswers.Held() + r.cache.Held(); held != 0 {
+		if held := r.forwards.Held() + r.connections.Held() + r.waiting.Held() + r.longAnswers.Held() + r.cache.Held(); held != 0 {
 			t.Errorf("%d slots were never released", held)
 		}
 	})

@@ -30,7 +30,7 @@ func learn(s *server, request, answer *mdns.Msg) {
 
 // askOffline returns nil for a query that would be forwarded.
 func askOffline(s *server, request *mdns.Msg, transport socket.Kind) *mdns.Msg {
-	wire, pending := s.answer(must(request.Pack()), transport, nil)
+	wire, pending := s.answer(must(request.Pack()), netip.Addr{}, transport, nil)
 	if pending != nil {
 		s.inFlight.leave(pending)
 		return nil
@@ -110,7 +110,7 @@ func TestCacheIsBounded(t *testing.T) {
 			request = question(fmt.Sprintf("name%d.example.org.", i), mdns.TypeTXT)
 			learn(s, request, reply(request, "60 TXT "+strings.Repeat("x", 1000)))
 		}
-		if held := r.cache.Held(); held-before > cacheSizes.Each || held > cacheSizes.Total || askOffline(s, request, socket.TCP) == nil {
+		if held := r.cache.Held(); held-before > cacheSizes.Each || held > cacheSizes.Shared+20*cacheSizes.Assured || askOffline(s, request, socket.TCP) == nil {
 			t.Fatalf("one network holds %d bytes and all %d, or the newest answer is missing", held-before, held)
 		}
 	}
@@ -165,7 +165,7 @@ func FuzzQuery(f *testing.F) {
 	f.Fuzz(func(t *testing.T, request []byte) {
 		var wire []byte
 		var pending *pendingQuery
-		if used := allocatedBy(func() { wire, pending = s.answer(request, socket.UDP, nil) }); used > 64<<10 {
+		if used := allocatedBy(func() { wire, pending = s.answer(request, netip.Addr{}, socket.UDP, nil) }); used > 64<<10 {
 			t.Fatalf("allocated %d bytes", used)
 		}
 		if pending != nil {
@@ -216,7 +216,7 @@ func BenchmarkAnswer(b *testing.B) {
 			wire, buffer := must(request.Pack()), make([]byte, 0, maxDatagram)
 			b.ReportAllocs()
 			for b.Loop() {
-				s.answer(wire, socket.UDP, buffer)
+				s.answer(wire, netip.Addr{}, socket.UDP, buffer)
 			}
 		})
 	}

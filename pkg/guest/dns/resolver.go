@@ -27,13 +27,15 @@ const (
 )
 
 var (
-	queryRates      = budget.Rates{Assured: 500, Each: 20_000, Total: 100_000}
-	forwardRates    = budget.Rates{Assured: 50, Each: 500, Total: 2000}
-	connectionRates = budget.Rates{Assured: 20, Each: 200, Total: 2000}
-	forwardSizes    = budget.Sizes{Assured: 8, Each: 128, Total: 512}
-	connectionSizes = budget.Sizes{Assured: 2, Each: 32, Total: 256}
-	longAnswerSizes = budget.Sizes{Assured: 1, Each: 16, Total: 64}
-	cacheSizes      = budget.Sizes{Assured: 8 << 10, Each: 256 << 10, Total: 8 << 20}
+	queryRates      = budget.Rates{Assured: 500, Each: 20_000, Shared: 50_000}
+	forwardRates    = budget.Rates{Assured: 50, Each: 500, Shared: 1000}
+	acceptRates     = budget.Rates{Assured: 200, Each: 2000, Shared: 4000}
+	connectionRates = budget.Rates{Assured: 20, Each: 200, Shared: 1000}
+	forwardSizes    = budget.Sizes{Assured: 8, Each: 128, Shared: 256}
+	connectionSizes = budget.Sizes{Assured: 4, Each: 32, Shared: 128}
+	waitingSizes    = budget.Sizes{Assured: 8, Each: 256, Shared: 1024}
+	longAnswerSizes = budget.Sizes{Assured: 1, Each: 16, Shared: 32}
+	cacheSizes      = budget.Sizes{Assured: 8 << 10, Each: 256 << 10, Shared: 4 << 20}
 )
 
 type result string
@@ -83,8 +85,8 @@ type Resolver struct {
 	batch  *socket.Batch // used by the poller's goroutine only
 	work   sync.WaitGroup
 
-	queryRate, forwardRate, connectionRate    *budget.RatePool
-	forwards, connections, longAnswers, cache *budget.SlotPool
+	queryRate, forwardRate, acceptRate, connectionRate *budget.RatePool
+	forwards, connections, waiting, longAnswers, cache *budget.SlotPool
 
 	servers socket.Table[*server]
 }
@@ -100,10 +102,14 @@ type server struct {
 	life context.Context
 	end  context.CancelFunc
 
-	queryRate, connectionRate *budget.Rate
-	connections, longAnswers  *budget.Slots
+	blame                                 budget.Blame
+	queryRate, acceptRate, connectionRate *budget.Rate
+	connections                           budget.Queue
+	longAnswers                           *budget.Slots
 	// unpaid counts the datagrams that were answered and are not yet charged to queryRate.
 	unpaid int
+	// lastPeer sent the last of them. In a flood, that is most likely its cause.
+	lastPeer netip.Addr
 
 	cache    cache
 	inFlight inFlight
@@ -122,9 +128,11 @@ func New(options Options) *Resolver {
 		batch:          socket.NewBatch(maxDatagram),
 		queryRate:      budget.NewRatePool(queryRates),
 		forwardRate:    budget.NewRatePool(forwardRates),
+		acceptRate:     budget.NewRatePool(acceptRates),
 		connectionRate: budget.NewRatePool(connectionRates),
 		forwards:       budget.NewSlotPool(forwardSizes),
 		connections:    budget.NewSlotPool(connectionSizes),
+		waiting:        budget.NewSlotPool(waitingSizes),
 		longAnswers:    budget.NewSlotPool(longAnswerSizes),
 		cache:          budget.NewSlotPool(cacheSizes),
 	}
@@ -143,6 +151,9 @@ func (r *Resolver) Close() {
 
 // Outcomes counts the queries so far by how they ended.
 func (r *Resolver) Outcomes() []inspect.Outcome { return r.outcomes.Outcomes() }
+
+// Overloads lists the networks that have lately met a limit.
+func (r *Resolver) Overloads() []inspect.Overload { return r.outcomes.Overloads() }
 
 // Serve answers on every address of the endpoint's device. A later call swaps the names, and opens the sockets again
 // if the device was made anew. The error matches fs.ErrNotExist if the device is missing.
@@ -175,12 +186,14 @@ func (r *Resolver) start(endpoint Endpoint, device socket.Device) (*server, erro
 }
 
 func (r *Resolver) newServer(endpoint Endpoint, device socket.Device) *server {
+	blame := r.outcomes.Blame("network", endpoint.Names.ID)
 	s := &server{
-		resolver: r, device: device, cache: cache{room: r.cache.Tenant()},
-		queryRate: r.queryRate.Tenant(), connectionRate: r.connectionRate.Tenant(),
-		connections: r.connections.Tenant(), longAnswers: r.longAnswers.Tenant(),
-		inFlight: inFlight{slots: r.forwards.Tenant(), rate: r.forwardRate.Tenant()},
-		flights:  map[string]*flight{}, groups: map[string]*serverGroup{},
+		resolver: r, device: device, blame: blame, cache: cache{room: r.cache.Tenant(nil)},
+		queryRate: r.queryRate.Tenant(blame), acceptRate: r.acceptRate.Tenant(nil), connectionRate: r.connectionRate.Tenant(blame),
+		connections: budget.Queue{Served: r.connections.Tenant(blame), Waiting: r.waiting.Tenant(nil)},
+		longAnswers: r.longAnswers.Tenant(blame),
+		inFlight:    inFlight{slots: r.forwards.Tenant(blame), rate: r.forwardRate.Tenant(blame)},
+		flights:     map[string]*flight{}, groups: map[string]*serverGroup{},
 	}
 	s.endpoint.Store(&endpoint)
 	s.life, s.end = context.WithCancel(context.Background())

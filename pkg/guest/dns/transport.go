@@ -20,16 +20,19 @@ func (e *Endpoint) admits(source netip.Addr) bool {
 func (s *server) readDatagrams(udp *socket.Socket, fd int) bool {
 	for ; s.unpaid > 0; s.unpaid-- {
 		if !s.queryRate.Allow() {
+			s.blame(s.endpoint.Load().Names.GuestAt(s.lastPeer))
 			return false
 		}
 	}
 	s.unpaid = s.resolver.batch.Exchange(fd, func(request []byte, from *socket.ReturnPath, reply []byte) []byte {
 		defer s.resolver.outcomes.Recover(s.resolver.log)
-		if !s.endpoint.Load().admits(from.Peer()) {
+		peer := from.Peer()
+		s.lastPeer = peer
+		if !s.endpoint.Load().admits(peer) {
 			s.resolver.outcomes.Count(foreignSource)
 			return nil
 		}
-		reply, pending := s.answer(request, socket.UDP, reply)
+		reply, pending := s.answer(request, peer, socket.UDP, reply)
 		if pending != nil {
 			path := *from
 			s.resolver.work.Go(func() {
@@ -42,28 +45,41 @@ func (s *server) readDatagrams(udp *socket.Socket, fd int) bool {
 }
 
 func (s *server) accept(_ *socket.Socket, fd int) bool {
-	conn, carryOn := socket.Accept(fd, s.connections, s.connectionRate)
+	conn, carryOn := socket.Accept(fd, s.acceptRate)
 	if conn == nil {
 		return carryOn
 	}
-	s.resolver.work.Go(func() {
-		defer s.connections.Release(1)
-		s.serveConnection(conn)
-	})
+	endpoint := s.endpoint.Load()
+	if !endpoint.admits(conn.Peer.Addr()) {
+		s.resolver.outcomes.Count(foreignSource)
+		_ = conn.Close()
+		return true
+	}
+	guest := endpoint.Names.GuestAt(conn.Peer.Addr())
+	await := s.connections.Join(guest)
+	if await == nil {
+		s.resolver.outcomes.Count(overloaded)
+		_ = conn.Close()
+		return true
+	}
+	s.resolver.work.Go(func() { s.serveConnection(conn, guest, await) })
 	return true
 }
 
 // serveConnection answers a connection's queries, in whatever order their answers come (RFC 7766, section 7).
-func (s *server) serveConnection(conn *socket.Conn) {
+func (s *server) serveConnection(conn *socket.Conn, guest netip.Addr, await func(context.Context) bool) {
 	defer s.resolver.outcomes.Recover(s.resolver.log)
 	defer conn.Close()
-	if !s.endpoint.Load().admits(conn.Peer.Addr()) {
-		s.resolver.outcomes.Count(foreignSource)
-		return
-	}
 	ctx, cancel := context.WithTimeout(s.life, connectionLife)
 	defer cancel()
+	if !await(ctx) {
+		return
+	}
+	defer s.connections.Served.Release(guest, 1)
 	conn.CloseWhenDone(ctx)
+	if !s.connectionRate.Wait(ctx, guest) {
+		return
+	}
 
 	send := func(reply []byte) {
 		_ = conn.SetWriteDeadline(time.Now().Add(connectionWriteLimit))
@@ -73,13 +89,13 @@ func (s *server) serveConnection(conn *socket.Conn) {
 	}
 	var forwards sync.WaitGroup
 	defer forwards.Wait()
-	for s.queryRate.Wait(ctx) {
+	for s.queryRate.Wait(ctx, guest) {
 		_ = conn.SetReadDeadline(time.Now().Add(connectionIdle))
 		request, err := readFrame(conn, maxDatagram)
 		if err != nil {
 			return
 		}
-		switch reply, pending := s.answer(request, socket.TCP, nil); {
+		switch reply, pending := s.answer(request, conn.Peer.Addr(), socket.TCP, nil); {
 		case pending != nil:
 			forwards.Go(func() { s.forward(pending, send) })
 		case reply == nil:

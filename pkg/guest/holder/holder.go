@@ -30,7 +30,7 @@ type Interface struct {
 type Found func(address netip.Addr, holders []neutron.MAC) (changed bool)
 
 // readRates bound the frames that are read. The kernel drops the rest.
-var readRates = budget.Rates{Assured: 5, Each: 200, Total: 5000}
+var readRates = budget.Rates{Assured: 5, Each: 200, Shared: 2500}
 
 // Finder watches any number of namespaces. Calls for different namespaces may run concurrently.
 type Finder struct {

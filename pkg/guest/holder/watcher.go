@@ -49,7 +49,7 @@ func (f *Finder) start(ns socket.Namespace, device socket.Device, wanted Interfa
 		return nil, err
 	}
 	w := &watcher{
-		Interface: wanted, askingMAC: f.askingMAC(wanted.Device), found: found, reads: f.reads.Tenant(),
+		Interface: wanted, askingMAC: f.askingMAC(wanted.Device), found: found, reads: f.reads.Tenant(nil),
 		questions: rate.NewLimiter(questionsPerSecond, addressesAtOnce), changes: rate.NewLimiter(changesPerSecond, changesAtOnce),
 	}
 	w.Reader, err = socket.StartReader(fd, "the watch of shared addresses", w.run)
@@ -94,7 +94,7 @@ func (w *watcher) ask(ctx context.Context, addresses []netip.Addr) {
 func (w *watcher) listen(ctx context.Context, period time.Duration) {
 	_ = w.file.SetReadDeadline(time.Now().Add(period))
 	buffer := make([]byte, longestHeader)
-	for w.reads.Wait(ctx) {
+	for w.reads.Wait(ctx, netip.Addr{}) {
 		n, err := w.file.Read(buffer)
 		switch {
 		case err == nil:

@@ -70,6 +70,9 @@ func (s *Server) answerGuest(ctx context.Context, w http.ResponseWriter, r *http
 	if !l.allow(source) {
 		return refuse(reply, http.StatusTooManyRequests, RateLimited)
 	}
+	if !awaitTurn(ctx, conn.timeouts, func(ctx context.Context) bool { return l.rate.Wait(ctx, source) }) {
+		return refuse(reply, http.StatusServiceUnavailable, Overloaded)
+	}
 	return s.answer(ctx, reply, r, l.origin, source, l.lookups)
 }
 
@@ -81,10 +84,10 @@ func (s *Server) answer(ctx context.Context, w *timedReply, r *http.Request, ori
 	w.requestRead()
 	request.Origin, request.Source = origin, source
 	request.ConnectTimeout = w.timeouts.Connect
-	if !awaitTurn(ctx, lookups, w.timeouts) {
+	if !awaitTurn(ctx, w.timeouts, func(ctx context.Context) bool { return lookups.Wait(ctx, source) }) {
 		return refuse(w, http.StatusServiceUnavailable, Overloaded)
 	}
-	lookedUp := sync.OnceFunc(func() { lookups.Release(1) })
+	lookedUp := sync.OnceFunc(func() { lookups.Release(source, 1) })
 	defer lookedUp()
 	w.awaitServer()
 	response := s.options.Ask(ctx, request, lookedUp)
@@ -92,10 +95,10 @@ func (s *Server) answer(ctx context.Context, w *timedReply, r *http.Request, ori
 	return relay(w, response)
 }
 
-func awaitTurn(ctx context.Context, slots *budget.Slots, timeouts guest.MetadataTimeouts) bool {
+func awaitTurn(ctx context.Context, timeouts guest.MetadataTimeouts, await func(context.Context) bool) bool {
 	ctx, cancel := context.WithTimeout(ctx, timeouts.Turn())
 	defer cancel()
-	return slots.Wait(ctx)
+	return await(ctx)
 }
 
 // ReadRequest copies the method, path, query and body, and nothing else. It returns a status for what it refuses.

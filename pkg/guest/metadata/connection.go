@@ -1,7 +1,7 @@
 package metadata
 
 import (
-	"slices"
+	"context"
 	"sync"
 	"time"
 
@@ -10,113 +10,63 @@ import (
 	"netagent/pkg/guest/socket"
 )
 
-// source is the connections of one address. Those past its limit wait here, and not in the kernel's queue, where
-// they would stand in the way of the other guests.
-type source struct {
-	served  int
-	waiting []*guestConn
-}
-
-// guestConn holds one of its listener's waiting slots while it waits, and then one of its connections until it is closed.
+// guestConn is a connection that is being served. It holds one of its listener's connections until it is closed.
 type guestConn struct {
 	*socket.Conn
 	listener *listener
 	timeouts guest.MetadataTimeouts
-	// timer ends the wait for a turn, and later the wait for the request's header.
+	// timer ends the wait for the request's header.
 	timer   *time.Timer
 	detach  func() bool
 	release sync.Once
 }
 
+// accept has connections wait here, and not in the kernel's queue, where they would stand in the way of other guests.
 func (l *listener) accept(_ *socket.Socket, fd int) bool {
-	conn, carryOn := socket.Accept(fd, l.connections, l.rate)
+	conn, carryOn := socket.Accept(fd, l.accepts)
 	if conn == nil {
 		return carryOn
 	}
-	served := false
-	defer func() {
-		if !served {
-			l.connections.Release(1)
-		}
-	}()
-	served = l.admit(&guestConn{Conn: conn, listener: l, detach: conn.CloseWhenDone(l.stopped)})
+	await := l.connections.Join(conn.Peer.Addr())
+	if await == nil {
+		l.turnAway(conn)
+		return true
+	}
+	l.mu.Lock()
+	timeouts := l.timeouts
+	l.mu.Unlock()
+	l.server.arriving.Go(func() { panics.Log("a metadata connection", func() { l.serve(conn, timeouts, await) }) })
 	return true
 }
 
-// admit reports whether the connection is served at once. Otherwise it waits, or is closed.
-func (l *listener) admit(conn *guestConn) bool {
-	l.mu.Lock()
-	defer l.mu.Unlock()
-	conn.timeouts = l.timeouts
-	from := l.bySource[conn.Peer.Addr()]
-	if from == nil {
-		from = new(source)
-		l.bySource[conn.Peer.Addr()] = from
-	}
-	switch {
-	case from.served < connectionsPerSource:
-		from.served++
-		conn.serve()
-		return true
-	case len(from.waiting) < waitingPerSource && l.waiting.Take(1):
-		from.waiting = append(from.waiting, conn)
-		conn.timer = panics.AfterFunc(conn.timeouts.Turn(), "a metadata timeout", func() { l.expire(from, conn) })
-	default:
-		conn.turnAway()
-	}
-	return false
-}
-
-func (l *listener) expire(from *source, conn *guestConn) {
-	l.mu.Lock()
-	defer l.mu.Unlock()
-	if place := slices.Index(from.waiting, conn); place >= 0 {
-		l.endWait(from, place).turnAway()
-	}
-}
-
-// endWait needs l.mu held.
-func (l *listener) endWait(from *source, place int) *guestConn {
-	conn := from.waiting[place]
-	from.waiting = slices.Delete(from.waiting, place, place+1)
-	conn.timer.Stop()
-	l.waiting.Release(1)
-	return conn
-}
-
-// leave passes a closed connection's slot to the next of its source.
-func (l *listener) leave(conn *guestConn) {
-	l.mu.Lock()
-	defer l.mu.Unlock()
-	from := l.bySource[conn.Peer.Addr()]
-	if len(from.waiting) > 0 {
-		l.endWait(from, 0).serve()
+func (l *listener) serve(conn *socket.Conn, timeouts guest.MetadataTimeouts, await func(context.Context) bool) {
+	turn, cancel := context.WithTimeout(l.stopped, timeouts.Turn())
+	defer cancel()
+	if !await(turn) {
+		l.turnAway(conn)
 		return
 	}
-	l.connections.Release(1)
-	from.served--
-	if from.served == 0 {
-		delete(l.bySource, conn.Peer.Addr())
+	served := &guestConn{Conn: conn, listener: l, timeouts: timeouts, detach: conn.CloseWhenDone(l.stopped)}
+	served.timer = panics.AfterFunc(timeouts.HTTPRequest, "a metadata timeout", func() { _ = conn.Close() })
+	select {
+	case l.server.accepted <- served:
+	case <-l.stopped.Done():
+		_ = served.Close()
 	}
 }
 
-func (c *guestConn) serve() {
-	c.timer = panics.AfterFunc(c.timeouts.HTTPRequest, "a metadata timeout", func() { _ = c.Conn.Close() })
-	c.listener.server.accepted <- c // never blocks: it has room for every slot
+func (l *listener) turnAway(conn *socket.Conn) {
+	if l.stopped.Err() == nil {
+		l.server.outcomes.Count(Overloaded)
+	}
+	_ = conn.Close()
 }
 
-func (c *guestConn) turnAway() {
-	c.listener.server.outcomes.Count(Overloaded)
-	c.detach()
-	_ = c.Conn.Close()
-}
-
-// Close is for a connection that is being served.
 func (c *guestConn) Close() error {
 	c.release.Do(func() {
 		c.timer.Stop()
 		c.detach()
-		c.listener.leave(c)
+		c.listener.connections.Served.Release(c.Peer.Addr(), 1)
 	})
 	return c.Conn.Close()
 }

@@ -188,7 +188,7 @@ func TestAStockProxysFurtherRequestsWait(t *testing.T) {
 	s := run(t, agent.Options{Server: new(cloud), Nova: nova, Socket: socket})
 	const further = 5
 	var conns []net.Conn
-	for range metadata.ConnectionSizes.Each + further {
+	for range metadata.ConnectionsPerSource + further {
 		conns = append(conns, sendAsProxy(t, socket))
 	}
 	nettest.Eventually(t, "they wait", func() bool { return s.Waiting() == further })

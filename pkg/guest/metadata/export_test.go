@@ -18,4 +18,6 @@ func (s *Server) Connections() int { return s.connections.Held() }
 func (s *Server) Waiting() int     { return s.waiting.Held() }
 func (s *Server) Lookups() int     { return s.lookups.Held() }
 
-func (s *Server) SetRates(rates budget.Rates) { s.rates = budget.NewRatePool(rates) }
+func (s *Server) SetRates(rates budget.Rates) {
+	s.accepts, s.rates = budget.NewRatePool(rates), budget.NewRatePool(rates)
+}

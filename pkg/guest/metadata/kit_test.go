@@ -47,17 +47,19 @@ const (
 )
 
 // agentLookups is what package agent allows.
-var agentLookups = budget.Sizes{Assured: 1, Each: 4, Total: 32}
+var agentLookups = budget.Sizes{Assured: 1, Each: 4, Shared: 16}
 
 // cloud has the same MAC and address on two networks.
 type cloud struct {
 	// stalled makes look-ups on that network last until their deadline.
-	stalled  neutron.ID
-	inFlight atomic.Int32
+	stalled neutron.ID
+	// stalledGuest does so for one address.
+	stalledGuest netip.Addr
+	inFlight     atomic.Int32
 }
 
 func (c *cloud) Ports(ctx context.Context, filter neutron.PortFilter) ([]neutron.Port, error) {
-	if slices.Contains(filter.NetworkIDs, c.stalled) {
+	if slices.Contains(filter.NetworkIDs, c.stalled) || c.stalledGuest.IsValid() && filter.Address == c.stalledGuest {
 		c.inFlight.Add(1)
 		<-ctx.Done()
 		return nil, ctx.Err()

@@ -17,20 +17,17 @@ const httpPort = 80
 
 // listener is the sockets of one namespace.
 type listener struct {
-	server      *Server
-	origin      Origin
-	rate        *budget.Rate
-	connections *budget.Slots
-	waiting     *budget.Slots
-	lookups     *budget.Slots
-	sockets     socket.Set
+	tenant
+	server        *Server
+	origin        Origin
+	accepts, rate *budget.Rate
+	sockets       socket.Set
 
 	// stopped cuts the open connections, which would keep a deleted namespace alive.
 	stopped context.Context
 	stop    context.CancelFunc
 
 	mu       sync.Mutex
-	bySource map[netip.Addr]*source
 	timeouts guest.MetadataTimeouts
 	limiter  limiter
 }
@@ -65,10 +62,7 @@ func (s *Server) Serve(ns socket.Namespace, endpoint guest.MetadataEndpoint) err
 func (s *Server) Stop(ns socket.Namespace) { s.listeners.StopOthers(ns) }
 
 func (s *Server) newListener(from Origin) *listener {
-	l := &listener{
-		server: s, origin: from, bySource: map[netip.Addr]*source{},
-		rate: s.rates.Tenant(), connections: s.connections.Tenant(), waiting: s.waiting.Tenant(), lookups: s.lookups.Tenant(),
-	}
+	l := &listener{tenant: s.newTenant(from), server: s, origin: from, accepts: s.accepts.Tenant(nil), rate: s.rates.Tenant(s.blame(from))}
 	l.stopped, l.stop = context.WithCancel(context.Background())
 	return l
 }

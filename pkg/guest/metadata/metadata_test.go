@@ -154,11 +154,13 @@ func TestAFloodHarmsNoOtherNetwork(t *testing.T) {
 	}); err != nil {
 		t.Fatal(err)
 	}
+	// Its guests are many, and so take the reserve too.
+	lookups := agentLookups.Each + agentLookups.Assured
 	nettest.Eventually(t, "the flood meets its limits", func() bool {
-		return s.Connections() == metadata.ConnectionSizes.Each && int(server.inFlight.Load()) >= agentLookups.Each
+		return s.Connections() == metadata.ConnectionSizes.Each+metadata.ConnectionSizes.Assured && int(server.inFlight.Load()) >= lookups
 	})
 	expect(t, quiet.guest, url4, "red-vm")
-	if inFlight := int(server.inFlight.Load()); inFlight != agentLookups.Each {
+	if inFlight := int(server.inFlight.Load()); inFlight != lookups {
 		t.Errorf("%d look-ups in flight; outcomes: %v", inFlight, s.Outcomes())
 	}
 }
@@ -248,7 +250,7 @@ func TestStockProxiesAreServedOnceTheSocketIsFree(t *testing.T) {
 // BenchmarkRequest includes the guest's and Nova's work.
 func BenchmarkRequest(b *testing.B) {
 	s := run(b, agent.Options{Server: new(cloud), Nova: newNova(b)})
-	s.SetRates(budget.Rates{Assured: 1e6, Each: 1e6, Total: 1e7})
+	s.SetRates(budget.Rates{Assured: 1e6, Each: 1e6, Shared: 1e7})
 	inside := spec.Namespace(newTenant(b, s, guest.MetadataEndpoint{NetworkID: red}).guest)
 	for b.Loop() {
 		conn := must(namespace.Dial(b.Context(), inside, "tcp", netip.AddrPortFrom(guest.MetadataIPv4, 80)))

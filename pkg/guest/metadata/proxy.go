@@ -12,7 +12,6 @@ import (
 
 	"netagent/internal/panics"
 	"netagent/pkg/guest"
-	"netagent/pkg/guest/budget"
 	"netagent/pkg/neutron"
 )
 
@@ -26,28 +25,19 @@ const (
 // proxyTimeouts are Neutron's defaults, except that Server is the time that the stock metadata agent gives Nova.
 var proxyTimeouts = guest.MetadataTimeouts{Connect: 30 * time.Second, Server: time.Minute, HTTPRequest: 30 * time.Second}
 
+// maxProxyConnections is twice what floods can hold of the shared parts, which leaves as much for the assured shares.
+var maxProxyConnections = 2 * (connectionSizes.Shared + waitingSizes.Shared)
+
 // ServeProxies answers the stock agents' proxies until ctx ends. It believes what they say of each guest.
 func (s *Server) ServeProxies(ctx context.Context, listener net.Listener) error {
-	limited := xnetutil.LimitListener(listener, connectionSizes.Total+waitingSizes.Total)
+	limited := xnetutil.LimitListener(listener, maxProxyConnections)
 	return s.serveHTTP(ctx, limited, proxyTimeouts.HTTPRequest, s.answerProxy)
 }
 
 // proxiedTenant is the budget of a router or network behind a stock proxy, for as long as it has requests open.
 type proxiedTenant struct {
-	requests, waiting, lookups *budget.Slots
-	open                       int
-}
-
-// admit takes one of requests, and waits for it if there is room to wait.
-func (t *proxiedTenant) admit(ctx context.Context) bool {
-	if t.requests.Take(1) {
-		return true
-	}
-	if !t.waiting.Take(1) {
-		return false
-	}
-	defer t.waiting.Release(1)
-	return awaitTurn(ctx, t.requests, proxyTimeouts)
+	tenant
+	open int
 }
 
 // maxProxyWait bounds the wait for Nova on behalf of a stock proxy that does not hang up.
@@ -78,10 +68,11 @@ func (s *Server) answerProxy(ctx context.Context, w http.ResponseWriter, r *http
 	}
 	tenant := s.countProxied(origin, +1)
 	defer s.countProxied(origin, -1)
-	if !tenant.admit(ctx) {
+	await := tenant.connections.Join(source)
+	if await == nil || !awaitTurn(ctx, proxyTimeouts, await) {
 		return refuse(reply, http.StatusServiceUnavailable, Overloaded)
 	}
-	defer tenant.requests.Release(1)
+	defer tenant.connections.Served.Release(source, 1)
 	return s.answer(ctx, reply, r, origin, source, tenant.lookups)
 }
 
@@ -90,7 +81,7 @@ func (s *Server) countProxied(from Origin, change int) *proxiedTenant {
 	defer s.mu.Unlock()
 	tenant := s.proxied[from]
 	if tenant == nil {
-		tenant = &proxiedTenant{requests: s.connections.Tenant(), waiting: s.waiting.Tenant(), lookups: s.lookups.Tenant()}
+		tenant = &proxiedTenant{tenant: s.newTenant(from)}
 		s.proxied[from] = tenant
 	}
 	tenant.open += change

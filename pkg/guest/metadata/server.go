@@ -27,9 +27,10 @@ const (
 )
 
 var (
-	requestRates    = budget.Rates{Assured: 20, Each: 200, Total: 2000}
-	connectionSizes = budget.Sizes{Assured: 4, Each: 64, Total: 512}
-	waitingSizes    = budget.Sizes{Assured: 16, Each: 512, Total: 4096}
+	acceptRates     = budget.Rates{Assured: 200, Each: 2000, Shared: 4000}
+	requestRates    = budget.Rates{Assured: 50, Each: 200, Shared: 1000}
+	connectionSizes = budget.Sizes{Assured: 4, Each: 64, Shared: 256, Guest: connectionsPerSource}
+	waitingSizes    = budget.Sizes{Assured: 16, Each: 1024, Shared: 2048, Guest: waitingPerSource}
 )
 
 // Options configure a Server.
@@ -47,9 +48,11 @@ type Server struct {
 
 	poller    socket.Poller
 	listeners socket.Table[*listener]
-	accepted  chan net.Conn
+	// arriving is the connections on their way to accepted.
+	arriving sync.WaitGroup
+	accepted chan net.Conn
 
-	rates                         *budget.RatePool
+	accepts, rates                *budget.RatePool
 	connections, waiting, lookups *budget.SlotPool
 
 	mu      sync.Mutex
@@ -61,7 +64,8 @@ func New(options Options) *Server {
 	return &Server{
 		options:     options,
 		outcomes:    budget.NewCounters("metadata", results...),
-		accepted:    make(chan net.Conn, connectionSizes.Total),
+		accepted:    make(chan net.Conn),
+		accepts:     budget.NewRatePool(acceptRates),
 		rates:       budget.NewRatePool(requestRates),
 		connections: budget.NewSlotPool(connectionSizes),
 		waiting:     budget.NewSlotPool(waitingSizes),
@@ -75,14 +79,33 @@ func (s *Server) Run(ctx context.Context) (err error) {
 	panics.Restart(ctx, "the metadata server", func() { err = s.serveHTTP(ctx, handoff{s.accepted, ctx.Done()}, 0, s.answerGuest) })
 	s.listeners.Close()
 	s.poller.Close()
-	for len(s.accepted) > 0 {
-		_ = (<-s.accepted).Close()
-	}
+	s.arriving.Wait()
 	return err
 }
 
 // Outcomes counts the requests so far by how they ended.
 func (s *Server) Outcomes() []inspect.Outcome { return s.outcomes.Outcomes() }
+
+// Overloads lists the routers and networks that have lately met a limit.
+func (s *Server) Overloads() []inspect.Overload { return s.outcomes.Overloads() }
+
+// tenant is the slots of one router or network.
+type tenant struct {
+	connections budget.Queue
+	lookups     *budget.Slots
+}
+
+func (s *Server) newTenant(from Origin) tenant {
+	blame := s.blame(from)
+	return tenant{budget.Queue{Served: s.connections.Tenant(blame), Waiting: s.waiting.Tenant(nil)}, s.lookups.Tenant(blame)}
+}
+
+func (s *Server) blame(from Origin) budget.Blame {
+	if from.Router != "" {
+		return s.outcomes.Blame("router", from.Router)
+	}
+	return s.outcomes.Blame("network", from.Network)
+}
 
 type connKey struct{}
 

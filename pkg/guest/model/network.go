@@ -13,6 +13,7 @@ import (
 	"strings"
 	"time"
 
+	"netagent/internal/addr"
 	"netagent/pkg/neutron"
 )
 
@@ -153,6 +154,25 @@ func (n *Network) ByMAC(mac neutron.MAC) *Host {
 // ByAddress returns the port with an address, or nil.
 func (n *Network) ByAddress(ip netip.Addr) *Host {
 	return n.index.first(hashOf(ip), func(h *Host) bool { return h.Address(ip) != nil })
+}
+
+// GuestAt names the port that has a source address, or its link-local one, by the port's first address. It is zero for
+// all other sources, so that making them up gains a guest no further share of a limit.
+func (n *Network) GuestAt(source netip.Addr) netip.Addr {
+	if mac, derived := addr.MACOfLinkLocal(source); derived {
+		return n.GuestWith(mac)
+	}
+	return n.ByAddress(source).firstAddress()
+}
+
+// GuestWith is GuestAt for a MAC.
+func (n *Network) GuestWith(mac neutron.MAC) netip.Addr { return n.ByMAC(mac).firstAddress() }
+
+func (h *Host) firstAddress() netip.Addr {
+	if h == nil || len(h.Addresses) == 0 {
+		return netip.Addr{}
+	}
+	return h.Addresses[0].IP
 }
 
 // SubnetOf returns the subnet of an address of one of this snapshot's hosts, or nil if the subnet is unknown.

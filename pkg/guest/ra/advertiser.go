@@ -3,14 +3,15 @@ package ra
 import (
 	"encoding/binary"
 	"errors"
+	"fmt"
 	"math/rand/v2"
 	"net/netip"
 	"reflect"
+	"strings"
 	"sync"
 	"time"
 
 	"golang.org/x/sys/unix"
-	"golang.org/x/time/rate"
 
 	"netagent/internal/addr"
 	"netagent/internal/panics"
@@ -18,6 +19,7 @@ import (
 	"netagent/pkg/guest"
 	"netagent/pkg/guest/budget"
 	"netagent/pkg/guest/socket"
+	"netagent/pkg/neutron"
 )
 
 const (
@@ -26,8 +28,6 @@ const (
 	// After a start or a change, initialAdverts go out initialGap apart: the first may be lost on a new port.
 	initialAdverts = 3
 	initialGap     = 4 * time.Second
-	// Beyond this rate, solicitations share one multicast answer.
-	unicastsPerSecond = 20
 	// failuresBeforeWarning outlast duplicate address detection.
 	failuresBeforeWarning = 8
 	// maxSolicitation is ample: a real one has 16 bytes, or 24 with a nonce.
@@ -43,7 +43,7 @@ type advertiser struct {
 	ns          socket.Namespace
 	deviceIndex int
 	reads       *budget.Rate
-	unicasts    *rate.Limiter
+	unicasts    *budget.Rate
 
 	mu        sync.Mutex
 	socket    *socket.Socket
@@ -64,9 +64,10 @@ func (s *Server) start(ns socket.Namespace, device socket.Device, wanted guest.A
 	if err != nil {
 		return nil, err
 	}
+	router := neutron.ID(strings.TrimPrefix(fmt.Sprint(ns), "qrouter-"))
 	a := &advertiser{
 		server: s, ns: ns, deviceIndex: device.Index, current: wanted, initial: initialAdverts,
-		reads: s.reads.Tenant(), unicasts: rate.NewLimiter(unicastsPerSecond, unicastsPerSecond),
+		reads: s.reads.Tenant(nil), unicasts: s.unicasts.Tenant(s.counters.Blame("router", router)),
 	}
 	a.mu.Lock()
 	defer a.mu.Unlock()
@@ -206,7 +207,7 @@ func (a *advertiser) handle(fd int, packet []byte, source netip.Addr, hopLimit i
 	defer a.mu.Unlock()
 	switch {
 	case a.stopped:
-	case source.IsLinkLocalUnicast() && a.unicasts.Allow() && a.send(fd, source, a.lifetime()) == nil:
+	case source.IsLinkLocalUnicast() && a.unicasts.AllowGuest(source) && a.send(fd, source, a.lifetime()) == nil:
 		counters.Count(answered)
 	default:
 		counters.Count(deferred)

@@ -28,14 +28,18 @@ const (
 	malformed result = "malformed"
 )
 
-// readRates bound the solicitations that are read. The kernel drops the rest.
-var readRates = budget.Rates{Assured: 5, Each: 100, Total: 5000}
+var (
+	// readRates bound the solicitations that are read. The kernel drops the rest.
+	readRates = budget.Rates{Assured: 50, Each: 5000, Shared: 10_000}
+	// Beyond unicastRates, solicitations share one multicast answer. Each interface has them to itself.
+	unicastRates = budget.Rates{Assured: 20, Each: 20, Shared: 1}
+)
 
 // Server advertises on any number of devices. Calls for different namespaces may run concurrently.
 type Server struct {
-	options  Options
-	reads    *budget.RatePool
-	counters *budget.Counters[result]
+	options         Options
+	reads, unicasts *budget.RatePool
+	counters        *budget.Counters[result]
 
 	poller      socket.Poller
 	buffer      [maxSolicitation]byte // used by the poller's goroutine only
@@ -49,6 +53,7 @@ func New(options Options) *Server {
 	return &Server{
 		options:  options,
 		reads:    budget.NewRatePool(readRates),
+		unicasts: budget.NewRatePool(unicastRates),
 		counters: budget.NewCounters("ra", answered, deferred, malformed),
 	}
 }
@@ -94,3 +99,6 @@ func (s *Server) Close() {
 
 // Outcomes counts the solicitations by how they ended.
 func (s *Server) Outcomes() []inspect.Outcome { return s.counters.Outcomes() }
+
+// Overloads lists the routers that have lately met a limit.
+func (s *Server) Overloads() []inspect.Overload { return s.counters.Overloads() }

@@ -202,6 +202,9 @@ func TestSolicitationsAreCheckedAndLimited(t *testing.T) {
 		}
 		return count(deferred) > 0
 	})
+	if got := l.server.Overloads(); len(got) != 1 || got[0].Kind != "router" || !got[0].Guest.IsLinkLocalUnicast() {
+		t.Errorf("overloads: %v", got)
+	}
 	_ = unix.SetsockoptInt(client, unix.IPPROTO_IPV6, unix.IPV6_MULTICAST_HOPS, 254)
 	nettest.Eventually(t, "a routed solicitation is refused", func() bool { solicit(); return count(malformed) > 0 })
 	l.expect(t, "MTU: 1400 ")

@@ -25,21 +25,15 @@ func NewConn(fd int, peer netip.AddrPort) *Conn {
 	return &Conn{File: os.NewFile(uintptr(fd), "socket"), Peer: peer}
 }
 
-// Accept takes a waiting connection, and one of slots for it, which the caller must release. Without a connection,
-// carryOn is what the Handler should return.
+// Accept takes a waiting connection. Without one, carryOn is what the Handler should return.
 //
-// At a limit, connections stay in the kernel's queue, so that guests that boot together are delayed and not refused.
-func Accept(listener int, slots *budget.Slots, rate *budget.Rate) (_ *Conn, carryOn bool) {
-	if !slots.Take(1) {
-		return nil, false
-	}
+// The rate should be far above what is served: in the kernel's queue, a quiet guest stands behind a busy one.
+func Accept(listener int, rate *budget.Rate) (_ *Conn, carryOn bool) {
 	if !rate.Allow() {
-		slots.Release(1)
 		return nil, false
 	}
 	fd, from, err := unix.Accept4(listener, unix.SOCK_NONBLOCK|unix.SOCK_CLOEXEC)
 	if err != nil {
-		slots.Release(1)
 		return nil, errors.Is(err, unix.EAGAIN) || errors.Is(err, unix.ECONNABORTED) || errors.Is(err, unix.EINTR)
 	}
 	var peer netip.AddrPort

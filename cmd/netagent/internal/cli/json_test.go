@@ -49,6 +49,7 @@ func TestJSONKeepsItsDocumentedKeys(t *testing.T) {
 	const (
 		resource = "kind id state ha_state* last_error* last_error_at* applied_at*"
 		outcome  = "{service result count}"
+		overload = "{service kind id guest* count last_at}"
 	)
 	page, err := os.ReadFile("../../../../docs/json.md")
 	if err != nil {
@@ -63,8 +64,8 @@ func TestJSONKeepsItsDocumentedKeys(t *testing.T) {
 		{"status", statusResult{}, "version host pid started_at host_doubt* state_error* " +
 			"broker*{connected address* since* error* server_error* missing_listeners* connections bad_messages} " +
 			"topology*{file loaded_at error*} roles{role sync{ready running done total finished* error*} " +
-			"queue_depth lag_seconds repairs resources{" + resource + "} outcomes*" + outcome + " stuck*} " +
-			"metadata_outcomes*" + outcome + " problems"},
+			"queue_depth lag_seconds repairs resources{" + resource + "} outcomes*" + outcome + " overloads*" + overload + " stuck*} " +
+			"metadata_outcomes*" + outcome + " metadata_overloads*" + overload + " problems"},
 		{"show", inspect.Detail{}, resource + " interfaces{namespace name port_id* mac_address* mtu addresses} " +
 			"floating_ips*{id address fixed_address* status} recent_changes{at change repair*}"},
 		{"diff", []inspect.Difference{}, "kind id namespace change"},

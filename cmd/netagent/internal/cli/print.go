@@ -112,8 +112,10 @@ func printStatus(p *page, status statusResult) {
 		p.row("broker", "not connected")
 	}
 	var resources []inspect.Resource
+	var overloads []inspect.Overload
 	table(p, status.Roles, []string{"ROLE", "SYNC", "QUEUED", "LAG", "REPAIRS"}, func(role inspect.RoleStatus) []string {
 		resources = append(resources, role.Resources...)
+		overloads = append(overloads, role.Overloads...)
 		return []string{
 			role.Role, describeSync(role.Sync), strconv.Itoa(role.QueueDepth),
 			fmt.Sprintf("%.1fs", role.LagSeconds), strconv.FormatUint(role.Repairs, 10),
@@ -121,6 +123,11 @@ func printStatus(p *page, status statusResult) {
 	})
 	table(p, resources, []string{"KIND", "ID", "STATE", "HA", "APPLIED", "LAST ERROR"}, func(r inspect.Resource) []string {
 		return []string{r.Kind, string(r.ID), string(r.State), r.HAState, ago(r.AppliedAt), lastError(r)}
+	})
+	overloads = append(overloads, status.MetadataOverloads...)
+	table(p, overloads, []string{"OVERLOADED", "KIND", "ID", "BUSIEST GUEST", "TIMES", "LAST"}, func(o inspect.Overload) []string {
+		guest, _ := o.Guest.MarshalText()
+		return []string{o.Service, o.Kind, string(o.ID), string(guest), strconv.FormatUint(o.Count, 10), ago(o.LastAt)}
 	})
 	table(p, status.Problems, []string{"PROBLEMS"}, func(problem string) []string { return []string{problem} })
 }

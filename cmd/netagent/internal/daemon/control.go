@@ -31,7 +31,7 @@ func (d *daemon) Roles() (roles []inspect.Role) {
 func (d *daemon) Status() control.Status {
 	status := control.Status{
 		Version: d.Version, Host: d.Config.Shared().Host, PID: os.Getpid(), StartedAt: d.startedAt,
-		Metadata: d.metadata.Outcomes(),
+		Metadata: d.metadata.Outcomes(), MetadataOverloads: d.metadata.Overloads(),
 	}
 	d.source.describe(&status)
 	if err := d.stockFault(); err != nil && status.Broker != nil {

@@ -45,6 +45,7 @@ var (
 	resources    = gauge("resources", "Routers or networks, by state.", "role", "state")
 	repairs      = counter("repairs", "Passes that undid someone else's change to the host.", "role")
 	requests     = counter("requests", "Guests' DHCP, DNS and metadata requests, by how they ended.", "role", "service", "result")
+	overloaded   = gauge("overloaded", "1 for a router or network whose guests met a limit in the last minute.", "role", "service", "kind", "id")
 
 	haActive        = gauge("router_ha_active", "1 if the HA router is active on this host.", "router")
 	flows           = gauge("router_conntrack_entries", "Tracked connections.", "router", "namespace")
@@ -90,6 +91,7 @@ func (c collector) Collect(out chan<- prometheus.Metric) {
 		s.add(badMessages, float64(broker.BadMessages))
 	}
 	s.outcomes("metadata", status.Metadata)
+	s.overloads("metadata", status.MetadataOverloads)
 	for _, role := range status.Roles {
 		s.role(role)
 	}
@@ -98,6 +100,13 @@ func (c collector) Collect(out chan<- prometheus.Metric) {
 func (s scrape) outcomes(role string, outcomes []inspect.Outcome) {
 	for _, outcome := range outcomes {
 		s.add(requests, float64(outcome.Count), role, outcome.Service, outcome.Result)
+	}
+}
+
+// overloads leaves the guest out, since a tenant could make up labels without end.
+func (s scrape) overloads(role string, overloads []inspect.Overload) {
+	for _, overload := range overloads {
+		s.add(overloaded, 1, role, overload.Service, overload.Kind, string(overload.ID))
 	}
 }
 
@@ -111,6 +120,7 @@ func (s scrape) role(role inspect.RoleStatus) {
 	s.add(queueDepth, float64(role.QueueDepth), role.Role)
 	s.add(repairs, float64(role.Repairs), role.Role)
 	s.outcomes(role.Role, role.Outcomes)
+	s.overloads(role.Role, role.Overloads)
 	counts := control.CountStates(role)
 	for _, state := range []inspect.State{inspect.Saved, inspect.Pending, inspect.OK, inspect.Failing} {
 		s.add(resources, float64(counts[state]), role.Role, string(state))

@@ -45,7 +45,8 @@ func scrapeAll(t *testing.T) string {
 	Handler(func() control.Status {
 		return control.Status{
 			Version: "1", Broker: &control.Broker{Connected: true, ServerError: "no reply", Connections: 2},
-			Metadata: []inspect.Outcome{{Service: "metadata", Result: "answered", Count: 7}},
+			Metadata:          []inspect.Outcome{{Service: "metadata", Result: "answered", Count: 7}},
+			MetadataOverloads: []inspect.Overload{{Service: "metadata", Kind: "router", ID: router}},
 			Roles: []inspect.RoleStatus{{
 				Role: "l3", Sync: inspect.Sync{Ready: true, Finished: time.Unix(1000, 0)}, QueueDepth: 3, LagSeconds: 1.5, Repairs: 4,
 				Resources: []inspect.Resource{
@@ -65,6 +66,7 @@ func TestValues(t *testing.T) {
 		`queue_depth{role="l3"} 3`, `sync_lag_seconds{role="l3"} 1.5`, `repairs_total{role="l3"} 4`,
 		`resources{role="l3",state="failing"} 1`, `resources{role="l3",state="saved"} 0`,
 		`requests_total{result="answered",role="metadata",service="metadata"} 7`,
+		`overloaded{id="` + router + `",kind="router",role="metadata",service="metadata"} 1`,
 		`rpc_errors_total{method="report_state"} 1`, `rpc_errors_total{method="sync_routers"} 0`,
 		`rpc_duration_seconds_sum{method="sync_routers"} 0.2`,
 		`router_ha_active{router="` + router + `"} 1`, `router_ha_active{router="without-a-namespace"} 0`,
