@@ -3,6 +3,7 @@ package reconcile
 import (
 	"context"
 	"slices"
+	"sync/atomic"
 	"testing"
 	"testing/synctest"
 	"time"
@@ -84,25 +85,24 @@ func TestSyncsKeepTheirDistance(t *testing.T) {
 		role.SyncBackoff = retry.Backoff{First: 8 * time.Second, Max: 8 * time.Second}
 	}
 	scenario(t, revisions{}, paced, func(t *testing.T, w *world) {
-		lists := 0
+		var lists atomic.Int32
 		set(w, &w.inList, func() error {
-			lists++
-			if lists == 1 {
+			switch lists.Add(1) {
+			case 1:
 				w.Sync()
 				w.Sync()
-			}
-			if lists == 2 {
+			case 2:
 				return errDown
 			}
 			return nil
 		})
 		w.Sync()
 		after(time.Second - 1)
-		equal(t, "lists within the interval", lists, 1)
+		equal(t, "lists within the interval", lists.Load(), 1)
 		after(5 * time.Second)
-		equal(t, "lists within the backoff", lists, 2)
+		equal(t, "lists within the backoff", lists.Load(), 2)
 		after(time.Hour)
-		equal(t, "lists in all", lists, 3)
+		equal(t, "lists in all", lists.Load(), 3)
 	})
 }
 

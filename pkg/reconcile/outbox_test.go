@@ -15,7 +15,7 @@ import (
 
 func TestAnOutboxSendsEachKeysLatestValueUntilItIsHeard(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
-		var log strings.Builder
+		var log lockedLog
 		calls, results := make(chan string), make(chan error)
 		o := NewOutbox(Sender[string, int]{
 			Send: func(_ context.Context, batch map[string]int) error {

@@ -20,7 +20,7 @@ func TestASaverWritesWhatChangedAndFlushesAtExit(t *testing.T) {
 	}
 	saved := func() string { return state.Load[string](store, "things")[id] }
 	synctest.Test(t, func(t *testing.T) {
-		var log strings.Builder
+		var log lockedLog
 		record := func() (*string, bool) { return new("loaded"), true }
 		s := NewSaver(store, "things", slog.New(slog.NewTextHandler(&log, nil)), func(neutron.ID) (*string, bool) { return record() })
 		touch := func(value *string, decided bool) {
