@@ -39,14 +39,14 @@ linters:
           deny: *above
         guest:
           list-mode: lax
-          files: ["**/pkg/guest/**", "!**/pkg/guest/monitor/**", "!$test"]
+          files: ["**/pkg/guest/**", "!**/pkg/guest/monitor/**", "!**/pkg/guest/guesttest/**", "!$test"]
           allow: [netagent/internal, netagent/pkg/guest, netagent/pkg/inspect, netagent/pkg/neutron$]
           deny:
             - {pkg: netagent, desc: "what reads guests' packets gets no access to the host"}
             - {pkg: os/exec, desc: "what reads guests' packets starts no program"}
         # A rule of its own, as depguard misses a denied name that is the beginning of another.
         guest-not-monitor:
-          files: ["**/pkg/guest/**", "!$test"]
+          files: ["**/pkg/guest/**", "!**/pkg/guest/monitor/**", "!**/pkg/guest/guesttest/**", "!$test"]
           deny:
             - {pkg: netagent/pkg/guest/monitor, desc: "that is root's side"}
         files:

@@ -19,9 +19,10 @@ type Status struct {
 	// StateError says why files under state_path cannot be written.
 	StateError string `json:"state_error,omitempty"`
 	// One of Broker and Topology is set.
-	Broker   *Broker              `json:"broker,omitempty"`
-	Topology *Topology            `json:"topology,omitempty"`
-	Roles    []inspect.RoleStatus `json:"roles"`
+	Broker        *Broker               `json:"broker,omitempty"`
+	Topology      *Topology             `json:"topology,omitempty"`
+	Roles         []inspect.RoleStatus  `json:"roles"`
+	GuestServices inspect.GuestServices `json:"guest_services"`
 	// Metadata counts the requests to the metadata listeners, which run with or without the role.
 	Metadata          []inspect.Outcome  `json:"metadata_outcomes,omitempty"`
 	MetadataOverloads []inspect.Overload `json:"metadata_overloads,omitempty"`
@@ -81,6 +82,9 @@ func (s Status) Unready() []string {
 	}
 	if fault, faulty := s.sourceFault(); faulty {
 		reasons = append(reasons, fault.Text)
+	}
+	if s.GuestServices.Error != "" {
+		reasons = append(reasons, s.GuestServices.Error)
 	}
 	if s.Broker != nil {
 		reasons = append(reasons, s.Broker.MissingListeners...)

@@ -1,5 +1,5 @@
 // Package dhcp is the DHCP agent: it gives each network that Neutron schedules to this host a namespace with DHCP,
-// DNS and metadata service, either in process or by dnsmasq. Distributed answers DHCPv4 on distributed routers.
+// DNS and metadata service, either natively or by dnsmasq. Distributed answers DHCPv4 on distributed routers.
 package dhcp
 
 import (
@@ -71,17 +71,17 @@ func New(options Options) *Agent {
 		Settings: options.Dnsmasq, Store: options.Store, Logger: options.Logger, Revived: a.dnsmasqRevived,
 	})
 	if options.Driver == Native {
-		a.backend = newNativeBackend(options, a.store)
+		a.backend = &nativeBackend{store: a.store, files: options.Store, guests: options.Guests, settings: options.GuestSettings}
 		a.options.BulkReloadInterval = 0 // it has no reloads to space
 	} else {
-		a.backend = dnsmasqBackend{a.dnsmasq}
+		a.backend = dnsmasqBackend{a.dnsmasq, options.Guests}
 	}
 	return a
 }
 
 // Run serves from saved state at once, and builds and deletes nothing before the first neutron.ResyncNeeded. When ctx
-// ends it saves, finishes the changes that it has begun, and returns nil. It leaves namespaces and dnsmasq processes
-// in place. An Agent runs once.
+// ends it saves, finishes the changes that it has begun, and returns nil. It leaves namespaces and the servers for
+// guests in place. An Agent runs once.
 func (a *Agent) Run(ctx context.Context) error {
 	warnings, err := a.options.Check()
 	if err != nil {
@@ -98,8 +98,6 @@ func (a *Agent) Run(ctx context.Context) error {
 		"the polls for moved networks": a.moves.run,
 	}.Run(ctx)
 	a.saver.Flush()
-
-	// Guests are answered until the last change is done.
 	for _, n := range a.all() {
 		n.withdraw()
 	}

@@ -8,6 +8,7 @@ import (
 
 	"netagent/internal/queue"
 	"netagent/pkg/dhcp/store"
+	"netagent/pkg/guest"
 	"netagent/pkg/netutil"
 	"netagent/pkg/netutil/spec"
 	"netagent/pkg/neutron"
@@ -127,9 +128,7 @@ func (a *Agent) remove(ctx context.Context, n *network) reconcile.Pass {
 
 func (a *Agent) tearDown(ctx context.Context, n *network) reconcile.Pass {
 	was := n.withdraw()
-	if was != nil {
-		a.backend.Stop(was)
-	}
+	a.options.Guests.StopOthers(guest.NativeDHCP, namespaceOf(n.id))
 	a.options.Metadata.Stop(namespaceOf(n.id))
 	n.applied = nil
 	n.watched = false

@@ -6,20 +6,27 @@ import (
 	"slices"
 
 	"netagent/pkg/dhcp/dnsmasq"
+	"netagent/pkg/guest"
 	"netagent/pkg/guest/model"
+	"netagent/pkg/guest/monitor"
 	"netagent/pkg/inspect"
 	"netagent/pkg/netutil/spec"
 	"netagent/pkg/neutron"
 )
 
 // dnsmasqBackend runs one dnsmasq for all interfaces of a network, since two could not share the namespace.
-type dnsmasqBackend struct{ daemons *dnsmasq.Daemons }
+type dnsmasqBackend struct {
+	daemons *dnsmasq.Daemons
+	guests  *monitor.Monitor
+}
 
-func (b dnsmasqBackend) Serve(ctx context.Context, _, next *served, ports []*neutron.Port) ([]spec.Change, error) {
+func (b dnsmasqBackend) Serve(ctx context.Context, next *served, ports []*neutron.Port) ([]spec.Change, error) {
 	instance := dnsmasqInstance(next, ports)
 	if !next.confirmed() {
 		return nil, b.daemons.Adopt(ctx, instance)
 	}
+	// The agent before may have had the native back end, which then still holds the ports.
+	b.guests.StopOthers(guest.NativeDHCP, instance.Namespace)
 	return b.daemons.Serve(ctx, instance)
 }
 
@@ -50,9 +57,6 @@ func (b dnsmasqBackend) SetPort(*network, neutron.ID) (*served, *neutron.Port, e
 	return nil, nil, errNeedsApply
 }
 
-// Stop has no socket to close. The network's removal ends every dnsmasq of it, whoever started that.
-func (b dnsmasqBackend) Stop(*served) {}
-
 func (b dnsmasqBackend) DnsmasqFolder(interfaces []dhcpInterface) string { return interfaces[0].folder }
 
 func (b dnsmasqBackend) Close() { b.daemons.Close() }
@@ -61,12 +65,8 @@ func (b dnsmasqBackend) Diff(ctx context.Context, wanted *served, ports []*neutr
 	return b.daemons.Diff(ctx, dnsmasqInstance(wanted, ports))
 }
 
-func (b dnsmasqBackend) Heard(dhcpInterface, neutron.MAC) bool { return false }
-
-func (b dnsmasqBackend) Explain(e *explanation, _ dhcpInterface, _ neutron.MAC) {
-	e.add(false, "dnsmasq is not running")
+func (b dnsmasqBackend) Explain(_ context.Context, on dhcpInterface, _ neutron.MAC) (bool, []inspect.Finding) {
+	return false, []inspect.Finding{{Kind: kindNetwork, ID: on.model.ID, Text: "dnsmasq is not running"}}
 }
 
-func (b dnsmasqBackend) Outcomes() []inspect.Outcome { return nil }
-
-func (b dnsmasqBackend) Overloads() []inspect.Overload { return nil }
+func (b dnsmasqBackend) Counters() ([]inspect.Outcome, []inspect.Overload) { return nil, nil }

@@ -3,43 +3,51 @@ package dhcp
 import (
 	"context"
 	"errors"
+	"path/filepath"
 	"slices"
 
 	"netagent/pkg/dhcp/store"
-	guestdhcp "netagent/pkg/guest/dhcp"
-	"netagent/pkg/guest/dns"
+	"netagent/pkg/guest"
 	"netagent/pkg/guest/monitor"
 	"netagent/pkg/inspect"
 	"netagent/pkg/netutil/spec"
 	"netagent/pkg/neutron"
+	"netagent/pkg/state"
 )
 
-// nativeBackend answers with netagent's own servers.
+// nativeBackend has the guest-services process answer.
 type nativeBackend struct {
-	store *store.Store
-	dhcp  *guestdhcp.Service
-	dns   *dns.Resolver
+	store    *store.Store
+	files    *state.Store
+	guests   *monitor.Monitor
+	settings GuestSettings
 }
 
-func newNativeBackend(options Options, networks *store.Store) *nativeBackend {
-	upstreams, _ := options.upstreams() // Run refuses bad ones
-	return &nativeBackend{
-		store: networks,
-		dhcp:  guestdhcp.New(guestdhcp.Options{Logger: options.Logger}),
-		dns:   dns.New(dns.Options{Upstreams: upstreams, LocalResolver: options.Dnsmasq.LocalResolver, Host: monitor.Host, Logger: options.Logger}),
+func (i dhcpInterface) key() guest.Key {
+	return guest.Key{Service: guest.NativeDHCP, Namespace: string(i.namespace), Device: i.device}
+}
+
+func (b *nativeBackend) Serve(_ context.Context, next *served, ports []*neutron.Port) (_ []spec.Change, err error) {
+	var devices []string
+	for _, iface := range next.interfaces {
+		devices = append(devices, iface.device)
 	}
-}
-
-func (b *nativeBackend) Serve(_ context.Context, was, next *served, _ []*neutron.Port) (_ []spec.Change, err error) {
-	if was != nil {
-		for _, old := range was.interfaces {
-			if !slices.ContainsFunc(next.interfaces, func(iface dhcpInterface) bool { return iface.device == old.device }) {
-				b.stop(old)
-			}
-		}
+	if next.confirmed() {
+		b.guests.StopOthers(guest.NativeDHCP, next.interfaces[0].namespace, devices...)
 	}
 	for _, iface := range next.interfaces {
-		err = errors.Join(err, b.serve(iface, next.confirmed()))
+		network := &guest.Network{Network: iface.view(next.network), Own: *iface.port, Settings: b.settings}
+		for _, address := range iface.addresses() {
+			network.Addresses = append(network.Addresses, address.Addr())
+		}
+		if next.confirmed() {
+			_ = b.files.MkdirAll(iface.folder) // to be watched; the interface file tells of a failure
+		}
+		err = errors.Join(err, b.guests.Serve(monitor.Endpoint{
+			Endpoint: guest.Endpoint{Key: iface.key(), Unconfirmed: !next.confirmed(), Network: network}, Ports: ports,
+			// A stock agent writes the first before it starts dnsmasq, and removes the second with a network that has gone.
+			StockFiles: []string{filepath.Join(iface.folder, "host"), filepath.Join(iface.folder, "interface")},
+		}))
 	}
 	return nil, err
 }
@@ -65,53 +73,24 @@ func (b *nativeBackend) SetPort(n *network, id neutron.ID) (_ *served, port *neu
 		default:
 			iface.model = iface.model.WithPort(*port)
 		}
-		err = errors.Join(err, b.serve(*iface, next.confirmed()))
+		err = errors.Join(err, b.guests.SetPort(iface.key(), id, port))
 	}
 	n.served.Store(&next)
 	return &next, port, err
 }
 
-func (b *nativeBackend) serve(iface dhcpInterface, confirmed bool) error {
-	ns := monitor.Namespace(iface.namespace)
-	return errors.Join(
-		b.dhcp.Serve(guestdhcp.Endpoint{Namespace: ns, Device: iface.device, Network: iface.model, Unconfirmed: !confirmed}),
-		b.dns.Serve(dns.Endpoint{Namespace: ns, Device: iface.device, Addresses: iface.addresses(), Names: iface.model}))
-}
-
-func (b *nativeBackend) Stop(was *served) {
-	for _, iface := range was.interfaces {
-		b.stop(iface)
-	}
-}
-
-func (b *nativeBackend) stop(iface dhcpInterface) {
-	b.dhcp.Stop(monitor.Namespace(iface.namespace), iface.device)
-	b.dns.Stop(monitor.Namespace(iface.namespace), iface.device)
-}
-
 func (b *nativeBackend) DnsmasqFolder([]dhcpInterface) string { return "" }
 
-func (b *nativeBackend) Close() {
-	b.dns.Close()
-	b.dhcp.Close()
-}
+func (b *nativeBackend) Close() {}
 
 func (b *nativeBackend) Diff(context.Context, *served, []*neutron.Port) ([]spec.Change, error) {
 	return nil, nil
 }
 
-func (b *nativeBackend) Heard(on dhcpInterface, mac neutron.MAC) bool {
-	return b.dhcp.Heard(monitor.Namespace(on.namespace), on.device, mac)
+func (b *nativeBackend) Explain(ctx context.Context, on dhcpInterface, mac neutron.MAC) (bool, []inspect.Finding) {
+	return b.guests.Explain(ctx, on.key(), on.model.ID, mac)
 }
 
-func (b *nativeBackend) Explain(e *explanation, on dhcpInterface, mac neutron.MAC) {
-	e.findings = append(e.findings, b.dhcp.Explain(monitor.Namespace(on.namespace), on.device, mac)...)
-}
-
-func (b *nativeBackend) Outcomes() []inspect.Outcome {
-	return slices.Concat(b.dhcp.Outcomes(), b.dns.Outcomes())
-}
-
-func (b *nativeBackend) Overloads() []inspect.Overload {
-	return slices.Concat(b.dhcp.Overloads(), b.dns.Overloads())
+func (b *nativeBackend) Counters() ([]inspect.Outcome, []inspect.Overload) {
+	return b.guests.Counters(guest.NativeDHCP)
 }

@@ -13,7 +13,7 @@ import (
 	"netagent/internal/queue"
 	"netagent/internal/retry"
 	"netagent/pkg/dhcp/store"
-	guestdhcp "netagent/pkg/guest/dhcp"
+	"netagent/pkg/guest"
 	"netagent/pkg/guest/model"
 	"netagent/pkg/guest/monitor"
 	"netagent/pkg/netutil/spec"
@@ -28,7 +28,6 @@ type Distributed struct {
 	options Options
 	loop    *reconcile.Loop
 	saver   *reconcile.Saver[savedDistributedNetwork]
-	dhcp    *guestdhcp.Service
 
 	mu       sync.Mutex
 	networks map[neutron.ID]*distributedNetwork
@@ -48,6 +47,8 @@ type distributedNetwork struct {
 	refetchDue bool
 	// open are the interfaces that have sockets. Only the network's worker uses it.
 	open []routerInterface
+	// local are the MACs that were plugged into this host at the last apply.
+	local []neutron.MAC
 }
 
 type routerInterface struct {
@@ -64,12 +65,15 @@ func (i routerInterface) namespace() spec.Namespace {
 
 func (i routerInterface) device() string { return i.Port.Device("qr-") }
 
+func (i routerInterface) key() guest.Key {
+	return guest.Key{Service: guest.DistributedDHCP, Namespace: string(i.namespace()), Device: i.device()}
+}
+
 // NewDistributed returns a service that does nothing until Run. Of the server it asks only Network. Of the settings it
 // reads Workers and those that guests can see, which should be the central DHCP agents'.
 func NewDistributed(options Options) *Distributed {
 	d := &Distributed{
 		options:  options,
-		dhcp:     guestdhcp.New(guestdhcp.Options{Logger: options.Logger}),
 		networks: map[neutron.ID]*distributedNetwork{}, networksOf: map[neutron.ID][]neutron.ID{},
 	}
 	d.loop = reconcile.NewLoop(reconcile.Role{
@@ -84,10 +88,57 @@ func NewDistributed(options Options) *Distributed {
 // Run serves from saved state at once, and returns nil when ctx ends. A Distributed runs once.
 func (d *Distributed) Run(ctx context.Context) error {
 	d.restore()
-	reconcile.Tasks{"distributed DHCP's loop": d.loop.Run, "distributed DHCP's saver": d.saver.Run}.Run(ctx)
+	reconcile.Tasks{
+		"distributed DHCP's loop": d.loop.Run, "distributed DHCP's saver": d.saver.Run, "the watch of local machines": d.followPlugs,
+	}.Run(ctx)
 	d.saver.Flush()
-	d.dhcp.Close()
 	return nil
+}
+
+// followPlugs has a network applied when one of its machines comes to this host or leaves it.
+func (d *Distributed) followPlugs(ctx context.Context) {
+	for {
+		select {
+		case <-ctx.Done():
+			return
+		case <-d.options.Host.PlugsChanged():
+		}
+		for id, n := range d.snapshot() {
+			if !slices.Equal(n.local, d.localMACs(n.data)) {
+				d.loop.Apply(id, queue.Live)
+			}
+		}
+	}
+}
+
+func (d *Distributed) localMACs(network *neutron.Network) (local []neutron.MAC) {
+	if network == nil {
+		return nil
+	}
+	for i := range network.Ports {
+		if mac := network.Ports[i].MAC; d.options.Host.Plugged(mac) {
+			local = append(local, mac)
+		}
+	}
+	return local
+}
+
+// notePlugs records the local machines before they are served, so that followPlugs misses no change.
+func (d *Distributed) notePlugs(n *distributedNetwork) distributedNetwork {
+	d.mu.Lock()
+	defer d.mu.Unlock()
+	n.local = d.localMACs(n.data)
+	return *n
+}
+
+func (d *Distributed) endpoint(n distributedNetwork, i routerInterface) monitor.Endpoint {
+	network := &guest.Network{Network: *n.data, Settings: d.options.GuestSettings, Addresses: i.Addresses, LocalMACs: n.local}
+	network.Network.Ports = nil
+	endpoint := monitor.Endpoint{Endpoint: guest.Endpoint{Key: i.key(), Unconfirmed: !n.confirmed || i.restored, Network: network}}
+	for at := range n.data.Ports {
+		endpoint.Ports = append(endpoint.Ports, &n.data.Ports[at])
+	}
+	return endpoint
 }
 
 // SetInterfaces gives the interfaces of a local distributed router, after each apply of it, and none when it has gone.
@@ -149,19 +200,17 @@ func (d *Distributed) find(id neutron.ID) (*distributedNetwork, distributedNetwo
 
 // serve makes a network's sockets match its interfaces, and reports whether the last of those has gone.
 func (d *Distributed) serve(id neutron.ID) (gone bool, err error) {
-	n, now := d.find(id)
+	n, _ := d.find(id)
 	if n == nil {
 		return true, nil
 	}
+	now := d.notePlugs(n)
 	var open, vanished []routerInterface
 	for _, i := range now.interfaces {
 		if now.data == nil || !store.WantsDHCP(now.data) {
 			continue
 		}
-		failure := d.dhcp.Serve(guestdhcp.Endpoint{
-			Namespace: monitor.Namespace(i.namespace()), Device: i.device(), Network: now.model, Gateways: i.Addresses,
-			Unconfirmed: !now.confirmed || i.restored, Answers: func(mac neutron.MAC) bool { return d.options.Host.Plugged(mac) },
-		})
+		failure := d.options.Guests.Serve(d.endpoint(now, i))
 		if errors.Is(failure, fs.ErrNotExist) && i.restored {
 			vanished = append(vanished, i)
 			continue
@@ -171,7 +220,7 @@ func (d *Distributed) serve(id neutron.ID) (gone bool, err error) {
 	}
 	for _, i := range now.open {
 		if !slices.ContainsFunc(open, i.same) {
-			d.dhcp.Stop(monitor.Namespace(i.namespace()), i.device())
+			d.options.Guests.Stop(i.key())
 		}
 	}
 

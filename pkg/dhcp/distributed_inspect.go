@@ -6,7 +6,7 @@ import (
 	"net/netip"
 	"slices"
 
-	"netagent/pkg/guest/monitor"
+	"netagent/pkg/guest"
 	"netagent/pkg/inspect"
 	"netagent/pkg/neutron"
 )
@@ -16,8 +16,7 @@ var _ inspect.Role = (*Distributed)(nil)
 // Status returns the state of the service and of each network.
 func (d *Distributed) Status() inspect.RoleStatus {
 	status := d.loop.Status()
-	status.Outcomes = d.dhcp.Outcomes()
-	status.Overloads = d.dhcp.Overloads()
+	status.Outcomes, status.Overloads = d.options.Guests.Counters(guest.DistributedDHCP)
 	return status
 }
 
@@ -68,7 +67,10 @@ func (d *Distributed) Explain(ctx context.Context, subject inspect.Subject) (fin
 			}
 		}
 		for _, i := range n.open {
-			if len(e.findings) == 0 && d.dhcp.Heard(monitor.Namespace(i.namespace()), i.device(), subject.MAC) {
+			if len(e.findings) > 0 || subject.MAC == (neutron.MAC{}) {
+				break
+			}
+			if heard, _ := d.options.Guests.Explain(ctx, i.key(), id, subject.MAC); heard {
 				e.addUnknownMAC(subject.MAC)
 			}
 		}
@@ -90,6 +92,7 @@ func (d *Distributed) explainPort(ctx context.Context, e *explanation, n distrib
 		if fault := wiringFault(ctx, d.options.Host, i.namespace(), i.device()); fault != "" {
 			e.add(false, "%s", fault)
 		}
-		e.findings = append(e.findings, d.dhcp.Explain(monitor.Namespace(i.namespace()), i.device(), p.MAC)...)
+		_, findings := d.options.Guests.Explain(ctx, i.key(), e.network, p.MAC)
+		e.findings = append(e.findings, findings...)
 	}
 }

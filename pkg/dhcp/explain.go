@@ -50,7 +50,7 @@ func (a *Agent) Explain(ctx context.Context, subject inspect.Subject) []inspect.
 		e := &explanation{network: n.id}
 		matches := slices.DeleteFunc(a.store.Ports(n.id), func(p *neutron.Port) bool { return !isSubject(subject, p) })
 		if len(matches) == 0 {
-			a.explainUnknown(e, n, v, subject)
+			a.explainUnknown(ctx, e, n, v, subject)
 			unknown = append(unknown, e.findings...)
 			continue
 		}
@@ -69,7 +69,7 @@ func (a *Agent) Explain(ctx context.Context, subject inspect.Subject) []inspect.
 	return append(known, unknown...)
 }
 
-func (a *Agent) explainUnknown(e *explanation, n *network, v store.View, subject inspect.Subject) {
+func (a *Agent) explainUnknown(ctx context.Context, e *explanation, n *network, v store.View, subject inspect.Subject) {
 	for _, subnet := range slices.Concat(v.Network.Subnets, v.Network.NonLocalSubnets) {
 		if subnet.EnableDHCP && subnet.CIDR.Contains(subject.Address) {
 			e.add(false, "unknown address: %s lies in the subnet %s, and no port has it", subject.Address, subnet.CIDR)
@@ -77,9 +77,9 @@ func (a *Agent) explainUnknown(e *explanation, n *network, v store.View, subject
 	}
 	if now := n.served.Load(); now != nil && subject.MAC != (neutron.MAC{}) {
 		for _, iface := range now.interfaces {
-			if a.backend.Heard(iface, subject.MAC) {
+			if heard, findings := a.backend.Explain(ctx, iface, subject.MAC); heard {
 				e.addUnknownMAC(subject.MAC)
-				a.backend.Explain(e, iface, subject.MAC)
+				e.findings = append(e.findings, findings...)
 			}
 		}
 	}
@@ -123,7 +123,8 @@ func (a *Agent) explainPort(ctx context.Context, e *explanation, n *network, v s
 	case err != nil:
 		e.add(false, "whether dnsmasq runs cannot be told: %v", err)
 	case pid == 0:
-		a.backend.Explain(e, iface, p.MAC)
+		_, findings := a.backend.Explain(ctx, iface, p.MAC)
+		e.findings = append(e.findings, findings...)
 	case !dnsmasq.Responsive(ctx, iface.namespace, pid):
 		e.add(false, "dnsmasq (pid %d) does not answer: it is hung, or still reading its files", pid)
 	default:

@@ -17,8 +17,7 @@ var _ inspect.Role = (*Agent)(nil)
 // Status returns the state of the role and of each network.
 func (a *Agent) Status() inspect.RoleStatus {
 	status := a.loop.Status()
-	status.Outcomes = a.backend.Outcomes()
-	status.Overloads = a.backend.Overloads()
+	status.Outcomes, status.Overloads = a.backend.Counters()
 	return status
 }
 

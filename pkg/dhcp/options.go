@@ -14,6 +14,7 @@ import (
 	"netagent/pkg/guest"
 	"netagent/pkg/guest/dns"
 	"netagent/pkg/guest/model"
+	"netagent/pkg/guest/monitor"
 	"netagent/pkg/metadata"
 	"netagent/pkg/netutil"
 	"netagent/pkg/neutron"
@@ -33,7 +34,8 @@ type Options struct {
 	HostName string
 	// Store holds saved state, and writes dnsmasq's files.
 	Store *state.Store
-	// Metadata opens the networks' metadata listeners. The caller runs it.
+	// Guests answers native and distributed DHCP, and Metadata opens the networks' listeners. The caller runs both.
+	Guests   *monitor.Monitor
 	Metadata *metadata.Service
 	Logger   *slog.Logger
 	// RoutersSynced is closed once the L3 role no longer needs the server's time. Until then, ports that are ACTIVE
@@ -48,7 +50,7 @@ type Driver string
 const (
 	// Dnsmasq runs one dnsmasq for each network.
 	Dnsmasq Driver = "dnsmasq"
-	// Native answers in process.
+	// Native answers in the guest-services process.
 	Native Driver = "native"
 )
 
@@ -114,8 +116,12 @@ func (s Settings) checkNative() (warnings []string, err error) {
 	if s.Dnsmasq.TXTRecord != "" {
 		warnings = append(warnings, fmt.Sprintf(ignored, "dnsmasq_txt_record"))
 	}
-	_, err = s.upstreams()
-	return warnings, err
+	for _, text := range s.Dnsmasq.DNSServers {
+		if _, err := dns.ParseUpstream(text); err != nil {
+			return warnings, fmt.Errorf("dnsmasq_dns_servers, with dhcp_driver = native: %w", err)
+		}
+	}
+	return warnings, nil
 }
 
 // dnsmasqSettingsIn names the settings of a dnsmasq configuration file. Their values may be secret.
@@ -133,15 +139,4 @@ func dnsmasqSettingsIn(path string) (names []string, err error) {
 		}
 	}
 	return names, nil
-}
-
-func (s Settings) upstreams() (upstreams []dns.Upstream, err error) {
-	for _, text := range s.Dnsmasq.DNSServers {
-		upstream, err := dns.ParseUpstream(text)
-		if err != nil {
-			return nil, fmt.Errorf("dnsmasq_dns_servers, with dhcp_driver = native: %w", err)
-		}
-		upstreams = append(upstreams, upstream)
-	}
-	return upstreams, nil
 }

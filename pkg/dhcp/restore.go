@@ -69,7 +69,7 @@ func (a *Agent) resume(ctx context.Context, n *network) error {
 		}
 	}
 	n.served.Store(next)
-	_, err := a.backend.Serve(ctx, nil, next, ports)
+	_, err := a.backend.Serve(ctx, next, ports)
 	return errors.Join(metadataErr, err)
 }
 
@@ -79,8 +79,9 @@ func (a *Agent) resumeMetadata(v store.View, interfaces []dhcpInterface) error {
 		return nil
 	}
 	endpoint := a.options.metadataEndpoint(v, interfaces)
-	if running, err := a.stock.ProxyRuns(cmp.Or(endpoint.RouterID, v.Network.ID)); running || err != nil {
+	proxied := cmp.Or(endpoint.RouterID, v.Network.ID)
+	if running, err := a.stock.ProxyRuns(proxied); running || err != nil {
 		return err
 	}
-	return a.options.Metadata.Serve(interfaces[0].namespace, endpoint)
+	return a.options.Metadata.Serve(interfaces[0].namespace, endpoint, a.stock.ProxyConfig(proxied))
 }

@@ -1,6 +1,7 @@
 package dhcp
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -51,21 +52,25 @@ func (a *Agent) interfacesOf(id neutron.ID, l layout) (interfaces []dhcpInterfac
 	return interfaces
 }
 
-// planServed builds each interface's model, in which the subnets of other segments count as out of reach.
+// view returns the network without its ports, and with the subnets of other segments out of reach.
+func (i dhcpInterface) view(whole *neutron.Network) neutron.Network {
+	network := *whole
+	network.Ports, network.Subnets, network.NonLocalSubnets = nil, nil, slices.Clone(whole.NonLocalSubnets)
+	for _, subnet := range whole.Subnets {
+		if subnet.SegmentID == i.segmentID {
+			network.Subnets = append(network.Subnets, subnet)
+		} else {
+			network.NonLocalSubnets = append(network.NonLocalSubnets, subnet)
+		}
+	}
+	return network
+}
+
+// planServed builds each interface's model.
 func (s Settings) planServed(v store.View, interfaces []dhcpInterface, ports []*neutron.Port) *served {
 	next := &served{network: v.Network, interfaces: slices.Clone(interfaces), fetchedAt: v.FetchedAt}
-	network := withPorts(v.Network, ports)
 	for i, iface := range interfaces {
-		network.Subnets = nil
-		network.NonLocalSubnets = slices.Clone(v.Network.NonLocalSubnets)
-		for _, subnet := range v.Network.Subnets {
-			if subnet.SegmentID == iface.segmentID {
-				network.Subnets = append(network.Subnets, subnet)
-			} else {
-				network.NonLocalSubnets = append(network.NonLocalSubnets, subnet)
-			}
-		}
-		next.interfaces[i].model = model.New(network, *iface.port, s.GuestSettings)
+		next.interfaces[i].model = model.New(withPorts(new(iface.view(v.Network)), ports), *iface.port, s.GuestSettings)
 	}
 	for _, subnet := range v.Network.Subnets {
 		if subnet.EnableDHCP && !slices.ContainsFunc(interfaces, func(iface dhcpInterface) bool { return iface.reaches(subnet.ID) }) {
@@ -112,8 +117,8 @@ func (a *Agent) publish(
 	defer n.mu.Unlock()
 	ports = a.store.Ports(n.id)
 	next = a.options.planServed(v, interfaces, ports)
-	was := n.served.Swap(next)
-	changes, err = a.backend.Serve(ctx, was, next, ports)
+	n.served.Store(next)
+	changes, err = a.backend.Serve(ctx, next, ports)
 	return next, ports, changes, err
 }
 
@@ -184,5 +189,6 @@ func (a *Agent) serveMetadata(ctx context.Context, v store.View, interfaces []dh
 		changes = append(changes, ended...)
 		err = errors.Join(err, endErr)
 	}
-	return changes, errors.Join(err, a.options.Metadata.Serve(first.namespace, endpoint))
+	proxyConfig := a.stock.ProxyConfig(cmp.Or(endpoint.RouterID, v.Network.ID))
+	return changes, errors.Join(err, a.options.Metadata.Serve(first.namespace, endpoint, proxyConfig))
 }

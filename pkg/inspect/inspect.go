@@ -147,3 +147,13 @@ type Finding struct {
 	OK   bool   `json:"ok"`
 	Text string `json:"text"`
 }
+
+// GuestServices is the process that reads guests' packets.
+type GuestServices struct {
+	// PID is zero while none runs.
+	PID int `json:"pid"`
+	// Restarts counts how often the agent had to replace it.
+	Restarts uint64 `json:"restarts"`
+	// Error says why it does not start.
+	Error string `json:"error,omitempty"`
+}

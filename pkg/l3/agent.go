@@ -12,8 +12,6 @@ import (
 	"netagent/internal/queue"
 	"netagent/internal/retry"
 	"netagent/internal/wait"
-	"netagent/pkg/guest/pd"
-	"netagent/pkg/guest/ra"
 	"netagent/pkg/l3/dvr"
 	"netagent/pkg/l3/ha"
 	"netagent/pkg/l3/plan"
@@ -52,8 +50,6 @@ type node struct {
 	reports       *reports
 	ha            *ha.Node
 	dvr           *dvr.Node
-	adverts       *ra.Server
-	delegation    *pd.Client
 	stockChildren stock.Children
 }
 
@@ -75,10 +71,8 @@ func New(o Options) *Agent {
 	n.reports = newReports(o.Server, o.Logger)
 	n.ha = &ha.Node{Options: o.HA, Server: o.Server, Host: o.Host, Store: o.Store, Logger: o.Logger, Loop: n.loop}
 	n.dvr = dvr.NewNode(dvr.Options{
-		Server: o.Server, Host: o.Host, HostName: o.HostName, Store: o.Store, Loop: n.loop, Routers: routers.dvrRouters,
+		Server: o.Server, Host: o.Host, Guests: o.Guests, HostName: o.HostName, Store: o.Store, Loop: n.loop, Routers: routers.dvrRouters,
 	})
-	n.adverts = ra.New(ra.Options{MinInterval: o.MinAdvertInterval, MaxInterval: o.MaxAdvertInterval, Logger: o.Logger})
-	n.delegation = pd.New(pd.Options{VendorPEN: o.VendorPEN, Logger: o.Logger, Changed: n.reports.prefixDelegated})
 	n.stockChildren = stock.Children{Store: o.Store, ExternalPIDs: o.ExternalPIDs, RAConfs: o.RAConfs, PDConfs: o.PDConfs}
 	return &Agent{node: n, routers: routers, fetcher: fetcher}
 }
@@ -87,9 +81,6 @@ func New(o Options) *Agent {
 // When ctx ends it returns, and leaves every router forwarding.
 func (a *Agent) Run(ctx context.Context) error {
 	n := a.node
-	defer n.adverts.Close()
-	defer n.delegation.Close()
-	defer n.dvr.Close()
 	graced, cancel := wait.WithGrace(ctx)
 	defer cancel()
 	a.start(ctx, graced)
@@ -117,7 +108,7 @@ func (a *Agent) start(running, graced context.Context) {
 	}
 }
 
-// stop comes after the last apply, and waits for the hand-overs that have begun. Adverts go on until it returns.
+// stop comes after the last apply, and waits for the hand-overs that have begun.
 func (a *Agent) stop() {
 	a.lifecycle.Lock()
 	defer a.lifecycle.Unlock()

@@ -58,7 +58,7 @@ func (r *router) apply(ctx context.Context, last *fetched) (done result) {
 	before := r.planned.Swap(planned)
 
 	// What speaks through a device that is about to go says its farewell first.
-	done.fail(r.withdrawAdverts(planned))
+	r.withdrawAdverts(planned)
 	done.fail(r.releasePrefixes(last.router, before, planned))
 	r.applyKernel(ctx, last, before, planned, &done)
 	r.applyChildren(ctx, last.router, planned, &done)

@@ -7,6 +7,7 @@ import (
 	"netagent/pkg/guest/monitor"
 	"netagent/pkg/l3/plan"
 	"netagent/pkg/netutil/namespace"
+	"netagent/pkg/netutil/spec"
 	"netagent/pkg/neutron"
 )
 
@@ -21,7 +22,20 @@ func (r *router) delegate(planned *plan.Router) error {
 		r.stopDelegating(planned)
 		return nil
 	}
-	return r.node.delegation.Want(monitor.Namespace(planned.GatewayNS.Namespace), planned.Delegations)
+	return r.wantPrefixes(planned.GatewayNS.Namespace, planned.Delegations)
+}
+
+// wantPrefixes first releases those of the subnets that are no longer listed. A router has one gateway device.
+func (r *router) wantPrefixes(ns spec.Namespace, delegations []guest.Delegation) error {
+	if len(delegations) == 0 {
+		r.node.Guests.WithdrawOthers(guest.Delegating, ns)
+		return nil
+	}
+	key := guest.Key{Service: guest.Delegating, Namespace: string(ns), Device: delegations[0].Device}
+	r.node.Guests.StopOthers(guest.Delegating, ns, key.Device)
+	return r.node.Guests.Serve(monitor.Endpoint{
+		Endpoint: guest.Endpoint{Key: key, Delegations: delegations}, Delegated: r.node.reports.prefixDelegated,
+	})
 }
 
 // releasePrefixes gives back those of the subnets that are about to go.
@@ -45,7 +59,7 @@ func (r *router) releasePrefixes(router *neutron.Router, before, planned *plan.R
 	if len(kept) == len(before.Delegations) {
 		return nil
 	}
-	return namespace.IgnoreMissing(r.node.delegation.Want(monitor.Namespace(before.GatewayNS.Namespace), kept))
+	return namespace.IgnoreMissing(r.wantPrefixes(before.GatewayNS.Namespace, kept))
 }
 
 // stopDelegating leaves a router's prefixes to another host.
@@ -53,7 +67,7 @@ func (r *router) stopDelegating(planned *plan.Router) {
 	if planned == nil || len(planned.Delegations) == 0 {
 		return
 	}
-	r.node.delegation.Stop(monitor.Namespace(planned.GatewayNS.Namespace))
+	r.node.Guests.StopOthers(guest.Delegating, planned.GatewayNS.Namespace)
 	for _, delegation := range planned.Delegations {
 		r.node.reports.forgetPrefix(delegation.Subnet)
 	}

@@ -6,6 +6,7 @@ import (
 	"net/netip"
 	"slices"
 
+	"netagent/pkg/guest"
 	"netagent/pkg/inspect"
 	"netagent/pkg/l3/plan"
 	"netagent/pkg/netutil/namespace"
@@ -16,8 +17,7 @@ import (
 // Status tells how each router fares.
 func (a *Agent) Status() inspect.RoleStatus {
 	status := a.node.loop.Status()
-	status.Outcomes = a.node.adverts.Outcomes()
-	status.Overloads = a.node.adverts.Overloads()
+	status.Outcomes, status.Overloads = a.node.Guests.Counters(guest.Advertising)
 	status.Stuck = append(status.Stuck, a.node.dvr.Stuck()...)
 	slices.Sort(status.Stuck)
 	return status

@@ -6,6 +6,7 @@ import (
 	"time"
 
 	"netagent/pkg/guest"
+	"netagent/pkg/guest/monitor"
 	"netagent/pkg/l3/ext"
 	"netagent/pkg/l3/ha"
 	"netagent/pkg/l3/plan"
@@ -44,6 +45,8 @@ type Options struct {
 	Store  *state.Store
 	Logger *slog.Logger
 
+	// Guests advertises, asks for prefixes and follows shared addresses. The caller runs it. Cleanup needs one too.
+	Guests *monitor.Monitor
 	// Metadata is nil to leave routers without a metadata listener.
 	Metadata *metadata.Service
 	// MetadataRateLimit limits the requests to each router's listener.
@@ -72,10 +75,6 @@ type Options struct {
 
 	// IPv6Gateway, if set, is the default route of a gateway port whose subnets give none for IPv6.
 	IPv6Gateway netip.Addr
-	// MinAdvertInterval and MaxAdvertInterval bound the time between periodic router advertisements.
-	MinAdvertInterval, MaxAdvertInterval time.Duration
-	// VendorPEN is the enterprise number in prefix delegation's DUID.
-	VendorPEN uint32
 
 	// ExternalPIDs, RAConfs and PDConfs are the folders in which the stock agent's children left their files.
 	ExternalPIDs, RAConfs, PDConfs string

@@ -15,7 +15,7 @@ import (
 
 const savedKind = "routers"
 
-// savedRouter is what this process itself answers for a router, and goes on answering after a restart.
+// savedRouter is what a router's guests are served, also after a restart and before the server has answered.
 type savedRouter struct {
 	Adverts      []guest.Advert `json:"adverts,omitempty"`
 	MetadataPort uint16         `json:"metadata_port,omitempty"`
@@ -41,7 +41,7 @@ func (r *router) serveSaved(ctx context.Context) {
 		return
 	}
 	r.ha.Observe(r.serving.PrimaryVIP)
-	if err := namespace.IgnoreMissing(r.serve(ctx)); err != nil {
+	if err := namespace.IgnoreMissing(r.serve(ctx, true)); err != nil {
 		r.node.Logger.Warn("saved state is not served", "router", r.id, "error", err)
 	}
 }
@@ -56,7 +56,7 @@ func (r *router) applyServices(ctx context.Context, router *neutron.Router, plan
 		PrimaryVIP: ha.PrimaryVIPOf(planned.VRRP), Distributed: router.Distributed,
 	}
 	r.save(new(r.serving))
-	done.fail(r.serve(ctx))
+	done.fail(r.serve(ctx, false))
 	done.fail(r.delegate(planned))
 	if router.Distributed {
 		r.tellLocalInterfaces(plan.Interfaces(router))
@@ -75,36 +75,47 @@ func (r *router) tellLocalInterfaces(ports []neutron.RouterPort) {
 	}
 }
 
-// serve keeps the metadata listener open on a standby too: no request reaches it until the host is active.
-func (r *router) serve(ctx context.Context) (err error) {
+// serve keeps the sockets open on a standby too, so that a failover needs no agent. Until the host is active, no request
+// reaches them and no advert leaves.
+func (r *router) serve(ctx context.Context, unconfirmed bool) error {
 	n, ns := r.node, plan.RouterNamespace(r.id)
 	r.ha.Watch(ctx, r.serving.PrimaryVIP)
-	if r.advertises() {
-		err = n.adverts.Serve(monitor.Namespace(ns), r.serving.Adverts)
-	} else {
-		n.adverts.Stop(monitor.Namespace(ns))
+	if !unconfirmed {
+		r.withdrawAdvertsBut(r.serving.Adverts)
 	}
-	if n.Metadata == nil || r.serving.MetadataPort == 0 {
-		return err
+	standby := !r.serving.PrimaryVIP.IsZero() && !r.serving.Distributed && !r.ha.Active()
+	var errs []error
+	for _, advert := range r.serving.Adverts {
+		errs = append(errs, n.Guests.Serve(monitor.Endpoint{Endpoint: guest.Endpoint{
+			Key:         guest.Key{Service: guest.Advertising, Namespace: string(ns), Device: advert.Device},
+			Unconfirmed: unconfirmed, Adverts: &guest.Adverts{Advert: advert, Router: r.id, Standby: standby},
+		}}))
 	}
-	return errors.Join(err, n.Metadata.Serve(ns, guest.MetadataEndpoint{
-		RouterID: r.id, Port: r.serving.MetadataPort, IPv6: r.serving.MetadataIPv6,
-		RateLimit: n.MetadataRateLimit, Timeouts: n.MetadataTimeouts,
-	}))
+	if n.Metadata != nil && r.serving.MetadataPort != 0 {
+		errs = append(errs, n.Metadata.Serve(ns, guest.MetadataEndpoint{
+			RouterID: r.id, Port: r.serving.MetadataPort, IPv6: r.serving.MetadataIPv6,
+			RateLimit: n.MetadataRateLimit, Timeouts: n.MetadataTimeouts,
+		}, n.stockChildren.ProxyConfig(r.id)))
+	}
+	return errors.Join(errs...)
 }
 
-func (r *router) advertises() bool {
-	return r.serving.PrimaryVIP.IsZero() || r.serving.Distributed || r.ha.Active()
+func (r *router) withdrawAdvertsBut(staying []guest.Advert) {
+	var devices []string
+	for _, advert := range staying {
+		devices = append(devices, advert.Device)
+	}
+	r.node.Guests.WithdrawOthers(guest.Advertising, plan.RouterNamespace(r.id), devices...)
 }
 
-func (r *router) withdrawAdverts(planned *plan.Router) error {
+// withdrawAdverts says farewell on the devices that are about to go.
+func (r *router) withdrawAdverts(planned *plan.Router) {
 	staying := slices.DeleteFunc(slices.Clone(r.serving.Adverts), func(advert guest.Advert) bool {
 		return plan.Link(planned.RouterNS, advert.Device) == nil
 	})
-	if len(staying) == len(r.serving.Adverts) || !r.advertises() {
-		return nil
+	if len(staying) < len(r.serving.Adverts) {
+		r.withdrawAdvertsBut(staying)
 	}
-	return namespace.IgnoreMissing(r.node.adverts.Serve(monitor.Namespace(planned.RouterNS.Namespace), staying))
 }
 
 // stopServices says no farewell for an HA or distributed router, which other hosts go on advertising. Prefixes are
@@ -112,9 +123,9 @@ func (r *router) withdrawAdverts(planned *plan.Router) error {
 func (r *router) stopServices(ctx context.Context) {
 	n, ns := r.node, plan.RouterNamespace(r.id)
 	if r.serving.PrimaryVIP.IsZero() && !r.serving.Distributed {
-		n.adverts.Withdraw(monitor.Namespace(ns))
+		r.withdrawAdvertsBut(nil)
 	}
-	n.adverts.Stop(monitor.Namespace(ns))
+	n.Guests.StopOthers(guest.Advertising, ns)
 	r.stopDelegating(r.planned.Load())
 	r.ha.Watch(ctx, ha.PrimaryVIP{})
 	if n.Metadata != nil {

@@ -14,16 +14,25 @@ import (
 
 	"netagent/internal/addr"
 	"netagent/internal/panics"
+	"netagent/internal/wait"
 	guestmetadata "netagent/pkg/guest/metadata"
 	"netagent/pkg/neutron"
+	"netagent/pkg/neutron/rpc"
 )
 
 func refusal(status int, why guestmetadata.Result) guestmetadata.Response {
 	return guestmetadata.Response{Status: status, Result: why}
 }
 
+// A request that has waited through a restart comes before the broker is connected.
+const connectGrace, connectInterval = 10 * time.Second, 50 * time.Millisecond
+
 func (s *Service) askNova(ctx context.Context, asked *guestmetadata.Request, lookedUp func()) guestmetadata.Response {
 	port, err := s.findPort(ctx, asked.Origin, asked.Source)
+	for rpc.IsOutage(err) && ctx.Err() == nil && time.Since(s.startedAt) < connectGrace {
+		wait.For(ctx, connectInterval)
+		port, err = s.findPort(ctx, asked.Origin, asked.Source)
+	}
 	lookedUp()
 	if errors.Is(err, context.Canceled) {
 		err = cmp.Or(context.Cause(ctx), err) // timeout_server is a fault, and an exit is none
@@ -59,7 +68,7 @@ func upstreamRequest(ctx context.Context, asked *guestmetadata.Request) *http.Re
 	// Only a method or a URL can be refused here. The transport checks the ones that are set below.
 	request, _ := http.NewRequestWithContext(ctx, "", "", bytes.NewReader(asked.Body))
 	request.Method = asked.Method
-	*request.URL = asked.Target
+	request.URL, _ = asked.URL() // the monitor has checked it
 	request.Header.Set(guestmetadata.HeaderForwardedFor, asked.Source.String())
 	return request
 }

@@ -8,23 +8,12 @@ import (
 	"net/http"
 	"time"
 
-	"golang.org/x/sync/errgroup"
-
 	"netagent/internal/panics"
 	"netagent/internal/retry"
 	"netagent/pkg/guest"
-	"netagent/pkg/guest/budget"
-	guestmetadata "netagent/pkg/guest/metadata"
 	"netagent/pkg/guest/monitor"
 	"netagent/pkg/netutil/spec"
 	"netagent/pkg/neutron"
-)
-
-// The limits on look-ups. docs/metadata.md lists them.
-var (
-	lookupSizes = budget.Sizes{Assured: 1, Each: 4, Shared: 16}
-	// A request to the stock agent lasts through its look-up and Nova's answer.
-	stockAgentSizes = budget.Sizes{Assured: 2, Each: 8, Shared: 32}
 )
 
 // Options configure a Service.
@@ -34,28 +23,35 @@ type Options struct {
 	Server neutron.MetadataServer
 	Nova   Nova
 	Socket Socket
-	Logger *slog.Logger
+	// Guests holds the listeners. The caller runs it.
+	Guests *monitor.Monitor
+	// AllRoles is set if this agent runs the host's routers and its networks. A stock proxy can then be only in one of
+	// their namespaces.
+	AllRoles bool
+	Logger   *slog.Logger
 }
 
 // Service runs the listeners of all namespaces. Calls for different namespaces may run concurrently.
 type Service struct {
-	*guestmetadata.Server
+	// Ask answers one request.
+	Ask monitor.AskFunc
+
 	options   Options
+	startedAt time.Time
 	transport *http.Transport
 
 	neutronFault, upstreamFault, secretFault *retry.Fault
 }
 
-// New returns a service that answers once Run is called. Serve may come first.
+// New returns a service that listens nowhere yet.
 func New(options Options) *Service {
-	s := &Service{options: options}
-	ask, lookups, upstream := s.askStockAgent, stockAgentSizes, "the metadata agent at "+options.Socket.Path
-	s.transport = options.Socket.transport()
+	s := &Service{options: options, startedAt: time.Now()}
+	upstream := "the metadata agent at " + options.Socket.Path
+	s.Ask, s.transport = s.askStockAgent, options.Socket.transport()
 	if options.Server != nil {
-		ask, lookups, upstream = s.askNova, lookupSizes, "Nova at "+options.Nova.address()
-		s.transport = options.Nova.transport()
+		upstream = "Nova at " + options.Nova.address()
+		s.Ask, s.transport = s.askNova, options.Nova.transport()
 	}
-	s.Server = guestmetadata.New(guestmetadata.Options{Ask: ask, Lookups: lookups, Logger: options.Logger})
 	s.neutronFault = s.newFault("neutron-server")
 	s.upstreamFault, s.secretFault = s.newFault(upstream), s.newFault(upstream)
 	return s
@@ -68,21 +64,24 @@ func (s *Service) newFault(at string) *retry.Fault {
 	}
 }
 
-// Run answers until ctx ends, and then closes every listener.
+// Run serves the stock agents' proxies, if the service has the metadata role, until ctx ends.
 func (s *Service) Run(ctx context.Context) error {
 	defer s.transport.CloseIdleConnections()
-	group, ctx := errgroup.WithContext(ctx)
-	group.Go(func() error { return s.Server.Run(ctx) })
 	if s.options.Server != nil && s.options.Socket.Path != "" {
 		panics.Restart(ctx, "metadata_proxy_socket", func() { s.serveSocket(ctx) })
 	}
-	return group.Wait()
+	<-ctx.Done()
+	return nil
 }
 
-// Serve makes the namespace's listeners those of the endpoint.
-func (s *Service) Serve(ns spec.Namespace, endpoint guest.MetadataEndpoint) error {
-	return s.Server.Serve(monitor.Namespace(ns), endpoint)
+// Serve makes the namespace's listeners those of the endpoint. A stock agent writes stockFiles before its own proxy
+// needs their port.
+func (s *Service) Serve(ns spec.Namespace, endpoint guest.MetadataEndpoint, stockFiles ...string) error {
+	return s.options.Guests.Serve(monitor.Endpoint{
+		Endpoint:   guest.Endpoint{Key: guest.Key{Service: guest.Metadata, Namespace: string(ns)}, Metadata: &endpoint},
+		StockFiles: stockFiles, Ask: s.Ask,
+	})
 }
 
 // Stop closes the namespace's listeners and connections, if it has any.
-func (s *Service) Stop(ns spec.Namespace) { s.Server.Stop(monitor.Namespace(ns)) }
+func (s *Service) Stop(ns spec.Namespace) { s.options.Guests.StopOthers(guest.Metadata, ns) }

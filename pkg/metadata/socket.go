@@ -14,9 +14,12 @@ import (
 	"syscall"
 	"time"
 
-	"netagent/internal/panics"
 	"netagent/internal/retry"
 	"netagent/internal/wait"
+	"netagent/pkg/guest"
+	guestmetadata "netagent/pkg/guest/metadata"
+	"netagent/pkg/netutil/namespace"
+	"netagent/pkg/netutil/spec"
 )
 
 // Socket is the metadata agent's Unix socket, to which the stock agents' proxies connect.
@@ -123,24 +126,33 @@ func (s *Service) serveSocket(ctx context.Context) {
 }
 
 // serveUntilReplaced returns when the name is gone or another's: the stock agent unlinks it as it starts.
-func (s *Service) serveUntilReplaced(ctx context.Context, listener net.Listener) error {
-	defer listener.Close()
+func (s *Service) serveUntilReplaced(ctx context.Context, listener *net.UnixListener) error {
 	ours, err := os.Stat(s.options.Socket.Path)
 	if err != nil {
-		return err
+		return errors.Join(err, listener.Close())
 	}
-	ctx, cancel := context.WithCancel(ctx)
-	defer cancel()
-	served := make(chan error, 1)
-	go func() { served <- panics.Catch(func() error { return s.ServeProxies(ctx, listener) }) }()
-	for {
-		select {
-		case err := <-served:
-			return err
-		case <-time.After(socketCheckInterval):
-			if now, err := os.Stat(s.options.Socket.Path); err != nil || !os.SameFile(ours, now) {
-				cancel()
-			}
+	err = s.options.Guests.ServeProxies(listener, s.askForProxy)
+	for err == nil {
+		wait.For(ctx, socketCheckInterval)
+		if ctx.Err() != nil {
+			return nil //nolint:nilerr // The requests under way are left for the next agent.
+		}
+		if now, err := os.Stat(s.options.Socket.Path); err != nil || !os.SameFile(ours, now) {
+			break
 		}
 	}
+	s.options.Guests.Stop(guest.Key{Service: guest.MetadataProxies})
+	return err
+}
+
+// askForProxy takes the guest-services process's word on the origin only as far as it must.
+func (s *Service) askForProxy(ctx context.Context, asked *guestmetadata.Request, lookedUp func()) guestmetadata.Response {
+	ns := spec.Namespace("qdhcp-" + asked.Network)
+	if asked.Router != "" {
+		ns = spec.Namespace("qrouter-" + asked.Router)
+	}
+	if _, err := os.Stat(namespace.Path(ns)); err != nil && s.options.AllRoles {
+		return refusal(http.StatusNotFound, guestmetadata.UnknownGuest)
+	}
+	return s.Ask(ctx, asked, lookedUp)
 }

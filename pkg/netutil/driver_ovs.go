@@ -10,6 +10,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"netagent/internal/addr"
+	"netagent/internal/wait"
 	"netagent/pkg/netutil/namespace"
 	"netagent/pkg/netutil/ovsdb"
 	"netagent/pkg/netutil/spec"
@@ -26,7 +27,15 @@ func newOVSDriver(options Options, h *Host) *ovsDriver {
 	return &ovsDriver{bridge: options.Bridge, useVeth: options.UseVeth, db: ovsdb.New(ovsdb.Options{
 		Remote: options.OVSDB, Timeout: options.OVSDBTimeout,
 		KeyFile: options.OVSDBKeyFile, CertFile: options.OVSDBCertFile, CAFile: options.OVSDBCAFile,
-		Logger: h.log, Connected: h.watcher.markAllDirty, PortChanged: h.watcher.markPortDirty, PortWired: h.announceWired,
+		Logger: h.log, PortWired: h.announceWired,
+		Connected: func() {
+			h.watcher.markAllDirty()
+			wait.Signal(h.plugsChanged)
+		},
+		PortChanged: func(name string) {
+			h.watcher.markPortDirty(name)
+			wait.Signal(h.plugsChanged)
+		},
 	})}
 }
 

@@ -96,13 +96,14 @@ type driver interface {
 //
 // Run must be running for the OpenVSwitch driver to plug or unplug, and for Watch, WatchAddress, Announce and Reannounce.
 type Host struct {
-	log       *slog.Logger
-	driver    driver
-	usesVeth  bool
-	firewall  *firewall.Reconciler
-	flows     *conntrack.Deleter
-	announcer *announce.Announcer
-	watcher   *watcher
+	log          *slog.Logger
+	driver       driver
+	usesVeth     bool
+	firewall     *firewall.Reconciler
+	flows        *conntrack.Deleter
+	announcer    *announce.Announcer
+	watcher      *watcher
+	plugsChanged chan struct{}
 	// sweepInterval is how often the changes that send no notice are looked for.
 	sweepInterval time.Duration
 }
@@ -111,7 +112,7 @@ type Host struct {
 func NewHost(options Options) *Host {
 	h := &Host{
 		log: options.Logger, usesVeth: true, firewall: firewall.New(""), flows: conntrack.NewDeleter(options.Logger), watcher: newWatcher(),
-		sweepInterval: 40 * time.Second,
+		plugsChanged: make(chan struct{}, 1), sweepInterval: 40 * time.Second,
 	}
 	h.driver = &bridgeDriver{ownBridges: options.Driver == OwnBridges}
 	if options.Driver == OpenVSwitch {
@@ -198,6 +199,9 @@ func (h *Host) Plugged(mac [6]byte) bool {
 	ovs, ok := h.driver.(*ovsDriver)
 	return ok && ovs.db.HasMAC(mac)
 }
+
+// PlugsChanged is signalled when the answer of Plugged may have changed. It is for one receiver.
+func (h *Host) PlugsChanged() <-chan struct{} { return h.plugsChanged }
 
 // PortState tells how far a device is connected to its network.
 func (h *Host) PortState(ctx context.Context, ns spec.Namespace, device string) (PortState, error) {

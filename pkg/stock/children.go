@@ -5,6 +5,7 @@ package stock
 import (
 	"context"
 	"errors"
+	"os"
 	"path/filepath"
 	"slices"
 	"syscall"
@@ -45,6 +46,19 @@ func (c Children) haproxy(id neutron.ID) leftover {
 		name:    "haproxy", config: c.Store.Path("ns-metadata-proxy", string(id)+".conf"),
 	}
 }
+
+// ProxyConfig is the file that a stock agent writes before it starts the metadata proxy of a network or a router. It
+// makes the file's folder, so that the folder can be watched.
+func (c Children) ProxyConfig(id neutron.ID) string {
+	path := c.haproxy(id).config
+	if _, err := os.Stat(filepath.Dir(path)); err != nil {
+		_ = c.Store.MkdirAll(filepath.Dir(path)) // the watch tells if it is missing
+	}
+	return path
+}
+
+// L3AgentSocket is what the stock L3 agent makes in state_path when it starts.
+const L3AgentSocket = "keepalived-state-change"
 
 func (c Children) ofRouter(id neutron.ID) []leftover {
 	all := []leftover{c.haproxy(id), {

@@ -244,8 +244,8 @@ func (x *exchange4) grant(kind dhcpv4.MessageType, outcome result, subnet *model
 	case configured && !subnet.Local && !x.distributed():
 		reply.route = byRouting
 	case address == nil || x.mac != x.host.MAC:
-		// Port security does not check a request's fields. Were the kernel lent a MAC that is not the address's own,
-		// a guest could draw a neighbour's packets, with its metadata in them.
+		// Port security does not check a request's fields. Were an address's packet sent to a MAC that is not its
+		// own, a guest could draw what is meant for a neighbour.
 		if configured {
 			reply.route = byRouting
 		}

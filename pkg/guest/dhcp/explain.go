@@ -11,30 +11,21 @@ import (
 	"github.com/insomniacslk/dhcp/dhcpv6"
 
 	"netagent/pkg/guest/model"
-	"netagent/pkg/guest/socket"
 	"netagent/pkg/inspect"
 	"netagent/pkg/neutron"
 )
 
-// Heard reports whether a request from a MAC, a port's or not, is remembered on a device.
-func (s *Service) Heard(ns socket.Namespace, device string, mac neutron.MAC) bool {
-	running, ok := s.servers.Get(ns, device)
-	if !ok {
-		return false
-	}
-	_, heard4 := running.history.last(client{mac, false})
-	_, heard6 := running.history.last(client{mac, true})
+// Heard reports whether a request from a MAC, a port's or not, is remembered.
+func (s *Server) Heard(mac neutron.MAC) bool {
+	_, heard4 := s.history.last(client{mac, false})
+	_, heard6 := s.history.last(client{mac, true})
 	return heard4 || heard6
 }
 
 // Explain tells, for each family that concerns a MAC, what it last asked and got, and what it would get now.
 // It sends nothing.
-func (s *Service) Explain(ns socket.Namespace, device string, mac neutron.MAC) []inspect.Finding {
-	running, ok := s.servers.Get(ns, device)
-	if !ok {
-		return []inspect.Finding{{Kind: "network", Text: fmt.Sprintf("no DHCP server runs on %s in %s", device, ns)}}
-	}
-	endpoint := running.endpoint.Load()
+func (s *Server) Explain(mac neutron.MAC) []inspect.Finding {
+	endpoint := s.endpoint.Load()
 	var findings []inspect.Finding
 	add := func(ok bool, format string, args ...any) {
 		findings = append(findings, inspect.Finding{Kind: "network", ID: endpoint.Network.ID, OK: ok, Text: fmt.Sprintf(format, args...)})
@@ -44,19 +35,19 @@ func (s *Service) Explain(ns socket.Namespace, device string, mac neutron.MAC) [
 		if ipv6 {
 			protocol, dryRun = "DHCPv6", dryRun6
 		}
-		last, heard := running.history.last(client{mac, ipv6})
+		last, heard := s.history.last(client{mac, ipv6})
 		switch {
 		case heard:
 			outcome, at := last.result.Value(), time.Unix(last.unixTime, 0)
 			add(meanings[outcome].good, "%s: the last request of %s was %s, %s ago; it got %s",
 				protocol, mac, last.request.Value(), time.Since(at).Truncate(time.Second), describe(outcome, last.address))
 		case endpoint.concerns(mac, ipv6):
-			add(true, "%s: no request of %s has reached %s since this server started", protocol, mac, device)
+			add(true, "%s: no request of %s has reached %s since this server started", protocol, mac, endpoint.Device)
 		default:
 			continue
 		}
-		if !running.sockets.Has(running.binding(ipv6)) {
-			add(false, "%s: nothing listens on %s", protocol, device)
+		if !s.hearsClients(ipv6) {
+			add(false, "%s: nothing listens on %s", protocol, endpoint.Device)
 			continue
 		}
 		outcome, details := dryRun(endpoint, mac)

@@ -14,7 +14,7 @@ import (
 
 // answer replies at once, into buffer, or returns a query that must be given to forward. With neither, the request
 // deserves silence.
-func (s *server) answer(request []byte, source netip.Addr, transport socket.Kind, buffer []byte) ([]byte, *pendingQuery) {
+func (s *Server) answer(request []byte, source netip.Addr, transport socket.Kind, buffer []byte) ([]byte, *pendingQuery) {
 	count := s.resolver.outcomes.Count
 	// Answering a response would let two servers bounce a packet for ever.
 	if len(request) < headerLength || be.Uint16(request[flagsAt:])&flagResponse != 0 {

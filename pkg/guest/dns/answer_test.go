@@ -36,7 +36,7 @@ func TestAPortsNameOwnsOnlyItsAddresses(t *testing.T) {
 	n.endpoint.Names = n.endpoint.Names.WithPort(neutron.Port{
 		ID: "floating", DeviceOwner: neutron.OwnerFloatingIP, FixedIPs: []neutron.FixedIP{{Address: netip.MustParseAddr("10.0.0.77")}},
 	})
-	n.serve(t, r)
+	n.server.Update(n.endpoint)
 	newUpstream(t, n.guest, "10.0.0.53:53", zone(
 		"web.cloud.test. A 192.0.2.1", "web.cloud.test. AAAA 2001:db8::1", "web.cloud.test. MX 10 mx.example.org.", "web.cloud.test. TXT spf",
 		"_acme-challenge.web.cloud.test. TXT token", "shop.web.cloud.test. A 192.0.2.2", "host-10-0-0-99.cloud.test. A 192.0.2.3", "com. NS ns.test.",
@@ -66,7 +66,7 @@ func TestAPortsNameOwnsOnlyItsAddresses(t *testing.T) {
 	}
 
 	n.endpoint.Names = names("new 10.0.0.20")
-	n.serve(t, r)
+	n.server.Update(n.endpoint)
 	n.expect(t, "new.cloud.test MX", "NOERROR")
 	n.expect(t, "db.cloud.test MX", "NXDOMAIN")
 }

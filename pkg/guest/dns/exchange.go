@@ -4,7 +4,6 @@ import (
 	"context"
 	"crypto/rand"
 	"errors"
-	"net/netip"
 	"os"
 	"time"
 
@@ -20,12 +19,12 @@ const (
 )
 
 // ask gets one upstream's answer, or nil. The answer is truncated only if TCP failed.
-func (s *server) ask(ctx context.Context, upstream netip.AddrPort, q *pendingQuery) *response {
+func (s *Server) ask(ctx context.Context, by claim, q *pendingQuery) *response {
 	edns := true
-	answer := s.exchange(ctx, socket.UDP, upstream, &q.query, edns)
+	answer := s.exchange(ctx, socket.UDP, by, &q.query, edns)
 	if answer != nil && answer.rcode() == mdns.RcodeFormatError { // RFC 6891, section 7
 		edns = false
-		answer = s.exchange(ctx, socket.UDP, upstream, &q.query, edns)
+		answer = s.exchange(ctx, socket.UDP, by, &q.query, edns)
 	}
 	if answer == nil || !answer.truncated() || q.group.longAnswers.Acquire(ctx, 1) != nil {
 		return answer
@@ -37,26 +36,14 @@ func (s *server) ask(ctx context.Context, upstream netip.AddrPort, q *pendingQue
 	defer s.longAnswers.Release(q.guest, 1)
 	ctx, cancel := context.WithTimeout(ctx, streamTimeout)
 	defer cancel()
-	if whole := s.exchange(ctx, socket.TCP, upstream, &q.query, edns); whole != nil {
+	if whole := s.exchange(ctx, socket.TCP, by, &q.query, edns); whole != nil {
 		return whole
 	}
 	return answer
 }
 
-// exchange uses a socket of its own, and so a random port, and a random id. Of the guest's query only the question
-// and its flags go out.
-func (s *server) exchange(ctx context.Context, transport socket.Kind, upstream netip.AddrPort, q *query, edns bool) *response {
-	ns := s.endpoint.Load().Namespace
-	if s.resolver.host != nil {
-		ns = s.resolver.host.ns
-	}
-	conn, err := ns.Dial(transport, upstream, s.device.Index)
-	if err != nil {
-		return nil
-	}
-	defer conn.Close()
-	defer conn.CloseWhenDone(ctx)()
-
+// exchange uses a random port and a random id. Of the guest's query only the question and its flags go out.
+func (s *Server) exchange(ctx context.Context, transport socket.Kind, by claim, q *query, edns bool) *response {
 	var random [2]byte
 	_, _ = rand.Read(random[:])
 	id := be.Uint16(random[:])
@@ -64,7 +51,40 @@ func (s *server) exchange(ctx context.Context, transport socket.Kind, upstream n
 	if edns {
 		request = appendOPT(request, mdns.RcodeSuccess, q.dnssec)
 	}
-	parse := func(message []byte) *response { return parseResponse(message, id, q.question) }
+	parse := func(message []byte) *response {
+		if transport == socket.UDP && len(message) > maxDatagram {
+			be.PutUint16(message[flagsAt:], be.Uint16(message[flagsAt:])|flagTruncated)
+		}
+		return parseResponse(message, id, q.question)
+	}
+	if host := s.resolver.host; host != nil {
+		message, err := host.Exchange(ctx, transport, by.upstream, request)
+		if err != nil {
+			return nil
+		}
+		return parse(message)
+	}
+	return s.exchangeOnSpare(ctx, transport, by, request, parse)
+}
+
+func (s *Server) exchangeOnSpare(ctx context.Context, transport socket.Kind, by claim, request []byte, parse func([]byte) *response) *response {
+	stock := s.stockOf(spareFor(transport, by.upstream))
+	fd, lent := stock.borrow(ctx, by)
+	if !lent {
+		if !by.additional && errors.Is(ctx.Err(), context.DeadlineExceeded) {
+			s.blame(by.guest)
+		}
+		return nil
+	}
+	defer stock.giveBack(fd, by)
+	defer disconnect(fd, transport)
+	conn, err := connect(fd, by.upstream, s.deviceIndex)
+	if err != nil {
+		return nil
+	}
+	closeConn := closeAtEnd(ctx, conn)
+	defer closeConn()
+
 	if transport == socket.UDP {
 		return exchangeDatagrams(conn, request, parse)
 	}
@@ -97,9 +117,6 @@ func exchangeDatagrams(conn *socket.Conn, request []byte, parse func([]byte) *re
 			continue
 		} else if err != nil {
 			return nil
-		}
-		if n > maxDatagram {
-			be.PutUint16(buffer[flagsAt:], be.Uint16(buffer[flagsAt:])|flagTruncated)
 		}
 		if answer := parse(buffer[:n]); answer != nil {
 			return answer

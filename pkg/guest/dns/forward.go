@@ -40,7 +40,7 @@ type pendingQuery struct {
 }
 
 // forward calls send once. It returns when the upstreams have answered or timed out, which may be later.
-func (s *server) forward(q *pendingQuery, send func(reply []byte)) {
+func (s *Server) forward(q *pendingQuery, send func(reply []byte)) {
 	outcomes := s.resolver.outcomes
 	defer outcomes.Recover(s.resolver.log)
 	defer s.inFlight.leave(q)
@@ -65,7 +65,7 @@ func (s *server) forward(q *pendingQuery, send func(reply []byte)) {
 
 // earlyReply says when to stop waiting for a name in the network's own zone. On a network with no way out, looking
 // up a neighbour must not take a timeout for each search domain.
-func (s *server) earlyReply(q *pendingQuery) (wait time.Duration, early bool) {
+func (s *Server) earlyReply(q *pendingQuery) (wait time.Duration, early bool) {
 	names, name, reach := s.endpoint.Load().Names, q.name(), q.group.reach.Load()
 	switch {
 	case reach == reachGood || !ownZone(names, name):
@@ -77,7 +77,7 @@ func (s *server) earlyReply(q *pendingQuery) (wait time.Duration, early bool) {
 }
 
 // conclude makes the guest's reply from the upstreams' answer, which is nil if there was none.
-func (s *server) conclude(q *pendingQuery, answer *response) ([]byte, result) {
+func (s *Server) conclude(q *pendingQuery, answer *response) ([]byte, result) {
 	names, name := s.endpoint.Load().Names, q.name()
 	switch {
 	case answer != nil && answer.usable():
@@ -102,7 +102,7 @@ type flight struct {
 
 // askOnce has one flight serve all who ask the same, which also denies a forger many ids to hit (RFC 5452, section 5).
 // A query that joins late still gets its whole time.
-func (s *server) askOnce(q *pendingQuery) *response {
+func (s *Server) askOnce(q *pendingQuery) *response {
 	for q.ctx.Err() == nil {
 		f, first := s.joinFlight(q.key)
 		if first {
@@ -125,7 +125,7 @@ func (s *server) askOnce(q *pendingQuery) *response {
 	return nil
 }
 
-func (s *server) joinFlight(key string) (_ *flight, first bool) {
+func (s *Server) joinFlight(key string) (_ *flight, first bool) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	if f := s.flights[key]; f != nil {
@@ -135,7 +135,7 @@ func (s *server) joinFlight(key string) (_ *flight, first bool) {
 	return s.flights[key], true
 }
 
-func (s *server) endFlight(key string, f *flight) {
+func (s *Server) endFlight(key string, f *flight) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	delete(s.flights, key)
@@ -143,7 +143,7 @@ func (s *server) endFlight(key string, f *flight) {
 }
 
 // askUpstreams returns the first usable answer, else a truncated one, else the last refusal, else nil.
-func (s *server) askUpstreams(q *pendingQuery) (best *response) {
+func (s *Server) askUpstreams(q *pendingQuery) (best *response) {
 	var attempts sync.WaitGroup
 	defer attempts.Wait()
 	ctx, cancel := context.WithCancel(q.ctx)
@@ -161,11 +161,12 @@ func (s *server) askUpstreams(q *pendingQuery) (best *response) {
 		if len(waiting) > 0 && running < maxAttempts && ctx.Err() == nil {
 			this := attempt{upstream: waiting[0]}
 			waiting = waiting[1:]
+			by := claim{pile: q.pile, upstream: this.upstream, additional: running > 0}
 			running++
 			attempts.Go(func() {
 				defer func() { ended <- this }()
 				defer s.resolver.outcomes.Recover(s.resolver.log)
-				this.answer = s.ask(ctx, this.upstream, q)
+				this.answer = s.ask(ctx, by, q)
 			})
 			next.Reset(attemptInterval)
 		}

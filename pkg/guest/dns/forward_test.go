@@ -84,7 +84,7 @@ func TestWithNoWayOutOwnNamesDoNotWait(t *testing.T) {
 
 	n.endpoint.Names = names("- 10.0.0.10")
 	n.endpoint.Names.Settings.Domain = placeholderDomain
-	n.serve(t, r)
+	n.server.Update(n.endpoint)
 	n.expect(t, "nobody.openstacklocal", "NXDOMAIN")
 	n.expect(t, "host-10-0-0-10.openstacklocal MX", "NOERROR")
 }
@@ -97,8 +97,8 @@ func TestADeadFirstUpstreamFailsNoRealName(t *testing.T) {
 	newUpstream(t, n.guest, "10.0.0.54:53", always("60 A 192.0.2.1"))
 	// A stalled machine may miss the time, and then starts afresh.
 	nettest.Eventually(t, "the first query after a start is answered", func() bool {
-		r.Stop(n.endpoint.Namespace, "tap0")
-		n.serve(t, r)
+		n.server.Close()
+		n.start(t, r, n.listen("tap0"))
 		return n.dig("www.cloud.test") == "NOERROR 192.0.2.1"
 	})
 }
@@ -186,7 +186,7 @@ func TestOneDomainsDeadServerSparesOtherNames(t *testing.T) {
 
 func TestWhoMakesRoom(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
-		ask := func(s *server, name string) *pendingQuery {
+		ask := func(s *Server, name string) *pendingQuery {
 			_, pending := s.answer(must(question(name, mdns.TypeA).Pack()), netip.Addr{}, socket.UDP, nil)
 			return pending
 		}
@@ -201,7 +201,7 @@ func TestWhoMakesRoom(t *testing.T) {
 			{"n%d.example.com.", "www.example.com.", 0, false},
 			{"n%d.dead.example.com.", "www.example.com.", attemptInterval, true},
 		} {
-			s := New(upstreams("192.0.2.53", "/corp.example/192.0.2.54")).newServer(Endpoint{Names: names()}, socket.Device{})
+			s := New(upstreams("192.0.2.53", "/corp.example/192.0.2.54")).newServer(Endpoint{Names: names()})
 			bystander := ask(s, "slow.example.net.")
 			time.Sleep(time.Millisecond)
 			for i := range 1000 {

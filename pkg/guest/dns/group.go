@@ -30,7 +30,7 @@ type serverGroup struct {
 	inFlight    int // guarded by the server's inFlight.mu
 }
 
-func (s *server) groupFor(domain string) *serverGroup {
+func (s *Server) groupFor(domain string) *serverGroup {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	if s.groups[domain] == nil {

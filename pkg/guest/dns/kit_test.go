@@ -1,6 +1,7 @@
 package dns
 
 import (
+	"context"
 	"fmt"
 	"log/slog"
 	"net"
@@ -9,13 +10,16 @@ import (
 	"slices"
 	"strings"
 	"sync"
+	"sync/atomic"
 	"testing"
 
 	mdns "github.com/miekg/dns"
 
 	"netagent/internal/nettest"
+	"netagent/pkg/guest"
 	"netagent/pkg/guest/model"
-	"netagent/pkg/guest/monitor"
+	"netagent/pkg/guest/monitor/listen"
+	"netagent/pkg/guest/socket"
 	"netagent/pkg/netutil/namespace"
 	"netagent/pkg/netutil/spec"
 	"netagent/pkg/neutron"
@@ -90,16 +94,15 @@ func count(r *Resolver, of result) uint64 {
 type tenant struct {
 	port, guest nettest.Place
 	endpoint    Endpoint
+	server      *Server
+	agentAway   atomic.Bool
 }
 
 func newTenant(t testing.TB, r *Resolver, entries ...string) *tenant {
 	n := &tenant{port: nettest.NewPlace(t), guest: nettest.NewPlace(t)}
-	n.endpoint = Endpoint{
-		Namespace: monitor.Namespace(n.port), Device: "tap0", Names: names(entries...),
-		Addresses: []netip.Prefix{netip.MustParsePrefix("10.0.0.2/16")},
-	}
+	n.endpoint = Endpoint{Names: names(entries...), Addresses: []netip.Addr{netip.MustParseAddr("10.0.0.2")}}
 	n.wire(t)
-	n.serve(t, r)
+	n.start(t, r, n.listen("tap0"))
 	return n
 }
 
@@ -109,10 +112,45 @@ func (n *tenant) wire(t testing.TB) {
 	n.guest.Sh(t, "for a in 10.0.0.10/16 10.0.0.53/16 10.0.0.54/16 fd00::10/64; do ip address add $a dev eth0; done")
 }
 
-func (n *tenant) serve(t testing.TB, r *Resolver) {
-	if err := r.Serve(n.endpoint); err != nil {
-		t.Fatal(err)
+func (n *tenant) needs(device string) listen.Needs {
+	key := guest.Key{Service: guest.NativeDHCP, Namespace: string(n.port), Device: device}
+	return must(listen.NeedsOf(guest.Endpoint{Key: key, Network: &guest.Network{}}))
+}
+
+func (n *tenant) listen(device string) []socket.Bound {
+	return must(listen.Open(spec.Namespace(n.port), n.needs(device).Bindings))
+}
+
+func (n *tenant) start(t testing.TB, r *Resolver, sockets []socket.Bound) {
+	n.server = must(r.Start(n.endpoint, sockets, n.spares))
+	t.Cleanup(n.server.Close)
+}
+
+func (n *tenant) spares(ctx context.Context, spare socket.Spare, count int) ([]int, error) {
+	if n.agentAway.Load() {
+		<-ctx.Done()
+		return nil, ctx.Err()
 	}
+	return listen.Spares(spec.Namespace(n.port), spare, count)
+}
+
+// stopAgent leaves the network with its standing stock.
+func (n *tenant) stopAgent(t *testing.T) {
+	n.awaitStandingStock(t)
+	n.agentAway.Store(true)
+}
+
+func (n *tenant) awaitStandingStock(t *testing.T) {
+	t.Helper()
+	for _, s := range n.server.stocks {
+		nettest.Eventually(t, "the standing stock is free", func() bool { return freeIn(s) == s.standing })
+	}
+}
+
+func freeIn(s *stock) int {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	return len(s.free)
 }
 
 var status = regexp.MustCompile(`status: (\w+)`)
@@ -176,13 +214,13 @@ func newUpstream(t testing.TB, place nettest.Place, address string, handle mdns.
 		handle(w, query)
 	})
 	udp, tcp := &mdns.Server{Handler: noting}, &mdns.Server{Handler: noting}
-	listen := func() error {
+	open := func() error {
 		udp.PacketConn, tcp.Listener = must(net.ListenPacket("udp", address)), must(net.Listen("tcp", address))
 		return nil
 	}
 	if place == "" {
-		_ = listen()
-	} else if err := namespace.Do(spec.Namespace(place), listen); err != nil {
+		_ = open()
+	} else if err := namespace.Do(spec.Namespace(place), open); err != nil {
 		t.Fatal(err)
 	}
 	go func() { _ = udp.ActivateAndServe() }()

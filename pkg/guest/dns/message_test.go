@@ -18,18 +18,18 @@ import (
 )
 
 // offline is a server without sockets.
-func offline(entries ...string) *server {
-	return New(upstreams("192.0.2.53")).newServer(Endpoint{Names: names(entries...)}, socket.Device{})
+func offline(entries ...string) *Server {
+	return New(upstreams("192.0.2.53")).newServer(Endpoint{Names: names(entries...)})
 }
 
 // learn caches an answer as if an upstream had given it.
-func learn(s *server, request, answer *mdns.Msg) {
+func learn(s *Server, request, answer *mdns.Msg) {
 	q, _ := parseQuery(must(request.Pack()))
 	s.cache.put(string(q.appendKey(nil)), parseResponse(must(answer.Pack()), request.Id, q.question), time.Now())
 }
 
 // askOffline returns nil for a query that would be forwarded.
-func askOffline(s *server, request *mdns.Msg, transport socket.Kind) *mdns.Msg {
+func askOffline(s *Server, request *mdns.Msg, transport socket.Kind) *mdns.Msg {
 	wire, pending := s.answer(must(request.Pack()), netip.Addr{}, transport, nil)
 	if pending != nil {
 		s.inFlight.leave(pending)
@@ -103,7 +103,7 @@ func TestCachedAnswersAge(t *testing.T) {
 func TestCacheIsBounded(t *testing.T) {
 	r := New(upstreams("192.0.2.53"))
 	for range 20 {
-		s, before := r.newServer(Endpoint{Names: names()}, socket.Device{}), r.cache.Held()
+		s, before := r.newServer(Endpoint{Names: names()}), r.cache.Held()
 		defer s.Close()
 		var request *mdns.Msg
 		for i := range 300 {

@@ -4,15 +4,11 @@ package dns
 
 import (
 	"context"
-	"fmt"
 	"log/slog"
 	"net/netip"
-	"sync"
-	"sync/atomic"
 	"time"
 
 	"netagent/pkg/guest/budget"
-	"netagent/pkg/guest/model"
 	"netagent/pkg/guest/socket"
 	"netagent/pkg/inspect"
 )
@@ -24,6 +20,8 @@ const (
 	connectionIdle       = 5 * time.Second
 	connectionLife       = 2 * time.Minute
 	connectionWriteLimit = 2 * time.Second
+	// finishLimit has room for a query that comes at the end of connectionIdle, and is forwarded.
+	finishLimit = connectionIdle + forwardTimeout + time.Second
 )
 
 var (
@@ -55,68 +53,32 @@ const (
 type Options struct {
 	// Upstreams are asked from inside each network's namespace.
 	Upstreams []Upstream
-	// LocalResolver, when there are no Upstreams, has the servers in the host's resolv.conf asked, from the host.
-	LocalResolver bool
-	// Host is where the sockets for LocalResolver are opened.
-	Host   socket.Namespace
+	// Host, unless nil, is asked if there are no Upstreams.
+	Host   HostResolver
 	Logger *slog.Logger
 }
 
-// Endpoint is one DHCP port.
-type Endpoint struct {
-	Namespace socket.Namespace
-	Device    string
-	// Addresses are the port's own. An upstream among them is never asked, since that would be a loop.
-	Addresses []netip.Prefix
-	// Names gives the records, and the subnets whose guests may ask.
-	Names *model.Network
+// HostResolver asks the servers in the host's resolv.conf, from the host.
+type HostResolver interface {
+	// Servers never blocks.
+	Servers() []netip.AddrPort
+	// Exchange returns one server's answer, and repeats a request over UDP by itself. It returns when ctx ends.
+	Exchange(ctx context.Context, transport socket.Kind, server netip.AddrPort, request []byte) ([]byte, error)
 }
 
-// Resolver serves every network. It is safe for concurrent use, but the calls of Serve and Stop for one device must
-// not overlap.
+// Resolver is what the servers of all networks share. It is safe for concurrent use.
 type Resolver struct {
 	upstreams []Upstream
-	// host is nil unless the host's resolver is used.
-	host     *hostResolver
+	// host is nil unless the host's resolvers are used.
+	host     HostResolver
 	log      *slog.Logger
 	outcomes *budget.Counters[result]
 
 	poller socket.Poller
 	batch  *socket.Batch // used by the poller's goroutine only
-	work   sync.WaitGroup
 
 	queryRate, forwardRate, acceptRate, connectionRate *budget.RatePool
 	forwards, connections, waiting, longAnswers, cache *budget.SlotPool
-
-	servers socket.Table[*server]
-}
-
-// server is the resolver of one endpoint, for one life of its device.
-type server struct {
-	resolver *Resolver
-	device   socket.Device
-	endpoint atomic.Pointer[Endpoint]
-	sockets  socket.Set
-
-	// life ends the connections and forwards, which would keep a deleted namespace alive.
-	life context.Context
-	end  context.CancelFunc
-
-	blame                                 budget.Blame
-	queryRate, acceptRate, connectionRate *budget.Rate
-	connections                           budget.Queue
-	longAnswers                           *budget.Slots
-	// unpaid counts the datagrams that were answered and are not yet charged to queryRate.
-	unpaid int
-	// lastPeer sent the last of them. In a flood, that is most likely its cause.
-	lastPeer netip.Addr
-
-	cache    cache
-	inFlight inFlight
-
-	mu      sync.Mutex
-	flights map[string]*flight
-	groups  map[string]*serverGroup
 }
 
 // New returns a resolver that serves nothing yet.
@@ -136,79 +98,17 @@ func New(options Options) *Resolver {
 		longAnswers:    budget.NewSlotPool(longAnswerSizes),
 		cache:          budget.NewSlotPool(cacheSizes),
 	}
-	if options.LocalResolver && len(options.Upstreams) == 0 {
-		r.host = &hostResolver{ns: options.Host, path: "/etc/resolv.conf"}
+	if len(options.Upstreams) == 0 {
+		r.host = options.Host
 	}
 	return r
 }
 
-// Close stops every server, for good, and waits for the queries under way.
-func (r *Resolver) Close() {
-	r.servers.Close()
-	r.poller.Close()
-	r.work.Wait()
-}
+// Close is for good, and comes after every Server is closed.
+func (r *Resolver) Close() { r.poller.Close() }
 
 // Outcomes counts the queries so far by how they ended.
 func (r *Resolver) Outcomes() []inspect.Outcome { return r.outcomes.Outcomes() }
 
 // Overloads lists the networks that have lately met a limit.
 func (r *Resolver) Overloads() []inspect.Overload { return r.outcomes.Overloads() }
-
-// Serve answers on every address of the endpoint's device. A later call swaps the names, and opens the sockets again
-// if the device was made anew. The error matches fs.ErrNotExist if the device is missing.
-func (r *Resolver) Serve(endpoint Endpoint) error {
-	s, err := r.servers.Serve(endpoint.Namespace, endpoint.Device, nil, func(device socket.Device) (*server, error) {
-		return r.start(endpoint, device)
-	})
-	if err != nil {
-		return fmt.Errorf("serve DNS: %w", err)
-	}
-	s.endpoint.Store(&endpoint)
-	return nil
-}
-
-// Stop closes the device's sockets, if it has any.
-func (r *Resolver) Stop(ns socket.Namespace, device string) { r.servers.Stop(ns, device) }
-
-func (r *Resolver) start(endpoint Endpoint, device socket.Device) (*server, error) {
-	s := r.newServer(endpoint, device)
-	address := netip.AddrPortFrom(netip.IPv6Unspecified(), port)
-	bindings := []socket.Binding{
-		{Kind: socket.UDP, Address: address, DeviceIndex: device.Index},
-		{Kind: socket.TCP, Address: address, DeviceIndex: device.Index},
-	}
-	if err := s.sockets.Listen(endpoint.Namespace, bindings, s.watch); err != nil {
-		s.Close()
-		return nil, err
-	}
-	return s, nil
-}
-
-func (r *Resolver) newServer(endpoint Endpoint, device socket.Device) *server {
-	blame := r.outcomes.Blame("network", endpoint.Names.ID)
-	s := &server{
-		resolver: r, device: device, blame: blame, cache: cache{room: r.cache.Tenant(nil)},
-		queryRate: r.queryRate.Tenant(blame), acceptRate: r.acceptRate.Tenant(nil), connectionRate: r.connectionRate.Tenant(blame),
-		connections: budget.Queue{Served: r.connections.Tenant(blame), Waiting: r.waiting.Tenant(nil)},
-		longAnswers: r.longAnswers.Tenant(blame),
-		inFlight:    inFlight{slots: r.forwards.Tenant(blame), rate: r.forwardRate.Tenant(blame)},
-		flights:     map[string]*flight{}, groups: map[string]*serverGroup{},
-	}
-	s.endpoint.Store(&endpoint)
-	s.life, s.end = context.WithCancel(context.Background())
-	return s
-}
-
-func (s *server) watch(binding socket.Binding, fd int) (socket.Closer, error) {
-	if binding.Kind == socket.TCP {
-		return s.resolver.poller.Watch(fd, s.accept)
-	}
-	return s.resolver.poller.Watch(fd, s.readDatagrams)
-}
-
-func (s *server) Close() {
-	s.end()
-	s.sockets.Close()
-	s.cache.close()
-}

@@ -1,10 +1,7 @@
 package dns
 
 import (
-	"errors"
 	"fmt"
-	"io/fs"
-	"log/slog"
 	"os"
 	"path/filepath"
 	"runtime"
@@ -16,7 +13,7 @@ import (
 	mdns "github.com/miekg/dns"
 
 	"netagent/internal/nettest"
-	"netagent/pkg/guest/monitor"
+	"netagent/pkg/guest/monitor/hostdns"
 )
 
 func TestNamesOfPorts(t *testing.T) {
@@ -71,27 +68,12 @@ func TestNetworksShareNoNameAndNoCache(t *testing.T) {
 	blue.expect(t, "example.org", "NOERROR 192.0.2.2")
 }
 
-func TestServeFollowsNamesAndDevice(t *testing.T) {
-	r := run(t, New(upstreams()))
-	n := newTenant(t, r, "before 10.0.0.20")
+func TestUpdateSwapsTheNames(t *testing.T) {
+	n := newTenant(t, run(t, New(upstreams())), "before 10.0.0.20")
 	n.endpoint.Names = names("after 10.0.0.20")
-	n.serve(t, r)
+	n.server.Update(n.endpoint)
 	n.expect(t, "before.", "NXDOMAIN")
 	n.expect(t, "after.", "NOERROR 10.0.0.20")
-
-	n.port.Sh(t, "ip link delete tap0")
-	if err := r.Serve(n.endpoint); !errors.Is(err, fs.ErrNotExist) {
-		t.Errorf("without the device: %v", err)
-	}
-	n.wire(t)
-	n.serve(t, r)
-	n.expect(t, "after.", "NOERROR 10.0.0.20")
-	n.expect(t, "+tcp after.", "NOERROR 10.0.0.20")
-
-	r.Stop(n.endpoint.Namespace, "tap0")
-	if open := n.port.Sh(t, "ss -Hltun"); open != "" {
-		t.Errorf("still open: %s", open)
-	}
 }
 
 func TestForwardingAndCaching(t *testing.T) {
@@ -211,23 +193,23 @@ func TestUpstreamWithoutEDNS(t *testing.T) {
 }
 
 func TestHostResolver(t *testing.T) {
-	r := New(Options{LocalResolver: true, Host: monitor.Host, Logger: slog.Default()})
-	r.host.path = filepath.Join(t.TempDir(), "resolv.conf")
-	write := func(text string) {
-		r.host.mu.Lock()
-		defer r.host.mu.Unlock()
-		r.host.readAt = time.Time{}
-		if err := os.WriteFile(r.host.path, []byte(text), 0o600); err != nil {
-			t.Fatal(err)
-		}
-	}
-	n := newTenant(t, run(t, r))
-	newUpstream(t, "", "127.0.0.53:53", always("60 A 192.0.2.1"))
+	path, options := filepath.Join(t.TempDir(), "resolv.conf"), upstreams()
+	options.Host = hostdns.New(path)
+	n := newTenant(t, run(t, New(options)))
+	text := strings.Repeat(` "`+strings.Repeat("x", 250)+`"`, 5)
+	newUpstream(t, "", "127.0.0.53:53", zone("example.org. A 192.0.2.1", "example.org. TXT"+text))
 	n.expect(t, "www.cloud.test", "SERVFAIL")
-	write("# stub\r\nnameserver 127.0.0.53 \r\n")
+	if err := os.WriteFile(path, []byte("nameserver 127.0.0.53\n"), 0o600); err != nil {
+		t.Fatal(err)
+	}
+	nettest.Eventually(t, "the file is read", func() bool { return len(options.Host.Servers()) > 0 })
 	n.expect(t, "example.org", "NOERROR 192.0.2.1")
-	write("")
-	n.expect(t, "www.cloud.test", "NOERROR 192.0.2.1")
+	n.expect(t, "example.org TXT", "NOERROR"+text)
+
+	options.Upstreams = upstreams("10.0.0.53").Upstreams
+	n = newTenant(t, run(t, New(options)))
+	newUpstream(t, n.guest, "10.0.0.53:53", always("60 A 192.0.2.2"))
+	n.expect(t, "example.org", "NOERROR 192.0.2.2")
 }
 
 func TestAFloodHarmsNoOtherNetwork(t *testing.T) {
@@ -264,18 +246,16 @@ func TestAFloodHarmsNoOtherNetwork(t *testing.T) {
 }
 
 func TestIdleNetworksRunNoGoroutine(t *testing.T) {
-	r := run(t, New(upstreams()))
+	r := run(t, New(upstreams("10.0.0.53")))
 	place := nettest.NewPlace(t)
 	const devices = 40
 	place.Sh(t, "for i in $(seq %d); do echo link add tap$i type veth; done | ip -batch -", devices)
 	before := runtime.NumGoroutine()
 	for i := range devices {
-		n := tenant{endpoint: Endpoint{Namespace: monitor.Namespace(place), Device: fmt.Sprint("tap", i+1), Names: names()}}
-		n.serve(t, r)
+		n := tenant{port: place, endpoint: Endpoint{Names: names()}}
+		n.start(t, r, n.listen(fmt.Sprint("tap", i+1)))
 	}
-	if grown := runtime.NumGoroutine() - before; grown > devices/4 {
-		t.Errorf("%d more goroutines", grown)
-	}
+	nettest.Eventually(t, "the goroutines end", func() bool { return runtime.NumGoroutine()-before <= devices/4 })
 }
 
 // BenchmarkUDP includes the client's work and both directions of the kernel's.

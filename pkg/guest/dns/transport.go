@@ -8,6 +8,7 @@ import (
 	"sync"
 	"time"
 
+	"netagent/internal/panics"
 	"netagent/pkg/guest/socket"
 )
 
@@ -17,7 +18,12 @@ func (e *Endpoint) admits(source netip.Addr) bool {
 }
 
 // readDatagrams reads nothing while the network is over its rate, so the kernel drops a flood at no cost to us.
-func (s *server) readDatagrams(udp *socket.Socket, fd int) bool {
+func (s *Server) readDatagrams(udp *socket.Socket, fd int) bool {
+	s.reading.Lock()
+	defer s.reading.Unlock()
+	if s.stoppedAt.Load() != nil {
+		return false
+	}
 	for ; s.unpaid > 0; s.unpaid-- {
 		if !s.queryRate.Allow() {
 			s.blame(s.endpoint.Load().Names.GuestAt(s.lastPeer))
@@ -35,7 +41,7 @@ func (s *server) readDatagrams(udp *socket.Socket, fd int) bool {
 		reply, pending := s.answer(request, peer, socket.UDP, reply)
 		if pending != nil {
 			path := *from
-			s.resolver.work.Go(func() {
+			s.work.Go(func() {
 				s.forward(pending, func(reply []byte) { udp.Use(func(fd int) { path.Send(fd, reply) }) })
 			})
 		}
@@ -44,7 +50,7 @@ func (s *server) readDatagrams(udp *socket.Socket, fd int) bool {
 	return true
 }
 
-func (s *server) accept(_ *socket.Socket, fd int) bool {
+func (s *Server) accept(_ *socket.Socket, fd int) bool {
 	conn, carryOn := socket.Accept(fd, s.acceptRate)
 	if conn == nil {
 		return carryOn
@@ -62,21 +68,21 @@ func (s *server) accept(_ *socket.Socket, fd int) bool {
 		_ = conn.Close()
 		return true
 	}
-	s.resolver.work.Go(func() { s.serveConnection(conn, guest, await) })
+	s.work.Go(func() { s.serveConnection(conn, guest, await) })
 	return true
 }
 
 // serveConnection answers a connection's queries, in whatever order their answers come (RFC 7766, section 7).
-func (s *server) serveConnection(conn *socket.Conn, guest netip.Addr, await func(context.Context) bool) {
+func (s *Server) serveConnection(conn *socket.Conn, guest netip.Addr, await func(context.Context) bool) {
 	defer s.resolver.outcomes.Recover(s.resolver.log)
-	defer conn.Close()
 	ctx, cancel := context.WithTimeout(s.life, connectionLife)
 	defer cancel()
+	closeConn := closeAtEnd(ctx, conn)
+	defer closeConn()
 	if !await(ctx) {
 		return
 	}
 	defer s.connections.Served.Release(guest, 1)
-	conn.CloseWhenDone(ctx)
 	if !s.connectionRate.Wait(ctx, guest) {
 		return
 	}
@@ -89,8 +95,13 @@ func (s *server) serveConnection(conn *socket.Conn, guest netip.Addr, await func
 	}
 	var forwards sync.WaitGroup
 	defer forwards.Wait()
-	for s.queryRate.Wait(ctx, guest) {
-		_ = conn.SetReadDeadline(time.Now().Add(connectionIdle))
+	for first := true; s.queryRate.Wait(ctx, guest); first = false {
+		idleSince := time.Now()
+		// A connection that is never idle must end too, when the server finishes.
+		if stoppedAt := s.stoppedAt.Load(); stoppedAt != nil && !first {
+			idleSince = *stoppedAt
+		}
+		_ = conn.SetReadDeadline(idleSince.Add(connectionIdle))
 		request, err := readFrame(conn, maxDatagram)
 		if err != nil {
 			return
@@ -103,6 +114,17 @@ func (s *server) serveConnection(conn *socket.Conn, guest netip.Addr, await func
 		default:
 			send(reply)
 		}
+	}
+}
+
+// closeAtEnd closes conn when ctx ends or closeNow is called. Unlike a second Close, closeNow returns only once the
+// descriptor is gone.
+func closeAtEnd(ctx context.Context, conn *socket.Conn) (closeNow func()) {
+	closeOnce := sync.OnceFunc(func() { _ = conn.Close() })
+	stop := context.AfterFunc(ctx, func() { panics.Log("closing a connection", closeOnce) })
+	return func() {
+		stop()
+		closeOnce()
 	}
 }
 

@@ -7,12 +7,8 @@ import (
 	"slices"
 	"strconv"
 	"strings"
-	"sync"
-	"time"
 
 	mdns "github.com/miekg/dns"
-
-	"netagent/pkg/guest/socket"
 )
 
 // Upstream is one entry of dnsmasq_dns_servers.
@@ -98,9 +94,9 @@ type route struct {
 }
 
 // upstreamsFor returns the route of the longest matching domain.
-func (r *Resolver) upstreamsFor(name string, own []netip.Prefix) (to route) {
+func (r *Resolver) upstreamsFor(name string, own []netip.Addr) (to route) {
 	if r.host != nil {
-		return route{servers: r.host.servers()}
+		return route{servers: r.host.Servers()}
 	}
 	best := 0
 	for _, upstream := range r.upstreams {
@@ -110,7 +106,7 @@ func (r *Resolver) upstreamsFor(name string, own []netip.Prefix) (to route) {
 		best = 0
 	}
 	for _, upstream := range r.upstreams {
-		isSelf := func(prefix netip.Prefix) bool { return upstream.address == netip.AddrPortFrom(prefix.Addr(), port) }
+		isSelf := func(address netip.Addr) bool { return upstream.address == netip.AddrPortFrom(address, port) }
 		switch {
 		case upstream.match(name) != best || upstream.general || slices.ContainsFunc(own, isSelf):
 		case upstream.address.IsValid():
@@ -123,43 +119,4 @@ func (r *Resolver) upstreamsFor(name string, own []netip.Prefix) (to route) {
 		to.domain = "." + name[len(name)-(best-1):]
 	}
 	return to
-}
-
-const (
-	resolvConfMaxAge      = 5 * time.Second
-	emptyResolvConfMaxAge = 100 * time.Millisecond
-)
-
-// hostResolver follows the host's resolv.conf, reading it only while queries come.
-type hostResolver struct {
-	ns   socket.Namespace
-	path string
-
-	mu        sync.Mutex
-	readAt    time.Time
-	addresses []netip.AddrPort
-}
-
-func (h *hostResolver) servers() []netip.AddrPort {
-	h.mu.Lock()
-	defer h.mu.Unlock()
-	maxAge := resolvConfMaxAge
-	if len(h.addresses) == 0 {
-		maxAge = emptyResolvConfMaxAge
-	}
-	if time.Since(h.readAt) < maxAge {
-		return h.addresses
-	}
-	h.readAt = time.Now()
-	config, err := mdns.ClientConfigFromFile(h.path)
-	if err != nil || len(config.Servers) == 0 {
-		return h.addresses // the file may be in the middle of being replaced or written
-	}
-	h.addresses = nil
-	for _, server := range config.Servers {
-		if address, err := netip.ParseAddr(server); err == nil {
-			h.addresses = append(h.addresses, netip.AddrPortFrom(address.Unmap(), port))
-		}
-	}
-	return h.addresses
 }

@@ -6,7 +6,6 @@ import (
 	"slices"
 
 	"github.com/mdlayher/ndp"
-	"golang.org/x/net/bpf"
 	"golang.org/x/net/ipv6"
 	"golang.org/x/sys/unix"
 
@@ -81,25 +80,4 @@ func question(from, to neutron.MAC, address netip.Addr) []byte {
 	frame = binary.BigEndian.AppendUint16(frame, unix.ETH_P_IPV6)
 	frame = append(frame, ipv6.Version<<4, 0, 0, 0, 0, byte(len(message)), unix.IPPROTO_ICMPV6, ndp.HopLimit)
 	return slices.Concat(frame, source.AsSlice(), group.AsSlice(), message)
-}
-
-// Filter keeps the router's traffic, and ordinary ARP requests, in the kernel.
-var Filter = []bpf.Instruction{
-	bpf.LoadAbsolute{Off: etherType, Size: 2},
-	bpf.JumpIf{Cond: bpf.JumpEqual, Val: unix.ETH_P_ARP, SkipFalse: 6},
-	bpf.LoadAbsolute{Off: arpOperation, Size: 2},
-	bpf.JumpIf{Cond: bpf.JumpEqual, Val: arpReply, SkipTrue: 9},
-	bpf.LoadAbsolute{Off: arpSender, Size: 4},
-	bpf.TAX{},
-	bpf.LoadAbsolute{Off: arpTarget, Size: 4},
-	bpf.JumpIfX{Cond: bpf.JumpEqual, SkipTrue: 5, SkipFalse: 6},
-
-	bpf.JumpIf{Cond: bpf.JumpEqual, Val: unix.ETH_P_IPV6, SkipFalse: 5},
-	bpf.LoadAbsolute{Off: nextHeader, Size: 1},
-	bpf.JumpIf{Cond: bpf.JumpEqual, Val: unix.IPPROTO_ICMPV6, SkipFalse: 3},
-	bpf.LoadAbsolute{Off: icmpType, Size: 1},
-	bpf.JumpIf{Cond: bpf.JumpEqual, Val: uint32(ipv6.ICMPTypeNeighborAdvertisement), SkipFalse: 1},
-
-	bpf.RetConstant{Val: longestHeader},
-	bpf.RetConstant{Val: 0},
 }

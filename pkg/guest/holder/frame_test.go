@@ -3,15 +3,34 @@ package holder
 import (
 	"net/netip"
 	"testing"
+	"unsafe"
 
 	"golang.org/x/net/bpf"
+	"golang.org/x/sys/unix"
 
+	"netagent/internal/nettest"
+	"netagent/pkg/guest/socket"
 	"netagent/pkg/neutron"
 )
 
+// socketFilter reads back the filter that a watcher's socket comes with.
+func socketFilter(t testing.TB) []bpf.Instruction {
+	bound := open(t, nettest.NewPlace(t), "lo")[0]
+	defer socket.Close(bound)
+	var program [64]bpf.RawInstruction
+	length := uint32(len(program))
+	_, _, errno := unix.Syscall6(unix.SYS_GETSOCKOPT, uintptr(bound.FD), unix.SOL_SOCKET, unix.SO_GET_FILTER,
+		uintptr(unsafe.Pointer(&program)), uintptr(unsafe.Pointer(&length)), 0)
+	if errno != 0 {
+		t.Fatal(errno)
+	}
+	instructions, _ := bpf.Disassemble(program[:length])
+	return instructions
+}
+
 // The agent's tests show real machines' frames being understood.
 func FuzzParse(f *testing.F) {
-	filter, err := bpf.NewVM(Filter)
+	filter, err := bpf.NewVM(socketFilter(f))
 	if err != nil {
 		f.Fatal(err)
 	}

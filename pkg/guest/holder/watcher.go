@@ -3,6 +3,7 @@ package holder
 import (
 	"context"
 	"errors"
+	"fmt"
 	"maps"
 	"net/netip"
 	"os"
@@ -12,6 +13,7 @@ import (
 	"golang.org/x/time/rate"
 
 	"netagent/internal/wait"
+	"netagent/pkg/guest"
 	"netagent/pkg/guest/budget"
 	"netagent/pkg/guest/socket"
 	"netagent/pkg/neutron"
@@ -29,10 +31,10 @@ const (
 	changesPerSecond, changesAtOnce = 2, 2 * addressesAtOnce
 )
 
-// watcher serves one life of one device.
-type watcher struct {
-	Interface
-	*socket.Reader
+// Watcher serves one life of one device.
+type Watcher struct {
+	wanted guest.SharedAddresses
+	reader *socket.Reader
 
 	file               *os.File
 	askingMAC          neutron.MAC
@@ -43,22 +45,29 @@ type watcher struct {
 	answers map[netip.Addr][]neutron.MAC
 }
 
-func (f *Finder) start(ns socket.Namespace, device socket.Device, wanted Interface, found Found) (*watcher, error) {
-	fd, err := ns.Listen(socket.Binding{Kind: socket.Packet, DeviceIndex: device.Index})
-	if err != nil {
-		return nil, err
+// Start takes over one packet socket, also when it fails, and asks at once.
+func (f *Finder) Start(wanted guest.SharedAddresses, sockets []socket.Bound, found Found) (_ *Watcher, err error) {
+	if len(sockets) != 1 {
+		socket.Close(sockets...)
+		return nil, fmt.Errorf("follow the shared addresses on %s: need one socket, not %d", wanted.Device, len(sockets))
 	}
-	w := &watcher{
-		Interface: wanted, askingMAC: f.askingMAC(wanted.Device), found: found, reads: f.reads.Tenant(nil),
+	w := &Watcher{
+		wanted: wanted, askingMAC: f.askingMAC(wanted.Device), found: found, reads: f.reads.Tenant(nil),
 		questions: rate.NewLimiter(questionsPerSecond, addressesAtOnce), changes: rate.NewLimiter(changesPerSecond, changesAtOnce),
 	}
-	w.Reader, err = socket.StartReader(fd, "the watch of shared addresses", w.run)
-	return w, err
+	w.reader, err = socket.StartReader(sockets[0].FD, "the watch of shared addresses", w.run)
+	if err != nil {
+		return nil, fmt.Errorf("follow the shared addresses on %s: %w", wanted.Device, err)
+	}
+	return w, nil
 }
 
-func (w *watcher) run(ctx context.Context, file *os.File) {
+// Close ends a call of Found that blocks, and waits for it.
+func (w *Watcher) Close() { w.reader.Close() }
+
+func (w *Watcher) run(ctx context.Context, file *os.File) {
 	w.file = file
-	addresses := slices.SortedFunc(maps.Keys(w.Claims), netip.Addr.Compare)
+	addresses := slices.SortedFunc(maps.Keys(w.wanted.Claims), netip.Addr.Compare)
 	for interval := firstInterval; ctx.Err() == nil; interval = min(2*interval, lastInterval) {
 		for some := range slices.Chunk(addresses, addressesAtOnce) {
 			w.ask(ctx, some)
@@ -68,18 +77,18 @@ func (w *watcher) run(ctx context.Context, file *os.File) {
 }
 
 // ask also asks from the router's own MAC: a switch may send a local machine's answer to an unknown MAC off the host.
-func (w *watcher) ask(ctx context.Context, addresses []netip.Addr) {
+func (w *Watcher) ask(ctx context.Context, addresses []netip.Addr) {
 	w.answers = map[netip.Addr][]neutron.MAC{}
 	for _, address := range addresses {
 		w.answers[address] = nil
-		for _, claimant := range w.Claims[address] {
+		for _, claimant := range w.wanted.Claims[address] {
 			if w.questions.Wait(ctx) != nil {
 				return
 			}
 			// What cannot be sent now is sent in the next round.
 			_ = w.file.SetWriteDeadline(time.Now().Add(answerTimeout))
 			_, _ = w.file.Write(question(w.askingMAC, claimant, address))
-			_, _ = w.file.Write(question(w.MAC, claimant, address))
+			_, _ = w.file.Write(question(w.wanted.MAC, claimant, address))
 		}
 	}
 	w.listen(ctx, answerTimeout)
@@ -91,7 +100,7 @@ func (w *watcher) ask(ctx context.Context, addresses []netip.Addr) {
 	w.answers = nil
 }
 
-func (w *watcher) listen(ctx context.Context, period time.Duration) {
+func (w *Watcher) listen(ctx context.Context, period time.Duration) {
 	_ = w.file.SetReadDeadline(time.Now().Add(period))
 	buffer := make([]byte, longestHeader)
 	for w.reads.Wait(ctx, netip.Addr{}) {
@@ -108,9 +117,9 @@ func (w *watcher) listen(ctx context.Context, period time.Duration) {
 	}
 }
 
-func (w *watcher) handle(ctx context.Context, frame []byte) {
+func (w *Watcher) handle(ctx context.Context, frame []byte) {
 	heard, ok := parse(frame)
-	if !ok || !slices.Contains(w.Claims[heard.address], heard.sender) {
+	if !ok || !slices.Contains(w.wanted.Claims[heard.address], heard.sender) {
 		return
 	}
 	if heard.unasked {
@@ -122,8 +131,8 @@ func (w *watcher) handle(ctx context.Context, frame []byte) {
 	}
 }
 
-func (w *watcher) tell(ctx context.Context, address netip.Addr, holders []neutron.MAC) {
-	if ctx.Err() == nil && w.found(address, holders) {
+func (w *Watcher) tell(ctx context.Context, address netip.Addr, holders []neutron.MAC) {
+	if ctx.Err() == nil && w.found(ctx, address, holders) {
 		_ = w.changes.Wait(ctx)
 	}
 }

@@ -2,18 +2,13 @@ package metadata
 
 import (
 	"context"
-	"errors"
 	"io"
 	"net/http"
 	"net/netip"
-	"net/url"
-	"strings"
 	"sync"
-	"time"
 
 	"netagent/pkg/guest"
 	"netagent/pkg/guest/budget"
-	"netagent/pkg/neutron"
 )
 
 // Result is how a request ended. It names a counter.
@@ -31,22 +26,8 @@ const (
 	UpstreamFailed Result = "upstream_failed"
 )
 
-var results = []Result{Answered, UnknownGuest, BadRequest, RateLimited, Overloaded, LookupFailed, UpstreamDenied, UpstreamFailed}
-
-// Origin is the router or the network on which a request arrived.
-type Origin struct{ Router, Network neutron.ID }
-
-// Request is all that is passed on of a guest's request.
-type Request struct {
-	Origin
-	Source netip.Addr
-	Method string
-	// Target has only a path and a query.
-	Target url.URL
-	Body   []byte
-	// ConnectTimeout is for a connection to Nova or the stock agent.
-	ConnectTimeout time.Duration
-}
+// Results lists them all.
+var Results = []Result{Answered, UnknownGuest, BadRequest, RateLimited, Overloaded, LookupFailed, UpstreamDenied, UpstreamFailed}
 
 // Response is an answer or, without a Body, only a status.
 type Response struct {
@@ -70,24 +51,31 @@ func (s *Server) answerGuest(ctx context.Context, w http.ResponseWriter, r *http
 	if !l.allow(source) {
 		return refuse(reply, http.StatusTooManyRequests, RateLimited)
 	}
-	if !awaitTurn(ctx, conn.timeouts, func(ctx context.Context) bool { return l.rate.Wait(ctx, source) }) {
+	if !awaitTurn(ctx, conn.timeouts, func(ctx context.Context) bool { return conn.owner.rate.Wait(ctx, source) }) {
 		return refuse(reply, http.StatusServiceUnavailable, Overloaded)
 	}
-	return s.answer(ctx, reply, r, l.origin, source, l.lookups)
+	return s.answer(ctx, reply, r, sender{l.namespace, conn.owner.origin, source}, conn.owner.lookups)
 }
 
-func (s *Server) answer(ctx context.Context, w *timedReply, r *http.Request, origin Origin, source netip.Addr, lookups *budget.Slots) Result {
+// sender is what is known of a request apart from its bytes.
+type sender struct {
+	namespace string
+	origin    Origin
+	source    netip.Addr
+}
+
+func (s *Server) answer(ctx context.Context, w *timedReply, r *http.Request, from sender, lookups *budget.Slots) Result {
 	request, status := ReadRequest(w.Unwrap(), r)
 	if request == nil {
 		return refuse(w, status, BadRequest)
 	}
 	w.requestRead()
-	request.Origin, request.Source = origin, source
+	request.Namespace, request.Origin, request.Source = from.namespace, from.origin, from.source
 	request.ConnectTimeout = w.timeouts.Connect
-	if !awaitTurn(ctx, w.timeouts, func(ctx context.Context) bool { return lookups.Wait(ctx, source) }) {
+	if !awaitTurn(ctx, w.timeouts, func(ctx context.Context) bool { return lookups.Wait(ctx, from.source) }) {
 		return refuse(w, http.StatusServiceUnavailable, Overloaded)
 	}
-	lookedUp := sync.OnceFunc(func() { lookups.Release(source, 1) })
+	lookedUp := sync.OnceFunc(func() { lookups.Release(from.source, 1) })
 	defer lookedUp()
 	w.awaitServer()
 	response := s.options.Ask(ctx, request, lookedUp)
@@ -99,24 +87,6 @@ func awaitTurn(ctx context.Context, timeouts guest.MetadataTimeouts, await func(
 	ctx, cancel := context.WithTimeout(ctx, timeouts.Turn())
 	defer cancel()
 	return await(ctx)
-}
-
-// ReadRequest copies the method, path, query and body, and nothing else. It returns a status for what it refuses.
-func ReadRequest(w http.ResponseWriter, r *http.Request) (*Request, int) {
-	if r.Method == http.MethodConnect || !strings.HasPrefix(r.URL.Path, "/") {
-		return nil, http.StatusBadRequest
-	}
-	if r.ContentLength > maxBodyBytes {
-		return nil, http.StatusRequestEntityTooLarge
-	}
-	body, err := io.ReadAll(http.MaxBytesReader(w, r.Body, maxBodyBytes))
-	if _, tooLarge := errors.AsType[*http.MaxBytesError](err); tooLarge {
-		return nil, http.StatusRequestEntityTooLarge
-	} else if err != nil {
-		return nil, http.StatusBadRequest
-	}
-	target := url.URL{Path: r.URL.Path, RawPath: r.URL.RawPath, RawQuery: r.URL.RawQuery}
-	return &Request{Method: r.Method, Target: target, Body: body}, 0
 }
 
 func relay(w http.ResponseWriter, response Response) Result {

@@ -7,7 +7,6 @@ import (
 	"net/http"
 	"net/http/httptest"
 	"net/netip"
-	"path/filepath"
 	"strings"
 	"sync"
 	"testing"
@@ -102,7 +101,7 @@ func TestAWaitEnds(t *testing.T) {
 	n.serve(t, s)
 	waiter := n.send(t, heldRequest)
 	nettest.Eventually(t, "it waits", func() bool { return s.Waiting() == 1 })
-	s.Stop(spec.Namespace(n.inside))
+	n.listener.Close()
 	ending(t, waiter)
 }
 
@@ -156,8 +155,8 @@ func TestASlowAnswerOutlastsTheOtherTimeouts(t *testing.T) {
 	const short = time.Second
 	shortenProxyTimeout(t, short)
 	nova, release := heldNova(t)
-	socket := agent.Socket{Path: filepath.Join(t.TempDir(), "proxy")}
-	s := run(t, agent.Options{Server: new(cloud), Nova: nova, Socket: socket})
+	s, socket := run(t, agent.Options{Server: new(cloud), Nova: nova}), newProxySocket(t)
+	socket.serve(t, s)
 	n := newTenant(t, s, guest.MetadataEndpoint{NetworkID: red, Timeouts: guest.MetadataTimeouts{Connect: short, Client: short, HTTPRequest: short, Server: time.Hour}})
 	direct, proxied := n.send(t, heldRequest), sendAsProxy(t, socket)
 	_ = sendAsProxy(t, socket).Close()
@@ -171,12 +170,8 @@ func TestASlowAnswerOutlastsTheOtherTimeouts(t *testing.T) {
 	}
 }
 
-func sendAsProxy(t *testing.T, socket agent.Socket) (conn net.Conn) {
-	nettest.Eventually(t, "the socket is served", func() bool {
-		var err error
-		conn, err = net.Dial("unix", socket.Path)
-		return err == nil
-	})
+func sendAsProxy(t *testing.T, socket proxySocket) net.Conn {
+	conn := must(net.Dial("unix", socket.path))
 	t.Cleanup(func() { _ = conn.Close() })
 	must(fmt.Fprintf(conn, "GET /held HTTP/1.1\r\nHost: a\r\n%s: %s\r\n%s: 10.0.0.10\r\n\r\n", metadata.HeaderNetwork, red, metadata.HeaderForwardedFor))
 	return conn
@@ -184,8 +179,8 @@ func sendAsProxy(t *testing.T, socket agent.Socket) (conn net.Conn) {
 
 func TestAStockProxysFurtherRequestsWait(t *testing.T) {
 	nova, release := heldNova(t)
-	socket := agent.Socket{Path: filepath.Join(t.TempDir(), "proxy")}
-	s := run(t, agent.Options{Server: new(cloud), Nova: nova, Socket: socket})
+	s, socket := run(t, agent.Options{Server: new(cloud), Nova: nova}), newProxySocket(t)
+	socket.serve(t, s)
 	const further = 5
 	var conns []net.Conn
 	for range metadata.ConnectionsPerSource + further {

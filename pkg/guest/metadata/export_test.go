@@ -11,6 +11,7 @@ const (
 
 var (
 	ConnectionSizes = connectionSizes
+	LookupSizes     = lookupSizes
 	ProxyTimeouts   = &proxyTimeouts
 )
 

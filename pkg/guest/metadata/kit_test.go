@@ -6,21 +6,25 @@ import (
 	"fmt"
 	"io"
 	"log/slog"
+	"net"
 	"net/http"
 	"net/http/httptest"
 	"net/netip"
+	"path/filepath"
 	"slices"
 	"strings"
 	"sync/atomic"
 	"testing"
 	"time"
 
+	"golang.org/x/sys/unix"
+
 	"netagent/internal/addr"
 	"netagent/internal/nettest"
 	"netagent/pkg/guest"
-	"netagent/pkg/guest/budget"
 	"netagent/pkg/guest/metadata"
-	"netagent/pkg/inspect"
+	"netagent/pkg/guest/monitor/listen"
+	"netagent/pkg/guest/socket"
 	agent "netagent/pkg/metadata"
 	"netagent/pkg/netutil/spec"
 	"netagent/pkg/neutron"
@@ -45,9 +49,6 @@ const (
 	// redSignature is from `printf red-vm | openssl dgst -sha256 -hmac secret`.
 	redSignature = "2c1109f5cbd7082b11ef23aafbcaa05606ecbe51400a1a19811d88d1ce85d53e"
 )
-
-// agentLookups is what package agent allows.
-var agentLookups = budget.Sizes{Assured: 1, Each: 4, Shared: 16}
 
 // cloud has the same MAC and address on two networks.
 type cloud struct {
@@ -111,10 +112,11 @@ func newNova(t testing.TB) agent.Nova {
 	return novaAt(server)
 }
 
-func run(t testing.TB, options agent.Options) *agent.Service {
+// run has the agent answer in this process.
+func run(t testing.TB, options agent.Options) *metadata.Server {
 	nettest.NeedRoot(t)
 	options.Logger = slog.Default()
-	s := agent.New(options)
+	s := metadata.New(metadata.Options{Ask: agent.New(options).Ask, AsksNova: options.Server != nil, Logger: options.Logger})
 	ctx, cancel := context.WithCancel(context.Background())
 	ended := make(chan error)
 	go func() { ended <- s.Run(ctx) }()
@@ -128,7 +130,7 @@ func run(t testing.TB, options agent.Options) *agent.Service {
 	return s
 }
 
-func count(s interface{ Outcomes() []inspect.Outcome }, of metadata.Result) uint64 {
+func count(s *metadata.Server, of metadata.Result) uint64 {
 	for _, outcome := range s.Outcomes() {
 		if outcome.Result == string(of) {
 			return outcome.Count
@@ -141,9 +143,11 @@ func count(s interface{ Outcomes() []inspect.Outcome }, of metadata.Result) uint
 type tenant struct {
 	inside, guest nettest.Place
 	endpoint      guest.MetadataEndpoint
+	listener      *metadata.Listener
+	bindings      []socket.Binding
 }
 
-func newTenant(t testing.TB, s *agent.Service, endpoint guest.MetadataEndpoint) *tenant {
+func newTenant(t testing.TB, s *metadata.Server, endpoint guest.MetadataEndpoint) *tenant {
 	n := &tenant{inside: nettest.NewPlace(t), guest: nettest.NewPlace(t), endpoint: endpoint}
 	n.endpoint.Devices = []string{"tap0"}
 	n.wire(t, s)
@@ -151,7 +155,7 @@ func newTenant(t testing.TB, s *agent.Service, endpoint guest.MetadataEndpoint) 
 }
 
 // wire serves before the addresses are there, as an agent may.
-func (n *tenant) wire(t testing.TB, s *agent.Service) {
+func (n *tenant) wire(t testing.TB, s *metadata.Server) {
 	nettest.Join(t, n.inside, "tap0", n.guest, "eth0")
 	n.serve(t, s)
 	n.inside.Sh(t, "for a in 10.0.0.1/24 %s/32 %s/64; do ip address add $a dev tap0; done", guest.MetadataIPv4, guest.MetadataIPv6)
@@ -161,15 +165,58 @@ func (n *tenant) wire(t testing.TB, s *agent.Service) {
 		ip route add %s via 10.0.0.1`, addr.LinkLocal(must(neutron.ParseMAC(guestMAC))), guest.MetadataIPv4)
 }
 
-// serve gives a minute to each timeout that the test has not set.
-func (n *tenant) serve(t testing.TB, s *agent.Service) {
+// serve gives a minute to each timeout that the test has not set, and starts anew if other sockets are needed.
+func (n *tenant) serve(t testing.TB, s *metadata.Server) {
 	timeouts := &n.endpoint.Timeouts
 	for _, timeout := range []*time.Duration{&timeouts.Connect, &timeouts.Client, &timeouts.Server, &timeouts.HTTPRequest} {
 		*timeout = cmp.Or(*timeout, time.Minute)
 	}
-	if err := s.Serve(spec.Namespace(n.inside), n.endpoint); err != nil {
+	key := guest.Key{Service: guest.Metadata, Namespace: string(n.inside)}
+	bindings := must(listen.NeedsOf(guest.Endpoint{Key: key, Metadata: &n.endpoint})).Bindings
+	if slices.Equal(bindings, n.bindings) {
+		n.listener.Update(n.endpoint)
+		return
+	}
+	if n.listener != nil {
+		n.listener.Close()
+	}
+	n.bindings = bindings
+	n.listener = must(s.Start(key.Namespace, n.endpoint, n.open()))
+	t.Cleanup(n.listener.Close)
+}
+
+func (n *tenant) open() []socket.Bound {
+	return must(listen.Open(spec.Namespace(n.inside), n.bindings))
+}
+
+// proxySocket is a listening socket that is held throughout, as by the agent.
+type proxySocket struct {
+	path string
+	fd   int
+}
+
+func newProxySocket(t *testing.T) proxySocket {
+	p := proxySocket{path: filepath.Join(t.TempDir(), "proxy")}
+	listener := must(net.ListenUnix("unix", &net.UnixAddr{Name: p.path}))
+	t.Cleanup(func() { _ = listener.Close() })
+	if err := must(listener.SyscallConn()).Control(func(fd uintptr) { p.fd = int(fd) }); err != nil {
 		t.Fatal(err)
 	}
+	return p
+}
+
+func (p proxySocket) serve(t *testing.T, s *metadata.Server) *metadata.Proxies {
+	proxies := must(s.StartProxies(duplicates(socket.Bound{Binding: socket.Binding{Kind: socket.Unix}, FD: p.fd})))
+	t.Cleanup(proxies.Close)
+	return proxies
+}
+
+func duplicates(sockets ...socket.Bound) (copies []socket.Bound) {
+	for _, bound := range sockets {
+		bound.FD = must(unix.FcntlInt(uintptr(bound.FD), unix.F_DUPFD_CLOEXEC, 0))
+		copies = append(copies, bound)
+	}
+	return copies
 }
 
 const (

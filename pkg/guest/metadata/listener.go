@@ -1,111 +1,115 @@
 package metadata
 
 import (
-	"cmp"
 	"context"
 	"fmt"
 	"net/netip"
 	"sync"
 	"time"
 
+	"netagent/internal/panics"
 	"netagent/pkg/guest"
 	"netagent/pkg/guest/budget"
 	"netagent/pkg/guest/socket"
 )
 
-const httpPort = 80
-
-// listener is the sockets of one namespace.
-type listener struct {
-	tenant
-	server        *Server
-	origin        Origin
-	accepts, rate *budget.Rate
-	sockets       socket.Set
+// Listener is the sockets of one namespace.
+type Listener struct {
+	server    *Server
+	namespace string
+	accepts   *budget.Rate
+	sockets   []*socket.Socket
+	// open is the accepted connections, those that wait too.
+	open sync.WaitGroup
 
 	// stopped cuts the open connections, which would keep a deleted namespace alive.
 	stopped context.Context
 	stop    context.CancelFunc
 
-	mu       sync.Mutex
+	mu      sync.Mutex
+	terms   terms
+	limiter limiter
+}
+
+// terms are what a connection is served by. It keeps those under which it was accepted.
+type terms struct {
+	owner    *owner
 	timeouts guest.MetadataTimeouts
-	limiter  limiter
 }
 
-// Serve makes the namespace's listeners those of the endpoint. It changes nothing if they are so already, and opens
-// them again if the namespace or device was made anew. What could be opened stays open when it returns an error.
-func (s *Server) Serve(ns socket.Namespace, endpoint guest.MetadataEndpoint) error {
+// owner is the router or network whose guests a listener serves, with its budget.
+type owner struct {
+	tenant
+	origin Origin
+	rate   *budget.Rate
+}
+
+// Start takes over listening TCP sockets, also when it fails. The namespace's name is only passed on, in each Request.
+func (s *Server) Start(namespace string, endpoint guest.MetadataEndpoint, sockets []socket.Bound) (*Listener, error) {
 	if (endpoint.RouterID == "") == (endpoint.NetworkID == "") {
-		return fmt.Errorf("serve metadata in %s: need either a router or a network", ns)
+		socket.Close(sockets...)
+		return nil, fmt.Errorf("serve metadata in %s: need either a router or a network", namespace)
 	}
-	wanted, err := bindings(ns, endpoint)
-	if err != nil {
-		return fmt.Errorf("serve metadata: %w", err)
-	}
-	from := Origin{Router: endpoint.RouterID, Network: endpoint.NetworkID}
-	outdated := func(l *listener) bool { return l.origin != from }
-	start := func(socket.Device) (*listener, error) { return s.newListener(from), nil }
-	// The loopback device lives as long as its namespace.
-	l, err := s.listeners.Serve(ns, "lo", outdated, start)
-	if err != nil {
-		return fmt.Errorf("serve metadata: %w", err)
-	}
-	l.configure(endpoint)
-	watch := func(_ socket.Binding, fd int) (socket.Closer, error) { return s.poller.Watch(fd, l.accept) }
-	if err := l.sockets.Listen(ns, wanted, watch); err != nil {
-		return fmt.Errorf("serve metadata: %w", err)
-	}
-	return nil
-}
-
-// Stop closes the namespace's listeners and connections, if it has any.
-func (s *Server) Stop(ns socket.Namespace) { s.listeners.StopOthers(ns) }
-
-func (s *Server) newListener(from Origin) *listener {
-	l := &listener{tenant: s.newTenant(from), server: s, origin: from, accepts: s.accepts.Tenant(nil), rate: s.rates.Tenant(s.blame(from))}
-	l.stopped, l.stop = context.WithCancel(context.Background())
-	return l
-}
-
-// bindings fails if a device is missing.
-func bindings(ns socket.Namespace, e guest.MetadataEndpoint) ([]socket.Binding, error) {
-	at := func(address netip.Addr, deviceIndex int) socket.Binding {
-		return socket.Binding{Kind: socket.TCP, Address: netip.AddrPortFrom(address, cmp.Or(e.Port, httpPort)), DeviceIndex: deviceIndex}
-	}
-	var linkLocal []socket.Binding
-	for _, name := range e.Devices {
-		device, err := ns.Device(name)
+	l := &Listener{server: s, namespace: namespace, accepts: s.accepts.Tenant(nil)}
+	l.stopped, l.stop = context.WithCancel(s.stopped)
+	l.Update(endpoint)
+	for i, bound := range sockets {
+		watched, err := s.poller.Watch(bound.FD, l.accept)
 		if err != nil {
-			return nil, err
+			socket.Close(sockets[i+1:]...)
+			l.Close()
+			return nil, fmt.Errorf("serve metadata in %s: %w", namespace, err)
 		}
-		linkLocal = append(linkLocal, at(guest.MetadataIPv6, device.Index))
+		l.sockets = append(l.sockets, watched)
 	}
-	switch {
-	case e.RouterID != "" && e.IPv6:
-		return []socket.Binding{at(netip.IPv6Unspecified(), 0)}, nil
-	case e.RouterID != "":
-		return []socket.Binding{at(netip.IPv4Unspecified(), 0)}, nil
-	case e.IPv6:
-		return append(linkLocal, at(guest.MetadataIPv4, 0)), nil
-	}
-	return []socket.Binding{at(guest.MetadataIPv4, 0)}, nil
+	return l, nil
 }
 
-func (l *listener) configure(endpoint guest.MetadataEndpoint) {
+// Update holds for the connections that are accepted from now on. An unchanged rate limit keeps its counts.
+func (l *Listener) Update(endpoint guest.MetadataEndpoint) {
+	s, from := l.server, Origin{Router: endpoint.RouterID, Network: endpoint.NetworkID}
 	l.mu.Lock()
 	defer l.mu.Unlock()
+	if l.terms.owner == nil || l.terms.owner.origin != from {
+		l.terms.owner = &owner{tenant: s.newTenant(from), origin: from, rate: s.rates.Tenant(s.blame(from))}
+		l.limiter = limiter{}
+	}
+	l.terms.timeouts = endpoint.Timeouts
 	l.limiter.configure(endpoint.RateLimit)
-	l.timeouts = endpoint.Timeouts
+}
+
+func (l *Listener) currentTerms() terms {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	return l.terms
 }
 
 // allow counts a request against the rate limit.
-func (l *listener) allow(source netip.Addr) bool {
+func (l *Listener) allow(source netip.Addr) bool {
 	l.mu.Lock()
 	defer l.mu.Unlock()
 	return l.limiter.allow(source, time.Now())
 }
 
-func (l *listener) Close() {
-	l.sockets.Close()
+// Finish closes the listening descriptors, and goes on serving the connections that were accepted. The channel is
+// closed when the last of them has ended, or on Close.
+func (l *Listener) Finish() (done <-chan struct{}) {
+	l.closeSockets()
+	go func() {
+		defer l.stop()
+		panics.Log("finishing a metadata listener", l.open.Wait)
+	}()
+	return l.stopped.Done()
+}
+
+// Close cuts the open connections too.
+func (l *Listener) Close() {
+	l.closeSockets()
 	l.stop()
+}
+
+func (l *Listener) closeSockets() {
+	for _, listening := range l.sockets {
+		listening.Close()
+	}
 }

@@ -16,7 +16,6 @@ import (
 	"os"
 	"path/filepath"
 	"strings"
-	"syscall"
 	"testing"
 	"time"
 
@@ -80,24 +79,35 @@ func TestEverySegmentHasIPv6Metadata(t *testing.T) {
 	expect(t, second, url6, "red-vm")
 }
 
-func TestServeFollowsDeviceAndNamespace(t *testing.T) {
+func TestARequestNamesItsNamespaceUnlessAProxySentIt(t *testing.T) {
+	nettest.NeedRoot(t)
+	s := metadata.New(metadata.Options{Logger: slog.Default(), Ask: func(_ context.Context, r *metadata.Request, _ func()) metadata.Response {
+		text := fmt.Sprintf("%s in [%s]", r.Network, r.Namespace)
+		return metadata.Response{Result: metadata.Answered, Body: io.NopCloser(strings.NewReader(text))}
+	}})
+	n, socket := newTenant(t, s, guest.MetadataEndpoint{NetworkID: red}), newProxySocket(t)
+	socket.serve(t, s)
+	early := n.send(t, heldRequest)
+	go func() { _ = s.Run(t.Context()) }()
+	for conn, namespace := range map[net.Conn]nettest.Place{early: n.inside, sendAsProxy(t, socket): ""} {
+		if got := ending(t, conn); !strings.Contains(got, fmt.Sprintf("%s in [%s]", red, namespace)) {
+			t.Errorf("got %q", got)
+		}
+	}
+}
+
+func TestNoSocketOutlivesCloseOrAFailedStart(t *testing.T) {
 	s := run(t, agent.Options{Server: new(cloud), Nova: newNova(t)})
 	n := newTenant(t, s, guest.MetadataEndpoint{NetworkID: red, IPv6: true})
-	sockets := func() string { return n.inside.Sh(t, "ss -Hltne") }
-	before := sockets()
-	n.serve(t, s)
-	if sockets() != before {
-		t.Error("a second Serve opened the sockets again")
+	n.listener.Close()
+	if _, err := s.Start(string(n.inside), guest.MetadataEndpoint{}, n.open()); err == nil {
+		t.Error("started for neither a router nor a network")
 	}
-	for _, damage := range []string{"ip -n %[1]s link delete tap0", "ip -n %[1]s link delete tap0; ip netns delete %[1]s; ip netns add %[1]s"} {
-		nettest.Place("").Sh(t, damage, n.inside)
-		n.wire(t, s)
-		expect(t, n.guest, url4, "red-vm")
-		expect(t, n.guest, url6, "red-vm")
+	if _, err := s.StartProxies(n.open()); err == nil {
+		t.Error("started for proxies on two sockets")
 	}
-	s.Stop(spec.Namespace(n.inside))
-	if sockets() != "" {
-		t.Errorf("still open: %s", sockets())
+	if sockets := n.inside.Sh(t, "ss -Hltn"); sockets != "" {
+		t.Errorf("still open: %s", sockets)
 	}
 }
 
@@ -116,12 +126,14 @@ func TestStatusesAndLimits(t *testing.T) {
 
 func TestAPanicIsNoEmptyAnswer(t *testing.T) {
 	nettest.NeedRoot(t)
-	s := metadata.New(metadata.Options{Lookups: agentLookups, Logger: slog.Default(), Ask: func(context.Context, *metadata.Request, func()) metadata.Response {
+	s := metadata.New(metadata.Options{Logger: slog.Default(), Ask: func(context.Context, *metadata.Request, func()) metadata.Response {
 		panic("boom")
 	}})
-	listener := must(net.Listen("tcp", "127.0.0.1:0"))
-	go func() { _ = s.ServeProxies(t.Context(), listener) }()
-	expect(t, "", fmt.Sprintf("-H 'X-Neutron-Network-ID: %s' -H 'X-Forwarded-For: 10.0.0.10' http://%s", red, listener.Addr()), "status=000")
+	socket := newProxySocket(t)
+	socket.serve(t, s)
+	if got := ending(t, sendAsProxy(t, socket)); got != "" {
+		t.Errorf("got %q", got)
+	}
 	if panics := count(s, "panic"); panics != 1 {
 		t.Errorf("%d panics are counted", panics)
 	}
@@ -155,7 +167,7 @@ func TestAFloodHarmsNoOtherNetwork(t *testing.T) {
 		t.Fatal(err)
 	}
 	// Its guests are many, and so take the reserve too.
-	lookups := agentLookups.Each + agentLookups.Assured
+	lookups := metadata.LookupSizes.Each + metadata.LookupSizes.Assured
 	nettest.Eventually(t, "the flood meets its limits", func() bool {
 		return s.Connections() == metadata.ConnectionSizes.Each+metadata.ConnectionSizes.Assured && int(server.inFlight.Load()) >= lookups
 	})
@@ -202,12 +214,10 @@ func TestTLS(t *testing.T) {
 	}
 }
 
-func stockAgent(t *testing.T, path string) *http.Server {
+func stockAgent(t *testing.T, path string) {
 	server, listener := &http.Server{Handler: http.HandlerFunc(echo)}, must(net.Listen("unix", path))
-	listener.(*net.UnixListener).SetUnlinkOnClose(false)
 	go func() { _ = server.Serve(listener) }()
 	t.Cleanup(func() { _ = server.Close() })
-	return server
 }
 
 func TestWithoutTheRoleTheStockAgentIsAsked(t *testing.T) {
@@ -221,30 +231,18 @@ func TestWithoutTheRoleTheStockAgentIsAsked(t *testing.T) {
 	expect(t, router.guest, forged, "X-Neutron-Router-Id: "+string(redRouter), "!Network-Id", "!forged")
 }
 
-func TestStockProxiesAreServedOnceTheSocketIsFree(t *testing.T) {
-	nova := newNova(t)
-	socket := agent.Socket{Path: filepath.Join(t.TempDir(), "proxy"), Mode: "group"}
-	if err := os.Chown(filepath.Dir(socket.Path), 123, 456); err != nil {
-		t.Fatal(err)
-	}
-	stock := stockAgent(t, socket.Path)
-	run(t, agent.Options{Server: new(cloud), Nova: nova, Socket: socket})
+func TestStockProxiesNameTheirGuests(t *testing.T) {
+	socket := newProxySocket(t)
+	socket.serve(t, run(t, agent.Options{Server: new(cloud), Nova: newNova(t)}))
 	ask := func(headers ...string) string {
-		return fmt.Sprintf("--unix-socket %s -H '%s' http://localhost/", socket.Path, strings.Join(headers, "' -H '"))
+		return fmt.Sprintf("--unix-socket %s -H '%s' http://localhost/", socket.path, strings.Join(headers, "' -H '"))
 	}
 	fromNetwork, fromRouter, guest := "X-Neutron-Network-ID: "+string(red), "X-Neutron-Router-ID: "+string(redRouter), "X-Forwarded-For: ::ffff:10.0.0.10"
-	expect(t, "", ask(fromNetwork, guest), "status=200", "!red-vm")
-	_ = stock.Close()
-	nettest.Eventually(t, "the socket is taken up", func() bool { return strings.Contains(curl("", ask(fromNetwork, guest)), "red-vm") })
-
+	expect(t, "", ask(fromNetwork, guest), "red-vm")
 	expect(t, "", ask(fromRouter, "X-Forwarded-For: 10.0.0.11", guest), "X-Instance-Id: red-vm\n", "X-Forwarded-For: 10.0.0.10\n")
 	expect(t, "", ask(fromRouter, fromNetwork, guest), "status=400")
 	expect(t, "", ask(guest), "status=400")
 	expect(t, "", ask(fromNetwork), "status=400")
-	info := must(os.Stat(socket.Path))
-	if owner := info.Sys().(*syscall.Stat_t); info.Mode().Perm() != 0o664 || owner.Uid != 123 || owner.Gid != 456 {
-		t.Errorf("the socket has mode %s and owner %d:%d", info.Mode(), owner.Uid, owner.Gid)
-	}
 }
 
 // BenchmarkRequest includes the guest's and Nova's work.

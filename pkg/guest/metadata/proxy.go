@@ -2,13 +2,10 @@ package metadata
 
 import (
 	"context"
-	"net"
 	"net/http"
 	"net/netip"
 	"strings"
 	"time"
-
-	xnetutil "golang.org/x/net/netutil"
 
 	"netagent/internal/panics"
 	"netagent/pkg/guest"
@@ -24,15 +21,6 @@ const (
 
 // proxyTimeouts are Neutron's defaults, except that Server is the time that the stock metadata agent gives Nova.
 var proxyTimeouts = guest.MetadataTimeouts{Connect: 30 * time.Second, Server: time.Minute, HTTPRequest: 30 * time.Second}
-
-// maxProxyConnections is twice what floods can hold of the shared parts, which leaves as much for the assured shares.
-var maxProxyConnections = 2 * (connectionSizes.Shared + waitingSizes.Shared)
-
-// ServeProxies answers the stock agents' proxies until ctx ends. It believes what they say of each guest.
-func (s *Server) ServeProxies(ctx context.Context, listener net.Listener) error {
-	limited := xnetutil.LimitListener(listener, maxProxyConnections)
-	return s.serveHTTP(ctx, limited, proxyTimeouts.HTTPRequest, s.answerProxy)
-}
 
 // proxiedTenant is the budget of a router or network behind a stock proxy, for as long as it has requests open.
 type proxiedTenant struct {
@@ -73,7 +61,7 @@ func (s *Server) answerProxy(ctx context.Context, w http.ResponseWriter, r *http
 		return refuse(reply, http.StatusServiceUnavailable, Overloaded)
 	}
 	defer tenant.connections.Served.Release(source, 1)
-	return s.answer(ctx, reply, r, origin, source, tenant.lookups)
+	return s.answer(ctx, reply, r, sender{origin: origin, source: source}, tenant.lookups)
 }
 
 func (s *Server) countProxied(from Origin, change int) *proxiedTenant {

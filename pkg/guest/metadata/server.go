@@ -31,14 +31,18 @@ var (
 	requestRates    = budget.Rates{Assured: 50, Each: 200, Shared: 1000}
 	connectionSizes = budget.Sizes{Assured: 4, Each: 64, Shared: 256, Guest: connectionsPerSource}
 	waitingSizes    = budget.Sizes{Assured: 16, Each: 1024, Shared: 2048, Guest: waitingPerSource}
+	lookupSizes     = budget.Sizes{Assured: 1, Each: 4, Shared: 16}
+	// A request to the stock agent lasts through its look-up and Nova's answer.
+	stockAgentSizes = budget.Sizes{Assured: 2, Each: 8, Shared: 32}
 )
 
 // Options configure a Server.
 type Options struct {
-	// Ask answers a request. It holds one of Lookups until it returns, or until it calls lookedUp.
-	Ask     func(ctx context.Context, request *Request, lookedUp func()) Response
-	Lookups budget.Sizes
-	Logger  *slog.Logger
+	// Ask answers a request. It counts as a look-up until it returns, or until it calls lookedUp.
+	Ask func(ctx context.Context, request *Request, lookedUp func()) Response
+	// AsksNova is false if Ask passes requests to the stock metadata agent, which may have more of them at once.
+	AsksNova bool
+	Logger   *slog.Logger
 }
 
 // Server runs the listeners of all namespaces. Calls for different namespaces may run concurrently.
@@ -46,8 +50,11 @@ type Server struct {
 	options  Options
 	outcomes *budget.Counters[Result]
 
-	poller    socket.Poller
-	listeners socket.Table[*listener]
+	// stopped ends with Run, and ends every Listener and Proxies.
+	stopped context.Context
+	stop    context.CancelFunc
+
+	poller socket.Poller
 	// arriving is the connections on their way to accepted.
 	arriving sync.WaitGroup
 	accepted chan net.Conn
@@ -59,28 +66,36 @@ type Server struct {
 	proxied map[Origin]*proxiedTenant
 }
 
-// New returns a server that answers once Run is called. Serve may come first.
+// New returns a server that answers once Run is called. Start may come first.
 func New(options Options) *Server {
+	lookups := stockAgentSizes
+	if options.AsksNova {
+		lookups = lookupSizes
+	}
+	stopped, stop := context.WithCancel(context.Background())
 	return &Server{
+		stopped:     stopped,
+		stop:        stop,
 		options:     options,
-		outcomes:    budget.NewCounters("metadata", results...),
+		outcomes:    budget.NewCounters("metadata", Results...),
 		accepted:    make(chan net.Conn),
 		accepts:     budget.NewRatePool(acceptRates),
 		rates:       budget.NewRatePool(requestRates),
 		connections: budget.NewSlotPool(connectionSizes),
 		waiting:     budget.NewSlotPool(waitingSizes),
-		lookups:     budget.NewSlotPool(options.Lookups),
+		lookups:     budget.NewSlotPool(lookups),
 		proxied:     map[Origin]*proxiedTenant{},
 	}
 }
 
 // Run answers until ctx ends, and then closes every listener.
 func (s *Server) Run(ctx context.Context) (err error) {
-	panics.Restart(ctx, "the metadata server", func() { err = s.serveHTTP(ctx, handoff{s.accepted, ctx.Done()}, 0, s.answerGuest) })
-	s.listeners.Close()
+	server := s.newHTTPServer(ctx, 0, s.answerGuest)
+	panics.Restart(ctx, "the metadata server", func() { err = server.Serve(handoff{s.accepted, ctx.Done()}) })
+	s.stop()
 	s.poller.Close()
 	s.arriving.Wait()
-	return err
+	return unlessClosed(err)
 }
 
 // Outcomes counts the requests so far by how they ended.
@@ -111,9 +126,9 @@ type connKey struct{}
 
 type handler func(context.Context, http.ResponseWriter, *http.Request) Result
 
-// serveHTTP takes one request a connection, so that the bounds on connections bound requests too. Without a
-// headerTimeout, each connection must bring its own.
-func (s *Server) serveHTTP(ctx context.Context, from net.Listener, headerTimeout time.Duration, answer handler) error {
+// newHTTPServer takes one request a connection, so that the bounds on connections bound requests too. Without a
+// headerTimeout, each connection must bring its own. The end of ctx closes the server.
+func (s *Server) newHTTPServer(ctx context.Context, headerTimeout time.Duration, answer handler) *http.Server {
 	server := &http.Server{
 		// The request's own context is not used: a guest that hangs up must not free its slot while Neutron or Nova
 		// still works for it.
@@ -138,11 +153,15 @@ func (s *Server) serveHTTP(ctx context.Context, from net.Listener, headerTimeout
 		ErrorLog:                     slog.NewLogLogger(s.options.Logger.Handler(), slog.LevelDebug),
 	}
 	server.SetKeepAlivesEnabled(false)
-	defer context.AfterFunc(ctx, func() { panics.Log("closing the metadata server", func() { _ = server.Close() }) })()
-	if err := server.Serve(from); ctx.Err() == nil && !errors.Is(err, net.ErrClosed) {
-		return err
+	context.AfterFunc(ctx, func() { panics.Log("closing the metadata server", func() { _ = server.Close() }) })
+	return server
+}
+
+func unlessClosed(err error) error {
+	if errors.Is(err, net.ErrClosed) || errors.Is(err, http.ErrServerClosed) {
+		return nil
 	}
-	return server.Close()
+	return err
 }
 
 // handoff gives the connections of all namespaces to one HTTP server.

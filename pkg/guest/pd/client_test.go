@@ -1,12 +1,14 @@
 package pd
 
 import (
+	"context"
 	"encoding/binary"
 	"fmt"
 	"log/slog"
 	"net/netip"
 	"os"
 	"path/filepath"
+	"regexp"
 	"slices"
 	"strings"
 	"sync"
@@ -17,7 +19,9 @@ import (
 
 	"netagent/internal/nettest"
 	"netagent/pkg/guest"
-	"netagent/pkg/guest/monitor"
+	"netagent/pkg/guest/monitor/listen"
+	"netagent/pkg/guest/socket"
+	"netagent/pkg/netutil/spec"
 	"netagent/pkg/neutron"
 )
 
@@ -28,12 +32,12 @@ const (
 	subnetB neutron.ID = "bbbbbbbb-0000-4000-8000-000000000002"
 	// duidOfA is DUID-EN with the enterprise number 8888, as Kea writes it.
 	duidOfA = "00:02:00:00:22:b8:aa:aa:aa:aa:00:00:40:00:80:00:00:00:00:00:00:01"
+	duidOfB = "00:02:00:00:22:b8:bb:bb:bb:bb:00:00:40:00:80:00:00:00:00:00:00:02"
 )
 
 // uplink is a router's gateway, with Kea at its other end.
 type uplink struct {
 	router, upstream nettest.Place
-	ns               monitor.Namespace
 	dir              string
 
 	mu   sync.Mutex
@@ -43,7 +47,6 @@ type uplink struct {
 func newUplink(t *testing.T) *uplink {
 	t.Parallel()
 	u := &uplink{router: nettest.NewPlace(t), upstream: nettest.NewPlace(t), dir: t.TempDir(), told: map[neutron.ID][]netip.Prefix{}}
-	u.ns = monitor.Namespace(u.router)
 	nettest.Join(t, u.router, "qg-1", u.upstream, "eth0")
 	u.router.Sh(t, "ip address add fe80::10/64 dev qg-1")
 	nettest.Eventually(t, "Kea has an address to bind", func() bool { return u.upstream.Sh(t, "ip -6 address show dev eth0 -tentative") != "" })
@@ -81,14 +84,35 @@ func (u *uplink) read(name string) string {
 // renewals counts the entries for subnet A in Kea's lease journal.
 func (u *uplink) renewals() int { return strings.Count(u.read("leases1"), duidOfA) }
 
-func (u *uplink) client(t *testing.T) *Client {
-	client := New(Options{VendorPEN: 8888, Logger: slog.Default(), Changed: func(subnet neutron.ID, prefix netip.Prefix) {
-		u.mu.Lock()
-		defer u.mu.Unlock()
-		u.told[subnet] = slices.Compact(append(u.told[subnet], prefix))
-	}})
+func open(t *testing.T, place nettest.Place, device string) []socket.Bound {
+	t.Helper()
+	needs, err := listen.NeedsOf(guest.Endpoint{Key: guest.Key{Service: guest.Delegating, Namespace: string(place), Device: device}})
+	if err != nil {
+		t.Fatal(err)
+	}
+	sockets, err := listen.Open(spec.Namespace(place), needs.Bindings)
+	if err != nil {
+		t.Fatal(err)
+	}
+	return sockets
+}
+
+func (u *uplink) record(_ context.Context, subnet neutron.ID, prefix netip.Prefix) {
+	u.mu.Lock()
+	defer u.mu.Unlock()
+	u.told[subnet] = slices.Compact(append(u.told[subnet], prefix))
+}
+
+func (u *uplink) start(t *testing.T, changed func(context.Context, neutron.ID, netip.Prefix), requests ...guest.Delegation) *Gateway {
+	t.Helper()
+	client := New(Options{VendorPEN: 8888, Logger: slog.Default()})
 	t.Cleanup(client.Close)
-	return client
+	gateway, err := client.Start(requests, open(t, u.router, "qg-1"), changed)
+	if err != nil {
+		t.Fatal(err)
+	}
+	t.Cleanup(gateway.Close)
+	return gateway
 }
 
 func (u *uplink) history(subnet neutron.ID) []netip.Prefix {
@@ -108,9 +132,9 @@ func request(subnet neutron.ID, current netip.Prefix) guest.Delegation {
 	return guest.Delegation{Subnet: subnet, Device: "qg-1", Source: netip.MustParseAddr("fe80::10"), Current: current}
 }
 
-func (u *uplink) want(t *testing.T, client *Client, requests ...guest.Delegation) {
+func update(t *testing.T, gateway *Gateway, requests ...guest.Delegation) {
 	t.Helper()
-	if err := client.Want(u.ns, requests); err != nil {
+	if err := gateway.Update(requests); err != nil {
 		t.Fatal(err)
 	}
 }
@@ -124,21 +148,21 @@ func inPool(prefix netip.Prefix, pool int) bool {
 func TestPrefixesAreObtainedRenewedAndReleased(t *testing.T) {
 	u := newUplink(t)
 	u.kea(t, 1, 64, 600)
-	client := u.client(t)
-	u.want(t, client, request(subnetA, unassigned), request(subnetB, unassigned))
+	gateway := u.start(t, u.record, request(subnetA, unassigned), request(subnetB, unassigned))
 	a, b := u.await(t, subnetA, 1), u.await(t, subnetB, 1)
 	if a == b || !inPool(a, 1) || !inPool(b, 1) {
 		t.Fatalf("got %s and %s", a, b)
 	}
 	nettest.Eventually(t, "renewals", func() bool { return u.renewals() >= 3 })
-	u.want(t, client, request(subnetB, b))
+	update(t, gateway, request(subnetB, b))
 	nettest.Eventually(t, "the release", func() bool { return strings.Contains(u.read("log"), "DHCP6_RELEASE_PD") })
 	for line := range strings.Lines(u.read("log")) {
 		if strings.Contains(line, "DHCP6_RELEASE_PD") && !strings.Contains(line, duidOfA) {
 			t.Errorf("another prefix was released: %s", line)
 		}
 	}
-	client.Stop(u.ns)
+	gateway.Withdraw()
+	nettest.Eventually(t, "the last release", func() bool { return regexp.MustCompile("DHCP6_RELEASE_PD.*" + duidOfB).MatchString(u.read("log")) })
 	if sockets := u.router.Sh(t, "ss -Huan"); sockets != "" {
 		t.Errorf("left open: %s", sockets)
 	}
@@ -147,16 +171,14 @@ func TestPrefixesAreObtainedRenewedAndReleased(t *testing.T) {
 func TestASessionOutlivesAPanic(t *testing.T) {
 	u := newUplink(t)
 	u.kea(t, 1, 64, 600)
-	client := u.client(t)
-	record, panicked := client.options.Changed, false
-	client.options.Changed = func(subnet neutron.ID, prefix netip.Prefix) {
+	panicked := false
+	u.start(t, func(ctx context.Context, subnet neutron.ID, prefix netip.Prefix) {
 		if !panicked {
 			panicked = true
 			panic("a bug")
 		}
-		record(subnet, prefix)
-	}
-	u.want(t, client, request(subnetA, unassigned))
+		u.record(ctx, subnet, prefix)
+	}, request(subnetA, unassigned))
 	if prefix := u.await(t, subnetA, 1); !inPool(prefix, 1) {
 		t.Errorf("got %s", prefix)
 	}
@@ -167,16 +189,15 @@ func TestPrefixSurvivesARestartAndAMove(t *testing.T) {
 		t.Run(fmt.Sprint(length), func(t *testing.T) {
 			u := newUplink(t)
 			u.kea(t, 1, length, 600)
-			client := u.client(t)
-			u.want(t, client, request(subnetA, unassigned))
+			gateway := u.start(t, u.record, request(subnetA, unassigned))
 			prefix := u.await(t, subnetA, 1)
-			client.Close()
+			gateway.Close()
 
-			client = u.client(t)
+			gateway = u.start(t, u.record)
 			moved := request(subnetA, prefix)
 			moved.Source = netip.MustParseAddr("fe80::11")
 			for _, next := range []guest.Delegation{request(subnetA, prefix), moved} {
-				u.want(t, client, next)
+				update(t, gateway, next)
 				u.router.Sh(t, "ip -6 address flush dev qg-1; ip address add %s/64 dev qg-1", next.Source)
 				before := u.renewals()
 				nettest.Eventually(t, "renewals", func() bool { return u.renewals() >= before+2 })
@@ -191,7 +212,7 @@ func TestPrefixSurvivesARestartAndAMove(t *testing.T) {
 func TestPrefixExpiresWithoutAServer(t *testing.T) {
 	u := newUplink(t)
 	stop := u.kea(t, 1, 64, 4)
-	u.want(t, u.client(t), request(subnetA, unassigned))
+	u.start(t, u.record, request(subnetA, unassigned))
 	u.await(t, subnetA, 1)
 	stop()
 	if prefix := u.await(t, subnetA, 2); prefix.IsValid() {
@@ -206,20 +227,73 @@ func TestPrefixExpiresWithoutAServer(t *testing.T) {
 func TestAnotherServerIsFoundByRebinding(t *testing.T) {
 	u := newUplink(t)
 	stop := u.kea(t, 1, 64, 600)
-	u.want(t, u.client(t), request(subnetA, unassigned))
+	u.start(t, u.record, request(subnetA, unassigned))
 	u.await(t, subnetA, 1)
 	stop()
 	u.kea(t, 2, 64, 600)
 	nettest.Eventually(t, "a prefix of the new server", func() bool { history := u.history(subnetA); return inPool(history[len(history)-1], 2) })
 }
 
+func TestALeaseIsRenewedWhileItsReportWaits(t *testing.T) {
+	u := newUplink(t)
+	u.kea(t, 1, 64, 600)
+	gateway := u.start(t, func(ctx context.Context, subnet neutron.ID, prefix netip.Prefix) {
+		<-ctx.Done()
+		u.record(ctx, subnet, prefix)
+	}, request(subnetA, unassigned))
+	nettest.Eventually(t, "renewals", func() bool { return u.renewals() >= 3 })
+	gateway.Close()
+	if history := u.history(subnetA); len(history) != 1 {
+		t.Errorf("Close left the reports at %v", history)
+	}
+}
+
+func TestOnlyTheNewestOfWaitingReportsIsTold(t *testing.T) {
+	told, proceed := make(chan netip.Prefix, 3), make(chan struct{})
+	r := &reporter{ended: t.Context(), tell: func(prefix netip.Prefix) {
+		told <- prefix
+		<-proceed
+	}}
+	r.report(netip.MustParsePrefix("2001:db8:1::/64"))
+	<-told
+	r.report(netip.Prefix{})
+	r.report(netip.MustParsePrefix("2001:db8:2::/64"))
+	close(proceed)
+	r.calls.Wait()
+	if next := <-told; !inPool(next, 2) || len(told) > 0 {
+		t.Errorf("told %s, and %d more", next, len(told))
+	}
+}
+
+func TestEachSubnetAsksFromItsOwnSourceOnceThatIsThere(t *testing.T) {
+	u := newUplink(t)
+	u.kea(t, 1, 64, 600)
+	late := request(subnetA, unassigned)
+	late.Source = netip.MustParseAddr("fe80::11")
+	u.start(t, u.record, late, request(subnetB, unassigned))
+	u.await(t, subnetB, 1)
+	if strings.Contains(u.read("log"), duidOfA) {
+		t.Error("asked without the source address")
+	}
+	u.router.Sh(t, "ip address add %s/64 dev qg-1", late.Source)
+	u.await(t, subnetA, 1)
+	if neighbours := u.upstream.Sh(t, "ip -6 neighbour"); !strings.Contains(neighbours, "fe80::11 ") {
+		t.Errorf("the server has answered only %s", neighbours)
+	}
+}
+
 func TestBadRequestsAreRefused(t *testing.T) {
-	client := New(Options{})
-	defer client.Close()
+	u := newUplink(t)
+	good := request(subnetB, unassigned)
 	for _, bad := range []guest.Delegation{request("nonsense", unassigned), {Subnet: subnetA, Source: netip.MustParseAddr("2001:db8::1")}} {
-		if client.Want(monitor.Namespace("none"), []guest.Delegation{bad}) == nil {
-			t.Errorf("accepted %v", bad)
+		gateway := u.start(t, u.record, bad, good)
+		if gateway.Update([]guest.Delegation{bad, good}) == nil || len(gateway.sessions) != 1 || gateway.sessions[subnetB] == nil {
+			t.Errorf("with %v there are the sessions %v", bad, gateway.sessions)
 		}
+		gateway.Close()
+	}
+	if _, err := New(Options{}).Start(nil, nil, u.record); err == nil {
+		t.Error("started without a socket")
 	}
 }
 

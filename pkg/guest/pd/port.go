@@ -1,6 +1,7 @@
 package pd
 
 import (
+	"fmt"
 	"net/netip"
 	"sync"
 
@@ -20,80 +21,48 @@ const (
 
 var allServers = netip.MustParseAddrPort("[ff02::1:2]:547")
 
-// portPool opens the client port of an address only while an answer is awaited there. The subnets of one router
-// interface have the same address, and so share the socket.
-type portPool struct {
-	poller socket.Poller
-
-	mu   sync.Mutex
-	open map[portKey]*port
-}
-
-type portKey struct {
-	device socket.Device
-	source netip.Addr
-}
-
+// port is a gateway's socket, which its subnets share.
 type port struct {
-	key    portKey
-	socket *socket.Socket
-	reads  *rate.Limiter
+	socket      *socket.Socket
+	deviceIndex int
+	reads       *rate.Limiter
 
 	mu      sync.Mutex
 	waiting map[dhcpv6.TransactionID]chan<- answer
 }
 
-// join has a transaction's answers sent to a channel until leave.
-func (p *portPool) join(ns socket.Namespace, name string, source netip.Addr, id dhcpv6.TransactionID, answers chan<- answer) (*port, error) {
-	device, err := ns.Device(name)
-	if err != nil {
-		return nil, err
+func watchPort(poller *socket.Poller, bound socket.Bound) (_ *port, err error) {
+	p := &port{
+		deviceIndex: bound.DeviceIndex, reads: rate.NewLimiter(readsPerSecond, readsPerSecond),
+		waiting: map[dhcpv6.TransactionID]chan<- answer{},
 	}
-	key := portKey{device, source}
+	p.socket, err = poller.Watch(bound.FD, p.read)
+	return p, err
+}
+
+// join returns a transaction's answers, until leave.
+func (p *port) join(id dhcpv6.TransactionID) <-chan answer {
+	answers := make(chan answer, answerBacklog)
 	p.mu.Lock()
 	defer p.mu.Unlock()
-	joined := p.open[key]
-	if joined == nil {
-		joined, err = p.openPort(ns, key)
-		if err != nil {
-			return nil, err
-		}
-		p.open[key] = joined
-	}
-	joined.mu.Lock()
-	defer joined.mu.Unlock()
-	joined.waiting[id] = answers
-	return joined, nil
+	p.waiting[id] = answers
+	return answers
 }
 
-func (p *portPool) leave(joined *port, id dhcpv6.TransactionID) {
+func (p *port) leave(id dhcpv6.TransactionID) {
 	p.mu.Lock()
 	defer p.mu.Unlock()
-	joined.mu.Lock()
-	delete(joined.waiting, id)
-	unused := len(joined.waiting) == 0
-	joined.mu.Unlock()
-	if unused {
-		joined.socket.Close()
-		delete(p.open, joined.key)
-	}
+	delete(p.waiting, id)
 }
 
-// openPort fails until the device holds the address, so an HA standby sends nothing.
-func (p *portPool) openPort(ns socket.Namespace, key portKey) (*port, error) {
-	address := netip.AddrPortFrom(key.source, dhcpv6.DefaultClientPort)
-	fd, err := ns.Listen(socket.Binding{Kind: socket.DHCPClient, Address: address, DeviceIndex: key.device.Index})
+// send fails until the device holds the source address, so an HA standby sends nothing.
+func (p *port) send(packet []byte, source netip.Addr) (err error) {
+	from := unix.PktInfo6(&unix.Inet6Pktinfo{Addr: source.As16(), Ifindex: uint32(p.deviceIndex)})
+	p.socket.Use(func(fd int) { err = unix.Sendmsg(fd, packet, from, socket.Sockaddr(allServers, p.deviceIndex), 0) })
 	if err != nil {
-		return nil, err
+		return fmt.Errorf("send from %s: %w", source, err)
 	}
-	opened := &port{key: key, reads: rate.NewLimiter(readsPerSecond, readsPerSecond), waiting: map[dhcpv6.TransactionID]chan<- answer{}}
-	opened.socket, err = p.poller.Watch(fd, opened.read)
-	return opened, err
-}
-
-func (p *port) send(packet []byte) (err error) {
-	p.socket.Use(func(fd int) { err = unix.Sendto(fd, packet, 0, socket.Sockaddr(allServers, p.key.device.Index)) })
-	return err
+	return nil
 }
 
 func (p *port) read(_ *socket.Socket, fd int) bool {

@@ -19,8 +19,6 @@ import (
 	"netagent/internal/retry"
 	"netagent/internal/wait"
 	"netagent/pkg/guest"
-	"netagent/pkg/guest/socket"
-	"netagent/pkg/neutron"
 )
 
 const (
@@ -39,14 +37,12 @@ const (
 
 // session obtains and keeps one subnet's prefix.
 type session struct {
-	client *Client
-	log    *slog.Logger
-	ns     socket.Namespace
-	subnet neutron.ID
-	device string
-	source netip.Addr
-	duid   dhcpv6.DUID
-	// current is the prefix that Neutron had at the last Want.
+	port     *port
+	log      *slog.Logger
+	reporter *reporter
+	source   netip.Addr
+	duid     dhcpv6.DUID
+	// current is the prefix that Neutron had at the last Update.
 	current atomic.Pointer[netip.Prefix]
 	cancel  context.CancelFunc
 	done    chan struct{}
@@ -56,15 +52,20 @@ type session struct {
 	stall retry.Fault
 }
 
-func startSession(client *Client, ns socket.Namespace, request guest.Delegation, held lease) *session {
+func (g *Gateway) startSession(request guest.Delegation, held lease) *session {
 	ctx, cancel := context.WithCancel(context.Background())
+	options := g.client.options
 	s := &session{
-		client: client, log: client.options.Logger.With("namespace", ns, "subnet", request.Subnet),
-		ns: ns, subnet: request.Subnet, device: request.Device, source: request.Source,
-		duid: clientID(client.options.VendorPEN, request.Subnet), cancel: cancel, done: make(chan struct{}), held: held,
+		port: g.port, log: options.Logger.With("device", request.Device, "subnet", request.Subnet),
+		reporter: &reporter{ended: ctx, tell: func(prefix netip.Prefix) { g.changed(ctx, request.Subnet, prefix) }},
+		source:   request.Source, duid: clientID(options.VendorPEN, request.Subnet), cancel: cancel, done: make(chan struct{}), held: held,
 	}
 	s.stall = retry.Fault{Log: s.log, Begins: "prefix delegation is stalled; retrying"}
 	s.current.Store(&request.Current)
+	// The end of the session before may have cut short the report of a loss, which no renewal would repeat.
+	if request.Current.IsValid() && !held.prefix.IsValid() {
+		s.reporter.report(netip.Prefix{})
+	}
 	go func() {
 		defer close(s.done)
 		panics.Restart(ctx, "the prefix delegation client", func() { s.run(ctx) })
@@ -76,6 +77,7 @@ func startSession(client *Client, ns socket.Namespace, request guest.Delegation,
 func (s *session) Close() {
 	s.cancel()
 	<-s.done
+	s.reporter.calls.Wait()
 }
 
 func (s *session) run(ctx context.Context) {
@@ -105,7 +107,7 @@ func (s *session) hold(granted lease) {
 		s.log.Warn("delegated prefix lost", "prefix", before)
 	}
 	if prefix != before || prefix != *s.current.Load() {
-		s.client.options.Changed(s.subnet, prefix)
+		s.reporter.report(prefix)
 	}
 }
 
@@ -217,13 +219,9 @@ func (s *session) exchange(ctx context.Context, q question, judge func(answer) v
 }
 
 func (s *session) round(ctx context.Context, id dhcpv6.TransactionID, q question, elapsed, timeout time.Duration, judge func(answer) verdict) (finished bool, err error) {
-	answers := make(chan answer, answerBacklog)
-	port, err := s.client.ports.join(s.ns, s.device, s.source, id, answers)
-	if err != nil {
-		return false, err
-	}
-	defer s.client.ports.leave(port, id)
-	if err := port.send(q.encode(id, s.duid, elapsed)); err != nil {
+	answers := s.port.join(id)
+	defer s.port.leave(id)
+	if err := s.port.send(q.encode(id, s.duid, elapsed), s.source); err != nil {
 		return false, err
 	}
 	expected := dhcpv6.MessageTypeReply

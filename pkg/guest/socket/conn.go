@@ -36,14 +36,7 @@ func Accept(listener int, rate *budget.Rate) (_ *Conn, carryOn bool) {
 	if err != nil {
 		return nil, errors.Is(err, unix.EAGAIN) || errors.Is(err, unix.ECONNABORTED) || errors.Is(err, unix.EINTR)
 	}
-	var peer netip.AddrPort
-	switch from := from.(type) {
-	case *unix.SockaddrInet4:
-		peer = netip.AddrPortFrom(netip.AddrFrom4(from.Addr), uint16(from.Port))
-	case *unix.SockaddrInet6:
-		peer = netip.AddrPortFrom(netip.AddrFrom16(from.Addr).Unmap(), uint16(from.Port))
-	}
-	return NewConn(fd, peer), true
+	return NewConn(fd, AddrPort(from)), true
 }
 
 // Read reports a timeout as a net.Error, which package http relies on.

@@ -13,7 +13,7 @@ import (
 
 	"netagent/internal/queue"
 	"netagent/internal/wait"
-	"netagent/pkg/guest/holder"
+	"netagent/pkg/guest/monitor"
 	"netagent/pkg/l3/dvr/alloc"
 	"netagent/pkg/l3/plan"
 	"netagent/pkg/netutil"
@@ -27,6 +27,7 @@ import (
 type Options struct {
 	Server   neutron.L3Server
 	Host     *netutil.Host
+	Guests   *monitor.Monitor
 	HostName string
 	Store    *state.Store
 	// Loop is the routers'.
@@ -43,7 +44,6 @@ type Node struct {
 	Options
 	linkSubnets *alloc.Pool[neutron.ID, netip.Prefix]
 	priorities  *alloc.Pool[netip.Addr, uint32]
-	holders     *holder.Finder
 	queue       *queue.Queue[neutron.ID]
 
 	mu sync.Mutex
@@ -57,7 +57,6 @@ func NewNode(options Options) *Node {
 		Options:       options,
 		linkSubnets:   alloc.LinkSubnets(options.Store),
 		priorities:    alloc.Priorities(options.Store),
-		holders:       holder.New(options.HostName),
 		queue:         queue.New[neutron.ID](),
 		fipNamespaces: map[neutron.ID]*fipNamespace{},
 	}
@@ -75,9 +74,6 @@ func (n *Node) Run(ctx context.Context) {
 		return map[neutron.ID]error{networks[0]: err}
 	})
 }
-
-// Close ends the search for shared addresses. No router may be applied any more.
-func (n *Node) Close() { n.holders.Close() }
 
 // Stuck lists the external networks whose apply is past its deadline.
 func (n *Node) Stuck() []neutron.ID { return n.queue.Stuck() }

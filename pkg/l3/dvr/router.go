@@ -8,7 +8,7 @@ import (
 	"sync/atomic"
 
 	"netagent/internal/queue"
-	"netagent/pkg/guest/monitor"
+	"netagent/pkg/guest"
 	"netagent/pkg/l3/plan"
 	"netagent/pkg/netutil/spec"
 	"netagent/pkg/neutron"
@@ -120,7 +120,7 @@ func (r *Router) ApplyShare(ctx context.Context, replugged bool) ([]spec.Change,
 
 // Stop comes before the removal of the router's namespace.
 func (r *Router) Stop() {
-	r.node.holders.Stop(monitor.Namespace(plan.RouterNamespace(r.id)))
+	r.node.Guests.StopOthers(guest.Holders, plan.RouterNamespace(r.id))
 	r.leave()
 	r.link = nil
 }

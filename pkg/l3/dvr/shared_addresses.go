@@ -1,10 +1,11 @@
 package dvr
 
 import (
+	"errors"
 	"net/netip"
 
 	"netagent/internal/queue"
-	"netagent/pkg/guest/holder"
+	"netagent/pkg/guest"
 	"netagent/pkg/guest/monitor"
 	"netagent/pkg/l3/plan"
 	"netagent/pkg/netutil"
@@ -13,7 +14,7 @@ import (
 )
 
 // sharedAddresses lists the interfaces behind which several ports may use one address.
-func (r *Router) sharedAddresses(router *neutron.Router) (interfaces []holder.Interface) {
+func (r *Router) sharedAddresses(router *neutron.Router) (interfaces []guest.SharedAddresses) {
 	if !router.Distributed {
 		return nil
 	}
@@ -27,7 +28,7 @@ func (r *Router) sharedAddresses(router *neutron.Router) (interfaces []holder.In
 			}
 		}
 		if len(shared) > 0 {
-			interfaces = append(interfaces, holder.Interface{Device: port.ID.Device("qr-"), MAC: port.MAC, Claims: shared})
+			interfaces = append(interfaces, guest.SharedAddresses{Device: port.ID.Device("qr-"), MAC: port.MAC, Claims: shared})
 		}
 	}
 	return interfaces
@@ -42,8 +43,17 @@ func (r *Router) FollowSharedAddresses(router *neutron.Router) error {
 		}
 		return changed
 	}
-	ns := monitor.Namespace(plan.RouterNamespace(r.id))
-	return namespace.IgnoreMissing(r.node.holders.Watch(ns, r.sharedAddresses(router), found))
+	ns := plan.RouterNamespace(r.id)
+	var devices []string
+	var errs []error
+	for _, shared := range r.sharedAddresses(router) {
+		devices = append(devices, shared.Device)
+		key := guest.Key{Service: guest.Holders, Namespace: string(ns), Device: shared.Device}
+		err := r.node.Guests.Serve(monitor.Endpoint{Endpoint: guest.Endpoint{Key: key, SharedAddresses: &shared}, FoundHolders: found})
+		errs = append(errs, namespace.IgnoreMissing(err))
+	}
+	r.node.Guests.StopOthers(guest.Holders, ns, devices...)
+	return errors.Join(errs...)
 }
 
 func (r *Router) noteHolders(address netip.Addr, holders []neutron.MAC) (changed bool) {

@@ -92,6 +92,9 @@ func (c *Claim) AnnounceExit() {
 	}
 }
 
+// RecordPath is the link that every netagent, of whatever version, makes anew before it serves a role.
+func RecordPath(role config.Role) string { return runFile(role, claimSuffix) }
+
 func runFile(role config.Role, suffix string) string {
 	return filepath.Join(control.RunDirectory, string(role)+suffix)
 }

@@ -7,6 +7,8 @@ import (
 
 	"netagent/cmd/netagent/internal/daemon"
 	"netagent/cmd/netagent/internal/preflight"
+	"netagent/pkg/guest/link"
+	"netagent/pkg/guest/server"
 )
 
 func checkCommand(f *flags) *cobra.Command {
@@ -36,6 +38,32 @@ func checkCommand(f *flags) *cobra.Command {
 type cleanupResult struct {
 	DryRun  bool     `json:"dry_run"`
 	Removed []string `json:"removed"`
+}
+
+func releaseCommand() *cobra.Command {
+	return &cobra.Command{
+		Use:   "release",
+		Short: "End the process that serves guests while the daemon is stopped",
+		Long: "Frees the ports of DHCP, DNS and metadata, and ends router advertisements. Forwarding goes on. It refuses\n" +
+			"while the daemon runs. A stock agent that starts has the same effect.",
+		Args: cobra.NoArgs,
+		RunE: action(func(command *cobra.Command, _ []string) error {
+			ended, err := daemon.Release()
+			if ended > 0 {
+				command.Println("Guests are no longer served, and the ports are free.")
+			} else if err == nil {
+				command.Println("No process was serving guests.")
+			}
+			return err
+		}),
+	}
+}
+
+func guestServicesCommand() *cobra.Command {
+	return &cobra.Command{
+		Use: link.Command, Short: "Serve guests without privileges; the daemon starts this", Hidden: true, Args: cobra.NoArgs,
+		RunE: action(func(*cobra.Command, []string) error { return server.Run() }),
+	}
 }
 
 func cleanupCommand(f *flags) *cobra.Command {

@@ -103,6 +103,9 @@ func describeSync(sync inspect.Sync) string {
 
 func printStatus(p *page, status statusResult) {
 	p.row("netagent", fmt.Sprintf("%s on %s, process %d, started %s", status.Version, status.Host, status.PID, ago(status.StartedAt)))
+	if guests := status.GuestServices; guests.PID != 0 {
+		p.row("guests", fmt.Sprintf("served by process %d, replaced %d time(s)", guests.PID, guests.Restarts))
+	}
 	switch broker, topology := status.Broker, status.Topology; {
 	case topology != nil:
 		p.row("topology", topology.File+", loaded "+ago(topology.LoadedAt))

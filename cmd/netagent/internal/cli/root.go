@@ -92,14 +92,14 @@ func newRoot(version string) *cobra.Command {
 	f := new(flags)
 	root := &cobra.Command{
 		Use:   "netagent",
-		Short: "OpenStack Neutron's L3, DHCP and metadata agents in one process",
+		Short: "OpenStack Neutron's L3, DHCP and metadata agents in one program",
 		Long: `netagent replaces neutron-l3-agent, neutron-dhcp-agent and neutron-metadata-agent
 on a host, and reads their configuration files. Without a command it runs as the
 daemon; the commands ask that daemon what it is doing, and why.
 
 It reads /etc/neutron/neutron.conf, each role's usual file, and the directories that
 the stock agents read there, unless flags name others; 'netagent check' lists them.
-Files apply in command-line order. SIGTERM ends it and leaves forwarding up.
+Files apply in command-line order. SIGTERM ends it; forwarding, DHCP and DNS go on.
 
 ` + exitCodes,
 		Example: `  netagent check                        is this host ready for the switch?
@@ -131,7 +131,7 @@ Files apply in command-line order. SIGTERM ends it and leaves forwarding up.
 			"This host is drained: it takes no HA router until 'netagent undrain'."),
 		sendCommand(f, control.Undrain, "Let this host take HA routers again",
 			"This host can take HA routers again."),
-		checkCommand(f), cleanupCommand(f), profileCommand(f), manualCommand(),
+		checkCommand(f), releaseCommand(), cleanupCommand(f), profileCommand(f), manualCommand(), guestServicesCommand(),
 	)
 	return root
 }

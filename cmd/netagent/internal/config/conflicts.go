@@ -32,7 +32,7 @@ func (c *Config) checkConflicts(role Role) {
 	case L3:
 		refuse(s.enableINATENAT && s.L3.Mode != l3.DVRNoExternal,
 			defaultSection, "enable_inat_enat", "means dvr_no_external, and so does not go with agent_mode = "+string(s.L3.Mode))
-		refuse(s.L3.MinAdvertInterval > s.L3.MaxAdvertInterval,
+		refuse(s.Guests.MinAdvertInterval > s.Guests.MaxAdvertInterval,
 			defaultSection, "min_rtr_adv_interval", "must not be above max_rtr_adv_interval")
 		refuse(s.L3.MetadataAccessMark == s.L3.ExternalIngressMark,
 			defaultSection, "metadata_access_mark", "must differ from external_ingress_mark")

@@ -33,6 +33,8 @@ type Settings struct {
 	L3            l3.Options
 	Extensions    []string
 	MetadataProxy bool
+	// Guests has the routers' part. The daemon adds that of the other roles.
+	Guests guest.Settings
 
 	DHCP            dhcp.Settings
 	DistributedDHCP bool

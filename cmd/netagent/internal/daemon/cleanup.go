@@ -17,6 +17,12 @@ func Cleanup(ctx context.Context, options Options, dryRun bool) (removed []strin
 	if err != nil {
 		return nil, err
 	}
+	if !dryRun {
+		// Its sockets would keep the namespaces alive.
+		if _, err := d.guestOptions().Home.Release(); err != nil {
+			return nil, err
+		}
+	}
 	var steps []func() ([]string, error)
 	if d.Config.Of(config.L3) != nil {
 		routers := d.l3Options()

@@ -9,6 +9,7 @@ import (
 
 	"netagent/cmd/netagent/internal/config"
 	"netagent/pkg/control"
+	"netagent/pkg/guest"
 	"netagent/pkg/inspect"
 	"netagent/pkg/neutron"
 )
@@ -29,10 +30,12 @@ func (d *daemon) Roles() (roles []inspect.Role) {
 
 // Status implements control.Daemon.
 func (d *daemon) Status() control.Status {
+	d.guests.Refresh()
 	status := control.Status{
 		Version: d.Version, Host: d.Config.Shared().Host, PID: os.Getpid(), StartedAt: d.startedAt,
-		Metadata: d.metadata.Outcomes(), MetadataOverloads: d.metadata.Overloads(),
+		GuestServices: d.guests.Status(),
 	}
+	status.Metadata, status.MetadataOverloads = d.guests.Counters(guest.Metadata)
 	d.source.describe(&status)
 	if err := d.stockFault(); err != nil && status.Broker != nil {
 		status.Broker.Error = err.Error()

@@ -21,6 +21,7 @@ import (
 	"netagent/cmd/netagent/internal/process"
 	"netagent/cmd/netagent/internal/stockagents"
 	"netagent/pkg/dhcp"
+	"netagent/pkg/guest/monitor"
 	"netagent/pkg/l3"
 	"netagent/pkg/metadata"
 	"netagent/pkg/netutil"
@@ -58,6 +59,7 @@ type daemon struct {
 	waitingFor                 atomic.Pointer[stockagents.Agent]
 	syncStarts                 chan struct{}
 
+	guests   *monitor.Monitor
 	metadata *metadata.Service
 	// Each of these is nil unless it runs.
 	routers     *l3.Agent
@@ -83,17 +85,19 @@ func Run(ctx context.Context, options Options) error {
 	if err := d.checkSettings(); err != nil {
 		return BadInput{err}
 	}
+	process.Tune(d.log)
+	// This comes first, as the record of the claim would tell an earlier guest-services process to make way.
+	d.guests.Inherit()
 	if err := d.claim.Record(); err != nil {
 		return err
 	}
-	process.Tune(d.log)
 	d.log.Info("starting", "version", options.Version, "roles", options.Config.Roles, "host", options.Config.Shared().Host)
 	d.logDiagnostics()
 
 	if err := d.listen(); err != nil {
 		return err
 	}
-	d.parts = append(d.parts, d.source.run)
+	d.parts = append(d.parts, d.source.run, d.guests.Run)
 	d.monitors = append(d.monitors, d.supervise, func(ctx context.Context) error { return d.reloadOn(ctx, hangups) })
 	return d.runParts(ctx)
 }
@@ -125,6 +129,7 @@ func prepare(options Options, cleaning bool) (*daemon, error) {
 	if err := d.claim.Take(options.Config, directedBy, cleaning); err != nil {
 		return nil, err
 	}
+	d.guests = monitor.New(d.guestOptions())
 	return d, d.openStores(options.Config.NamespaceRoles())
 }
 

@@ -11,7 +11,7 @@ import (
 	"netagent/internal/wait"
 )
 
-// closeTimeout is how long the parts get to close, once the roles have ended. Native DHCP is silent meanwhile.
+// closeTimeout is how long the parts get to close, once the roles have ended.
 const closeTimeout = 120 * time.Millisecond
 
 // part runs until its context ends. One that fails or panics ends the daemon.
@@ -47,7 +47,7 @@ func awaitEnd(timeout time.Duration, groups ...<-chan struct{}) (inTime bool) {
 	return true
 }
 
-// runParts ends the roles first, since a change that one has begun needs the other parts, and so do the guests.
+// runParts ends the roles first, since a change that one has begun needs the other parts.
 func (d *daemon) runParts(ctx context.Context) error {
 	running, fail := context.WithCancelCause(ctx)
 	defer fail(nil)
@@ -81,6 +81,7 @@ func (d *daemon) awaitStockAgents(ctx context.Context) {
 	stockagents.Await(ctx, d.Config.NamespaceRoles(), func(agent stockagents.Agent) {
 		d.log.Warn("another agent runs on this host; netagent changes nothing until it is stopped", "agent", agent.String())
 		d.waitingFor.Store(&agent)
+		d.guests.StopUnclaimed() // it needs the ports
 	})
 }
 

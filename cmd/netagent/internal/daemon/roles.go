@@ -46,6 +46,8 @@ func (d *daemon) addMetadata() {
 		server := d.source.servers(config.Metadata).metadata
 		options = metadata.Options{Server: server, Nova: settings.Nova, Socket: settings.MetadataSocket, Logger: d.logs[config.Metadata]}
 	}
+	options.Guests = d.guests
+	options.AllRoles = d.Config.Of(config.L3) != nil && d.Config.Of(config.DHCP) != nil
 	d.metadata = metadata.New(options)
 	d.parts = append(d.parts, d.metadata.Run)
 }
@@ -55,6 +57,7 @@ func (d *daemon) dhcpOptions(role config.Role) dhcp.Options {
 	settings := d.Config.Of(role)
 	return dhcp.Options{
 		Host: d.host(settings), HostName: settings.Host, Store: d.stores[settings.Host], Logger: d.logs[role], Settings: settings.DHCP,
+		Guests: d.guests,
 	}
 }
 
@@ -62,6 +65,7 @@ func (d *daemon) l3Options() l3.Options {
 	settings := d.Config.Of(config.L3)
 	options := settings.L3
 	options.Host = d.host(settings)
+	options.Guests = d.guests
 	options.HostName = settings.Host
 	options.Store = d.stores[settings.Host]
 	options.Logger = d.logs[config.L3]

@@ -3,13 +3,15 @@ package daemon
 import (
 	"context"
 	"fmt"
+	"slices"
 	"strings"
 	"time"
 
 	systemd "github.com/coreos/go-systemd/v22/daemon"
 
-	"netagent/cmd/netagent/internal/process"
+	"netagent/internal/memory"
 	"netagent/pkg/control"
+	"netagent/pkg/inspect"
 )
 
 const (
@@ -25,7 +27,7 @@ func (d *daemon) supervise(ctx context.Context) error {
 	if watchdog > 0 {
 		idle = min(idle, watchdog/3)
 	}
-	var memory process.Releaser
+	var releaser memory.Releaser
 	var syncExpected bool
 	for {
 		status := d.Status()
@@ -39,7 +41,11 @@ func (d *daemon) supervise(ctx context.Context) error {
 		if syncExpected || busy(status) {
 			interval = min(interval, busyInterval)
 		} else {
-			memory.Release()
+			releaser.Release()
+			d.guests.ReleaseMemory()
+		}
+		if synced(status) {
+			d.guests.StopUnclaimed()
 		}
 		select {
 		case <-ctx.Done():
@@ -51,6 +57,10 @@ func (d *daemon) supervise(ctx context.Context) error {
 			syncExpected = false
 		}
 	}
+}
+
+func synced(status control.Status) bool {
+	return len(status.Roles) > 0 && !slices.ContainsFunc(status.Roles, func(role inspect.RoleStatus) bool { return !role.Sync.Ready })
 }
 
 func busy(status control.Status) bool {

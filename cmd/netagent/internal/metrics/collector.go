@@ -31,6 +31,9 @@ var (
 	hostInDoubt   = gauge("host_in_doubt", "1 while the host name is not trusted, and nothing is changed.")
 	stateWritable = gauge("state_writable", "1 if files under state_path can be written.")
 
+	guestServicesUp       = gauge("guest_services_up", "1 while the process that serves guests runs.")
+	guestServicesRestarts = counter("guest_services_restarts", "Times that it ended or hung, and was replaced.")
+
 	brokerUp         = gauge("broker_up", "1 if RabbitMQ is connected and takes messages.")
 	serverUp         = gauge("server_up", "1 if neutron-server accepted the latest state reports.")
 	connections      = counter("broker_connections", "Connections made to RabbitMQ.")
@@ -83,6 +86,8 @@ func (c collector) Collect(out chan<- prometheus.Metric) {
 	s.add(buildInfo, 1, status.Version)
 	s.add(hostInDoubt, oneIf(status.HostDoubt != ""))
 	s.add(stateWritable, oneIf(status.StateError == ""))
+	s.add(guestServicesUp, oneIf(status.GuestServices.PID != 0))
+	s.add(guestServicesRestarts, float64(status.GuestServices.Restarts))
 	if broker := status.Broker; broker != nil {
 		s.add(brokerUp, oneIf(broker.Error == ""))
 		s.add(serverUp, oneIf(broker.Error == "" && broker.ServerError == ""))

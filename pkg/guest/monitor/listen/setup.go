@@ -1,18 +1,14 @@
-package monitor
+package listen
 
 import (
-	"encoding/binary"
 	"errors"
-	"fmt"
 	"net/netip"
 
 	"github.com/insomniacslk/dhcp/dhcpv6"
 	"github.com/mdlayher/ndp"
-	"golang.org/x/net/bpf"
 	"golang.org/x/net/ipv6"
 	"golang.org/x/sys/unix"
 
-	"netagent/pkg/guest/holder"
 	"netagent/pkg/guest/socket"
 )
 
@@ -21,28 +17,13 @@ const (
 	solicitationBuffer = 32 << 10
 )
 
-// Listen implements socket.Namespace.
-func (n Namespace) Listen(binding socket.Binding) (int, error) {
-	fd, err := n.open(binding.Kind, binding.Address.Addr())
-	bothFamilies := (binding.Kind == socket.UDP || binding.Kind == socket.TCP) && binding.Address.Addr() == netip.IPv6Unspecified()
-	if bothFamilies && errors.Is(err, unix.EAFNOSUPPORT) {
-		binding.Address = netip.AddrPortFrom(netip.IPv4Unspecified(), binding.Address.Port())
-		return n.Listen(binding)
-	}
-	if err != nil {
-		return -1, fmt.Errorf("open %s in %s: %w", binding, n, err)
-	}
-	if err := setUp(fd, binding); err != nil {
-		_ = unix.Close(fd)
-		return -1, fmt.Errorf("listen on %s in %s: %w", binding, n, err)
-	}
-	return fd, nil
-}
-
 func setUp(fd int, binding socket.Binding) error {
 	index := binding.DeviceIndex
-	if binding.Kind == socket.Packet {
-		return setUpPacket(fd, index)
+	switch binding.Kind {
+	case socket.Packet:
+		return setUpPacket(fd, index, unix.ETH_P_ALL, announcements)
+	case socket.DHCPLink:
+		return setUpDHCPLink(fd, binding)
 	}
 	for _, o := range optionsOf(binding) {
 		if err := unix.SetsockoptInt(fd, o.level, o.name, o.value); err != nil {
@@ -59,7 +40,7 @@ func setUp(fd int, binding socket.Binding) error {
 	case binding.Kind == socket.TCP:
 		return unix.Listen(fd, backlog)
 	case binding.Kind == socket.DHCPServer && binding.Address.Addr().Is6():
-		return errors.Join(join(fd, index, [16]byte(dhcpv6.AllDHCPRelayAgentsAndServers)), join(fd, index, [16]byte(dhcpv6.AllDHCPServers)))
+		return errors.Join(attach(fd, relayedDHCPv6), join(fd, index, [16]byte(dhcpv6.AllDHCPRelayAgentsAndServers)), join(fd, index, [16]byte(dhcpv6.AllDHCPServers)))
 	}
 	return nil
 }
@@ -87,7 +68,7 @@ func optionsOf(binding socket.Binding) (options []option) {
 		set(unix.IPPROTO_IPV6, unix.IPV6_RECVPKTINFO, 1)
 	case kind == socket.UDP:
 		set(unix.IPPROTO_IP, unix.IP_PKTINFO, 1)
-	case kind == socket.DHCPServer && is6:
+	case kind == socket.DHCPServer && is6, kind == socket.DHCPClient:
 		set(unix.IPPROTO_IPV6, unix.IPV6_V6ONLY, 1)
 	case kind == socket.DHCPServer:
 		set(unix.SOL_SOCKET, unix.SO_BROADCAST, 1)
@@ -115,21 +96,4 @@ func passOnly(fd int, kind ipv6.ICMPType) error {
 	}
 	filter.Data[kind/32] &^= 1 << (kind % 32)
 	return unix.SetsockoptICMPv6Filter(fd, unix.IPPROTO_ICMPV6, unix.ICMPV6_FILTER, &filter)
-}
-
-func setUpPacket(fd, deviceIndex int) error {
-	program, err := bpf.Assemble(holder.Filter)
-	if err != nil {
-		return err
-	}
-	var filter []unix.SockFilter
-	for _, step := range program {
-		filter = append(filter, unix.SockFilter{Code: step.Op, Jt: step.Jt, Jf: step.Jf, K: step.K})
-	}
-	everyProtocol := binary.NativeEndian.Uint16([]byte{0, unix.ETH_P_ALL})
-	return errors.Join(
-		unix.SetsockoptSockFprog(fd, unix.SOL_SOCKET, unix.SO_ATTACH_FILTER, &unix.SockFprog{Len: uint16(len(filter)), Filter: &filter[0]}),
-		unix.SetsockoptInt(fd, unix.SOL_PACKET, unix.PACKET_IGNORE_OUTGOING, 1),
-		unix.Bind(fd, &unix.SockaddrLinklayer{Protocol: everyProtocol, Ifindex: deviceIndex}),
-	)
 }

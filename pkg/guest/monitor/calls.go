@@ -1,0 +1,109 @@
+package monitor
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"net/netip"
+	"slices"
+	"time"
+
+	"netagent/internal/wait"
+	"netagent/pkg/guest"
+	"netagent/pkg/guest/link"
+	"netagent/pkg/guest/metadata"
+	"netagent/pkg/guest/monitor/listen"
+	"netagent/pkg/netutil/spec"
+	"netagent/pkg/neutron"
+)
+
+// The spare sockets that are opened, at once and in a second.
+const maxSpares, sparesOnNetwork, sparesOnHost = 32, 500, 10_000
+
+// handlers answer a process that a guest may have taken over. Each checks its question against what the roles want.
+func (m *Monitor) handlers(p *process) link.Handlers {
+	handlers := link.Handlers{}
+	link.AskMetadata.Handle(handlers, func(ctx context.Context, request metadata.Request) (link.Files, error) {
+		return m.askMetadata(ctx, p, request)
+	})
+	link.Spares.Handle(handlers, m.openSpares)
+	if m.options.Settings.HostResolver {
+		link.HostResolvers.Handle(handlers, func(context.Context, link.None) ([]netip.AddrPort, error) { return m.resolvers.Servers(), nil })
+		link.AskHostResolver.Handle(handlers, func(ctx context.Context, query link.Query) ([]byte, error) {
+			return m.resolvers.Exchange(ctx, query.Transport, query.Server, query.Message)
+		})
+	}
+	// Our own process finds these again.
+	if !p.isPredecessor {
+		link.Delegated.Handle(handlers, m.delegated)
+		link.FoundHolders.Handle(handlers, m.foundHolders)
+	}
+	return handlers
+}
+
+// wanted returns the entry and the endpoint of a key, if that is of the service and a role wants it.
+func (m *Monitor) wanted(key guest.Key, service guest.Service) (*entry, *Endpoint, error) {
+	if e := m.table.find(key); e != nil && key.Service == service {
+		if wanted := e.wanted.Load(); wanted != nil {
+			return e, wanted, nil
+		}
+	}
+	return nil, nil, fmt.Errorf("%.200q is not served here", key)
+}
+
+func (m *Monitor) openSpares(ctx context.Context, asked link.SparesWanted) (link.Files, error) {
+	e, _, err := m.wanted(asked.Key, guest.NativeDHCP)
+	if err == nil && (asked.Count < 1 || asked.Count > maxSpares) {
+		err = fmt.Errorf("%d sockets cannot be had at once", asked.Count)
+	}
+	if err != nil {
+		return link.Files{}, err
+	}
+	ctx, cancel := context.WithTimeout(ctx, time.Second)
+	defer cancel()
+	if e.spares.WaitN(ctx, asked.Count) != nil || m.spares.WaitN(ctx, asked.Count) != nil {
+		return link.Files{}, errors.New("too many sockets were asked for")
+	}
+	fds, err := listen.Spares(spec.Namespace(asked.Namespace), asked.Spare, asked.Count)
+	return link.Files{FDs: fds}, err
+}
+
+func (m *Monitor) delegated(_ context.Context, news link.DelegatedPrefix) (link.None, error) {
+	const subnetBits = 64
+	_, wanted, err := m.wanted(news.Key, guest.Delegating)
+	if err != nil {
+		return link.None{}, err
+	}
+	prefix := news.Prefix
+	usable := prefix.Addr().Is6() && !prefix.Addr().Is4In6() && prefix.Addr().IsGlobalUnicast() && prefix.Bits() == subnetBits && prefix == prefix.Masked()
+	asked := slices.ContainsFunc(wanted.Delegations, func(d guest.Delegation) bool { return d.Subnet == news.Subnet })
+	if !asked || !usable && prefix != (netip.Prefix{}) {
+		return link.None{}, fmt.Errorf("%s cannot be delegated to subnet %s", prefix, news.Subnet)
+	}
+	wanted.Delegated(news.Subnet, prefix)
+	return link.None{}, nil
+}
+
+func (m *Monitor) foundHolders(_ context.Context, news link.Holders) (changed bool, _ error) {
+	_, wanted, err := m.wanted(news.Key, guest.Holders)
+	if err != nil {
+		return false, err
+	}
+	claimants := wanted.SharedAddresses.Claims[news.Address]
+	if len(news.MACs) == 0 || slices.ContainsFunc(news.MACs, func(mac neutron.MAC) bool { return !slices.Contains(claimants, mac) }) {
+		return false, errors.New("not every one of these MACs may hold the address")
+	}
+	return wanted.FoundHolders(news.Address, news.MACs), nil
+}
+
+// awaitWanted is wanted for a request that a predecessor kept through a restart, which may come before its endpoint.
+func (m *Monitor) awaitWanted(ctx context.Context, p *process, key guest.Key) (*Endpoint, error) {
+	const interval = 20 * time.Millisecond
+	for {
+		waits := p.isPredecessor && ctx.Err() == nil && (!m.settled.Load() || key.Service == guest.MetadataProxies)
+		if _, wanted, err := m.wanted(key, key.Service); err == nil || !waits {
+			return wanted, err
+		}
+		wait.For(ctx, interval)
+	}
+}
