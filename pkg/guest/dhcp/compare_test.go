@@ -267,6 +267,8 @@ func (s scenario) converse(t *testing.T, w wire) map[string]map[string]string {
 func newComparedLink(t *testing.T) link {
 	l := newLink(t)
 	script := "ip address add 10.2.0.2/24 broadcast + dev tap0"
+	// dnsmasq writes over these entries with ordinary ones, which the kernel would give up after some seconds.
+	script += "\nfor timer in delay_first_probe_time gc_stale_time; do echo 3600 >/proc/sys/net/ipv4/neigh/tap0/$timer; done"
 	for _, p := range []neutron.Port{port(1, "10.0.0.1"), guestPort, port(20, "10.0.0.20"), port(21, "10.2.0.21"), port(22, "10.0.0.22")} {
 		script += fmt.Sprintf("\nfor to in %s %s; do ip neighbour add $to lladdr %s dev tap0; done", p.FixedIPs[0].Address, addr.LinkLocal(p.MAC), p.MAC)
 	}
@@ -276,7 +278,8 @@ func newComparedLink(t *testing.T) link {
 
 func TestBothBackEndsAnswerAlike(t *testing.T) {
 	t.Parallel()
-	ours, theirs, service := newComparedLink(t), newComparedLink(t), newService(t)
+	ours, theirs := newComparedLink(t), newComparedLink(t)
+	server := ours.serve(t, newService(t), endpointWith())
 	ourWire, theirWire := openWire(t, ours.guest), openWire(t, theirs.guest)
 	// dnsmasq drops root, and must still reach its files.
 	root, err := os.MkdirTemp("/run", "state")
@@ -291,7 +294,7 @@ func TestBothBackEndsAnswerAlike(t *testing.T) {
 	for seed := range comparedNetworks {
 		s := rapid.Custom(drawScenario).Example(seed)
 		network := model.New(s.network, s.own, s.settings)
-		ours.serve(t, service, &Endpoint{Network: network})
+		server.Update(Endpoint{Network: network})
 		for _, subnet := range network.Subnets {
 			if subnet.Served() && subnet.Self.Is6() {
 				theirs.server.Sh(t, "ip -6 address flush dev tap0 scope global; ip address add %s/64 dev tap0 nodad", subnet.Self)

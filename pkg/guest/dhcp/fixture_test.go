@@ -68,7 +68,7 @@ func withOptions(p neutron.Port, version int, pairs ...string) neutron.Port {
 func endpointWith(ports ...neutron.Port) *Endpoint {
 	network := baseNetwork()
 	network.Ports = append([]neutron.Port{guestPort, remotePort, darkPort}, ports...)
-	return &Endpoint{Network: model.New(network, ownPort, settings)}
+	return &Endpoint{Device: "tap0", Network: model.New(network, ownPort, settings)}
 }
 
 func message4(kind dhcpv4.MessageType, mac neutron.MAC, modifiers ...dhcpv4.Modifier) *dhcpv4.DHCPv4 {

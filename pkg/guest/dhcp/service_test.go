@@ -1,9 +1,10 @@
 package dhcp
 
 import (
+	"bytes"
 	"errors"
 	"fmt"
-	"io/fs"
+	"net"
 	"net/netip"
 	"os"
 	"path/filepath"
@@ -14,11 +15,11 @@ import (
 	"time"
 
 	"github.com/insomniacslk/dhcp/dhcpv4"
-	"go.uber.org/goleak"
 	"golang.org/x/sys/unix"
 
+	"netagent/internal/addr"
 	"netagent/internal/nettest"
-	"netagent/pkg/guest/monitor"
+	"netagent/pkg/guest/socket"
 	"netagent/pkg/inspect"
 	"netagent/pkg/neutron"
 )
@@ -33,6 +34,12 @@ func TestDelivery(t *testing.T) {
 	l.server.Sh(t, "ip neighbour add 10.0.0.1 lladdr %s dev tap0", routerMAC)
 	l.serve(t, newService(t), endpointWith())
 	w, guest := openWire(t, l.guest), guestPort.MAC
+	from6 := func(source string, f frame) frame {
+		f.from = netip.AddrPortFrom(ip(source), 546)
+		return f
+	}
+	solicitation := message6(solicit, associationOf(1))
+	l.server.Sh(t, "ip neighbour add fe80::1 lladdr %s dev tap0", routerMAC)
 	for name, c := range map[string]struct {
 		request frame
 		toMAC   neutron.MAC
@@ -45,6 +52,11 @@ func TestDelivery(t *testing.T) {
 		"relay":          {frame4(message4(discover, remotePort.MAC, via("10.1.0.1"))), routerMAC, "10.1.0.1:67"},
 		"remote renewal": {frame4(message4(request, remotePort.MAC, from("10.1.0.11"))), routerMAC, "10.1.0.11:68"},
 		"DHCPv6":         {frame6(guest, message6(solicit, associationOf(1))), guest, "[fe80::f816:3eff:fe00:a]:546"},
+		"a hidden MAC":   {from6("fe80::1234", frame6(guest, solicitation)), guest, "[fe80::1234]:546"},
+		"DHCPv6 relay": {
+			from6("fe80::1", frame6(routerMAC, relayed(solicitation, "2001:db8:1::1", net.IP(addr.LinkLocal(remotePort.MAC).AsSlice())))),
+			routerMAC, "[fe80::1]:547",
+		},
 	} {
 		reply := w.exchange(c.request)
 		if reply.toMAC != c.toMAC || reply.to.String() != c.to || !reply.intact {
@@ -53,7 +65,7 @@ func TestDelivery(t *testing.T) {
 	}
 }
 
-func TestNoNeighbourEntryStays(t *testing.T) {
+func TestClientsMakeNoNeighbourEntries(t *testing.T) {
 	l, service := newLink(t), newService(t)
 	endpoint, ports := stormNetwork(300)
 	l.serve(t, service, endpoint)
@@ -82,28 +94,58 @@ func TestNoNeighbourEntryStays(t *testing.T) {
 	}
 }
 
-func TestSocketsFollowTheDevice(t *testing.T) {
-	defer goleak.VerifyNone(t, goleak.IgnoreCurrent())
-	l, service := newLink(t), newService(t)
-	l.serve(t, service, endpointWith())
-	endpoint := Endpoint{Namespace: l.namespace(), Device: "tap0", Network: endpointWith().Network}
-	if err := newService(t).Serve(endpoint); !errors.Is(err, unix.EADDRINUSE) {
-		t.Errorf("a second server on the device: %v", err)
+func TestAGuestCannotDrawANeighboursReply(t *testing.T) {
+	l, thief := newLink(t), port(20, "10.0.0.20", "2001:db8::20")
+	l.serve(t, newService(t), endpointWith(thief))
+	w := openWire(t, l.guest)
+	forged := frame4(message4(discover, guestPort.MAC))
+	forged.fromMAC = thief.MAC
+	if reply := w.exchange(forged); reply.toMAC != guestPort.MAC {
+		t.Errorf("the neighbour's offer went to %s", reply.toMAC)
 	}
+	forged = frame6(guestPort.MAC, message6(solicit, associationOf(1)))
+	forged.fromMAC = thief.MAC
+	if reply := w.exchange(forged); reply.toMAC != thief.MAC || !bytes.Contains(reply.payload, ip("2001:db8::20").AsSlice()) {
+		t.Errorf("from the neighbour's address, %s got %x", reply.toMAC, reply.payload)
+	}
+}
 
-	l.server.Sh(t, "ip link delete tap0")
-	if err := service.Serve(endpoint); !errors.Is(err, fs.ErrNotExist) {
-		t.Errorf("without the device: %v", err)
+func TestWhichFramesDHCPv6Answers(t *testing.T) {
+	l := newLink(t)
+	l.serve(t, newService(t), endpointWith())
+	w := openWire(t, l.guest)
+	for name, c := range map[string]struct {
+		fromMAC, toMAC neutron.MAC
+		from, to       string
+		answered       bool
+	}{
+		"all servers":        {guestPort.MAC, neutron.MAC{0x33, 0x33, 0, 1, 0, 3}, "fe80::1", "ff05::1:3", true},
+		"our link-local":     {guestPort.MAC, ownPort.MAC, "fe80::1", "fe80::f816:3eff:fe00:2", true},
+		"our address":        {guestPort.MAC, ownPort.MAC, "fe80::1", "2001:db8::2", true},
+		"another address":    {guestPort.MAC, ownPort.MAC, "fe80::1", "2001:db8::3", false},
+		"another MAC":        {guestPort.MAC, strangerMAC, "fe80::1", "ff02::1:2", false},
+		"a global source":    {guestPort.MAC, ownPort.MAC, "2001:db8::10", "ff02::1:2", false},
+		"an IPv4 source":     {guestPort.MAC, ownPort.MAC, "::ffff:169.254.1.1", "ff02::1:2", false},
+		"from a group's MAC": {broadcastMAC, ownPort.MAC, "fe80::1", "ff02::1:2", false},
+	} {
+		reply := w.answerTo(frame{
+			fromMAC: c.fromMAC, toMAC: c.toMAC, from: netip.AddrPortFrom(ip(c.from), 546), to: netip.AddrPortFrom(ip(c.to), 547),
+			payload: message6(information).ToBytes(),
+		})
+		if answered := reply.payload != nil; answered != c.answered || answered && reply.from.Addr() != addr.LinkLocal(ownPort.MAC) {
+			t.Errorf("%s: answered: %t, from %s", name, answered, reply.from)
+		}
 	}
-	l.plug(t)
-	l.serve(t, service, endpointWith(port(10, "10.0.0.77")))
-	if reply := openWire(t, l.guest).exchange(frame4(message4(discover, guestPort.MAC))); reply.to.Addr() != ip("10.0.0.77") {
-		t.Errorf("the new device's offer went to %s", reply.to)
-	}
+}
 
-	service.Stop(l.namespace(), "tap0")
-	if sockets := l.server.Sh(t, "ss -Hanu0"); sockets != "" {
-		t.Errorf("still open:\n%s", sockets)
+func TestAReplyOverTheMTUIsBroadcastInPieces(t *testing.T) {
+	l := newLink(t)
+	l.serve(t, newService(t), endpointWith())
+	l.server.Sh(t, "ip link set tap0 mtu 300")
+	short := frame4(message4(discover, guestPort.MAC))
+	short.payload = bytes.TrimRight(short.payload, "\x00")
+	if first := openWire(t, l.guest).exchange(short); first.to != everyClient4 || len(first.payload) >= minMessage4 {
+		t.Errorf("%d bytes went to %s", len(first.payload), first.to)
 	}
 }
 
@@ -115,14 +157,11 @@ func TestDistributedServersShareANamespace(t *testing.T) {
 		nettest.Join(t, router, device, guest, "eth0")
 		// A distributed router keeps a permanent entry for each port.
 		router.Sh(t, "ip address add 10.0.0.1/16 dev %[1]s; ip neighbour add %s lladdr %s dev %[1]s", device, address, guestPort.MAC)
-		err := service.Serve(Endpoint{
-			Namespace: monitor.Namespace(router), Device: device, Gateways: []netip.Addr{ip("10.0.0.1")},
+		startServer(t, service, &Endpoint{
+			Device: device, Gateways: []netip.Addr{ip("10.0.0.1")},
 			Network: endpointWith(port(10, address), port(20, "10.0.0.20")).Network,
 			Answers: func(mac neutron.MAC) bool { return mac == guestPort.MAC },
-		})
-		if err != nil {
-			t.Fatal(err)
-		}
+		}, without(openSockets(t, router, device), func(b socket.Bound) bool { return b.Address.Addr().Is6() }))
 		wires = append(wires, openWire(t, guest))
 	}
 	for i, want := range []string{"10.0.0.10", "10.0.0.77"} {
@@ -173,12 +212,12 @@ func TestAFloodIsLimitedAndSparesOtherNetworks(t *testing.T) {
 
 func TestExplain(t *testing.T) {
 	l, service := newLink(t), newService(t)
-	l.serve(t, service, endpointWith())
+	server := l.serve(t, service, endpointWith())
 	w := openWire(t, l.guest)
 	check := func(mac neutron.MAC, wanted ...string) {
 		t.Helper()
 		var text string
-		for _, finding := range service.Explain(l.namespace(), "tap0", mac) {
+		for _, finding := range server.Explain(mac) {
 			text += fmt.Sprintln(finding.OK, finding.Text)
 		}
 		for _, want := range wanted {
@@ -198,7 +237,7 @@ func TestExplain(t *testing.T) {
 	nettest.Eventually(t, "the strangers are heard", func() bool { return count(service, "dhcp4", unknownClient) == maxStrangers+1 })
 	check(guestPort.MAC, "false DHCPv4: the last request of fa:16:3e:00:00:0a was REQUEST", "it got a NAK")
 	check(neutron.MAC{2, 5: 1}, "was DISCOVER", "no guest's port has its MAC")
-	if service.Heard(l.namespace(), "tap0", neutron.MAC{2}) || !service.Heard(l.namespace(), "tap0", neutron.MAC{2, 5: 1}) {
+	if server.Heard(neutron.MAC{2}) || !server.Heard(neutron.MAC{2, 5: 1}) {
 		t.Error("only the oldest stranger should be forgotten")
 	}
 }
@@ -226,43 +265,57 @@ func runClient(t *testing.T, guest nettest.Place, command string) func(wanted ..
 
 const dhclient = "dhclient -d -sf $PWD/script -cf conf -lf leases -pf pid eth0"
 
-func TestUdhcpc(t *testing.T) {
+// withAndWithoutOffload runs a real client's test twice. With offload, the guest's kernel leaves checksums unfinished.
+func withAndWithoutOffload(t *testing.T, test func(*testing.T, link)) {
 	t.Parallel()
-	l := newLink(t)
-	l.serve(t, newService(t), endpointWith(withOptions(guestPort, 4, "bootfile-name", "pxelinux.0", "domain-search", "a.test,b.test")))
-	runClient(t, l.guest, "busybox udhcpc -f -i eth0 -O search -O staticroutes -s $PWD/script")(
-		"ip=10.0.0.10", "router=10.0.0.1", "dns=10.0.0.2", "mtu=1450", "hostname=host-10-0-0-10", "boot_file=pxelinux.0",
-		"search=a.test b.test", "staticroutes=10.2.0.0/24 0.0.0.0 169.254.169.254/32 10.0.0.2 0.0.0.0/0 10.0.0.1")
-}
-
-func TestDhclientRenewsAndFollowsAChangedAddress(t *testing.T) {
-	t.Parallel()
-	l, service := newLink(t), newService(t)
-	l.serve(t, service, endpointWith())
-	await := runClient(t, l.guest, dhclient)
-	await("reason=RENEW", "new_ip_address=10.0.0.10", "new_domain_name=lab.test")
-	l.serve(t, service, endpointWith(port(10, "10.0.0.77")))
-	await("reason=BOUND", "new_ip_address=10.0.0.77")
-	if count(service, "dhcp4", nacked) == 0 {
-		t.Error("the old address got no NAK")
+	for _, offload := range []string{"off", "on"} {
+		t.Run("offload="+offload, func(t *testing.T) {
+			t.Parallel()
+			l := newLink(t)
+			l.guest.Sh(t, "ethtool -K eth0 tx %s", offload)
+			test(t, l)
+		})
 	}
 }
 
+func TestUdhcpc(t *testing.T) {
+	withAndWithoutOffload(t, func(t *testing.T, l link) {
+		l.serve(t, newService(t), endpointWith(withOptions(guestPort, 4, "bootfile-name", "pxelinux.0", "domain-search", "a.test,b.test")))
+		runClient(t, l.guest, "busybox udhcpc -f -i eth0 -O search -O staticroutes -s $PWD/script")(
+			"ip=10.0.0.10", "router=10.0.0.1", "dns=10.0.0.2", "mtu=1450", "hostname=host-10-0-0-10", "boot_file=pxelinux.0",
+			"search=a.test b.test", "staticroutes=10.2.0.0/24 0.0.0.0 169.254.169.254/32 10.0.0.2 0.0.0.0/0 10.0.0.1")
+	})
+}
+
+func TestDhclientRenewsAndFollowsAChangedAddress(t *testing.T) {
+	withAndWithoutOffload(t, func(t *testing.T, l link) {
+		service := newService(t)
+		server := l.serve(t, service, endpointWith())
+		await := runClient(t, l.guest, dhclient)
+		await("reason=RENEW", "new_ip_address=10.0.0.10", "new_domain_name=lab.test")
+		server.Update(*endpointWith(port(10, "10.0.0.77")))
+		await("reason=BOUND", "new_ip_address=10.0.0.77")
+		if count(service, "dhcp4", nacked) == 0 {
+			t.Error("the old address got no NAK")
+		}
+	})
+}
+
 func TestDhclient6WithALinkLocalThatHidesItsMAC(t *testing.T) {
-	t.Parallel()
-	l := newLink(t)
-	l.guest.Sh(t, "ip -6 address flush dev eth0; ip address add fe80::1234/64 dev eth0 nodad")
-	l.serve(t, newService(t), endpointWith(port(10, "2001:db8::10", "2001:db8::11")))
-	await := runClient(t, l.guest, dhclient+" -6")
-	await("reason=BOUND6", "new_ip6_address=2001:db8::10", "new_dhcp6_name_servers=2001:db8::2", "new_dhcp6_domain_search=lab.test.")
-	await("reason=BOUND6", "new_ip6_address=2001:db8::11")
+	withAndWithoutOffload(t, func(t *testing.T, l link) {
+		l.guest.Sh(t, "ip -6 address flush dev eth0; ip address add fe80::1234/64 dev eth0 nodad")
+		l.serve(t, newService(t), endpointWith(port(10, "2001:db8::10", "2001:db8::11")))
+		await := runClient(t, l.guest, dhclient+" -6")
+		await("reason=BOUND6", "new_ip6_address=2001:db8::10", "new_dhcp6_name_servers=2001:db8::2", "new_dhcp6_domain_search=lab.test.")
+		await("reason=BOUND6", "new_ip6_address=2001:db8::11")
+	})
 }
 
 func TestDhclient6Stateless(t *testing.T) {
-	t.Parallel()
-	l := newLink(t)
-	l.serve(t, newService(t), endpointWith(withOptions(port(10, "2001:db8:2::10"), 6, "dns-server", "[2001:db8:2::53]")))
-	runClient(t, l.guest, dhclient+" -6 -S")("new_dhcp6_name_servers=2001:db8:2::53", "new_dhcp6_domain_search=lab.test.")
+	withAndWithoutOffload(t, func(t *testing.T, l link) {
+		l.serve(t, newService(t), endpointWith(withOptions(port(10, "2001:db8:2::10"), 6, "dns-server", "[2001:db8:2::53]")))
+		runClient(t, l.guest, dhclient+" -6 -S")("new_dhcp6_name_servers=2001:db8:2::53", "new_dhcp6_domain_search=lab.test.")
+	})
 }
 
 func cpuSeconds(b *testing.B, who int) float64 {

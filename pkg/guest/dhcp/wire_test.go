@@ -15,47 +15,82 @@ import (
 
 	"netagent/internal/addr"
 	"netagent/internal/nettest"
-	"netagent/pkg/guest/monitor"
+	"netagent/pkg/guest/monitor/listen"
+	"netagent/pkg/guest/socket"
 	"netagent/pkg/netutil/namespace"
 	"netagent/pkg/netutil/spec"
 	"netagent/pkg/neutron"
 )
-
-var broadcastMAC = neutron.MAC{255, 255, 255, 255, 255, 255}
 
 // link is a veth from a server's namespace, with the device tap0, to a guest's, with eth0.
 type link struct {
 	server, guest nettest.Place
 }
 
+// newLink leaves checksum offload on at the server's end, so that a reply is only valid if the server finished it.
 func newLink(t testing.TB) link {
 	l := link{nettest.NewPlace(t), nettest.NewPlace(t)}
-	l.plug(t)
-	return l
-}
-
-// plug leaves checksum offload on at the server's end, so that a reply is only valid if the server finished it.
-func (l link) plug(t testing.TB) {
 	l.server.Sh(t, `echo 0 >/proc/sys/net/ipv6/conf/default/accept_dad
 		ip link add tap0 address %s type veth peer name eth0 address %s netns %s
 		ip address add 10.0.0.2/16 broadcast + dev tap0; ip address add 2001:db8::2/64 dev tap0; ip link set tap0 up
 		ip route add default via 10.0.0.1`, ownPort.MAC, guestPort.MAC, l.guest)
 	l.guest.Sh(t, "echo 0 >/proc/sys/net/ipv6/conf/eth0/accept_dad; ethtool -K eth0 tx off; ip link set eth0 up")
+	l.awaitAddresses(t)
+	return l
+}
+
+func (l link) awaitAddresses(t testing.TB) {
 	nettest.Eventually(t, "both ends have link-local addresses", func() bool {
 		const show = "ip -6 address show scope link -tentative"
 		return l.server.Sh(t, show) != "" && l.guest.Sh(t, show) != ""
 	})
 }
 
-func (l link) namespace() monitor.Namespace { return monitor.Namespace(l.server) }
-
-func (l link) serve(t testing.TB, service *Service, endpoint *Endpoint) {
+// openSockets opens a device's sockets of both families, as the agent does.
+func openSockets(t testing.TB, place nettest.Place, name string) []socket.Bound {
 	t.Helper()
-	placed := *endpoint
-	placed.Namespace, placed.Device = l.namespace(), "tap0"
-	if err := service.Serve(placed); err != nil {
+	device, err := namespace.FindDevice(spec.Namespace(place), name)
+	if err != nil {
 		t.Fatal(err)
 	}
+	var bindings []socket.Binding
+	for _, address := range []string{"0.0.0.0:67", "[::]:547"} {
+		for _, kind := range []socket.Kind{socket.DHCPServer, socket.DHCPLink} {
+			bindings = append(bindings, socket.Binding{Kind: kind, Address: netip.MustParseAddrPort(address), DeviceIndex: device.Index})
+		}
+	}
+	sockets, err := listen.Open(spec.Namespace(place), bindings)
+	if err != nil {
+		t.Fatal(err)
+	}
+	return sockets
+}
+
+// without closes some of the sockets, and returns the others.
+func without(sockets []socket.Bound, unwanted func(socket.Bound) bool) (kept []socket.Bound) {
+	for _, bound := range sockets {
+		if unwanted(bound) {
+			socket.Close(bound)
+		} else {
+			kept = append(kept, bound)
+		}
+	}
+	return kept
+}
+
+func startServer(t testing.TB, service *Service, endpoint *Endpoint, sockets []socket.Bound) *Server {
+	t.Helper()
+	server, err := service.Start(*endpoint, sockets)
+	if err != nil {
+		t.Fatal(err)
+	}
+	t.Cleanup(server.Close)
+	return server
+}
+
+func (l link) serve(t testing.TB, service *Service, endpoint *Endpoint) *Server {
+	t.Helper()
+	return startServer(t, service, endpoint, openSockets(t, l.server, "tap0"))
 }
 
 func newService(t testing.TB) *Service {
@@ -146,7 +181,7 @@ func frame4(message *dhcpv4.DHCPv4) frame {
 	} else if client := address4(message.ClientIPAddr.To4()); client.IsValid() {
 		f.from = netip.AddrPortFrom(client, 68)
 	} else {
-		f.toMAC, f.from, f.to = broadcastMAC, netip.MustParseAddrPort("0.0.0.0:68"), netip.AddrPortFrom(limitedBroadcast, 67)
+		f.toMAC, f.from, f.to = broadcastMAC, netip.MustParseAddrPort("0.0.0.0:68"), netip.MustParseAddrPort("255.255.255.255:67")
 	}
 	return f
 }
