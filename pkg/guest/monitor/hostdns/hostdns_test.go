@@ -61,7 +61,7 @@ func TestServersFollowTheFile(t *testing.T) {
 
 var (
 	listed  = netip.MustParseAddrPort("127.0.0.53:53")
-	request = []byte("id, and the rest of a query")
+	request = []byte("id\x01 and the rest of a query")
 )
 
 func resolvers(t *testing.T) *Resolvers {
@@ -142,6 +142,7 @@ func TestBadArgumentsAreRefused(t *testing.T) {
 		"too long":       {socket.UDP, listed, sized(maxRequest + 1), false},
 		"another host":   {socket.UDP, otherHost, request, false},
 		"another port":   {socket.UDP, otherPort, request, false},
+		"an update":      {socket.UDP, listed, []byte("id\x28 and the rest"), false},
 		"no server":      {socket.UDP, netip.AddrPort{}, request, false},
 		"another socket": {socket.Unix, listed, request, false},
 	} {
