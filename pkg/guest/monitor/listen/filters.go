@@ -86,19 +86,21 @@ func attach(fd int, instructions []bpf.Instruction) error {
 	)
 }
 
-func setUpDHCPLink(fd int, binding socket.Binding) error {
-	if binding.Address.Addr().Is4() {
-		// With no protocol it hears nothing.
-		return unix.Bind(fd, &unix.SockaddrLinklayer{Ifindex: binding.DeviceIndex})
+// protocolOf returns, in network byte order, the EtherType that a packet socket hears. With none it only sends.
+func protocolOf(binding socket.Binding) uint16 {
+	var protocol uint16
+	if binding.Kind == socket.Packet {
+		protocol = unix.ETH_P_ALL
+	} else if binding.Address.Addr().Is6() {
+		protocol = unix.ETH_P_IPV6
 	}
-	return setUpPacket(fd, binding.DeviceIndex, unix.ETH_P_IPV6, onLinkDHCPv6)
+	return binary.NativeEndian.Uint16(binary.BigEndian.AppendUint16(nil, protocol))
 }
 
-func setUpPacket(fd, deviceIndex int, protocol uint16, filter []bpf.Instruction) error {
-	inNetworkOrder := binary.NativeEndian.Uint16(binary.BigEndian.AppendUint16(nil, protocol))
+func setUpPacket(fd int, binding socket.Binding, filter []bpf.Instruction) error {
 	return errors.Join(
 		attach(fd, filter),
 		unix.SetsockoptInt(fd, unix.SOL_PACKET, unix.PACKET_IGNORE_OUTGOING, 1),
-		unix.Bind(fd, &unix.SockaddrLinklayer{Protocol: inNetworkOrder, Ifindex: deviceIndex}),
+		unix.Bind(fd, &unix.SockaddrLinklayer{Protocol: protocolOf(binding), Ifindex: binding.DeviceIndex}),
 	)
 }

@@ -129,7 +129,7 @@ func (n Needs) Meets(claimed socket.Bound) bool {
 		return false
 	}
 	if link, isPacket := name.(*unix.SockaddrLinklayer); isPacket {
-		return link.Ifindex == claimed.DeviceIndex
+		return link.Ifindex == claimed.DeviceIndex && link.Protocol == protocolOf(claimed.Binding)
 	}
 	// A socket that was connected would hear one peer only.
 	if _, err := unix.Getpeername(claimed.FD); err == nil {

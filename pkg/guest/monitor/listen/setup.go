@@ -21,9 +21,9 @@ func setUp(fd int, binding socket.Binding) error {
 	index := binding.DeviceIndex
 	switch binding.Kind {
 	case socket.Packet:
-		return setUpPacket(fd, index, unix.ETH_P_ALL, announcements)
+		return setUpPacket(fd, binding, announcements)
 	case socket.DHCPLink:
-		return setUpDHCPLink(fd, binding)
+		return setUpPacket(fd, binding, onLinkDHCPv6)
 	}
 	for _, o := range optionsOf(binding) {
 		if err := unix.SetsockoptInt(fd, o.level, o.name, o.value); err != nil {
