@@ -14,7 +14,8 @@ import (
 )
 
 func homeOf(roles []config.Role) monitor.Home {
-	home := monitor.Home{Directory: control.RunDirectory}
+	// The commands take every socket in the run directory itself for a daemon's.
+	home := monitor.Home{Directory: filepath.Join(control.RunDirectory, "guests")}
 	for _, role := range roles {
 		home.Roles = append(home.Roles, string(role))
 	}
