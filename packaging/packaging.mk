@@ -16,6 +16,7 @@ install: build
 	sed -i 's|^ExecStart=/usr|ExecStart=$(PREFIX)|' $(call to,lib/systemd/system/netagent.service)
 	install -D -m644 etc/stock-agent.dropin $(call to,lib/systemd/system/neutron-l3-agent.service.d/netagent.conf)
 	install -D -m644 etc/stock-agent.dropin $(call to,lib/systemd/system/neutron-dhcp-agent.service.d/netagent.conf)
+	sed -i 's|+/usr/bin/|+$(PREFIX)/bin/|' $(call to,lib/systemd/system)/neutron-*-agent.service.d/netagent.conf
 	install -D -m644 etc/60-netagent.sysctl $(call to,lib/sysctl.d/60-netagent.conf)
 	$(call generate,man,share/man/man8/netagent.8)
 	$(call generate,completion bash,share/bash-completion/completions/netagent)
