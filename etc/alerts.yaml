@@ -8,7 +8,22 @@ groups:
         labels: {severity: critical}
         annotations:
           summary: netagent on {{ $labels.instance }} does not answer
-          description: Routers still forward, but native DHCP, DNS, router advertisements and metadata are silent.
+          description: Forwarding, DHCP, DNS and router advertisements go on, but no change arrives and metadata is not answered.
+
+      - alert: NetagentGuestServicesDown
+        expr: netagent_guest_services_up == 0
+        for: 1m
+        labels: {severity: critical}
+        annotations:
+          summary: The guest-services process on {{ $labels.instance }} does not start
+          description: Native DHCP and DNS, router advertisements and metadata depend on it. `netagent status` names the cause.
+
+      - alert: NetagentGuestServicesKeepEnding
+        expr: increase(netagent_guest_services_restarts_total[30m]) > 2
+        labels: {severity: warning}
+        annotations:
+          summary: The guest-services process on {{ $labels.instance }} keeps being replaced
+          description: It crashes, hangs or is killed. See netagent's log, and the kernel's for a lack of memory.
 
       - alert: NetagentBrokerDown
         expr: netagent_broker_up == 0

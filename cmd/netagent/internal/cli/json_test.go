@@ -65,7 +65,7 @@ func TestJSONKeepsItsDocumentedKeys(t *testing.T) {
 			"broker*{connected address* since* error* server_error* missing_listeners* connections bad_messages} " +
 			"topology*{file loaded_at error*} roles{role sync{ready running done total finished* error*} " +
 			"queue_depth lag_seconds repairs resources{" + resource + "} outcomes*" + outcome + " overloads*" + overload + " stuck*} " +
-			"metadata_outcomes*" + outcome + " metadata_overloads*" + overload + " problems"},
+			"guest_services{pid restarts error*} metadata_outcomes*" + outcome + " metadata_overloads*" + overload + " problems"},
 		{"show", inspect.Detail{}, resource + " interfaces{namespace name port_id* mac_address* mtu addresses} " +
 			"floating_ips*{id address fixed_address* status} recent_changes{at change repair*}"},
 		{"diff", []inspect.Difference{}, "kind id namespace change"},

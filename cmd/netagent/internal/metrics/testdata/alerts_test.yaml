@@ -7,6 +7,8 @@ tests:
     input_series:
       - {series: 'up{job="netagent",instance="a"}', values: 1x20}
       - {series: 'netagent_broker_up{instance="a"}', values: 1x9 0 1x9}
+      - {series: 'netagent_guest_services_up{instance="a"}', values: 1x9 0 1x9}
+      - {series: 'netagent_guest_services_restarts_total{instance="a"}', values: 0x9 1x10}
       - {series: 'netagent_sync_ready{instance="a"}', values: 0 0 1x18}
       - {series: 'netagent_resources{instance="a",state="ok"}', values: 5x20}
       - {series: 'netagent_repairs_total{instance="a"}', values: 0x9 1x10}
@@ -24,6 +26,8 @@ tests:
     input_series:
       - {series: 'up{job="netagent",instance="a"}', values: 0x20}
       - {series: 'netagent_broker_up{instance="a"}', values: 0x20}
+      - {series: 'netagent_guest_services_up{instance="a"}', values: 0x20}
+      - {series: 'netagent_guest_services_restarts_total{instance="a"}', values: 0+1x20}
       - {series: 'netagent_sync_ready{instance="a"}', values: 1x20}
       - {series: 'netagent_sync_failing{instance="a"}', values: 1x20}
       - {series: 'netagent_sync_lag_seconds{instance="a"}', values: 90x20}
@@ -41,6 +45,8 @@ tests:
         eval_time: 20m
         exp_samples:
           - {labels: '{alertname="NetagentDown"}', value: 1}
+          - {labels: '{alertname="NetagentGuestServicesDown"}', value: 1}
+          - {labels: '{alertname="NetagentGuestServicesKeepEnding"}', value: 1}
           - {labels: '{alertname="NetagentBrokerDown"}', value: 1}
           - {labels: '{alertname="NetagentNotSynced"}', value: 1}
           - {labels: '{alertname="NetagentLagging"}', value: 1}
