@@ -30,6 +30,10 @@ func (m *Monitor) handlers(p *process) link.Handlers {
 	if m.options.Settings.HostResolver {
 		link.HostResolvers.Handle(handlers, func(context.Context, link.None) ([]netip.AddrPort, error) { return m.resolvers.Servers(), nil })
 		link.AskHostResolver.Handle(handlers, func(ctx context.Context, query link.Query) ([]byte, error) {
+			// The process's list may be older than ours.
+			if servers := m.resolvers.Servers(); len(servers) > 0 && !slices.Contains(servers, query.Server) {
+				query.Server = servers[0]
+			}
 			return m.resolvers.Exchange(ctx, query.Transport, query.Server, query.Message)
 		})
 	}
