@@ -16,13 +16,15 @@ import (
 	"golang.org/x/sys/unix"
 
 	"netagent/internal/nettest"
+	"netagent/pkg/guest/link"
 )
 
 // asProgram makes the test binary behave as netagent, so that the tests need no compiler.
 const asProgram = "NETAGENT_TEST_AS_PROGRAM=1"
 
 func TestMain(m *testing.M) {
-	if slices.Contains(os.Environ(), asProgram) {
+	// The guest-services process is given no environment.
+	if slices.Contains(os.Environ(), asProgram) || slices.Equal(os.Args[1:], []string{link.Command}) {
 		main()
 	}
 	nettest.Main(m)
@@ -134,8 +136,11 @@ func startAs(t *testing.T, command *exec.Cmd, line string, environment ...string
 	t.Cleanup(func() {
 		_ = p.Process.Kill()
 		_ = p.Wait()
-		if t.Failed() {
-			t.Log("the daemon's log:\n" + read(t, p.logPath))
+		run(t, "release")
+		// The log also has what the guest-services process wrote, whose exit code nobody sees.
+		log := read(t, p.logPath)
+		if t.Failed() || strings.Contains(log, "DATA RACE") {
+			t.Error("the daemon's log:\n" + log)
 		}
 	})
 	nettest.Eventually(t, "the daemon answers", func() bool {
@@ -158,6 +163,12 @@ func (p process) stop(t *testing.T) {
 	if err := p.Wait(); err != nil {
 		t.Fatalf("after SIGTERM: %v", err)
 	}
+}
+
+func (p process) kill(t *testing.T) {
+	t.Helper()
+	p.signal(t, unix.SIGKILL)
+	_ = p.Wait()
 }
 
 // metricsAddress is on the sealed box's own loopback device.

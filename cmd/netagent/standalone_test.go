@@ -20,6 +20,8 @@ const (
 	samplePath    = "../../etc/topology.yaml"
 	publicBridge  = "brq00000001-00"
 	privateBridge = "brq00000002-00"
+	privateID     = "00000002-0000-4000-8000-000000000000"
+	serverAddress = "10.0.0.254"
 	webMAC        = "fa:16:3e:00:00:10"
 	webAddress    = "10.0.0.10"
 	webFloating   = "203.0.113.10"
@@ -31,6 +33,7 @@ const box = nettest.Place("")
 type cloud struct {
 	process
 	flags, topology, statePath string
+	environment                []string
 	outside, web               nettest.Place
 }
 
@@ -39,6 +42,7 @@ func newCloud(t *testing.T, environment ...string) cloud {
 	nettest.NeedRoot(t)
 	c := cloud{topology: write(t, filepath.Join(t.TempDir(), "cloud.yaml"), read(t, samplePath)), statePath: t.TempDir()}
 	c.flags = "--topology " + c.topology + " --state-path " + c.statePath
+	c.environment = environment
 	t.Cleanup(func() { expect(t, c.flags+" cleanup", 0) })
 	c.process = start(t, c.flags, environment...)
 	await(t, "status", 0)
@@ -96,8 +100,9 @@ func (c cloud) edit(t *testing.T, from, to string) {
 }
 
 type status struct {
-	Problems []string
-	Roles    []struct {
+	GuestServices struct{ PID, Restarts int } `json:"guest_services"`
+	Problems      []string
+	Roles         []struct {
 		Role      string
 		Resources []struct{ Kind, ID, State string }
 	}

@@ -6,7 +6,7 @@ import (
 )
 
 func TestHelpVersionManualAndCompletions(t *testing.T) {
-	commands := []string{"status", "show", "diff", "explain", "resync", "drain", "undrain", "cleanup", "check", "pprof"}
+	commands := []string{"status", "show", "diff", "explain", "resync", "drain", "undrain", "release", "cleanup", "check", "pprof"}
 	expect(t, "--version", 0, "netagent version devel")
 	expect(t, "--version --config-file neutron.conf", 0, "netagent version devel")
 	expect(t, "--help --role l3", 0, "Exit codes")
@@ -24,6 +24,7 @@ func TestMistakesExitWithTwo(t *testing.T) {
 	expect(t, "--role=l3,l2", 2, `unknown role "l2"`)
 	expect(t, "show port 1", 2, "neither router nor network")
 	expect(t, "explain 10.0.0.300", 2, "is no IP address, MAC address or")
+	expect(t, "release now", 2, "now")
 	expect(t, "--config-file "+bad+".missing", 2, "bad.conf.missing: no such file")
 	expect(t, "--config-file "+bad, 2, `bad.conf:2: [DEFAULT] debug = "maybe": must be true or false`, `no extension "vpnaas"`)
 	expect(t, "check --config-file "+bad, 1, "FAILED", "bad.conf:2", "vpnaas")
