@@ -84,11 +84,12 @@ func (r *router) serve(ctx context.Context, unconfirmed bool) error {
 		r.withdrawAdvertsBut(r.serving.Adverts)
 	}
 	standby := !r.serving.PrimaryVIP.IsZero() && !r.serving.Distributed && !r.ha.Active()
+	// Saved adverts too go to this agent's own process, which can then withdraw what the server no longer lists.
 	var errs []error
 	for _, advert := range r.serving.Adverts {
 		errs = append(errs, n.Guests.Serve(monitor.Endpoint{Endpoint: guest.Endpoint{
-			Key:         guest.Key{Service: guest.Advertising, Namespace: string(ns), Device: advert.Device},
-			Unconfirmed: unconfirmed, Adverts: &guest.Adverts{Advert: advert, Router: r.id, Standby: standby},
+			Key:     guest.Key{Service: guest.Advertising, Namespace: string(ns), Device: advert.Device},
+			Adverts: &guest.Adverts{Advert: advert, Router: r.id, Standby: standby},
 		}}))
 	}
 	if n.Metadata != nil && r.serving.MetadataPort != 0 {

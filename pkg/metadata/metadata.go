@@ -25,10 +25,10 @@ type Options struct {
 	Socket Socket
 	// Guests holds the listeners. The caller runs it.
 	Guests *monitor.Monitor
-	// AllRoles is set if this agent runs the host's routers and its networks. A stock proxy can then be only in one of
-	// their namespaces.
-	AllRoles bool
-	Logger   *slog.Logger
+	// ProxyConfig names the file of a stock agent's proxy. With it, a proxy's router or network needs that file or a
+	// namespace on this host. It is nil where this agent may see neither, as with the metadata role alone.
+	ProxyConfig func(neutron.ID) string
+	Logger      *slog.Logger
 }
 
 // Service runs the listeners of all namespaces. Calls for different namespaces may run concurrently.

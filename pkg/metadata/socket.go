@@ -10,6 +10,7 @@ import (
 	"os"
 	"os/user"
 	"path/filepath"
+	"slices"
 	"strconv"
 	"syscall"
 	"time"
@@ -147,12 +148,20 @@ func (s *Service) serveUntilReplaced(ctx context.Context, listener *net.UnixList
 
 // askForProxy takes the guest-services process's word on the origin only as far as it must.
 func (s *Service) askForProxy(ctx context.Context, asked *guestmetadata.Request, lookedUp func()) guestmetadata.Response {
-	ns := spec.Namespace("qdhcp-" + asked.Network)
-	if asked.Router != "" {
-		ns = spec.Namespace("qrouter-" + asked.Router)
-	}
-	if _, err := os.Stat(namespace.Path(ns)); err != nil && s.options.AllRoles {
+	if s.options.ProxyConfig != nil && !s.mayHaveProxy(asked.Origin) {
 		return refusal(http.StatusNotFound, guestmetadata.UnknownGuest)
 	}
 	return s.Ask(ctx, asked, lookedUp)
+}
+
+// mayHaveProxy also looks for the file, since the proxy on a metadata network names a router that may be elsewhere.
+func (s *Service) mayHaveProxy(origin guestmetadata.Origin) bool {
+	id, prefix := origin.Network, "qdhcp-"
+	if origin.Router != "" {
+		id, prefix = origin.Router, "qrouter-"
+	}
+	return slices.ContainsFunc([]string{namespace.Path(spec.Namespace(prefix + string(id))), s.options.ProxyConfig(id)}, func(path string) bool {
+		_, err := os.Stat(path)
+		return err == nil
+	})
 }

@@ -64,7 +64,7 @@ func (c Call[Question, Answer]) Do(ctx context.Context, conn *Conn, question Que
 // Handlers are the calls that one side answers.
 type Handlers map[string]func(context.Context, frame) (frame, error)
 
-// Handle adds the call to handlers. The context of answer ends with the link.
+// Handle adds the call to handlers. The context of answer ends when it returns, or when the caller no longer waits.
 func (c Call[Question, Answer]) Handle(handlers Handlers, answer func(context.Context, Question) (Answer, error)) {
 	handlers[string(c)] = func(ctx context.Context, call frame) (frame, error) {
 		question, err := decode[Question](call)

@@ -36,11 +36,13 @@ type Conn struct {
 	mu      sync.Mutex
 	lastID  uint32
 	waiting map[uint32]chan frame
+	// answering has the other side's calls that are under way.
+	answering map[uint32]context.CancelFunc
 }
 
 // New takes a connected stream socket over. Nothing is read from it before Run.
 func New(socket *net.UnixConn) *Conn {
-	c := &Conn{socket: socket, writing: make(chan struct{}, 1), waiting: map[uint32]chan frame{}}
+	c := &Conn{socket: socket, writing: make(chan struct{}, 1), waiting: map[uint32]chan frame{}, answering: map[uint32]context.CancelFunc{}}
 	c.life, c.end = context.WithCancelCause(context.Background())
 	return c
 }
@@ -84,6 +86,9 @@ func (c *Conn) Run(handlers Handlers, limits Limits) error {
 			case err != nil:
 				CloseFDs(f.fds...)
 				return err
+			case f.kind == cancelFrame:
+				CloseFDs(f.fds...)
+				c.cancel(f.id)
 			case f.kind != callFrame:
 				c.deliver(f)
 			case len(calls) == cap(calls):
@@ -91,9 +96,11 @@ func (c *Conn) Run(handlers Handlers, limits Limits) error {
 				_ = c.send(c.life, failure(f, errors.New("too many calls are under way")))
 			default:
 				calls <- struct{}{}
+				ctx := c.begin(f.id)
 				go func() {
 					defer func() { <-calls }()
-					answer := handlers.answer(c.life, f)
+					answer := handlers.answer(ctx, f)
+					c.cancel(f.id)
 					defer CloseFDs(answer.fds...)
 					_ = c.send(c.life, answer)
 				}()
@@ -101,6 +108,24 @@ func (c *Conn) Run(handlers Handlers, limits Limits) error {
 		}
 	}))
 	return context.Cause(c.life)
+}
+
+func (c *Conn) begin(id uint32) context.Context {
+	c.cancel(id)
+	ctx, cancel := context.WithCancel(c.life)
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	c.answering[id] = cancel
+	return ctx
+}
+
+func (c *Conn) cancel(id uint32) {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	if cancel := c.answering[id]; cancel != nil {
+		cancel()
+		delete(c.answering, id)
+	}
 }
 
 // Close ends the link, and with it every call and the context of every handler.
@@ -114,8 +139,8 @@ func (c *Conn) close(cause error) {
 // Lost reports whether the link has ended.
 func (c *Conn) Lost() bool { return c.life.Err() != nil }
 
-// Done is closed when the link has ended.
-func (c *Conn) Done() <-chan struct{} { return c.life.Done() }
+// Life ends with the link.
+func (c *Conn) Life() context.Context { return c.life }
 
 func (c *Conn) send(ctx context.Context, f frame) error {
 	select {
@@ -158,6 +183,7 @@ func (c *Conn) exchange(ctx context.Context, call frame) (frame, error) {
 			return answer, nil
 		case <-ctx.Done():
 			err = context.Cause(ctx)
+			go func() { _ = c.send(c.life, frame{id: call.id, kind: cancelFrame}) }()
 		case <-c.life.Done():
 			err = context.Cause(c.life)
 		}

@@ -20,6 +20,8 @@ const (
 	answerFrame
 	// errorFrame has plain text for a body.
 	errorFrame
+	// cancelFrame says that the caller no longer waits.
+	cancelFrame
 )
 
 // A header has the length of name and body together, the id, the kind and the length of the name. The descriptors
@@ -76,7 +78,7 @@ func (r frameReader) read() (f frame, err error) {
 	if length < 0 || length > r.limit {
 		return f, fmt.Errorf("a message of %d bytes is longer than %d", length, r.limit)
 	}
-	if nameLength > length || f.kind > errorFrame {
+	if nameLength > length || f.kind > cancelFrame {
 		return f, errors.New("a message has a bad header")
 	}
 	rest := make([]byte, length)

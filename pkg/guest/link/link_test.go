@@ -148,6 +148,22 @@ func TestLimits(t *testing.T) {
 	}
 }
 
+func TestACallerThatGivesUpEndsItsHandler(t *testing.T) {
+	ctx, giveUp := context.WithCancel(t.Context())
+	ended, handlers := make(chan struct{}), Handlers{}
+	plain.Handle(handlers, func(ctx context.Context, _ string) (string, error) {
+		giveUp()
+		<-ctx.Done()
+		close(ended)
+		return "", nil
+	})
+	conn := connect(t, handlers, roomy)
+	if _, err := plain.Do(ctx, conn, ""); !errors.Is(err, context.Canceled) {
+		t.Errorf("got %v", err)
+	}
+	<-ended
+}
+
 // An agent of any later build must be able to take the sockets from this build's process, and the other way round.
 func TestTheCallsBetweenBuildsKeepTheirForm(t *testing.T) {
 	near, fd, err := Pair()

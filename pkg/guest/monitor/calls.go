@@ -8,6 +8,8 @@ import (
 	"slices"
 	"time"
 
+	"golang.org/x/sync/semaphore"
+
 	"netagent/internal/wait"
 	"netagent/pkg/guest"
 	"netagent/pkg/guest/link"
@@ -20,16 +22,24 @@ import (
 // The spare sockets that are opened, at once and in a second.
 const maxSpares, sparesOnNetwork, sparesOnHost = 32, 500, 10_000
 
+// maxHostQueries leaves the link room for other calls, however slow the host's resolvers are.
+const maxHostQueries = 4096
+
 // handlers answer a process that a guest may have taken over. Each checks its question against what the roles want.
 func (m *Monitor) handlers(p *process) link.Handlers {
 	handlers := link.Handlers{}
-	link.AskMetadata.Handle(handlers, func(ctx context.Context, request metadata.Request) (link.Files, error) {
-		return m.askMetadata(ctx, p, request)
+	link.AskMetadata.Handle(handlers, func(_ context.Context, request metadata.Request) (link.Files, error) {
+		return m.askMetadata(p.conn.Life(), p, request)
 	})
 	link.Spares.Handle(handlers, m.openSpares)
 	if m.options.Settings.HostResolver {
 		link.HostResolvers.Handle(handlers, func(context.Context, link.None) ([]netip.AddrPort, error) { return m.resolvers.Servers(), nil })
+		queries := semaphore.NewWeighted(maxHostQueries)
 		link.AskHostResolver.Handle(handlers, func(ctx context.Context, query link.Query) ([]byte, error) {
+			if !queries.TryAcquire(1) {
+				return nil, errors.New("too many queries are under way")
+			}
+			defer queries.Release(1)
 			// The process's list may be older than ours.
 			if servers := m.resolvers.Servers(); len(servers) > 0 && !slices.Contains(servers, query.Server) {
 				query.Server = servers[0]

@@ -7,13 +7,14 @@ import (
 
 	"netagent/pkg/guest/link"
 	"netagent/pkg/guest/socket"
+	"netagent/pkg/netutil/spec"
 )
 
 const (
-	// listTimeout is short, since nothing is served before the predecessors have answered or been ended.
-	listTimeout = 3 * time.Second
-	// maxInherited bounds what a predecessor can make the agent hold.
-	maxInherited = 1 << 15
+	// The timeouts are short, since the agent does nothing before the predecessors have answered or been ended.
+	pageTimeout, listTimeout = 3 * time.Second, 15 * time.Second
+	// maxInherited bounds the endpoints and descriptors that a predecessor can make the agent hold.
+	maxInherited = 1 << 16
 )
 
 // Inherit attaches to the processes that earlier agents left, and takes hold of their sockets. They go on serving each
@@ -31,12 +32,22 @@ func (m *Monitor) Inherit() {
 		}
 		p.countInherited(-1)
 	}
+	for _, key := range m.table.keys() {
+		e := m.table.lock(key)
+		// Another agent is about to need a foreign namespace's ports, and no sign counts while this one is attached.
+		if !e.servedBy.alive() || m.options.Foreign != nil && m.options.Foreign(spec.Namespace(key.Namespace)) {
+			e.stop(link.Close)
+		}
+		m.table.unlock(e)
+	}
 }
 
 func (m *Monitor) inherit(p *process) error {
 	var doubled []link.HeldEndpoint
-	for from := 0; from < maxInherited; {
-		ctx, cancel := context.WithTimeout(context.Background(), listTimeout)
+	listing, cancel := context.WithTimeout(context.Background(), listTimeout)
+	defer cancel()
+	for from, descriptors := 0, 0; max(from, descriptors) < maxInherited; {
+		ctx, cancel := context.WithTimeout(listing, pageTimeout)
 		held, err := link.Sockets.Do(ctx, p.conn, from)
 		cancel()
 		if err != nil {
@@ -65,6 +76,7 @@ func (m *Monitor) inherit(p *process) error {
 			m.table.unlock(e)
 		}
 		from += len(held.Endpoints)
+		descriptors += len(held.FDs)
 	}
 	return errors.New("it lists too many")
 }

@@ -23,6 +23,7 @@ import (
 	"netagent/internal/wait"
 	"netagent/pkg/guest"
 	"netagent/pkg/guest/monitor/hostdns"
+	"netagent/pkg/netutil/spec"
 )
 
 // A process that keeps ending is started again at this pace.
@@ -33,8 +34,10 @@ type Options struct {
 	Home     Home
 	Settings guest.Settings
 	// Signs are files that another program changes when it is about to take this agent's place.
-	Signs  []string
-	Logger *slog.Logger
+	Signs []string
+	// Foreign, if set, reports whether a namespace belongs to a role that this agent lacks.
+	Foreign func(spec.Namespace) bool
+	Logger  *slog.Logger
 }
 
 // Monitor holds a host's endpoints. Its methods are safe for concurrent use.

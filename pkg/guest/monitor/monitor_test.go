@@ -308,6 +308,18 @@ func TestAgentsOfOtherRolesAreLeftAlone(t *testing.T) {
 	}
 }
 
+func TestTheEndpointsOfARoleThatWasDroppedEndAtOnce(t *testing.T) {
+	r := newRig(t)
+	m, stop := r.start()
+	r.must(m.Serve(r.network()))
+	stop()
+	r.options.Foreign = func(spec.Namespace) bool { return true }
+	r.start()
+	if held := r.served.Sh(t, "ss -Hlntu"); held != "" {
+		t.Errorf("the sockets are %s", held)
+	}
+}
+
 func (r *rig) metadata(ask monitor.AskFunc) monitor.Endpoint {
 	timeouts := guest.MetadataTimeouts{Connect: time.Minute, Client: time.Minute, Server: time.Minute, HTTPRequest: time.Minute}
 	return monitor.Endpoint{Ask: ask, Endpoint: guest.Endpoint{

@@ -27,7 +27,7 @@ const (
 )
 
 // processLimits leave room for a metadata request's body, and for all the requests that the guests' own limits allow.
-var processLimits = link.Limits{MessageBytes: 256 << 10, Calls: 1024}
+var processLimits = link.Limits{MessageBytes: 256 << 10, Calls: 2 * maxHostQueries}
 
 // process is a guest-services process.
 type process struct {
@@ -81,7 +81,7 @@ func (p *process) countInherited(change int64) {
 	go panics.Log("the dismissal of a process", func() {
 		_, _ = call(p, link.Exit, link.None{})
 		select {
-		case <-p.conn.Done():
+		case <-p.conn.Life().Done():
 		case <-time.After(exitTimeout):
 			p.kill()
 		}

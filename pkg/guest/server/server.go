@@ -149,12 +149,12 @@ func (s *server) handlers(conn *link.Conn) link.Handlers {
 		}()
 		return link.None{}, nil
 	})
-	link.Release.Handle(handlers, func(ctx context.Context, _ link.None) (bool, error) {
+	link.Release.Handle(handlers, func(context.Context, link.None) (bool, error) {
 		if s.agents.present() {
 			return false, nil
 		}
 		s.table.close()
-		context.AfterFunc(ctx, s.exit)
+		context.AfterFunc(conn.Life(), s.exit)
 		return true, nil
 	})
 	link.Configure.Handle(handlers, func(_ context.Context, configuration link.Configuration) (link.Sandbox, error) {

@@ -122,10 +122,13 @@ func (c *Claim) lock(path string, directoryMode fs.FileMode, what string) error 
 // namespacePrefixes are what a role takes for its own, whoever made them.
 var namespacePrefixes = map[config.Role][]string{config.L3: {"qrouter-", "snat-", "fip-"}, config.DHCP: {"qdhcp-"}}
 
+// Owns reports whether a role takes a namespace for its own.
+func Owns(role config.Role, ns spec.Namespace) bool {
+	return slices.ContainsFunc(namespacePrefixes[role], func(prefix string) bool { return strings.HasPrefix(string(ns), prefix) })
+}
+
 // Namespaces lists those on this host that the role takes for its own.
 func Namespaces(role config.Role) ([]spec.Namespace, error) {
 	namespaces, err := namespace.List()
-	return slices.DeleteFunc(namespaces, func(ns spec.Namespace) bool {
-		return !slices.ContainsFunc(namespacePrefixes[role], func(prefix string) bool { return strings.HasPrefix(string(ns), prefix) })
-	}), err
+	return slices.DeleteFunc(namespaces, func(ns spec.Namespace) bool { return !Owns(role, ns) }), err
 }

@@ -4,12 +4,14 @@ import (
 	"errors"
 	"os"
 	"path/filepath"
+	"slices"
 
 	"netagent/cmd/netagent/internal/claim"
 	"netagent/cmd/netagent/internal/config"
 	"netagent/pkg/control"
 	"netagent/pkg/dhcp"
 	"netagent/pkg/guest/monitor"
+	"netagent/pkg/netutil/spec"
 	"netagent/pkg/stock"
 )
 
@@ -33,6 +35,9 @@ func (d *daemon) guestOptions() monitor.Options {
 		roles = d.Config.Roles
 	}
 	options.Home = homeOf(roles)
+	options.Foreign = func(ns spec.Namespace) bool {
+		return !slices.ContainsFunc(roles, func(role config.Role) bool { return claim.Owns(role, ns) })
+	}
 	if settings := d.Config.Of(config.L3); settings != nil {
 		options.Signs = append(options.Signs, filepath.Join(settings.StatePath, stock.L3AgentSocket))
 		options.Settings = settings.Guests

@@ -12,6 +12,7 @@ import (
 	"netagent/pkg/metadata"
 	"netagent/pkg/netutil"
 	"netagent/pkg/state"
+	"netagent/pkg/stock"
 )
 
 // host returns one Host for all roles that plug their ports alike.
@@ -47,7 +48,9 @@ func (d *daemon) addMetadata() {
 		options = metadata.Options{Server: server, Nova: settings.Nova, Socket: settings.MetadataSocket, Logger: d.logs[config.Metadata]}
 	}
 	options.Guests = d.guests
-	options.AllRoles = d.Config.Of(config.L3) != nil && d.Config.Of(config.DHCP) != nil
+	if roles := d.Config.NamespaceRoles(); len(roles) > 0 {
+		options.ProxyConfig = stock.Children{Store: d.stores[d.Config.Of(roles[0]).Host]}.ProxyConfig
+	}
 	d.metadata = metadata.New(options)
 	d.parts = append(d.parts, d.metadata.Run)
 }
