@@ -109,6 +109,15 @@ func (p *process) release() bool {
 	return false
 }
 
+// closeHandle is for a killed process that is not our child, and so has no Wait to do it.
+func (p *process) closeHandle() {
+	p.awaitEnd() // others may wait by the handle
+	// Without a pidfd there is nothing to close, and Release would change the pid under a concurrent kill.
+	if p.handle != nil && p.handle.WithHandle(func(uintptr) {}) == nil {
+		_ = p.handle.Release()
+	}
+}
+
 // awaitEnd returns when a process that was killed has closed its descriptors, and so freed its ports.
 func (p *process) awaitEnd() {
 	const timeoutMilliseconds = 10_000

@@ -179,6 +179,9 @@ func (m *Monitor) attend(p *process) {
 		m.options.Logger.Warn("the guest-services process has ended; another takes its sockets over", "pid", p.pid, "error", cause)
 	}
 	wait.Signal(m.lost)
+	if p.isPredecessor {
+		p.closeHandle()
+	}
 }
 
 // processes lists those that are alive, this agent's own first.
