@@ -81,7 +81,9 @@ func TestOneTenantsFloodSparesAnother(t *testing.T) {
 	kit.Check(t, err)
 
 	// Writing 5 starts the peak anew.
-	kit.Check(t, os.WriteFile(host.Process("clear_refs"), []byte("5"), 0))
+	for _, folder := range host.Processes(t) {
+		kit.Check(t, os.WriteFile(folder+"/clear_refs", []byte("5"), 0))
+	}
 	before := host.Memory(t, "VmRSS")
 	ctx, stop := context.WithTimeout(t.Context(), floodTime)
 	defer stop()

@@ -4,14 +4,18 @@
 package onehost
 
 import (
+	"context"
 	"net/http"
 	"net/netip"
 	"os"
 	"path/filepath"
+	"strconv"
 	"strings"
 	"testing"
+	"time"
 
 	"github.com/gophercloud/gophercloud/v2/openstack/networking/v2/extensions/layer3/portforwarding"
+	"golang.org/x/sync/errgroup"
 
 	"netagent/test/internal/kit"
 )
@@ -25,7 +29,8 @@ func TestFootprintOnTheHost(t *testing.T) {
 	host := kit.Begin(t, kit.Netagent, kit.Native)
 	tenant := kit.NewTenant(t, kit.RouterKind{}, host, "10.2.0.0/24", "2001:db8:2::/64")
 
-	kit.Await(t, "netagent has no child", func() error {
+	guestServices := host.AwaitGuestServices(t, 1)[0]
+	kit.Await(t, "netagent has no other child", func() error {
 		programs := host.Programs(t, "")
 		tasks, err := filepath.Glob(host.Process("task/*/children"))
 		kit.Check(t, err)
@@ -33,7 +38,7 @@ func TestFootprintOnTheHost(t *testing.T) {
 			children, _ := os.ReadFile(task) // a thread may have ended
 			programs = append(programs, strings.Fields(string(children))...)
 		}
-		return kit.Expect(strings.Join(programs, " "), "")
+		return kit.Expect(strings.Join(programs, " "), strconv.Itoa(guestServices))
 	})
 
 	// The host's other client is the L2 agent, so the broker's list is matched with netagent's own sockets.
@@ -49,6 +54,7 @@ func TestFootprintOnTheHost(t *testing.T) {
 	host.Order(t, append(host.ConfigFlags(), "check")...)
 	host.Order(t, append(host.ConfigFlags(), "cleanup")...)
 	kit.Check(t, kit.Expect(strings.Join(host.Namespaces(t), " "), ""))
+	kit.Check(t, kit.Expect(len(host.GuestServices(t)), 0))
 	kit.Check(t, kit.Expect(host.Sh(t, "ovs-vsctl list-ports br-int"), "int-br-phys\ntap"+tenant.Guest.Port.ID[:11]))
 	host.Switch(t, kit.Netagent, kit.Native)
 }
@@ -72,6 +78,43 @@ func TestMetadata(t *testing.T) {
 			})
 		})
 	})
+
+	t.Run("requests wait through a restart", func(t *testing.T) {
+		kit.BeyondStock(t)
+		for signal, stop := range map[string]func(testing.TB){"SIGTERM": host.Stop, "SIGKILL": host.Kill} {
+			finish := keepAsking(t, guest, guest, alone, alone)
+			stop(t)
+			time.Sleep(10 * askInterval) // each client begins a request that no agent can answer yet
+			host.Start(t, kit.Netagent, kit.Native)
+			host.AwaitIdle(t)
+			host.AwaitGuestServices(t, 1)
+			if err := finish(); err != nil {
+				t.Errorf("in a restart by %s: %v", signal, err)
+			}
+		}
+	})
+}
+
+const askInterval = 50 * time.Millisecond
+
+// keepAsking runs a metadata client on each guest, which never retries. finish waits for their last answers.
+func keepAsking(t *testing.T, guests ...*kit.Guest) (finish func() error) {
+	ctx, cancel := context.WithCancel(t.Context())
+	var clients errgroup.Group
+	for _, guest := range guests {
+		clients.Go(func() error {
+			for ; ctx.Err() == nil; time.Sleep(askInterval) {
+				if err := guest.PatientlyIdentified(); err != nil {
+					return err
+				}
+			}
+			return nil
+		})
+	}
+	return func() error {
+		cancel()
+		return clients.Wait()
+	}
 }
 
 func TestPortForwarding(t *testing.T) {

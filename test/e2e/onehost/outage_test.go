@@ -27,25 +27,38 @@ func TestRestartWithBrokerAndServerDown(t *testing.T) {
 	const prefix6 = "2001:db8:20::/64"
 	host := kit.Begin(t, kit.UnderTest(), kit.Native)
 	tenant := kit.NewTenant(t, kit.RouterKind{}, host, "10.20.0.0/24", prefix6)
-	awaitServed(t, tenant, prefix6)
+	tenant.AwaitServed(t, prefix6)
 	pings := kit.Outside.Watch(t, tenant.Floating.Address)
 
 	endOutage := kit.Outage(t, "broker", "server")
 	for signal, stop := range map[string]func(testing.TB){"SIGKILL": host.Kill, "SIGTERM": host.Stop} {
 		stop(t)
+		if kit.UnderTest() == kit.Netagent {
+			tenant.AwaitServed(t, prefix6)
+			// From here on, only the saved state knows the tenant.
+			host.Order(t, "release")
+			host.AwaitGuestServices(t, 0)
+		}
 		start := time.Now()
 		host.Start(t, kit.UnderTest(), kit.Native)
 		kit.Await(t, "DNS answers", tenant.Guest.ResolvesItself)
 		t.Logf("after %s, DNS answers %s from the start", signal, time.Since(start).Round(time.Millisecond))
-		awaitServed(t, tenant, prefix6)
+		tenant.AwaitServed(t, prefix6)
 	}
 	if kit.UnderTest() == kit.Netagent {
+		// This agent finds a predecessor, which serves until the server has been heard.
+		host.Stop(t)
+		host.Start(t, kit.Netagent, kit.Native)
 		awaitCause(t, host, "broker", "status")
 		awaitCause(t, host, "broker", "explain", tenant.Guest.Address.String())
+		tenant.AwaitServed(t, prefix6)
 	}
 
 	endOutage()
 	tenant.Grow(t)
+	if kit.UnderTest() == kit.Netagent {
+		host.AwaitGuestServices(t, 1)
+	}
 	pings.NoneLost(t, "the outage")
 }
 

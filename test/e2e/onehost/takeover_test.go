@@ -28,14 +28,6 @@ func awaitPrograms(t *testing.T, host kit.Host, want string) {
 	})
 }
 
-// awaitServed waits for every service of a tenant whose IPv6 prefix is given.
-func awaitServed(t *testing.T, tenant *kit.Tenant, prefix6 string) {
-	t.Helper()
-	tenant.Guest.AwaitLease(t)
-	kit.Await(t, "DNS answers", tenant.Guest.ResolvesItself)
-	kit.Await(t, "the router advertises", func() error { return tenant.Guest.HearsPrefix(prefix6) })
-}
-
 // The stock agents run as the user neutron, and so must be able to write whatever netagent leaves.
 func TestTakeoverAndHandBack(t *testing.T) {
 	const prefix6 = "2001:db8:10::/64"
@@ -54,6 +46,7 @@ func TestTakeoverAndHandBack(t *testing.T) {
 	uncutInbound, uncutOutbound := kit.Outside.Flow(t, tenant.Floating.Address), plain.Flow(t, kit.OutsideAddress)
 
 	var young *kit.Tenant
+	var guestServices int
 	for _, step := range []struct {
 		name, setting, programs string
 		agents                  kit.Agents
@@ -63,11 +56,18 @@ func TestTakeoverAndHandBack(t *testing.T) {
 		{"switch to dnsmasq", kit.Dnsmasq, "dnsmasq", kit.Netagent},
 		{"switch to native again", kit.Native, "", kit.Netagent},
 		{"hand-back", "", "dnsmasq haproxy radvd", kit.Stock},
+		{"second takeover", kit.Dnsmasq, "dnsmasq", kit.Netagent},
+		{"hand-back from dnsmasq", "", "dnsmasq haproxy radvd", kit.Stock},
 	} {
 		if step.agents == kit.Netagent && kit.UnderTest() == kit.Stock {
 			continue
 		}
+		// Nothing but the stock agents' own start tells the guest-services process to make way.
+		host.Stop(t)
+		kit.Check(t, kit.Expect(len(host.GuestServices(t)), guestServices))
 		host.Switch(t, step.agents, step.setting)
+		guestServices = map[kit.Agents]int{kit.Netagent: 1, kit.Stock: 0}[step.agents]
+		host.AwaitGuestServices(t, guestServices)
 		if step.name == "takeover" || step.name == "hand-back" {
 			// Each side must be able to undo what the other set up.
 			moving.MoveTo(t, "")
@@ -81,8 +81,8 @@ func TestTakeoverAndHandBack(t *testing.T) {
 			young = kit.NewTenant(t, kit.RouterKind{}, host, "10.11.0.0/24", "2001:db8:11::/64")
 		}
 		awaitPrograms(t, host, step.programs)
-		awaitServed(t, tenant, prefix6)
-		awaitServed(t, young, "2001:db8:11::/64")
+		tenant.AwaitServed(t, prefix6)
+		young.AwaitServed(t, "2001:db8:11::/64")
 		tenant.Guest.AwaitIdentified(t)
 		young.Guest.AwaitIdentified(t)
 		inbound.NoneLost(t, step.name)

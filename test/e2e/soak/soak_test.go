@@ -1,6 +1,6 @@
 //go:build e2e
 
-// Package soak mixes random API operations with SIGKILL of netagent and restarts of the broker.
+// Package soak mixes random API operations with SIGKILL of either of netagent's processes and restarts of the broker.
 package soak
 
 import (
@@ -11,6 +11,7 @@ import (
 	"slices"
 	"strconv"
 	"strings"
+	"syscall"
 	"testing"
 	"time"
 
@@ -35,7 +36,7 @@ func setting(t *testing.T, name string, fallback int) int {
 func TestSoak(t *testing.T) {
 	kit.BeyondStock(t)
 	seed, operations, kills := setting(t, "SOAK_SEED", 1), setting(t, "SOAK_OPERATIONS", 45), setting(t, "SOAK_KILLS", 5)
-	// The last process lives through a third of the run, since a kill would wipe out its leaks.
+	// The last processes live through a third of the run, since a kill would wipe out their leaks.
 	killing := operations * 2 / 3
 	if kills > killing {
 		t.Fatalf("%d operations leave room for %d kills", operations, killing)
@@ -55,11 +56,18 @@ func TestSoak(t *testing.T) {
 	done := map[string]int{}
 	for n := range operations {
 		done[cloud.step()]++
-		if slices.Contains(killAfter, n) {
+		if kill := slices.Index(killAfter, n); kill >= 0 {
 			// Somewhere in the middle of the work that the operation caused.
 			time.Sleep(time.Duration(random.IntN(400)) * time.Millisecond)
-			host.Kill(t)
-			host.Start(t, kit.Netagent, kit.Native)
+			// The list is in random order, so each process gets a random half.
+			if (kill+seed)%2 == 1 {
+				host.Kill(t)
+				host.Start(t, kit.Netagent, kit.Native)
+				done["kill of the agent"]++
+			} else {
+				killGuestServices(t, host)
+				done["kill of guest-services"]++
+			}
 		}
 		if slices.Contains(restartAfter, n) {
 			kit.Outage(t, "broker")()
@@ -92,9 +100,23 @@ func TestSoak(t *testing.T) {
 	t.Logf("%d namespaces equal a cold start's; soaked and cold: %v", len(namespaces), total)
 }
 
+// killGuestServices hits both processes if a hand-over is under way.
+func killGuestServices(t *testing.T, host kit.Host) {
+	kit.Await(t, "there is a guest-services process to kill", func() error {
+		var killed bool
+		for _, pid := range host.GuestServices(t) {
+			if syscall.Kill(pid, syscall.SIGKILL) == nil {
+				killed = true
+			}
+		}
+		return kit.Expect(killed, true)
+	})
+}
+
 // reboot takes all that netagent made off the host, and starts it again.
 func reboot(t *testing.T, host kit.Host) {
 	host.Stop(t)
+	host.Order(t, "release")
 	for _, namespace := range host.Namespaces(t) {
 		host.Sh(t, `for device in $(ip netns exec %[1]s ls /sys/class/net); do ovs-vsctl --if-exists del-port $device; done
 			ip netns delete %[1]s`, namespace)
@@ -105,7 +127,7 @@ func reboot(t *testing.T, host kit.Host) {
 	host.Switch(t, kit.Netagent, kit.Native)
 }
 
-// settle waits until netagent has nothing left to do, and returns the host's state and what the process holds.
+// settle waits until netagent has nothing left to do, and returns the host's state and what the processes hold.
 func settle(t *testing.T, host kit.Host, namespaces []string) (state map[string][]string, fewest map[string]int) {
 	kit.Await(t, "the host has the tenants' namespaces and no others", func() error {
 		return kit.Expect(cmp.Diff(namespaces, host.Namespaces(t)), "")
@@ -154,14 +176,17 @@ var (
 	varyingID = regexp.MustCompile(`[0-9a-f-]{36}|\d+`)
 )
 
-// holdings counts netagent's goroutines by their creator, and its descriptors by their kind.
+// holdings counts each process's descriptors by their kind, and the agent's goroutines by their creator. The
+// guest-services process has no profile to ask for.
 func holdings(t *testing.T, host kit.Host) map[string]int {
 	counts := map[string]int{}
-	descriptors, err := os.ReadDir(host.Process("fd"))
-	kit.Check(t, err)
-	for _, descriptor := range descriptors {
-		if target, err := os.Readlink(host.Process("fd/" + descriptor.Name())); err == nil {
-			counts[fmt.Sprint("descriptors ", varyingID.ReplaceAllString(target, "N"))]++
+	for process, folder := range host.Processes(t) {
+		descriptors, err := os.ReadDir(folder + "/fd")
+		kit.Check(t, err)
+		for _, descriptor := range descriptors {
+			if target, err := os.Readlink(folder + "/fd/" + descriptor.Name()); err == nil {
+				counts[fmt.Sprint(process, "-descriptors ", varyingID.ReplaceAllString(target, "N"))]++
+			}
 		}
 	}
 	var stacks strings.Builder

@@ -99,7 +99,7 @@ func (h Host) Start(t testing.TB, kind Agents, settings ...string) {
 	Run(t, "agents", h.Name, string(kind))
 }
 
-// Stop ends the host's agents by SIGTERM.
+// Stop ends the host's agents by SIGTERM. Here and after Kill, netagent's guest-services process goes on.
 func (h Host) Stop(t testing.TB) {
 	t.Helper()
 	Run(t, "agents", h.Name, "stop")

@@ -32,13 +32,18 @@ func Nova(t testing.TB) {
 }
 
 // Identified is a probe: a metadata request with these headers reaches Nova signed as this guest's.
-func (g *Guest) Identified(header http.Header) error {
+func (g *Guest) Identified(header http.Header) error { return g.identified(header, 10*time.Second) }
+
+// PatientlyIdentified is Identified for a guest that waits as long as the agents let it.
+func (g *Guest) PatientlyIdentified() error { return g.identified(http.Header{}, awaitTimeout) }
+
+func (g *Guest) identified(header http.Header, timeout time.Duration) error {
 	request, err := http.NewRequest(http.MethodGet, "http://"+MetadataAddress.String()+"/openstack/latest/meta_data.json", nil)
 	if err != nil {
 		return err
 	}
 	request.Header = header
-	client := http.Client{Timeout: 10 * time.Second, Transport: &http.Transport{
+	client := http.Client{Timeout: timeout, Transport: &http.Transport{
 		DisableKeepAlives: true,
 		DialContext:       func(context.Context, string, string) (net.Conn, error) { return g.Dial("tcp", MetadataAddress) },
 	}}

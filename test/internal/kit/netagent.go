@@ -20,6 +20,35 @@ func (h Host) Process(file string) string {
 	return fmt.Sprintf("/proc/%d/%s", PID(h.Name+"-netagent"), file)
 }
 
+// GuestServices lists the host's guest-services processes, which outlive netagent.
+func (h Host) GuestServices(t testing.TB) (pids []int) {
+	t.Helper()
+	// Each has a network namespace of its own, so its UTS namespace tells the host.
+	listed := Controller.Sh(t, "pgrep --ns %d --nslist uts -fx 'netagent guest-services' || [ $? = 1 ]", h.pid)
+	for field := range strings.FieldsSeq(listed) {
+		pid, err := strconv.Atoi(field)
+		Check(t, err)
+		pids = append(pids, pid)
+	}
+	return pids
+}
+
+// AwaitGuestServices waits until the host has so many guest-services processes, and returns them.
+func (h Host) AwaitGuestServices(t testing.TB, count int) (pids []int) {
+	t.Helper()
+	Await(t, "the number of guest-services processes on "+h.Name, func() error {
+		pids = h.GuestServices(t)
+		return Expect(len(pids), count)
+	})
+	return pids
+}
+
+// Processes returns the folders under /proc of the agent and of its guest-services process, once that is the only one.
+func (h Host) Processes(t testing.TB) map[string]string {
+	t.Helper()
+	return map[string]string{"agent": h.Process(""), "guest-services": fmt.Sprint("/proc/", h.AwaitGuestServices(t, 1)[0])}
+}
+
 func (h Host) netagentRuns() bool {
 	_, err := os.Stat(h.Process("stat"))
 	return err == nil
@@ -93,13 +122,16 @@ func (h Host) AwaitNoDiff(t testing.TB) {
 	})
 }
 
-// Memory returns a figure of netagent's /proc/PID/status, such as VmRSS, in MiB.
-func (h Host) Memory(t testing.TB, name string) float64 {
+// Memory returns a figure of /proc/PID/status, such as VmRSS, in MiB, for netagent's processes together.
+func (h Host) Memory(t testing.TB, name string) (total float64) {
 	t.Helper()
-	status, err := os.ReadFile(h.Process("status"))
-	Check(t, err)
-	_, rest, _ := strings.Cut(string(status), "\n"+name+":")
-	kibibytes, err := strconv.ParseFloat(strings.Fields(rest)[0], 64)
-	Check(t, err)
-	return kibibytes / 1024
+	for _, folder := range h.Processes(t) {
+		status, err := os.ReadFile(folder + "/status")
+		Check(t, err)
+		_, rest, _ := strings.Cut(string(status), "\n"+name+":")
+		kibibytes, err := strconv.ParseFloat(strings.Fields(rest)[0], 64)
+		Check(t, err)
+		total += kibibytes / 1024
+	}
+	return total
 }

@@ -39,6 +39,14 @@ func (s *Tenant) Grow(t testing.TB) *Guest {
 	return guest
 }
 
+// AwaitServed waits for a lease, a DNS answer and an advert of the tenant's IPv6 prefix.
+func (s *Tenant) AwaitServed(t testing.TB, prefix6 string) {
+	t.Helper()
+	s.Guest.AwaitLease(t)
+	Await(t, "DNS answers", s.Guest.ResolvesItself)
+	Await(t, "the router advertises", func() error { return s.Guest.HearsPrefix(prefix6) })
+}
+
 // AwaitSilence waits until the floating IP no longer answers.
 func (f *FloatingIP) AwaitSilence(t testing.TB) {
 	t.Helper()
