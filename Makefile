@@ -8,6 +8,9 @@ GOLANGCI_VERSION := v2.15.0
 GOLANGCI := $(CACHE)/golangci-lint-$(GOLANGCI_VERSION)/golangci-lint
 LAB := $(CURDIR)/test/lab/lab
 TAGS := e2e
+# The last release, from which an upgrade and to which a downgrade must work.
+RELEASED := d81c9de
+RELEASED_BUILD := $(CACHE)/released-$(RELEASED)/netagent
 
 export CGO_ENABLED := 0
 # The same flags everywhere, so that the build, the tests and the tools share what is compiled.
@@ -71,16 +74,21 @@ test-e2e: build build-race
 	$(GO) test -count=1 -tags e2e -p 2 -timeout 20m $(ARGS) -skip Flood ./test/e2e/threehosts ./test/e2e/onehost ./test/e2e/...
 	$(GO) test -count=1 -tags e2e $(ARGS) -run Flood ./test/e2e/onehost
 
-REAL := real-kernel real-neutron29-threehosts real-cluster real-neutron29-onehost real-guests
+REAL := real-kernel real-neutron29-threehosts real-cluster real-neutron29-onehost real-upgrade real-guests
 REAL_TEST := $(GO) test -count=1 -tags e2e -timeout 30m $(ARGS)
 # kolla-ansible's queues, and a folder that no other part uses.
 NEUTRON29 = LAB_SUITE=sid LAB_QUEUES=quorum LAB_DIR=/tmp/netagent-lab-sid-$(@:real-neutron29-%=%)
 
-.PHONY: test-real real-neutron29 $(REAL)
+.PHONY: test-real real-labs real-long-stop real-neutron29 $(REAL)
 
-# Two parts at a time, the longest first, and no install while a lab runs. A part that fails does not stop the others.
+# No install while a lab runs. A part that fails does not stop the others. The long stop is nearly idle, so it runs
+# beside them.
 test-real:
-	$(MAKE) -j3 --output-sync=target build root-kernel root-sid
+	$(MAKE) -j3 --output-sync=target build root-kernel root-sid $(RELEASED_BUILD)
+	$(MAKE) -j2 --output-sync=target --keep-going real-long-stop real-labs
+
+# Two parts at a time, the longest first.
+real-labs:
 	$(MAKE) -j2 --output-sync=target --keep-going --assume-old=build $(REAL)
 
 real-neutron29: real-neutron29-threehosts real-neutron29-onehost
@@ -99,6 +107,19 @@ real-cluster: build
 
 real-guests: build
 	LAB_SUITE=trixie $(REAL_TEST) -exec '$(LAB) exec' ./test/real/guests/...
+
+real-long-stop:
+	LAB_SUITE=trixie NETAGENT_TEST_STOP=10m $(REAL_TEST) -exec '$(LAB) exec' -run NoRequestIsLost ./cmd/netagent
+
+$(RELEASED_BUILD):
+	mkdir -p $(@D)/source
+	git archive --output=$(@D)/source.tar $(RELEASED)
+	tar -xf $(@D)/source.tar -C $(@D)/source
+	$(GO) build -C $(@D)/source -ldflags '-s -w -X main.version=$(RELEASED)' -o $@ ./cmd/netagent
+	rm -r $(@D)/source $(@D)/source.tar
+
+real-upgrade: build $(RELEASED_BUILD)
+	NETAGENT_RELEASED=$(RELEASED_BUILD) $(REAL_TEST) ./test/real/upgrade
 
 soak: build-race
 	SOAK_OPERATIONS=$(or $(OPERATIONS),500) SOAK_KILLS=$(or $(KILLS),30) SOAK_SEED=$(or $(SEED),$(shell date +%s)) \
