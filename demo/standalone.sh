@@ -27,6 +27,8 @@ trap '(($? == 0)) || cat log >&2' EXIT
 
 at() { ip netns exec "$@"; }
 netagent() { "$NETAGENT" "$@"; }
+# One that has ended has no command line, even before it is reaped.
+guests_process_runs() { grep -qszx 'guest-service[s]' /proc/[0-9]*/cmdline; }
 
 # plug PLACE BRIDGE MAC
 plug() {
@@ -45,9 +47,14 @@ plug web brq00000002-00 fa:16:3e:00:00:10
 plug db brq00000002-00 fa:16:3e:00:00:20
 show openstacklocal
 
-heading "netagent cleanup"
+heading "netagent stops, and guests are still served"
 kill $daemon
 wait $daemon
+boot web 10.0.0.10
+guests_process_runs || die "no guest-services process is to be seen"
+
+heading "netagent cleanup"
 expect qrouter- netagent cleanup --topology "$TOPOLOGY" --state-path "$scratch/state"
+! guests_process_runs || die "the guest-services process is left"
 echo
 echo "All of it worked, in $SECONDS s. Nothing is left on this machine."
