@@ -14,7 +14,7 @@ const stockKeepalived = `cd /run/ha; printf '#!/bin/sh\n' >%[1]s/ha_check_script
 	rm -rf /run/netagent/ha/%[1]s %[1]s.pid*
 	keepalived -P -f $PWD/%[1]s/keepalived.conf -p $PWD/%[1]s.pid.keepalived -r $PWD/%[1]s.pid.keepalived-vrrp >/dev/null 2>&1`
 
-func checkedOptions(t *testing.T, server *cloud) Options {
+func checkedOptions(t *testing.T, server *cloud) hostOptions {
 	options := haOptions(t, server)
 	options.HA.HealthCheckInterval = options.HA.AdvertInterval
 	newGuest(t, outerNetwork, "203.0.113.7/24").Sh(t, "ip address add 203.0.113.1/24 dev eth0")

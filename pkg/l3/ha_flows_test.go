@@ -10,7 +10,7 @@ import (
 )
 
 // threePeers returns once the first is active, and the others stand by.
-func threePeers(t *testing.T, options Options, server *cloud) *Agent {
+func threePeers(t *testing.T, options hostOptions, server *cloud) *Agent {
 	t.Helper()
 	agent, _ := start(t, options)
 	server.put(agent, haPeer(1))

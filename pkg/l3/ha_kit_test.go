@@ -28,10 +28,10 @@ func haPeer(n int) neutron.Router {
 	return router
 }
 
-func haOptions(t *testing.T, server *cloud) Options {
+func haOptions(t *testing.T, server *cloud) hostOptions {
 	options := newOptions(t, server)
 	options.HA.ConfsPath, options.HA.AdvertInterval, options.HA.Conntrackd = "/run/ha", time.Second, true
-	t.Cleanup(func() { _, _ = Cleanup(context.Background(), options, false) })
+	t.Cleanup(func() { _, _ = Cleanup(context.Background(), options.Options, false) })
 	return options
 }
 

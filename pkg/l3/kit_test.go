@@ -7,6 +7,7 @@ import (
 	"log/slog"
 	"maps"
 	"net/netip"
+	"path/filepath"
 	"slices"
 	"sync"
 	"testing"
@@ -14,9 +15,13 @@ import (
 
 	"netagent/internal/nettest"
 	"netagent/internal/queue"
+	"netagent/pkg/guest"
+	"netagent/pkg/guest/guesttest"
+	"netagent/pkg/guest/monitor"
 	"netagent/pkg/l3/ext"
 	"netagent/pkg/l3/ext/all"
 	"netagent/pkg/l3/ha"
+	"netagent/pkg/metadata"
 	"netagent/pkg/netutil"
 	"netagent/pkg/netutil/namespace"
 	"netagent/pkg/netutil/spec"
@@ -24,7 +29,7 @@ import (
 	"netagent/pkg/state"
 )
 
-func TestMain(m *testing.M) { nettest.Main(m) }
+func TestMain(m *testing.M) { guesttest.Main(m) }
 
 const (
 	box      = nettest.Place("")
@@ -199,7 +204,7 @@ func background(t *testing.T, run func(context.Context) error) (stop func()) {
 	return stop
 }
 
-// stockOptions are the stock agent's defaults, with no Host.
+// stockOptions are the stock agent's defaults, with no Host, and Guests that do not run.
 func stockOptions(t *testing.T, server neutron.L3Server, hostName string) Options {
 	t.Helper()
 	log := slog.New(slog.NewTextHandler(t.Output(), &slog.HandlerOptions{Level: slog.LevelWarn}))
@@ -210,7 +215,7 @@ func stockOptions(t *testing.T, server neutron.L3Server, hostName string) Option
 	return Options{
 		Server: server, HostName: hostName, Store: store, Logger: log, Mode: Legacy, HandleInternalOnlyRouters: true,
 		MetadataPort: 9697, MetadataAccessMark: 0x1, ExternalIngressMark: 0x2, RandomFully: true,
-		MinAdvertInterval: 30 * time.Second, MaxAdvertInterval: 100 * time.Second, VendorPEN: 8888,
+		Guests:       monitor.New(monitor.Options{Logger: log}),
 		ExternalPIDs: store.Path("external", "pids"), RAConfs: store.Path("ra"), PDConfs: store.Path("pd"),
 		HA: ha.Options{
 			ConfsPath: store.Path("ha_confs"), RunPath: "/run/netagent/ha", AdvertInterval: 2 * time.Second, AuthType: "PASS",
@@ -221,8 +226,15 @@ func stockOptions(t *testing.T, server neutron.L3Server, hostName string) Option
 	}
 }
 
+// hostOptions are those of each agent that starts on one host.
+type hostOptions struct {
+	Options
+	guests         monitor.Options
+	servesMetadata bool
+}
+
 // newOptions gives a host whose networks are Linux bridges, and which is cleaned up after the test.
-func newOptions(t *testing.T, server *cloud) Options {
+func newOptions(t *testing.T, server *cloud) hostOptions {
 	t.Helper()
 	nettest.NeedRoot(t)
 	options := stockOptions(t, server, thisHost)
@@ -235,7 +247,18 @@ func newOptions(t *testing.T, server *cloud) Options {
 			t.Error(err)
 		}
 	})
-	return options
+	return hostOptions{Options: options, guests: monitor.Options{
+		Home: guesttest.Home(t), Signs: []string{filepath.Join(t.TempDir(), "sign")}, Logger: options.Logger,
+		Settings: guest.Settings{HostName: thisHost, MinAdvertInterval: 30 * time.Second, MaxAdvertInterval: 100 * time.Second, VendorPEN: 8888},
+	}}
+}
+
+// release ends the process that a stopped agent has left, so that the next has only saved state to go by.
+func (o hostOptions) release(t *testing.T) {
+	t.Helper()
+	if _, err := o.guests.Home.Release(); err != nil {
+		t.Fatal(err)
+	}
 }
 
 func enable(t *testing.T, list ext.List, names []string, server any) ext.Set {
@@ -247,13 +270,32 @@ func enable(t *testing.T, list ext.List, names []string, server any) ext.Set {
 	return set
 }
 
+// newAgent returns an agent that does not run, with a monitor of its own that does.
+func newAgent(t *testing.T, options hostOptions) (agent *Agent, stopMonitor func()) {
+	options.Guests, stopMonitor = guesttest.Run(t, options.guests)
+	if options.servesMetadata {
+		options.Metadata = metadata.New(metadata.Options{Guests: options.Guests, Logger: options.Logger})
+	}
+	return New(options.Options), stopMonitor
+}
+
+// startAlone runs an agent that the server does not know yet. As in the daemon, its monitor stops after it.
+func startAlone(t *testing.T, options hostOptions) (agent *Agent, stop func()) {
+	agent, stopMonitor := newAgent(t, options)
+	stopAgent := background(t, agent.Run)
+	return agent, func() {
+		stopAgent()
+		stopMonitor()
+	}
+}
+
 // start runs an agent, and waits for its first sync.
-func start(t *testing.T, options Options) (agent *Agent, stop func()) {
+func start(t *testing.T, options hostOptions) (agent *Agent, stop func()) {
 	t.Helper()
-	agent = New(options)
-	stop = background(t, agent.Run)
+	agent, stop = startAlone(t, options)
 	agent.Notify(neutron.ResyncNeeded{})
 	nettest.Eventually(t, "the first sync ends", func() bool { return agent.Status().Sync.Ready })
+	agent.node.Guests.StopUnclaimed()
 	return agent, stop
 }
 

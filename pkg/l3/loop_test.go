@@ -80,8 +80,7 @@ func TestOnlyACompleteAnswerSweeps(t *testing.T) {
 	delete(server.routers, id(2))
 	server.invalid[id(3)] = errors.New("nonsense")
 	server.intercept = func([]neutron.ID) error { failures.Add(1); return neutron.ErrTimeout }
-	agent := New(options)
-	background(t, agent.Run)
+	agent, _ := startAlone(t, options)
 	agent.Notify(neutron.ResyncNeeded{})
 	nettest.Eventually(t, "the fetch is retried", func() bool { return failures.Load() > 2 })
 	if !exists(plan.RouterNamespace(id(2)))() || agent.Status().Sync.Error == "" {

@@ -171,20 +171,21 @@ func TestNeighboursFollowNoticesAlsoDuringAFetch(t *testing.T) {
 
 // Otherwise the client would outlive the subnet here, and report the loss of a prefix that another router may hold.
 func TestAHostThatStandsDownAsASubnetLeavesForgetsItsPrefix(t *testing.T) {
-	agent := New(newOptions(t, newCloud()))
+	agent, _ := newAgent(t, newOptions(t, newCloud()))
 	n := agent.node
-	t.Cleanup(n.delegation.Close)
 	router := haPeer(1)
 	subnet, held := id(700), prefix("2001:db8:7::/64")
 	before := plan.Build(&router, n.settings, plan.Resolved{State: plan.Active})
 	before.Delegations = []guest.Delegation{{Subnet: subnet, Device: before.GatewayDevice, Source: ip("fe80::1"), Current: held}}
 	r := agent.routers.enter(router.ID)
 	place := nettest.NewPlace(t)
+	before.GatewayNS.Namespace = spec.Namespace(place)
+	listens := succeeds(place, "ss -Hlnu | grep -q :546")
 	vip := ha.PrimaryVIP{Namespace: spec.Namespace(place), Device: "ha-0", Address: before.VRRP.PrimaryVIP}
-	place.Sh(t, "ip link add ha-0 type veth peer name other; ip address add %s dev ha-0", vip.Address)
+	place.Sh(t, "ip link add ha-0 type veth peer name %s; ip address add %s dev ha-0", before.GatewayDevice, vip.Address)
 	r.ha.Observe(vip)
-	if err := r.delegate(before); err != nil || !r.ha.Active() {
-		t.Fatalf("it is not active, or: %v", err)
+	if err := r.delegate(before); err != nil || !r.ha.Active() || !listens() {
+		t.Fatalf("it is not active, has no client, or: %v", err)
 	}
 	n.reports.prefixDelegated(subnet, held)
 
@@ -197,5 +198,8 @@ func TestAHostThatStandsDownAsASubnetLeavesForgetsItsPrefix(t *testing.T) {
 	_, holds := n.reports.delegated[subnet]
 	if unsent, ok := n.reports.prefixes.Unsent(subnet); ok || holds {
 		t.Errorf("the standby still speaks for the subnet, with %s", unsent)
+	}
+	if listens() {
+		t.Error("the standby still has its client")
 	}
 }

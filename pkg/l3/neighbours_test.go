@@ -14,7 +14,7 @@ import (
 type pairSetup struct {
 	t       *testing.T
 	server  *cloud
-	options Options
+	options hostOptions
 	agent   *Agent
 	stop    func()
 

@@ -148,9 +148,10 @@ func TestWhereARouterEndsDoesNotDependOnWhereItWas(t *testing.T) {
 			_ = flag.Set(name, value)
 		}
 	}
-	wipe := func(agent *Agent) {
-		agent.node.adverts.Close()
-		if _, err := Cleanup(context.Background(), options, false); err != nil {
+	wipe := func(stopMonitor func()) {
+		stopMonitor()
+		options.release(t)
+		if _, err := Cleanup(context.Background(), options.Options, false); err != nil {
 			t.Fatal(err)
 		}
 	}
@@ -158,17 +159,17 @@ func TestWhereARouterEndsDoesNotDependOnWhereItWas(t *testing.T) {
 		distributed := rapid.Bool().Draw(draw, "distributed")
 		a, b := generate(draw, distributed), generate(draw, distributed)
 
-		agent := New(options)
-		defer func() { wipe(agent) }()
+		agent, stopMonitor := newAgent(t, options)
+		defer func() { wipe(stopMonitor) }()
 		settle(draw, agent, b)
 		alone := kernelState(t)
-		wipe(agent)
+		wipe(stopMonitor)
 
-		agent = New(options)
+		agent, stopMonitor = newAgent(t, options)
 		settle(draw, agent, a)
 		if rapid.Bool().Draw(draw, "restart") {
-			agent.node.adverts.Close()
-			agent = New(options)
+			stopMonitor()
+			agent, stopMonitor = newAgent(t, options)
 			agent.node.dvr.Adopt([]neutron.ID{id(outerNetwork)})
 		}
 		settle(draw, agent, b)

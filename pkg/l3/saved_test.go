@@ -13,7 +13,7 @@ import (
 
 const advertised = "rdisc6 -1 -r1 -w300 eth0 | grep -q 2001:db8:1::/64"
 
-func placeSample(t *testing.T, options Options, name string, routers ...neutron.ID) {
+func placeSample(t *testing.T, options hostOptions, name string, routers ...neutron.ID) {
 	t.Helper()
 	sample, err := os.ReadFile("testdata/" + name)
 	if err != nil {
@@ -34,11 +34,11 @@ func TestTheSampleOfSavedStateServesAndNeverBuilds(t *testing.T) {
 	machine := newGuest(t, innerNetwork, "10.0.0.10/24")
 	nettest.Eventually(t, "an advert", succeeds(machine, advertised))
 	stop()
+	options.release(t)
 	machine.Sh(t, "ip -6 route show default | grep -q 'proto ra'")
 
 	placeSample(t, options, "saved-router-v1.json", id(1), id(2))
-	agent := New(options)
-	background(t, agent.Run)
+	agent, _ := startAlone(t, options)
 	nettest.Eventually(t, "an advert, with no word from the server", succeeds(machine, advertised))
 	if state := agent.Status().Resources[0].State; state != inspect.Saved || exists(plan.RouterNamespace(id(2)))() {
 		t.Errorf("the router is %s, or saved state has built another", state)
@@ -51,10 +51,10 @@ func TestTheSampleOfAnHARouterIsServedAndNotHandedOver(t *testing.T) {
 	machine := newGuest(t, innerNetwork, "10.0.0.10/24")
 	nettest.Eventually(t, "it is active", shownAs(agent, 1, "active"))
 	stop()
+	options.release(t)
 
 	placeSample(t, options, "saved-ha-router-v1.json", id(1))
-	agent = New(options)
-	background(t, agent.Run)
+	agent, _ = startAlone(t, options)
 	nettest.Eventually(t, "an advert, with no word from the server", succeeds(machine, advertised))
 	if err := agent.Drain(t.Context()); err == nil || !strings.Contains(err.Error(), "not confirmed") {
 		t.Errorf("the drain: %v", err)
