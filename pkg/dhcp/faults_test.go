@@ -145,7 +145,7 @@ func TestExitSavesFirstAndFinishesARestart(t *testing.T) {
 func TestStateSavedUnderAnotherHostNameIsServedAndLeftAlone(t *testing.T) {
 	bothBackends(t, func(t *testing.T, r *rig) {
 		network, p, g := r.served()
-		r.stop()
+		r.release()
 		const snapshot = "ip -n %s -o address; ls -i %s; true"
 		pid := r.dnsmasqPID(network.ID)
 		before := box.Sh(t, snapshot, namespaceOf(network.ID), r.folder(network.ID))

@@ -33,7 +33,7 @@ func TestSavedStateServesAndNeverBuilds(t *testing.T) {
 		moved := newPort(network, "10.0.0.51")
 		r.putPort(moved)
 		r.settle()
-		r.stop()
+		r.release()
 		box.Sh(t, "ip netns delete %s", namespaceOf(lost.ID))
 		pid := r.dnsmasqPID(network.ID)
 		r.server.edit(func() {
@@ -68,8 +68,14 @@ func TestSavedStateServesAndNeverBuilds(t *testing.T) {
 }
 
 func TestNoNAKUntilConfirmed(t *testing.T) {
+	t.Run("from the earlier process", func(t *testing.T) { noNAKUntilConfirmed(t, func(r *rig) { r.stop() }) })
+	t.Run("from saved state", func(t *testing.T) { noNAKUntilConfirmed(t, (*rig).release) })
+}
+
+func noNAKUntilConfirmed(t *testing.T, end func(*rig)) {
 	r := newRig(t, Native)
 	_, p, g := r.served()
+	end(r)
 	r.startAlone()
 	g.boot("10.0.0.50")
 	request, err := dhcpv4.New(dhcpv4.WithHwAddr(p.MAC.HardwareAddr()), dhcpv4.WithMessageType(dhcpv4.MessageTypeRequest),
@@ -82,6 +88,7 @@ func TestNoNAKUntilConfirmed(t *testing.T) {
 		_, err := conn.Write(request.ToBytes())
 		check(t, err)
 		g.boot("10.0.0.50") // requests are answered in order
+		r.guests.Refresh()
 		for _, outcome := range r.Status().Outcomes {
 			if outcome.Result == "nak" {
 				naks += outcome.Count
@@ -89,7 +96,7 @@ func TestNoNAKUntilConfirmed(t *testing.T) {
 		}
 		return naks
 	}
-	equal(t, "the NAKs from saved state", naksAfterRequest(), 0)
+	equal(t, "the NAKs before the server answers", naksAfterRequest(), 0)
 	r.resync()
 	equal(t, "the NAKs once confirmed", naksAfterRequest(), 1)
 }
@@ -122,13 +129,12 @@ func BenchmarkRestore(b *testing.B) {
 	}
 	r.start()
 	r.settle()
-	r.stop()
-	options := r.options()
+	r.release()
 	for b.Loop() {
-		agent := New(options)
-		agent.restore(b.Context())
+		r.restartMonitor()
+		New(r.options()).restore(b.Context())
 		b.StopTimer()
-		agent.backend.Close()
+		r.release()
 		b.StartTimer()
 	}
 }
@@ -149,6 +155,75 @@ func TestSwitchingBackendsIsARestart(t *testing.T) {
 	r.start()
 	equal(t, "the state", r.state(network.ID), inspect.OK)
 	g.boot("10.0.0.50")
+}
+
+// portHolders names the programs that hold a network's DHCP and DNS ports, apart from the agent.
+func (r *rig) portHolders(id neutron.ID) string {
+	return nettest.Place(namespaceOf(id)).Sh(r.t, "ss -Hlntup 'sport = 53 or sport = 67' | grep -o -e dnsmasq -e netagent-guests | sort -u")
+}
+
+func TestTheNativePortsGoToDnsmasqAndComeBack(t *testing.T) {
+	r := newRig(t, Native)
+	network, p, g := r.served()
+	servedBy := func(program string) {
+		t.Helper()
+		equal(t, "the ports' holder", r.portHolders(network.ID), program)
+		g.boot("10.0.0.50")
+		equal(t, "the guest's name", g.lookUp("10.0.0.2", "host-10-0-0-50.example.test"), "10.0.0.50")
+		nettest.Eventually(t, "metadata answers", func() bool { return g.instanceID() == p.DeviceID })
+	}
+	for _, step := range []struct {
+		driver   Driver
+		from, to string
+	}{{Dnsmasq, "netagent-guests", "dnsmasq"}, {Native, "dnsmasq", "netagent-guests"}} {
+		earlier := r.guests.Status().PID
+		r.settings.Driver = step.driver
+		r.startAlone()
+		servedBy(step.from)
+		r.sync()
+		equal(t, "the state", r.state(network.ID), inspect.OK)
+		servedBy(step.to)
+		awaitEnd(t, earlier)
+	}
+}
+
+func awaitEnd(t *testing.T, pid int) {
+	t.Helper()
+	nettest.Eventually(t, "the earlier process ends", func() bool { return syscall.Kill(pid, 0) != nil })
+}
+
+// watchLife returns whether the kernel still has a namespace, which a socket keeps alive even without its name.
+func watchLife(t *testing.T, ns spec.Namespace) (alive func() bool) {
+	const numberOf = `ip netns set %[1]s auto 2>/dev/null || true; ip netns list-id | grep -w %[1]s | cut -d' ' -f2`
+	number := box.Sh(t, numberOf, ns)
+	return func() bool { return strings.Contains(box.Sh(t, "ip netns list-id")+" ", "nsid "+number+" ") }
+}
+
+func TestANetworkThatWentDuringAStopLeavesNothing(t *testing.T) {
+	for name, meanwhile := range map[string]func(*rig, neutron.ID){
+		"with saved state":      func(*rig, neutron.ID) {},
+		"without saved state":   func(r *rig, _ neutron.ID) { box.Sh(r.t, "rm -r %s/netagent", r.statePath) },
+		"without its namespace": func(r *rig, id neutron.ID) { box.Sh(r.t, "ip netns delete %s", namespaceOf(id)) },
+	} {
+		t.Run(name, func(t *testing.T) {
+			bothBackends(t, func(t *testing.T, r *rig) {
+				gone := newNetwork("10.0.0.0/24")
+				r.server.put(gone)
+				_, _, g := r.served()
+				earlier, alive := r.guests.Status().PID, watchLife(t, namespaceOf(gone.ID))
+				r.stop()
+				r.server.edit(func() { delete(r.server.networks, gone.ID) })
+				meanwhile(r, gone.ID)
+				equal(t, "the namespace's life during the stop", alive(), true)
+
+				r.start()
+				equal(t, "the namespace's presence", exists(gone.ID), false)
+				nettest.Eventually(t, "no socket keeps the namespace alive", func() bool { return !alive() })
+				awaitEnd(t, earlier)
+				g.boot("10.0.0.50")
+			})
+		})
+	}
 }
 
 // stockFlags is a stock agent's command line for a network of one subnet, with its empty argument.
@@ -176,8 +251,10 @@ func TestTakeoverAndHandBack(t *testing.T) {
 	inside.Sh(t, "dnsmasq "+stockFlags, folder, network.Subnets[0].ID)
 	stock := r.dnsmasqPID(network.ID)
 	proxyPIDFile := filepath.Join(r.settings.PIDDir, string(network.ID)+".pid.haproxy")
-	inside.Sh(t, `printf 'defaults\n mode http\n timeout client 1s\nfrontend f\n bind 169.254.169.254:80\n' >%[1]s; haproxy -q -D -f %[1]s -p %[2]s`,
-		filepath.Join(r.statePath, "ns-metadata-proxy", string(network.ID)+".conf"), proxyPIDFile)
+	proxyConfig := filepath.Join(r.statePath, "ns-metadata-proxy", string(network.ID)+".conf")
+	box.Sh(t, `printf 'defaults\n mode http\n timeout client 1s\nfrontend f\n bind 169.254.169.254:80\n' >%s`, proxyConfig)
+	nettest.Eventually(t, "the metadata port is left to haproxy", func() bool { return inside.Sh(t, "ss -Hlnt sport = 80") == "" })
+	inside.Sh(t, "haproxy -q -D -f %s -p %s", proxyConfig, proxyPIDFile)
 
 	r.start()
 	if !strings.Contains(r.log.String(), "dnsmasq died") { // 2.90 can crash on a reload
@@ -216,7 +293,7 @@ func TestSampleOfSavedStateIsServed(t *testing.T) {
 		network.Ports = nil
 		r.server.put(network, own)
 		r.start()
-		r.stop()
+		r.release()
 		_, err := r.dnsmasq.Stop(t.Context(), r.folder(sampleID), sampleID)
 		check(t, err)
 		writeSample(t, files)

@@ -21,6 +21,8 @@ import (
 	"netagent/internal/nettest"
 	"netagent/pkg/dhcp/store"
 	"netagent/pkg/guest"
+	"netagent/pkg/guest/guesttest"
+	"netagent/pkg/guest/monitor"
 	"netagent/pkg/inspect"
 	"netagent/pkg/metadata"
 	"netagent/pkg/netutil"
@@ -30,7 +32,7 @@ import (
 	"netagent/pkg/state"
 )
 
-func TestMain(m *testing.M) { nettest.Main(m) }
+func TestMain(m *testing.M) { guesttest.Main(m) }
 
 const box = nettest.Place("")
 
@@ -94,6 +96,9 @@ type rig struct {
 	routersSynced chan struct{}
 	stop          func()
 	hostName      string
+	home          monitor.Home
+	// guests is the latest agent's.
+	guests *monitor.Monitor
 	// intervals, if set, has the agent look for moves.
 	intervals *pollIntervals
 }
@@ -110,13 +115,13 @@ func newRig(t testing.TB, backend Driver) *rig {
 	}))
 	r := &rig{
 		t: t, server: newFakeServer(), stop: func() {}, hostName: testHost, nova: netip.MustParseAddrPort(nova.Listener.Addr().String()),
-		statePath: path, routersSynced: make(chan struct{}),
+		statePath: path, routersSynced: make(chan struct{}), home: guesttest.Home(t),
 		settings: withDefaults(Settings{Driver: backend, GuestSettings: GuestSettings{Domain: "example.test", IsolatedMetadata: true}}, path),
 	}
 	r.settings.MetadataTimeouts = guest.MetadataTimeouts{Connect: time.Minute, Client: time.Minute, Server: time.Minute, HTTPRequest: time.Minute}
 	close(r.routersSynced)
 	t.Cleanup(func() {
-		r.stop()
+		r.release()
 		nova.Close()
 		_, err := Cleanup(context.Background(), r.options(), false)
 		check(t, err)
@@ -133,20 +138,40 @@ func bothBackends(t *testing.T, test func(*testing.T, *rig)) {
 	}
 }
 
+func (r *rig) logger() *slog.Logger { return slog.New(slog.NewTextHandler(&r.log, nil)) }
+
 func (r *rig) options() Options {
-	log := slog.New(slog.NewTextHandler(&r.log, nil))
+	log := r.logger()
 	store, err := state.Open(r.statePath, testHost, log)
 	check(r.t, err)
 	return Options{
 		Server: r.server, HostName: r.hostName, Store: store, Logger: log, Settings: r.settings, RoutersSynced: r.routersSynced,
-		Host: netutil.NewHost(netutil.Options{Driver: netutil.OwnBridges, Logger: log}),
+		Host: netutil.NewHost(netutil.Options{Driver: netutil.OwnBridges, Logger: log}), Guests: r.guests,
 		Metadata: metadata.New(metadata.Options{
-			Server: r.server, Logger: log, Nova: metadata.Nova{Host: r.nova.Addr().String(), Port: r.nova.Port()},
+			Server: r.server, Guests: r.guests, Logger: log, Nova: metadata.Nova{Host: r.nova.Addr().String(), Port: r.nova.Port()},
 			Socket: metadata.Socket{Path: filepath.Join(r.statePath, "metadata_proxy")},
 		}),
 	}
 }
 
+// restartMonitor stops the agent, and runs the monitor of the next.
+func (r *rig) restartMonitor() {
+	r.stop()
+	r.guests, r.stop = guesttest.Run(r.t, monitor.Options{
+		Home: r.home, Signs: []string{filepath.Join(r.home.Directory, "sign")}, Logger: r.logger(),
+		Settings: guest.Settings{HostName: r.hostName, AsksNova: true},
+	})
+}
+
+// release stops the agent and ends the process that it leaves, so that the next has only saved state to go by.
+func (r *rig) release() {
+	r.t.Helper()
+	r.stop()
+	_, err := r.home.Release()
+	check(r.t, err)
+}
+
+// run follows restartMonitor. As in the daemon, the monitor stops last.
 func (r *rig) run(parts ...func(context.Context) error) {
 	ctx, cancel := context.WithCancel(context.Background())
 	var running sync.WaitGroup
@@ -157,12 +182,18 @@ func (r *rig) run(parts ...func(context.Context) error) {
 			}
 		})
 	}
-	r.stop = func() { cancel(); running.Wait() }
+	stopMonitor := r.stop
+	r.stop = func() {
+		cancel()
+		running.Wait()
+		stopMonitor()
+	}
+	r.t.Cleanup(r.stop)
 }
 
 // startAlone starts an agent that the server does not know yet.
 func (r *rig) startAlone() {
-	r.stop()
+	r.restartMonitor()
 	options := r.options()
 	if r.intervals != nil {
 		options.Ports = r.server
@@ -179,6 +210,13 @@ func (r *rig) start() {
 }
 
 func (r *rig) resync() {
+	r.t.Helper()
+	r.sync()
+	r.guests.StopUnclaimed()
+}
+
+// sync leaves what no role has claimed with the earlier process.
+func (r *rig) sync() {
 	r.t.Helper()
 	last := r.Status().Sync.Finished
 	r.Notify(neutron.ResyncNeeded{})
