@@ -22,10 +22,13 @@ type dnsmasqBackend struct {
 
 func (b dnsmasqBackend) Serve(ctx context.Context, next *served, ports []*neutron.Port) ([]spec.Change, error) {
 	instance := dnsmasqInstance(next, ports)
+	// The agent before may have had the native back end, which then serves until the server has answered.
+	if !next.confirmed() && b.guests.Holds(guest.NativeDHCP, instance.Namespace) {
+		return nil, nil
+	}
 	if !next.confirmed() {
 		return nil, b.daemons.Adopt(ctx, instance)
 	}
-	// The agent before may have had the native back end, which then still holds the ports.
 	b.guests.StopOthers(guest.NativeDHCP, instance.Namespace)
 	return b.daemons.Serve(ctx, instance)
 }

@@ -29,7 +29,7 @@ type AdvertPrefix struct {
 // Delegation asks for one subnet's prefix.
 type Delegation struct {
 	Subnet neutron.ID
-	// Device is the gateway, and Source a link-local address on it. Neither need exist yet.
+	// Device is the gateway, and Source a link-local address on it. The address need not exist yet.
 	Device string
 	Source netip.Addr
 	// Current is the prefix that Neutron has now. The zero prefix and ::/64 mean none.

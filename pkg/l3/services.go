@@ -128,6 +128,9 @@ func (r *router) stopServices(ctx context.Context) {
 	}
 	n.Guests.StopOthers(guest.Advertising, ns)
 	r.stopDelegating(r.planned.Load())
+	// A router that went while no agent ran has no plan, and may have an inherited client.
+	n.Guests.StopOthers(guest.Delegating, ns)
+	n.Guests.StopOthers(guest.Delegating, plan.SNATNamespace(r.id))
 	r.ha.Watch(ctx, ha.PrimaryVIP{})
 	if n.Metadata != nil {
 		n.Metadata.Stop(ns)

@@ -101,6 +101,8 @@ type Sign struct {
 	// Watch is inotify's number for the file's folder.
 	Watch int32
 	Name  string
+	// Foreign marks a file that the agent never changes. Its change counts also shortly before that agent's end.
+	Foreign bool `json:",omitzero"`
 }
 
 // Configuration is the question of Configure.

@@ -29,7 +29,7 @@ const maxHostQueries = 4096
 func (m *Monitor) handlers(p *process) link.Handlers {
 	handlers := link.Handlers{}
 	link.AskMetadata.Handle(handlers, func(_ context.Context, request metadata.Request) (link.Files, error) {
-		return m.askMetadata(p.conn.Life(), p, request)
+		return m.askMetadata(p, request)
 	})
 	link.Spares.Handle(handlers, m.openSpares)
 	if m.options.Settings.HostResolver {

@@ -18,7 +18,7 @@ import (
 const maxExchanges = 4096
 
 // askMetadata returns the stream on which the answer will come. The process ends the request by closing that.
-func (m *Monitor) askMetadata(ctx context.Context, p *process, request metadata.Request) (link.Files, error) {
+func (m *Monitor) askMetadata(p *process, request metadata.Request) (link.Files, error) {
 	if _, err := request.URL(); err != nil {
 		return link.Files{}, err
 	}
@@ -35,13 +35,16 @@ func (m *Monitor) askMetadata(ctx context.Context, p *process, request metadata.
 		<-m.exchanges
 		return link.Files{}, err
 	}
-	ctx, cancel := context.WithCancelCause(ctx)
+	ctx, cancel := context.WithCancelCause(context.Background())
+	// The loss of the link is no fault of Neutron's or Nova's.
+	unwatch := context.AfterFunc(p.conn.Life(), func() { cancel(nil) })
 	go func() {
 		_, _ = stream.Read(make([]byte, 1))
 		cancel(context.DeadlineExceeded) // the process hangs up only when a timeout has passed
 	}()
 	go func() {
 		defer func() { <-m.exchanges }()
+		defer unwatch()
 		defer stream.Close()
 		defer context.AfterFunc(ctx, func() { _ = stream.Close() })()
 		panics.Log("a metadata request", func() { m.answerMetadata(ctx, p, &request, stream) })

@@ -33,7 +33,8 @@ const startInterval, startsAtOnce = 250 * time.Millisecond, 8
 type Options struct {
 	Home     Home
 	Settings guest.Settings
-	// Signs are files that another program changes when it is about to take this agent's place.
+	// Signs are files that another program changes when it is about to take this agent's place. This agent must not change
+	// them once it serves an endpoint.
 	Signs []string
 	// Foreign, if set, reports whether a namespace belongs to a role that this agent lacks.
 	Foreign func(spec.Namespace) bool

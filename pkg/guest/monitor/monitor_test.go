@@ -105,6 +105,16 @@ func (r *rig) awaitEnd(pid int) {
 	nettest.Eventually(r, "the process ends", func() bool { return unix.Kill(pid, 0) != nil })
 }
 
+// freeze returns once every thread has stopped, which comes some time after the signal.
+func (r *rig) freeze(pid int) {
+	r.Helper()
+	r.must(unix.Kill(pid, unix.SIGSTOP))
+	nettest.Eventually(r, "the process stops", func() bool {
+		running, _ := nettest.Place("").Try("grep -L '^State:.T' /proc/%d/task/*/status", pid)
+		return running == ""
+	})
+}
+
 func TestAfterAnyChangesTheProcessHasTheAgentsPorts(t *testing.T) {
 	r := newRig(t)
 	m, _ := r.start()
@@ -234,7 +244,7 @@ func TestAHungPredecessorIsEnded(t *testing.T) {
 	r.must(m.Serve(r.network()))
 	predecessor := m.Status().PID
 	stop()
-	r.must(unix.Kill(predecessor, unix.SIGSTOP))
+	r.freeze(predecessor)
 	m, _ = r.start()
 	r.must(m.Serve(r.network(portAt(10))))
 	r.awaitEnd(predecessor)
@@ -247,20 +257,34 @@ func TestAHungProcessIsReplaced(t *testing.T) {
 	r := newRig(t)
 	m, _ := r.start()
 	r.must(m.Serve(r.network(portAt(10))))
-	r.must(unix.Kill(m.Status().PID, unix.SIGSTOP))
+	r.freeze(m.Status().PID)
 	m.Refresh()
 	if !r.knows(10) || m.Status().Restarts != 1 {
 		t.Errorf("status %+v", m.Status())
 	}
 }
 
-func TestOnlyASignAfterTheAgentsEndCounts(t *testing.T) {
+func TestASignThatComesWithTheAgentsEndIsNotLost(t *testing.T) {
 	r := newRig(t)
 	m, stop := r.start()
-	r.must(m.Serve(r.network(portAt(10))))
-	pid, sign := m.Status().PID, r.options.Signs[0]
+	r.must(m.Serve(r.network()))
+	pid := m.Status().PID
+	r.freeze(pid)
+	stop()
+	r.must(os.WriteFile(r.options.Signs[0], nil, 0o600))
+	r.must(unix.Kill(pid, unix.SIGCONT))
+	r.awaitEnd(pid)
+}
+
+func TestAStockFileCountsOnlyAfterTheAgentsEnd(t *testing.T) {
+	r := newRig(t)
+	m, stop := r.start()
+	endpoint, sign := r.network(portAt(10)), filepath.Join(t.TempDir(), "host")
+	endpoint.StockFiles = []string{sign}
+	r.must(m.Serve(endpoint))
+	pid := m.Status().PID
 	// The process then finds the agent's own write and the agent's end at once.
-	r.must(unix.Kill(pid, unix.SIGSTOP))
+	r.freeze(pid)
 	r.must(os.WriteFile(sign, nil, 0o600))
 	stop()
 	r.must(os.WriteFile(sign+"-other", nil, 0o600))

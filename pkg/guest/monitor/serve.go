@@ -118,6 +118,9 @@ func (m *Monitor) want(e *entry, wanted Endpoint) *link.Change {
 	before, portsBefore, signsBefore := e.wanted.Load(), e.ports, e.signs
 	change := &link.Change{Endpoint: wanted.Endpoint, Ports: wanted.Ports}
 	e.signs = m.signs.watch(slices.Concat(m.options.Signs, wanted.StockFiles))
+	for i := range min(len(e.signs), len(m.options.Signs)) {
+		e.signs[i].Foreign = true
+	}
 	change.Signs = e.signs
 	if wanted.Network != nil {
 		e.ports = make(map[neutron.ID]*neutron.Port, len(wanted.Ports))
@@ -241,6 +244,11 @@ func (e *entry) leave(ending link.Ending) {
 func (e *entry) stop(ending link.Ending) {
 	e.leave(ending)
 	e.clear()
+}
+
+// Holds reports whether a service has an endpoint in a namespace, be it an inherited one.
+func (m *Monitor) Holds(service guest.Service, ns spec.Namespace) bool {
+	return len(m.table.keysIn(string(ns), service)) > 0
 }
 
 // Stop ends an endpoint, and frees its ports. It does nothing if there is none.

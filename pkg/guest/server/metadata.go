@@ -47,7 +47,7 @@ func (a *agents) askMetadataOnce(ctx context.Context, request *metadata.Request,
 		return unavailable, errors.Join(errHungUp, hangUp())
 	}
 	lookedUp()
-	response, err := http.ReadResponse(reader, &http.Request{Method: request.Method})
+	response, err := http.ReadResponse(reader, &http.Request{Method: request.Method}) //nolint:bodyclose // Closing it would read on; the stream is closed.
 	if err != nil {
 		return metadata.Response{Status: http.StatusGatewayTimeout, Result: metadata.UpstreamFailed}, errors.Join(errHungUp, hangUp())
 	}

@@ -33,6 +33,8 @@ const (
 	unassignedID = 65529
 	// finishTimeout bounds the wait for the requests under way at a hand-over.
 	finishTimeout = 2 * time.Minute
+	// signMemory covers a successor that starts while the agent exits, or before this process has noticed that.
+	signMemory = wait.ExitGrace + 5*time.Second
 )
 
 // agentLimits are loose, since the agent is root.
@@ -49,6 +51,10 @@ type server struct {
 	protocols atomic.Pointer[protocols]
 	memory    memory.Releaser
 	exit      context.CancelFunc
+	// signedAt is when a foreign sign last came while an agent was attached.
+	signedAt atomic.Pointer[time.Time]
+	// succeeded is set once a later agent has attached, whose own start is such a sign.
+	succeeded atomic.Bool
 }
 
 // Run makes this process the guest-services process, and returns when that should exit.
@@ -126,6 +132,9 @@ func (s *server) serve(socket *net.UnixConn, isStarter bool) {
 	if !s.agents.detach(conn) {
 		return
 	}
+	if at := s.signedAt.Load(); at != nil && time.Since(*at) < signMemory && !s.succeeded.Load() {
+		s.exit()
+	}
 	panics.Log("the agent's leaving", s.table.agentLeft)
 	if s.table.await(finishTimeout) && !s.agents.present() {
 		s.exit()
@@ -135,6 +144,7 @@ func (s *server) serve(socket *net.UnixConn, isStarter bool) {
 func (s *server) handlers(conn *link.Conn) link.Handlers {
 	handlers := link.Handlers{}
 	link.Sockets.Handle(handlers, func(_ context.Context, from int) (link.Held, error) {
+		s.succeeded.Store(true)
 		s.agents.attach(conn)
 		return s.table.held(from)
 	})
@@ -184,7 +194,10 @@ func (s *server) handlers(conn *link.Conn) link.Handlers {
 
 // heed makes way for a stock agent, or for a netagent that knows of no such process.
 func (s *server) heed(sign link.Sign) {
-	if !s.agents.present() && s.table.hasSign(sign) {
+	switch known, found := s.table.findSign(sign); {
+	case found && !s.agents.present():
 		s.exit()
+	case known.Foreign:
+		s.signedAt.Store(new(time.Now()))
 	}
 }

@@ -183,15 +183,17 @@ func (t *table) agentLeft() {
 	}
 }
 
-func (t *table) hasSign(sign link.Sign) bool {
+func (t *table) findSign(seen link.Sign) (_ link.Sign, found bool) {
 	t.mu.Lock()
 	defer t.mu.Unlock()
 	for _, e := range t.entries {
-		if slices.Contains(*e.signs.Load(), sign) {
-			return true
+		for _, sign := range *e.signs.Load() {
+			if sign.Watch == seen.Watch && sign.Name == seen.Name {
+				return sign, true
+			}
 		}
 	}
-	return false
+	return link.Sign{}, false
 }
 
 // held answers link.Sockets. It leaves out the endpoints that end with their agent, so that their ending moves no other's place.
