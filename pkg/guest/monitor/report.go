@@ -31,7 +31,7 @@ type report struct {
 	refreshed chan struct{}
 }
 
-// Refresh fetches the counters, and so also finds a process that is hung.
+// Refresh fetches the counters.
 func (m *Monitor) Refresh() {
 	r := &m.report
 	r.mu.Lock()
@@ -65,7 +65,8 @@ func (m *Monitor) refresh() {
 	r.refreshed = nil
 }
 
-// ReleaseMemory has the process return its free memory to the system, if it has had work since the last time.
+// ReleaseMemory has the process return its free memory to the system, if it has had work since the last time. Like any
+// call, it replaces a process that is hung.
 func (m *Monitor) ReleaseMemory() {
 	for _, p := range m.processes() {
 		go func() { _, _ = call(p, link.ReleaseMemory, link.None{}) }()

@@ -31,6 +31,11 @@ func (d *daemon) Roles() (roles []inspect.Role) {
 // Status implements control.Daemon.
 func (d *daemon) Status() control.Status {
 	d.guests.Refresh()
+	return d.status()
+}
+
+// status reads memory only, so its counters may be old.
+func (d *daemon) status() control.Status {
 	status := control.Status{
 		Version: d.Version, Host: d.Config.Shared().Host, PID: os.Getpid(), StartedAt: d.startedAt,
 		GuestServices: d.guests.Status(),

@@ -30,7 +30,7 @@ func (d *daemon) supervise(ctx context.Context) error {
 	var releaser memory.Releaser
 	var syncExpected bool
 	for {
-		status := d.Status()
+		status := d.status()
 		message := systemd.SdNotifyReady + "\nSTATUS=" + summarize(status)
 		if watchdog > 0 && len(status.Unhealthy()) == 0 {
 			message += "\n" + systemd.SdNotifyWatchdog
