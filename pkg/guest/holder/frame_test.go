@@ -1,7 +1,9 @@
 package holder
 
 import (
+	"fmt"
 	"net/netip"
+	"os"
 	"testing"
 	"unsafe"
 
@@ -15,7 +17,11 @@ import (
 
 // socketFilter reads back the filter that a watcher's socket comes with.
 func socketFilter(t testing.TB) []bpf.Instruction {
-	bound := open(t, nettest.NewPlace(t), "lo")[0]
+	// The fuzzer's workers share the names of namespaces.
+	place := nettest.Place(fmt.Sprint("filter", os.Getpid()))
+	nettest.Place("").Sh(t, "ip netns add %s", place)
+	defer nettest.Place("").Sh(t, "ip netns delete %s", place)
+	bound := open(t, place, "lo")[0]
 	defer socket.Close(bound)
 	var program [64]bpf.RawInstruction
 	length := uint32(len(program))
