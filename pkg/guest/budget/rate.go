@@ -8,7 +8,7 @@
 //   - A tenant at its limit still has a reserve, as large as its assured share. A guest may draw on it only while
 //     more of it is left than that guest uses. So a busy guest gets none, and the quietest gets the last of it.
 //
-// All types are safe for concurrent use.
+// Rates, slots and counters are safe for concurrent use.
 package budget
 
 import (

@@ -53,7 +53,7 @@ type Slots struct {
 
 	// These are guarded by pool.mu. The tenant holds regular and reserved together.
 	regular, reserved int
-	byGuest           map[netip.Addr]int
+	byGuest           Tally[netip.Addr]
 }
 
 // Tenant adds a tenant to the pool.
@@ -135,16 +135,7 @@ func (s *Slots) addRegular(n int) {
 
 func (s *Slots) count(guest netip.Addr, n int) {
 	s.pool.held += n
-	if s.byGuest == nil {
-		s.byGuest = map[netip.Addr]int{}
-	}
-	s.byGuest[guest] += n
-	if s.byGuest[guest] == 0 {
-		delete(s.byGuest, guest)
-	}
-	if len(s.byGuest) == 0 {
-		s.byGuest = nil
-	}
+	s.byGuest.Add(guest, n)
 }
 
 // Release gives back n of a guest's slots. They refill the reserve first, whoever drew on it.

@@ -9,7 +9,6 @@ import (
 	"sync"
 	"sync/atomic"
 
-	"netagent/internal/panics"
 	"netagent/pkg/guest/budget"
 	"netagent/pkg/guest/model"
 	"netagent/pkg/guest/socket"
@@ -117,20 +116,14 @@ func (s *Server) Update(endpoint Endpoint) {
 // Close returns once the packet in hand is answered. What is unread stays for whoever else holds the sockets.
 func (s *Server) Close() {
 	s.closing.Do(func() {
-		for _, udp := range []*socket.Socket{s.udp4, s.udp6} {
-			if udp != nil {
-				udp.Close()
+		for _, watched := range []*socket.Socket{s.udp4, s.udp6, s.link6} {
+			if watched != nil {
+				watched.Close()
 			}
-		}
-		// The last close of a packet socket takes 15 ms.
-		var links sync.WaitGroup
-		if s.link6 != nil {
-			links.Go(func() { panics.Log("closing a DHCP socket", s.link6.Close) })
 		}
 		if s.link4 != nil {
 			socket.Close(*s.link4)
 		}
-		links.Wait()
 	})
 }
 

@@ -1,6 +1,10 @@
 package dns
 
-import "net/netip"
+import (
+	"net/netip"
+
+	"netagent/pkg/guest/budget"
+)
 
 // claim is one attempt's need of a socket.
 type claim struct {
@@ -26,15 +30,15 @@ const (
 
 // loans counts the sockets that are in use.
 type loans struct {
-	byGuest    tally[netip.Addr]
-	byUpstream tally[netip.AddrPort]
-	byPile     tally[pile]
+	byGuest    budget.Tally[netip.Addr]
+	byUpstream budget.Tally[netip.AddrPort]
+	byPile     budget.Tally[pile]
 }
 
 func (l *loans) add(c claim, n int) {
-	l.byGuest.add(c.guest, n)
-	l.byUpstream.add(c.upstream, n)
-	l.byPile.add(c.pile, n)
+	l.byGuest.Add(c.guest, n)
+	l.byUpstream.Add(c.upstream, n)
+	l.byPile.Add(c.pile, n)
 }
 
 func (l *loans) rank(c claim) rank {
@@ -52,20 +56,4 @@ func (l *loans) rank(c claim) rank {
 		return newPile
 	}
 	return ordinary
-}
-
-// tally holds no memory while every count is zero.
-type tally[K comparable] map[K]int
-
-func (t *tally[K]) add(key K, n int) {
-	if *t == nil {
-		*t = tally[K]{}
-	}
-	(*t)[key] += n
-	if (*t)[key] == 0 {
-		delete(*t, key)
-	}
-	if len(*t) == 0 {
-		*t = nil
-	}
 }

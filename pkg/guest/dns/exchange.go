@@ -4,16 +4,15 @@ import (
 	"context"
 	"crypto/rand"
 	"errors"
-	"os"
 	"time"
 
 	mdns "github.com/miekg/dns"
 
+	"netagent/pkg/guest/dns/dnsconn"
 	"netagent/pkg/guest/socket"
 )
 
 const (
-	resendInterval = time.Second
 	// streamTimeout leaves time to tell the guest what there is, if an upstream's TCP port is silent.
 	streamTimeout = 2 * time.Second
 )
@@ -85,43 +84,14 @@ func (s *Server) exchangeOnSpare(ctx context.Context, transport socket.Kind, by 
 	closeConn := closeAtEnd(ctx, conn)
 	defer closeConn()
 
+	var answer *response
 	if transport == socket.UDP {
-		return exchangeDatagrams(conn, request, parse)
+		_, _ = dnsconn.ExchangeDatagrams(conn, request, func(message []byte) bool {
+			answer = parse(message)
+			return answer != nil
+		})
+	} else if message, err := dnsconn.ExchangeFrames(conn, request); err == nil {
+		answer = parse(message)
 	}
-	if writeFrame(conn, request) != nil {
-		return nil
-	}
-	message, err := readFrame(conn, maxMessage)
-	if err != nil {
-		return nil
-	}
-	return parse(message)
-}
-
-// exchangeDatagrams repeats the request until it is answered or conn is closed. A guest's own repeats join the query
-// that is under way, and so would not make up for a loss.
-func exchangeDatagrams(conn *socket.Conn, request []byte, parse func([]byte) *response) *response {
-	// A few stray datagrams are passed over. More are an attempt to guess the id.
-	const maxStrays = 8
-	buffer := make([]byte, maxDatagram+1)
-	for strays, due := 0, true; strays < maxStrays; {
-		if due {
-			_ = conn.SetDeadline(time.Now().Add(resendInterval))
-			if _, err := conn.Write(request); err != nil {
-				return nil
-			}
-		}
-		n, err := conn.Read(buffer)
-		due = errors.Is(err, os.ErrDeadlineExceeded)
-		if due {
-			continue
-		} else if err != nil {
-			return nil
-		}
-		if answer := parse(buffer[:n]); answer != nil {
-			return answer
-		}
-		strays++
-	}
-	return nil
+	return answer
 }

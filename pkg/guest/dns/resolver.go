@@ -9,14 +9,15 @@ import (
 	"time"
 
 	"netagent/pkg/guest/budget"
+	"netagent/pkg/guest/dns/dnsconn"
 	"netagent/pkg/guest/socket"
 	"netagent/pkg/inspect"
 )
 
 // The limits. docs/dns.md lists them.
 const (
-	// maxDatagram fits the smallest IPv6 MTU, so that no answer is fragmented.
-	maxDatagram          = 1232
+	maxDatagram          = dnsconn.MaxDatagram
+	maxMessage           = dnsconn.MaxMessage
 	connectionIdle       = 5 * time.Second
 	connectionLife       = 2 * time.Minute
 	connectionWriteLimit = 2 * time.Second

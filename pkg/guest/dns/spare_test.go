@@ -13,6 +13,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"netagent/internal/nettest"
+	"netagent/pkg/guest/dns/dnsconn"
 	"netagent/pkg/guest/socket"
 )
 
@@ -80,7 +81,7 @@ func TestASpareForgetsItsLastUse(t *testing.T) {
 		ask := func(address string) *socket.Conn {
 			conn := must(connect(fd, netip.MustParseAddrPort(address), 0))
 			if transport == socket.TCP {
-				_ = writeFrame(conn, request)
+				_ = dnsconn.WriteFrame(conn, request)
 			} else {
 				_, _ = conn.Write(request)
 			}
@@ -107,7 +108,7 @@ func TestASpareForgetsItsLastUse(t *testing.T) {
 			conn := ask("10.0.0.54:53")
 			message := make([]byte, maxDatagram)
 			if transport == socket.TCP {
-				message = must(readFrame(conn, maxMessage))
+				message = must(dnsconn.ReadFrame(conn, maxMessage))
 			} else {
 				message = message[:must(conn.Read(message))]
 			}

@@ -2,13 +2,12 @@ package dns
 
 import (
 	"context"
-	"io"
-	"math"
 	"net/netip"
 	"sync"
 	"time"
 
 	"netagent/internal/panics"
+	"netagent/pkg/guest/dns/dnsconn"
 	"netagent/pkg/guest/socket"
 )
 
@@ -89,7 +88,7 @@ func (s *Server) serveConnection(conn *socket.Conn, guest netip.Addr, await func
 
 	send := func(reply []byte) {
 		_ = conn.SetWriteDeadline(time.Now().Add(connectionWriteLimit))
-		if writeFrame(conn, reply) != nil {
+		if dnsconn.WriteFrame(conn, reply) != nil {
 			cancel()
 		}
 	}
@@ -102,7 +101,7 @@ func (s *Server) serveConnection(conn *socket.Conn, guest netip.Addr, await func
 			idleSince = *stoppedAt
 		}
 		_ = conn.SetReadDeadline(idleSince.Add(connectionIdle))
-		request, err := readFrame(conn, maxDatagram)
+		request, err := dnsconn.ReadFrame(conn, maxDatagram)
 		if err != nil {
 			return
 		}
@@ -126,27 +125,4 @@ func closeAtEnd(ctx context.Context, conn *socket.Conn) (closeNow func()) {
 		stop()
 		closeOnce()
 	}
-}
-
-const maxMessage = math.MaxUint16
-
-func readFrame(from io.Reader, limit int) ([]byte, error) {
-	var prefix [2]byte
-	if _, err := io.ReadFull(from, prefix[:]); err != nil {
-		return nil, err
-	}
-	length := int(be.Uint16(prefix[:]))
-	if length > limit {
-		return nil, io.ErrShortBuffer
-	}
-	message := make([]byte, length)
-	_, err := io.ReadFull(from, message)
-	return message, err
-}
-
-// writeFrame writes once, so that the frames of several goroutines do not mix.
-func writeFrame(to io.Writer, message []byte) error {
-	frame := be.AppendUint16(make([]byte, 0, 2+len(message)), uint16(len(message)))
-	_, err := to.Write(append(frame, message...))
-	return err
 }

@@ -26,8 +26,7 @@ const (
 	UpstreamFailed Result = "upstream_failed"
 )
 
-// Results lists them all.
-var Results = []Result{Answered, UnknownGuest, BadRequest, RateLimited, Overloaded, LookupFailed, UpstreamDenied, UpstreamFailed}
+var results = []Result{Answered, UnknownGuest, BadRequest, RateLimited, Overloaded, LookupFailed, UpstreamDenied, UpstreamFailed}
 
 // Response is an answer or, without a Body, only a status.
 type Response struct {

@@ -77,7 +77,7 @@ func New(options Options) *Server {
 		stopped:     stopped,
 		stop:        stop,
 		options:     options,
-		outcomes:    budget.NewCounters("metadata", Results...),
+		outcomes:    budget.NewCounters("metadata", results...),
 		accepted:    make(chan net.Conn),
 		accepts:     budget.NewRatePool(acceptRates),
 		rates:       budget.NewRatePool(requestRates),

@@ -32,14 +32,12 @@ func (m *Monitor) Inherit() {
 		}
 		p.countInherited(-1)
 	}
-	for _, key := range m.table.keys() {
-		e := m.table.lock(key)
+	m.table.each(func(e *entry) {
 		// Another agent is about to need a foreign namespace's ports, and no sign counts while this one is attached.
-		if !e.servedBy.alive() || m.options.Foreign != nil && m.options.Foreign(spec.Namespace(key.Namespace)) {
+		if !e.servedBy.alive() || m.options.Foreign != nil && m.options.Foreign(spec.Namespace(e.key.Namespace)) {
 			e.stop(link.Close)
 		}
-		m.table.unlock(e)
-	}
+	})
 }
 
 func (m *Monitor) inherit(p *process) error {
@@ -108,14 +106,12 @@ func (m *Monitor) StopUnclaimed() {
 	if m.settled.Swap(true) {
 		return
 	}
-	for _, key := range m.table.keys() {
-		e := m.table.lock(key)
+	m.table.each(func(e *entry) {
 		if e.wanted.Load() == nil {
 			e.stop(link.Close)
 		} else if e.servedBy.alive() && e.servedBy.isPredecessor {
 			// The server had no usable word on it. That must not keep an old build running.
 			_ = m.feed(e, nil, false)
 		}
-		m.table.unlock(e)
-	}
+	})
 }

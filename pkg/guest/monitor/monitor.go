@@ -124,15 +124,14 @@ func (m *Monitor) refill() (failure error) {
 	if _, err := m.running(); err != nil {
 		return err
 	}
-	for _, key := range m.table.keys() {
-		e := m.table.lock(key)
-		if e.wanted.Load() != nil && !e.servedBy.alive() {
-			if err := m.feed(e, nil, false); err != nil {
-				failure = fmt.Errorf("serve %s: %w", key, err)
-			}
+	m.table.each(func(e *entry) {
+		if e.wanted.Load() == nil || e.servedBy.alive() {
+			return
 		}
-		m.table.unlock(e)
-	}
+		if err := m.feed(e, nil, false); err != nil {
+			failure = fmt.Errorf("serve %s: %w", e.key, err)
+		}
+	})
 	return failure
 }
 
@@ -204,9 +203,5 @@ func (m *Monitor) close() {
 	}
 	m.signs.close()
 	m.starting.Unlock()
-	for _, key := range m.table.keys() {
-		e := m.table.lock(key)
-		e.clear()
-		m.table.unlock(e)
-	}
+	m.table.each((*entry).clear)
 }

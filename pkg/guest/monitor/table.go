@@ -88,6 +88,15 @@ func (t *table) unlock(e *entry) {
 	}
 }
 
+// each visits every entry in turn, with its lock held.
+func (t *table) each(visit func(*entry)) {
+	for _, key := range t.keys() {
+		e := t.lock(key)
+		visit(e)
+		t.unlock(e)
+	}
+}
+
 func (t *table) keys() (keys []guest.Key) {
 	t.mu.Lock()
 	defer t.mu.Unlock()

@@ -76,7 +76,7 @@ func serve(t *testing.T, address netip.AddrPort, replies func(nth int) []string)
 	t.Cleanup(func() { _ = conn.Close() })
 	go func() {
 		for nth := 1; ; nth++ {
-			_, from, err := conn.ReadFrom(make([]byte, maxDatagram))
+			_, from, err := conn.ReadFrom(make([]byte, maxRequest))
 			if err != nil {
 				return
 			}
