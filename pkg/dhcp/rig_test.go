@@ -1,7 +1,6 @@
 package dhcp
 
 import (
-	"bytes"
 	"cmp"
 	"context"
 	"fmt"
@@ -18,6 +17,7 @@ import (
 	"testing"
 	"time"
 
+	"netagent/internal/logtest"
 	"netagent/internal/nettest"
 	"netagent/pkg/dhcp/store"
 	"netagent/pkg/guest"
@@ -50,23 +50,6 @@ func equal[T comparable](t testing.TB, what string, got, want T) {
 	}
 }
 
-type logBuffer struct {
-	mu   sync.Mutex
-	text bytes.Buffer
-}
-
-func (l *logBuffer) Write(p []byte) (int, error) {
-	l.mu.Lock()
-	defer l.mu.Unlock()
-	return l.text.Write(p)
-}
-
-func (l *logBuffer) String() string {
-	l.mu.Lock()
-	defer l.mu.Unlock()
-	return l.text.String()
-}
-
 // withDefaults fills in what the configuration would.
 func withDefaults(s Settings, statePath string) Settings {
 	s.Driver = cmp.Or(s.Driver, Dnsmasq)
@@ -91,7 +74,7 @@ type rig struct {
 	server        *fakeServer
 	settings      Settings
 	statePath     string
-	log           logBuffer
+	log           logtest.Log
 	nova          netip.AddrPort
 	routersSynced chan struct{}
 	stop          func()

@@ -9,13 +9,14 @@ import (
 	"testing/synctest"
 	"time"
 
+	"netagent/internal/logtest"
 	"netagent/internal/queue"
 	"netagent/internal/retry"
 )
 
 func TestAnOutboxSendsEachKeysLatestValueUntilItIsHeard(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
-		var log lockedLog
+		var log logtest.Log
 		calls, results := make(chan string), make(chan error)
 		o := NewOutbox(Sender[string, int]{
 			Send: func(_ context.Context, batch map[string]int) error {

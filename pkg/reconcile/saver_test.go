@@ -8,6 +8,7 @@ import (
 	"testing/synctest"
 	"time"
 
+	"netagent/internal/logtest"
 	"netagent/pkg/neutron"
 	"netagent/pkg/state"
 )
@@ -20,7 +21,7 @@ func TestASaverWritesWhatChangedAndFlushesAtExit(t *testing.T) {
 	}
 	saved := func() string { return state.Load[string](store, "things")[id] }
 	synctest.Test(t, func(t *testing.T) {
-		var log lockedLog
+		var log logtest.Log
 		record := func() (*string, bool) { return new("loaded"), true }
 		s := NewSaver(store, "things", slog.New(slog.NewTextHandler(&log, nil)), func(neutron.ID) (*string, bool) { return record() })
 		touch := func(value *string, decided bool) {

@@ -13,6 +13,7 @@ import (
 
 	amqp "github.com/rabbitmq/amqp091-go"
 
+	"netagent/internal/logtest"
 	"netagent/internal/nettest"
 	"netagent/internal/rabbittest"
 )
@@ -22,7 +23,7 @@ func TestMain(m *testing.M) { nettest.Main(m) }
 // peer is a client on the test broker. Its methods are echo, note, which records its arguments, fail and panic.
 type peer struct {
 	*Client
-	log   rabbittest.Log
+	log   logtest.Log
 	notes chan string
 	stop  func()
 }

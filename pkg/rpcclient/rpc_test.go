@@ -15,6 +15,7 @@ import (
 
 	amqp "github.com/rabbitmq/amqp091-go"
 
+	"netagent/internal/logtest"
 	"netagent/internal/nettest"
 	"netagent/internal/rabbittest"
 )
@@ -75,7 +76,7 @@ func TestAgainstOsloMessaging(t *testing.T) {
 			rabbittest.Start(t)
 			url, topic := rabbittest.URL+"?"+query, topicOf(t)
 			python := nettest.Place("").Command("exec /usr/bin/python3 testdata/oslo_peer.py '%s' %s", url, topic)
-			var badMessageLog rabbittest.Log
+			var badMessageLog logtest.Log
 			python.Stderr = &badMessageLog
 			input, output := must(python.StdinPipe()), bufio.NewScanner(must(python.StdoutPipe()))
 			if err := python.Start(); err != nil {

@@ -9,9 +9,9 @@ import (
 	"testing"
 	"time"
 
-	"pgregory.net/rapid"
+	"netagent/internal/logtest"
 
-	"netagent/internal/rabbittest"
+	"pgregory.net/rapid"
 )
 
 func TestTransportURL(t *testing.T) {
@@ -34,7 +34,7 @@ func TestTransportURL(t *testing.T) {
 }
 
 func TestQueryOverridesOptions(t *testing.T) {
-	var log rabbittest.Log
+	var log logtest.Log
 	client, err := New(withDefaults(Options{
 		TransportURL:  "rabbit://a/?amqp_durable_queues=No&heartbeat_timeout_threshold=7&rabbit_quroum_max_memory_bytes=9&ssl=&heartbeat_rate=3",
 		DurableQueues: true, Logger: log.Logger(),

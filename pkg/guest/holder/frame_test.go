@@ -11,6 +11,8 @@ import (
 	"golang.org/x/sys/unix"
 
 	"netagent/internal/nettest"
+	"netagent/pkg/guest"
+	"netagent/pkg/guest/monitor/listen/listentest"
 	"netagent/pkg/guest/socket"
 	"netagent/pkg/neutron"
 )
@@ -21,7 +23,7 @@ func socketFilter(t testing.TB) []bpf.Instruction {
 	place := nettest.Place(fmt.Sprint("filter", os.Getpid()))
 	nettest.Place("").Sh(t, "ip netns add %s", place)
 	defer nettest.Place("").Sh(t, "ip netns delete %s", place)
-	bound := open(t, place, "lo")[0]
+	bound := listentest.Open(t, guest.Holders, place, "lo")[0]
 	defer socket.Close(bound)
 	var program [64]bpf.RawInstruction
 	length := uint32(len(program))

@@ -8,26 +8,11 @@ import (
 
 	"netagent/internal/nettest"
 	"netagent/pkg/guest"
-	"netagent/pkg/guest/monitor/listen"
-	"netagent/pkg/guest/socket"
-	"netagent/pkg/netutil/spec"
+	"netagent/pkg/guest/monitor/listen/listentest"
 	"netagent/pkg/neutron"
 )
 
 func TestMain(m *testing.M) { nettest.Main(m) }
-
-func open(t testing.TB, place nettest.Place, device string) []socket.Bound {
-	t.Helper()
-	needs, err := listen.NeedsOf(guest.Endpoint{Key: guest.Key{Service: guest.Holders, Namespace: string(place), Device: device}})
-	if err != nil {
-		t.Fatal(err)
-	}
-	sockets, err := listen.Open(spec.Namespace(place), needs.Bindings)
-	if err != nil {
-		t.Fatal(err)
-	}
-	return sockets
-}
 
 func TestAHolderIsFoundAndCloseEndsItsReport(t *testing.T) {
 	for _, text := range []string{"10.0.0.200", "2001:db8::200"} {
@@ -37,7 +22,7 @@ func TestAHolderIsFoundAndCloseEndsItsReport(t *testing.T) {
 		machine.Sh(t, "ip link set eth0 address %s; ip address add %s/24 dev eth0", holder, address)
 		wanted := guest.SharedAddresses{Device: "qr-1", MAC: neutron.MAC{2, 5: 1}, Claims: map[netip.Addr][]neutron.MAC{address: {holder, {2, 5: 3}}}}
 		told := make(chan []neutron.MAC, 1)
-		watcher, err := New("host").Start(wanted, open(t, router, "qr-1"), func(ctx context.Context, _ netip.Addr, holders []neutron.MAC) bool {
+		watcher, err := New("host").Start(wanted, listentest.Open(t, guest.Holders, router, "qr-1"), func(ctx context.Context, _ netip.Addr, holders []neutron.MAC) bool {
 			told <- holders
 			<-ctx.Done()
 			return true

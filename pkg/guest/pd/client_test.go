@@ -19,9 +19,7 @@ import (
 
 	"netagent/internal/nettest"
 	"netagent/pkg/guest"
-	"netagent/pkg/guest/monitor/listen"
-	"netagent/pkg/guest/socket"
-	"netagent/pkg/netutil/spec"
+	"netagent/pkg/guest/monitor/listen/listentest"
 	"netagent/pkg/neutron"
 )
 
@@ -84,19 +82,6 @@ func (u *uplink) read(name string) string {
 // renewals counts the entries for subnet A in Kea's lease journal.
 func (u *uplink) renewals() int { return strings.Count(u.read("leases1"), duidOfA) }
 
-func open(t *testing.T, place nettest.Place, device string) []socket.Bound {
-	t.Helper()
-	needs, err := listen.NeedsOf(guest.Endpoint{Key: guest.Key{Service: guest.Delegating, Namespace: string(place), Device: device}})
-	if err != nil {
-		t.Fatal(err)
-	}
-	sockets, err := listen.Open(spec.Namespace(place), needs.Bindings)
-	if err != nil {
-		t.Fatal(err)
-	}
-	return sockets
-}
-
 func (u *uplink) record(_ context.Context, subnet neutron.ID, prefix netip.Prefix) {
 	u.mu.Lock()
 	defer u.mu.Unlock()
@@ -107,7 +92,7 @@ func (u *uplink) start(t *testing.T, changed func(context.Context, neutron.ID, n
 	t.Helper()
 	client := New(Options{VendorPEN: 8888, Logger: slog.Default()})
 	t.Cleanup(client.Close)
-	gateway, err := client.Start(requests, open(t, u.router, "qg-1"), changed)
+	gateway, err := client.Start(requests, listentest.Open(t, guest.Delegating, u.router, "qg-1"), changed)
 	if err != nil {
 		t.Fatal(err)
 	}

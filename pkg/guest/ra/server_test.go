@@ -12,9 +12,8 @@ import (
 
 	"netagent/internal/nettest"
 	"netagent/pkg/guest"
-	"netagent/pkg/guest/monitor/listen"
+	"netagent/pkg/guest/monitor/listen/listentest"
 	"netagent/pkg/guest/socket"
-	"netagent/pkg/netutil/spec"
 )
 
 func TestMain(m *testing.M) { nettest.Main(m) }
@@ -45,22 +44,9 @@ func newLink(t *testing.T, options Options) link {
 	return l
 }
 
-func open(t *testing.T, place nettest.Place, device string) []socket.Bound {
-	t.Helper()
-	needs, err := listen.NeedsOf(guest.Endpoint{Key: guest.Key{Service: guest.Advertising, Namespace: string(place), Device: device}})
-	if err != nil {
-		t.Fatal(err)
-	}
-	sockets, err := listen.Open(spec.Namespace(place), needs.Bindings)
-	if err != nil {
-		t.Fatal(err)
-	}
-	return sockets
-}
-
 func (l link) start(t *testing.T, wanted guest.Adverts) *Advertiser {
 	t.Helper()
-	a, err := l.server.Start(wanted, open(t, l.router, "qr-1"))
+	a, err := l.server.Start(wanted, listentest.Open(t, guest.Advertising, l.router, "qr-1"))
 	if err != nil {
 		t.Fatal(err)
 	}
@@ -282,7 +268,7 @@ func TestManyPrefixesReachTheGuest(t *testing.T) {
 func TestSolicitationsAreCheckedAndLimited(t *testing.T) {
 	l := newLink(t, usual)
 	l.start(t, slaac())
-	bound := open(t, l.guest, "eth0")[0]
+	bound := listentest.Open(t, guest.Advertising, l.guest, "eth0")[0]
 	defer socket.Close(bound)
 	client := bound.FD
 	routers := socket.Sockaddr(netip.AddrPortFrom(netip.IPv6LinkLocalAllRouters(), 0), bound.DeviceIndex)

@@ -10,6 +10,7 @@ import (
 	"testing"
 	"time"
 
+	"netagent/internal/logtest"
 	"netagent/internal/nettest"
 	"netagent/internal/rabbittest"
 	"netagent/pkg/neutron"
@@ -110,8 +111,8 @@ func receive[T any](t *testing.T, from <-chan T) (value T) {
 	return value
 }
 
-func loggingDecoder() (*decoder, *rabbittest.Log) {
-	log := new(rabbittest.Log)
+func loggingDecoder() (*decoder, *logtest.Log) {
+	log := new(logtest.Log)
 	return newDecoder(log.Logger()), log
 }
 

@@ -10,6 +10,7 @@ import (
 
 	"github.com/google/go-cmp/cmp"
 
+	"netagent/internal/logtest"
 	"netagent/internal/nettest"
 	"netagent/internal/rabbittest"
 	"netagent/pkg/neutron"
@@ -57,7 +58,7 @@ type reportRig struct {
 	*testing.T
 	client   *rpcclient.Client
 	agent    *Agent
-	log      rabbittest.Log
+	log      logtest.Log
 	reasons  chan string
 	reports  chan string
 	verdicts chan any

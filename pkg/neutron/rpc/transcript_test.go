@@ -14,7 +14,7 @@ import (
 
 	"github.com/google/go-cmp/cmp"
 
-	"netagent/internal/rabbittest"
+	"netagent/internal/logtest"
 	"netagent/pkg/neutron"
 	"netagent/pkg/rpcclient"
 )
@@ -37,7 +37,7 @@ func TestTranscripts(t *testing.T) {
 			}
 			connect(t, server)
 
-			var log rabbittest.Log
+			var log logtest.Log
 			client, notices := newClient(t), make(chan neutron.Notice, 10)
 			options := AgentOptions{Host: "host1", Notify: func(n neutron.Notice) { notices <- n }, Logger: log.Logger()}
 			NewL3Agent(client, options, []string{"port_forwarding", "conntrack_helper", "ndp_proxy", "gateway_ip_qos"}, nil)
