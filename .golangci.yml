@@ -21,8 +21,8 @@ linters:
           deny: *above
         plan:
           list-mode: lax
-          files: ["**/pkg/l3/plan/**", "**/pkg/l3/ext/**", "**/pkg/dhcp/store/**", "!$test"]
-          allow: [netagent/internal/addr, netagent/pkg/guest$, netagent/pkg/l3/ext, netagent/pkg/l3/plan, netagent/pkg/netutil/spec, netagent/pkg/neutron$]
+          files: ["**/pkg/l3/plan/**", "**/pkg/dhcp/store/**", "!$test"]
+          allow: [netagent/internal/addr, netagent/pkg/guest$, netagent/pkg/l3/plan, netagent/pkg/netutil/spec, netagent/pkg/neutron$]
           deny: &impure
             - {pkg: netagent, desc: "plans and values are pure"}
             - {pkg: os, desc: "plans and values are pure"}

@@ -114,7 +114,7 @@ func routerID(t *testing.T) string {
 }
 
 func TestEveryExtensionMayBeNamedBesideATopologyFile(t *testing.T) {
-	newCloud(t, "OS_AGENT__EXTENSIONS="+strings.Join(all.Extensions.Names(), ",")).boot(t)
+	newCloud(t, "OS_AGENT__EXTENSIONS="+strings.Join(all.Names(), ",")).boot(t)
 }
 
 func TestAGuestIsServedAndTheCommandsShowIt(t *testing.T) {

@@ -30,6 +30,7 @@ type RoleStatus struct {
 	LagSeconds float64    `json:"lag_seconds"`
 	Repairs    uint64     `json:"repairs"`
 	Resources  []Resource `json:"resources"`
+	Services   []Service  `json:"services,omitempty"`
 	Outcomes   []Outcome  `json:"outcomes,omitempty"`
 	Overloads  []Overload `json:"overloads,omitempty"`
 	// Stuck names the resources whose worker has passed its deadline.
@@ -71,6 +72,20 @@ type Resource struct {
 	AppliedAt   time.Time `json:"applied_at,omitzero"`
 }
 
+// Service is what an extension does on one router, such as a firewall group or a VPN connection.
+type Service struct {
+	// Kind is the API's name for the resource.
+	Kind     string     `json:"kind"`
+	ID       neutron.ID `json:"id"`
+	Name     string     `json:"name,omitempty"`
+	RouterID neutron.ID `json:"router_id"`
+	// Status is the API's word, as this host sees it.
+	Status  string `json:"status"`
+	Summary string `json:"summary"`
+	// Fault says why the service does not do what its owner asked.
+	Fault string `json:"fault,omitempty"`
+}
+
 // Outcome counts the requests to one service (such as dhcp4, dns, metadata or ra) that ended one way.
 type Outcome struct {
 	Service string `json:"service"`
@@ -95,6 +110,7 @@ type Detail struct {
 	Resource
 	Interfaces  []Interface  `json:"interfaces"`
 	FloatingIPs []FloatingIP `json:"floating_ips,omitempty"`
+	Services    []Service    `json:"services,omitempty"`
 	Changes     []Event      `json:"recent_changes"`
 }
 

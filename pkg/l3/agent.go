@@ -13,6 +13,7 @@ import (
 	"netagent/internal/retry"
 	"netagent/internal/wait"
 	"netagent/pkg/l3/dvr"
+	"netagent/pkg/l3/ext"
 	"netagent/pkg/l3/ha"
 	"netagent/pkg/l3/plan"
 	"netagent/pkg/neutron"
@@ -74,6 +75,7 @@ func New(o Options) *Agent {
 		Server: o.Server, Host: o.Host, Guests: o.Guests, HostName: o.HostName, Store: o.Store, Loop: n.loop, Routers: routers.dvrRouters,
 	})
 	n.stockChildren = stock.Children{Store: o.Store, ExternalPIDs: o.ExternalPIDs, RAConfs: o.RAConfs, PDConfs: o.PDConfs}
+	fetcher.attachExtensions()
 	return &Agent{node: n, routers: routers, fetcher: fetcher}
 }
 
@@ -86,7 +88,7 @@ func (a *Agent) Run(ctx context.Context) error {
 	a.start(ctx, graced)
 	defer a.stop()
 
-	reconcile.Tasks{
+	tasks := reconcile.Tasks{
 		"the routers' loop":      n.loop.Run,
 		"the routers' saver":     n.saver.Run,
 		"the fip- namespaces":    n.dvr.Run,
@@ -94,7 +96,11 @@ func (a *Agent) Run(ctx context.Context) error {
 		"HA state reports":       n.reports.haStates.Run,
 		"prefix reports":         n.reports.prefixes.Run,
 		"periodic announcements": a.routers.announcePeriodically,
-	}.Run(ctx)
+	}
+	for name, runner := range ext.Each[ext.Runner](n.Extensions) {
+		tasks["extension "+name] = runner.Run
+	}
+	tasks.Run(ctx)
 	return nil
 }
 
@@ -121,6 +127,9 @@ func (a *Agent) stop() {
 // Notify takes news from the server, and returns at once.
 func (a *Agent) Notify(notice neutron.Notice) {
 	loop, f := a.node.loop, a.fetcher
+	for _, listener := range ext.Each[ext.Listener](a.node.Extensions) {
+		listener.Notify(notice)
+	}
 	switch notice := notice.(type) {
 	case neutron.ResyncNeeded:
 		loop.Sync()

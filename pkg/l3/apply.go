@@ -61,8 +61,10 @@ func (r *router) apply(ctx context.Context, last *fetched) (done result) {
 	r.withdrawAdverts(planned)
 	done.fail(r.releasePrefixes(last.router, before, planned))
 	r.applyKernel(ctx, last, before, planned, &done)
+	kernel := done
 	r.applyChildren(ctx, last.router, planned, &done)
 	forwarding := done // floating IPs work without the services
+	r.applyExtensions(ctx, last.forExtensions(planned), kernel, &done)
 	r.applyServices(ctx, last.router, planned, &done)
 	r.report(last, planned, forwarding)
 
@@ -147,6 +149,7 @@ func (r *router) remove(ctx context.Context) (done result) {
 
 // dismantle needs no memory of the router.
 func (r *router) dismantle(ctx context.Context, done *result) {
+	r.removeExtensions(ctx, done)
 	done.add(r.node.stockChildren.End(ctx, r.id))
 	done.add(r.ha.RemoveDaemons(ctx))
 	done.add(r.node.Host.Remove(ctx, plan.SNATNamespace(r.id)))

@@ -1,6 +1,7 @@
 package l3
 
 import (
+	"cmp"
 	"context"
 	"fmt"
 	"net/netip"
@@ -130,6 +131,9 @@ func (e *explanation) health(ctx context.Context) {
 	}
 	if detail.HAState != "" {
 		e.say(true, "in this HA router, this host is %s", detail.HAState)
+	}
+	for _, service := range e.services() {
+		e.say(service.Fault == "", "%s %s is %s: %s", service.Kind, service.ID, service.Status, cmp.Or(service.Fault, service.Summary))
 	}
 	differences := e.diff(ctx)
 	for _, difference := range differences {

@@ -5,6 +5,7 @@ import (
 	"errors"
 	"net/netip"
 	"slices"
+	"sync"
 	"testing"
 
 	"netagent/internal/nettest"
@@ -47,7 +48,7 @@ func (blocklist) AddTo(to *plan.Router, _ *neutron.Router, objects ext.Objects) 
 	}
 }
 
-var toyList = append(slices.Clone(all.Extensions), ext.Named("blocklist", newBlocklist))
+var toyList = append(all.Extensions(all.Settings{}), ext.Named("blocklist", newBlocklist))
 
 type cloudWithBlocks struct {
 	*cloud
@@ -95,4 +96,64 @@ func TestANewExtensionNeedsNoChangeToTheRole(t *testing.T) {
 
 	agent.Notify(neutron.RouterObjectChanged{RouterID: second.RouterID, ID: second.ID})
 	nettest.Eventually(t, "a pushed deletion is applied", not(applied(second)))
+}
+
+// recorder is an extension with a part outside the plan.
+type recorder struct {
+	blocklist
+	role    ext.Role
+	applied sync.Map
+}
+
+func (r *recorder) Attach(role ext.Role) { r.role = role }
+
+func (r *recorder) Notify(notice neutron.Notice) {
+	if _, touched := notice.(neutron.PortTouched); touched {
+		r.role.Routers.Fetch(func(ext.Router) bool { return true })
+	}
+}
+
+func (r *recorder) Apply(_ context.Context, applied ext.Applied) ([]spec.Change, error) {
+	r.applied.Store(applied.ID, len(applied.Objects))
+	return nil, nil
+}
+
+func (r *recorder) Remove(_ context.Context, router neutron.ID) ([]spec.Change, error) {
+	r.applied.Delete(router)
+	return nil, nil
+}
+
+func (r *recorder) Services(router ext.Router) (services []inspect.Service) {
+	for id := range router.Objects {
+		services = append(services, inspect.Service{Kind: "block", ID: id})
+	}
+	return services
+}
+
+func TestAnExtensionHearsNoticesAndFollowsItsRouters(t *testing.T) {
+	server := &cloudWithBlocks{cloud: newCloud(plainRouter(1))}
+	extension := &recorder{blocklist: blocklist{server}}
+	options := newOptions(t, server.cloud)
+	list := ext.List{ext.Named("recorder", func(blockServer) ext.Extension { return extension })}
+	options.Extensions = enable(t, list, list.Names(), server)
+	agent, _ := start(t, options)
+	appliedWith := func(objects any) func() bool {
+		return func() bool {
+			count, _ := extension.applied.Load(id(1))
+			return count == objects
+		}
+	}
+	nettest.Eventually(t, "the router is applied", appliedWith(0))
+
+	server.change(func() { server.blocks = []block{{id(701), id(1), prefix("198.51.100.1/32")}} })
+	agent.Notify(neutron.PortTouched{})
+	nettest.Eventually(t, "the fetch that it asked for is applied", appliedWith(1))
+	want := []inspect.Service{{Kind: "block", ID: id(701), RouterID: id(1)}}
+	if got := agent.Status().Services; !slices.Equal(got, want) {
+		t.Errorf("the status has the services %v, want %v", got, want)
+	}
+
+	server.change(func() { clear(server.routers) })
+	agent.Notify(neutron.RouterRemoved{ID: id(1)})
+	nettest.Eventually(t, "the router is removed", appliedWith(nil))
 }

@@ -155,7 +155,7 @@ func TestGoldenPlans(t *testing.T) {
 		"ipv6":                   {router: recordedLegacy},
 		"ipv6-delegated":         {router: recordedLegacy, edits: edits{withoutIPv6Gateway, withDelegation}},
 		"ipv6-link-local":        {router: recordedLegacy, edits: edits{withoutIPv6Gateway}},
-		"extensions":             {router: recordedLegacy, edits: edits{withQoS}, extensions: all.Extensions.Names()},
+		"extensions":             {router: recordedLegacy, edits: edits{withQoS}, extensions: all.Names()},
 		"ha-active":              {router: recordedDistributed, edits: edits{withoutDistribution}, state: plan.Active},
 		"ha-standby":             {router: recordedDistributed, edits: edits{withoutDistribution}, state: plan.Standby},
 		"dvr-snat":               {router: recordedDistributed, edits: edits{withoutHA}, mode: DVRSNAT},
@@ -171,7 +171,7 @@ func TestGoldenPlans(t *testing.T) {
 			server := rpc.NewL3Server(loadRecording(t), recordedHost, slog.New(slog.NewTextHandler(t.Output(), nil)))
 			options := stockOptions(t, variant{server, kind.edits}, recordedHost)
 			options.Mode = cmp.Or(kind.mode, Legacy)
-			options.Extensions = enable(t, all.Extensions, kind.extensions, server)
+			options.Extensions = enable(t, all.Extensions(all.Settings{}), kind.extensions, server)
 			r, err := fetchNow(t.Context(), New(options), kind.router)
 			if err != nil {
 				t.Fatal(err)

@@ -20,6 +20,7 @@ func (a *Agent) Status() inspect.RoleStatus {
 	status.Outcomes, status.Overloads = a.node.Guests.Counters(guest.Advertising)
 	status.Stuck = append(status.Stuck, a.node.dvr.Stuck()...)
 	slices.Sort(status.Stuck)
+	status.Services = a.routers.services()
 	return status
 }
 
@@ -51,6 +52,7 @@ func (a *Agent) Show(_ context.Context, id neutron.ID) (inspect.Detail, bool) {
 			ID: floating.ID, Address: floating.Address, FixedAddress: floating.FixedAddress, Status: r.lastStatuses()[floating.ID],
 		})
 	}
+	detail.Services = r.services()
 	return detail, known
 }
 
@@ -89,7 +91,7 @@ func (r *router) diff(ctx context.Context) (differences []inspect.Difference) {
 		}
 		differences = append(differences, asDifferences("router", r.id, ns.Namespace, changes, err)...)
 	}
-	return differences
+	return append(differences, r.diffExtensions(ctx, last.forExtensions(planned))...)
 }
 
 func wholeRouter(id neutron.ID, text string) []inspect.Difference {

@@ -239,7 +239,7 @@ func newOptions(t *testing.T, server *cloud) hostOptions {
 	nettest.NeedRoot(t)
 	options := stockOptions(t, server, thisHost)
 	options.Mode = DVRSNAT
-	options.Extensions = enable(t, all.Extensions, all.Extensions.Names(), server)
+	options.Extensions = enable(t, all.Extensions(all.Settings{}), all.Names(), server)
 	options.Host = netutil.NewHost(netutil.Options{Driver: netutil.OwnBridges, Logger: options.Logger})
 	background(t, options.Host.Run)
 	t.Cleanup(func() {

@@ -10,7 +10,7 @@ import (
 	"netagent/pkg/neutron"
 )
 
-// Extension adds objects of its own to routers. It writes nothing itself: what leaves a plan leaves the host.
+// Extension adds objects of its own to routers. What leaves a plan leaves the host.
 type Extension interface {
 	// Fetch asks the server for the routers' objects, and puts each among those of its router. After an error the
 	// routers are asked for in halves, so that only the one at fault keeps its last plan.

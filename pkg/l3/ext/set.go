@@ -3,6 +3,7 @@ package ext
 import (
 	"context"
 	"fmt"
+	"iter"
 	"slices"
 
 	"netagent/pkg/l3/plan"
@@ -58,6 +59,17 @@ type Set []enabled
 type enabled struct {
 	name string
 	Extension
+}
+
+// Each yields the extensions that implement T, with their names.
+func Each[T any](s Set) iter.Seq2[string, T] {
+	return func(yield func(string, T) bool) {
+		for _, extension := range s {
+			if able, ok := extension.Extension.(T); ok && !yield(extension.name, able) {
+				return
+			}
+		}
+	}
 }
 
 // Fetch returns each router's objects.

@@ -5,6 +5,7 @@ import (
 	"encoding/json"
 	"fmt"
 	"io"
+	"slices"
 	"strconv"
 	"strings"
 	"text/tabwriter"
@@ -116,9 +117,11 @@ func printStatus(p *page, status statusResult) {
 	}
 	var resources []inspect.Resource
 	var overloads []inspect.Overload
+	var faulty []inspect.Service
 	table(p, status.Roles, []string{"ROLE", "SYNC", "QUEUED", "LAG", "REPAIRS"}, func(role inspect.RoleStatus) []string {
 		resources = append(resources, role.Resources...)
 		overloads = append(overloads, role.Overloads...)
+		faulty = append(faulty, slices.DeleteFunc(slices.Clone(role.Services), func(s inspect.Service) bool { return s.Fault == "" })...)
 		return []string{
 			role.Role, describeSync(role.Sync), strconv.Itoa(role.QueueDepth),
 			fmt.Sprintf("%.1fs", role.LagSeconds), strconv.FormatUint(role.Repairs, 10),
@@ -126,6 +129,9 @@ func printStatus(p *page, status statusResult) {
 	})
 	table(p, resources, []string{"KIND", "ID", "STATE", "HA", "APPLIED", "LAST ERROR"}, func(r inspect.Resource) []string {
 		return []string{r.Kind, string(r.ID), string(r.State), r.HAState, ago(r.AppliedAt), lastError(r)}
+	})
+	table(p, faulty, []string{"SERVICE", "ID", "ROUTER", "STATUS", "FAULT"}, func(s inspect.Service) []string {
+		return []string{s.Kind, string(s.ID), string(s.RouterID), s.Status, s.Fault}
 	})
 	overloads = append(overloads, status.MetadataOverloads...)
 	table(p, overloads, []string{"OVERLOADED", "KIND", "ID", "BUSIEST GUEST", "TIMES", "LAST"}, func(o inspect.Overload) []string {
@@ -153,6 +159,9 @@ func printDetail(p *page, detail inspect.Detail) {
 	table(p, detail.FloatingIPs, []string{"FLOATING IP", "FIXED IP", "STATUS", "ID"}, func(ip inspect.FloatingIP) []string {
 		fixed, _ := ip.FixedAddress.MarshalText()
 		return []string{ip.Address.String(), string(fixed), string(ip.Status), string(ip.ID)}
+	})
+	table(p, detail.Services, []string{"SERVICE", "ID", "NAME", "STATUS", "DETAIL"}, func(s inspect.Service) []string {
+		return []string{s.Kind, string(s.ID), s.Name, s.Status, cmp.Or(s.Fault, s.Summary)}
 	})
 	table(p, detail.Changes, []string{"WHEN", "RECENT CHANGE"}, func(event inspect.Event) []string {
 		if event.Repair {

@@ -183,10 +183,10 @@ func parseIPVersion(text string) (int, error) {
 
 // parseExtension refuses what it does not know: an operator must never lose a firewall in silence.
 func parseExtension(text string) (string, error) {
-	if name := strings.ToLower(text); slices.Contains(all.Extensions.Names(), name) {
+	if name := strings.ToLower(text); slices.Contains(all.Names(), name) {
 		return name, nil
 	}
-	return "", fmt.Errorf("netagent has no extension %.64q; it has %s", text, strings.Join(all.Extensions.Names(), ", "))
+	return "", fmt.Errorf("netagent has no extension %.64q; it has %s", text, strings.Join(all.Names(), ", "))
 }
 
 func leaseDuration(place *time.Duration) field {

@@ -178,7 +178,7 @@ func (s *Settings) l3Options() []option {
 		section(defaultSection, Roles, anyRole)("distributed_dhcp", "false", boolean(&s.DistributedDHCP),
 			"(netagent) Answer DHCPv4 for this host's guests from their distributed router. This needs the `l3` role in a DVR mode."),
 		inAgent("extensions", "", list(&s.Extensions, parseExtension),
-			"Enable any of `"+strings.Join(all.Extensions.Names(), "`, `")+"`. Any other name stops the start."),
+			"Enable any of `"+strings.Join(all.Names(), "`, `")+"`. Any other name stops the start."),
 		inAgent("use_random_fully", "true", boolean(&o.RandomFully), "Pick SNAT's source ports at random."),
 		own("handle_internal_only_routers", "true", boolean(&o.HandleInternalOnlyRouters), "Also run routers that have no gateway."),
 		own("enable_metadata_proxy", "true", boolean(&s.MetadataProxy), "Answer metadata requests in routers."),

@@ -10,6 +10,7 @@ import (
 	"netagent/pkg/dhcp"
 	"netagent/pkg/guest"
 	"netagent/pkg/l3"
+	"netagent/pkg/l3/ext/all"
 	"netagent/pkg/metadata"
 	"netagent/pkg/netutil"
 	"netagent/pkg/neutron/rpc"
@@ -30,9 +31,10 @@ type Settings struct {
 	Report          rpc.AgentOptions
 	Interface       netutil.Options
 
-	L3            l3.Options
-	Extensions    []string
-	MetadataProxy bool
+	L3                l3.Options
+	Extensions        []string
+	ExtensionSettings all.Settings
+	MetadataProxy     bool
 	// Guests has the routers' part. The daemon adds that of the other roles.
 	Guests guest.Settings
 

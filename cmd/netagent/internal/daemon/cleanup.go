@@ -9,6 +9,8 @@ import (
 	"netagent/cmd/netagent/internal/config"
 	"netagent/pkg/dhcp"
 	"netagent/pkg/l3"
+	"netagent/pkg/l3/ext/all"
+	"netagent/pkg/neutron/rpc"
 )
 
 // Cleanup removes what the roles made, and names each thing. It holds the daemon's locks, so the two exclude each other.
@@ -25,7 +27,12 @@ func Cleanup(ctx context.Context, options Options, dryRun bool) (removed []strin
 	}
 	var steps []func() ([]string, error)
 	if d.Config.Of(config.L3) != nil {
-		routers := d.l3Options()
+		routers, settings := d.l3Options(), d.Config.Of(config.L3)
+		// All of them, as one may have been turned off since it left something. A removal asks the server nothing.
+		routers.Extensions, err = all.Extensions(settings.ExtensionSettings).Enable(all.Names(), rpc.L3Client{})
+		if err != nil {
+			return nil, err
+		}
 		steps = append(steps,
 			func() ([]string, error) { return l3.Cleanup(ctx, routers, dryRun) },
 			func() ([]string, error) { return dhcp.CleanupDistributed(d.dhcpOptions(config.L3), dryRun) })

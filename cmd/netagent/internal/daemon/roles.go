@@ -109,7 +109,7 @@ func (d *daemon) addL3() (err error) {
 	options.Server = d.source.servers(config.L3).l3
 	// A topology file has no object of an extension.
 	if d.Topology == "" {
-		options.Extensions, err = all.Extensions.Enable(settings.Extensions, options.Server)
+		options.Extensions, err = all.Extensions(settings.ExtensionSettings).Enable(settings.Extensions, options.Server)
 		if err != nil {
 			return BadInput{err}
 		}

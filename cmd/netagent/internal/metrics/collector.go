@@ -51,6 +51,7 @@ var (
 	overloaded   = gauge("overloaded", "1 for a router or network whose guests met a limit in the last minute.", "role", "service", "kind", "id")
 
 	haActive        = gauge("router_ha_active", "1 if the HA router is active on this host.", "router")
+	services        = gauge("router_service", "1 for each firewall group, firewall log and VPN connection of a router.", "router", "kind", "id", "status")
 	flows           = gauge("router_conntrack_entries", "Tracked connections.", "router", "namespace")
 	flowLimit       = gauge("router_conntrack_limit", "The most connections that the namespace can track.", "router", "namespace")
 	receivedBytes   = counter("router_receive_bytes", "Bytes that entered the router by a device.", "router", "device")
@@ -129,6 +130,9 @@ func (s scrape) role(role inspect.RoleStatus) {
 	counts := control.CountStates(role)
 	for _, state := range []inspect.State{inspect.Saved, inspect.Pending, inspect.OK, inspect.Failing} {
 		s.add(resources, float64(counts[state]), role.Role, string(state))
+	}
+	for _, service := range role.Services {
+		s.add(services, 1, string(service.RouterID), service.Kind, string(service.ID), service.Status)
 	}
 	for _, resource := range role.Resources {
 		if resource.Kind == "router" {

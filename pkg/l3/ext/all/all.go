@@ -10,11 +10,19 @@ import (
 	"netagent/pkg/l3/ext/portforwarding"
 )
 
+// Settings holds those of each extension that has any.
+type Settings struct{}
+
 // Extensions has fip_qos after port_forwarding, because floating IP limits also cover forwarded addresses.
-var Extensions = ext.List{
-	ext.Named("port_forwarding", portforwarding.New),
-	ext.Named("conntrack_helper", conntrackhelper.New),
-	ext.Named("ndp_proxy", ndpproxy.New),
-	ext.Named("fip_qos", fipqos.New),
-	ext.Named("gateway_ip_qos", gatewayqos.New),
+func Extensions(Settings) ext.List {
+	return ext.List{
+		ext.Named("port_forwarding", portforwarding.New),
+		ext.Named("conntrack_helper", conntrackhelper.New),
+		ext.Named("ndp_proxy", ndpproxy.New),
+		ext.Named("fip_qos", fipqos.New),
+		ext.Named("gateway_ip_qos", gatewayqos.New),
+	}
 }
+
+// Names are those that [agent] extensions may hold.
+func Names() []string { return Extensions(Settings{}).Names() }
