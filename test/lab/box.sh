@@ -47,6 +47,7 @@ seal() {
 boot() {
   local modes=("$@") n
   start_management "$controller" 02:00:00:00:00:01
+  mend_stock_agents
   write_server_config
   start_brokers
   start_database
@@ -57,6 +58,7 @@ boot() {
   start_fabric
   for n in "${!modes[@]}"; do start_host $((n + 1)); done
   for n in "${!modes[@]}"; do start_l2_agent "host$((n + 1))"; done
+  for n in "${!modes[@]}"; do ! offers metering || start_metering_agent "host$((n + 1))"; done
   for n in "${!modes[@]}"; do await 240 "the L2 agent of host$((n + 1))" l2_agent_alive "host$((n + 1))"; done
 }
 
@@ -116,10 +118,11 @@ service() {
     broker*) broker_service "$@" ;;
     "server stop") stop_server ;;
     "server start") start_server ;;
-    host?-ovsdb\ stop | host?-vswitchd\ stop | host?-l2\ stop) halt "$1" TERM ;;
+    host?-ovsdb\ stop | host?-vswitchd\ stop | host?-l2\ stop | host?-metering\ stop) halt "$1" TERM ;;
     host?-ovsdb\ start) start_ovsdb "${1%-*}" ;;
     host?-vswitchd\ start) start_vswitchd "${1%-*}" ;;
     host?-l2\ start) start_l2_agent "${1%-*}" ;;
-    *) die "service broker|brokerN|server|HOST-ovsdb|HOST-vswitchd|HOST-l2 stop|start" ;;
+    host?-metering\ start) start_metering_agent "${1%-*}" ;;
+    *) die "service broker|brokerN|server|HOST-ovsdb|HOST-vswitchd|HOST-l2|HOST-metering stop|start" ;;
   esac
 }

@@ -12,7 +12,7 @@ host = $1
 state_path = $dir/state
 transport_url = $(transport_url)
 core_plugin = ml2
-service_plugins = router,qos,port_forwarding,conntrack_helper,ndp_proxy,segments
+service_plugins = router,qos,port_forwarding,conntrack_helper,ndp_proxy,segments$(service_plugins)
 auth_strategy = noauth
 api_paste_config = /usr/share/neutron-common/api-paste.ini
 api_workers = 1
@@ -68,6 +68,9 @@ vni_ranges = 2:4000
 
 [quotas]
 quota_driver = neutron.db.quota.driver_null.DbQuotaDriverNull
+
+[service_providers]
+$(service_providers)
 CONF
 }
 
@@ -77,6 +80,7 @@ write_host_config() {
   ! emulated || nova=$vm_address
   # With conntrack_helper, the stock agent in mode dvr raises on every distributed router and retries it.
   [[ $2 != dvr ]] || extensions=port_forwarding
+  extensions=${LAB_L3_EXTENSIONS-$extensions}$(service_extensions)
   write_neutron_conf "host$1"
   chown neutron: "$dir/state"
   mkdir "$dir/l2-state"
@@ -87,7 +91,7 @@ agent_mode = $2
 radvd_user = root
 
 [agent]
-extensions = ${LAB_L3_EXTENSIONS-$extensions}
+extensions = ${extensions#,}
 
 [ovs]
 ovsdb_connection = unix:/run/openvswitch/db.sock
@@ -135,4 +139,5 @@ CONF
   printf '[agent]\nroot_helper = sudo\n' >"$dir/as-neutron.ini"
   : >"$dir/as-root.ini"
   : >"$dir/extra.ini"
+  write_services_config "host$1"
 }

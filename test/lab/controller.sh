@@ -3,7 +3,8 @@
 
 # The migrated schema is cached: the migrations take half a minute.
 start_database() {
-  local schema=$cache/schema-$LAB_SUITE.sql fresh
+  local schema fresh
+  schema=$cache/schema-$LAB_SUITE$(service_schemas).sql
   mkdir -p /run/mysqld
   ln -s mysqld /run/mariadbd # where sid's clients look
   mariadb-install-db --no-defaults --user=root --datadir=/run/mysqld/data --tmpdir=/run/mysqld --skip-test-db \

@@ -65,6 +65,8 @@ l2_agent_alive() { [[ $(ask_server "agents?host=$1") == *"neutron-$LAB_L2-agent"
 # agents HOST stock|netagent|stop|kill
 agents() {
   local name=${1:-} dir=$LAB_DIR/${1:-} user=${LAB_STOCK_USER:-neutron} role
+  # The stock packet logger writes to /run and to the lab's logs.
+  ! offers log || user=${LAB_STOCK_USER:-root}
   case ${2:-} in
     stock)
       [[ -e $dir/as-$user.ini ]] || die "LAB_STOCK_USER is neutron or root, and HOST is one of this lab's"

@@ -5,13 +5,16 @@ packages=(python3-neutron neutron-common python3-pymysql rabbitmq-server mariadb
   dnsmasq-base dnsmasq-utils keepalived radvd haproxy conntrackd
   iproute2 iptables nftables conntrack ipset ethtool iputils-ping iputils-arping ndisc6
   busybox bind9-dnsutils tcpdump curl jq openssl procps sudo tini)
+strongswan=(strongswan-charon strongswan-starter strongswan-swanctl libstrongswan-standard-plugins libcharon-extra-plugins)
 case $LAB_SUITE in
   bookworm) packages+=(isc-dhcp-client kea-dhcp6-server) ;;
   # Package tests and benchmarks run in this root.
   trixie) packages+=(isc-dhcp-client kea-dhcp6-server python3-openstackclient iperf3 kea-dhcp4-server dnsperf promtool
-    systemd dhcpcd-base) ;;
+    systemd dhcpcd-base "${strongswan[@]}" libstrongswan-extra-plugins) ;;
   sid) packages+=(uwsgi-plugin-python3) ;;
 esac
+! offers fwaas || packages+=(python3-neutron-fwaas libnetfilter-log1)
+! offers vpnaas || packages+=(python3-neutron-vpnaas neutron-vpnaas-common "${strongswan[@]}")
 ! emulated || packages+=(qemu-system-x86 kmod cpio xz-utils)
 
 # has_packages ROOT PACKAGE...

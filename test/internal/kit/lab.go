@@ -33,9 +33,22 @@ type Lab struct {
 	Datapath string
 	// Extensions, unless empty, replaces the L3 agent's usual extensions.
 	Extensions []string
+	// Services are turned on in the server and on every host. Empty leaves the choice to LAB_SERVICES.
+	Services []Service
 	// Race runs the binary that `make build-race` makes, unless NETAGENT_RACE names another.
 	Race bool
 }
+
+// Service is one of Neutron's optional services. Its L3 extension is added to the lab's others.
+type Service string
+
+// All are on sid, and the last two on trixie too.
+const (
+	FWaaS       Service = "fwaas"
+	FirewallLog Service = "log"
+	VPNaaS      Service = "vpnaas"
+	Metering    Service = "metering"
+)
 
 // Main starts the lab and runs the tests inside it. Under `lab run` they use the lab that is up. Call it from TestMain.
 func Main(m *testing.M, lab Lab) {
@@ -65,6 +78,13 @@ func Main(m *testing.M, lab Lab) {
 	}
 	if len(lab.Extensions) > 0 {
 		environment["LAB_L3_EXTENSIONS"] = strings.Join(lab.Extensions, ",")
+	}
+	if len(lab.Services) > 0 {
+		var names []string
+		for _, service := range lab.Services {
+			names = append(names, string(service))
+		}
+		environment["LAB_SERVICES"] = strings.Join(names, ",")
 	}
 	for key, value := range environment {
 		err = errors.Join(err, os.Setenv(key, value))
