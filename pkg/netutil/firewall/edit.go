@@ -48,7 +48,8 @@ func layOut(prefix string, ipv6 bool, rules []renderedRule) ruleset {
 		}
 		table := wanted[rule.table]
 		table[rule.chain] = append(table[rule.chain], rule.text)
-		if _, jumps := rule.planned.Target.(spec.Jump); jumps {
+		switch rule.planned.Target.(type) {
+		case spec.Jump, spec.Goto:
 			table.declare(rule.text.jump())
 		}
 	}

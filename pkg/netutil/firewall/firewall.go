@@ -305,7 +305,8 @@ func (p *pass) render(ipv6 bool, planned []spec.FirewallRule) []renderedRule {
 // isolates reports whether going on without the rule could let traffic through that should be dropped.
 func isolates(r *spec.FirewallRule) bool {
 	switch r.Target.(type) {
-	case spec.Accept, spec.SetMark, spec.SaveMark, spec.RestoreMark, spec.SNAT, spec.DNAT, spec.Redirect, spec.FillChecksum, spec.Helper, spec.NoTrack:
+	case spec.Accept, spec.SetMark, spec.SaveMark, spec.RestoreMark, spec.SNAT, spec.DNAT, spec.Redirect, spec.FillChecksum, spec.Helper, spec.NoTrack,
+		spec.NFLog:
 		return false
 	}
 	return true // a drop, a jump, or a target of which nothing is known

@@ -145,7 +145,11 @@ func drawFirewallRules(t *rapid.T, ipv6 bool) []spec.FirewallRule {
 			Protocol: rapid.SampledFrom([]uint8{0, 1, 2, 6, 6, 17, 33, 47, 112, 132, 200}).Draw(t, "protocol"),
 			Mark:     mark.Draw(t, "mark"), NotMark: mark.Draw(t, "not mark"),
 			ConnMark: mark.Draw(t, "connmark"), NotConnMark: mark.Draw(t, "not connmark"),
-			DNATed: sometimes(t), NotDNATed: sometimes(t),
+			DNATed: sometimes(t), NotDNATed: sometimes(t), FirstPacket: sometimes(t),
+			States: spec.FlowStates(rapid.IntRange(0, 15).Draw(t, "states")),
+		}
+		if ipv6 && sometimes(t) {
+			m.Source = netip.MustParsePrefix(rapid.SampledFrom([]string{"::ffff:0:0/96", "::1.2.3.4/128", "::1/128", "::/96"}).Draw(t, "odd"))
 		}
 		if sometimes(t) {
 			m.NotIn, m.NotOut = device.Draw(t, "in"), device.Draw(t, "out")
@@ -155,11 +159,24 @@ func drawFirewallRules(t *rapid.T, ipv6 bool) []spec.FirewallRule {
 		var inner spec.Ports
 		if slices.Contains([]uint8{6, 17, 33, 132}, m.Protocol) {
 			m.Ports, inner = ports.Draw(t, "ports"), ports.Draw(t, "inner")
+			if sometimes(t) {
+				m.SourcePorts = ports.Draw(t, "source ports")
+			}
+		}
+		limited, decrypted, encrypted := m, m, m
+		limited.Limit = spec.Limit{PerSecond: rapid.Uint32Range(1, 20000).Draw(t, "rate"), Burst: rapid.Uint32Range(1, 200).Draw(t, "burst")}
+		decrypted.IPsec, encrypted.IPsec = spec.IPsecIn, spec.IPsecOut
+		log := spec.NFLog{
+			Group: rapid.Uint16().Draw(t, "group"), Prefix: rapid.SampledFrom([]string{"", "plain-1", "a:b.c/d"}).Draw(t, "prefix"),
+			Size: rapid.Uint32Range(0, 256).Draw(t, "size"),
 		}
 		udp := spec.Match{Protocol: unix.IPPROTO_UDP, Ports: ports.Draw(t, "udp")}
 		return rapid.SampledFrom([]spec.FirewallRule{
 			{Table: spec.Filter, Chain: "INPUT", Match: m, Target: spec.Accept{}}, {Table: spec.Filter, Chain: "scope", Match: m, Target: spec.Drop{}}, {Table: spec.Filter, Chain: "scope", Match: m, Target: spec.Accept{}},
 			{Table: spec.Filter, Chain: "FORWARD", Match: m, Target: spec.Jump{Chain: "scope"}}, {Table: spec.Filter, Chain: "FORWARD", Match: m, Target: spec.Jump{Chain: "a-name-that-is-cut"}},
+			{Table: spec.Filter, Chain: "group", Match: m, Target: spec.Goto{Chain: "accepted"}}, {Table: spec.Filter, Chain: "group", Match: m, Target: spec.Return{}},
+			{Table: spec.Filter, Chain: "group", Match: m, Target: spec.Reject{}}, {Table: spec.Filter, Chain: "accepted", Match: limited, Target: log},
+			{Table: spec.Filter, Chain: "FORWARD", Match: decrypted, Target: spec.Accept{}}, {Table: spec.NAT, Chain: "snat", Match: encrypted, Target: spec.Accept{}},
 			{Table: spec.Mangle, Chain: "mark", Match: m, Target: spec.SetMark{Value: bits.Draw(t, "value"), Mask: bits.Draw(t, "mask")}},
 			{Table: spec.Mangle, Chain: "mark", Match: m, Target: spec.SaveMark{Mask: bits.Draw(t, "mask")}}, {Table: spec.Mangle, Chain: "mark", Match: m, Target: spec.RestoreMark{Mask: bits.Draw(t, "mask")}},
 			{Table: spec.Mangle, Chain: "POSTROUTING", Match: udp, Target: spec.FillChecksum{}},

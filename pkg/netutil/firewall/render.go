@@ -18,6 +18,12 @@ const (
 	maxChainPrefix = 16
 	maxChainSuffix = 11
 	maxHelperName  = 15
+	maxLogPrefix   = 63
+
+	// limitScale is how many ticks a second has for the limit match, and so its highest rate.
+	limitScale   = 10000
+	maxBurst     = 10000
+	defaultBurst = 5
 )
 
 // protocolNames are those that every iptables prints by name. The parser turns any other name into its number.
@@ -92,7 +98,7 @@ func (w *ruleWriter) match(m spec.Match) {
 	if m.Protocol != 0 {
 		w.words("-p", protocolName(m.Protocol))
 	}
-	w.ports(m.Protocol, m.Ports)
+	w.ports(m)
 	w.mark("mark", "--mark", m.Mark)
 	w.mark("mark", "! --mark", m.NotMark)
 	w.mark("connmark", "--mark", m.ConnMark)
@@ -102,6 +108,47 @@ func (w *ruleWriter) match(m spec.Match) {
 	}
 	if m.NotDNATed {
 		w.words("-m conntrack ! --ctstate DNAT")
+	}
+	if m.States != 0 {
+		w.words("-m conntrack --ctstate", m.States.String())
+	}
+	if m.FirstPacket {
+		w.words("-m conntrack ! --ctstatus CONFIRMED")
+	}
+	w.ipsec(m.IPsec)
+	w.limit(m.Limit)
+}
+
+func (w *ruleWriter) ipsec(direction spec.IPsecDirection) {
+	switch direction {
+	case "":
+	case spec.IPsecIn, spec.IPsecOut:
+		w.words("-m policy --dir", string(direction), "--pol ipsec")
+	default:
+		w.fail("%q is not a direction of IPsec", direction)
+	}
+}
+
+// limit rounds the rate as iptables does: it keeps whole ticks between packets, and prints them in the shortest unit
+// that loses little.
+func (w *ruleWriter) limit(limit spec.Limit) {
+	if limit.PerSecond == 0 {
+		return
+	}
+	if limit.Burst == 0 {
+		w.fail("a limit needs a burst")
+	}
+	period := limitScale / min(limit.PerSecond, limitScale)
+	ticks, unit := uint32(limitScale*3600), "hour"
+	for _, shorter := range []string{"min", "sec"} {
+		if ticks/60/period < ticks/60%period {
+			break
+		}
+		ticks, unit = ticks/60, shorter
+	}
+	w.words("-m limit --limit", strconv.Itoa(int(ticks/period))+"/"+unit)
+	if limit.Burst != defaultBurst {
+		w.words("--limit-burst", strconv.Itoa(int(min(limit.Burst, maxBurst))))
 	}
 }
 
@@ -118,11 +165,23 @@ func (w *ruleWriter) network(option string, network netip.Prefix) {
 	if !network.IsValid() {
 		w.fail("%s has no valid length", network.Addr())
 	}
-	w.checkFamily(network.Addr())
+	if network.Addr().Is6() != w.ipv6 {
+		w.fail("%s is not a network of the rule's family", network)
+	}
 	if network.Bits() > 0 {
 		w.words(option, "")
-		w.text = network.Masked().AppendTo(w.text)
+		w.text = appendNetwork(w.text, network.Masked())
 	}
+}
+
+var ipv4Compatible = netip.MustParsePrefix("::/96")
+
+// appendNetwork follows the C library, which ends an IPv4-compatible address in dotted form.
+func appendNetwork(text []byte, network netip.Prefix) []byte {
+	if b := network.Addr().As16(); ipv4Compatible.Contains(network.Addr()) && b[12]|b[13] != 0 {
+		return fmt.Appendf(text, "::%s/%d", netip.AddrFrom4([4]byte(b[12:])), network.Bits())
+	}
+	return network.AppendTo(text)
 }
 
 func (w *ruleWriter) device(option, name, excluded string) {
@@ -161,10 +220,18 @@ func (w *ruleWriter) checkPorts(protocol uint8, ports spec.Ports) {
 	}
 }
 
-func (w *ruleWriter) ports(protocol uint8, ports spec.Ports) {
+func (w *ruleWriter) ports(m spec.Match) {
+	if m.SourcePorts != (spec.Ports{}) || m.Ports != (spec.Ports{}) {
+		w.words("-m", protocolName(m.Protocol))
+	}
+	w.portRange("--sport", m.Protocol, m.SourcePorts)
+	w.portRange("--dport", m.Protocol, m.Ports)
+}
+
+func (w *ruleWriter) portRange(option string, protocol uint8, ports spec.Ports) {
 	if ports != (spec.Ports{}) {
 		w.checkPorts(protocol, ports)
-		w.words("-m", protocolName(protocol), "--dport", portsText(ports, ":"))
+		w.words(option, portsText(ports, ":"))
 	}
 }
 
@@ -188,6 +255,14 @@ func (w *ruleWriter) target(target spec.Target, match spec.Match) {
 		w.words("-j DROP")
 	case spec.Jump:
 		w.words("-j", w.chain(t.Chain))
+	case spec.Goto:
+		w.words("-g", w.chain(t.Chain))
+	case spec.Return:
+		w.words("-j RETURN")
+	case spec.Reject:
+		w.reject()
+	case spec.NFLog:
+		w.log(t)
 	case spec.SetMark:
 		w.words("-j MARK --set-xmark", hexMark(t.Value&t.Mask)+"/"+hexMark(t.Mask))
 	case spec.SaveMark:
@@ -216,6 +291,36 @@ func (w *ruleWriter) target(target spec.Target, match spec.Match) {
 		w.words("-j CT --notrack")
 	default:
 		w.fail("%T is not a target", target)
+	}
+}
+
+func (w *ruleWriter) reject() {
+	if w.ipv6 {
+		w.words("-j REJECT --reject-with icmp6-port-unreachable")
+	} else {
+		w.words("-j REJECT --reject-with icmp-port-unreachable")
+	}
+}
+
+// quotedPunctuation is what a log's prefix may hold beyond a plain word. It makes iptables quote the prefix.
+var quotedPunctuation = strings.NewReplacer(".", "_", ":", "_", "/", "_", ",", "_", "=", "_")
+
+func (w *ruleWriter) log(target spec.NFLog) {
+	w.words("-j NFLOG")
+	switch plain := quotedPunctuation.Replace(target.Prefix); {
+	case target.Prefix == "":
+	case !isPlainWord(plain, maxLogPrefix):
+		w.fail("%q is not a log's prefix", target.Prefix)
+	case plain == target.Prefix:
+		w.words("--nflog-prefix", plain)
+	default:
+		w.words("--nflog-prefix", `"`+target.Prefix+`"`)
+	}
+	if target.Group != 0 {
+		w.words("--nflog-group", strconv.Itoa(int(target.Group)))
+	}
+	if target.Size != 0 {
+		w.words("--nflog-size", strconv.Itoa(int(target.Size)))
 	}
 }
 

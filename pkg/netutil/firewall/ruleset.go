@@ -52,6 +52,7 @@ func parseRuleset(saved string) (ruleset, error) {
 			}
 		case table != nil && strings.HasPrefix(line, "-A "):
 			chain, rule, _ := strings.Cut(line[len("-A "):], " ")
+			rule = strings.Replace(rule, "--nflog-prefix  ", "--nflog-prefix ", 1) // as before iptables 1.8.9
 			table[chain] = append(table[chain], savedRule(withPlainProtocol(rule)))
 		case table != nil:
 			// The rest of a foreign comment that holds a line break.

@@ -1,6 +1,9 @@
 package spec
 
-import "net/netip"
+import (
+	"net/netip"
+	"strings"
+)
 
 // Firewall is the iptables rules under one chain prefix, laid out as Neutron's agents do: each built-in chain jumps
 // to its prefixed twin, and the chain "snat" comes last in nat POSTROUTING. Chains under other prefixes stay.
@@ -32,6 +35,8 @@ type FirewallRule struct {
 	Chain  string
 	Match  Match
 	Target Target
+	// Reason tells an operator where the rule comes from. The kernel never sees it.
+	Reason string
 }
 
 // Match selects the packets that meet every field that is set.
@@ -39,15 +44,58 @@ type Match struct {
 	Source, Destination netip.Prefix
 	// In and Out are device names, in which a last "+" matches any ending. Neither goes with its negation.
 	In, Out, NotIn, NotOut string
-	// Protocol is an IP protocol number.
+	// Protocol is an IP protocol number. ICMP and ICMPv6 each have their own.
 	Protocol uint8
-	// Ports are destination ports, and need a Protocol.
-	Ports                 Ports
+	// Ports are destination ports. They need a Protocol, and so do SourcePorts.
+	Ports, SourcePorts    Ports
 	Mark, NotMark         Mark
 	ConnMark, NotConnMark Mark
 	// DNATed and NotDNATed look at whether the flow's destination was translated.
 	DNATed, NotDNATed bool
+	// States selects the packets that are in any of them.
+	States FlowStates
+	// FirstPacket selects the packet that begins a flow. Unlike StateNew, it leaves out the rest of an unanswered one.
+	FirstPacket bool
+	// IPsec selects the packets that an IPsec policy covers.
+	IPsec IPsecDirection
+	// Limit counts only the packets that meet the other fields.
+	Limit Limit
 }
+
+// FlowStates is a set of the states that connection tracking gives to packets.
+type FlowStates uint8
+
+// The states, in the order in which iptables prints them.
+const (
+	StateInvalid FlowStates = 1 << iota
+	StateNew
+	StateRelated
+	StateEstablished
+)
+
+// String spells the set as iptables does, such as "RELATED,ESTABLISHED".
+func (s FlowStates) String() string {
+	var names []string
+	for bit, name := range []string{"INVALID", "NEW", "RELATED", "ESTABLISHED"} {
+		if s&(1<<bit) != 0 {
+			names = append(names, name)
+		}
+	}
+	return strings.Join(names, ",")
+}
+
+// IPsecDirection tells a packet that has been decrypted from one that will be encrypted.
+type IPsecDirection string
+
+// The directions.
+const (
+	IPsecIn  IPsecDirection = "in"
+	IPsecOut IPsecDirection = "out"
+)
+
+// Limit is a token bucket of one rule. It is unset while PerSecond is zero. Either number is at least 1, and counts as
+// 10,000 if it is more.
+type Limit struct{ PerSecond, Burst uint32 }
 
 // Ports is a range of transport ports, both ends included. A Last of zero stands for First alone.
 type Ports struct{ First, Last uint16 }
@@ -55,8 +103,8 @@ type Ports struct{ First, Last uint16 }
 // Mark is a packet's or connection's mark. It is unset while Mask is zero.
 type Mark struct{ Value, Mask uint32 }
 
-// Target is what a rule does: [Accept], [Drop], [Jump], [SetMark], [SaveMark], [RestoreMark], [SNAT], [DNAT],
-// [Redirect], [FillChecksum], [Helper] or [NoTrack], as a value.
+// Target is what a rule does: [Accept], [Drop], [Reject], [Jump], [Goto], [Return], [NFLog], [SetMark], [SaveMark],
+// [RestoreMark], [SNAT], [DNAT], [Redirect], [FillChecksum], [Helper] or [NoTrack], as a value.
 type Target interface{ target() }
 
 type (
@@ -64,8 +112,22 @@ type (
 	Accept struct{}
 	// Drop discards the packet.
 	Drop struct{}
+	// Reject discards the packet, and tells its sender that the port is unreachable.
+	Reject struct{}
 	// Jump goes to another chain under the prefix.
 	Jump struct{ Chain string }
+	// Goto is a Jump that does not come back: the other chain's end is this one's too.
+	Goto struct{ Chain string }
+	// Return ends the packet's way through this chain.
+	Return struct{}
+	// NFLog copies the packet to the reader of a netlink group, and lets it go on.
+	NFLog struct {
+		Group uint16
+		// Prefix has at most 63 letters, digits and characters of "_-.:/,=".
+		Prefix string
+		// Size is how many bytes are copied. Zero stands for all.
+		Size uint32
+	}
 	// SetMark marks the packet.
 	SetMark Mark
 	// SaveMark copies these bits from the packet's mark to the connection's.
@@ -94,7 +156,11 @@ type (
 
 func (Accept) target()       {}
 func (Drop) target()         {}
+func (Reject) target()       {}
 func (Jump) target()         {}
+func (Goto) target()         {}
+func (Return) target()       {}
+func (NFLog) target()        {}
 func (SetMark) target()      {}
 func (SaveMark) target()     {}
 func (RestoreMark) target()  {}
