@@ -22,11 +22,13 @@ const (
 	Delegating      Service = "delegation"       // Delegations
 	Holders         Service = "holders"          // SharedAddresses
 	Metadata        Service = "metadata"         // Metadata
+	// FirewallLog reads what a namespace's firewall logs. It needs no field.
+	FirewallLog Service = "firewall-log"
 	// MetadataProxies is the Unix socket to which the stock agents' proxies connect. It has no namespace.
 	MetadataProxies Service = "metadata-proxies"
 )
 
-// Key names an endpoint. Metadata has no Device, since it serves a whole namespace.
+// Key names an endpoint. Metadata and FirewallLog have no Device, since they serve a whole namespace.
 type Key struct {
 	Service   Service `json:"service"`
 	Namespace string  `json:"namespace"`

@@ -60,6 +60,8 @@ const (
 	Delegated       Call[DelegatedPrefix, None]   = "delegated"
 	// FoundHolders answers whether that was news.
 	FoundHolders Call[Holders, bool] = "found-holders"
+	// Logged answers once the packets are dealt with. After an error they are offered again.
+	Logged Call[LoggedPackets, None] = "logged"
 )
 
 // The response to AskMetadata has the metadata.Result, and the Content-Length for the guest, in these headers.
@@ -171,6 +173,12 @@ type DelegatedPrefix struct {
 	guest.Key
 	Subnet neutron.ID
 	Prefix netip.Prefix
+}
+
+// LoggedPackets are what one namespace's firewall has logged, oldest first.
+type LoggedPackets struct {
+	guest.Key
+	Packets []guest.LoggedPacket
 }
 
 // Holders are the MACs that answered for a shared address, or the one that announced it.

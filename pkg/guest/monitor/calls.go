@@ -22,8 +22,8 @@ import (
 // The spare sockets that are opened, at once and in a second.
 const maxSpares, sparesOnNetwork, sparesOnHost = 32, 500, 10_000
 
-// maxHostQueries leaves the link room for other calls, however slow the host's resolvers are.
-const maxHostQueries = 4096
+// These leave the link room for other calls, however slow the host's resolvers and the firewall log's disk are.
+const maxHostQueries, maxLogCalls = 4096, 1024
 
 // handlers answer a process that a guest may have taken over. Each checks its question against what the roles want.
 func (m *Monitor) handlers(p *process) link.Handlers {
@@ -34,25 +34,33 @@ func (m *Monitor) handlers(p *process) link.Handlers {
 	link.Spares.Handle(handlers, m.openSpares)
 	if m.options.Settings.HostResolver {
 		link.HostResolvers.Handle(handlers, func(context.Context, link.None) ([]netip.AddrPort, error) { return m.resolvers.Servers(), nil })
-		queries := semaphore.NewWeighted(maxHostQueries)
-		link.AskHostResolver.Handle(handlers, func(ctx context.Context, query link.Query) ([]byte, error) {
-			if !queries.TryAcquire(1) {
-				return nil, errors.New("too many queries are under way")
-			}
-			defer queries.Release(1)
+		link.AskHostResolver.Handle(handlers, atMost(maxHostQueries, func(ctx context.Context, query link.Query) ([]byte, error) {
 			// The process's list may be older than ours.
 			if servers := m.resolvers.Servers(); len(servers) > 0 && !slices.Contains(servers, query.Server) {
 				query.Server = servers[0]
 			}
 			return m.resolvers.Exchange(ctx, query.Transport, query.Server, query.Message)
-		})
+		}))
 	}
 	// Our own process finds these again.
 	if !p.isPredecessor {
 		link.Delegated.Handle(handlers, m.delegated)
 		link.FoundHolders.Handle(handlers, m.foundHolders)
+		link.Logged.Handle(handlers, atMost(maxLogCalls, m.logged))
 	}
 	return handlers
+}
+
+// atMost refuses a call while so many of its kind are under way.
+func atMost[Question, Answer any](limit int64, answer func(context.Context, Question) (Answer, error)) func(context.Context, Question) (Answer, error) {
+	running := semaphore.NewWeighted(limit)
+	return func(ctx context.Context, question Question) (none Answer, _ error) {
+		if !running.TryAcquire(1) {
+			return none, errors.New("too many such calls are under way")
+		}
+		defer running.Release(1)
+		return answer(ctx, question)
+	}
 }
 
 // wanted returns the entry and the endpoint of a key, if that is of the service and a role wants it.
@@ -108,6 +116,24 @@ func (m *Monitor) foundHolders(_ context.Context, news link.Holders) (changed bo
 		return false, errors.New("not every one of these MACs may hold the address")
 	}
 	return wanted.FoundHolders(news.Address, news.MACs), nil
+}
+
+func (m *Monitor) logged(ctx context.Context, news link.LoggedPackets) (link.None, error) {
+	_, wanted, err := m.wanted(news.Key, guest.FirewallLog)
+	if err != nil {
+		return link.None{}, err
+	}
+	if len(news.Packets) == 0 || len(news.Packets) > guest.MaxLoggedPackets || slices.ContainsFunc(news.Packets, hasFalseAddress) {
+		return link.None{}, errors.New("the kernel cannot have logged these packets")
+	}
+	return link.None{}, wanted.Logged(ctx, news.Packets)
+}
+
+// hasFalseAddress keeps out a zone above all, which is free text.
+func hasFalseAddress(packet guest.LoggedPacket) bool {
+	is6 := func(address netip.Addr) bool { return address.Is6() && address.Zone() == "" }
+	v4, v6 := packet.IPv4, packet.IPv6
+	return v4 != nil && (!v4.Source.Is4() || !v4.Destination.Is4()) || v6 != nil && (!is6(v6.Source) || !is6(v6.Destination))
 }
 
 // awaitWanted is wanted for a request that a predecessor kept through a restart, which may come before its endpoint.

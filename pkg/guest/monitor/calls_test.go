@@ -30,6 +30,7 @@ var (
 	metadataKey   = guest.Key{Service: guest.Metadata, Namespace: "absent"}
 	delegationKey = guest.Key{Service: guest.Delegating, Namespace: "absent", Device: "qg"}
 	holdersKey    = guest.Key{Service: guest.Holders, Namespace: "absent", Device: "qr"}
+	logKey        = guest.Key{Service: guest.FirewallLog, Namespace: "absent"}
 	networkKey    = guest.Key{Service: guest.NativeDHCP, Namespace: "absent", Device: "tap"}
 	shared        = netip.MustParseAddr("10.0.0.9")
 	claimant      = neutron.MAC{0xfa, 1}
@@ -44,6 +45,18 @@ func impostor(t *testing.T) (*net.UnixConn, <-chan error) {
 	m := New(Options{Logger: slog.New(slog.DiscardHandler)})
 	for _, wanted := range []Endpoint{
 		{Endpoint: guest.Endpoint{Key: networkKey}},
+		{
+			Endpoint: guest.Endpoint{Key: logKey},
+			Logged: func(_ context.Context, packets []guest.LoggedPacket) error {
+				zoned := func(p guest.LoggedPacket) bool {
+					return p.IPv6 != nil && p.IPv6.Source.Zone()+p.IPv6.Destination.Zone() != ""
+				}
+				if len(packets) == 0 || len(packets) > guest.MaxLoggedPackets || slices.ContainsFunc(packets, zoned) {
+					t.Errorf("%+v would be logged", packets)
+				}
+				return nil
+			},
+		},
 		{
 			Endpoint: guest.Endpoint{Key: metadataKey, Metadata: &guest.MetadataEndpoint{RouterID: ours}},
 			Ask: func(_ context.Context, r *metadata.Request, _ func()) metadata.Response {
@@ -86,6 +99,10 @@ func impostor(t *testing.T) (*net.UnixConn, <-chan error) {
 	return far, ended
 }
 
+func loggedFrom(source netip.Addr) link.LoggedPackets {
+	return link.LoggedPackets{Key: logKey, Packets: []guest.LoggedPacket{{IPv6: &guest.IPv6Header{Source: source, Destination: delegable.Addr()}}}}
+}
+
 func refuses[Question, Answer any](t *testing.T, conn *link.Conn, name link.Call[Question, Answer], questions ...Question) {
 	t.Helper()
 	for _, question := range questions {
@@ -115,6 +132,15 @@ func TestTheAgentDoesOnlyWhatItsEndpointsCallFor(t *testing.T) {
 	refuses(t, conn, link.FoundHolders,
 		link.Holders{Key: holdersKey, Address: shared, MACs: []neutron.MAC{claimant, {0xfa, 2}}},
 		link.Holders{Key: holdersKey, Address: shared.Next(), MACs: []neutron.MAC{claimant}})
+
+	if _, err := link.Logged.Do(t.Context(), conn, loggedFrom(delegable.Addr())); err != nil {
+		t.Error(err)
+	}
+	refuses(t, conn, link.Logged,
+		loggedFrom(delegable.Addr().WithZone("'\naction=ACCEPT")), loggedFrom(shared), loggedFrom(netip.Addr{}),
+		link.LoggedPackets{Key: logKey},
+		link.LoggedPackets{Key: logKey, Packets: make([]guest.LoggedPacket, guest.MaxLoggedPackets+1)},
+		link.LoggedPackets{Key: networkKey, Packets: make([]guest.LoggedPacket, 1)})
 
 	udp := socket.Spare{Kind: socket.UDP}
 	for want, asked := range map[string]link.SparesWanted{
@@ -164,7 +190,7 @@ func TestTheAgentDoesOnlyWhatItsEndpointsCallFor(t *testing.T) {
 
 // FuzzProcessMessages has body be a call, each kind of answer and the log, and follows the call with raw bytes.
 func FuzzProcessMessages(f *testing.F) {
-	names := []string{string(link.AskMetadata), string(link.Delegated), string(link.FoundHolders), string(link.Spares), "other"}
+	names := []string{string(link.AskMetadata), string(link.Delegated), string(link.FoundHolders), string(link.Spares), string(link.Logged), "other"}
 	counters := link.Counters{
 		Outcomes:  []inspect.Outcome{{Service: "dns", Result: "local", Count: 1}, {Service: "dns", Result: "local"}},
 		Overloads: []inspect.Overload{{Service: "dns", Kind: "network", ID: ours, Guest: shared}},
@@ -178,7 +204,7 @@ func FuzzProcessMessages(f *testing.F) {
 	for i, body := range []any{
 		honestRequest, link.DelegatedPrefix{Key: delegationKey, Subnet: ours, Prefix: delegable},
 		link.Holders{Key: holdersKey, Address: shared, MACs: []neutron.MAC{claimant}},
-		link.SparesWanted{Key: networkKey, Spare: socket.Spare{Kind: socket.UDP}, Count: 1}, counters,
+		link.SparesWanted{Key: networkKey, Spare: socket.Spare{Kind: socket.UDP}, Count: 1}, loggedFrom(delegable.Addr()), counters,
 		link.Held{Endpoints: []link.HeldEndpoint{{Key: networkKey, Bindings: []socket.Binding{{Kind: socket.UDP}}}}},
 		map[string]string{"level": "WARN", "msg": "two\nlines", "network": "\x1b[2J"},
 	} {

@@ -38,6 +38,9 @@ type Endpoint struct {
 	Delegated func(subnet neutron.ID, prefix netip.Prefix)
 	// FoundHolders is told which of a shared address's claimants hold it, and reports whether that was news.
 	FoundHolders func(address netip.Addr, holders []neutron.MAC) (changed bool)
+	// Logged is told what a firewall has logged. The headers are well-formed, but the tags may be anything. It may wait
+	// until ctx ends, while the kernel keeps what follows. After an error it is told the same again.
+	Logged func(ctx context.Context, packets []guest.LoggedPacket) error
 }
 
 // Serve returns once guests are answered as wanted. It changes nothing if they are already, and opens the sockets again
@@ -249,6 +252,13 @@ func (e *entry) stop(ending link.Ending) {
 // Holds reports whether a service has an endpoint in a namespace, be it an inherited one.
 func (m *Monitor) Holds(service guest.Service, ns spec.Namespace) bool {
 	return len(m.table.keysIn(string(ns), service)) > 0
+}
+
+// HasSockets reports whether an endpoint has a socket, be it an inherited one.
+func (m *Monitor) HasSockets(key guest.Key) bool {
+	e := m.table.lock(key)
+	defer m.table.unlock(e)
+	return len(e.sockets) > 0
 }
 
 // Stop ends an endpoint, and frees its ports. It does nothing if there is none.

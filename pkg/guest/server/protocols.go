@@ -13,6 +13,7 @@ import (
 	"netagent/pkg/guest/holder"
 	"netagent/pkg/guest/link"
 	"netagent/pkg/guest/metadata"
+	"netagent/pkg/guest/nflog"
 	"netagent/pkg/guest/pd"
 	"netagent/pkg/guest/ra"
 	"netagent/pkg/guest/socket"
@@ -82,7 +83,13 @@ func (p *protocols) start(change link.Change, sockets []socket.Bound) (service, 
 		started, err := p.holders.Start(*change.SharedAddresses, sockets, func(ctx context.Context, address netip.Addr, macs []neutron.MAC) bool {
 			return tell(ctx, p.agents, link.FoundHolders, link.Holders{Key: key, Address: address, MACs: macs})
 		})
-		return watcher{started}, err
+		return reader{started}, err
+	case guest.FirewallLog:
+		started, err := nflog.Start(sockets, func(ctx context.Context, packets []guest.LoggedPacket) error {
+			_, err := ask(ctx, p.agents, link.Logged, link.LoggedPackets{Key: key, Packets: packets})
+			return err
+		})
+		return reader{started}, err
 	case guest.Metadata:
 		started, err := p.metadata.Start(key.Namespace, *change.Metadata, sockets)
 		return listener{started}, err
@@ -132,11 +139,11 @@ type gateway struct{ *pd.Gateway }
 func (g gateway) update(change link.Change) error         { return g.Update(change.Delegations) }
 func (g gateway) stop(ending link.Ending) <-chan struct{} { return withdrawOrClose(g, ending) }
 
-// watcher is started anew for each change of its addresses.
-type watcher struct{ *holder.Watcher }
+// reader takes no change: the watch of shared addresses is started anew for one, and a firewall's log has none.
+type reader struct{ socket interface{ Close() } }
 
-func (watcher) update(link.Change) error           { return nil }
-func (w watcher) stop(link.Ending) <-chan struct{} { w.Close(); return nil }
+func (reader) update(link.Change) error           { return nil }
+func (r reader) stop(link.Ending) <-chan struct{} { r.socket.Close(); return nil }
 
 type listener struct{ *metadata.Listener }
 

@@ -32,6 +32,8 @@ const (
 	ICMPv6 Kind = "ICMPv6"
 	// Packet hears ARP replies, gratuitous ARP and neighbour advertisements, also those to other MACs than the device's.
 	Packet Kind = "packet"
+	// NFLOG is a netlink socket that hears guest.LogGroup. The kernel takes no order on it from a process without capabilities.
+	NFLOG Kind = "NFLOG"
 	// Unix is a listener that the agent has made by itself.
 	Unix Kind = "Unix"
 )

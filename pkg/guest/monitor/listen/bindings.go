@@ -72,6 +72,8 @@ func NeedsOf(endpoint guest.Endpoint) (Needs, error) {
 		add(socket.DHCPClient, netip.IPv6Unspecified(), dhcpv6.DefaultClientPort)
 	case guest.Holders:
 		add(socket.Packet, netip.Addr{}, 0)
+	case guest.FirewallLog:
+		needs.Bindings = []socket.Binding{{Kind: socket.NFLOG}}
 	case guest.Metadata:
 		needs.Bindings, err = metadataBindings(ns, endpoint.Metadata)
 	}

@@ -28,6 +28,8 @@ func shapeOf(kind socket.Kind, ipv4 bool) shape {
 	case socket.Packet:
 		// With no protocol it hears nothing until it is bound, behind its filter.
 		return shape{unix.AF_PACKET, unix.SOCK_RAW, 0}
+	case socket.NFLOG:
+		return shape{unix.AF_NETLINK, unix.SOCK_RAW, unix.NETLINK_NETFILTER}
 	case socket.DHCPLink:
 		return shape{unix.AF_PACKET, unix.SOCK_DGRAM, 0}
 	}
@@ -130,6 +132,10 @@ func (n Needs) Meets(claimed socket.Bound) bool {
 	}
 	if link, isPacket := name.(*unix.SockaddrLinklayer); isPacket {
 		return link.Ifindex == claimed.DeviceIndex && link.Protocol == protocolOf(claimed.Binding)
+	}
+	// Without capabilities, a process can neither connect such a socket nor change what it hears.
+	if claimed.Kind == socket.NFLOG {
+		return true
 	}
 	// A socket that was connected would hear one peer only.
 	if _, err := unix.Getpeername(claimed.FD); err == nil {

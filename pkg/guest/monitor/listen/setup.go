@@ -22,6 +22,8 @@ func setUp(fd int, binding socket.Binding) error {
 	switch binding.Kind {
 	case socket.Packet:
 		return setUpPacket(fd, binding, announcements)
+	case socket.NFLOG:
+		return setUpLog(fd)
 	case socket.DHCPLink:
 		return setUpPacket(fd, binding, onLinkDHCPv6)
 	}
