@@ -104,8 +104,12 @@ func bulkPull[W, T any](ctx context.Context, c L3Client, kind objectType, key st
 	if len(ids) == 0 {
 		return nil, nil
 	}
+	return pullWhere(ctx, c, kind, arguments{key: ids}, convert)
+}
+
+func pullWhere[W, T any](ctx context.Context, c L3Client, kind objectType, filter arguments, convert func(W) (T, error)) ([]T, error) {
 	result, err := c.call(ctx, pluginTopic, "bulk_pull", "1.1", arguments{
-		"resource_type": kind.name, "version": kind.version, "filter_kwargs": arguments{key: ids},
+		"resource_type": kind.name, "version": kind.version, "filter_kwargs": filter,
 	})
 	if err != nil {
 		return nil, err

@@ -209,6 +209,9 @@ func extensionSubscriptions(extensions []string) (subscriptions []subscription) 
 	if slices.Contains(extensions, "conntrack_helper") {
 		subscriptions = append(subscriptions, subscribeToRouterObject(conntrackHelperType, wireConntrackHelper.convert))
 	}
+	if slices.Contains(extensions, "fwaas_v2_log") {
+		subscriptions = append(subscriptions, firewallLogSubscription())
+	}
 	if slices.Contains(extensions, "ndp_proxy") {
 		subscriptions = append(subscriptions, subscribeToRouterObject(ndpProxyType, wireNDPProxy.convert))
 	}
