@@ -131,6 +131,7 @@ Files apply in command-line order. SIGTERM ends it; forwarding, DHCP and DNS go 
 			"This host is drained: it takes no HA router until 'netagent undrain'."),
 		sendCommand(f, control.Undrain, "Let this host take HA routers again",
 			"This host can take HA routers again."),
+		configCommand(f),
 		checkCommand(f), releaseCommand(), cleanupCommand(f), profileCommand(f), manualCommand(), guestServicesCommand(),
 	)
 	return root

@@ -43,7 +43,7 @@ func (e entry) diagnostic(severity Severity, text string) Diagnostic {
 
 func (e entry) quoted() string {
 	firstLine, _, _ := strings.Cut(e.value, "\n")
-	return fmt.Sprintf("%.80q", firstLine)
+	return fmt.Sprintf("%.80q", withoutPassword(firstLine))
 }
 
 type catalogEntry struct{ read, quotable bool }
@@ -65,46 +65,17 @@ var catalog = sync.OnceValue(func() map[name]catalogEntry {
 	return known
 })
 
-// misspellings finds assignments that oslo.config would pass over in silence, though they were surely meant to count.
-// In a file of one role every unknown key is such a case, while neutron.conf is full of the server's.
-func misspellings(entries []entry, roleFile bool) (diagnostics []Diagnostic) {
-	for _, e := range entries {
-		meant := name{strings.ToLower(strings.TrimSpace(e.section)), strings.ReplaceAll(strings.ToLower(e.key), "-", "_")}
-		if meant.section == strings.ToLower(defaultSection) {
-			meant.section = defaultSection
-		}
-		_, known := catalog()[e.name]
-		switch {
-		case known:
-		case catalog()[meant].read:
-			diagnostics = append(diagnostics, e.diagnostic(Warning, "is ignored, as by the stock agents: write "+meant.String()))
-		case roleFile:
-			diagnostics = append(diagnostics, e.diagnostic(Warning, "is no option that netagent knows, and is ignored"+sectionHint(meant.key)))
-		}
-		for _, key := range swallowedKeys(e) {
-			diagnostics = append(diagnostics, e.diagnostic(Warning, key+" below it is indented, and so only a part of this value"))
+// foldNotes gives the harmless settings one diagnostic between them.
+func foldNotes(notes []Diagnostic) []Diagnostic {
+	if len(notes) == 0 {
+		return nil
+	}
+	var settings []string
+	for _, note := range notes {
+		setting, _, _ := strings.Cut(note.Setting, " = ")
+		if !slices.Contains(settings, setting) {
+			settings = append(settings, setting)
 		}
 	}
-	return diagnostics
-}
-
-// swallowedKeys returns, once each, the options that continuation lines seem to set.
-func swallowedKeys(e entry) (keys []string) {
-	for _, line := range strings.Split(e.value, "\n")[1:] {
-		key, _, _ := strings.Cut(line, "=")
-		key = strings.TrimSpace(key)
-		if catalog()[name{e.section, key}].read && !slices.Contains(keys, key) {
-			keys = append(keys, key)
-		}
-	}
-	return keys
-}
-
-func sectionHint(key string) string {
-	for _, o := range allOptions() {
-		if o.key == key {
-			return "; it belongs in [" + o.section + "]"
-		}
-	}
-	return ""
+	return []Diagnostic{{Severity: Note, Text: "nothing is lost without " + strings.Join(settings, ", ") + "; `netagent config` says why"}}
 }

@@ -78,7 +78,8 @@ func manualTables() string {
 
 	page.WriteString("\n## Settings that are not honoured\n\n" +
 		"If you set one of these keys, `netagent check` and the log at the start say so, unless the value asks for what\n" +
-		"netagent does anyway. A warning means that you lose the key's effect. A note means that nothing is lost.\n\n| Keys | Result | Why |\n|---|---|---|\n")
+		"netagent does anyway. A warning means that you lose the key's effect. With a note nothing is lost, so all notes share\n" +
+		"one line, and only `netagent config` lists them singly.\n\n| Keys | Result | Why |\n|---|---|---|\n")
 	for _, severity := range []Severity{Fatal, Warning, Note} {
 		for _, group := range unhonoured {
 			if group.severity != severity {

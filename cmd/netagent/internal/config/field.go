@@ -9,12 +9,10 @@ import (
 	"os/exec"
 	"path/filepath"
 	"regexp"
-	"slices"
 	"strconv"
 	"strings"
 	"time"
 
-	"netagent/pkg/l3/ext/all"
 	"netagent/pkg/rpcclient"
 )
 
@@ -179,14 +177,6 @@ func parseIPVersion(text string) (int, error) {
 		return 0, errors.New("must be 4 or 6")
 	}
 	return strconv.Atoi(text)
-}
-
-// parseExtension refuses what it does not know: an operator must never lose a firewall in silence.
-func parseExtension(text string) (string, error) {
-	if name := strings.ToLower(text); slices.Contains(all.Names(), name) {
-		return name, nil
-	}
-	return "", fmt.Errorf("netagent has no extension %.64q; it has %s", text, strings.Join(all.Names(), ", "))
 }
 
 func leaseDuration(place *time.Duration) field {

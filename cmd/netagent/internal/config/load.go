@@ -32,10 +32,13 @@ type Request struct {
 // Config is the settings of the roles that run.
 type Config struct {
 	Roles []Role
-	// Diagnostics name the settings that netagent does not honour.
+	// Diagnostics name the faults, and the settings that netagent does not honour. The last may stand for all Notes.
 	Diagnostics []Diagnostic
+	// Notes are the diagnostics of that severity.
+	Notes []Diagnostic
 	// Files are those that each role has read, in order.
 	Files    map[Role][]string
+	request  Request
 	settings map[Role]*Settings
 	views    map[Role]*view
 	reported map[Diagnostic]bool
@@ -70,7 +73,7 @@ func (c *Config) Err() error {
 func Load(request Request) *Config {
 	request.DefaultDirectory = cmp.Or(request.DefaultDirectory, DefaultDirectory)
 	config := &Config{
-		Roles: request.Roles, Files: map[Role][]string{},
+		Roles: request.Roles, Files: map[Role][]string{}, request: request,
 		settings: map[Role]*Settings{}, views: map[Role]*view{}, reported: map[Diagnostic]bool{},
 	}
 	hostName, _ := os.Hostname()
@@ -85,14 +88,16 @@ func Load(request Request) *Config {
 		if err != nil {
 			config.report(Diagnostic{Severity: Fatal, Text: err.Error()})
 		}
-		config.report(misspellings(entries, source.Role != "")...)
+		roleFile := source.isOneRoles()
+		config.report(misspellings(entries, roleFile)...)
 		for role, v := range config.views {
 			if source.Role == "" || source.Role == role {
-				v.assign(entries...)
+				v.assignFrom(roleFile, entries...)
 				config.Files[role] = append(config.Files[role], files...)
 			}
 		}
 	}
+	config.report(misspeltVariables(request.Environment)...)
 	for _, role := range request.Roles {
 		v := config.views[role]
 		v.assign(environmentEntries(request.Environment)...)
@@ -101,6 +106,9 @@ func Load(request Request) *Config {
 		}
 		config.settings[role] = config.decode(role, v)
 		config.report(unhonouredIn(v, role)...)
+		if role == L3 {
+			config.report(foreignExtensions(v)...)
+		}
 	}
 	if config.Err() == nil {
 		config.unify()
@@ -114,21 +122,26 @@ func Load(request Request) *Config {
 			config.checkConflicts(role)
 		}
 	}
+	config.Diagnostics = append(config.Diagnostics, foldNotes(config.Notes)...)
 	return config
 }
 
 // report drops repeats: a fault in a file that all roles read is one fault.
 func (c *Config) report(diagnostics ...Diagnostic) {
 	for _, diagnostic := range diagnostics {
-		if !c.reported[diagnostic] {
-			c.reported[diagnostic] = true
+		switch {
+		case c.reported[diagnostic]:
+		case diagnostic.Severity == Note:
+			c.Notes = append(c.Notes, diagnostic)
+		default:
 			c.Diagnostics = append(c.Diagnostics, diagnostic)
 		}
+		c.reported[diagnostic] = true
 	}
 }
 
 func defaultView(hostName string, standalone bool) *view {
-	v := &view{entries: map[name]entry{}, expanded: map[name]expansion{}}
+	v := &view{entries: map[name]entry{}, displaced: map[name]entry{}, inRoleFile: map[name]bool{}, expanded: map[name]expansion{}}
 	for _, o := range allOptions() {
 		v.assign(entry{o.name, o.defaultValue, builtIn})
 	}
@@ -148,8 +161,7 @@ func (c *Config) decode(role Role, v *view) *Settings {
 	for _, o := range settings.options() {
 		if !slices.Contains(o.roles, role) {
 			// Only a bad state_path can make a default fail, and that is reported in its own right.
-			value, _ := v.substitute(entry{name: o.name, value: o.defaultValue}, nil)
-			_ = o.set(value)
+			_ = o.set(v.substitute(entry{name: o.name, value: o.defaultValue}, nil).value)
 			continue
 		}
 		value, err := v.expand(o.name)

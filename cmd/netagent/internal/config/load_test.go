@@ -264,15 +264,19 @@ func TestWhatIsNotHonouredIsNamed(t *testing.T) {
 		{"", "cleanup_on_shutdown = True", "[DEFAULT] cleanup_on_shutdown: is not honoured", Warning},
 		{"", "[agent]\nroot_helper = sudo", "[agent] root_helper: is not honoured", Note},
 		{"", "[oslo_messaging_rabbit]\nssl_enforce_fips_mode = 1", "ssl_enforce_fips_mode", Warning},
-		{"", "[default]\nhost = h", "write [DEFAULT] host", Warning},
-		{"", "Debug = true", "write [DEFAULT] debug", Warning},
+		{"", "[default]\nhost = h", "did you mean [DEFAULT] host?", Warning},
+		{"", "Debug = true", "did you mean [DEFAULT] debug?", Warning},
 		{"", "core_plugin = ml2\n host = h", "host below it is indented", Warning},
 		{"", "metadata_proxy_shared_secret = hunter2 # new", "a comment needs a line of its own", Warning},
-		{L3, "agent_mod = hunter2", "[DEFAULT] agent_mod: is no option", Warning},
-		{L3, "extensions = fwaas_v2", "it belongs in [agent]", Warning},
+		{L3, "password = hunter2", "[DEFAULT] password: is no option", Warning},
+		{L3, "extensions = fwaas_v2", "did you mean [agent] extensions?", Warning},
 		{role: "", text: "cleanup_on_shutdown = no\ncore_plugin = ml2\napi_workers = 2\n[database]\nconnection = $x"},
 	} {
-		diagnostics := load(t, source(t, test.role, test.text)).Diagnostics
+		config := load(t, source(t, test.role, test.text))
+		diagnostics := config.Diagnostics
+		if len(config.Notes) > 0 {
+			diagnostics = config.Notes
+		}
 		if test.want == "" && len(diagnostics) == 0 {
 			continue
 		}

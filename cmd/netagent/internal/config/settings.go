@@ -21,6 +21,9 @@ import (
 // disturb the stock agents' files.
 const StandaloneStatePath = "/var/lib/netagent"
 
+// HARunPath holds the files of keepalived and conntrackd.
+const HARunPath = control.RunDirectory + "/ha"
+
 // Settings is one role's view. Where a package has a type for its settings, that type is filled in directly,
 // and completely: no package has defaults of its own.
 type Settings struct {
@@ -81,7 +84,7 @@ func (s *Settings) complete(standalone bool) {
 	if s.enableINATENAT && s.L3.Mode == l3.DVR {
 		s.L3.Mode = l3.DVRNoExternal
 	}
-	s.L3.HA.RunPath = filepath.Join(control.RunDirectory, "ha")
+	s.L3.HA.RunPath = HARunPath
 	// Twice within the 120 s for which the kernel keeps an idle UDP stream.
 	s.L3.HA.ResendInterval = 50 * time.Second
 

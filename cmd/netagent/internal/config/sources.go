@@ -50,6 +50,11 @@ type Source struct {
 	Role Role
 }
 
+// isOneRoles is also true for a role's usual file that is named for all roles, as on a stock agent's command line.
+func (s Source) isOneRoles() bool {
+	return s.Role != "" || slices.ContainsFunc(Roles, func(role Role) bool { return filepath.Base(s.Path) == role.defaultFile() })
+}
+
 func (s Source) files() ([]string, error) {
 	if !s.Directory {
 		return []string{s.Path}, nil

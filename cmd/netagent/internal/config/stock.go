@@ -120,9 +120,12 @@ func (v *view) valueOf(o option) (value Value, meaning string) {
 		value.Text = e.quoted()
 	}
 	meaning, _ = v.expand(o.name)
-	if o.key == "extensions" {
+	if meaning == "" && o.emptyIsDefault {
+		meaning = o.defaultValue
+	}
+	if o.name == extensionsName {
 		// Not by the field, which knows only netagent's extensions, and keeps their order.
-		names := strings.Fields(strings.ToLower(strings.ReplaceAll(meaning, ",", " ")))
+		names, _ := extensionsIn(meaning)
 		return value, fmt.Sprint(slices.Compact(slices.Sorted(slices.Values(names))))
 	}
 	if o.set(meaning) == nil {
