@@ -46,7 +46,7 @@ func (s *Service) askNova(ctx context.Context, asked *guestmetadata.Request, loo
 		return refusal(http.StatusNotFound, guestmetadata.UnknownGuest)
 	}
 	request := upstreamRequest(ctx, asked)
-	s.options.Nova.sign(request, port)
+	s.nova.Load().sign(request, port)
 	return s.roundTrip(request)
 }
 

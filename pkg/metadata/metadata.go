@@ -6,6 +6,7 @@ import (
 	"context"
 	"log/slog"
 	"net/http"
+	"sync/atomic"
 	"time"
 
 	"netagent/internal/panics"
@@ -39,6 +40,8 @@ type Service struct {
 	options   Options
 	startedAt time.Time
 	transport *http.Transport
+	// nova is options.Nova, with the latest secret.
+	nova atomic.Pointer[Nova]
 
 	neutronFault, upstreamFault, secretFault *retry.Fault
 }
@@ -46,6 +49,7 @@ type Service struct {
 // New returns a service that listens nowhere yet.
 func New(options Options) *Service {
 	s := &Service{options: options, startedAt: time.Now()}
+	s.nova.Store(&options.Nova)
 	upstream := "the metadata agent at " + options.Socket.Path
 	s.Ask, s.transport = s.askStockAgent, options.Socket.transport()
 	if options.Server != nil {
@@ -55,6 +59,13 @@ func New(options Options) *Service {
 	s.neutronFault = s.newFault("neutron-server")
 	s.upstreamFault, s.secretFault = s.newFault(upstream), s.newFault(upstream)
 	return s
+}
+
+// SetSharedSecret has the requests from now on signed with another secret.
+func (s *Service) SetSharedSecret(secret string) {
+	nova := s.options.Nova
+	nova.SharedSecret = secret
+	s.nova.Store(&nova)
 }
 
 // newFault logs once a minute at most, since guests can make a fault flap.

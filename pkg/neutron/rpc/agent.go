@@ -13,6 +13,8 @@ import (
 type AgentOptions struct {
 	// Host is the name that the server schedules to.
 	Host string
+	// Version is netagent's, which the API shows among the agent's configurations.
+	Version string
 	// AvailabilityZone is not reported by the metadata agent.
 	AvailabilityZone string
 	// ReportInterval is the time between state reports. With zero there is one report for each connection.
@@ -78,8 +80,10 @@ type MetadataConfigurations struct {
 	NovaPort    int    `json:"nova_metadata_port"`
 }
 
-type heartbeatLogging struct {
-	Enabled bool `json:"log_agent_heartbeats"`
+// commonConfigurations is what every kind of agent reports of itself.
+type commonConfigurations struct {
+	LogHeartbeats bool   `json:"log_agent_heartbeats"`
+	Version       string `json:"netagent_version,omitempty"`
 }
 
 // NewL3Agent makes this host an L3 agent, which also hears of the objects of the extensions named. Call it before
@@ -89,12 +93,12 @@ func NewL3Agent(client *rpcclient.Client, options AgentOptions, extensions []str
 	a := newAgent(client, options, agentState{
 		Type: "L3 agent", Binary: "neutron-l3-agent", Topic: l3AgentTopic,
 		AvailabilityZone: options.AvailabilityZone,
-	}, func() any {
+	}, func(common commonConfigurations) any {
 		return struct {
 			L3Configurations
-			heartbeatLogging
+			commonConfigurations
 			Extensions []string `json:"extensions"`
-		}{configurations(), heartbeatLogging{options.LogHeartbeats}, extensions}
+		}{configurations(), common, extensions}
 	})
 	endpoint := l3Endpoint(a.options.Notify, a.agentUpdated)
 	a.serve(endpoint)
@@ -110,11 +114,11 @@ func NewDHCPAgent(client *rpcclient.Client, options AgentOptions, configurations
 	a := newAgent(client, options, agentState{
 		Type: "DHCP agent", Binary: "neutron-dhcp-agent", Topic: dhcpAgentTopic,
 		AvailabilityZone: options.AvailabilityZone,
-	}, func() any {
+	}, func(common commonConfigurations) any {
 		return struct {
 			DHCPConfigurations
-			heartbeatLogging
-		}{configurations(), heartbeatLogging{options.LogHeartbeats}}
+			commonConfigurations
+		}{configurations(), common}
 	})
 	a.serve(dhcpEndpoint(newDecoder(options.Logger), a.options.Notify, a.agentUpdated))
 	return a
@@ -122,11 +126,11 @@ func NewDHCPAgent(client *rpcclient.Client, options AgentOptions, configurations
 
 // NewMetadataAgent makes this host a metadata agent, which only reports.
 func NewMetadataAgent(client *rpcclient.Client, options AgentOptions, configurations func() MetadataConfigurations) *Agent {
-	return newAgent(client, options, agentState{Type: "Metadata agent", Binary: "neutron-metadata-agent", Topic: "N/A"}, func() any {
+	return newAgent(client, options, agentState{Type: "Metadata agent", Binary: "neutron-metadata-agent", Topic: "N/A"}, func(common commonConfigurations) any {
 		return struct {
 			MetadataConfigurations
-			heartbeatLogging
-		}{configurations(), heartbeatLogging{options.LogHeartbeats}}
+			commonConfigurations
+		}{configurations(), common}
 	})
 }
 

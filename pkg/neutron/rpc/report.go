@@ -7,6 +7,7 @@ import (
 	"errors"
 	"fmt"
 	"sync"
+	"sync/atomic"
 	"time"
 
 	"github.com/google/uuid"
@@ -22,11 +23,19 @@ type Agent struct {
 	client         *rpcclient.Client
 	options        AgentOptions
 	state          agentState
-	configurations func() any
+	configurations func(commonConfigurations) any
 	updated        chan struct{}
+	// reporting replaces the options of those names, and reportingChanged is signalled when it changes.
+	reporting        atomic.Pointer[reporting]
+	reportingChanged chan struct{}
 
 	mu     sync.Mutex
 	status ReportStatus
+}
+
+type reporting struct {
+	interval      time.Duration
+	logHeartbeats bool
 }
 
 // ReportStatus tells how an agent's state reports fare.
@@ -48,13 +57,26 @@ type agentState struct {
 	Starting         bool   `json:"start_flag,omitempty"`
 }
 
-func newAgent(client *rpcclient.Client, options AgentOptions, state agentState, configurations func() any) *Agent {
+func newAgent(client *rpcclient.Client, options AgentOptions, state agentState, configurations func(commonConfigurations) any) *Agent {
 	options.Logger = orDiscard(options.Logger).With("agent", state.Type)
 	if options.Notify == nil {
 		options.Notify = func(neutron.Notice) {}
 	}
 	state.Host = options.Host
-	return &Agent{client: client, options: options, state: state, configurations: configurations, updated: make(chan struct{}, 1)}
+	a := &Agent{
+		client: client, options: options, state: state, configurations: configurations,
+		updated: make(chan struct{}, 1), reportingChanged: make(chan struct{}, 1),
+	}
+	a.reporting.Store(&reporting{options.ReportInterval, options.LogHeartbeats})
+	return a
+}
+
+// SetReporting changes ReportInterval and LogHeartbeats. A change is followed by a report at once.
+func (a *Agent) SetReporting(interval time.Duration, logHeartbeats bool) {
+	next := reporting{interval, logHeartbeats}
+	if before := a.reporting.Swap(&next); *before != next {
+		wait.Signal(a.reportingChanged)
+	}
 }
 
 // Status returns the outcome of the latest report.
@@ -117,7 +139,7 @@ func (a *Agent) reportUntil(ctx context.Context, lost <-chan struct{}, owed stri
 			// Only a broker or a server that is not there yet is worth asking so often.
 			backoff.Max = maxBackoff
 			if errors.Is(err, neutron.ErrRefused) || errors.Is(err, errDiscarded) {
-				backoff.Max = max(maxBackoff, a.options.ReportInterval/3)
+				backoff.Max = max(maxBackoff, a.reporting.Load().interval/3)
 			}
 			due = time.After(backoff.Next())
 		} else {
@@ -126,12 +148,13 @@ func (a *Agent) reportUntil(ctx context.Context, lost <-chan struct{}, owed stri
 			}
 			owed = ""
 			backoff.Reset()
-			if a.options.ReportInterval > 0 {
-				due = time.After(a.options.ReportInterval - time.Since(started))
+			if interval := a.reporting.Load().interval; interval > 0 {
+				due = time.After(interval - time.Since(started))
 			}
 		}
 		select {
 		case <-due:
+		case <-a.reportingChanged:
 		case <-a.updated:
 			owed = cmp.Or(owed, "the agent's admin state changed")
 		case <-lost:
@@ -161,7 +184,7 @@ func (a *Agent) reasonToResync(before ReportStatus, verdict string) string {
 	case verdict == "new":
 		return "the server had forgotten this agent"
 	// One slow answer is no reason: every agent would then resync just when the server is overloaded.
-	case before.Err != nil && time.Since(before.Accepted) > a.options.ReportInterval*5/2:
+	case before.Err != nil && time.Since(before.Accepted) > a.reporting.Load().interval*5/2:
 		return "the server was unreachable"
 	}
 	return ""
@@ -200,14 +223,15 @@ var errDiscarded = errors.New("the server discarded the report as older than its
 
 func (a *Agent) report(ctx context.Context, starting bool) (verdict string, err error) {
 	state := a.state
-	state.Configurations, state.UUID, state.Starting = a.configurations(), uuid.NewString(), starting
+	common := commonConfigurations{a.reporting.Load().logHeartbeats, a.options.Version}
+	state.Configurations, state.UUID, state.Starting = a.configurations(common), uuid.NewString(), starting
 	result, err := a.client.Call(ctx, rpcclient.Request{
 		Target: rpcclient.Target{Topic: reportsTopic}, Method: "report_state", Version: "1.0",
 		Args: arguments{
 			"agent_state": arguments{"agent_state": state},
 			"time":        time.Now().UTC().Format("2006-01-02T15:04:05.000000"),
 		},
-		Timeout: max(a.options.ReportInterval, leastReportTimeout), Urgent: true,
+		Timeout: max(a.reporting.Load().interval, leastReportTimeout), Urgent: true,
 	})
 	switch {
 	case err != nil:
