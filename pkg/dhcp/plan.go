@@ -15,9 +15,11 @@ import (
 	"netagent/pkg/neutron"
 )
 
+// ChainPrefix starts the names of the firewall's chains.
+const ChainPrefix = "neutron-dhcp-age"
+
 const (
 	namespacePrefix = "qdhcp-"
-	firewallPrefix  = "neutron-dhcp-age"
 	clientPort4     = 68
 	clientPort6     = 546
 )
@@ -53,7 +55,7 @@ func (s Settings) planNamespace(network *neutron.Network, interfaces []dhcpInter
 	plan := spec.Plan{
 		Namespace: namespaceOf(network.ID),
 		Sysctls:   []spec.Sysctl{{Path: "ipv4/ip_nonlocal_bind", Value: 1}, {Path: "ipv6/conf/default/accept_ra", Value: 0}},
-		Firewall:  spec.Firewall{Prefix: firewallPrefix, IPv4: fillChecksums(clientPort4), IPv6: fillChecksums(clientPort6)},
+		Firewall:  spec.Firewall{Prefix: ChainPrefix, IPv4: fillChecksums(clientPort4), IPv6: fillChecksums(clientPort6)},
 	}
 	for _, iface := range interfaces {
 		link := spec.Link{

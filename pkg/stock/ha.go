@@ -51,6 +51,12 @@ func (f *HAFiles) Write(name, content string, permissions fs.FileMode) error {
 	return f.write(f.Path(name), content, permissions)
 }
 
+// Holds reports whether a file in the router's folder has this content.
+func (f *HAFiles) Holds(name, content string) bool {
+	found, err := f.store.ReadFile(f.Path(name))
+	return err == nil && string(found) == content
+}
+
 // WritePID writes the pid of a daemon that netagent started where a stock agent looks for it.
 func (f *HAFiles) WritePID(of child.Process, pid int) {
 	_ = f.write(of.PIDFile, strconv.Itoa(pid)+"\n", 0o644)

@@ -33,7 +33,7 @@ const (
 func (p *pass) shape(name string, device netlink.Link, inbound bool, limits limitSet) {
 	handle := netlink.MakeHandle(limitMajor, 0)
 	root := p.qdiscAt(device, netlink.HANDLE_ROOT)
-	ours := root != nil && root.Type() == "htb" && root.Attrs().Handle == handle
+	ours := isOurRoot(root)
 	where := "qdisc on " + device.Attrs().Name
 	if root != nil && !ours && !p.isStockRoot(device, root) {
 		p.cannotAdd(name, fmt.Errorf("a foreign %s qdisc is in the way", root.Type()), limits)
@@ -64,6 +64,10 @@ func (p *pass) shape(name string, device netlink.Link, inbound bool, limits limi
 	tree.reconcile(filters, limits)
 }
 
+func isOurRoot(root netlink.Qdisc) bool {
+	return root != nil && root.Type() == "htb" && root.Attrs().Handle == netlink.MakeHandle(limitMajor, 0)
+}
+
 // isStockRoot recognises the stock agent's HTB: it has no classes, and only holds policing filters.
 func (p *pass) isStockRoot(device netlink.Link, root netlink.Qdisc) bool {
 	if root.Type() != "htb" {
@@ -75,9 +79,12 @@ func (p *pass) isStockRoot(device netlink.Link, root netlink.Qdisc) bool {
 		!slices.ContainsFunc(filters, func(filter netlink.Filter) bool { return !isStockFilter(filter) })
 }
 
+// stockClass names no class, and so lets a packet pass.
+const stockClass = 1
+
 func isStockFilter(filter netlink.Filter) bool {
 	u32, isU32 := filter.(*netlink.U32)
-	return isU32 && u32.Priority == stockPriority && u32.ClassId == netlink.MakeHandle(0, 1)
+	return isU32 && u32.Priority == stockPriority && u32.ClassId == stockClass
 }
 
 // htbTree is one of our HTBs: for each address a filter, a class and the class's queue.
@@ -110,7 +117,8 @@ func (t *htbTree) reconcile(filters []netlink.Filter, limits limitSet) {
 	used := map[uint32]bool{}
 	for _, filter := range filters {
 		u32, address := addressFilter(filter, t.inbound)
-		if _, wanted := limits[address]; wanted && t.classes[u32.ClassId] != nil && classOf[address] == 0 && !used[u32.ClassId] {
+		_, wanted := limits[address]
+		if wanted && u32.Priority == stockPriority && t.classes[u32.ClassId] != nil && classOf[address] == 0 && !used[u32.ClassId] {
 			classOf[address] = u32.ClassId
 			used[u32.ClassId] = true
 			continue
@@ -201,7 +209,8 @@ func addressOffset(inbound bool) int32 {
 func newAddressFilter(index int, parent uint32, address netip.Addr, inbound bool) *netlink.U32 {
 	key := netlink.TcU32Key{Mask: math.MaxUint32, Val: binary.BigEndian.Uint32(address.AsSlice()), Off: addressOffset(inbound)}
 	return &netlink.U32{
-		FilterAttrs: netlink.FilterAttrs{LinkIndex: index, Parent: parent, Priority: limitMajor, Protocol: unix.ETH_P_IP},
+		FilterAttrs: netlink.FilterAttrs{LinkIndex: index, Parent: parent, Priority: stockPriority, Protocol: unix.ETH_P_IP},
+		ClassId:     stockClass,
 		Sel:         &netlink.TcU32Sel{Flags: nl.TC_U32_TERMINAL, Keys: []netlink.TcU32Key{key}},
 	}
 }

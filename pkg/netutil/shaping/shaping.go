@@ -20,9 +20,10 @@ import (
 // Outbound limits are classes of an HTB at the device's root. Inbound packets cannot be queued where they arrive, so
 // those of a limited address take a detour through an ifb device, which has an HTB of its own.
 const (
-	// limitMajor is the handle of our HTBs, and the priority of our filters.
+	// limitMajor is the handle of our HTBs. A filter of ours may also have it as its priority, from an older release.
 	limitMajor = 0x4e41
-	// stockPriority is that of the stock agent's policing filters.
+	// stockPriority is that of the stock agent's policing filters. Ours have it too, so that a stock agent finds them by
+	// their address and replaces or removes them, even if nothing has prepared the hand-back.
 	stockPriority = 1
 	ifbPrefix     = "ifb-"
 )
@@ -64,12 +65,20 @@ func Reconcile(ns spec.Namespace, handle *netlink.Handle, links []spec.Link, wri
 		p.shape(link.Name, device, false, outbound)
 		p.limitInbound(link.Name, device, inbound)
 	}
+	p.removeIFBs(needed)
+	return p.changes, errors.Join(p.errs...)
+}
+
+func isOurIFB(device netlink.Link) bool {
+	return device.Type() == "ifb" && strings.HasPrefix(device.Attrs().Name, ifbPrefix)
+}
+
+func (p *pass) removeIFBs(needed map[string]bool) {
 	for _, name := range slices.Sorted(maps.Keys(p.devices)) {
-		if device := p.devices[name]; device.Type() == "ifb" && strings.HasPrefix(name, ifbPrefix) && !needed[name] {
-			p.do(spec.ActionRemove, "device "+name, netip.Addr{}, func() error { return handle.LinkDel(device) })
+		if device := p.devices[name]; isOurIFB(device) && !needed[name] {
+			p.do(spec.ActionRemove, "device "+name, netip.Addr{}, func() error { return p.handle.LinkDel(device) })
 		}
 	}
-	return p.changes, errors.Join(p.errs...)
 }
 
 func (p *pass) observe(anyWanted bool) error {
@@ -204,11 +213,20 @@ func (p *pass) setIFBUp(ifb netlink.Link) error {
 	return p.handle.LinkSetUp(ifb)
 }
 
+// inboundParent takes nil for an ingress qdisc that is still to be made. Both names would do for that kind, but tc
+// lists a filter in the words that the stock agent looks for only under the qdisc's own.
+func inboundParent(qdisc netlink.Qdisc) uint32 {
+	if qdisc != nil && qdisc.Type() != "ingress" {
+		return netlink.HANDLE_MIN_INGRESS
+	}
+	return netlink.MakeHandle(0xffff, 0)
+}
+
 // redirect sends the limited addresses' inbound packets to the ifb device. A foreign clsact qdisc is shared.
 func (p *pass) redirect(name string, device netlink.Link, ifbIndex int, limits limitSet) error {
 	index := device.Attrs().Index
-	parent := uint32(netlink.HANDLE_MIN_INGRESS)
 	qdisc := p.qdiscAt(device, netlink.HANDLE_INGRESS)
+	parent := inboundParent(qdisc)
 	var filters []netlink.Filter
 	var err error
 	if qdisc != nil {
@@ -217,7 +235,7 @@ func (p *pass) redirect(name string, device netlink.Link, ifbIndex int, limits l
 			return err
 		}
 	} else if len(limits) > 0 {
-		qdisc = &netlink.Ingress{QdiscAttrs: netlink.QdiscAttrs{LinkIndex: index, Handle: netlink.MakeHandle(0xffff, 0), Parent: netlink.HANDLE_INGRESS}}
+		qdisc = &netlink.Ingress{QdiscAttrs: netlink.QdiscAttrs{LinkIndex: index, Handle: parent, Parent: netlink.HANDLE_INGRESS}}
 		if !p.do(spec.ActionAdd, "ingress qdisc on "+name, netip.Addr{}, func() error { return p.handle.QdiscAdd(qdisc) }) {
 			return nil
 		}
@@ -227,19 +245,20 @@ func (p *pass) redirect(name string, device netlink.Link, ifbIndex int, limits l
 
 	foreign := qdisc.Type() != "ingress"
 	inPlace := map[netip.Addr]bool{}
-	hadOurs := false
+	hadOurs, sharesPriority := false, false
 	for _, filter := range filters {
 		u32, address := addressFilter(filter, true)
 		_, wanted := limits[address]
-		ours := u32 != nil && u32.Priority == limitMajor
+		ours := isStockFilter(filter)
 		hadOurs = hadOurs || ours
 		switch {
 		case ours && wanted && u32.RedirIndex == ifbIndex && !inPlace[address]:
 			inPlace[address] = true
-		case ours || isStockFilter(filter):
+		case ours || u32 != nil && u32.Priority == limitMajor:
 			p.do(spec.ActionRemove, "filter "+describeLimited(address, true, name), address, func() error { return p.deleteFilter(filter, parent) })
 		default:
 			foreign = true
+			sharesPriority = sharesPriority || filter.Attrs().Priority == stockPriority
 		}
 	}
 	for _, address := range limits.sorted() {
@@ -251,9 +270,9 @@ func (p *pass) redirect(name string, device netlink.Link, ifbIndex int, limits l
 	}
 	if len(limits) == 0 && !foreign {
 		p.do(spec.ActionRemove, "ingress qdisc on "+name, netip.Addr{}, func() error { return p.handle.QdiscDel(qdisc) })
-	} else if len(limits) == 0 && hadOurs && p.write {
+	} else if len(limits) == 0 && hadOurs && !sharesPriority && p.write {
 		// The kernel may keep the emptied priority, which does nothing.
-		_ = p.deleteFilter(&netlink.U32{FilterAttrs: netlink.FilterAttrs{LinkIndex: index, Priority: limitMajor, Protocol: unix.ETH_P_IP}}, parent)
+		_ = p.deleteFilter(&netlink.U32{FilterAttrs: netlink.FilterAttrs{LinkIndex: index, Priority: stockPriority, Protocol: unix.ETH_P_IP}}, parent)
 	}
 	return nil
 }

@@ -135,8 +135,9 @@ func TestLimitsClearTheStockAgents(t *testing.T) {
 			tc filter add dev qg-1 parent 1: protocol ip prio 1 u32 match ip src 203.0.113.2 flowid :1
 			tc filter add dev qg-1 parent ffff: protocol ip prio 1 u32 match ip dst 203.0.113.2 flowid :1`)
 		lab.apply(t, limits...)
-		if strings.Contains(lab.state(t), "flowid :1") {
-			t.Errorf("a stock filter is left:\n%s", lab.state(t))
+		filters := lab.router.Sh(t, "tc filter show dev qg-1; tc filter show dev qg-1 ingress")
+		if strings.Count(filters, "match") != len(limits) || strings.Count(filters, "flowid :1") != strings.Count(filters, "mirred") {
+			t.Errorf("a stock filter is left:\n%s", filters)
 		}
 		lab.apply(t)
 		if lab.state(t) != clean {
