@@ -16,24 +16,10 @@ import (
 	"netagent/pkg/neutron"
 )
 
-// resolve does the stateful work that a plan needs. What live traffic depends on comes from the kernel first.
+// resolve does the stateful work that a plan needs, and ends the daemons that must not run.
 func (r *router) resolve(ctx context.Context, last *fetched) (resolved plan.Resolved, changes []spec.Change, err error) {
-	resolved.ScopeMarks, err = r.resolveScopeMarks(last.router)
+	resolved, err = r.observe(last)
 	if err != nil {
-		return resolved, nil, fmt.Errorf("read the scope marks: %w", err)
-	}
-	if before := r.planned.Load(); before != nil {
-		resolved.InUse = before.Egress
-	} else {
-		resolved.InUse, err = r.observeEgress(last)
-		if err != nil {
-			return resolved, nil, fmt.Errorf("read the SNAT address and the default routes: %w", err)
-		}
-		if err := r.dvr.AdoptHolders(last.router); err != nil {
-			return resolved, nil, fmt.Errorf("read the neighbour entries: %w", err)
-		}
-	}
-	if err := r.dvr.Resolve(last.router, last.agentGateway, &resolved); err != nil {
 		return resolved, nil, err
 	}
 	if ns := plan.HANamespace(last.router, r.node.settings); ns != "" {
@@ -45,6 +31,27 @@ func (r *router) resolve(ctx context.Context, last *fetched) (resolved plan.Reso
 		}
 	}
 	return resolved, changes, err
+}
+
+// observe is the part of resolve that writes nothing. What live traffic depends on comes from the kernel first.
+func (r *router) observe(last *fetched) (resolved plan.Resolved, err error) {
+	resolved.ScopeMarks, err = r.resolveScopeMarks(last.router)
+	if err != nil {
+		return resolved, fmt.Errorf("read the scope marks: %w", err)
+	}
+	if before := r.planned.Load(); before != nil {
+		resolved.InUse = before.Egress
+	} else {
+		resolved.InUse, err = r.observeEgress(last)
+		if err != nil {
+			return resolved, fmt.Errorf("read the SNAT address and the default routes: %w", err)
+		}
+		if err := r.dvr.AdoptHolders(last.router); err != nil {
+			return resolved, fmt.Errorf("read the neighbour entries: %w", err)
+		}
+	}
+	err = r.dvr.Resolve(last.router, last.agentGateway, &resolved)
+	return resolved, err
 }
 
 func (r *router) namespaces() []spec.Namespace {

@@ -30,6 +30,7 @@ type Store struct {
 	path, host, bootID string
 	owner, group       int
 	log                *slog.Logger
+	readOnly           bool
 
 	mu sync.Mutex
 	// failedWrites holds each path whose last write the disk refused.
@@ -60,6 +61,11 @@ func Open(statePath, host string, log *slog.Logger) (*Store, error) {
 	}
 	s.owner, s.group = int(stat.Uid), int(stat.Gid)
 	return s, nil
+}
+
+// OpenReadOnly returns a store that makes nothing, and refuses every write as a read-only disk does.
+func OpenReadOnly(statePath, host string, log *slog.Logger) *Store {
+	return &Store{path: statePath, host: host, log: log, readOnly: true, failedWrites: map[string]error{}}
 }
 
 // Path joins names to state_path.
@@ -105,9 +111,15 @@ func (s *Store) anchorOf(path string) string {
 	return anchor
 }
 
+// reading is the verb of the one operation that changes nothing.
+const reading = "read"
+
 // confined runs an operation on path that cannot leave the path's anchor.
 func (s *Store) confined(verb, path string, operate func(root *os.Root, name string) error) error {
 	err := func() error {
+		if s.readOnly && verb != reading {
+			return unix.EROFS
+		}
 		anchor := s.anchorOf(path)
 		name, err := filepath.Rel(anchor, path)
 		if err != nil {
@@ -135,7 +147,7 @@ func (s *Store) confined(verb, path string, operate func(root *os.Root, name str
 // making is confined for an operation that makes something. state_path may have been removed, or its disk may have
 // refused it at the start.
 func (s *Store) making(verb, path string, operate func(root *os.Root, name string) error) error {
-	if _, err := os.Lstat(s.path); errors.Is(err, fs.ErrNotExist) && os.MkdirAll(s.path, 0o755) == nil {
+	if _, err := os.Lstat(s.path); errors.Is(err, fs.ErrNotExist) && !s.readOnly && os.MkdirAll(s.path, 0o755) == nil {
 		_ = os.Lchown(s.path, s.owner, s.group) // root can do without
 	}
 	return s.confined(verb, path, operate)
@@ -197,7 +209,7 @@ func (s *Store) WriteFile(path string, data []byte, permissions fs.FileMode) err
 
 // ReadFile reads a regular file of at most 256 MiB.
 func (s *Store) ReadFile(path string) (data []byte, err error) {
-	err = s.confined("read", path, func(root *os.Root, name string) error {
+	err = s.confined(reading, path, func(root *os.Root, name string) error {
 		// Opening a pipe would wait for its writer.
 		file, err := root.OpenFile(name, os.O_RDONLY|unix.O_NONBLOCK, 0)
 		if err != nil {

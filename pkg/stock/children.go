@@ -86,6 +86,18 @@ func (c Children) Running(router neutron.ID) bool {
 	})
 }
 
+// WouldEnd lists the changes that End would make.
+func (c Children) WouldEnd(router neutron.ID) (changes []spec.Change, err error) {
+	for _, l := range c.ofRouter(router) {
+		running, findErr := l.Running()
+		err = errors.Join(err, findErr)
+		if running {
+			changes = append(changes, spec.Removed(spec.KindProcess, l.name))
+		}
+	}
+	return changes, err
+}
+
 // End ends a router's children, and removes their files.
 func (c Children) End(ctx context.Context, router neutron.ID) (changes []spec.Change, err error) {
 	for _, l := range c.ofRouter(router) {

@@ -87,13 +87,19 @@ func (i *instance) Differences(vrrp *plan.VRRP) (changes []spec.Change, err erro
 	if err := errors.Join(keepalivedErr, conntrackdErr); err != nil {
 		return nil, err
 	}
-	if keepalived.PID == 0 {
+	replace, err := mayReplace(keepalived, vrrp)
+	if err != nil {
+		return nil, err
+	}
+	if keepalived.PID == 0 || replace {
 		changes = append(changes, spec.Added(spec.KindProcess, "keepalived"))
 	} else if !holds(i.runPath(keepalivedFile), i.keepalivedConfig(vrrp)) {
 		changes = append(changes, spec.Changed(spec.KindProcess, "keepalived"))
 	}
 	if i.Conntrackd && !i.isCurrent(conntrackd, vrrp) {
 		changes = append(changes, spec.Added(spec.KindProcess, "conntrackd"))
+	} else if !i.Conntrackd && conntrackd.PID != 0 {
+		changes = append(changes, spec.Removed(spec.KindProcess, "conntrackd"))
 	}
 	return changes, nil
 }

@@ -3,12 +3,14 @@ package ha
 import (
 	"context"
 	"errors"
+	"slices"
 	"time"
 
 	"netagent/internal/panics"
 	"netagent/internal/queue"
 	"netagent/pkg/l3/plan"
 	"netagent/pkg/netutil"
+	"netagent/pkg/netutil/child"
 	"netagent/pkg/netutil/spec"
 	"netagent/pkg/neutron"
 )
@@ -65,35 +67,45 @@ func (r *Router) instance() *instance {
 	return r.daemons
 }
 
-// Resolve finds this host's state in a router whose keepalived belongs in ns, and stops daemons that must not run.
+// Resolve is Look, and stops the daemons that must not run.
 func (r *Router) Resolve(ctx context.Context, router *neutron.Router, ns spec.Namespace, into *plan.Resolved) (changes []spec.Change, err error) {
-	held, err := PrimaryVIP{ns, router.HAInterface.ID.Device("ha-"), plan.PrimaryVIP(router)}.held()
-	if err != nil {
+	if err := r.Look(router, ns, into); err != nil {
 		return nil, err
 	}
-	running, err := r.instance().RunsIn(ns)
-	if err != nil {
-		return nil, err
-	}
-	// An active router leaves a drained host only by HandOver, which makes sure of a peer.
-	into.Drained = r.node.staysOut(r.id) && (!running || !held)
-	switch {
-	case into.Drained || !running:
+	if into.State == plan.Stopped {
 		// One may still run in a namespace that was deleted.
 		changes, err = r.daemons.Stop(ctx)
 		if err != nil {
 			return changes, err
 		}
-		r.state = plan.Stopped
-	case held:
-		r.state = plan.Active
-	case r.wasActive:
-		r.state = plan.Demoted
-	default:
-		r.state = plan.Standby
 	}
-	into.State = r.state
+	r.state = into.State
 	return changes, nil
+}
+
+// Look finds this host's state in a router whose keepalived belongs in ns, and changes nothing.
+func (r *Router) Look(router *neutron.Router, ns spec.Namespace, into *plan.Resolved) error {
+	held, err := PrimaryVIP{ns, router.HAInterface.ID.Device("ha-"), plan.PrimaryVIP(router)}.held()
+	if err != nil {
+		return err
+	}
+	running, err := r.instance().RunsIn(ns)
+	if err != nil {
+		return err
+	}
+	// An active router leaves a drained host only by HandOver, which makes sure of a peer.
+	into.Drained = r.node.staysOut(r.id) && (!running || !held)
+	switch {
+	case into.Drained || !running:
+		into.State = plan.Stopped
+	case held:
+		into.State = plan.Active
+	case r.wasActive:
+		into.State = plan.Demoted
+	default:
+		into.State = plan.Standby
+	}
+	return nil
 }
 
 // Apply runs the daemons, after Resolve and the kernel's part of the plan.
@@ -146,6 +158,19 @@ func (r *Router) RemoveDaemons(ctx context.Context) ([]spec.Change, error) {
 		_ = r.node.Save() // the store tells of its disk
 	}
 	return changes, nil
+}
+
+// WouldRemove lists the daemons that RemoveDaemons would end.
+func (r *Router) WouldRemove() (changes []spec.Change, err error) {
+	i := r.instance()
+	for _, daemon := range []child.Process{i.keepalived.Own, i.keepalived.Inherited, i.conntrackd.Own, i.conntrackd.Inherited} {
+		runs, findErr := daemon.Running()
+		err = errors.Join(err, findErr)
+		if runs {
+			changes = append(changes, spec.Removed(spec.KindProcess, daemon.Program))
+		}
+	}
+	return slices.Compact(changes), err
 }
 
 // Close leaves the daemons running.

@@ -55,7 +55,6 @@ func rulesToAdopt(ns spec.Namespace, prefix string, table spec.Table, chain stri
 	} else if err != nil {
 		return families, fmt.Errorf("read the firewall of %s: %w", ns, err)
 	}
-	snapshot.store(ns)
 	return snapshot.families, nil
 }
 
