@@ -35,6 +35,8 @@ type RoleStatus struct {
 	Overloads  []Overload `json:"overloads,omitempty"`
 	// Stuck names the resources whose worker has passed its deadline.
 	Stuck []neutron.ID `json:"stuck,omitempty"`
+	// Drain is set while the host is drained.
+	Drain *Drain `json:"drain,omitempty"`
 }
 
 // Sync is the progress of the latest full sync.

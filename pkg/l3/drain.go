@@ -4,11 +4,13 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"slices"
 
 	"golang.org/x/sync/errgroup"
 
 	"netagent/internal/panics"
 	"netagent/internal/queue"
+	"netagent/pkg/inspect"
 )
 
 const handOversAtOnce = 16
@@ -82,4 +84,39 @@ func notLasting(saveErr error) error {
 		return nil
 	}
 	return fmt.Errorf("this holds only until netagent restarts: %w", saveErr)
+}
+
+// drain is nil unless the host is drained.
+func (t *routerTable) drain() *inspect.Drain {
+	noPeer, drained := t.node.ha.Drained()
+	if !drained {
+		return nil
+	}
+	drain := &inspect.Drain{Staying: []inspect.Staying{}}
+	for _, r := range t.sorted() {
+		if reason := r.whyItStays(slices.Contains(noPeer, r.id)); reason != "" {
+			drain.Staying = append(drain.Staying, inspect.Staying{ID: r.id, Reason: reason})
+		}
+	}
+	return drain
+}
+
+// whyItStays is empty for a router whose traffic has left a drained host.
+func (r *router) whyItStays(noPeer bool) string {
+	last, planned := r.fetched.Load(), r.planned.Load()
+	switch {
+	case last != nil && last.router == nil:
+		return ""
+	case last == nil || planned == nil:
+		return "the server has not confirmed it since netagent started"
+	case planned.VRRP != nil && noPeer:
+		return "no peer has taken it"
+	case planned.VRRP == nil && !last.router.Distributed:
+		return "it is no HA router; move it with `openstack network agent remove router` and `add router`"
+	case planned.VRRP == nil && planned.SNATNS != nil:
+		return "its SNAT is here, and it is no HA router; move it with `openstack network agent remove router` and `add router`"
+	case last.router.Distributed:
+		return "it is distributed, and routes for this host's guests and DHCP ports"
+	}
+	return ""
 }

@@ -21,6 +21,7 @@ func (a *Agent) Status() inspect.RoleStatus {
 	status.Stuck = append(status.Stuck, a.node.dvr.Stuck()...)
 	slices.Sort(status.Stuck)
 	status.Services = a.routers.services()
+	status.Drain = a.routers.drain()
 	return status
 }
 

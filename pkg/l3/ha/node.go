@@ -5,6 +5,7 @@ import (
 	"io/fs"
 	"log/slog"
 	"maps"
+	"os"
 	"slices"
 	"strings"
 	"sync"
@@ -15,6 +16,7 @@ import (
 	"netagent/pkg/neutron"
 	"netagent/pkg/reconcile"
 	"netagent/pkg/state"
+	"netagent/pkg/stock"
 )
 
 // Node is what a host's HA routers share, above all whether the host is drained. It may be used from any goroutine.
@@ -84,7 +86,8 @@ func (n *Node) staysOut(id neutron.ID) bool {
 	return n.noPeer != nil && !n.noPeer[id]
 }
 
-func (n *Node) drained() (noPeer []neutron.ID, drained bool) {
+// Drained reports whether the host is drained, and lists the routers that no peer has taken.
+func (n *Node) Drained() (noPeer []neutron.ID, drained bool) {
 	n.mu.Lock()
 	defer n.mu.Unlock()
 	return slices.Sorted(maps.Keys(n.noPeer)), n.noPeer != nil
@@ -105,6 +108,11 @@ func (n *Node) Load() {
 		n.Logger.Error("cannot tell whether this host is drained, so it takes part in elections", "error", err)
 		return
 	}
+	if n.stockAgentRanSinceDrain() {
+		n.Logger.Info("this host is no longer drained, since a stock agent has run its HA routers meanwhile")
+		_ = n.Save() // the next start would judge the same
+		return
+	}
 	var noPeer []neutron.ID
 	for word := range strings.FieldsSeq(string(text)) {
 		if id, err := neutron.ParseID(word); err == nil {
@@ -115,11 +123,18 @@ func (n *Node) Load() {
 	n.Logger.Warn("this host is drained: its HA routers stay out of elections until `netagent undrain`", "except", noPeer)
 }
 
+// stockAgentRanSinceDrain goes by the socket that a stock agent makes anew at each start.
+func (n *Node) stockAgentRanSinceDrain() bool {
+	drain, drainErr := os.Lstat(n.drainedFile())
+	start, startErr := os.Lstat(n.Store.Path(stock.L3AgentSocket))
+	return drainErr == nil && startErr == nil && start.ModTime().After(drain.ModTime())
+}
+
 // Save writes whether the host is drained.
 func (n *Node) Save() error {
 	n.saving.Lock()
 	defer n.saving.Unlock()
-	noPeer, drained := n.drained()
+	noPeer, drained := n.Drained()
 	if !drained {
 		return n.Store.RemoveAll(n.drainedFile())
 	}

@@ -49,6 +49,7 @@ func TestJSONKeepsItsDocumentedKeys(t *testing.T) {
 	const (
 		resource = "kind id state ha_state* last_error* last_error_at* applied_at*"
 		outcome  = "{service result count}"
+		service  = "{kind id name* router_id status summary fault*}"
 		overload = "{service kind id guest* count last_at}"
 	)
 	page, err := os.ReadFile("../../../../docs/json.md")
@@ -64,15 +65,18 @@ func TestJSONKeepsItsDocumentedKeys(t *testing.T) {
 		{"status", statusResult{}, "version host pid started_at host_doubt* state_error* " +
 			"broker*{connected address* since* error* server_error* missing_listeners* connections bad_messages} " +
 			"topology*{file loaded_at error*} roles{role sync{ready running done total finished* error*} " +
-			"queue_depth lag_seconds repairs resources{" + resource + "} outcomes*" + outcome + " overloads*" + overload + " stuck*} " +
+			"queue_depth lag_seconds repairs resources{" + resource + "} services*" + service + " outcomes*" + outcome + " overloads*" + overload + " stuck* drain*{staying{id reason}}} " +
 			"guest_services{pid restarts error*} metadata_outcomes*" + outcome + " metadata_overloads*" + overload + " problems"},
 		{"show", inspect.Detail{}, resource + " interfaces{namespace name port_id* mac_address* mtu addresses} " +
-			"floating_ips*{id address fixed_address* status} recent_changes{at change repair*}"},
+			"floating_ips*{id address fixed_address* status} services*" + service + " recent_changes{at change repair*}"},
 		{"diff", []inspect.Difference{}, "kind id namespace change"},
 		{"explain", control.Explanation{}, "known findings{kind id* ok text}"},
 		{"check", []preflight.Result{}, "verdict kind subject detail"},
 		{"cleanup", cleanupResult{}, "dry_run removed"},
-		{"resync, drain, undrain and confirm-host", sendResult{}, "done"},
+		{"drain", drainResult{}, "done staying{id reason}"},
+		{"plan", planResult{}, "host resources{kind id fate reason* changes{namespace change}}"},
+		{"config", configResult{}, "settings{section key value origin* roles} remarks{verdict setting* origin* text}"},
+		{"resync, undrain and confirm-host", sendResult{}, "done"},
 	} {
 		got := strings.Join(jsonKeys(reflect.TypeOf(c.result)), " ")
 		if got != c.want {

@@ -40,25 +40,6 @@ type cleanupResult struct {
 	Removed []string `json:"removed"`
 }
 
-func releaseCommand() *cobra.Command {
-	return &cobra.Command{
-		Use:   "release",
-		Short: "End the process that serves guests while the daemon is stopped",
-		Long: "Frees the ports of DHCP, DNS and metadata, and ends router advertisements. Forwarding goes on. It refuses\n" +
-			"while the daemon runs. A stock agent that starts has the same effect.",
-		Args: cobra.NoArgs,
-		RunE: action(func(command *cobra.Command, _ []string) error {
-			ended, err := daemon.Release()
-			if ended > 0 {
-				command.Println("Guests are no longer served, and the ports are free.")
-			} else if err == nil {
-				command.Println("No process was serving guests.")
-			}
-			return err
-		}),
-	}
-}
-
 func guestServicesCommand() *cobra.Command {
 	return &cobra.Command{
 		Use: link.Command, Short: "Serve guests without privileges; the daemon starts this", Hidden: true, Args: cobra.NoArgs,

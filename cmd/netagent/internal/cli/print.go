@@ -115,6 +115,10 @@ func printStatus(p *page, status statusResult) {
 	default:
 		p.row("broker", "not connected")
 	}
+	if drain := drainOf(status.Status); drain != nil {
+		p.row("drained", describeDrain(*drain))
+		defer printStaying(p, *drain)
+	}
 	var resources []inspect.Resource
 	var overloads []inspect.Overload
 	var faulty []inspect.Service

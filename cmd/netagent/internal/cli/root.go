@@ -127,12 +127,11 @@ Files apply in command-line order. SIGTERM ends it; forwarding, DHCP and DNS go 
 			"A full sync has been asked for; 'netagent status' shows its progress."),
 		sendCommand(f, control.ConfirmHost, "Accept a host name that is in doubt, and remove what is not scheduled to it",
 			"The host name is accepted; 'netagent status' shows the sync."),
-		sendCommand(f, control.Drain, "Hand this host's active HA routers to their peers",
-			"This host is drained: it takes no HA router until 'netagent undrain'."),
+		drainCommand(f),
 		sendCommand(f, control.Undrain, "Let this host take HA routers again",
 			"This host can take HA routers again."),
-		configCommand(f),
-		checkCommand(f), releaseCommand(), cleanupCommand(f), profileCommand(f), manualCommand(), guestServicesCommand(),
+		configCommand(f), planCommand(f),
+		checkCommand(f), releaseCommand(f), cleanupCommand(f), profileCommand(f), manualCommand(), guestServicesCommand(),
 	)
 	return root
 }

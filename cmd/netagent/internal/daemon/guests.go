@@ -1,8 +1,6 @@
 package daemon
 
 import (
-	"errors"
-	"os"
 	"path/filepath"
 	"slices"
 
@@ -50,12 +48,4 @@ func (d *daemon) guestOptions() monitor.Options {
 	}
 	options.Settings.AsksNova = d.Config.Of(config.Metadata) != nil
 	return options
-}
-
-// Release ends the guest-services processes that stopped daemons have left, and counts them.
-func Release() (ended int, err error) {
-	if os.Geteuid() != 0 {
-		return 0, errors.New("this needs root")
-	}
-	return homeOf(config.Roles).Release()
 }

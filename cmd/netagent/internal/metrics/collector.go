@@ -1,6 +1,7 @@
 package metrics
 
 import (
+	"cmp"
 	"errors"
 	"io/fs"
 
@@ -49,6 +50,9 @@ var (
 	repairs      = counter("repairs", "Passes that undid someone else's change to the host.", "role")
 	requests     = counter("requests", "Guests' DHCP, DNS and metadata requests, by how they ended.", "role", "service", "result")
 	overloaded   = gauge("overloaded", "1 for a router or network whose guests met a limit in the last minute.", "role", "service", "kind", "id")
+
+	drained      = gauge("drained", "1 while the host stays out of its HA routers' elections.")
+	drainStaying = gauge("drain_staying_routers", "Routers whose traffic still passes the drained host.")
 
 	haActive        = gauge("router_ha_active", "1 if the HA router is active on this host.", "router")
 	services        = gauge("router_service", "1 for each firewall group, firewall log and VPN connection of a router.", "router", "kind", "id", "status")
@@ -127,6 +131,10 @@ func (s scrape) role(role inspect.RoleStatus) {
 	s.add(repairs, float64(role.Repairs), role.Role)
 	s.outcomes(role.Role, role.Outcomes)
 	s.overloads(role.Role, role.Overloads)
+	if role.Role == "l3" {
+		s.add(drained, oneIf(role.Drain != nil))
+		s.add(drainStaying, float64(len(cmp.Or(role.Drain, new(inspect.Drain)).Staying)))
+	}
 	counts := control.CountStates(role)
 	for _, state := range []inspect.State{inspect.Saved, inspect.Pending, inspect.OK, inspect.Failing} {
 		s.add(resources, float64(counts[state]), role.Role, string(state))
