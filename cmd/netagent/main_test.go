@@ -122,6 +122,18 @@ func start(t *testing.T, line string, environment ...string) process {
 // startAs is start for a command that wraps the daemon.
 func startAs(t *testing.T, command *exec.Cmd, line string, environment ...string) process {
 	t.Helper()
+	command.Env = append(command.Env, environment...)
+	p := spawn(t, command)
+	nettest.Eventually(t, "the daemon answers", func() bool {
+		code, _ := run(t, append(strings.Fields(line), "status")...)
+		return code <= 1
+	})
+	return p
+}
+
+// spawn is startAs without the wait.
+func spawn(t *testing.T, command *exec.Cmd) process {
+	t.Helper()
 	nettest.NeedRoot(t)
 	p := process{command, filepath.Join(t.TempDir(), "log")}
 	log, err := os.Create(p.logPath)
@@ -129,7 +141,7 @@ func startAs(t *testing.T, command *exec.Cmd, line string, environment ...string
 		t.Fatal(err)
 	}
 	defer log.Close()
-	p.Env, p.Stderr = append(p.Env, environment...), log
+	p.Stderr = log
 	if err := p.Start(); err != nil {
 		t.Fatal(err)
 	}
@@ -142,10 +154,6 @@ func startAs(t *testing.T, command *exec.Cmd, line string, environment ...string
 		if t.Failed() || strings.Contains(log, "DATA RACE") {
 			t.Error("the daemon's log:\n" + log)
 		}
-	})
-	nettest.Eventually(t, "the daemon answers", func() bool {
-		code, _ := run(t, append(strings.Fields(line), "status")...)
-		return code <= 1
 	})
 	return p
 }

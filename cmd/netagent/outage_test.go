@@ -117,7 +117,7 @@ func TestOneDaemonAStatePathAndRole(t *testing.T) {
 	flags, directory := unreachableCloud(t, "")
 	flags = strings.Replace(flags, "l3,dhcp", "dhcp", 1)
 	first := start(t, flags)
-	expect(t, flags+" --state-path "+t.TempDir(), 1, "another netagent", "runs the dhcp role")
+	expect(t, flags+" --state-path "+t.TempDir(), 1, "another netagent", "runs the dhcp role on this host")
 	expect(t, flags, 1, "another netagent", directory)
 	expect(t, flags+" cleanup", 1, "another netagent")
 	expect(t, "status", 1, "ROLE")

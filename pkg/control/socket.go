@@ -1,13 +1,17 @@
 package control
 
 import (
+	"cmp"
 	"crypto/sha256"
 	"errors"
 	"fmt"
 	"io/fs"
+	"maps"
 	"net"
 	"os"
 	"path/filepath"
+	"regexp"
+	"slices"
 	"strings"
 
 	"golang.org/x/sys/unix"
@@ -18,35 +22,77 @@ const RunDirectory = "/run/netagent"
 
 const maxSocketPath = len(unix.RawSockaddrUnix{}.Path) - 1
 
+const socketSuffix = ".sock"
+
+var tagForm = regexp.MustCompile(`^[0-9a-f]{12}$`)
+
 // ErrNoDaemon means that nothing answers on the socket.
 var ErrNoDaemon = errors.New("no netagent is running")
 
-// SocketFor returns the socket of the daemon that has a state_path. It is not under that path, which may be longer
-// than a socket's name can be, and which belongs to another user.
+// SocketFor returns the socket of the daemon that has several roles on a state_path, of which there can be only one. It is
+// not under that path, which may be longer than a socket's name can be, and which belongs to another user.
 func SocketFor(statePath string) string {
-	sum := sha256.Sum256([]byte(statePath))
-	return filepath.Join(RunDirectory, fmt.Sprintf("%x.sock", sum[:6]))
+	return filepath.Join(RunDirectory, SocketName(statePath, nil))
 }
 
-// FindSocket returns the socket of the host's only daemon.
-func FindSocket() (string, error) {
-	entries, err := os.ReadDir(RunDirectory)
-	if err != nil && !errors.Is(err, fs.ErrNotExist) {
-		return "", explainDial(RunDirectory, err)
+// SocketName returns the name, in its run directory, of the socket of the daemon that has these roles on a state_path.
+func SocketName(statePath string, roles []string) string {
+	if len(roles) == 1 {
+		return Tag(statePath) + "-" + roles[0] + socketSuffix
 	}
-	var live []string
-	for _, entry := range entries {
-		if path := filepath.Join(RunDirectory, entry.Name()); entry.Type() == fs.ModeSocket && answers(path) {
-			live = append(live, path)
+	return Tag(statePath) + socketSuffix
+}
+
+// Tag stands for a state_path in a file's name.
+func Tag(statePath string) string { return fmt.Sprintf("%.6x", sha256.Sum256([]byte(statePath))) }
+
+// Find returns the daemons that may have any of the roles on a state_path, or on the host's only one if that is empty.
+func Find(roles []string, statePath string, directories ...string) ([]Client, error) {
+	// The key is the role that a daemon has alone, and empty for one with several.
+	byTag := map[string]map[string]Client{}
+	var denied error
+	for _, directory := range directories {
+		entries, err := os.ReadDir(directory)
+		if errors.Is(err, fs.ErrPermission) {
+			denied = explainDial(directory, err)
+		}
+		for _, entry := range entries {
+			tag, role, _ := strings.Cut(strings.TrimSuffix(entry.Name(), socketSuffix), "-")
+			if !tagForm.MatchString(tag) { // named by --socket
+				tag, role = entry.Name(), ""
+			}
+			path := filepath.Join(directory, entry.Name())
+			wanted := (role == "" || slices.Contains(roles, role)) && (statePath == "" || tag == Tag(statePath))
+			if !wanted || entry.Type() != fs.ModeSocket || !answers(path) {
+				continue
+			}
+			if byTag[tag] == nil {
+				byTag[tag] = map[string]Client{}
+			}
+			byTag[tag][role] = Client(path)
 		}
 	}
-	switch len(live) {
-	case 0:
-		return "", fmt.Errorf("%w: no socket in %s answers", ErrNoDaemon, RunDirectory)
-	case 1:
-		return live[0], nil
+	var found []Client
+	var paths []string
+	for _, tag := range slices.Sorted(maps.Keys(byTag)) {
+		for _, role := range roles {
+			if daemon := cmp.Or(byTag[tag][role], byTag[tag][""]); daemon != "" && !slices.Contains(found, daemon) {
+				found = append(found, daemon)
+				paths = append(paths, string(daemon))
+			}
+		}
 	}
-	return "", fmt.Errorf("several daemons run (%s): choose with --socket or --state-path", strings.Join(live, ", "))
+	switch {
+	case len(byTag) > 1:
+		return nil, fmt.Errorf("several daemons run (%s): choose with --role, --socket or --state-path", strings.Join(paths, ", "))
+	case len(found) > 0:
+		return found, nil
+	case denied != nil:
+		return nil, denied
+	case statePath != "":
+		return nil, fmt.Errorf("%w: no socket for state_path %s answers", ErrNoDaemon, statePath)
+	}
+	return nil, fmt.Errorf("%w: no socket in %s answers", ErrNoDaemon, RunDirectory)
 }
 
 func answers(path string) bool {
@@ -95,7 +141,7 @@ func Listen(path string) (net.Listener, error) {
 	return ownerListener{listener}, nil
 }
 
-// ownerListener drops connections of other users than the daemon's, who could come before the mode is set.
+// ownerListener drops connections of other users than root and the daemon's, who could come before the mode is set.
 type ownerListener struct{ *net.UnixListener }
 
 func (l ownerListener) Accept() (net.Conn, error) {
@@ -118,7 +164,7 @@ func fromOwner(conn *net.UnixConn) (owner bool) {
 	}
 	err = raw.Control(func(fd uintptr) {
 		peer, err := unix.GetsockoptUcred(int(fd), unix.SOL_SOCKET, unix.SO_PEERCRED)
-		owner = err == nil && int(peer.Uid) == os.Geteuid()
+		owner = err == nil && (peer.Uid == 0 || int(peer.Uid) == os.Geteuid())
 	})
 	return err == nil && owner
 }

@@ -11,6 +11,7 @@ import (
 	"netagent/internal/queue"
 	"netagent/pkg/dhcp/store"
 	"netagent/pkg/guest/model"
+	"netagent/pkg/netutil/child"
 	"netagent/pkg/netutil/spec"
 	"netagent/pkg/neutron"
 )
@@ -97,7 +98,11 @@ func (a *Agent) serve(ctx context.Context, n *network, v store.View, interfaces 
 	}
 	next, ports, started, err := a.publish(ctx, n, v, interfaces)
 	changes = append(changes, started...)
-	if err != nil {
+	if errors.Is(err, child.ErrUnseen) {
+		// The guests that such a dnsmasq knows get their leases, and need their metadata.
+		proxies, metadataErr := a.serveMetadata(ctx, v, next.interfaces)
+		return append(changes, proxies...), errors.Join(err, metadataErr)
+	} else if err != nil {
 		return changes, err
 	}
 	proxies, metadataErr := a.serveMetadata(ctx, v, next.interfaces)

@@ -29,6 +29,9 @@ func dial(ctx context.Context, options *Options, host broker) (*link, error) {
 	if err != nil {
 		return nil, during(stageDial, err)
 	}
+	if options.Dialed != nil {
+		socket = options.Dialed(socket.(*net.TCPConn))
+	}
 	ctx, cancel := context.WithTimeoutCause(ctx, loginTimeout, errors.New("the broker does not answer"))
 	defer cancel()
 	disarm := context.AfterFunc(ctx, func() { socket.Close() })

@@ -6,6 +6,7 @@ import (
 	"fmt"
 	"log/slog"
 	"math"
+	"net"
 	"slices"
 	"strconv"
 	"strings"
@@ -50,6 +51,8 @@ type Options struct {
 	Logger         *slog.Logger
 	// Observe is told of each call as it ends, unless it is nil. It must not block.
 	Observe func(method string, took time.Duration, err error)
+	// Dialed, unless it is nil, returns what to use in the place of each new connection.
+	Dialed func(*net.TCPConn) net.Conn
 }
 
 // complete settles what the URL's query may have set too, and refuses what oslo.messaging refuses.

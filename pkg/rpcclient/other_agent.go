@@ -27,7 +27,9 @@ import (
 )
 
 // Stock agents answer an unknown method with NoSuchMethod, and log nothing if its name has this ending.
-const probeMethod = "netagent_probe_ignore_errors"
+const probeSuffix = "_ignore_errors"
+
+const probeMethod = "netagent_probe" + probeSuffix
 
 const (
 	// stallTime is how long a queue must hand out nothing before its consumers may be taken for ghosts.

@@ -271,7 +271,7 @@ func TestBadMessagesAffectNothingElse(t *testing.T) {
 		{text(`{"oslo.version":"2.0","oslo.message":"{\"_context_auth_token\":\"s3cr3t\","}`), "malformed message"},
 		{text(`{"oslo.version":"3.0","oslo.message":"{}"}`), "unsupported envelope version"},
 		{text(`{"method":"note","args":[1]}`), "no JSON object"},
-		{text(`{"method":"absent","_context_auth_token":"s3cr3t"}`), "there is no method"},
+		{text(`{"method":"absent","_context_auth_token":"s3cr3t"}`), "does not support RPC method"},
 		{text(`{"method":"note","args":{"x":` + strings.Repeat("[", 20_000) + strings.Repeat("]", 20_000) + `}}`), "max depth"},
 		{text(`{"method":"note","_msg_id":"1","_reply_q":"` + strings.Repeat("q", 300) + `"}`), "too long"},
 		{must(seal(huge, false, maxReplySize)), "limit of 8 MiB"},

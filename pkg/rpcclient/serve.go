@@ -88,8 +88,10 @@ func (in *inbox) take(l listener, delivery *amqp.Delivery) {
 	answer := reply{Ending: true, MessageID: r.MessageID}
 	answer.Result, err = l.dispatch(r, s.id)
 	if err != nil {
-		s.client.badMessages.note(l.target.Topic, fmt.Errorf("%.64q: %w", r.Method, err))
 		answer.Failure = encodeFailure(err)
+	}
+	if err != nil && !strings.HasSuffix(r.Method, probeSuffix) {
+		s.client.badMessages.note(l.target.Topic, fmt.Errorf("%.64q: %w", r.Method, err))
 	}
 	if r.MessageID == "" || r.ReplyTo == "" {
 		return
@@ -127,11 +129,12 @@ func (l listener) dispatch(r request, sessionID string) (json.RawMessage, error)
 			return run(handler, r.Args)
 		}
 	}
+	// Health probes look for these words, which are oslo.messaging's.
 	if versionFits {
-		return nil, &RemoteError{"NoSuchMethod", dispatcherModule, fmt.Sprintf("there is no method %.64q", r.Method)}
+		return nil, &RemoteError{"NoSuchMethod", dispatcherModule, fmt.Sprintf("Endpoint does not support RPC method %.64q", r.Method)}
 	}
 	return nil, &RemoteError{"UnsupportedVersion", dispatcherModule,
-		fmt.Sprintf("no endpoint serves version %.16q in namespace %.64q", r.Version, r.Namespace)}
+		fmt.Sprintf("Endpoint does not support RPC version %.16q in namespace %.64q", r.Version, r.Namespace)}
 }
 
 func run(handler Handler, args json.RawMessage) (result json.RawMessage, err error) {

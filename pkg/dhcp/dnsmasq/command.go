@@ -136,12 +136,12 @@ func rangeFlag(subnet model.Subnet, duration time.Duration) string {
 
 // equivalent ignores the program's path, the order of all flags but the upstream servers, whether the configuration
 // file is read from its copy, and how a stock agent's command line differs: by an empty argument, and by lacking the
-// servers file and the flags for small replies.
+// servers file and the flags for small replies. It also ignores the flag that a wrapper adds to keep dnsmasq from forking.
 func (s Settings) equivalent(a, b []string) bool { return slices.Equal(s.canonical(a), s.canonical(b)) }
 
 func (s Settings) canonical(argv []string) []string {
 	flags := slices.DeleteFunc(slices.Clone(argv[min(1, len(argv)):]), func(flag string) bool {
-		return flag == "" || strings.HasPrefix(flag, serversFlag) || slices.Contains(smallReplyFlags, flag)
+		return flag == "" || flag == "-k" || flag == "--keep-in-foreground" || strings.HasPrefix(flag, serversFlag) || slices.Contains(smallReplyFlags, flag)
 	})
 	if at := slices.Index(flags, confFlag+s.configCopy()); at >= 0 {
 		flags[at] = confFlag + s.ConfigFile

@@ -13,6 +13,8 @@ import (
 	"syscall"
 
 	"github.com/google/renameio/v2"
+
+	"netagent/pkg/netutil/child"
 )
 
 const (
@@ -50,7 +52,10 @@ func CheckConfigFile(path string) (warnings []string, err error) {
 	return warnings, err
 }
 
-func trusted(path string) bool { return path == "" || path == os.DevNull || rootsAlone(path) }
+// trusted is also true where dnsmasq has a container of its own: that has the host's file, and could not reach a copy.
+func trusted(path string) bool {
+	return path == "" || path == os.DevNull || rootsAlone(path) || child.InSideContainer("dnsmasq")
+}
 
 // ReadConfigFile returns the text of a dnsmasq_config_file, and never waits for the writer of a pipe.
 func ReadConfigFile(path string) ([]byte, error) {

@@ -63,7 +63,9 @@ func (d *daemon) converge(ctx context.Context) ([]spec.Change, error) {
 	}
 	d.skipped = wanted.skipped
 	pid, err := d.child.Own.Find()
-	if err != nil {
+	if errors.Is(err, child.ErrUnseen) && d.filesAre(wanted) {
+		return nil, nil
+	} else if err != nil {
 		return nil, err
 	}
 	// On a disk that takes no writes, a running dnsmasq is left alone, and a dead one starts with the files that it had.
@@ -102,6 +104,16 @@ func (d *daemon) refresh(ctx context.Context, pid int, wanted *files) (reason st
 		return reason, err
 	}
 	return d.reload(ctx, wanted)
+}
+
+// filesAre tells whether a dnsmasq that is out of reach serves what is wanted, since its files are left as it read them.
+func (d *daemon) filesAre(wanted *files) bool {
+	for _, file := range wanted.list() {
+		if !file.current(d.all.Store, d.instance) {
+			return false
+		}
+	}
+	return true
 }
 
 func (d *daemon) write(wanted *files) error {

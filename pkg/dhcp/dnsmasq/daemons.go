@@ -2,6 +2,7 @@ package dnsmasq
 
 import (
 	"context"
+	"errors"
 	"log/slog"
 	"path/filepath"
 	"sync"
@@ -53,7 +54,7 @@ func (s *Daemons) Serve(ctx context.Context, instance Instance) ([]spec.Change, 
 	d.adopted = false
 	changes, err := d.converge(ctx)
 	// One that runs is watched even if its files cannot be brought up to date.
-	if running, _ := d.child.Own.Running(); err == nil || running {
+	if running, _ := d.child.Own.Running(); err == nil || running || errors.Is(err, child.ErrUnseen) {
 		s.watch(d)
 	}
 	return changes, err
@@ -73,6 +74,14 @@ func (s *Daemons) Adopt(ctx context.Context, instance Instance) error {
 		}
 	}
 	s.watch(d)
+	return unlessUnseen(err)
+}
+
+// unlessUnseen is for where a dnsmasq in another PID namespace is as good as any.
+func unlessUnseen(err error) error {
+	if errors.Is(err, child.ErrUnseen) {
+		return nil
+	}
 	return err
 }
 

@@ -17,16 +17,23 @@ import (
 	"netagent/pkg/guest/link"
 )
 
-// Home is where an agent's processes listen: each on a socket named guest-services.ROLE+ROLE.PID.
+// Home is where an agent's processes listen: each on a socket named guest-services.ROLE+ROLE.PID.PIDNAMESPACE.
 type Home struct {
 	// Directory must be root's alone.
 	Directory string
 	// Roles tell the processes of several agents on one host apart. An agent takes over those that share a role with it.
+	// A role that several agents may have takes a hyphen and a tag. Without one it stands for all of them.
 	Roles []string
 }
 
 func (h Home) pathOf(pid int) string {
-	return filepath.Join(h.Directory, fmt.Sprintf("%s.%s.%d", link.Command, strings.Join(h.Roles, "+"), pid))
+	return filepath.Join(h.Directory, fmt.Sprintf("%s.%s.%d.%s", link.Command, strings.Join(h.Roles, "+"), pid, pidNamespace()))
+}
+
+// pidNamespace is needed since containers that share the directory have the same pids.
+func pidNamespace() string {
+	name, _ := os.Readlink("/proc/self/ns/pid")
+	return strings.Trim(name, "pid:[]")
 }
 
 // listen makes the socket of a process whose pid is not known yet.
@@ -51,7 +58,7 @@ func (h Home) connect() (found []*process) {
 	paths, _ := filepath.Glob(filepath.Join(h.Directory, link.Command+".*.*"))
 	for _, path := range paths {
 		fields := strings.Split(filepath.Base(path), ".")
-		if !slices.ContainsFunc(strings.Split(fields[1], "+"), func(role string) bool { return slices.Contains(h.Roles, role) }) {
+		if !slices.ContainsFunc(strings.Split(fields[1], "+"), h.hasRole) {
 			continue
 		}
 		conn, err := dial(path)
@@ -60,10 +67,19 @@ func (h Home) connect() (found []*process) {
 		}
 		if err == nil {
 			pid, _ := strconv.Atoi(fields[2])
-			found = append(found, &process{conn: conn, pid: pid, handle: findProcess(pid), path: path, isPredecessor: true})
+			p := &process{conn: conn, pid: pid, path: path, isPredecessor: true}
+			if len(fields) == 3 || fields[3] == pidNamespace() {
+				p.handle = findProcess(pid)
+			}
+			found = append(found, p)
 		}
 	}
 	return found
+}
+
+func (h Home) hasRole(role string) bool {
+	untagged, _, _ := strings.Cut(role, "-")
+	return slices.Contains(h.Roles, role) || slices.Contains(h.Roles, untagged)
 }
 
 // findProcess returns nil for a pid that is not such a process's, as when it is of another PID namespace.

@@ -38,7 +38,10 @@ type Options struct {
 	Signs []string
 	// Foreign, if set, reports whether a namespace belongs to a role that this agent lacks.
 	Foreign func(spec.Namespace) bool
-	Logger  *slog.Logger
+	// KeepNetwork and KeepUser are for an agent that lacks the capabilities to give the process a network namespace, or a
+	// user, of its own. The rest of the sandbox needs none.
+	KeepNetwork, KeepUser bool
+	Logger                *slog.Logger
 }
 
 // Monitor holds a host's endpoints. Its methods are safe for concurrent use.

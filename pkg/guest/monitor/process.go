@@ -145,6 +145,12 @@ func (m *Monitor) spawn(listener, agent *os.File) (_ *exec.Cmd, log *os.File, _ 
 		ExtraFiles:  []*os.File{listener, agent, inotify},
 		SysProcAttr: &syscall.SysProcAttr{Setsid: true, Cloneflags: unix.CLONE_NEWNET},
 	}
+	if m.options.KeepNetwork {
+		command.SysProcAttr.Cloneflags = 0
+	}
+	if m.options.KeepUser {
+		command.Env = []string{link.KeepUser}
+	}
 	if err := command.Start(); err != nil {
 		return nil, nil, errors.Join(err, log.Close())
 	}

@@ -13,6 +13,7 @@ import (
 	"os"
 	"os/signal"
 	"os/user"
+	"slices"
 	"strconv"
 	"sync/atomic"
 	"time"
@@ -96,7 +97,9 @@ func (s *server) confine() error {
 		gid, _ = strconv.Atoi(found.Gid)
 	}
 	err := errors.Join(unix.SetNonblock(unix.Stderr, true), unix.SetNonblock(link.InotifyFD, true))
-	if err == nil {
+	if err == nil && slices.Contains(os.Environ(), link.KeepUser) {
+		s.landlock, err = sandbox.EnterAsIs()
+	} else if err == nil {
 		s.landlock, err = sandbox.Enter(uid, gid)
 	}
 	if err != nil {

@@ -10,7 +10,8 @@ import (
 	"netagent/pkg/neutron"
 )
 
-const peerListTimeout = 10 * time.Second
+// The server gets less time to name the peers when the host is about to be killed.
+const peerListTimeout, leavingPeerListTimeout = 10 * time.Second, 2 * time.Second
 
 // HandOver ends keepalived, if this host stands by or a peer can take over. The end of ctx stops only the search for a
 // peer: a resignation is seen through under graced. The router must be applied next, also after an error.
@@ -40,7 +41,11 @@ func (r *Router) peerAnswers(ctx context.Context, router *neutron.Router, vrrp *
 	if own == nil || len(own.FixedIPs) == 0 {
 		return false
 	}
-	askCtx, cancel := context.WithTimeout(ctx, peerListTimeout)
+	timeout := peerListTimeout
+	if r.node.leaving.Load() {
+		timeout = leavingPeerListTimeout
+	}
+	askCtx, cancel := context.WithTimeout(ctx, timeout)
 	defer cancel()
 	ports, err := r.node.Server.SubnetPorts(askCtx, own.FixedIPs[0].SubnetID)
 	return err != nil || slices.ContainsFunc(ports, func(port neutron.Port) bool {

@@ -112,7 +112,7 @@ func (i *instance) startKeepalived(ctx context.Context, vrrp *plan.VRRP, config 
 		return 0, err
 	}
 	argv := []string{"keepalived", "-P", "-f", i.runPath(entryFile), "-p", i.keepalived.Own.PIDFile, "-r", i.vrrp.Own.PIDFile}
-	if hasBFD(ctx) {
+	if !child.InSideContainer("keepalived") && hasBFD(ctx) {
 		// Such a build locks /run/bfd.pid while it starts, even with -P, and exits if another keepalived has the lock.
 		argv = append(argv, "--bfd_pid", i.runPath("bfd.pid"))
 	}

@@ -9,6 +9,7 @@ import (
 	"slices"
 	"strings"
 	"sync"
+	"sync/atomic"
 
 	"netagent/pkg/l3/plan"
 	"netagent/pkg/netutil"
@@ -34,6 +35,8 @@ type Node struct {
 	noPeer map[neutron.ID]bool
 	// saving keeps an older list from being written over a newer one.
 	saving sync.Mutex
+	// leaving is set once the host stays out of elections only until this process ends.
+	leaving atomic.Bool
 }
 
 // Drain keeps the host out of elections. Each of these routers stays until its hand-over, also if this process ends
@@ -42,6 +45,14 @@ func (n *Node) Drain(routers []neutron.ID) {
 	if n.setDrained(routers) {
 		_ = n.Save() // a failing disk is a reason to drain, and the caller's last save reports it
 	}
+}
+
+// Leave is Drain for the rest of this process's life. What was saved of an operator's drain stays as it is.
+func (n *Node) Leave(routers []neutron.ID) {
+	n.saving.Lock()
+	defer n.saving.Unlock()
+	n.leaving.Store(true)
+	n.setDrained(routers)
 }
 
 func (n *Node) setDrained(noPeer []neutron.ID) (changed bool) {
@@ -134,6 +145,9 @@ func (n *Node) stockAgentRanSinceDrain() bool {
 func (n *Node) Save() error {
 	n.saving.Lock()
 	defer n.saving.Unlock()
+	if n.leaving.Load() {
+		return nil
+	}
 	noPeer, drained := n.Drained()
 	if !drained {
 		return n.Store.RemoveAll(n.drainedFile())

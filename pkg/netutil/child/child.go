@@ -71,10 +71,12 @@ func (p Process) Signal(signal syscall.Signal) error {
 func (p Process) Reload() error { return p.Signal(syscall.SIGHUP) }
 
 // Wait returns nil once the daemon has ended, at once if it does not run, and otherwise the context's error.
-// It neither polls nor holds a thread.
+// It holds no thread, and polls only for a daemon that is out of view.
 func (p Process) Wait(ctx context.Context) error {
 	process, err := p.open()
-	if errors.Is(err, errNotRunning) {
+	if unseen, is := errors.AsType[*unseenError](err); is {
+		return unseen.wait(ctx)
+	} else if errors.Is(err, errNotRunning) {
 		return nil
 	} else if err != nil {
 		return err
@@ -95,7 +97,9 @@ func (p Process) Stop(ctx context.Context) (stopped bool, err error) {
 	if err != nil && !errors.Is(err, errNotRunning) {
 		return false, fmt.Errorf("stop the process of %s: %w", p.PIDFile, err)
 	}
-	_ = p.removePIDFile()
+	if stopped || !p.mayBeUnseen() {
+		_ = p.removePIDFile()
+	}
 	return stopped, nil
 }
 

@@ -20,14 +20,18 @@ import (
 const pidFileLimit = 64
 
 // Find returns the daemon's process id, or zero if it does not run. An error means that nobody can tell, and is no
-// reason to stop or start anything.
+// reason to stop or start anything. It matches ErrUnseen for a daemon that runs out of view.
 func (p Process) Find() (int, error) {
 	pid, err := p.readPIDFile()
 	if err != nil || pid == 0 {
 		return 0, err
 	}
-	if matches, err := p.matches(pid); !matches {
+	// In another PID namespace, the daemon may have any number, ours too.
+	matches, err := p.matches(pid)
+	if err != nil {
 		return 0, err
+	} else if !matches {
+		return 0, p.unseen()
 	}
 	return pid, nil
 }
@@ -75,7 +79,7 @@ func (p Process) readPIDFile() (int, error) {
 	if err != nil {
 		return 0, err
 	}
-	if pid, err := strconv.ParseInt(string(bytes.TrimSpace(text)), 10, 32); err == nil && pid > 1 && int(pid) != os.Getpid() {
+	if pid, err := strconv.ParseInt(string(bytes.TrimSpace(text)), 10, 32); err == nil && pid > 0 {
 		return int(pid), nil
 	}
 	return 0, nil
@@ -83,6 +87,9 @@ func (p Process) readPIDFile() (int, error) {
 
 // matches is false for a zombie, whose command line is empty.
 func (p Process) matches(pid int) (bool, error) {
+	if pid == 1 || pid == os.Getpid() {
+		return false, nil
+	}
 	text, err := os.ReadFile(fmt.Sprintf("/proc/%d/cmdline", pid))
 	if err != nil {
 		return false, unlessGone(err)

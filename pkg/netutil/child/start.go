@@ -34,6 +34,10 @@ func (p Process) start(ctx context.Context, ns spec.Namespace, argv []string) er
 	if running, err := p.Running(); running || err != nil {
 		return err
 	}
+	// Its pid file may have gone with a container.
+	if err := p.unseenIn(ns); err != nil {
+		return err
+	}
 	stderr, err := newBoundedFile()
 	if err != nil {
 		return fmt.Errorf("start %s: %w", argv[0], err)
@@ -59,6 +63,10 @@ func (p Process) launch(ctx context.Context, ns spec.Namespace, argv []string, s
 	command := exec.Command(argv[0], argv[1:]...) //nolint:noctx // The daemon outlives every context.
 	command.Stderr = stderr
 	command.SysProcAttr = &syscall.SysProcAttr{Setsid: true}
+	if os.Geteuid() != 0 {
+		// As under the stock agents' sudo. Only if it starts as root does dnsmasq become nobody, and drop its capabilities.
+		command.SysProcAttr.Credential = &syscall.Credential{}
+	}
 	command.Env = environ.Minimal()
 	if err := namespace.Do(ns, command.Start); err != nil {
 		return err

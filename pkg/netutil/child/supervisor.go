@@ -49,7 +49,8 @@ func (s *Supervisor) FindIn(ns spec.Namespace) (Daemon, error) {
 			return Daemon{Process: process, PID: pid, Inherited: i > 0}, nil
 		}
 	}
-	return Daemon{}, nil
+	// Its pid file may have gone with a container.
+	return Daemon{}, s.Own.unseenIn(ns)
 }
 
 // Start runs argv inside the namespace, in a session of its own and with none of the agent's environment, unless Own

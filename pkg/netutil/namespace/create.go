@@ -13,14 +13,25 @@ import (
 	"netagent/pkg/netutil/spec"
 )
 
-var namespaceDirMu sync.Mutex
+var (
+	namespaceDirMu sync.Mutex
+	leftUnshared   bool
+)
+
+// LeaveUnshared is for a container that does not share the directory with its host. Making it a shared mount in there
+// would change nothing, and hide that fault from a later check.
+func LeaveUnshared() {
+	namespaceDirMu.Lock()
+	defer namespaceDirMu.Unlock()
+	leftUnshared = true
+}
 
 // shareNamespaceDir makes the directory a shared mount, as `ip netns add` does. Otherwise a process with mounts of
 // its own would keep deleted namespaces alive, and would not see new ones.
 func shareNamespaceDir() error {
 	namespaceDirMu.Lock()
 	defer namespaceDirMu.Unlock()
-	if err := os.MkdirAll(Dir, 0o755); err != nil {
+	if err := os.MkdirAll(Dir, 0o755); err != nil || leftUnshared {
 		return err
 	}
 	// Not recursive, which would cost a visit to every namespace each time.

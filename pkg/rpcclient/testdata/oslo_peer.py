@@ -38,7 +38,7 @@ def outcome(method, version="1.4", **args):
     try:
         return client.prepare(version=version).call({"auth_token": "s3cr3t"}, method, **args)
     except messaging.RemoteError as error:
-        return error.exc_type
+        return error.exc_type if "Endpoint does not support RPC" in error.value else error.value
     except Exception as error:
         return type(error).__name__.removesuffix("_Remote")
 

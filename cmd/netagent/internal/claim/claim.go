@@ -32,14 +32,14 @@ const (
 	Topology Source = "topology"
 )
 
-// Claim is this process's hold on state_path and on the roles' namespaces.
+// Claim is this process's hold on its roles' files in state_path, and on their namespaces.
 type Claim struct {
 	roles  []config.Role
 	source Source
-	locks  []lockFile
+	locks  []heldLock
 }
 
-// Take keeps other netagents off state_path, and off the roles' namespaces, until this process ends.
+// Take keeps other netagents off the roles' files and namespaces until this process ends.
 //
 // Only a daemon that neutron-server directs may adopt namespaces. One with a topology file would delete them as
 // stale, as a cleanup would, so those two go on only if the last to claim the role since the boot was of their kind.
@@ -47,12 +47,16 @@ func (c *Claim) Take(loaded *config.Config, source Source, cleaning bool) error 
 	c.roles = loaded.NamespaceRoles()
 	c.source = source
 	statePath := loaded.Shared().StatePath
-	// On a disk that takes no writes there is nothing to guard, and the roles' locks still hold.
-	if err := c.lock(filepath.Join(statePath, "netagent.lock"), 0o755, "on state_path "+statePath); err != nil && !state.IsDiskFault(err) {
-		return err
+	for _, role := range loaded.Roles {
+		// Each role has a byte of one file, which an earlier release locks as a whole.
+		place := lockPlace{filepath.Join(statePath, "netagent.lock"), 0o755, int64(slices.Index(config.Roles, role))}
+		// On a disk that takes no writes there is nothing to guard, and the locks below still hold.
+		if err := c.lock(place, "the "+string(role)+" role on state_path "+statePath); err != nil && !state.IsDiskFault(err) {
+			return err
+		}
 	}
 	for _, role := range c.roles {
-		if err := c.lock(runFile(role, ".lock"), 0o700, "the "+string(role)+" role on this host"); err != nil {
+		if err := c.lock(lockPlace{runFile(role, ".lock"), 0o700, 0}, "the "+string(role)+" role on this host"); err != nil {
 			return err
 		}
 		if cleaning || source == Topology {
@@ -87,8 +91,8 @@ func (c *Claim) Drop() error {
 
 // AnnounceExit makes the locks shared ones, which tells a successor that waiting will pay.
 func (c *Claim) AnnounceExit() {
-	for _, file := range c.locks {
-		_ = unix.FcntlFlock(uintptr(file), unix.F_SETLK, &unix.Flock_t{Type: unix.F_RDLCK})
+	for _, held := range c.locks {
+		_ = unix.FcntlFlock(held.file, unix.F_SETLK, held.place.record(unix.F_RDLCK))
 	}
 }
 
@@ -111,10 +115,10 @@ func refuseForeign(role config.Role, claimed bool) error {
 		"mode (with or without --topology)", namespaces[0])
 }
 
-func (c *Claim) lock(path string, directoryMode fs.FileMode, what string) error {
-	file, err := lock(path, directoryMode, what)
+func (c *Claim) lock(place lockPlace, what string) error {
+	held, err := lock(place, what)
 	if err == nil {
-		c.locks = append(c.locks, file)
+		c.locks = append(c.locks, held)
 	}
 	return err
 }

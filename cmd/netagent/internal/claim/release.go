@@ -12,7 +12,7 @@ func (c *Claim) TakeForHandBack(role config.Role) (served bool, err error) {
 	if claimant, _ := os.Readlink(RecordPath(role)); claimant != string(Neutron) {
 		return false, nil
 	}
-	if err := c.lock(runFile(role, ".lock"), 0o700, "the "+string(role)+" role on this host"); err != nil {
+	if err := c.lock(lockPlace{runFile(role, ".lock"), 0o700, 0}, "the "+string(role)+" role on this host"); err != nil {
 		return false, err
 	}
 	c.AnnounceExit()

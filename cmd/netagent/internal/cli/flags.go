@@ -16,7 +16,6 @@ import (
 	"netagent/cmd/netagent/internal/daemon"
 	"netagent/cmd/netagent/internal/preflight"
 	"netagent/cmd/netagent/internal/unit"
-	"netagent/pkg/control"
 )
 
 // flags holds the command line. Every command takes the daemon's flags, so that one line of them serves for all.
@@ -28,6 +27,8 @@ type flags struct {
 	socket    string
 	json      bool
 	timeout   time.Duration
+	roleFlag  *pflag.Flag
+	overrides []config.Override
 	// environment is the unit's. The process's own beats it.
 	environment []string
 }
@@ -52,7 +53,8 @@ func (f *flags) declare(root *cobra.Command) {
 	set := root.PersistentFlags()
 	set.SortFlags = false
 	root.Flags().SortFlags = false
-	set.StringSliceVar(&f.roles, "role", []string{"l3", "dhcp"}, "the `roles` to run: any of l3, dhcp and metadata")
+	set.StringSliceVar(&f.roles, "role", defaultRoles(), "the `roles` to run: any of l3, dhcp and metadata")
+	f.roleFlag = set.Lookup("role")
 	set.Var(sourceFlag{&f.sources, config.Source{}}, "config-file", "a `file` that every role reads; repeatable")
 	set.Var(sourceFlag{&f.sources, config.Source{Directory: true}}, "config-dir",
 		"a `directory` whose *.conf files every role reads; repeatable")
@@ -64,6 +66,7 @@ func (f *flags) declare(root *cobra.Command) {
 	set.StringVar(&f.statePath, "state-path", "",
 		"the `directory` for state; overrides state_path ("+config.StandaloneStatePath+" with --topology)")
 	set.StringVar(&f.socket, "socket", "", "the control socket's `path` (default: in /run/netagent, named after state_path)")
+	f.declareOslo(root)
 
 	_ = root.RegisterFlagCompletionFunc("role", cobra.FixedCompletions(
 		[]string{"l3", "dhcp", "metadata", "l3,dhcp", "l3,dhcp,metadata"}, cobra.ShellCompDirectiveNoFileComp))
@@ -85,6 +88,9 @@ func (f *flags) printing(command *cobra.Command) *cobra.Command {
 // adoptUnit adds the environment and the flags with which systemd would start the daemon, and returns a line that says
 // so. A flag that was given stays, and the unit's files count only if none was given.
 func (f *flags) adoptUnit(given *pflag.FlagSet) (results []preflight.Result, err error) {
+	if stockRole() != "" {
+		return nil, nil
+	}
 	start, err := unit.Read("/")
 	if err != nil || len(start.Files) == 0 {
 		return nil, err
@@ -109,6 +115,7 @@ func (f *flags) adoptUnit(given *pflag.FlagSet) (results []preflight.Result, err
 		f.topology = theirs.topology
 	}
 	f.statePath = cmp.Or(f.statePath, theirs.statePath)
+	f.overrides = slices.Concat(theirs.overrides, f.overrides)
 	return []preflight.Result{{Verdict: preflight.Passed, Kind: "unit", Subject: "netagent.service", Detail: fmt.Sprintf(
 		"has the flags %q, and its environment, from %s", start.Arguments, strings.Join(start.Files, ", "))}}, nil
 }
@@ -127,7 +134,12 @@ func (f *flags) load() (*config.Config, error) {
 		}
 	}
 	f.environment = environment
+	var program string
+	if role := stockRole(); role != "" {
+		program = role.Program()
+	}
 	return config.Load(config.Request{
+		Overrides: f.overrides, Program: program,
 		Roles: roles, Sources: f.sources, Environment: environment, StatePath: f.statePath, Standalone: f.topology != "",
 	}), nil
 }
@@ -143,32 +155,8 @@ func (f *flags) daemonOptions(command *cobra.Command) (daemon.Options, error) {
 	return daemon.Options{
 		Config:   loaded,
 		Topology: f.topology,
-		Socket:   cmp.Or(f.socket, control.SocketFor(loaded.Shared().StatePath)),
+		Socket:   f.socket,
 		Version:  command.Root().Version,
 		Stderr:   command.ErrOrStderr(),
 	}, nil
-}
-
-// client finds the daemon that the flags describe, or else the only one.
-func (f *flags) client() (control.Client, error) {
-	switch {
-	case f.socket != "":
-		return control.Client(f.socket), nil
-	case f.statePath != "":
-		statePath, err := filepath.Abs(f.statePath)
-		return control.Client(control.SocketFor(statePath)), err
-	case len(f.sources) == 0 && f.topology == "":
-		socket, err := control.FindSocket()
-		return control.Client(socket), err
-	}
-	loaded, err := f.load()
-	if err != nil {
-		return "", err
-	}
-	// A file that has been spoilt since the start must not keep an operator from asking.
-	client := control.Client(control.SocketFor(loaded.Shared().StatePath))
-	if _, err := os.Stat(string(client)); err != nil && loaded.Err() != nil {
-		return "", exit{exitUsage, loaded.Err()}
-	}
-	return client, nil
 }

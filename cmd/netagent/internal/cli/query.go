@@ -18,13 +18,9 @@ type query func(ctx context.Context, daemon control.Client, out output, args []s
 func (f *flags) querying(command *cobra.Command, run query) *cobra.Command {
 	command.Flags().DurationVar(&f.timeout, "timeout", 2*time.Minute, "how long to wait for the daemon")
 	command.RunE = action(func(command *cobra.Command, args []string) error {
-		daemon, err := f.client()
-		if err != nil {
-			return err
-		}
 		ctx, cancel := context.WithTimeout(command.Context(), f.timeout)
 		defer cancel()
-		return run(ctx, daemon, f.output(command), args)
+		return f.ask(ctx, command, run, args)
 	})
 	return command
 }

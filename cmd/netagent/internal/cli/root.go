@@ -12,6 +12,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"netagent/cmd/netagent/internal/daemon"
+	"netagent/cmd/netagent/internal/process"
 	"netagent/pkg/control"
 )
 
@@ -50,6 +51,13 @@ func failIf(failed bool) error {
 func Run(version string, args []string, stdout, stderr io.Writer) int {
 	// A core file would hold the passwords. A limit on its size does not bind a handler in kernel.core_pattern.
 	_ = unix.Prctl(unix.PR_SET_DUMPABLE, 0, 0, 0, 0)
+	// An init passes no capabilities on to the scripts that it runs.
+	if len(args) == 0 || args[0] != initName {
+		if err := process.RaiseCapabilities(); err != nil {
+			fmt.Fprintln(stderr, "netagent:", err)
+			return exitFailure
+		}
+	}
 	root := newRoot(version)
 	// Cobra adds these after it has looked for the command, and so would take the next flag for their value.
 	root.InitDefaultHelpFlag()
@@ -100,6 +108,7 @@ daemon; the commands ask that daemon what it is doing, and why.
 It reads /etc/neutron/neutron.conf, each role's usual file, and the directories that
 the stock agents read there, unless flags name others; 'netagent check' lists them.
 Files apply in command-line order. SIGTERM ends it; forwarding, DHCP and DNS go on.
+Run under a stock agent's name, it has that role alone, and logs as that agent does.
 
 ` + exitCodes,
 		Example: `  netagent check                        is this host ready for the switch?
@@ -111,6 +120,9 @@ Files apply in command-line order. SIGTERM ends it; forwarding, DHCP and DNS go 
 		SilenceErrors: true,
 		SilenceUsage:  true,
 		RunE: action(func(command *cobra.Command, _ []string) error {
+			if os.Getpid() == 1 {
+				return runBelowInit()
+			}
 			options, err := f.daemonOptions(command)
 			if err != nil {
 				return err
@@ -121,6 +133,7 @@ Files apply in command-line order. SIGTERM ends it; forwarding, DHCP and DNS go 
 		}),
 	}
 	f.declare(root)
+	root.AddCommand(initCommand())
 	root.AddCommand(
 		statusCommand(f), showCommand(f), diffCommand(f), explainCommand(f),
 		sendCommand(f, control.Resync, "Fetch everything from the server again",

@@ -23,11 +23,18 @@ type Request struct {
 	Environment []string
 	// StatePath, if set, beats both.
 	StatePath string
+	// Overrides do so too.
+	Overrides []Override
+	// Program is the stock agent's name, if netagent runs under one. Named files are then the only ones, as for that agent.
+	Program string
 	// Standalone reads no file that is not named, and has defaults that need no other software.
 	Standalone bool
 	// DefaultDirectory defaults to the constant of that name.
 	DefaultDirectory string
 }
+
+// Override is a flag that sets a key in [DEFAULT].
+type Override struct{ Key, Value, Flag string }
 
 // Config is the settings of the roles that run.
 type Config struct {
@@ -104,7 +111,11 @@ func Load(request Request) *Config {
 		if request.StatePath != "" {
 			v.assign(entry{statePath, strings.ReplaceAll(request.StatePath, "$", "$$"), "--state-path"})
 		}
+		for _, override := range request.Overrides {
+			v.assign(entry{name{defaultSection, override.Key}, override.Value, override.Flag})
+		}
 		config.settings[role] = config.decode(role, v)
+		config.settings[role].Log.Program = request.Program
 		config.report(unhonouredIn(v, role)...)
 		if role == L3 {
 			config.report(foreignExtensions(v)...)

@@ -68,6 +68,7 @@ func section(section string, roles []Role, scope scope) func(key, defaultValue s
 // deprecatedNames are spellings that Neutron 21 or 26 still reads.
 var deprecatedNames = map[name]name{
 	{defaultSection, "logfile"}:                 {defaultSection, "log_file"},
+	{defaultSection, "log_config"}:              {defaultSection, "log_config_append"},
 	{defaultSection, "logdir"}:                  {defaultSection, "log_dir"},
 	{defaultSection, "ovs_integration_bridge"}:  {ovs, "integration_bridge"},
 	{defaultSection, "amqp_auto_delete"}:        {rabbit, "amqp_auto_delete"},
@@ -100,9 +101,12 @@ func (s *Settings) commonOptions() []option {
 			"(netagent) `/metrics`, `/healthz` and `/readyz` are served on this `address:port`, if it is set."),
 		own("debug", "false", boolean(&s.Log.Debug), "Log at debug level."),
 		own("log_file", "", text(&s.Log.File), "Log to this file. The path may be relative to `log_dir`."),
-		own("log_dir", "", text(&s.Log.Directory), "Log in this directory. Without `log_file`, the file is `netagent.log`."),
+		own("log_dir", "", text(&s.Log.Directory), "Log in this directory. Without `log_file`, the file is named after the program, as in `netagent.log`."),
 		own("use_stderr", "false", boolean(&s.Log.Stderr), "Log to standard error even when there is a log file."),
 		own("use_json", "false", boolean(&s.Log.JSON), "Log JSON instead of `key=value` text."),
+		own("log_format", "auto", choice(&s.Log.Format, nil, "auto", "netagent", "oslo"),
+			"(netagent) With `oslo`, text and JSON have oslo.log's form. `auto` means `oslo` under a stock agent's name, and otherwise `netagent`."),
+		own("log_config_append", "", text(&s.Log.ConfigAppend), "Log as [this file of Python's](containers.md#logs) says, in the place of the keys above."),
 		reports("report_interval", "30", seconds(&s.Report.ReportInterval, 0, maxSeconds), "Send a state report every so many seconds. With 0, no periodic reports are sent."),
 		reports("log_agent_heartbeats", "false", boolean(&s.Report.LogHeartbeats), "Ask the server to log each state report."),
 		section(agent, l3AndDHCP, perRole)("availability_zone", "nova", text(&s.Report.AvailabilityZone).orDefault(), "Report this availability zone to the server."),

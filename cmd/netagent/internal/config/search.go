@@ -64,6 +64,9 @@ func (r Request) sources() []Source {
 		}
 		return slices.Concat(before, vendor, common, r.afterCommonFile(r.DefaultDirectory), r.Sources)
 	}
+	if r.Program != "" {
+		return slices.Concat(before, r.Sources)
+	}
 	at := slices.IndexFunc(r.Sources, func(s Source) bool { return s.Role == "" && filepath.Base(s.Path) == commonFile })
 	if at < 0 {
 		return slices.Concat(before, r.afterCommonFile(r.DefaultDirectory), r.Sources)

@@ -59,14 +59,22 @@ type Settings struct {
 type Log struct {
 	File, Directory     string
 	Debug, JSON, Stderr bool
+	// Format is auto, netagent or oslo.
+	Format       string
+	ConfigAppend string
+	// Program is the stock agent's name, if netagent runs under one.
+	Program string
 }
+
+// InOsloFormat reports whether lines are to look like the stock agents'.
+func (l Log) InOsloFormat() bool { return l.Format == "oslo" || l.Format == "auto" && l.Program != "" }
 
 // Path returns the file that oslo.log would write, or nothing if the log goes to standard error alone.
 func (l Log) Path() string {
 	if l.Directory == "" || filepath.IsAbs(l.File) {
 		return l.File
 	}
-	return filepath.Join(l.Directory, cmp.Or(l.File, "netagent.log"))
+	return filepath.Join(l.Directory, cmp.Or(l.File, cmp.Or(l.Program, "netagent")+".log"))
 }
 
 // complete sets the fields that no option sets directly.

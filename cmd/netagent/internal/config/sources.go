@@ -22,6 +22,16 @@ const (
 // Program is the name of the role's stock agent.
 func (r Role) Program() string { return "neutron-" + string(r) + "-agent" }
 
+// RoleOfProgram returns the role whose stock agent has this path or name, or nothing.
+func RoleOfProgram(path string) Role {
+	for _, role := range Roles {
+		if filepath.Base(path) == role.Program() {
+			return role
+		}
+	}
+	return ""
+}
+
 // Roles lists every role, in the order in which a Config holds them.
 var Roles = []Role{L3, DHCP, Metadata}
 

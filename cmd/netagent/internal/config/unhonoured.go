@@ -60,7 +60,7 @@ var unhonoured = []unhonouredGroup{
 	{rabbit, "use_queue_manager=false hostname processname", Roles, Note, "private queues have random names"},
 	{rabbit, "ssl_enforce_fips_mode=false", Roles, Warning, "Neutron 29 ignores it too; GODEBUG=fips140=on in netagent's environment restricts its TLS"},
 
-	{defaultSection, "use_syslog=false syslog_log_facility=LOG_USER use_journal=false use_eventlog=false log_config_append= " +
+	{defaultSection, "use_syslog=false syslog_log_facility=LOG_USER use_journal=false use_eventlog=false " +
 		"publish_errors=false", Roles, Warning, "the log goes to a file or to standard error, which systemd puts in the journal"},
 	{defaultSection, "log_rotation_type=none", Roles, Warning, "use logrotate; the file is opened anew for each line"},
 	{defaultSection, "watch_log_file log_rotate_interval log_rotate_interval_type max_logfile_count max_logfile_size_mb", Roles,
@@ -68,7 +68,7 @@ var unhonoured = []unhonouredGroup{
 	{defaultSection, "log_date_format log_color default_log_levels logging_context_format_string logging_default_format_string " +
 		"logging_debug_format_suffix logging_exception_prefix logging_user_identity_format instance_format " +
 		"instance_uuid_format rate_limit_interval rate_limit_burst rate_limit_except_level fatal_deprecations", Roles,
-		Note, "the log is key=value text or JSON, and names a standing fault once"},
+		Note, "`log_format` chooses among fixed formats, and the log names a standing fault once"},
 	{"oslo_messaging_tracing", "tracing_enabled=false", Roles, Warning, "netagent sends no OpenTelemetry spans"},
 	{"oslo_messaging_tracing", "tracing_service_name otel_exporter_otlp_endpoint otlp_protocol insecure", Roles, Note, "there is no tracing to set up"},
 	{"profiler", "enabled=false", Roles, Warning, "there is no osprofiler; use `netagent pprof`"},

@@ -33,9 +33,10 @@ type Options struct {
 	Config *config.Config
 	// Topology is the file that stands in for Neutron, if any.
 	Topology string
-	Socket   string
-	Version  string
-	Stderr   io.Writer
+	// Socket is the control socket, if it is not to be the usual one.
+	Socket  string
+	Version string
+	Stderr  io.Writer
 }
 
 // BadInput is a fault in the configuration or the topology file, which another start would not mend.
@@ -49,11 +50,15 @@ type daemon struct {
 	startedAt time.Time
 	log       *slog.Logger
 	logs      map[config.Role]*slog.Logger
-	calls     *metrics.Calls
-	source    source
-	hosts     map[netutil.Options]*netutil.Host
-	stores    map[string]*state.Store
-	claim     claim.Claim
+	// loggers are what logs write to. Their levels can change.
+	loggers map[config.Role]*process.Logger
+	calls   *metrics.Calls
+	source  source
+	hosts   map[netutil.Options]*netutil.Host
+	stores  map[string]*state.Store
+	claim   claim.Claim
+	// runDirectory holds the sockets.
+	runDirectory string
 	// Only the monitors run beside a stock agent, and the other parts outlast the roleLoops.
 	monitors, roleLoops, parts []part
 	waitingFor                 atomic.Pointer[stockagents.Agent]
@@ -99,26 +104,30 @@ func Run(ctx context.Context, options Options) error {
 	}
 	d.parts = append(d.parts, d.source.run, d.guests.Run)
 	d.monitors = append(d.monitors, d.supervise, func(ctx context.Context) error { return d.reloadOn(ctx, hangups) })
+	ctx, cancel := d.afterLeaving(ctx)
+	defer cancel()
 	return d.runParts(ctx)
 }
 
 // prepare makes what the roles share, and claims the host.
 func prepare(options Options, cleaning bool) (*daemon, error) {
-	if os.Geteuid() != 0 {
-		return nil, errors.New("this needs root, to make network namespaces")
-	}
 	d := &daemon{
 		Options: options, startedAt: time.Now(), logs: map[config.Role]*slog.Logger{}, calls: metrics.NewCalls(),
 		hosts: map[netutil.Options]*netutil.Host{}, stores: map[string]*state.Store{}, syncStarts: make(chan struct{}, 1),
+		loggers: map[config.Role]*process.Logger{},
+	}
+	if err := d.findRunDirectory(); err != nil {
+		return nil, err
 	}
 	for _, role := range options.Config.Roles {
 		log, err := process.NewLogger(options.Config.Of(role).Log, options.Stderr)
 		if err != nil {
 			return nil, BadInput{fmt.Errorf("log_file or log_dir: %w", err)}
 		}
+		d.loggers[role] = log
 		d.logs[role] = log.With("role", role)
 		if d.log == nil {
-			d.log = log
+			d.log = log.Logger
 		}
 	}
 	slog.SetDefault(d.log)
@@ -129,6 +138,7 @@ func prepare(options Options, cleaning bool) (*daemon, error) {
 	if err := d.claim.Take(options.Config, directedBy, cleaning); err != nil {
 		return nil, err
 	}
+	d.settleIn()
 	d.guests = monitor.New(d.guestOptions())
 	return d, d.openStores(options.Config.NamespaceRoles())
 }

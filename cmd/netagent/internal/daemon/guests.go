@@ -4,8 +4,11 @@ import (
 	"path/filepath"
 	"slices"
 
+	"golang.org/x/sys/unix"
+
 	"netagent/cmd/netagent/internal/claim"
 	"netagent/cmd/netagent/internal/config"
+	"netagent/cmd/netagent/internal/process"
 	"netagent/pkg/control"
 	"netagent/pkg/dhcp"
 	"netagent/pkg/guest/monitor"
@@ -13,26 +16,32 @@ import (
 	"netagent/pkg/stock"
 )
 
-func homeOf(roles []config.Role) monitor.Home {
-	// The commands take every socket in the run directory itself for a daemon's.
-	home := monitor.Home{Directory: filepath.Join(control.RunDirectory, "guests")}
+func namesOf(roles []config.Role) (names []string) {
 	for _, role := range roles {
-		home.Roles = append(home.Roles, string(role))
+		names = append(names, string(role))
 	}
-	return home
+	return names
+}
+
+func homeIn(runDirectory string, roles []string) monitor.Home {
+	// The commands take every socket in the run directory itself for a daemon's.
+	return monitor.Home{Directory: filepath.Join(runDirectory, "guests"), Roles: roles}
 }
 
 func (d *daemon) guestOptions() monitor.Options {
 	options := monitor.Options{Logger: d.log}
-	// Several agents on a host may have the metadata role, but each of the others belongs to one.
 	roles := d.Config.NamespaceRoles()
 	for _, role := range roles {
 		options.Signs = append(options.Signs, claim.RecordPath(role))
 	}
+	options.Home = homeIn(d.runDirectory, namesOf(roles))
 	if len(roles) == 0 {
-		roles = d.Config.Roles
+		// Each other role belongs to one agent on a host, but this one only to one on a state_path.
+		options.Home.Roles = []string{string(config.Metadata) + "-" + control.Tag(d.Config.Shared().StatePath)}
+		// It alone may run without capabilities, since it opens nothing in a namespace.
+		options.KeepNetwork = !process.Has(unix.CAP_SYS_ADMIN)
+		options.KeepUser = !process.Has(unix.CAP_SETUID, unix.CAP_SETGID, unix.CAP_SETPCAP)
 	}
-	options.Home = homeOf(roles)
 	options.Foreign = func(ns spec.Namespace) bool {
 		return !slices.ContainsFunc(roles, func(role config.Role) bool { return claim.Owns(role, ns) })
 	}

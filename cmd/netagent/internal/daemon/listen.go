@@ -1,12 +1,14 @@
 package daemon
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
 	"log/slog"
 	"net"
 	"net/http"
+	"path/filepath"
 	"time"
 
 	"netagent/cmd/netagent/internal/metrics"
@@ -14,7 +16,8 @@ import (
 )
 
 func (d *daemon) listen() error {
-	socket, err := control.Listen(d.Socket)
+	usual := filepath.Join(d.runDirectory, control.SocketName(d.Config.Shared().StatePath, namesOf(d.Config.Roles)))
+	socket, err := control.Listen(cmp.Or(d.Socket, usual))
 	if err != nil {
 		return fmt.Errorf("open the control socket: %w", err)
 	}

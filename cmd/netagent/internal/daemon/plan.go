@@ -6,11 +6,11 @@ import (
 	"errors"
 	"fmt"
 	"log/slog"
-	"os"
 	"slices"
 	"time"
 
 	"netagent/cmd/netagent/internal/config"
+	"netagent/cmd/netagent/internal/process"
 	"netagent/pkg/dhcp"
 	"netagent/pkg/guest/monitor"
 	"netagent/pkg/inspect"
@@ -32,8 +32,8 @@ func Plan(ctx context.Context, options Options) (forecasts []inspect.Forecast, e
 	if options.Topology != "" {
 		return nil, BadInput{errors.New("plan asks neutron-server; with --topology, use `netagent check` and `netagent diff`")}
 	}
-	if os.Geteuid() != 0 {
-		return nil, errors.New("this needs root, to look into network namespaces")
+	if err := process.RequireCapabilities(); err != nil {
+		return nil, err
 	}
 	// The log file is the daemon's, and the parts' faults come back as results.
 	log := slog.New(slog.DiscardHandler)

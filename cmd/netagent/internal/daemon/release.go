@@ -9,6 +9,7 @@ import (
 
 	"netagent/cmd/netagent/internal/claim"
 	"netagent/cmd/netagent/internal/config"
+	"netagent/cmd/netagent/internal/process"
 	"netagent/cmd/netagent/internal/stockagents"
 	"netagent/pkg/control"
 	"netagent/pkg/dhcp"
@@ -38,10 +39,10 @@ var chainPrefixes = map[config.Role]string{config.L3: plan.ChainPrefix, config.D
 // Release readies what stopped daemons have left of some roles for the stock agents. It reads no configuration, since
 // it runs in their units. iptables is the back end that they use, "legacy" or "nft", or empty for the one on the PATH.
 func Release(ctx context.Context, roles []config.Role, iptables string) (released Released, err error) {
-	if os.Geteuid() != 0 {
+	if os.Geteuid() != 0 && process.RequireCapabilities() != nil {
 		return released, errors.New("this needs root")
 	}
-	released.Processes, err = homeOf(roles).Release()
+	released.Processes, err = homeIn(control.RunDirectory, namesOf(roles)).Release()
 	if err != nil {
 		return released, err
 	}

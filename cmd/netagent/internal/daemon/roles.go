@@ -67,6 +67,7 @@ func (d *daemon) dhcpOptions(role config.Role) dhcp.Options {
 func (d *daemon) l3Options() l3.Options {
 	settings := d.Config.Of(config.L3)
 	options := settings.L3
+	options.HA.RunPath = haRunPath(settings)
 	options.Host = d.host(settings)
 	options.Guests = d.guests
 	options.HostName = settings.Host

@@ -37,6 +37,7 @@ func newNeutronSource(d *daemon) (source, error) {
 	options.ConnectionName = "netagent on " + shared.Host
 	options.Logger = d.log
 	options.Observe = d.calls.Observe
+	options.Dialed = d.witness()
 	client, err := rpcclient.New(options)
 	if err != nil {
 		return nil, BadInput{err}

@@ -121,7 +121,7 @@ func checkKernel(ctx context.Context, features []feature) []Result {
 	go func() {
 		runtime.LockOSThread()
 		err := unix.Unshare(unix.CLONE_NEWNET)
-		results := []Result{outcome("kernel", "network namespaces", "everything; run as root", err)}
+		results := []Result{outcome("kernel", "network namespaces", "everything; run as root, or with capabilities", err)}
 		if err == nil {
 			for _, f := range features {
 				results = append(results, outcome("kernel", f.name, f.purpose, f.probe(ctx)))

@@ -19,6 +19,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"netagent/cmd/netagent/internal/config"
+	"netagent/cmd/netagent/internal/process"
 	"netagent/cmd/netagent/internal/standalone"
 	"netagent/pkg/l3"
 	"netagent/pkg/netutil"
@@ -46,7 +47,7 @@ const (
 // Result is one line of `netagent check`.
 type Result struct {
 	Verdict Verdict `json:"verdict"`
-	// Kind is unit, role, stock, setting, program, kernel, socket, broker or file; with a topology also network or port.
+	// Kind is unit, role, stock, setting, program, container, kernel, socket, broker or file; with a topology also network or port.
 	Kind    string `json:"kind"`
 	Subject string `json:"subject"`
 	Detail  string `json:"detail"`
@@ -103,7 +104,9 @@ func Check(ctx context.Context, loaded *config.Config, topologyFile string) []Re
 	results = append(results, checkRoles(loaded, n)...)
 	results = append(results, outcome("file", loaded.Shared().StatePath, "state_path", writable(loaded.Shared().StatePath)))
 	results = append(results, checkLogs(loaded)...)
+	results = append(results, checkContainer(loaded)...)
 	if n.l3 || n.dhcp {
+		results = append(results, checkCapabilities()...)
 		results = append(results, checkKernel(ctx, n.features())...)
 	}
 	if n.standalone {
@@ -151,7 +154,7 @@ func checkRoles(loaded *config.Config, n needs) (results []Result) {
 
 // writable accepts a directory that is still to be made.
 func writable(directory string) error {
-	err := unix.Access(directory, unix.W_OK)
+	err := process.Access(directory, unix.W_OK)
 	if errors.Is(err, fs.ErrNotExist) {
 		return writable(filepath.Dir(directory))
 	}
@@ -161,13 +164,18 @@ func writable(directory string) error {
 // checkLogs accepts a missing file but not a missing directory, since the daemon makes only the file.
 func checkLogs(loaded *config.Config) (results []Result) {
 	for _, role := range loaded.Roles {
+		if logConfig := loaded.Of(role).Log.ConfigAppend; logConfig != "" {
+			results = slices.DeleteFunc(results, func(r Result) bool { return r.Subject == logConfig })
+			results = append(results, checkLogConfig(logConfig)...)
+			continue
+		}
 		path := loaded.Of(role).Log.Path()
 		if path == "" {
 			continue
 		}
-		err := unix.Access(path, unix.W_OK)
+		err := process.Access(path, unix.W_OK)
 		if errors.Is(err, fs.ErrNotExist) {
-			err = unix.Access(filepath.Dir(path), unix.W_OK)
+			err = process.Access(filepath.Dir(path), unix.W_OK)
 		}
 		if result := outcome("file", path, "the log", err); !slices.Contains(results, result) {
 			results = append(results, result)
@@ -204,7 +212,7 @@ func checkMetadataSocket(loaded *config.Config) []Result {
 		return nil
 	}
 	path := loaded.Shared().MetadataSocket.Path
-	return []Result{outcome("socket", path, "metadata by the stock agent, unless the metadata role runs", unix.Access(path, unix.W_OK)).optional()}
+	return []Result{outcome("socket", path, "metadata by another process, unless this one has that role", process.Access(path, unix.W_OK)).optional()}
 }
 
 func checkBroker(ctx context.Context, options rpcclient.Options) (results []Result) {

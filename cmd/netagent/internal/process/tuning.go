@@ -1,4 +1,4 @@
-// Package process sets up what belongs to the daemon as a whole: its log, its memory and its limits.
+// Package process sets up what belongs to the daemon as a whole: its log, its capabilities, its memory and its limits.
 package process
 
 import (

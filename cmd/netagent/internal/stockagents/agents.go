@@ -42,7 +42,7 @@ func Find(roles ...config.Role) (agents []Agent) {
 			continue
 		}
 		agent := readProcess(pid)
-		if !slices.Contains(roles, agent.Role) {
+		if !slices.Contains(roles, agent.Role) || agent.isNetagent() {
 			continue
 		}
 		if theirs, _ := os.Readlink(agent.path("ns/net")); theirs != ours {
@@ -55,6 +55,13 @@ func Find(roles ...config.Role) (agents []Agent) {
 		}
 	}
 	return agents
+}
+
+// isNetagent is true for netagent under the agent's name. A stock agent is a script, so its executable is Python.
+func (a Agent) isNetagent() bool {
+	executable, _ := os.Readlink(a.path("exe"))
+	name := filepath.Base(executable)
+	return strings.HasPrefix(name, "netagent") || strings.HasPrefix(name, a.Role.Program())
 }
 
 // Runs is much cheaper than Find.
@@ -79,7 +86,7 @@ func parseCommandLine(commandLine string) (agent Agent) {
 	words := strings.Split(strings.TrimRight(commandLine, "\x00"), "\x00")
 	program, _, titled := strings.Cut(words[0], " ")
 	program = strings.TrimSuffix(program, ":")
-	if titled && roleOf(program) != "" {
+	if titled && config.RoleOfProgram(program) != "" {
 		return parseTitle(program, words[0])
 	}
 	if strings.HasPrefix(filepath.Base(words[0]), "python") {
@@ -91,26 +98,17 @@ func parseCommandLine(commandLine string) (agent Agent) {
 	if len(words) == 0 {
 		return agent
 	}
-	return Agent{Role: roleOf(words[0]), arguments: words[1:]}
+	return Agent{Role: config.RoleOfProgram(words[0]), arguments: words[1:]}
 }
 
 func parseTitle(program, title string) Agent {
 	for _, form := range titles {
 		if given, matches := strings.CutPrefix(title, program+form.start); matches {
 			given, whole := strings.CutSuffix(strings.TrimSpace(given), form.end)
-			return Agent{Role: roleOf(program), arguments: strings.Fields(given), truncated: !whole}
+			return Agent{Role: config.RoleOfProgram(program), arguments: strings.Fields(given), truncated: !whole}
 		}
 	}
-	return Agent{Role: roleOf(program), truncated: true}
-}
-
-func roleOf(program string) config.Role {
-	for _, role := range config.Roles {
-		if filepath.Base(program) == role.Program() {
-			return role
-		}
-	}
-	return ""
+	return Agent{Role: config.RoleOfProgram(program), truncated: true}
 }
 
 // Request describes how the agent was started, also if that was in a container. Its title may have overwritten

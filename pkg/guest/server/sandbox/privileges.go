@@ -10,8 +10,7 @@ import (
 	"kernel.org/pub/linux/libs/security/libcap/psx"
 )
 
-// dropPrivileges uses psx, as credentials belong to a thread and syscall.AllThreadsSyscall refuses to work with cgo.
-func dropPrivileges(uid, gid int) error {
+func changeUser(uid, gid int) error {
 	if err := emptyBoundingSet(); err != nil {
 		return fmt.Errorf("empty the capability bounding set: %w", err)
 	}
@@ -24,6 +23,11 @@ func dropPrivileges(uid, gid int) error {
 	if err := syscall.Setresuid(uid, uid, uid); err != nil {
 		return fmt.Errorf("become user %d: %w", uid, err)
 	}
+	return nil
+}
+
+// dropPrivileges uses psx, as credentials belong to a thread and syscall.AllThreadsSyscall refuses to work with cgo.
+func dropPrivileges() error {
 	if err := dropCapabilities(); err != nil {
 		return fmt.Errorf("drop the capabilities: %w", err)
 	}
