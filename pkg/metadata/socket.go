@@ -36,9 +36,7 @@ const socketCheckInterval = 5 * time.Second
 
 func (s Socket) transport() *http.Transport {
 	return &http.Transport{
-		DialContext: guarded(func(ctx context.Context, _, _ string) (net.Conn, error) {
-			return new(net.Dialer).DialContext(ctx, "unix", s.Path)
-		}),
+		DialContext:            guarded((&redialer{path: s.Path}).dial),
 		DisableKeepAlives:      true,
 		DisableCompression:     true,
 		MaxResponseHeaderBytes: maxResponseHeaderBytes,

@@ -9,6 +9,7 @@ import (
 	"net"
 	"net/http"
 	"path/filepath"
+	"syscall"
 	"time"
 
 	"netagent/cmd/netagent/internal/metrics"
@@ -24,6 +25,9 @@ func (d *daemon) listen() error {
 	d.serve(socket, &http.Server{Handler: control.Handler(d)})
 	if address := d.Config.Shared().MetricsAddress; address != "" {
 		listener, err := net.Listen("tcp", address)
+		if errors.Is(err, syscall.EADDRINUSE) && len(d.Config.Roles) == 1 {
+			err = fmt.Errorf("%w; where each role has its own process, give each its own address, in its own file", err)
+		}
 		if err != nil {
 			return errors.Join(fmt.Errorf("metrics_address: %w", err), socket.Close())
 		}
