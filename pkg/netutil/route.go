@@ -168,9 +168,9 @@ func (p *pass) failRoute(route routeEntry, err error) {
 	p.fail(&spec.ItemError{Kind: spec.KindRoute, Address: route.destination.Addr(), Err: fmt.Errorf("add route %s: %w", route, err)})
 }
 
-// ownsRoute is false for what the kernel learned, for keepalived's table and for routes over foreign devices.
+// ownsRoute is false for what the kernel learned, for keepalived's and other daemons' tables, and for routes over foreign devices.
 func (p *pass) ownsRoute(route heldRoute) bool {
-	if route.learned() || p.plan.ForeignRoutes && route.table == unix.RT_TABLE_MAIN {
+	if route.learned() || p.plan.ForeignRoutes && route.table == unix.RT_TABLE_MAIN || slices.Contains(p.plan.ForeignTables, route.table) {
 		return false
 	}
 	return slices.ContainsFunc(route.hops, func(hop hop) bool {
@@ -234,7 +234,7 @@ func (p *pass) subnets(held []heldRoute) (subnets []subnet) {
 	for _, route := range held {
 		_, ours := deviceSuffix(route.hops[0].device)
 		// The connected routes of our own devices follow from the plan, and may be about to go.
-		if route.onLink() && !p.ownsRoute(route) && (!ours || route.raw.Protocol != unix.RTPROT_KERNEL) {
+		if route.onLink() && !p.ownsRoute(route) && !slices.Contains(p.plan.ForeignTables, route.table) && (!ours || route.raw.Protocol != unix.RTPROT_KERNEL) {
 			subnets = append(subnets, subnet{route.destination, route.hops[0].device})
 		}
 	}

@@ -24,11 +24,13 @@ var builtinRules = []spec.Rule{
 
 // normalRule returns the rule as the kernel would report it.
 func normalRule(r spec.Rule) spec.Rule {
-	if r.Source.IsValid() {
-		r.IPv6 = r.Source.Addr().Is6()
-	}
-	if r.Source.Bits() <= 0 {
-		r.Source = netip.Prefix{}
+	for _, prefix := range []*netip.Prefix{&r.Source, &r.Destination} {
+		if prefix.IsValid() {
+			r.IPv6 = prefix.Addr().Is6()
+		}
+		if prefix.Bits() <= 0 {
+			*prefix = netip.Prefix{}
+		}
 	}
 	if r.Table == 0 {
 		r.Table = unix.RT_TABLE_MAIN
@@ -43,6 +45,9 @@ func describeRule(r spec.Rule) string {
 	} else if r.IPv6 {
 		text += " IPv6"
 	}
+	if r.Destination.IsValid() {
+		text += " to " + r.Destination.String()
+	}
 	if r.InputDevice != "" {
 		text += " iif " + r.InputDevice
 	}
@@ -52,10 +57,10 @@ func describeRule(r spec.Rule) string {
 // ruleOf is not exact if the rule selects by more than a Rule can say.
 func ruleOf(held netlink.Rule) (rule spec.Rule, exact bool) {
 	rule = spec.Rule{
-		Priority: uint32(held.Priority), Source: addr.FromIPNet(held.Src), InputDevice: held.IifName,
-		IPv6: held.Family == unix.AF_INET6, Table: uint32(held.Table),
+		Priority: uint32(held.Priority), Source: addr.FromIPNet(held.Src), Destination: addr.FromIPNet(held.Dst),
+		InputDevice: held.IifName, IPv6: held.Family == unix.AF_INET6, Table: uint32(held.Table),
 	}
-	return rule, held.Dst == nil && held.OifName == "" && held.Mark == 0 && held.Tos == 0 && !held.Invert &&
+	return rule, held.OifName == "" && held.Mark == 0 && held.Tos == 0 && !held.Invert &&
 		held.IPProto == 0 && held.Sport == nil && held.Dport == nil && held.UIDRange == nil
 }
 
@@ -64,7 +69,9 @@ func (p *pass) reconcileRules() error {
 	if err != nil {
 		return err
 	}
-	held = slices.DeleteFunc(held, func(rule netlink.Rule) bool { return !isIPFamily(rule.Family) })
+	held = slices.DeleteFunc(held, func(rule netlink.Rule) bool {
+		return !isIPFamily(rule.Family) || slices.Contains(p.plan.ForeignTables, uint32(rule.Table))
+	})
 	present := map[spec.Rule]bool{}
 	hasIPv6 := false
 	for _, raw := range held {
@@ -102,6 +109,9 @@ func (p *pass) addRule(rule spec.Rule) error {
 	}
 	if rule.Source.IsValid() {
 		raw.Src = addr.IPNet(rule.Source)
+	}
+	if rule.Destination.IsValid() {
+		raw.Dst = addr.IPNet(rule.Destination)
 	}
 	return p.kernel.RuleAdd(raw)
 }

@@ -11,6 +11,8 @@ import (
 	"time"
 
 	"golang.org/x/sys/unix"
+
+	"netagent/pkg/netutil/namespace"
 )
 
 // termGrace is how long a daemon has to act on SIGTERM. keepalived takes a second to say goodbye.
@@ -33,6 +35,8 @@ type Process struct {
 	// OnHost is for a daemon that may run in the host's own namespace, where any user can pose as it. Such a one may
 	// be ended, and never relied on.
 	OnHost bool
+	// Binds give the daemon a view of the files of its own, for a program whose paths are compiled in.
+	Binds []namespace.Bind
 	// Remove, if set, removes the pid file from a folder in which another user may have planted links.
 	Remove func(path string) error
 }

@@ -68,7 +68,13 @@ func (p Process) launch(ctx context.Context, ns spec.Namespace, argv []string, s
 		command.SysProcAttr.Credential = &syscall.Credential{}
 	}
 	command.Env = environ.Minimal()
-	if err := namespace.Do(ns, command.Start); err != nil {
+	start := func() error {
+		if err := namespace.BindForChildren(p.Binds); err != nil {
+			return err
+		}
+		return command.Start()
+	}
+	if err := namespace.Do(ns, start); err != nil {
 		return err
 	}
 	exited := make(chan error, 1)

@@ -27,6 +27,8 @@ type Filter struct {
 	gone, came *Mapping
 	// kept are the mappings to the same address that remain.
 	kept []Mapping
+	// selected, if it is set, decides alone.
+	selected func(Flow) bool
 }
 
 // OfAddress selects the flows whose packets, in either direction, are sent to the address.
@@ -34,6 +36,9 @@ func OfAddress(address netip.Addr) Filter { return Filter{Address: address} }
 
 // Matches reports whether the flow is to end.
 func (f Filter) Matches(flow Flow) bool {
+	if f.selected != nil {
+		return f.selected(flow)
+	}
 	if f.came != nil {
 		return f.came.missed(flow)
 	}

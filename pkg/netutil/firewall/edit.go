@@ -197,7 +197,7 @@ func (e *tableEdit) editJumps(chain string, wanted []savedRule) {
 		target := rule.jump()
 		// A jump to a shared chain stays while another prefix has rules there.
 		shared := isSharedChain(target) && (len(e.result[target]) == 0 || slices.Contains(wanted, rule.bare()))
-		if shared || ownsChain(e.prefix, target) {
+		if shared || ownsChain(e.prefix, target) || chain == "FORWARD" && rule.acceptsTunnel() {
 			ours = append(ours, rule)
 		} else {
 			foreign = append(foreign, rule)
@@ -218,6 +218,11 @@ func (e *tableEdit) editJumps(chain string, wanted []savedRule) {
 	}
 	e.noteDifference(chain, ours, wanted)
 	e.result[chain] = foreign
+}
+
+// acceptsTunnel tells the rules that strongSwan adds for a stock agent's tunnels. They would pass by every filter.
+func (r savedRule) acceptsTunnel() bool {
+	return r.jump() == "ACCEPT" && strings.Contains(string(r), " --pol ipsec --reqid ")
 }
 
 // insert appends where it can, since iptables then need not read the chain.

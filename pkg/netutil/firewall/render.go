@@ -282,6 +282,8 @@ func (w *ruleWriter) target(target spec.Target, match spec.Match) {
 		w.words("-j REDIRECT --to-ports", strconv.Itoa(int(t.Port)))
 	case spec.FillChecksum:
 		w.words("-j CHECKSUM --checksum-fill")
+	case spec.ClampMSS:
+		w.words("-m tcp --tcp-flags SYN,RST SYN -j TCPMSS --set-mss", strconv.Itoa(int(t.To)))
 	case spec.Helper:
 		if !isPlainWord(t.Name, maxHelperName) {
 			w.fail("%q is not a conntrack helper's name", t.Name)

@@ -30,6 +30,7 @@ const (
 	KindLimit     Kind = "limit"
 	KindProcess   Kind = "process"
 	KindFile      Kind = "file"
+	KindTunnel    Kind = "tunnel"
 )
 
 // Action is what is done about a difference.

@@ -104,7 +104,7 @@ type Ports struct{ First, Last uint16 }
 type Mark struct{ Value, Mask uint32 }
 
 // Target is what a rule does: [Accept], [Drop], [Reject], [Jump], [Goto], [Return], [NFLog], [SetMark], [SaveMark],
-// [RestoreMark], [SNAT], [DNAT], [Redirect], [FillChecksum], [Helper] or [NoTrack], as a value.
+// [RestoreMark], [SNAT], [DNAT], [Redirect], [FillChecksum], [ClampMSS], [Helper] or [NoTrack], as a value.
 type Target interface{ target() }
 
 type (
@@ -148,6 +148,8 @@ type (
 	Redirect struct{ Port uint16 }
 	// FillChecksum finishes an offloaded UDP checksum.
 	FillChecksum struct{}
+	// ClampMSS lowers the segment size that a TCP connection's first packets announce. It needs the Protocol TCP.
+	ClampMSS struct{ To uint16 }
 	// Helper attaches a connection tracking helper.
 	Helper struct{ Name string }
 	// NoTrack exempts the packet from connection tracking.
@@ -168,5 +170,6 @@ func (SNAT) target()         {}
 func (DNAT) target()         {}
 func (Redirect) target()     {}
 func (FillChecksum) target() {}
+func (ClampMSS) target()     {}
 func (Helper) target()       {}
 func (NoTrack) target()      {}

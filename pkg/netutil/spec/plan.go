@@ -21,6 +21,8 @@ type Plan struct {
 	Firewall   Firewall
 	// ForeignRoutes leaves the main routing table alone, because keepalived keeps it.
 	ForeignRoutes bool
+	// ForeignTables are routing tables that a daemon keeps, together with the rules that lead to them.
+	ForeignTables []uint32
 }
 
 // Sysctl is a setting, by its path below /proc/sys/net, such as "ipv4/ip_forward".
@@ -91,10 +93,11 @@ type Route struct {
 	Table uint32
 }
 
-// Rule is a policy routing rule. It selects by Source, or by InputDevice for the family that IPv6 says.
+// Rule is a policy routing rule. It selects by Source and Destination, or by InputDevice for the family that IPv6 says.
 type Rule struct {
 	Priority    uint32
 	Source      netip.Prefix
+	Destination netip.Prefix
 	InputDevice string
 	IPv6        bool
 	// Table of zero means the main table.
