@@ -3,6 +3,7 @@ package rpc
 import (
 	"context"
 	"log/slog"
+	"slices"
 	"time"
 
 	"netagent/pkg/neutron"
@@ -103,6 +104,9 @@ func NewL3Agent(client *rpcclient.Client, options AgentOptions, extensions []str
 	endpoint := l3Endpoint(a.options.Notify, a.agentUpdated)
 	a.serve(endpoint)
 	client.Serve(rpcclient.Target{Topic: networkUpdateTopic, Fanout: true}, endpoint)
+	if slices.Contains(extensions, "vpnaas") {
+		client.Serve(rpcclient.Target{Topic: vpnAgentTopic, Server: options.Host}, vpnEndpoint(a.options.Notify))
+	}
 	for _, s := range extensionSubscriptions(extensions) {
 		s.serve(client, a.options.Notify)
 	}

@@ -16,6 +16,7 @@ import (
 var readingMethods = []string{
 	"get_ports", "get_ports_by_subnet", "get_network_info", "pull", "bulk_pull",
 	"get_firewall_groups_for_project",
+	"get_vpn_services_on_host",
 	// This one binds the ports that are not bound as they should be, so its caller must have looked at those.
 	"sync_routers",
 }
