@@ -36,6 +36,7 @@ func (c *Config) checkConflicts(role Role) {
 			defaultSection, "min_rtr_adv_interval", "must not be above max_rtr_adv_interval")
 		refuse(s.L3.MetadataAccessMark == s.L3.ExternalIngressMark,
 			defaultSection, "metadata_access_mark", "must differ from external_ingress_mark")
+		c.checkVPN()
 	case Metadata:
 		refuse((s.Nova.CertFile == "") != (s.Nova.KeyFile == "") && s.Nova.HTTPS,
 			defaultSection, "nova_client_cert", "goes together with nova_client_priv_key")

@@ -54,7 +54,8 @@ func manualTables() string {
 		options []option
 	}{
 		{"Host, log and reports", s.commonOptions()}, {"Broker", s.brokerOptions()}, {"Plugging ports", s.interfaceOptions()},
-		{"Routers", s.l3Options()}, {"DHCP and DNS", s.dhcpOptions()}, {"Metadata", s.metadataOptions()},
+		{"Routers", s.l3Options()}, {"VPNs", s.vpnOptions()},
+		{"DHCP and DNS", s.dhcpOptions()}, {"Metadata", s.metadataOptions()},
 	} {
 		fmt.Fprintf(&page, "\n### %s\n\n| Key | Default | Read by | Meaning |\n|---|---|---|---|\n", topic.title)
 		for _, o := range topic.options {

@@ -53,6 +53,7 @@ type Settings struct {
 	externalPIDs, novaProtocol       string
 	enableINATENAT, rateLimitEnabled bool
 	limitedVersions                  []int
+	vpnDrivers                       []string
 }
 
 // Log says where a role's log goes.
@@ -92,6 +93,7 @@ func (s *Settings) complete(standalone bool) {
 	if s.enableINATENAT && s.L3.Mode == l3.DVR {
 		s.L3.Mode = l3.DVRNoExternal
 	}
+	s.completeVPN()
 	s.L3.HA.RunPath = HARunPath
 	// Twice within the 120 s for which the kernel keeps an idle UDP stream.
 	s.L3.HA.ResendInterval = 50 * time.Second

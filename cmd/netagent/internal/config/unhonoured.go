@@ -44,6 +44,13 @@ var unhonoured = []unhonouredGroup{
 	{"cache", "enabled=false", onlyMetadata, Warning, "a guest's identity is never cached: each request asks Neutron"},
 	{"network_log", "rate_limit burst_limit local_output_log_base", onlyL3, Warning, "there is no snat_log extension"},
 
+	{ipsec, "enable_detailed_logging=false", onlyL3, Warning, "set charon's log levels in [strongswan] default_config_area"},
+	{strongSwan, "ipsec_config_template strongswan_config_template ipsec_secret_template", onlyL3, Warning,
+		"connections are loaded over VICI, and charon's own settings come from default_config_area"},
+	{libreswan, "ipsec_config_template ipsec_secret_template", onlyL3, Warning, "netagent runs strongSwan in the place of Libreswan"},
+	{libreswan, plutoKeys, onlyL3, Note, "netagent runs no pluto"},
+	{"pluto", plutoKeys, onlyL3, Note, "netagent runs no pluto"},
+
 	{ovs, "datapath_type", l3AndDHCP, Note, "the type is read from the bridge"},
 	{ovs, "ovsdb_debug=false", l3AndDHCP, Warning, "OVSDB messages are not logged"},
 	{ovs, "bridge_mac_table_size igmp_snooping_enable igmp_flood igmp_flood_reports igmp_flood_unregistered", l3AndDHCP,

@@ -14,6 +14,7 @@ import (
 	"netagent/pkg/control"
 	"netagent/pkg/dhcp"
 	"netagent/pkg/l3"
+	"netagent/pkg/l3/ext/vpnaas"
 	"netagent/pkg/l3/plan"
 	"netagent/pkg/netutil/firewall"
 	"netagent/pkg/netutil/spec"
@@ -82,6 +83,7 @@ func (r *Released) handBack(ctx context.Context, role config.Role, iptables stri
 		}
 		if role == config.L3 {
 			note(l3.HandBack(ctx, ns, config.HARunPath, store))
+			note(vpnaas.HandBack(ctx, ns, config.VPNRunPath, store))
 		}
 		if movesRules {
 			note(firewall.HandBack(ctx, ns, chainPrefixes[role], variant))

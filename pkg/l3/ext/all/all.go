@@ -8,19 +8,23 @@ import (
 	"netagent/pkg/l3/ext/gatewayqos"
 	"netagent/pkg/l3/ext/ndpproxy"
 	"netagent/pkg/l3/ext/portforwarding"
+	"netagent/pkg/l3/ext/vpnaas"
 )
 
 // Settings holds those of each extension that has any.
-type Settings struct{}
+type Settings struct {
+	VPNaaS vpnaas.Settings
+}
 
 // Extensions has fip_qos after port_forwarding, because floating IP limits also cover forwarded addresses.
-func Extensions(Settings) ext.List {
+func Extensions(settings Settings) ext.List {
 	return ext.List{
 		ext.Named("port_forwarding", portforwarding.New),
 		ext.Named("conntrack_helper", conntrackhelper.New),
 		ext.Named("ndp_proxy", ndpproxy.New),
 		ext.Named("fip_qos", fipqos.New),
 		ext.Named("gateway_ip_qos", gatewayqos.New),
+		ext.Named("vpnaas", settings.VPNaaS.New),
 	}
 }
 
