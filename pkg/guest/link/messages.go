@@ -41,6 +41,8 @@ const (
 const (
 	// Configure comes first.
 	Configure Call[Configuration, Sandbox] = "configure"
+	// SetLogLevel replaces the configuration's.
+	SetLogLevel Call[slog.Level, None] = "set-log-level"
 	// Start serves an endpoint on new sockets.
 	Start Call[Starting, None] = "start"
 	// Update answers once every request is answered the new way.

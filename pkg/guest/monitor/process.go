@@ -4,7 +4,6 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"log/slog"
 	"net"
 	"os"
 	"os/exec"
@@ -161,10 +160,7 @@ var commandLine = []string{"netagent", link.Command}
 
 func (m *Monitor) configure(p *process) error {
 	log := m.options.Logger
-	configuration := link.Configuration{Settings: m.options.Settings}
-	if log.Enabled(context.Background(), slog.LevelDebug) {
-		configuration.LogLevel = slog.LevelDebug
-	}
+	configuration := link.Configuration{Settings: m.options.Settings, LogLevel: m.logLevel()}
 	if configuration.HostResolver {
 		configuration.HostResolvers = m.resolvers.Servers()
 	}

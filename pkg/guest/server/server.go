@@ -176,6 +176,10 @@ func (s *server) handlers(conn *link.Conn) link.Handlers {
 		s.protocols.Store(configured)
 		return link.Sandbox{Landlock: s.landlock}, err
 	})
+	link.SetLogLevel.Handle(handlers, func(_ context.Context, level slog.Level) (link.None, error) {
+		s.logLevel.Set(level)
+		return link.None{}, nil
+	})
 	link.Start.Handle(handlers, func(_ context.Context, starting link.Starting) (link.None, error) {
 		return link.None{}, s.table.start(starting, s.protocols.Load().start)
 	})

@@ -10,6 +10,7 @@ import (
 	"os"
 	"os/signal"
 	"runtime/debug"
+	"slices"
 	"sync/atomic"
 	"time"
 
@@ -97,7 +98,7 @@ func Run(ctx context.Context, options Options) error {
 		return err
 	}
 	d.log.Info("starting", "version", options.Version, "roles", options.Config.Roles, "host", options.Config.Shared().Host)
-	d.logDiagnostics()
+	d.logDiagnostics(d.Config.Diagnostics)
 
 	if err := d.listen(); err != nil {
 		return err
@@ -177,12 +178,14 @@ func (d *daemon) checkSettings() (err error) {
 	return err
 }
 
-func (d *daemon) logDiagnostics() {
-	for _, diagnostic := range d.Config.Diagnostics {
+func (d *daemon) logDiagnostics(diagnostics []config.Diagnostic) {
+	for _, diagnostic := range diagnostics {
 		level := slog.LevelWarn
 		if diagnostic.Severity == config.Note {
 			level = slog.LevelInfo
 		}
-		d.log.Log(context.Background(), level, "configuration", "setting", diagnostic.Setting, "at", diagnostic.Origin, "remark", diagnostic.Text)
+		attributes := []slog.Attr{slog.String("setting", diagnostic.Setting), slog.String("at", diagnostic.Origin), slog.String("remark", diagnostic.Text)}
+		attributes = slices.DeleteFunc(attributes, func(attribute slog.Attr) bool { return attribute.Value.String() == "" })
+		d.log.LogAttrs(context.Background(), level, "configuration", attributes...)
 	}
 }

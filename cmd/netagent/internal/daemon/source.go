@@ -14,8 +14,9 @@ import (
 type source interface {
 	servers(role config.Role) servers
 	run(ctx context.Context) error
-	// reload answers SIGHUP.
+	// reload answers SIGHUP, and reconfigure takes a role's settings as they are after it.
 	reload()
+	reconfigure(role config.Role, settings *config.Settings)
 	// canSync returns an error while a full sync would not get a true answer.
 	canSync() error
 	describe(status *control.Status)
@@ -31,11 +32,13 @@ type servers struct {
 }
 
 func (d *daemon) reloadOn(ctx context.Context, hangups <-chan os.Signal) error {
+	current := d.Config
 	for {
 		select {
 		case <-ctx.Done():
 			return nil
 		case <-hangups:
+			current = d.reloadConfig(current)
 			d.source.reload()
 		}
 	}

@@ -60,6 +60,8 @@ func (f *fileSource) reload() {
 	f.status.Store(&status)
 }
 
+func (f *fileSource) reconfigure(config.Role, *config.Settings) {}
+
 func (f *fileSource) canSync() error { return nil }
 
 func (f *fileSource) describe(status *control.Status) { status.Topology = f.status.Load() }

@@ -69,6 +69,7 @@ func (n *neutronSource) subscribe(d *daemon) {
 		settings := d.Config.Of(role)
 		options := settings.Report
 		options.Host = settings.Host
+		options.Version = d.Version
 		options.Logger = d.logs[role]
 		options.Guard = n.proof.Guard(role)
 		switch role {
@@ -142,8 +143,10 @@ func (n *neutronSource) run(ctx context.Context) error {
 
 func (n *neutronSource) confirmHost() error { return n.proof.Confirm() }
 
-func (n *neutronSource) reload() {
-	n.log.Info("SIGHUP changes nothing: the configuration is read at the start, and a restart leaves forwarding up")
+func (n *neutronSource) reload() {}
+
+func (n *neutronSource) reconfigure(role config.Role, settings *config.Settings) {
+	n.agents[role].SetReporting(settings.Report.ReportInterval, settings.Report.LogHeartbeats)
 }
 
 func brokerFault(status rpcclient.Status) error {
