@@ -176,7 +176,7 @@ func (p *pass) limitInbound(name string, device netlink.Link, limits limitSet) {
 	ifbIndex := 0
 	if len(limits) > 0 {
 		ifb, err := p.ensureIFB(name)
-		if ifb == nil {
+		if err != nil {
 			p.cannotAdd(name, err, limits)
 			return
 		}
@@ -191,16 +191,20 @@ func (p *pass) limitInbound(name string, device netlink.Link, limits limitSet) {
 	}
 }
 
-// ensureIFB returns nil if the device is missing and the pass does not write.
+// ensureIFB makes a missing device up if the pass does not write, so that all that would follow is listed.
 func (p *pass) ensureIFB(device string) (netlink.Link, error) {
 	name := ifbName(device)
-	if ifb := p.devices[name]; ifb != nil || !p.write {
+	if ifb := p.devices[name]; ifb != nil {
 		return ifb, nil
 	}
 	attrs := netlink.NewLinkAttrs()
 	// The default of 32 packets overflows on one burst.
 	attrs.Name = name
 	attrs.TxQLen = 1000
+	if !p.write {
+		attrs.Index = -1
+		return &netlink.Ifb{LinkAttrs: attrs}, nil
+	}
 	if err := p.handle.LinkAdd(&netlink.Ifb{LinkAttrs: attrs}); err != nil {
 		return nil, fmt.Errorf("add ifb device: %w", err)
 	}

@@ -39,7 +39,7 @@ func newLimitLab(t *testing.T) limitLab {
 	return lab
 }
 
-// apply also checks that Diff foresees whether anything changes, and that nothing differs afterwards.
+// apply also checks that Diff foresees what changes, and that nothing differs afterwards.
 func (l limitLab) apply(t *testing.T, limits ...spec.RateLimit) {
 	t.Helper()
 	var changes [3][]spec.Change
@@ -50,7 +50,7 @@ func (l limitLab) apply(t *testing.T, limits ...spec.RateLimit) {
 			t.Fatal(err)
 		}
 	}
-	if (len(changes[0]) == 0) != (len(changes[1]) == 0) || len(changes[2]) > 0 {
+	if !slices.Equal(changes[0], changes[1]) || len(changes[2]) > 0 {
 		t.Fatalf("for %v, diff, apply and diff gave %v", limits, changes)
 	}
 }

@@ -3,6 +3,8 @@ package cli
 import (
 	"context"
 	"fmt"
+	"maps"
+	"regexp"
 	"slices"
 	"strconv"
 	"time"
@@ -50,12 +52,32 @@ func planCommand(f *flags) *cobra.Command {
 	return command
 }
 
+// chainRemoval is that of an emptied chain or of its hook. Each rule that the chain had is a change of its own.
+var chainRemoval = regexp.MustCompile(`^remove firewall \S+ -t \w+ (-N \S+|-A ([A-Z]+|neutron-filter-top) -j neutron-\S+)$`)
+
+// foldChains gives one line to the dozens of unused chains that a stock agent keeps in each namespace.
+func foldChains(changes []inspect.ForecastChange) (folded []inspect.ForecastChange) {
+	counts := map[string]int{}
+	for _, change := range changes {
+		if chainRemoval.MatchString(change.Change) {
+			counts[change.Namespace]++
+		} else {
+			folded = append(folded, change)
+		}
+	}
+	for _, namespace := range slices.Sorted(maps.Keys(counts)) {
+		text := fmt.Sprintf("remove firewall: %d empty chains and jumps to them", counts[namespace])
+		folded = append(folded, inspect.ForecastChange{Namespace: namespace, Change: text})
+	}
+	return folded
+}
+
 // printPlan ends with the short table, which then stays on the screen.
 func printPlan(p *page, result planResult) {
 	var changes []inspect.ForecastChange
 	fates := map[inspect.Fate]int{}
 	for _, resource := range result.Resources {
-		changes = append(changes, resource.Changes...)
+		changes = append(changes, foldChains(resource.Changes)...)
 		fates[resource.Fate]++
 	}
 	table(p, changes, []string{"NAMESPACE", "CHANGE"}, func(c inspect.ForecastChange) []string { return []string{c.Namespace, c.Change} })
