@@ -7,12 +7,8 @@ import (
 	"fmt"
 	"math"
 	"slices"
+	"strings"
 	"testing"
-
-	"github.com/gophercloud/gophercloud/v2"
-	"github.com/gophercloud/gophercloud/v2/openstack/networking/v2/extensions/layer3/floatingips"
-	"github.com/gophercloud/gophercloud/v2/openstack/networking/v2/extensions/qos/policies"
-	"github.com/gophercloud/gophercloud/v2/openstack/networking/v2/extensions/qos/rules"
 
 	"netagent/test/internal/kit"
 )
@@ -47,37 +43,17 @@ func awaitRates(t *testing.T, guest *kit.Guest, least, most float64) {
 	}
 }
 
-// gophercloud's own options lack the policy. Nil takes it away.
-type policyOptions struct {
-	ID *string `json:"qos_policy_id"`
-}
-
-func (o policyOptions) ToFloatingIPUpdateMap() (map[string]any, error) {
-	return gophercloud.BuildRequestBody(o, "floatingip")
-}
-
-func setPolicy(t *testing.T, floating *kit.FloatingIP, id *string) {
-	t.Helper()
-	kit.Check(t, floatingips.Update(t.Context(), kit.API, floating.ID, policyOptions{id}).Err)
-}
-
 func TestFloatingIPQoS(t *testing.T) {
 	tenant := kit.NewTenant(t, kit.RouterKind{}, kit.Begin(t, kit.Netagent, kit.Native, slowSwitch), "10.73.0.0/24")
 	kit.Outside.Background(t, "iperf3", "--server")
-	policy, err := policies.Create(t.Context(), kit.API, policies.CreateOpts{Name: "limit", ProjectID: kit.Project}).Extract()
-	kit.Check(t, err)
-	for direction, kbps := range limitsInKbps {
-		kit.Check(t, rules.CreateBandwidthLimitRule(t.Context(), kit.API, policy.ID, rules.CreateBandwidthLimitRuleOpts{
-			Direction: direction, MaxKBps: kbps, MaxBurstKBps: kbps * 8 / 10,
-		}).Err)
-	}
+	policy := kit.NewPolicy(t, limitsInKbps)
 
 	// The stock agent's filters need tc police, which few build machines have. Left in place, these would hold the rates down.
 	hosts := kit.Hosts()
 	namespace := "qrouter-" + tenant.Router.ID
 	host := hosts[slices.IndexFunc(hosts, func(host kit.Host) bool { return slices.Contains(host.Namespaces(t), namespace) })]
 	host.Stop(t)
-	setPolicy(t, tenant.Floating, &policy.ID)
+	tenant.Floating.SetPolicy(t, &policy)
 	host.Namespace(namespace).Sh(t, `device=$(basename /sys/class/net/qg-*)
 		police='police rate 300kbit burst 300kbit mtu 64kb drop flowid :1'
 		tc qdisc add dev $device ingress
@@ -88,6 +64,19 @@ func TestFloatingIPQoS(t *testing.T) {
 	awaitRates(t, tenant.Guest, 0.7, 1.3)
 	host.AwaitNoDiff(t)
 
-	setPolicy(t, tenant.Floating, nil)
+	// After a hand-back, the same limits hold by the stock agent's filters alone. Policing costs TCP more than shaping does.
+	host.Stop(t)
+	host.Order(t, "release")
+	left := host.Namespace(namespace).Sh(t, `device=$(basename /sys/class/net/qg-*)
+		ip -br link show type ifb; tc class show dev $device; tc filter show dev $device; tc filter show dev $device ingress`)
+	if strings.Contains(left, "ifb-") || strings.Contains(left, "class htb") || strings.Count(left, "match") != 2 ||
+		!strings.Contains(left, "rate 1Mbit burst 100000b mtu 64Kb action drop") || !strings.Contains(left, "rate 2Mbit burst 200000b mtu 64Kb action drop") {
+		t.Errorf("after the hand-back:\n%s", left)
+	}
+	awaitRates(t, tenant.Guest, 0.5, 1.3)
+	host.Switch(t, kit.Netagent, kit.Native, slowSwitch)
+	host.AwaitNoDiff(t)
+
+	tenant.Floating.SetPolicy(t, nil)
 	awaitRates(t, tenant.Guest, 2, math.Inf(1))
 }
