@@ -21,14 +21,14 @@ func (c Client) Status(ctx context.Context) (Status, error) {
 	return call[Status](ctx, c, http.MethodGet, "/status")
 }
 
-// Show asks for the router or network whose ID starts with prefix. The error may match ErrNotFound.
-func (c Client) Show(ctx context.Context, kind, prefix string) (inspect.Detail, error) {
-	return call[inspect.Detail](ctx, c, http.MethodGet, "/show?"+url.Values{"kind": {kind}, "id": {prefix}}.Encode())
+// Show asks for a router, a network, or a port's network. The error is as for Resolve.
+func (c Client) Show(ctx context.Context, query inspect.Query) (inspect.Detail, error) {
+	return call[inspect.Detail](ctx, c, http.MethodGet, "/show?"+QueryValues(query).Encode())
 }
 
-// Diff asks where the host is not what the server wants.
-func (c Client) Diff(ctx context.Context) ([]inspect.Difference, error) {
-	return call[[]inspect.Difference](ctx, c, http.MethodGet, "/diff")
+// Diff asks where the host is not what the server wants. A query without text stands for all.
+func (c Client) Diff(ctx context.Context, query inspect.Query) ([]inspect.Difference, error) {
+	return call[[]inspect.Difference](ctx, c, http.MethodGet, "/diff?"+QueryValues(query).Encode())
 }
 
 // Explain asks about a guest, named as for ParseSubject.
@@ -85,7 +85,7 @@ type daemonError struct {
 func (r daemonError) Error() string { return r.text }
 
 func (r daemonError) Is(target error) bool {
-	return target == ErrNotFound && r.status == http.StatusGone
+	return target == ErrNotFound && r.status == http.StatusGone || target == inspect.ErrAmbiguous && r.status == http.StatusMultipleChoices
 }
 
 func (c Client) request(ctx context.Context, method, target string) (io.ReadCloser, error) {

@@ -1,9 +1,6 @@
 package control
 
 import (
-	"context"
-	"errors"
-	"net/netip"
 	"os"
 	"path/filepath"
 	"strings"
@@ -12,29 +9,7 @@ import (
 	"github.com/google/go-cmp/cmp"
 
 	"netagent/pkg/inspect"
-	"netagent/pkg/neutron"
 )
-
-func TestParseSubject(t *testing.T) {
-	mac := inspect.Subject{MAC: neutron.MAC{0xfa, 0x16, 0x3e, 0, 0, 1}}
-	for text, want := range map[string]inspect.Subject{
-		" 10.0.0.5 ":        {Address: netip.MustParseAddr("10.0.0.5")},
-		"::ffff:10.0.0.5":   {Address: netip.MustParseAddr("10.0.0.5")},
-		"FE80::1%eth0":      {Address: netip.MustParseAddr("fe80::1")},
-		"FA:16:3E:00:00:01": mac,
-		"fa-16-3e-00-00-01": mac,
-		"fa16.3e00.0001":    mac,
-		"FA163E00-00":       {Port: "fa163e00-00"},
-		"10.0.0.256":        {},
-		"fa:16:3e":          {},
-		"web":               {},
-		"":                  {},
-	} {
-		if got, err := ParseSubject(text); got != want || (err != nil) != (want == inspect.Subject{}) {
-			t.Errorf("%q gives %v, %v; want %v", text, got, err, want)
-		}
-	}
-}
 
 func TestOneFailingRouterIsAProblemButLeavesTheHostReady(t *testing.T) {
 	status := Status{Broker: &Broker{Connected: true}, Roles: []inspect.RoleStatus{
@@ -48,44 +23,6 @@ func TestOneFailingRouterIsAProblemButLeavesTheHostReady(t *testing.T) {
 	want := []string{"neutron-server does not accept state reports: no reply", "l3: first sync at 3 of 9"}
 	if diff := cmp.Diff(want, status.Unready()); diff != "" {
 		t.Error(diff)
-	}
-}
-
-// routers is a role that has only IDs.
-type routers struct {
-	inspect.Role
-	ids []neutron.ID
-}
-
-// routersDaemon has each router in two roles.
-type routersDaemon struct {
-	Daemon
-	role routers
-}
-
-func (d routersDaemon) Roles() []inspect.Role { return []inspect.Role{d.role, d.role} }
-
-func (r routers) Status() (status inspect.RoleStatus) {
-	for _, id := range r.ids {
-		status.Resources = append(status.Resources, inspect.Resource{Kind: "router", ID: id})
-	}
-	return status
-}
-
-func (r routers) Show(_ context.Context, id neutron.ID) (inspect.Detail, bool) {
-	return inspect.Detail{Resource: inspect.Resource{ID: id}, Interfaces: make([]inspect.Interface, 1)}, true
-}
-
-func TestShowNeedsAPrefixThatFitsOneResource(t *testing.T) {
-	daemon := routersDaemon{role: routers{ids: []neutron.ID{"ab1", "ab2"}}}
-	if detail, err := show(t.Context(), daemon, "router", "AB2"); err != nil || detail.ID != "ab2" || len(detail.Interfaces) != 2 {
-		t.Errorf("AB2 gives %v, %v", detail.ID, err)
-	}
-	if _, err := show(t.Context(), daemon, "router", "ab"); err == nil || !strings.Contains(err.Error(), "fits 2 routers") {
-		t.Errorf("ab gives %v", err)
-	}
-	if _, err := show(t.Context(), daemon, "network", "ab1"); !errors.Is(err, ErrNotFound) {
-		t.Errorf("a router's ID as a network's gives %v", err)
 	}
 }
 

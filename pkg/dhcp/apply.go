@@ -27,6 +27,9 @@ func (a *Agent) apply(ctx context.Context, id neutron.ID, priority queue.Priorit
 		return reconcile.Pass{Skipped: true} // the full sync that is under way will queue it
 	}
 	defer a.saver.Touch(id)
+	if v.Confirmed() {
+		a.options.Names.NoteNetwork(v.Network)
+	}
 	if v.Unwanted() {
 		pass = a.remove(ctx, n)
 		pass.Removed = !v.Scheduled
@@ -38,6 +41,7 @@ func (a *Agent) apply(ctx context.Context, id neutron.ID, priority queue.Priorit
 		a.loop.EnsureFetch(id, priority)
 	} else if pass.Removed && pass.Err == nil && !a.loop.FetchPending(id) {
 		a.forget(n)
+		a.options.Names.NoteRemoval()
 	}
 	return pass
 }

@@ -34,6 +34,9 @@ func (d *Distributed) snapshot() map[neutron.ID]distributedNetwork {
 func (d *Distributed) Show(_ context.Context, id neutron.ID) (inspect.Detail, bool) {
 	detail, found := d.loop.Detail(id)
 	_, n := d.find(id)
+	if n.data != nil {
+		showLayout(&detail, n.described())
+	}
 	for _, i := range n.open {
 		shown := inspect.Interface{Namespace: string(i.namespace()), Name: i.device(), PortID: i.Port, MTU: n.data.MTU}
 		if host := n.model.Host(i.Port); host != nil {
@@ -50,7 +53,7 @@ func (d *Distributed) Show(_ context.Context, id neutron.ID) (inspect.Detail, bo
 }
 
 // Diff returns nothing: all that distributed DHCP uses on the host belongs to the routers.
-func (d *Distributed) Diff(context.Context) []inspect.Difference { return nil }
+func (d *Distributed) Diff(context.Context, ...neutron.ID) []inspect.Difference { return nil }
 
 // Explain tells why a guest does or does not get its lease from this host.
 func (d *Distributed) Explain(ctx context.Context, subject inspect.Subject) (findings []inspect.Finding) {

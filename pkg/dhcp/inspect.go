@@ -3,6 +3,8 @@ package dhcp
 import (
 	"context"
 	"errors"
+	"net/netip"
+	"slices"
 
 	"netagent/pkg/dhcp/store"
 	"netagent/pkg/inspect"
@@ -34,7 +36,13 @@ func (a *Agent) Show(_ context.Context, id neutron.ID) (inspect.Detail, bool) {
 		return detail, false
 	}
 	if v := a.store.View(id); v.Network != nil {
+		showLayout(&detail, a.described(v.Network))
 		plan, interfaces := a.wanted(v)
+		for _, route := range plan.Routes {
+			detail.Routes = append(detail.Routes, inspect.Route{
+				Namespace: string(plan.Namespace), Destination: route.Destination, NextHops: append([]netip.Addr{}, route.Via...), Device: route.Device,
+			})
+		}
 		for i, link := range plan.Links {
 			detail.Interfaces = append(detail.Interfaces, inspect.Interface{
 				Namespace: string(plan.Namespace), Name: link.Name, PortID: interfaces[i].port.ID,
@@ -46,8 +54,11 @@ func (a *Agent) Show(_ context.Context, id neutron.ID) (inspect.Detail, bool) {
 }
 
 // Diff compares the host with what the server last said, and changes nothing.
-func (a *Agent) Diff(ctx context.Context) (differences []inspect.Difference) {
+func (a *Agent) Diff(ctx context.Context, only ...neutron.ID) (differences []inspect.Difference) {
 	for _, id := range a.store.IDs() {
+		if len(only) > 0 && !slices.Contains(only, id) {
+			continue
+		}
 		for _, change := range a.diff(ctx, id) {
 			differences = append(differences, inspect.Difference{
 				Kind: kindNetwork, ID: id, Namespace: string(namespaceOf(id)), Change: change,

@@ -18,6 +18,7 @@ import (
 	"netagent/pkg/metadata"
 	"netagent/pkg/netutil"
 	"netagent/pkg/neutron"
+	"netagent/pkg/reconcile"
 	"netagent/pkg/state"
 )
 
@@ -38,6 +39,8 @@ type Options struct {
 	Guests   *monitor.Monitor
 	Metadata *metadata.Service
 	Logger   *slog.Logger
+	// Names, if set, is told of each network.
+	Names *reconcile.Names
 	// RoutersSynced is closed once the L3 role no longer needs the server's time. Until then, ports that are ACTIVE
 	// already are not reported ready.
 	RoutersSynced <-chan struct{}

@@ -15,8 +15,10 @@ type Role interface {
 	Status() RoleStatus
 	// Show reports false for a resource that the role does not have.
 	Show(ctx context.Context, id neutron.ID) (Detail, bool)
-	// Diff compares the host with what the server last said.
-	Diff(ctx context.Context) []Difference
+	// Inventory reads memory only.
+	Inventory() Inventory
+	// Diff compares the host with what the server last said: of these resources, or with none of all.
+	Diff(ctx context.Context, only ...neutron.ID) []Difference
 	// Explain returns nothing if the role has never heard of the subject.
 	Explain(ctx context.Context, subject Subject) []Finding
 }
@@ -64,10 +66,11 @@ const (
 
 // Resource is a router or a network.
 type Resource struct {
-	Kind    string     `json:"kind"`
-	ID      neutron.ID `json:"id"`
-	State   State      `json:"state"`
-	HAState string     `json:"ha_state,omitempty"`
+	Kind string     `json:"kind"`
+	ID   neutron.ID `json:"id"`
+	Label
+	State   State  `json:"state"`
+	HAState string `json:"ha_state,omitempty"`
 	// LastError stays after a recovery; State tells whether it still holds.
 	LastError   string    `json:"last_error,omitempty"`
 	LastErrorAt time.Time `json:"last_error_at,omitzero"`
@@ -111,6 +114,10 @@ type Overload struct {
 type Detail struct {
 	Resource
 	Interfaces  []Interface  `json:"interfaces"`
+	Gateway     *Gateway     `json:"gateway,omitempty"`
+	Routes      []Route      `json:"routes,omitempty"`
+	Subnets     []Subnet     `json:"subnets,omitempty"`
+	Ports       []Target     `json:"ports,omitempty"`
 	FloatingIPs []FloatingIP `json:"floating_ips,omitempty"`
 	Services    []Service    `json:"services,omitempty"`
 	Changes     []Event      `json:"recent_changes"`
@@ -143,10 +150,11 @@ type Event struct {
 
 // Difference is one way in which the host is not what the server wants, or a reason why it could not be compared.
 type Difference struct {
-	Kind      string     `json:"kind"`
-	ID        neutron.ID `json:"id"`
-	Namespace string     `json:"namespace"`
-	Change    string     `json:"change"`
+	Kind string     `json:"kind"`
+	ID   neutron.ID `json:"id"`
+	Label
+	Namespace string `json:"namespace"`
+	Change    string `json:"change"`
 }
 
 // Subject is the guest that `explain` asks about. One field is set.

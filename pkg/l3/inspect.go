@@ -53,22 +53,28 @@ func (a *Agent) Show(_ context.Context, id neutron.ID) (inspect.Detail, bool) {
 			ID: floating.ID, Address: floating.Address, FixedAddress: floating.FixedAddress, Status: r.lastStatuses()[floating.ID],
 		})
 	}
+	if router := r.wanted(); router != nil {
+		showLayout(&detail, router, planned)
+	}
 	detail.Services = r.services()
 	return detail, known
 }
 
 // Diff lists where the host differs from what the server last said. It changes nothing.
-func (a *Agent) Diff(ctx context.Context) (differences []inspect.Difference) {
+func (a *Agent) Diff(ctx context.Context, only ...neutron.ID) (differences []inspect.Difference) {
+	unasked := func(id neutron.ID) bool { return len(only) > 0 && !slices.Contains(only, id) }
 	for _, r := range a.routers.sorted() {
-		differences = append(differences, r.diff(ctx)...)
+		if !unasked(r.id) {
+			differences = append(differences, r.diff(ctx)...)
+		}
 	}
-	for _, id := range a.node.dvr.Networks() {
+	for _, id := range slices.DeleteFunc(a.node.dvr.Networks(), unasked) {
 		changes, err := a.node.dvr.Diff(ctx, id)
 		differences = append(differences, asDifferences("network", id, plan.FIPNamespace(id), changes, err)...)
 	}
 	namespaces, _ := namespace.List()
 	for _, id := range owners(namespaces, plan.RouterPrefix) {
-		if a.routers.find(id) == nil {
+		if a.routers.find(id) == nil && !unasked(id) {
 			differences = append(differences, wholeRouter(id, "the server has not named this router for this host")...)
 		}
 	}

@@ -13,6 +13,7 @@ import (
 	"netagent/pkg/metadata"
 	"netagent/pkg/netutil"
 	"netagent/pkg/neutron"
+	"netagent/pkg/reconcile"
 	"netagent/pkg/state"
 )
 
@@ -44,6 +45,8 @@ type Options struct {
 	// Store holds the saved state, and the files that are shared with the stock agent.
 	Store  *state.Store
 	Logger *slog.Logger
+	// Names, if set, is told of each router.
+	Names *reconcile.Names
 
 	// Guests advertises, asks for prefixes and follows shared addresses. The caller runs it. Cleanup needs one too.
 	Guests *monitor.Monitor

@@ -139,11 +139,13 @@ func (t *routerTable) apply(ctx context.Context, id neutron.ID, priority queue.P
 		r.serveSaved(ctx)
 		return reconcile.Pass{Skipped: true}
 	case last.router != nil:
+		t.node.Names.NoteRouter(last.router)
 		done = r.apply(ctx, last)
 	default:
 		done = r.remove(ctx)
 		if done.err == nil {
 			t.forget(r, last)
+			t.node.Names.NoteRemoval()
 		}
 	}
 	return reconcile.Pass{Changes: done.changes, Err: done.err, Repair: priority == queue.Repair, Removed: last.router == nil}

@@ -9,7 +9,9 @@ import (
 
 // Network is a network as the DHCP agent is told of it.
 type Network struct {
-	ID           ID       `json:"id"`
+	ID ID `json:"id"`
+	// Name is empty in what a DHCP agent is told. See [DirectoryServer].
+	Name         string   `json:"name,omitempty"`
 	ProjectID    string   `json:"project_id"`
 	AdminStateUp bool     `json:"admin_state_up"`
 	MTU          int      `json:"mtu"`
@@ -64,6 +66,7 @@ type Route struct {
 // Port is a port of a network.
 type Port struct {
 	ID                  ID              `json:"id"`
+	Name                string          `json:"name,omitempty"`
 	NetworkID           ID              `json:"network_id"`
 	ProjectID           string          `json:"project_id,omitempty"`
 	MAC                 MAC             `json:"mac_address"`

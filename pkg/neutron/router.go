@@ -5,6 +5,8 @@ import "net/netip"
 // Router is a router with all that sync_routers attaches to it.
 type Router struct {
 	ID          ID
+	Name        string
+	ProjectID   string
 	Distributed bool
 	HA          bool
 	// VRID is the VRRP router id of an HA router.

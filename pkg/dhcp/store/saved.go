@@ -46,15 +46,11 @@ func (s *Store) contents(id neutron.ID) (network *neutron.Network, ports []Port,
 	return n.network, ports, n.scheduled
 }
 
-// SavedFields leaves out what no answer to a guest depends on.
+// SavedFields leaves out what neither an answer to a guest depends on, nor an operator names a port by.
 func SavedFields(p neutron.Port) neutron.Port {
-	p.ProjectID = ""
 	p.Status = ""
 	p.BindingHost = ""
 	p.AllowedAddressPairs = nil
-	if !IsServicePort(&p) {
-		p.DeviceID = ""
-	}
 	return p
 }
 

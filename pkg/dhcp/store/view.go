@@ -65,6 +65,18 @@ func (s *Store) view(id neutron.ID) View {
 	return v
 }
 
+// Networks lists those that are described, without their ports and in no order.
+func (s *Store) Networks() (networks []*neutron.Network) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	for _, n := range s.networks {
+		if n.network != nil {
+			networks = append(networks, n.network)
+		}
+	}
+	return networks
+}
+
 // Load is what the server's scheduler weighs an agent by: the networks that are up and have DHCP on, with all their
 // subnets and ports.
 type Load struct{ Networks, Subnets, Ports int }

@@ -12,6 +12,8 @@ import (
 // wireRouter is a router of sync_routers, where a key is absent rather than empty.
 type wireRouter struct {
 	ID             neutron.ID             `json:"id"`
+	Name           string                 `json:"name"`
+	ProjectID      string                 `json:"project_id"`
 	Distributed    bool                   `json:"distributed"`
 	HA             bool                   `json:"ha"`
 	VRID           int                    `json:"ha_vr_id"`
@@ -83,7 +85,7 @@ func (d *decoder) router(text json.RawMessage) (neutron.Router, error) {
 		return neutron.Router{}, err
 	}
 	r := neutron.Router{
-		ID: wire.ID, Distributed: wire.Distributed, HA: wire.HA, VRID: wire.VRID, HAState: wire.HAState,
+		ID: wire.ID, Name: wire.Name, ProjectID: wire.ProjectID, Distributed: wire.Distributed, HA: wire.HA, VRID: wire.VRID, HAState: wire.HAState,
 		EnableSNAT: wire.EnableSNAT == nil || *wire.EnableSNAT, EnableNDPProxy: wire.EnableNDPProxy,
 		GatewayPortHost: wire.GatewayPortHost, GatewayQoSPolicyID: wire.Gateway.QoSPolicyID,
 		Routes: masked(wire.Routes.keep(d, "router", wire.ID, "routes", checkRoute)),

@@ -26,6 +26,8 @@ type flags struct {
 	statePath string
 	socket    string
 	json      bool
+	project   string
+	network   string
 	timeout   time.Duration
 	roleFlag  *pflag.Flag
 	overrides []config.Override

@@ -47,7 +47,8 @@ func jsonKeys(t reflect.Type) (keys []string) {
 // The control socket's routes answer with the same types, or with those that they embed.
 func TestJSONKeepsItsDocumentedKeys(t *testing.T) {
 	const (
-		resource = "kind id state ha_state* last_error* last_error_at* applied_at*"
+		resource = "kind id name* project_id* state ha_state* last_error* last_error_at* applied_at*"
+		target   = "{kind id* name* project_id* network_id* device_id* device_owner* mac_address* addresses* floating_ip*}"
 		outcome  = "{service result count}"
 		service  = "{kind id name* router_id status summary fault*}"
 		overload = "{service kind id guest* count last_at}"
@@ -68,8 +69,10 @@ func TestJSONKeepsItsDocumentedKeys(t *testing.T) {
 			"queue_depth lag_seconds repairs resources{" + resource + "} services*" + service + " outcomes*" + outcome + " overloads*" + overload + " stuck* drain*{staying{id reason}}} " +
 			"guest_services{pid restarts error*} metadata_outcomes*" + outcome + " metadata_overloads*" + overload + " problems"},
 		{"show", inspect.Detail{}, resource + " interfaces{namespace name port_id* mac_address* mtu addresses} " +
+			"gateway*{network_id addresses snat_address* next_hops host*} routes*{namespace destination next_hops device* table*} " +
+			"subnets*{id network_id network_name* cidr gateway_ip* enable_dhcp* dns_nameservers* host_routes*{destination nexthop}} ports*" + target + " " +
 			"floating_ips*{id address fixed_address* status} services*" + service + " recent_changes{at change repair*}"},
-		{"diff", []inspect.Difference{}, "kind id namespace change"},
+		{"diff", []inspect.Difference{}, "kind id name* project_id* namespace change"},
 		{"explain", control.Explanation{}, "known findings{kind id* ok text}"},
 		{"check", []preflight.Result{}, "verdict kind subject detail"},
 		{"cleanup", cleanupResult{}, "dry_run removed"},

@@ -17,6 +17,7 @@ import (
 	"netagent/cmd/netagent/internal/preflight"
 	"netagent/pkg/control"
 	"netagent/pkg/inspect"
+	"netagent/pkg/neutron"
 )
 
 type output struct {
@@ -131,28 +132,33 @@ func printStatus(p *page, status statusResult) {
 			fmt.Sprintf("%.1fs", role.LagSeconds), strconv.FormatUint(role.Repairs, 10),
 		}
 	})
-	table(p, resources, []string{"KIND", "ID", "STATE", "HA", "APPLIED", "LAST ERROR"}, func(r inspect.Resource) []string {
-		return []string{r.Kind, string(r.ID), string(r.State), r.HAState, ago(r.AppliedAt), lastError(r)}
+	names := map[neutron.ID]string{}
+	table(p, resources, []string{"KIND", "ID", "STATE", "HA", "APPLIED", "PROJECT", "NAME", "LAST ERROR"}, func(r inspect.Resource) []string {
+		names[r.ID] = shortName(r.Name)
+		return []string{r.Kind, string(r.ID), string(r.State), r.HAState, ago(r.AppliedAt), shortProject(r.ProjectID), names[r.ID], lastError(r)}
 	})
 	table(p, faulty, []string{"SERVICE", "ID", "ROUTER", "STATUS", "FAULT"}, func(s inspect.Service) []string {
 		return []string{s.Kind, string(s.ID), string(s.RouterID), s.Status, s.Fault}
 	})
 	overloads = append(overloads, status.MetadataOverloads...)
-	table(p, overloads, []string{"OVERLOADED", "KIND", "ID", "BUSIEST GUEST", "TIMES", "LAST"}, func(o inspect.Overload) []string {
+	table(p, overloads, []string{"OVERLOADED", "KIND", "ID", "BUSIEST GUEST", "TIMES", "LAST", "NAME"}, func(o inspect.Overload) []string {
 		guest, _ := o.Guest.MarshalText()
-		return []string{o.Service, o.Kind, string(o.ID), string(guest), strconv.FormatUint(o.Count, 10), ago(o.LastAt)}
+		return []string{o.Service, o.Kind, string(o.ID), string(guest), strconv.FormatUint(o.Count, 10), ago(o.LastAt), names[o.ID]}
 	})
 	table(p, status.Problems, []string{"PROBLEMS"}, func(problem string) []string { return []string{problem} })
 }
 
 func printDetail(p *page, detail inspect.Detail) {
 	p.row(detail.Kind, string(detail.ID))
+	p.row("name", detail.Name)
+	p.row("project", detail.ProjectID)
 	p.row("state", string(detail.State))
 	if detail.HAState != "" {
 		p.row("HA state", detail.HAState)
 	}
 	p.row("applied", ago(detail.AppliedAt))
 	p.row("last error", lastError(detail.Resource))
+	printGateway(p, detail)
 	table(p, detail.Interfaces, []string{"NAMESPACE", "INTERFACE", "MAC", "MTU", "ADDRESSES"}, func(i inspect.Interface) []string {
 		mac := ""
 		if i.MAC != [6]byte{} {
@@ -160,6 +166,7 @@ func printDetail(p *page, detail inspect.Detail) {
 		}
 		return []string{i.Namespace, i.Name, mac, strconv.Itoa(i.MTU), strings.Trim(fmt.Sprint(i.Addresses), "[]")}
 	})
+	printLayout(p, detail)
 	table(p, detail.FloatingIPs, []string{"FLOATING IP", "FIXED IP", "STATUS", "ID"}, func(ip inspect.FloatingIP) []string {
 		fixed, _ := ip.FixedAddress.MarshalText()
 		return []string{ip.Address.String(), string(fixed), string(ip.Status), string(ip.ID)}
@@ -179,8 +186,8 @@ func printDifferences(p *page, differences []inspect.Difference) {
 	if len(differences) == 0 {
 		p.row("No differences.")
 	}
-	table(p, differences, []string{"KIND", "ID", "NAMESPACE", "CHANGE NEEDED"}, func(d inspect.Difference) []string {
-		return []string{d.Kind, string(d.ID), d.Namespace, d.Change}
+	table(p, differences, []string{"KIND", "ID", "NAMESPACE", "NAME", "CHANGE NEEDED"}, func(d inspect.Difference) []string {
+		return []string{d.Kind, string(d.ID), d.Namespace, shortName(d.Name), d.Change}
 	})
 }
 

@@ -2,8 +2,11 @@ package cli
 
 import (
 	"context"
+	"errors"
 	"fmt"
+	"regexp"
 	"slices"
+	"strings"
 	"time"
 
 	"github.com/spf13/cobra"
@@ -47,13 +50,14 @@ type statusResult struct {
 }
 
 func showCommand(f *flags) *cobra.Command {
-	kinds := []string{"router", "network"}
-	return f.printing(f.querying(&cobra.Command{
-		Use:   "show router|network ID",
+	kinds := []string{inspect.KindRouter, inspect.KindNetwork}
+	return f.naming(f.printing(f.querying(&cobra.Command{
+		Use:   "show [router|network] NAME",
 		Short: "Show one router or network in detail",
-		Long:  "Shows the interfaces, addresses, floating IPs, HA state and recent changes. The start of an ID will do.",
-		Args: cobra.MatchAll(cobra.ExactArgs(2), func(_ *cobra.Command, args []string) error {
-			if !slices.Contains(kinds, args[0]) {
+		Long: "Shows the interfaces, gateway, routes, subnets, ports, floating IPs, HA state and recent changes.\n" +
+			"NAME is a name, an ID or its start, or a namespace. A guest stands for its network.",
+		Args: cobra.MatchAll(cobra.RangeArgs(1, 2), lastIsName, func(_ *cobra.Command, args []string) error {
+			if len(args) == 2 && !slices.Contains(kinds, args[0]) {
 				return fmt.Errorf("%q is neither router nor network", args[0])
 			}
 			return nil
@@ -63,21 +67,27 @@ func showCommand(f *flags) *cobra.Command {
 			case 0:
 				words = kinds
 			case 1:
-				words = f.resourceIDs(args[0])
+				words = f.resourceNames(args[0])
 			}
 			return words, cobra.ShellCompDirectiveNoFileComp
 		},
 	}, func(ctx context.Context, daemon control.Client, out output, args []string) error {
-		detail, err := daemon.Show(ctx, args[0], args[1])
-		if err != nil {
+		last := len(args) - 1
+		detail, err := daemon.Show(ctx, f.query(args[last], args[:last]...))
+		if errors.Is(err, control.ErrNotFound) && last == 0 && slices.Contains(kinds, args[0]) {
+			return exit{exitUsage, fmt.Errorf("say which %s to show", args[0])}
+		} else if err != nil {
 			return err
 		}
 		return show(out, detail, printDetail, nil)
-	}))
+	})))
 }
 
-// resourceIDs feeds the shell's completion, which has no use for an error.
-func (f *flags) resourceIDs(kind string) (ids []string) {
+// plainName is one that a shell takes as it is. Completion offers no other, since the shell would expand it.
+var plainName = regexp.MustCompile(`^\w[\w.-]*$`)
+
+// resourceNames feeds the shell's completion, which has no use for an error.
+func (f *flags) resourceNames(kind string) (words []string) {
 	daemon, err := f.client()
 	if err != nil {
 		return nil
@@ -87,27 +97,36 @@ func (f *flags) resourceIDs(kind string) (ids []string) {
 	status, _ := daemon.Status(ctx)
 	for _, role := range status.Roles {
 		for _, resource := range role.Resources {
-			if resource.Kind == kind {
-				ids = append(ids, string(resource.ID))
+			if resource.Kind != kind {
+				continue
+			}
+			words = append(words, string(resource.ID))
+			if plainName.MatchString(resource.Name) {
+				words = append(words, resource.Name)
 			}
 		}
 	}
-	return ids
+	return words
 }
 
 func diffCommand(f *flags) *cobra.Command {
-	return f.printing(f.querying(&cobra.Command{
-		Use:   "diff",
+	return f.naming(f.printing(f.querying(&cobra.Command{
+		Use:   "diff [NAME]",
 		Short: "List where the kernel differs from what Neutron wants",
-		Long: "Lists the changes that would make the host match what Neutron wants, and makes none. Exits with 1\n" +
-			"if there are any, or if the host does not know what Neutron wants now.",
-	}, func(ctx context.Context, daemon control.Client, out output, _ []string) error {
-		differences, err := daemon.Diff(ctx)
+		Long: "Lists the changes that would make the host, or one router or network, match what Neutron wants, and\n" +
+			"makes none. Exits with 1 if there are any, or if the host does not know what Neutron wants now.",
+		Args:              cobra.MatchAll(cobra.MaximumNArgs(1), lastIsName),
+		ValidArgsFunction: cobra.NoFileCompletions,
+	}, func(ctx context.Context, daemon control.Client, out output, args []string) error {
+		if len(args) == 0 && f.project+f.network != "" {
+			return exit{exitUsage, errors.New("--project and --network choose among things of one name, so give a name")}
+		}
+		differences, err := daemon.Diff(ctx, f.query(strings.Join(args, "")))
 		if err != nil {
 			return err
 		}
 		return show(out, differences, printDifferences, failIf(len(differences) > 0))
-	}))
+	})))
 }
 
 func explainCommand(f *flags) *cobra.Command {
@@ -118,7 +137,7 @@ func explainCommand(f *flags) *cobra.Command {
 			"address, its MAC, or the start of its port's ID. Exits with 1 if it finds a cause of trouble, and\n" +
 			"with 4 if this host does not know the guest.",
 		Args: cobra.MatchAll(cobra.ExactArgs(1), func(_ *cobra.Command, args []string) error {
-			_, err := control.ParseSubject(args[0])
+			_, err := inspect.ParseSubject(args[0])
 			return err
 		}),
 		ValidArgsFunction: cobra.NoFileCompletions,

@@ -14,6 +14,7 @@ import (
 	"netagent/cmd/netagent/internal/daemon"
 	"netagent/cmd/netagent/internal/process"
 	"netagent/pkg/control"
+	"netagent/pkg/inspect"
 )
 
 // The exit codes. Scripts depend on them.
@@ -84,7 +85,7 @@ func action(run func(*cobra.Command, []string) error) func(*cobra.Command, []str
 		switch err := run(command, args); {
 		case err == nil, errors.As(err, new(exit)):
 			return err
-		case errors.As(err, new(daemon.BadInput)):
+		case errors.As(err, new(daemon.BadInput)), errors.Is(err, inspect.ErrAmbiguous):
 			return exit{exitUsage, err}
 		case errors.Is(err, control.ErrNoDaemon):
 			return exit{exitNoDaemon, err}

@@ -55,7 +55,7 @@ func Cleanup(ctx context.Context, options Options, dryRun bool) (removed []strin
 	stop()
 	err = errors.Join(err, hosts.Wait())
 	if err == nil && !dryRun {
-		err = d.claim.Drop()
+		err = errors.Join(d.removeNames(), d.claim.Drop())
 	}
 	return removed, err
 }

@@ -51,7 +51,7 @@ func (d *daemon) status() control.Status {
 		}
 	}
 	for _, role := range d.Roles() {
-		status.Roles = append(status.Roles, role.Status())
+		status.Roles = append(status.Roles, d.withLabels(role.Status()))
 	}
 	if d.Config.Of(config.Metadata) != nil {
 		// This role keeps nothing, and so has nothing to sync.

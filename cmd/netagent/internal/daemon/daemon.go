@@ -22,10 +22,12 @@ import (
 	"netagent/cmd/netagent/internal/process"
 	"netagent/cmd/netagent/internal/stockagents"
 	"netagent/pkg/dhcp"
+	"netagent/pkg/directory"
 	"netagent/pkg/guest/monitor"
 	"netagent/pkg/l3"
 	"netagent/pkg/metadata"
 	"netagent/pkg/netutil"
+	"netagent/pkg/reconcile"
 	"netagent/pkg/state"
 )
 
@@ -65,8 +67,10 @@ type daemon struct {
 	waitingFor                 atomic.Pointer[stockagents.Agent]
 	syncStarts                 chan struct{}
 
-	guests   *monitor.Monitor
-	metadata *metadata.Service
+	names     *reconcile.Names
+	directory directory.Directory
+	guests    *monitor.Monitor
+	metadata  *metadata.Service
 	// Each of these is nil unless it runs.
 	routers     *l3.Agent
 	networks    *dhcp.Agent
@@ -113,7 +117,7 @@ func Run(ctx context.Context, options Options) error {
 // prepare makes what the roles share, and claims the host.
 func prepare(options Options, cleaning bool) (*daemon, error) {
 	d := &daemon{
-		Options: options, startedAt: time.Now(), logs: map[config.Role]*slog.Logger{}, calls: metrics.NewCalls(),
+		Options: options, startedAt: time.Now(), logs: map[config.Role]*slog.Logger{}, calls: metrics.NewCalls(), names: reconcile.NewNames(),
 		hosts: map[netutil.Options]*netutil.Host{}, stores: map[string]*state.Store{}, syncStarts: make(chan struct{}, 1),
 		loggers: map[config.Role]*process.Logger{},
 	}
@@ -126,6 +130,7 @@ func prepare(options Options, cleaning bool) (*daemon, error) {
 			return nil, BadInput{fmt.Errorf("log_file or log_dir: %w", err)}
 		}
 		d.loggers[role] = log
+		log.Logger = d.names.Logger(log.Logger)
 		d.logs[role] = log.With("role", role)
 		if d.log == nil {
 			d.log = log.Logger
@@ -157,6 +162,7 @@ func assemble(options Options) (*daemon, error) {
 	if err != nil {
 		return nil, err
 	}
+	d.addDirectory()
 	d.addMetadata()
 	if d.Config.Of(config.DHCP) != nil {
 		d.addDHCP()

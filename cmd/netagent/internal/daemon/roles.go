@@ -60,7 +60,7 @@ func (d *daemon) dhcpOptions(role config.Role) dhcp.Options {
 	settings := d.Config.Of(role)
 	return dhcp.Options{
 		Host: d.host(settings), HostName: settings.Host, Store: d.stores[settings.Host], Logger: d.logs[role], Settings: settings.DHCP,
-		Guests: d.guests,
+		Guests: d.guests, Names: d.names,
 	}
 }
 
@@ -70,6 +70,7 @@ func (d *daemon) l3Options() l3.Options {
 	options.HA.RunPath = haRunPath(settings)
 	options.Host = d.host(settings)
 	options.Guests = d.guests
+	options.Names = d.names
 	options.HostName = settings.Host
 	options.Store = d.stores[settings.Host]
 	options.Logger = d.logs[config.L3]

@@ -26,9 +26,10 @@ type source interface {
 
 // servers answer under one role's host name, and write to its log.
 type servers struct {
-	l3       neutron.L3Server
-	dhcp     neutron.DHCPServer
-	metadata neutron.MetadataServer
+	l3        neutron.L3Server
+	dhcp      neutron.DHCPServer
+	metadata  neutron.MetadataServer
+	directory neutron.DirectoryServer
 }
 
 func (d *daemon) reloadOn(ctx context.Context, hangups <-chan os.Signal) error {
@@ -45,6 +46,7 @@ func (d *daemon) reloadOn(ctx context.Context, hangups <-chan os.Signal) error {
 }
 
 func (d *daemon) notifyL3(notice neutron.Notice) {
+	d.names.Notify(notice)
 	if d.routers != nil {
 		d.routers.Notify(notice)
 	}
@@ -55,6 +57,7 @@ func (d *daemon) notifyL3(notice neutron.Notice) {
 }
 
 func (d *daemon) notifyDHCP(notice neutron.Notice) {
+	d.names.Notify(notice)
 	if d.networks != nil {
 		d.networks.Notify(notice)
 	}

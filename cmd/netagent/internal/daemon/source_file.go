@@ -36,7 +36,9 @@ func newFileSource(d *daemon) (source, error) {
 	return f, nil
 }
 
-func (f *fileSource) servers(config.Role) servers { return servers{f.server, f.server, f.server} }
+func (f *fileSource) servers(config.Role) servers {
+	return servers{f.server, f.server, f.server, f.server}
+}
 
 func (f *fileSource) run(context.Context) error {
 	f.notify(neutron.ResyncNeeded{Reason: "started"})

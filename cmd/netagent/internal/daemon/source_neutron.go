@@ -60,7 +60,10 @@ func newNeutronSource(d *daemon) (source, error) {
 
 func (n *neutronSource) servers(role config.Role) servers {
 	host, log := n.config.Of(role).Host, n.logs[role]
-	return servers{rpc.NewL3Server(n.broker, host, log), rpc.NewDHCPServer(n.broker, host, log), rpc.NewMetadataServer(n.broker, log)}
+	return servers{
+		rpc.NewL3Server(n.broker, host, log), rpc.NewDHCPServer(n.broker, host, log), rpc.NewMetadataServer(n.broker, log),
+		rpc.NewDirectoryServer(n.broker, log),
+	}
 }
 
 // subscribe may come before the roles are made, since no notice arrives until the source runs.

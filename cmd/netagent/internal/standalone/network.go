@@ -53,7 +53,7 @@ func (r addressRange) contains(address netip.Addr) bool {
 func (b *builder) addNetwork(e networkEntry) {
 	n := &network{external: e.external.value, macs: map[neutron.MAC]int{}}
 	n.identity = b.networks.add(b, e.entry, "", n)
-	n.Network = neutron.Network{ID: n.id, ProjectID: e.project.or(defaultProject), AdminStateUp: e.up.or(true), MTU: e.mtu.or(defaultMTU)}
+	n.Network = neutron.Network{ID: n.id, Name: n.name, ProjectID: e.project.or(defaultProject), AdminStateUp: e.up.or(true), MTU: e.mtu.or(defaultMTU)}
 	b.reserveDevice(n.bridge(), e.line)
 }
 

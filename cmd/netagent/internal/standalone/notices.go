@@ -47,7 +47,7 @@ func changesWithin(before, after *neutron.Network) (notices []neutron.Notice) {
 		}
 	}
 	notices = append(notices, changed...)
-	if before.MTU != after.MTU || before.ProjectID != after.ProjectID {
+	if before.MTU != after.MTU || before.Name != after.Name || before.ProjectID != after.ProjectID {
 		notices = append(notices, neutron.NetworkChanged{ID: after.ID, AdminStateUp: true})
 	}
 	if refetch {

@@ -57,6 +57,7 @@ func (b *builder) addPort(e portEntry) {
 	p := &port{dnsName: e.dnsName.value}
 	p.identity = b.ports.add(b, e.entry, "", p)
 	b.attach(p, n, e.owner.or(ownerGuest), e.deviceID.or(string(p.id)), e.mac)
+	p.Name = p.name
 	p.ProjectID = e.project.or(n.ProjectID)
 
 	names := make([]located[neutron.DHCPOption], len(e.options))

@@ -173,7 +173,12 @@ func (r *router) joins(s *subnet, external *network) bool {
 }
 
 func (r *router) finish() *neutron.Router {
-	finished := &neutron.Router{ID: r.id, EnableSNAT: r.snat, Routes: r.routes, FloatingIPs: r.floatingIPs}
+	finished := &neutron.Router{
+		ID: r.id, Name: r.name, ProjectID: defaultProject, EnableSNAT: r.snat, Routes: r.routes, FloatingIPs: r.floatingIPs,
+	}
+	if len(r.interfaces) > 0 {
+		finished.ProjectID = r.interfaces[0].ProjectID
+	}
 	if r.gateway != nil {
 		finished.GatewayPort = new(r.gateway.forRouter())
 	}
