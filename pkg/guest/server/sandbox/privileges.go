@@ -10,7 +10,8 @@ import (
 	"kernel.org/pub/linux/libs/security/libcap/psx"
 )
 
-func changeUser(uid, gid int) error {
+// dropPrivileges uses psx, as credentials belong to a thread and syscall.AllThreadsSyscall refuses to work with cgo.
+func dropPrivileges(uid, gid int) error {
 	if err := emptyBoundingSet(); err != nil {
 		return fmt.Errorf("empty the capability bounding set: %w", err)
 	}
@@ -23,11 +24,11 @@ func changeUser(uid, gid int) error {
 	if err := syscall.Setresuid(uid, uid, uid); err != nil {
 		return fmt.Errorf("become user %d: %w", uid, err)
 	}
-	return nil
+	return dropPrivilegesAsIs()
 }
 
-// dropPrivileges uses psx, as credentials belong to a thread and syscall.AllThreadsSyscall refuses to work with cgo.
-func dropPrivileges() error {
+// dropPrivilegesAsIs is the part that needs no capability.
+func dropPrivilegesAsIs() error {
 	if err := dropCapabilities(); err != nil {
 		return fmt.Errorf("drop the capabilities: %w", err)
 	}

@@ -14,21 +14,18 @@ func Enter(uid, gid int) (landlocked bool, err error) {
 	if !unprivileged(uid) || !unprivileged(gid) {
 		return false, fmt.Errorf("user %d and group %d: both must be valid, and neither root", uid, gid)
 	}
-	return enter(func() error { return changeUser(uid, gid) })
+	return confineAfter(func() error { return dropPrivileges(uid, gid) })
 }
 
 // EnterAsIs is Enter for a process that cannot change its user. It needs no capability.
-func EnterAsIs() (landlocked bool, err error) { return enter(func() error { return nil }) }
+func EnterAsIs() (landlocked bool, err error) { return confineAfter(dropPrivilegesAsIs) }
 
-func enter(changeUser func() error) (landlocked bool, err error) {
+func confineAfter(drop func() error) (landlocked bool, err error) {
 	rules := systemCallRules()
 	if len(rules) == 0 {
 		return false, fmt.Errorf("no sandbox for %s: %w", runtime.GOARCH, errors.ErrUnsupported)
 	}
-	if err := changeUser(); err != nil {
-		return false, err
-	}
-	if err := dropPrivileges(); err != nil {
+	if err := drop(); err != nil {
 		return false, err
 	}
 	landlocked, err = enterLandlock()
