@@ -1,7 +1,7 @@
 # docs/testing.md describes the targets.
 
 GO ?= $(or $(shell command -v go),/usr/local/go/bin/go)
-VERSION ?= $(or $(shell git describe --tags --always --dirty 2>/dev/null),unknown)
+VERSION := $(or $(VERSION),$(shell packaging/version.sh))
 CACHE ?= $(or $(XDG_CACHE_HOME),$(HOME)/.cache)/netagent
 
 GOLANGCI_VERSION := v2.15.0

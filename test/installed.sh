@@ -6,14 +6,14 @@ set -euo pipefail
 root=$(mktemp -d)
 trap 'rm -rf "$root"' EXIT
 # The lab's own dpkg leaves documentation out.
-dpkg --root="$root" --force-depends --path-include='*' --log=/dev/null --install "$1"
-[[ -z $(dpkg --ctrl-tarfile "$1" | tar -t | grep -E '(pre|post)(inst|rm)' || true) ]] || { echo "the package runs scripts"; exit 1; }
-grep -q '^\.TH' "$root/usr/share/man/man8/netagent.8"
+dpkg --root="$root" --force-depends --force-script-chrootless --path-include='*' --log=/dev/null --install "$1"
+zgrep -q '^\.TH' "$root/usr/share/man/man8/netagent.8.gz"
+[[ $("$root/usr/bin/netagent" --version) == "netagent version $(dpkg-deb --field "$1" Version)" ]]
 bash -n "$root/usr/share/bash-completion/completions/netagent"
 grep -qx KillMode=process "$root/usr/lib/systemd/system/neutron-l3-agent.service.d/netagent.conf"
 
 unit=$root/netagent.service
-sed "s|^ExecStart=|&$root|" "$root/usr/lib/systemd/system/netagent.service" >"$unit"
+sed "s|/usr/bin/netagent|$root&|" "$root/usr/lib/systemd/system/netagent.service" >"$unit"
 complaints=$(systemd-analyze verify --man=no "$unit" 2>&1)
 [[ -z $complaints ]] || { echo "$complaints"; exit 1; }
 

@@ -11,7 +11,7 @@ func TestHelpVersionManualAndCompletions(t *testing.T) {
 	expect(t, "--version --config-file neutron.conf", 0, "netagent version devel")
 	expect(t, "--help --role l3", 0, "Exit codes")
 	expect(t, "--help", 0, append(commands, "--role", "--dhcp-config-file", "--topology", "Exit codes")...)
-	expect(t, "man", 0, append(commands, ".TH NETAGENT 8", `\-\-dry\-run`, ".SH EXIT STATUS")...)
+	expect(t, "man", 0, append(commands, ".TH NETAGENT 8", `\-\-dry\-run`, ".SH EXIT STATUS", ".SH FILES", ".SH ENVIRONMENT", ".SH SIGNALS")...)
 	expect(t, "__complete show r", 0, "router")
 	expect(t, "completion zsh", 0, "#compdef netagent")
 	tool(t, expect(t, "completion bash", 0), "bash", "-n")

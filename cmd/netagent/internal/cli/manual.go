@@ -55,6 +55,14 @@ func manual(root *cobra.Command) string {
 		}
 	}
 	_, codes, _ := strings.Cut(exitCodes, "\n")
-	fmt.Fprintf(&page, ".SH EXIT STATUS\n.nf\n%s\n.fi\n.SH EXAMPLES\n.nf\n%s\n.fi\n", roff(codes), roff(root.Example))
+	fmt.Fprintf(&page, ".SH EXIT STATUS\n.nf\n%s\n.fi\n", roff(codes))
+	for _, section := range referenceSections {
+		fmt.Fprintf(&page, ".SH %s\n", section.title)
+		for _, entry := range section.entries {
+			fmt.Fprintf(&page, ".TP\n\\fB%s\\fR\n%s\n", roff(entry.term), roff(entry.text))
+		}
+	}
+	fmt.Fprintf(&page, ".SH EXAMPLES\n.nf\n%s\n.fi\n", roff(root.Example))
+	page.WriteString(".SH SEE ALSO\nThe manual is in /usr/share/doc/netagent, and starts at README.md.\n")
 	return page.String()
 }

@@ -130,11 +130,11 @@ Run under a stock agent's name, it has that role alone, and logs as that agent d
 			}
 			ctx, stop := signal.NotifyContext(command.Context(), unix.SIGTERM, os.Interrupt)
 			defer stop()
-			return daemon.Run(ctx, options)
+			return runDaemon(ctx, options)
 		}),
 	}
 	f.declare(root)
-	root.AddCommand(initCommand())
+	root.AddCommand(initCommand(), unitCommand(f))
 	root.AddCommand(
 		statusCommand(f), showCommand(f), diffCommand(f), explainCommand(f),
 		sendCommand(f, control.Resync, "Fetch everything from the server again",

@@ -40,6 +40,10 @@ type Options struct {
 	Socket  string
 	Version string
 	Stderr  io.Writer
+	// Listening, unless nil, is called when nothing more can refuse the start. Its error ends the daemon.
+	Listening func(context.Context) error
+	// Synced, unless nil, is called whenever every role is found to have synced.
+	Synced func()
 }
 
 // BadInput is a fault in the configuration or the topology file, which another start would not mend.
@@ -106,6 +110,11 @@ func Run(ctx context.Context, options Options) error {
 
 	if err := d.listen(); err != nil {
 		return err
+	}
+	if d.Listening != nil {
+		if err := d.Listening(ctx); err != nil {
+			return err
+		}
 	}
 	d.parts = append(d.parts, d.source.run, d.guests.Run)
 	d.monitors = append(d.monitors, d.supervise, func(ctx context.Context) error { return d.reloadOn(ctx, hangups) })

@@ -46,6 +46,9 @@ func (d *daemon) supervise(ctx context.Context) error {
 		}
 		if synced(status) {
 			d.guests.StopUnclaimed()
+			if d.Synced != nil {
+				d.Synced()
+			}
 		}
 		select {
 		case <-ctx.Done():

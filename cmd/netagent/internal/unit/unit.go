@@ -1,4 +1,5 @@
-// Package unit reads how systemd would start netagent, from the unit's files.
+// Package unit is netagent under systemd: how the unit would start it, and how it trades places with the stock
+// agents' units.
 package unit
 
 import (

@@ -35,12 +35,12 @@ func TestTheUnitItsDropInsAndItsEnvironmentFile(t *testing.T) {
 		t.Fatal(err)
 	}
 	write("usr/lib/systemd/system/netagent.service", string(shipped))
-	expect([]string{"--role=l3,dhcp,metadata"}, []string{"NETAGENT_FLAGS=--role=l3,dhcp,metadata"})
+	expect([]string{"--role=l3,dhcp,metadata"}, []string{"NETAGENT_FLAGS=--role=l3,dhcp,metadata", TakeoverVariable + "=yes"})
 
 	write("etc/default/netagent", "\r\n# a comment\rNETAGENT_FLAGS=\"--role=l3 \\\n--config-dir /a\"\r\n  OS_DEFAULT__HOST = a#b$c\r\n")
 	write("etc/systemd/system/netagent.service.d/a.conf", "[Service]\nEnvironment=\"A=1 2\" OS_DEFAULT__HOST=loses\n")
 	write("usr/lib/systemd/system/netagent.service.d/a.conf", "[Service]\nEnvironment=HIDDEN=1\n")
-	environment := []string{"A=1 2", "NETAGENT_FLAGS=--role=l3 --config-dir /a", "OS_DEFAULT__HOST=a#b$c"}
+	environment := []string{"A=1 2", "NETAGENT_FLAGS=--role=l3 --config-dir /a", TakeoverVariable + "=yes", "OS_DEFAULT__HOST=a#b$c"}
 	expect([]string{"--role=l3", "--config-dir", "/a"}, environment)
 
 	write("etc/systemd/system/netagent.service.d/b.conf", "[Service]\nExecStart=\nExecStart=/opt/netagent \\\n  --state-path '/a b'\n")
