@@ -14,14 +14,15 @@ description: |-
   neutron-metadata-agent on a host, and reads their configuration files.
 depends: [iptables]
 overrides:
-  # The default dhcp_driver's programs are recommended. Those of HA routers come with services of their own.
+  # The default dhcp_driver's programs are recommended. Those of HA routers and VPNs come with services of their own.
   deb:
     recommends: [dnsmasq-base, dnsmasq-utils]
-    suggests: [keepalived, conntrackd]
+    suggests: [keepalived, conntrackd,
+      strongswan-charon, strongswan-starter, strongswan-swanctl, libstrongswan-standard-plugins, libstrongswan-extra-plugins]
     scripts: {postinstall: packaging/deb/postinst, preremove: packaging/deb/prerm, postremove: packaging/deb/postrm}
   rpm:
     recommends: [dnsmasq, dnsmasq-utils]
-    suggests: [keepalived, conntrack-tools]
+    suggests: [keepalived, conntrack-tools, strongswan]
     scripts: {preremove: packaging/rpm/preun, postremove: packaging/rpm/postun}
 rpm:
   buildhost: localhost

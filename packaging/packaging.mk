@@ -29,7 +29,7 @@ install: build
 	$(call write,bin/netagent completion fish,share/fish/vendor_completions.d/netagent.fish)
 	install -D -m644 -t $(call to,share/doc/netagent) README.md CHANGELOG.md LICENSE
 	install -D -m644 -t $(call to,share/doc/netagent/docs) docs/*
-	install -D -m644 -t $(call to,share/doc/netagent/examples) etc/*.ini etc/*.conf etc/*.yaml etc/netagent.default
+	install -D -m644 -t $(call to,share/doc/netagent/examples) $(wildcard $(addprefix etc/*.,ini conf yaml json default))
 
 $(NFPM):
 	GOBIN=$(@D) $(GO) install github.com/goreleaser/nfpm/v2/cmd/nfpm@$(NFPM_VERSION)
@@ -72,10 +72,20 @@ lab-extras:
 # No install while a lab runs.
 test-real: lab-extras
 
-# The second package is there to upgrade to.
-real-inputs: build lab-extras
+RELEASED_PACKAGE := $(CACHE)/released-$(RELEASED)/package
+
+$(RELEASED_PACKAGE):
+	mkdir -p $@.source
+	git archive $(RELEASED) | tar -x -C $@.source
+	$(MAKE) -C $@.source package VERSION=$(RELEASED) PACKAGE_VERSION=0.0.1
+	mv $@.source/dist $@
+	rm -r $@.source
+
+# The other packages are there to upgrade from and to.
+real-inputs: build lab-extras $(RELEASED_PACKAGE)
 	$(MAKE) --assume-old=build package DIST=$(REAL_PACKAGES) ARCHITECTURES='amd64 arm64'
 	$(MAKE) --assume-old=build package DIST=$(REAL_PACKAGES)/next VERSION='$(VERSION)+next'
+	ln -sfn $(RELEASED_PACKAGE) $(REAL_PACKAGES)/released
 
 real-systemd: real-inputs
 	NETAGENT_PACKAGES=$(REAL_PACKAGES) $(REAL_TEST) ./test/real/systemd

@@ -71,6 +71,8 @@ func TestUnits(t *testing.T) {
 		{"hand-back", s.handBack},
 		{"reboot", s.reboot},
 		{"removal", s.removal},
+		{"rpm", s.rpm},
+		{"upgrade from the release", s.upgradeFromRelease},
 	} {
 		if !t.Run(step.name, step.run) {
 			return
@@ -218,10 +220,18 @@ func (s *site) upgrade(t *testing.T) {
 	}
 	stop()
 	kit.Check(t, <-unanswered)
+	s.expectVersion(t, debVersion)
+}
+
+const debVersion = "dpkg-query --show --showformat='${Version}' netagent"
+
+// expectVersion fails unless netagent alone runs, in the version that a command prints.
+func (s *site) expectVersion(t *testing.T, command string) {
+	t.Helper()
 	s.awaitAgents(t, "netagent")
 	status, err := s.Control().Status(t.Context())
 	kit.Check(t, err)
-	kit.Check(t, kit.Expect(status.Version, s.run(t, "dpkg-query --show --showformat='${Version}' netagent")))
+	kit.Check(t, kit.Expect(status.Version, s.run(t, command)))
 }
 
 func (s *site) handBack(t *testing.T) {
@@ -258,4 +268,33 @@ func (s *site) removal(t *testing.T) {
 	s.awaitAgents(t, stock)
 	s.AwaitGuestServices(t, 0)
 	kit.Check(t, kit.Expect(s.run(t, "find /etc /usr/lib -maxdepth 4 -name 'netagent*'"), ""))
+}
+
+func (s *site) rpm(t *testing.T) {
+	if emulated {
+		t.Skip("slow, and the same on any kernel")
+	}
+	upgrade := "rpm --upgrade --nodeps " + os.Getenv("NETAGENT_PACKAGES")
+	s.run(t, upgrade+"/netagent-*.x86_64.rpm")
+	s.awaitAgents(t, stock)
+	s.run(t, "systemctl start netagent")
+	s.run(t, upgrade+"/next/netagent-*.x86_64.rpm")
+	s.expectVersion(t, "rpm --query --queryformat '%{VERSION}' netagent")
+	s.run(t, "rpm --erase netagent")
+	s.awaitAgents(t, stock)
+}
+
+func (s *site) upgradeFromRelease(t *testing.T) {
+	if emulated {
+		t.Skip("slow, and the same on any kernel")
+	}
+	s.install(t, "released")
+	s.run(t, "systemctl daemon-reload; systemctl start netagent")
+	s.tenant.Guest.AwaitLease(t)
+	s.install(t, ".")
+	s.expectVersion(t, debVersion)
+	s.awaitSynced(t)
+	s.tenant.Guest.AwaitLease(t)
+	s.run(t, "systemctl start "+metadata)
+	s.awaitStockAtWork(t)
 }
