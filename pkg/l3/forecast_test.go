@@ -12,7 +12,9 @@ import (
 
 	"netagent/internal/nettest"
 	"netagent/pkg/inspect"
+	"netagent/pkg/l3/ext"
 	"netagent/pkg/l3/plan"
+	"netagent/pkg/netutil/spec"
 	"netagent/pkg/neutron"
 	"netagent/pkg/state"
 )
@@ -161,5 +163,32 @@ func TestAForecastCreatesNoPortAndSweepsAnUnusedFIPNamespace(t *testing.T) {
 	server.change(func() { clear(server.routers) })
 	if got := forecastOf(t, options, nil); got[1] != "remove 0000384 remove namespace "+string(plan.FIPNamespace(id(outerNetwork))) {
 		t.Errorf("without its router: %q", got)
+	}
+}
+
+// daemonRecorder is an extension that would start a process.
+type daemonRecorder struct{ recorder }
+
+func (r *daemonRecorder) Diff(_ context.Context, router ext.Router) ([]spec.Change, error) {
+	if r.role.Store.WriteFile(r.role.Store.Path("file"), nil, 0o600) == nil {
+		return nil, errors.New("the store takes writes")
+	}
+	return []spec.Change{spec.Added(spec.KindProcess, fmt.Sprint("for ", len(router.Objects), " object"))}, nil
+}
+
+func TestAForecastCoversExtensionsAndRunsNoneOfTheirWork(t *testing.T) {
+	server := &cloudWithBlocks{cloud: newCloud(plainRouter(1)), blocks: []block{{id(701), id(1), prefix("198.51.100.1/32")}}}
+	options := newOptions(t, server.cloud)
+	_, stop := start(t, options)
+	stop()
+	extension := &daemonRecorder{recorder{blocklist: blocklist{server}}}
+	list := ext.List{ext.Named("recorder", func(blockServer) ext.Extension { return extension })}
+	options.Extensions = enable(t, list, list.Names(), server)
+	got := forecastOf(t, options, nil)
+	if len(got) != 1 || !strings.HasPrefix(got[0], "adopt") || !strings.Contains(got[0], "198.51.100.1/32") || !strings.HasSuffix(got[0], "add process for 1 object") {
+		t.Errorf("the forecast is %q", got)
+	}
+	if _, applied := extension.applied.Load(id(1)); applied {
+		t.Error("the extension was applied")
 	}
 }
