@@ -233,6 +233,7 @@ func (p *pass) reconcileFirewall() error {
 		p.fail(err)
 		return nil
 	}
+	p.closeUnfiltered()
 	return err
 }
 

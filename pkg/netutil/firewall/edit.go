@@ -131,6 +131,11 @@ func (e *rulesetEdit) addTable(prefix, program string, name spec.Table, found, w
 	}
 }
 
+// ChangesFilter reports whether a change is one to a filter table.
+func ChangesFilter(change spec.Change) bool {
+	return change.Kind == spec.KindFirewall && strings.Contains(change.Detail, " -t "+string(spec.Filter)+" ")
+}
+
 func iptablesName(ipv6 bool) string {
 	if ipv6 {
 		return "ip6tables"

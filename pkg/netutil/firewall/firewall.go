@@ -9,6 +9,7 @@ import (
 	"io/fs"
 	"maps"
 	"os"
+	"slices"
 	"sync"
 	"time"
 
@@ -40,6 +41,8 @@ type record struct {
 	refusals refusals
 	// good are the rules of the last plan whose filters were written: IPv4, then IPv6. The plan's owner shares them.
 	good [2][]spec.FirewallRule
+	// filtered is set if the last write left the filter tables as its plan has them.
+	filtered bool
 }
 
 // New takes a variant of the iptables programs: "-nft", "-legacy", or "" for the host's choice.
@@ -79,7 +82,25 @@ func (f *Reconciler) setRecord(ns spec.Namespace, last record) {
 func (f *Reconciler) Reconcile(ctx context.Context, ns spec.Namespace, plan spec.Firewall, journal *Journal) ([]spec.Change, []conntrack.Filter, error) {
 	p := pass{ns: ns, prefix: plan.Prefix, write: journal != nil, journal: journal}
 	err := f.run(ctx, &p, plan)
+	if p.write {
+		f.noteFiltered(ns, p.filtered)
+	}
 	return p.changes, p.ended, err
+}
+
+func (f *Reconciler) noteFiltered(ns spec.Namespace, filtered bool) {
+	f.mu.Lock()
+	defer f.mu.Unlock()
+	if last, known := f.records[ns]; known {
+		last.filtered = filtered
+		f.records[ns] = last
+	}
+}
+
+// Filters reports whether the last write to a namespace was of this plan, and left its filter tables in force.
+func (f *Reconciler) Filters(ns spec.Namespace, plan spec.Firewall) bool {
+	last, _ := f.record(ns)
+	return last.filtered && slices.Equal(last.good[0], plan.IPv4) && slices.Equal(last.good[1], plan.IPv6)
 }
 
 func (f *Reconciler) run(ctx context.Context, p *pass, plan spec.Firewall) (err error) {
@@ -113,12 +134,17 @@ func (f *Reconciler) run(ctx context.Context, p *pass, plan spec.Firewall) (err 
 		p.lost = p.journal.rulesBeyond(p.found)
 	}
 
+	p.filtered = true
 	for family, rules := range rendered {
 		if valid && p.reconcileFamily(ctx, family, rules) {
 			p.good[family] = planned[family]
 		} else {
+			p.filtered = false
 			p.fallBack(ctx, family)
 		}
+	}
+	if p.filtered {
+		p.endHold(ctx)
 	}
 	if p.write {
 		f.setRecord(p.ns, p.finish())
@@ -151,6 +177,7 @@ type pass struct {
 	wrote    bool
 	refusals refusals
 	good     [2][]spec.FirewallRule
+	filtered bool
 
 	// journal is nil unless the pass writes. found are our translating rules at the start, and lost are those that
 	// left by other means than this pass's edit of our chains.

@@ -95,6 +95,7 @@ func (p *pass) clearFamily(ctx context.Context, other iptablesTools, ipv6 bool, 
 	for _, name := range slices.Backward(tableOrder) {
 		edit.addTable(p.prefix, iptablesName(ipv6)+other.variant, name, found[name], nil)
 	}
+	edit.addTable(holdPrefix, iptablesName(ipv6)+other.variant, spec.Filter, edit.result[spec.Filter], nil)
 	if p.write && edit.commits > 0 {
 		translating := translatingRules(p.prefix, found)
 		p.journal.noteRules(translating)

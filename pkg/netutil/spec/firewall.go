@@ -15,6 +15,15 @@ type Firewall struct {
 	Prefix string
 	// IPv4 and IPv6 keep their order within a chain. A chain exists if a rule is in it or jumps to it.
 	IPv4, IPv6 []FirewallRule
+	// Guarded devices forward nothing after an apply that could not write the filter table.
+	Guarded []GuardedDevice
+}
+
+// GuardedDevice is a device that must not forward unfiltered.
+type GuardedDevice struct {
+	Name string
+	// Behind are the networks that are reached by it.
+	Behind []netip.Prefix
 }
 
 // Table is an iptables table.
