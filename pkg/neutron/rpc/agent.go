@@ -110,6 +110,9 @@ func NewL3Agent(client *rpcclient.Client, options AgentOptions, extensions []str
 	for _, s := range extensionSubscriptions(extensions) {
 		s.serve(client, a.options.Notify)
 	}
+	if slices.Contains(extensions, "fwaas_v2") {
+		client.Serve(rpcclient.Target{Topic: firewallAgentTopic, Fanout: true}, firewallEndpoint(a.options.Notify))
+	}
 	return a
 }
 
