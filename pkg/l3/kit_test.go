@@ -20,6 +20,7 @@ import (
 	"netagent/pkg/guest/monitor"
 	"netagent/pkg/l3/ext"
 	"netagent/pkg/l3/ext/all"
+	"netagent/pkg/l3/ext/fwaas"
 	"netagent/pkg/l3/ha"
 	"netagent/pkg/metadata"
 	"netagent/pkg/netutil"
@@ -82,6 +83,7 @@ func floating(n int, fixed string) neutron.FloatingIP {
 // cloud stands for neutron-server.
 type cloud struct {
 	neutron.L3Server
+	fwaas.Server
 
 	mu          sync.Mutex
 	routers     map[neutron.ID]neutron.Router

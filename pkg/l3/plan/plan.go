@@ -76,6 +76,9 @@ type Router struct {
 	Adverts     []guest.Advert
 	Delegations []guest.Delegation
 	VRRP        *VRRP
+	// FirewallGroups are those that have a port of the router, and Guards are where they filter on this host.
+	FirewallGroups []*neutron.FirewallGroup
+	Guards         []Guard
 
 	direct []directSubnet
 }
@@ -147,10 +150,11 @@ func Build(router *neutron.Router, settings Settings, resolved Resolved, parts .
 	}
 	for _, ns := range b.plan.Namespaces() {
 		// No forwarded packet could match, and each family with rules costs two programs to run. The rules in OUTPUT
-		// stay, because they keep an HA standby silent.
+		// stay, because they keep an HA standby silent. So do firewall groups: an advert can still give a way out.
 		if !b.withIPv6[ns] {
 			ns.Firewall.IPv6 = slices.DeleteFunc(ns.Firewall.IPv6, func(rule spec.FirewallRule) bool {
-				return rule.Chain != "OUTPUT"
+				guards := len(ns.Firewall.Guarded) > 0 && rule.Table == spec.Filter && rule.Chain != scopeChain
+				return rule.Chain != "OUTPUT" && !guards
 			})
 		}
 	}

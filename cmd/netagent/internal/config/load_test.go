@@ -209,7 +209,7 @@ func TestRefusalsNameFileKeyAndCauseAndNoSecret(t *testing.T) {
 		"dns_domain = a,b":                       "must be a domain name",
 		"ipv6_gateway = 2001:db8::1":             "link-local",
 		"metrics_address = 9698":                 "address:port",
-		"[agent]\nextensions = fip_qos,fwaas_v2": `no extension "fwaas_v2"`,
+		"[agent]\nextensions = fip_qos,fwaas_v1": `no extension "fwaas_v1"`,
 		"[agent]\nextensions = snat_log":         `no extension "snat_log"`,
 		"host = $nothing":                        "$nothing names no option",
 		"host = $log_dir\nlog_dir = $host":       "refers to itself",

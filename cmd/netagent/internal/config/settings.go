@@ -53,6 +53,7 @@ type Settings struct {
 	externalPIDs, novaProtocol       string
 	enableINATENAT, rateLimitEnabled bool
 	limitedVersions                  []int
+	firewallDriver                   string
 	vpnDrivers                       []string
 }
 

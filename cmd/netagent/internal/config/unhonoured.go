@@ -30,6 +30,8 @@ var unhonoured = []unhonouredGroup{
 		"a stop always leaves forwarding up; use `netagent drain` or `netagent cleanup`"},
 	{defaultSection, "per_router_log_files=false", onlyL3, Warning, "there is one log, in which a router's lines carry its ID"},
 	{defaultSection, "router_log_files_in_ha_confs", onlyL3, Note, "there is no log for each router"},
+	{fwaas, "conntrack_driver", onlyL3, Note, "netagent ends flows itself, by netlink"},
+	{fwaas, "firewall_l2_driver", onlyL3, Note, "groups on machines' ports are the L2 agent's to enforce"},
 	{defaultSection, "radvd_user", onlyL3, Note, "netagent sends router advertisements itself"},
 	{defaultSection, "prefix_delegation_driver=dibbler pd_dhcp_driver=dibbler", onlyL3, Warning,
 		"netagent asks for delegated prefixes itself"},

@@ -14,6 +14,7 @@ import (
 	"netagent/pkg/control"
 	"netagent/pkg/dhcp"
 	"netagent/pkg/l3"
+	"netagent/pkg/l3/ext/fwaas"
 	"netagent/pkg/l3/ext/vpnaas"
 	"netagent/pkg/l3/plan"
 	"netagent/pkg/netutil/firewall"
@@ -87,6 +88,9 @@ func (r *Released) handBack(ctx context.Context, role config.Role, iptables stri
 		}
 		if movesRules {
 			note(firewall.HandBack(ctx, ns, chainPrefixes[role], variant))
+		}
+		if role == config.L3 {
+			note(fwaas.HandBack(ctx, ns))
 		}
 	}
 	return err

@@ -5,6 +5,7 @@ import (
 	"netagent/pkg/l3/ext"
 	"netagent/pkg/l3/ext/conntrackhelper"
 	"netagent/pkg/l3/ext/fipqos"
+	"netagent/pkg/l3/ext/fwaas"
 	"netagent/pkg/l3/ext/gatewayqos"
 	"netagent/pkg/l3/ext/ndpproxy"
 	"netagent/pkg/l3/ext/portforwarding"
@@ -13,6 +14,7 @@ import (
 
 // Settings holds those of each extension that has any.
 type Settings struct {
+	FWaaS  fwaas.Settings
 	VPNaaS vpnaas.Settings
 }
 
@@ -24,6 +26,7 @@ func Extensions(settings Settings) ext.List {
 		ext.Named("ndp_proxy", ndpproxy.New),
 		ext.Named("fip_qos", fipqos.New),
 		ext.Named("gateway_ip_qos", gatewayqos.New),
+		ext.Named("fwaas_v2", settings.FWaaS.New),
 		ext.Named("vpnaas", settings.VPNaaS.New),
 	}
 }
