@@ -45,6 +45,11 @@ func TestTakeoverAndHandBack(t *testing.T) {
 	inbound, outbound := kit.Outside.Watch(t, tenant.Floating.Address), plain.Watch(t, kit.OutsideAddress)
 	uncutInbound, uncutOutbound := kit.Outside.Flow(t, tenant.Floating.Address), plain.Flow(t, kit.OutsideAddress)
 
+	var plan kit.Plan
+	if kit.UnderTest() == kit.Netagent {
+		plan = planBesideStock(t, host, tenant)
+	}
+
 	var young *kit.Tenant
 	var guestServices int
 	for _, step := range []struct {
@@ -68,6 +73,12 @@ func TestTakeoverAndHandBack(t *testing.T) {
 		host.Switch(t, step.agents, step.setting)
 		guestServices = map[kit.Agents]int{kit.Netagent: 1, kit.Stock: 0}[step.agents]
 		host.AwaitGuestServices(t, guestServices)
+		if step.name == "takeover" {
+			plan.CameTrue(t)
+			printed, _ := host.Ask(t, "--version")
+			version := strings.Fields(printed)[2]
+			kit.Check(t, kit.Expect(host.ReportedVersions(t), [3]string{version, version, version}))
+		}
 		if step.name == "takeover" || step.name == "hand-back" {
 			// Each side must be able to undo what the other set up.
 			moving.MoveTo(t, "")
