@@ -175,26 +175,24 @@ func (q *Queue[K]) Work(ctx context.Context, workers, batchMax int, work func(co
 		defer q.mu.Unlock()
 		q.wake.Broadcast()
 	})()
-	// A worker lasts for one batch. An idle one would keep its stack, and most queues are idle most of the time.
 	var group sync.WaitGroup
-	defer group.Wait()
-	places := make(chan struct{}, workers)
-	for {
-		places <- struct{}{}
-		keys, priority := q.take(ctx, batchMax, max(1, workers-1))
-		if keys == nil {
-			return
-		}
+	for range workers {
 		group.Go(func() {
-			defer func() { <-places }()
-			var failed map[K]error
-			panicked := panics.Catch(func() error { failed = work(ctx, keys, priority); return nil })
-			if panicked != nil {
-				slog.Error("a worker panicked; its work will be tried again", "keys", keys, "error", panicked)
+			for {
+				keys, priority := q.take(ctx, batchMax, max(1, workers-1))
+				if keys == nil {
+					return
+				}
+				var failed map[K]error
+				panicked := panics.Catch(func() error { failed = work(ctx, keys, priority); return nil })
+				if panicked != nil {
+					slog.Error("a worker panicked; its work will be tried again", "keys", keys, "error", panicked)
+				}
+				q.finish(keys, priority, func(key K) bool { return panicked != nil || failed[key] != nil })
 			}
-			q.finish(keys, priority, func(key K) bool { return panicked != nil || failed[key] != nil })
 		})
 	}
+	group.Wait()
 }
 
 func (q *Queue[K]) take(ctx context.Context, batchMax, backgroundMax int) ([]K, Priority) {
