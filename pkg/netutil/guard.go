@@ -3,11 +3,13 @@ package netutil
 import (
 	"errors"
 	"fmt"
+	"net/netip"
 
 	"github.com/vishvananda/netlink"
 	"golang.org/x/sys/unix"
 
 	"netagent/internal/addr"
+	"netagent/pkg/netutil/namespace"
 	"netagent/pkg/netutil/spec"
 )
 
@@ -32,7 +34,7 @@ func (p *pass) closeUnfiltered() {
 			rule.IifName = device.Name
 			p.addBlackhole(rule, "iif "+device.Name)
 		}
-		for _, network := range device.Behind {
+		for _, network := range withoutWildcards(device.Behind) {
 			rule := blackhole(unix.AF_INET)
 			if network.Addr().Is6() {
 				rule.Family = unix.AF_INET6
@@ -41,6 +43,41 @@ func (p *pass) closeUnfiltered() {
 			p.addBlackhole(rule, "to "+network.String())
 		}
 	}
+}
+
+// Reopen removes the rules that close a namespace's guarded devices, which another agent would never do.
+func Reopen(ns spec.Namespace) (changes []spec.Change, err error) {
+	kernel, err := namespace.Netlink(ns)
+	if err != nil {
+		return nil, err
+	}
+	defer kernel.Close()
+	held, err := namespace.Rules(kernel)
+	for _, rule := range held {
+		if rule.Priority != closingPriority || rule.Table != unix.RT_TABLE_UNSPEC {
+			continue
+		}
+		if err := kernel.RuleDel(&rule); err != nil {
+			return changes, fmt.Errorf("remove a blackhole rule: %w", err)
+		}
+		changes = append(changes, spec.Removed(spec.KindRule, fmt.Sprintf("%d: blackhole", closingPriority)))
+	}
+	return changes, err
+}
+
+// withoutWildcards halves a default route. The kernel would take its rule for a copy of any other with a destination.
+func withoutWildcards(networks []netip.Prefix) (narrow []netip.Prefix) {
+	for _, network := range networks {
+		if network.Bits() > 0 {
+			narrow = append(narrow, network)
+			continue
+		}
+		upper := network.Addr().AsSlice()
+		upper[0] = 0x80
+		address, _ := netip.AddrFromSlice(upper)
+		narrow = append(narrow, netip.PrefixFrom(network.Addr(), 1), netip.PrefixFrom(address, 1))
+	}
+	return narrow
 }
 
 func blackhole(family int) *netlink.Rule {

@@ -71,7 +71,8 @@ func isBystander(applied ext.Applied) bool {
 // mayHaveForbiddenFlows is true of the first apply too: the agent before may have been killed right after its commit.
 // A repair counts as a change, since any flow could begin while rules were missing.
 func mayHaveForbiddenFlows(last enforcement, applied ext.Applied) bool {
-	return last.groups == nil || last.fault != nil || last.standby != applied.Standby ||
+	isNew := func(group *neutron.FirewallGroup) bool { return last.groups[group.ID] != group }
+	return slices.ContainsFunc(applied.Plan.FirewallGroups, isNew) || last.fault != nil || last.standby != applied.Standby ||
 		slices.ContainsFunc(applied.Changes, func(change spec.Change) bool {
 			return firewall.ChangesFilter(change) || change.Kind == spec.KindRoute
 		})
