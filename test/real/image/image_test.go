@@ -35,20 +35,22 @@ func TestImage(t *testing.T) {
 	host := kit.Hosts()[0]
 	// podman's storage and the volumes go with the lab.
 	host.Sh(t, "mount -t tmpfs tmpfs /var/lib; mount -t tmpfs tmpfs /var/tmp")
+	// crun wants to see this, though it makes no cgroup.
+	host.Sh(t, "unshare --cgroup mount -t cgroup2 -o ro cgroup2 /sys/fs/cgroup")
 	host.Sh(t, "%s import --change ENV=PATH=/usr/local/bin:/usr/sbin:/usr/bin /var/cache/netagent-lab/image-base.tar debian", podman)
-	build := func(file, options string) {
-		host.Sh(t, "%s build --isolation=chroot --pull=never --file %s %s %s", podman, absolute(t, file), options, packages)
+	build := func(t *testing.T, file, options string) {
+		host.Sh(t, "%s build --ulimit=nofile=1024:1024 --ulimit=nproc=4096:4096 --isolation=chroot --pull=never --file %s %s %s", podman, absolute(t, file), options, packages)
 	}
 	const containerfile = "../../../packaging/image/Containerfile"
 	kit.Nova(t)
 
 	t.Run("Kolla", func(t *testing.T) {
-		build("testdata/kolla.Containerfile", "--tag stock")
-		build(containerfile, "--build-arg BASE=localhost/stock --target kolla --tag kolla")
+		build(t, "testdata/kolla.Containerfile", "--tag stock")
+		build(t, containerfile, "--build-arg BASE=localhost/stock --target kolla --tag kolla")
 		asKolla(t, host)
 	})
 	t.Run("Helm", func(t *testing.T) {
-		build(containerfile, "--build-arg BASE=localhost/debian --tag helm")
+		build(t, containerfile, "--build-arg BASE=localhost/debian --tag helm")
 		asHelm(t, host)
 	})
 }
@@ -70,7 +72,7 @@ func start(t *testing.T, host kit.Host, role string, arguments ...string) {
 	if role != "metadata" {
 		arguments = append([]string{"--privileged -v /run/netns:/run/netns:shared -v /run/openvswitch:/run/openvswitch"}, arguments...)
 	}
-	host.Sh(t, "%s run --detach --name %s --cgroups=disabled --network=host --uts=host --log-driver=k8s-file %s",
+	host.Sh(t, "%s run --detach --name %s --ulimit=host --cgroups=disabled --network=host --uts=host --log-driver=k8s-file %s",
 		podman, role, strings.Join(arguments, " "))
 	t.Cleanup(func() {
 		if t.Failed() {

@@ -59,7 +59,7 @@ func (m *machine) powerOff(t *testing.T) {
 // try runs a shell script on the machine, and returns all that it printed.
 func (m *machine) try(script string) (string, error) {
 	command := exec.Command("nsenter", "--all", "--target", strconv.Itoa(m.init), "sh", "-ec", script)
-	command.Env = []string{"PATH=/usr/sbin:/usr/bin"}
+	command.Env = []string{"PATH=/usr/sbin:/usr/bin", "SYSTEMCTL_SKIP_SYSV=1"}
 	output, err := command.CombinedOutput()
 	if err != nil {
 		err = fmt.Errorf("%s: %w\n%s", script, err, output)

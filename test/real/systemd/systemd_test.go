@@ -51,7 +51,7 @@ func TestUnits(t *testing.T) {
 	s.boot(t)
 	t.Cleanup(func() {
 		if t.Failed() {
-			t.Log(s.try("journalctl --output=short-monotonic --lines=80; tail -n 5 /var/log/neutron/*"))
+			t.Log(s.try("journalctl --output=short-monotonic --lines=80; tail -n 5 /var/log/neutron/* || :"))
 		}
 		s.powerOff(t)
 	})
@@ -60,21 +60,27 @@ func TestUnits(t *testing.T) {
 	for _, step := range []struct {
 		name string
 		run  func(*testing.T)
+		// emulate is false where the virtual machine would only add minutes.
+		emulate bool
 	}{
-		{"an install changes nothing", s.firstInstall},
-		{"a refused start stops nothing", s.refusedStarts},
-		{"a failed start brings the stock agents back", s.failedStart},
-		{"one role", s.oneRole},
-		{"switch", s.switchOver},
-		{"a later crash is a restart", s.crash},
-		{"upgrade", s.upgrade},
-		{"hand-back", s.handBack},
-		{"reboot", s.reboot},
-		{"removal", s.removal},
-		{"rpm", s.rpm},
-		{"upgrade from the release", s.upgradeFromRelease},
+		{"an install changes nothing", s.firstInstall, true},
+		{"a bad setting stops nothing", s.refused("OS_DEFAULT__DEBUG=maybe", "must be true or false"), false},
+		{"nor a bad login", s.refused("OS_DEFAULT__TRANSPORT_URL=rabbit://no:body@198.51.100.1/", "reaching neutron-server"), true},
+		{"nor another host name", s.refused("OS_DEFAULT__HOST=elsewhere", "host differs"), false},
+		{"nor a bad address", s.refused("OS_DEFAULT__METRICS_ADDRESS=192.0.2.1:9698", "cannot assign requested address"), false},
+		{"a failed start brings the stock agents back", s.failedStart, true},
+		{"one role", s.oneRole, false},
+		{"switch", s.switchOver, true},
+		{"a later crash is a restart", s.crash, false},
+		{"a refused upgrade", s.refusedUpgrade, false},
+		{"upgrade", s.upgrade, true},
+		{"hand-back", s.handBack, true},
+		{"reboot", s.reboot, true},
+		{"removal", s.removal, false},
+		{"rpm", s.rpm, false},
+		{"upgrade from the release", s.upgradeFromRelease, false},
 	} {
-		if !t.Run(step.name, step.run) {
+		if (step.emulate || !emulated) && !t.Run(step.name, step.run) {
 			return
 		}
 	}
@@ -86,7 +92,7 @@ func (s *site) startStock(t *testing.T) {
 			printf '#!/bin/bash\nexec -a "%s ($0 $*)" sleep infinity\n' $agent >/usr/bin/$agent; done`)
 	}
 	since := time.Now()
-	s.run(t, "systemctl enable --now "+stock)
+	s.run(t, "systemctl start "+stock)
 	if !emulated {
 		s.AwaitAgents(t, kit.Stock, since)
 		s.tenant = kit.NewTenant(t, kit.RouterKind{}, s.Host, "10.50.0.0/24")
@@ -119,14 +125,9 @@ func (s *site) firstInstall(t *testing.T) {
 	kit.Check(t, kit.Expect(s.property(t, "KillMode", stock), "process process control-group"))
 }
 
-func (s *site) refusedStarts(t *testing.T) {
-	before := s.property(t, "MainPID", stock)
-	for setting, cause := range map[string]string{
-		"OS_DEFAULT__DEBUG=maybe":                                  "must be true or false",
-		"OS_DEFAULT__TRANSPORT_URL=rabbit://no:body@198.51.100.1/": "needed for reaching neutron-server",
-		"OS_DEFAULT__HOST=elsewhere":                               "host differs",
-		"OS_DEFAULT__METRICS_ADDRESS=192.0.2.1:9698":               "cannot assign requested address",
-	} {
+func (s *site) refused(setting, cause string) func(*testing.T) {
+	return func(t *testing.T) {
+		before := s.property(t, "MainPID", stock)
 		s.setDefaults(t, setting)
 		said, err := s.try("systemctl start netagent")
 		if err == nil {
@@ -139,19 +140,15 @@ func (s *site) refusedStarts(t *testing.T) {
 	}
 }
 
+// The broker is lost between the check and the sync. The stock agents are not enabled, and come back all the same.
 func (s *site) failedStart(t *testing.T) {
-	// The broker is lost between the check and the sync. The stock agents are not enabled, and come back all the same.
 	const rule = "OUTPUT -p tcp --syn --dport 5672 -j REJECT"
 	s.setDefaults(t)
-	s.run(t, `mkdir /run/systemd/system/`+l3+`.service.d
-		printf '[Service]\nExecStopPost=+/usr/sbin/iptables -A `+rule+`\n' >/run/systemd/system/`+l3+`.service.d/cut.conf
-		systemctl disable `+stock+`
+	s.run(t, `systemd-run --unit=cut --remain-after-exit --property=PartOf=`+l3+`.service --property=After=`+l3+`.service \
+			--property=ExecStop='/usr/sbin/iptables -A `+rule+`' true
 		systemctl start netagent`)
 	s.awaitAgents(t, "netagent")
-	s.run(t, `rm /run/systemd/system/`+l3+`.service.d/cut.conf
-		systemctl daemon-reload
-		systemctl kill --kill-whom=main --signal=KILL netagent
-		iptables -D `+rule)
+	s.run(t, "systemctl kill --kill-whom=main --signal=KILL netagent; iptables -D "+rule)
 	s.awaitStockAtWork(t)
 	mustSay(t, s.journal(t), "leaves the host to "+l3)
 	s.run(t, "systemctl enable "+stock)
@@ -195,13 +192,16 @@ func (s *site) crash(t *testing.T) {
 	s.awaitSynced(t)
 }
 
-func (s *site) upgrade(t *testing.T) {
-	daemon, guests := s.property(t, "MainPID", "netagent"), s.AwaitGuestServices(t, 1)[0]
+func (s *site) refusedUpgrade(t *testing.T) {
+	daemon := s.property(t, "MainPID", "netagent")
 	s.setDefaults(t, native, "OS_DEFAULT__DEBUG=maybe")
 	mustSay(t, s.install(t, "next"), "the former version keeps running")
 	kit.Check(t, kit.Expect(s.property(t, "MainPID", "netagent"), daemon))
-
 	s.setDefaults(t, native)
+}
+
+func (s *site) upgrade(t *testing.T) {
+	guests := s.AwaitGuestServices(t, 1)[0]
 	asking, stop := context.WithCancel(t.Context())
 	defer stop()
 	unanswered := make(chan error, 1)
@@ -271,9 +271,6 @@ func (s *site) removal(t *testing.T) {
 }
 
 func (s *site) rpm(t *testing.T) {
-	if emulated {
-		t.Skip("slow, and the same on any kernel")
-	}
 	upgrade := "rpm --upgrade --nodeps " + os.Getenv("NETAGENT_PACKAGES")
 	s.run(t, upgrade+"/netagent-*.x86_64.rpm")
 	s.awaitAgents(t, stock)
@@ -285,9 +282,6 @@ func (s *site) rpm(t *testing.T) {
 }
 
 func (s *site) upgradeFromRelease(t *testing.T) {
-	if emulated {
-		t.Skip("slow, and the same on any kernel")
-	}
 	s.install(t, "released")
 	s.run(t, "systemctl daemon-reload; systemctl start netagent")
 	s.tenant.Guest.AwaitLease(t)
