@@ -2,6 +2,7 @@ package l3
 
 import (
 	"context"
+	"encoding/json"
 	"errors"
 	"fmt"
 	"slices"
@@ -13,16 +14,19 @@ import (
 	"netagent/internal/nettest"
 	"netagent/pkg/inspect"
 	"netagent/pkg/l3/ext"
+	"netagent/pkg/l3/ext/all"
 	"netagent/pkg/l3/plan"
 	"netagent/pkg/netutil/spec"
 	"netagent/pkg/neutron"
+	"netagent/pkg/neutron/rpc"
+	"netagent/pkg/rpcclient"
 	"netagent/pkg/state"
 )
 
 type bindings []neutron.PortBinding
 
-func (all bindings) PortBindings(_ context.Context, filter neutron.BindingFilter) ([]neutron.PortBinding, error) {
-	return slices.DeleteFunc(slices.Clone(all), func(port neutron.PortBinding) bool {
+func (known bindings) PortBindings(_ context.Context, filter neutron.BindingFilter) ([]neutron.PortBinding, error) {
+	return slices.DeleteFunc(slices.Clone(known), func(port neutron.PortBinding) bool {
 		return !slices.Contains(filter.DeviceOwners, port.DeviceOwner) || filter.Host != "" && port.Host != filter.Host ||
 			filter.DeviceIDs != nil && !slices.Contains(filter.DeviceIDs, neutron.ID(port.DeviceID)) ||
 			filter.NetworkIDs != nil && !slices.Contains(filter.NetworkIDs, port.NetworkID)
@@ -190,5 +194,40 @@ func TestAForecastCoversExtensionsAndRunsNoneOfTheirWork(t *testing.T) {
 	}
 	if _, applied := extension.applied.Load(id(1)); applied {
 		t.Error("the extension was applied")
+	}
+}
+
+// emptyCloud has nothing of any kind, and notes what it is asked.
+type emptyCloud struct{ asked []string }
+
+func (c *emptyCloud) Call(_ context.Context, request rpcclient.Request) (json.RawMessage, error) {
+	c.asked = append(c.asked, request.Method)
+	return json.RawMessage("[]"), nil
+}
+
+func TestEveryExtensionFetchesByCallsThatAPlanMayMake(t *testing.T) {
+	var settings all.Settings
+	settings.FWaaS.Enabled = true
+	callsOf := func(name string, through func(rpc.Transport) rpc.Transport) []string {
+		cloud := new(emptyCloud)
+		server := rpc.NewL3Server(through(cloud), thisHost, nil)
+		options := stockOptions(t, server, thisHost)
+		options.Extensions = enable(t, all.Extensions(settings), []string{name}, server)
+		router := plainRouter(1)
+		router.GatewayQoSPolicyID = id(5)
+		router.EnableNDPProxy = true
+		_, _ = New(options).node.Extensions.Fetch(t.Context(), []*neutron.Router{&router}) // not every call answers with a list
+		return cloud.asked
+	}
+	calls := 0
+	for _, name := range all.Names() {
+		made := callsOf(name, func(direct rpc.Transport) rpc.Transport { return direct })
+		if allowed := callsOf(name, rpc.ReadOnly); !slices.Equal(made, allowed) {
+			t.Errorf("%s calls %q, of which rpc.ReadOnly lets %q pass", name, made, allowed)
+		}
+		calls += len(made)
+	}
+	if calls < 5 {
+		t.Errorf("only %d calls were made", calls)
 	}
 }
