@@ -74,7 +74,7 @@ test-e2e: build build-race
 	$(GO) test -count=1 -tags e2e -p 2 -timeout 20m $(ARGS) -skip Flood ./test/e2e/threehosts ./test/e2e/onehost ./test/e2e/...
 	$(GO) test -count=1 -tags e2e $(ARGS) -run Flood ./test/e2e/onehost
 
-REAL := real-kernel real-neutron29-threehosts real-cluster real-neutron29-onehost real-upgrade real-guests
+REAL := real-kernel real-firewall real-neutron29-threehosts real-cluster real-neutron29-onehost real-upgrade real-guests
 REAL_TEST := $(GO) test -count=1 -tags e2e -timeout 30m $(ARGS)
 # kolla-ansible's queues, and a folder that no other part uses.
 NEUTRON29 = LAB_SUITE=sid LAB_QUEUES=quorum LAB_DIR=/tmp/netagent-lab-sid-$(@:real-neutron29-%=%)
@@ -101,6 +101,9 @@ real-neutron29-threehosts: build
 
 real-kernel: build
 	$(REAL_TEST) ./test/real/kernel
+
+real-firewall: build
+	$(REAL_TEST) ./test/real/firewall
 
 real-cluster: build
 	$(REAL_TEST) -p 1 ./test/real/cluster/...
