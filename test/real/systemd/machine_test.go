@@ -37,7 +37,7 @@ func (m *machine) boot(t *testing.T) {
 	m.script.Stderr = os.Stderr
 	kit.Check(t, m.script.Start())
 	kit.Await(t, "systemd runs", func() error {
-		pid, err := m.Host.Try("test -S /run/systemd/private; pgrep -of '^/usr/lib/systemd/systemd --unit'")
+		pid, err := m.Try("test -S /run/systemd/private; pgrep -of '^/usr/lib/systemd/systemd --unit'")
 		m.init, _ = strconv.Atoi(pid)
 		return err
 	})

@@ -28,6 +28,7 @@ var referenceSections = []struct {
 			"once it knows that it can start. With any other value it waits for them to end."},
 		{"PATH", "Where iptables, dnsmasq, keepalived and the other programs are found."},
 		{"TZ, XTABLES_LOCKFILE, XTABLES_LIBDIR", "Are passed on to those programs, along with PATH."},
+		{"KOLLA_NEUTRON_WRAPPERS", "Kolla sets it to true where dnsmasq and keepalived run in containers of their own."},
 		{"GOGC, GOMAXPROCS", "Replace netagent's own tuning of the Go runtime."},
 	}},
 	{"FILES", []manualEntry{
