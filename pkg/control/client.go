@@ -7,7 +7,6 @@ import (
 	"io"
 	"net"
 	"net/http"
-	"net/url"
 	"strings"
 
 	"netagent/pkg/inspect"
@@ -29,11 +28,6 @@ func (c Client) Show(ctx context.Context, query inspect.Query) (inspect.Detail, 
 // Diff asks where the host is not what the server wants. A query without text stands for all.
 func (c Client) Diff(ctx context.Context, query inspect.Query) ([]inspect.Difference, error) {
 	return call[[]inspect.Difference](ctx, c, http.MethodGet, "/diff?"+QueryValues(query).Encode())
-}
-
-// Explain asks about a guest, named as for ParseSubject.
-func (c Client) Explain(ctx context.Context, subject string) (Explanation, error) {
-	return call[Explanation](ctx, c, http.MethodGet, "/explain?subject="+url.QueryEscape(subject))
 }
 
 // Command is something that the daemon can be told to do.
@@ -85,7 +79,9 @@ type daemonError struct {
 func (r daemonError) Error() string { return r.text }
 
 func (r daemonError) Is(target error) bool {
-	return target == ErrNotFound && r.status == http.StatusGone || target == inspect.ErrAmbiguous && r.status == http.StatusMultipleChoices
+	return target == map[int]error{
+		http.StatusGone: ErrNotFound, http.StatusMultipleChoices: inspect.ErrAmbiguous, http.StatusBadRequest: inspect.ErrBadQuestion,
+	}[r.status]
 }
 
 func (c Client) request(ctx context.Context, method, target string) (io.ReadCloser, error) {

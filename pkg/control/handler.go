@@ -17,6 +17,7 @@ type Daemon interface {
 	Roles() []inspect.Role
 	Resolve(ctx context.Context, query inspect.Query) (inspect.Target, error)
 	Label(id neutron.ID) inspect.Label
+	Explain(ctx context.Context, question inspect.Question) (inspect.Explanation, error)
 	Resync() error
 	ConfirmHost() error
 	Drain(ctx context.Context) error
@@ -26,13 +27,6 @@ type Daemon interface {
 // ErrNotFound means that no role has the resource.
 var ErrNotFound = inspect.ErrNotFound
 
-// Explanation is the answer to `netagent explain`.
-type Explanation struct {
-	// Known is false if no role has heard of the subject.
-	Known    bool              `json:"known"`
-	Findings []inspect.Finding `json:"findings"`
-}
-
 // Handler answers a Client, and Go's profiler under /debug/pprof/.
 func Handler(daemon Daemon) http.Handler {
 	mux := http.NewServeMux()
@@ -40,9 +34,7 @@ func Handler(daemon Daemon) http.Handler {
 	route(mux, "GET /resolve", func(r *http.Request) (inspect.Target, error) { return daemon.Resolve(r.Context(), QueryOf(r)) })
 	route(mux, "GET /show", func(r *http.Request) (inspect.Detail, error) { return show(r.Context(), daemon, QueryOf(r)) })
 	route(mux, "GET /diff", func(r *http.Request) ([]inspect.Difference, error) { return diff(r.Context(), daemon, QueryOf(r)) })
-	route(mux, "GET /explain", func(r *http.Request) (Explanation, error) {
-		return explain(r.Context(), daemon, r.FormValue("subject"))
-	})
+	route(mux, "GET /explain", func(r *http.Request) (inspect.Explanation, error) { return explain(r, daemon) })
 	route(mux, "POST /resync", func(*http.Request) (done struct{}, _ error) { return done, daemon.Resync() })
 	route(mux, "POST /confirm-host", func(*http.Request) (done struct{}, _ error) { return done, daemon.ConfirmHost() })
 	route(mux, "POST /drain", func(r *http.Request) (done struct{}, _ error) { return done, daemon.Drain(r.Context()) })
@@ -61,6 +53,8 @@ func route[T any](mux *http.ServeMux, pattern string, handle func(*http.Request)
 			http.Error(w, err.Error(), http.StatusGone)
 		case errors.Is(err, inspect.ErrAmbiguous):
 			http.Error(w, err.Error(), http.StatusMultipleChoices)
+		case errors.Is(err, inspect.ErrBadQuestion):
+			http.Error(w, err.Error(), http.StatusBadRequest)
 		case err != nil:
 			http.Error(w, err.Error(), http.StatusConflict)
 		default:
@@ -68,29 +62,4 @@ func route[T any](mux *http.ServeMux, pattern string, handle func(*http.Request)
 			_ = json.NewEncoder(w).Encode(result)
 		}
 	})
-}
-
-func explain(ctx context.Context, daemon Daemon, text string) (explanation Explanation, _ error) {
-	subject, err := inspect.ParseSubject(text)
-	if err != nil {
-		return explanation, err
-	}
-	for _, role := range daemon.Roles() {
-		explanation.Findings = append(explanation.Findings, role.Explain(ctx, subject)...)
-	}
-	explanation.Known = len(explanation.Findings) > 0
-	if !explanation.Known {
-		explanation.Findings = []inspect.Finding{{Kind: "port", Text: text + " is unknown here: no port of this " +
-			"host's networks and no floating IP of its routers has it, so it gets no answer from this host"}}
-	}
-	status := daemon.Status()
-	if fault, faulty := status.sourceFault(); faulty {
-		fault.Text += "; changes made since then have not reached this host"
-		explanation.Findings = append(explanation.Findings, fault)
-		return explanation, nil
-	}
-	for _, reason := range status.Unready() {
-		explanation.Findings = append(explanation.Findings, inspect.Finding{Kind: "sync", Text: reason})
-	}
-	return explanation, nil
 }

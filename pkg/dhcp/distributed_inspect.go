@@ -84,7 +84,7 @@ func (d *Distributed) Explain(ctx context.Context, subject inspect.Subject) (fin
 
 func (d *Distributed) explainPort(ctx context.Context, e *explanation, n distributedNetwork, p *neutron.Port) {
 	if !d.options.Host.Plugged(p.MAC) {
-		e.add(true, "distributed DHCP leaves port %s to other hosts: its MAC %s is not plugged in here", p.ID, p.MAC)
+		e.addUnchecked("distributed DHCP leaves port %s to other hosts: its MAC %s is not plugged in here", p.ID, p.MAC)
 		return
 	}
 	e.add(true, "port %s is known to distributed DHCP, and its MAC %s is plugged in here", p.ID, p.MAC)

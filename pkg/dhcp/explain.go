@@ -24,6 +24,18 @@ func (e *explanation) add(ok bool, format string, args ...any) {
 	e.findings = append(e.findings, inspect.Finding{Kind: kindNetwork, ID: e.network, OK: ok, Text: fmt.Sprintf(format, args...)})
 }
 
+// addUnchecked is for what is no fault, and no proof that the guest gets its lease.
+func (e *explanation) addUnchecked(format string, args ...any) {
+	e.add(true, format, args...)
+	e.findings[len(e.findings)-1].Unchecked = true
+}
+
+// advise goes with the last finding.
+func (e *explanation) advise(cause, advice string) {
+	last := &e.findings[len(e.findings)-1]
+	last.Cause, last.Advice = cause, advice
+}
+
 func (e *explanation) addUnknownMAC(mac neutron.MAC) {
 	e.add(false, "unknown MAC: %s has asked on this network, and no port of the network has it", mac)
 }
@@ -69,6 +81,31 @@ func (a *Agent) Explain(ctx context.Context, subject inspect.Subject) []inspect.
 	return append(known, unknown...)
 }
 
+// InterfaceFor tells where this host serves a subnet's guests, and reports false if it does not serve the network.
+func (a *Agent) InterfaceFor(network, subnet neutron.ID) (found inspect.DHCPInterface, _ bool) {
+	n := a.find(network)
+	if n == nil {
+		return found, false
+	}
+	now := n.served.Load()
+	if now == nil {
+		return found, false
+	}
+	iface := now.interfaces[max(0, slices.IndexFunc(now.interfaces, func(iface dhcpInterface) bool { return iface.reaches(subnet) }))]
+	resolver := a.options.Dnsmasq
+	found = inspect.DHCPInterface{
+		Namespace: string(iface.namespace), Device: iface.device,
+		Forwards: resolver.LocalResolver || len(resolver.DNSServers) > 0 || a.options.Driver == Dnsmasq && resolver.ConfigFile != "",
+	}
+	for _, described := range iface.model.Subnets {
+		if described.ID == subnet {
+			found.Address = described.Self
+			found.Metadata = iface.model.ServesMetadata() && (a.options.ForceMetadata || described.Isolated)
+		}
+	}
+	return found, true
+}
+
 func (a *Agent) explainUnknown(ctx context.Context, e *explanation, n *network, v store.View, subject inspect.Subject) {
 	for _, subnet := range slices.Concat(v.Network.Subnets, v.Network.NonLocalSubnets) {
 		if subnet.EnableDHCP && subnet.CIDR.Contains(subject.Address) {
@@ -88,7 +125,7 @@ func (a *Agent) explainUnknown(ctx context.Context, e *explanation, n *network, 
 func (a *Agent) explainPort(ctx context.Context, e *explanation, n *network, v store.View, p *neutron.Port) {
 	e.add(true, "port %s is known, with the MAC %s", p.ID, p.MAC)
 	if !v.Confirmed() {
-		e.add(true, "this is saved state, which the server has not confirmed yet")
+		e.addUnchecked("this is saved state, which the server has not confirmed yet")
 	}
 	if detail, _ := a.loop.Detail(n.id); detail.State == inspect.Failing {
 		e.add(false, "the network's last update failed: %s", detail.LastError)
@@ -106,6 +143,7 @@ func (a *Agent) explainPort(ctx context.Context, e *explanation, n *network, v s
 	iface := interfaces[at]
 	if fault := wiringFault(ctx, a.options.Host, iface.namespace, iface.device); fault != "" {
 		e.add(false, "%s", fault)
+		e.advise("port-unwired", "see the log of this host's L2 agent")
 	} else {
 		e.add(true, "our port %s is wired", iface.device)
 	}
@@ -141,6 +179,7 @@ func (a *Agent) explainPort(ctx context.Context, e *explanation, n *network, v s
 func explainSubnets(e *explanation, network *neutron.Network, p *neutron.Port) (served bool) {
 	if !network.AdminStateUp {
 		e.add(false, "the network is administratively down")
+		e.advise("lease", "run `openstack network set --enable "+string(network.ID)+"`")
 		return false
 	}
 	if len(p.FixedIPs) == 0 {
@@ -152,6 +191,7 @@ func explainSubnets(e *explanation, network *neutron.Network, p *neutron.Port) (
 			e.add(false, "%s is in the subnet %s, which the server has not described", ip.Address, ip.SubnetID)
 		case !subnet.EnableDHCP:
 			e.add(false, "%s is in the subnet %s (%s), which has DHCP off (enable_dhcp is false)", ip.Address, subnet.CIDR, subnet.ID)
+			e.advise("dhcp-off", "run `openstack subnet set --dhcp "+string(subnet.ID)+"`, unless its guests get their addresses by other means")
 		case autoAddressed(subnet):
 			served = true
 			e.add(true, "%s comes from the router's advertisements, not from DHCP", ip.Address)

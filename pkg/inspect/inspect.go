@@ -19,8 +19,6 @@ type Role interface {
 	Inventory() Inventory
 	// Diff compares the host with what the server last said: of these resources, or with none of all.
 	Diff(ctx context.Context, only ...neutron.ID) []Difference
-	// Explain returns nothing if the role has never heard of the subject.
-	Explain(ctx context.Context, subject Subject) []Finding
 }
 
 // RoleStatus is the state of a role and of all that it serves.
@@ -155,23 +153,6 @@ type Difference struct {
 	Label
 	Namespace string `json:"namespace"`
 	Change    string `json:"change"`
-}
-
-// Subject is the guest that `explain` asks about. One field is set.
-type Subject struct {
-	Address netip.Addr  `json:"address,omitzero"`
-	MAC     neutron.MAC `json:"mac,omitzero"`
-	// Port is a port's ID, or the start of one.
-	Port string `json:"port,omitempty"`
-}
-
-// Finding is one step of an explanation.
-type Finding struct {
-	Kind string     `json:"kind"`
-	ID   neutron.ID `json:"id,omitempty"`
-	// OK is false for a cause of trouble.
-	OK   bool   `json:"ok"`
-	Text string `json:"text"`
 }
 
 // GuestServices is the process that reads guests' packets.

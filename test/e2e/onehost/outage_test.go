@@ -143,5 +143,5 @@ func TestExplainsAPortOnTheDeadVLAN(t *testing.T) {
 
 	resume()
 	guest.Boot(t)
-	host.Order(t, "explain", guest.Port.MACAddress)
+	host.Order(t, "explain", guest.Port.MACAddress, guest.Resolver().String())
 }

@@ -9,7 +9,6 @@ import (
 	"testing"
 
 	"netagent/cmd/netagent/internal/preflight"
-	"netagent/pkg/control"
 	"netagent/pkg/inspect"
 )
 
@@ -73,7 +72,7 @@ func TestJSONKeepsItsDocumentedKeys(t *testing.T) {
 			"subnets*{id network_id network_name* cidr gateway_ip* enable_dhcp* dns_nameservers* host_routes*{destination nexthop}} ports*" + target + " " +
 			"floating_ips*{id address fixed_address* status} services*" + service + " recent_changes{at change repair*}"},
 		{"diff", []inspect.Difference{}, "kind id name* project_id* namespace change"},
-		{"explain", control.Explanation{}, "known findings{kind id* ok text}"},
+		{"explain", inspect.Explanation{}, "known findings{kind id* name* hop* ok unchecked* text cause* advice* host*} verdict cause* next_host* conclusion"},
 		{"check", []preflight.Result{}, "verdict kind subject detail"},
 		{"cleanup", cleanupResult{}, "dry_run removed"},
 		{"drain", drainResult{}, "done staying{id reason}"},

@@ -15,7 +15,6 @@ import (
 	"github.com/spf13/cobra"
 
 	"netagent/cmd/netagent/internal/preflight"
-	"netagent/pkg/control"
 	"netagent/pkg/inspect"
 	"netagent/pkg/neutron"
 )
@@ -188,16 +187,6 @@ func printDifferences(p *page, differences []inspect.Difference) {
 	}
 	table(p, differences, []string{"KIND", "ID", "NAMESPACE", "NAME", "CHANGE NEEDED"}, func(d inspect.Difference) []string {
 		return []string{d.Kind, string(d.ID), d.Namespace, shortName(d.Name), d.Change}
-	})
-}
-
-func printExplanation(p *page, explanation control.Explanation) {
-	table(p, explanation.Findings, []string{"RESULT", "ABOUT", "FINDING"}, func(finding inspect.Finding) []string {
-		result := "PROBLEM"
-		if finding.OK {
-			result = "ok"
-		}
-		return []string{result, strings.TrimSpace(fmt.Sprintf("%s %.8s", finding.Kind, finding.ID)), finding.Text}
 	})
 }
 

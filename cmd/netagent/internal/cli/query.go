@@ -129,31 +129,6 @@ func diffCommand(f *flags) *cobra.Command {
 	})))
 }
 
-func explainCommand(f *flags) *cobra.Command {
-	return f.printing(f.querying(&cobra.Command{
-		Use:   "explain IP|MAC|PORT",
-		Short: "Say why a guest does or does not get its lease or floating IP",
-		Long: "Says why a guest does or does not get its lease or its floating IP. Name it by a fixed or floating\n" +
-			"address, its MAC, or the start of its port's ID. Exits with 1 if it finds a cause of trouble, and\n" +
-			"with 4 if this host does not know the guest.",
-		Args: cobra.MatchAll(cobra.ExactArgs(1), func(_ *cobra.Command, args []string) error {
-			_, err := inspect.ParseSubject(args[0])
-			return err
-		}),
-		ValidArgsFunction: cobra.NoFileCompletions,
-	}, func(ctx context.Context, daemon control.Client, out output, args []string) error {
-		explanation, err := daemon.Explain(ctx, args[0])
-		if err != nil {
-			return err
-		}
-		verdict := failIf(slices.ContainsFunc(explanation.Findings, func(f inspect.Finding) bool { return !f.OK }))
-		if !explanation.Known {
-			verdict = exit{code: exitNotFound}
-		}
-		return show(out, explanation, printExplanation, verdict)
-	}))
-}
-
 type sendResult struct {
 	Done control.Command `json:"done"`
 }

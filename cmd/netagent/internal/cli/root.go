@@ -85,7 +85,7 @@ func action(run func(*cobra.Command, []string) error) func(*cobra.Command, []str
 		switch err := run(command, args); {
 		case err == nil, errors.As(err, new(exit)):
 			return err
-		case errors.As(err, new(daemon.BadInput)), errors.Is(err, inspect.ErrAmbiguous):
+		case errors.As(err, new(daemon.BadInput)), errors.Is(err, inspect.ErrAmbiguous), errors.Is(err, inspect.ErrBadQuestion):
 			return exit{exitUsage, err}
 		case errors.Is(err, control.ErrNoDaemon):
 			return exit{exitNoDaemon, err}
@@ -116,7 +116,7 @@ Run under a stock agent's name, it has that role alone, and logs as that agent d
   netagent --role=l3,dhcp,metadata      run in the place of all three agents
   netagent --topology cloud.yaml        run without Neutron; SIGHUP reloads
   netagent status                       what is served, and what is wrong
-  netagent explain 10.0.0.5             why does this guest get no lease?`,
+  netagent explain 10.0.0.5             why does this guest not get out?`,
 		Version:       version,
 		SilenceErrors: true,
 		SilenceUsage:  true,

@@ -1,0 +1,110 @@
+package main
+
+import (
+	"fmt"
+	"os"
+	"os/exec"
+	"path/filepath"
+	"strings"
+	"testing"
+	"time"
+
+	"netagent/internal/nettest"
+)
+
+func TestExplainFollowsAGuestByName(t *testing.T) {
+	c := newCloud(t)
+	c.boot(t)
+	await(t, "explain web", 0, `Port "web" is healthy`, "the source 10.0.0.10 becomes "+webFloating, "the upstream gateway 203.0.113.1 answers")
+	await(t, "explain "+webFloating+":22 --from 203.0.113.1 --json", 0, `"verdict": "healthy"`, "reaches 10.0.0.10:22")
+	await(t, "explain web db:5432", 1, "The first cause: the destination 10.0.0.20", "does not answer ARP")
+	await(t, "explain db", 1, "The first cause: the guest 10.0.0.20 does not answer")
+	await(t, "explain private", 0, `Network "private" is healthy`)
+	await(t, "explain 10.0.0.1", 0, "the router's own")
+	expect(t, "explain nobody", 4, `"nobody" is not on this host`)
+	expect(t, "explain web example.org", 4, "no name in DNS")
+	for line, complaint := range map[string]string{
+		"web db:0": "no port from 1", "web db --protocol udp": "needs a port", "web 2001:db8::1": "IP version",
+		"10.0.0.10:22": "floating IP", "router db": "is no guest", "web 224.0.0.1": "no router forwards",
+	} {
+		expect(t, "explain "+line, 2, complaint)
+	}
+}
+
+func TestNamesAreTakenAndShownAsText(t *testing.T) {
+	c := newCloud(t)
+	router := routerID(t)
+	await(t, "status", 0, "PROJECT", "standalone", "private")
+	expect(t, "show router router", 0, "SNAT", "203.0.113.2", "next hop", "0.0.0.0/0", "10.0.0.0/24", "network:router_gateway")
+	expect(t, "show qrouter-"+router, 0, router)
+	expect(t, "show private", 0, webMAC, "web", "db", "DHCP")
+	expect(t, "show router router --project other", 4, "not on this host")
+	expect(t, "diff private", 0, "No differences")
+	if log := read(t, c.logPath); !strings.Contains(log, "name=router project=standalone") {
+		t.Errorf("the log has no names:\n%s", log)
+	}
+
+	c.edit(t, "  - name: db\n", "  - name: router\n")
+	await(t, "explain router", 2, "fits 2 things", router, `"router" 10.0.0.20 on network "private"`)
+}
+
+// BenchmarkCommandsOn500Routers gives the time of a whole command, with the start of its process.
+func BenchmarkCommandsOn500Routers(b *testing.B) {
+	nettest.NeedRoot(b)
+	lists := map[string]string{}
+	for n := range 500 {
+		lists["networks"] += fmt.Sprintf("  - {name: net%d}\n", n)
+		lists["subnets"] += fmt.Sprintf("  - {name: sub%d, network: net%[1]d, cidr: 10.0.0.0/24, enable_dhcp: false}\n", n)
+		lists["routers"] += fmt.Sprintf("  - {name: r%d, external_gateway_info: {network: wide}, interfaces: [{subnet: sub%[1]d}]}\n", n)
+		for guest := range 20 {
+			lists["ports"] += fmt.Sprintf("  - {name: guest%d-%d, network: net%[1]d}\n", n, guest)
+		}
+	}
+	lists["networks"] += "  - {name: wide, 'router:external': true}\n"
+	lists["subnets"] += "  - {network: wide, cidr: 198.18.0.0/16, enable_dhcp: false}\n"
+	text, err := os.ReadFile(samplePath)
+	topology := string(text)
+	for key, items := range lists {
+		topology = strings.Replace(topology, "\n"+key+":\n", "\n"+key+":\n"+items, 1)
+	}
+	path := filepath.Join(b.TempDir(), "cloud.yaml")
+	if err != nil || os.WriteFile(path, []byte(topology), 0o600) != nil {
+		b.Fatal("the topology cannot be made", err)
+	}
+	netagent := func(line string) *exec.Cmd {
+		command := exec.Command("/proc/self/exe", strings.Fields(line)...)
+		command.Env = append(os.Environ(), asProgram)
+		return command
+	}
+	daemon := netagent("--topology " + path + " --state-path " + b.TempDir())
+	if err := daemon.Start(); err != nil {
+		b.Fatal(err)
+	}
+	b.Cleanup(func() {
+		_ = daemon.Process.Kill()
+		_ = daemon.Wait()
+	})
+	for deadline := time.Now().Add(15 * time.Minute); netagent("status").Run() != nil; time.Sleep(2 * time.Second) {
+		if time.Now().After(deadline) {
+			b.Fatal("the routers are not built")
+		}
+	}
+	for _, machine := range [][3]string{{publicBridge, "02:00:00:00:00:01", "203.0.113.1"}, {privateBridge, webMAC, webAddress}} {
+		place := nettest.NewPlace(b)
+		box.Sh(b, "ip link add %[1]s up master %[2]s type veth peer name eth0 address %[3]s netns %[1]s", place, machine[0], machine[1])
+		place.Sh(b, "ip link set eth0 up; ip address add %s/24 dev eth0", machine[2])
+	}
+
+	for _, c := range [][2]string{
+		{"explain web", "is healthy"}, {"explain " + webFloating, "is healthy"}, {"explain db", "does not answer"},
+		{"explain guest499-19", "The first cause"}, {"show r499", "next hop"}, {"diff r499", "No differences"}, {"status", "r499"},
+	} {
+		b.Run(c[0], func(b *testing.B) {
+			for b.Loop() {
+				if output, _ := netagent(c[0]).CombinedOutput(); !strings.Contains(string(output), c[1]) {
+					b.Fatalf("no %q in:\n%s", c[1], output)
+				}
+			}
+		})
+	}
+}

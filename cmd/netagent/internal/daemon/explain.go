@@ -1,0 +1,34 @@
+package daemon
+
+import (
+	"context"
+
+	"netagent/cmd/netagent/internal/config"
+	"netagent/pkg/explain"
+	"netagent/pkg/inspect"
+)
+
+// Explain implements control.Daemon.
+func (d *daemon) Explain(ctx context.Context, question inspect.Question) (inspect.Explanation, error) {
+	explainer := explain.Explainer{
+		Directory: d.directory, Serves: d.guests.Serves,
+		AgentFaults: func() []inspect.Finding { return d.status().Staleness() },
+	}
+	placeOf := func(role config.Role) {
+		settings := d.Config.Of(role)
+		explainer.HostName, explainer.Host = settings.Host, d.hosts[settings.Interface]
+	}
+	if d.networks != nil {
+		placeOf(config.DHCP)
+		explainer.Networks = d.networks
+		explainer.Leasers = append(explainer.Leasers, d.networks)
+	}
+	if d.routers != nil {
+		placeOf(config.L3)
+		explainer.Routers = d.routers
+	}
+	if d.distributed != nil {
+		explainer.Leasers = append(explainer.Leasers, d.distributed)
+	}
+	return explainer.Explain(ctx, question)
+}
