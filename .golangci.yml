@@ -27,6 +27,11 @@ linters:
             - {pkg: netagent, desc: "plans and values are pure"}
             - {pkg: os, desc: "plans and values are pure"}
             - {pkg: github.com/vishvananda, desc: "plans and values are pure"}
+        explain:
+          list-mode: lax
+          files: ["**/pkg/explain/**", "**/pkg/directory/**", "!$test"]
+          allow: [netagent/internal, netagent/pkg/directory, netagent/pkg/guest$, netagent/pkg/inspect, netagent/pkg/l3/ext$, netagent/pkg/l3/plan, netagent/pkg/netutil, netagent/pkg/neutron$]
+          deny: *above
         shared:
           list-mode: lax
           files: ["**/pkg/control/**", "**/pkg/metadata/**", "**/pkg/stock/**", "**/pkg/reconcile/**", "!$test"]

@@ -145,6 +145,8 @@ func (t topic) leaseElsewhere(m *machine, what string) {
 	}
 	slices.Sort(hosts)
 	switch {
+	case slices.Contains(hosts, t.HostName):
+		t.unchecked("", "%s a DHCP agent on this host, which is not this daemon or has yet to serve it", what)
 	case len(hosts) > 0:
 		t.elsewhere(hosts[0], "openstack network agent list --network "+string(m.NetworkID), what+" a DHCP agent")
 	case m.servicesFresh:
