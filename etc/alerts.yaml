@@ -80,13 +80,53 @@ groups:
           summary: Something on {{ $labels.instance }} keeps undoing the {{ $labels.role }} role's work
           description: The log's "repaired" lines say what was changed.
 
+      - alert: NetagentMetadataFailing
+        expr: netagent_metadata_up == 0
+        for: 2m
+        labels: {severity: critical}
+        annotations:
+          summary: Guests get no metadata from {{ $labels.instance }}
+          description: New machines boot without their keys and user data. `netagent status` names the cause.
+
+      - alert: NetagentDNSUpstreamDown
+        expr: netagent_dns_upstream_up == 0
+        for: 2m
+        labels: {severity: warning}
+        annotations:
+          summary: The DNS upstream {{ $labels.server }} does not answer {{ $labels.instance }}
+          description: Guests cannot look up outside names, unless another upstream serves the same ones.
+
+      - alert: NetagentGatewayDown
+        expr: netagent_gateway_up{project=""} == 0
+        for: 2m
+        labels: {severity: critical}
+        annotations:
+          summary: The gateway {{ $labels.address }} does not answer the routers on {{ $labels.instance }}
+          description: Check the gateway of external network {{ $labels.network }}, and this host's link to that network.
+
+      - alert: NetagentProjectGatewayDown
+        expr: netagent_gateway_up{project!=""} == 0
+        for: 5m
+        labels: {severity: info}
+        annotations:
+          summary: The gateway {{ $labels.address }} does not answer project {{ $labels.project }}'s routers on {{ $labels.instance }}
+          description: No other project uses external network {{ $labels.network }} on this host, so it may be the project's own.
+
+      - alert: NetagentHostConntrackNearlyFull
+        expr: netagent_host_conntrack_entries / netagent_host_conntrack_limit > 0.8
+        for: 2m
+        labels: {severity: critical}
+        annotations:
+          summary: "{{ $labels.instance }} itself is close to dropping new connections"
+          description: Security groups and the host's own programs share this table. Raise net.netfilter.nf_conntrack_max.
+
       - alert: NetagentConntrackNearlyFull
         expr: netagent_router_conntrack_entries / netagent_router_conntrack_limit > 0.8
         for: 5m
         labels: {severity: warning}
         annotations:
           summary: Router {{ $labels.router }} on {{ $labels.instance }} is close to dropping new connections
-          description: Raise net.netfilter.nf_conntrack_max, or find the guest that opens them.
+          description: Raise net.netfilter.nf_conntrack_max, or find the guest that opens them with `netagent top --sort connections`.
 
       - alert: NetagentHASplitBrain
         expr: sum by (router) (netagent_router_ha_active) > 1
@@ -97,8 +137,8 @@ groups:
           description: The hosts do not hear each other's VRRP; check the HA network.
 
       - alert: NetagentHANoActive
-        # In a cluster where stock agents still run, the active host may be one of theirs.
-        expr: sum by (router) (netagent_router_ha_active) == 0
+        # The active host may run the stock agent, which has no metrics. Its standbys then hear it.
+        expr: sum by (router) (netagent_router_ha_active) == 0 unless on (router) netagent_router_ha_peer_active == 1
         for: 1m
         labels: {severity: critical}
         annotations:

@@ -30,7 +30,7 @@ func TestMain(m *testing.M) {
 	nettest.Main(m)
 }
 
-func program(t *testing.T, args ...string) *exec.Cmd {
+func program(t testing.TB, args ...string) *exec.Cmd {
 	t.Helper()
 	self, err := os.Executable()
 	if err != nil {
@@ -42,7 +42,7 @@ func program(t *testing.T, args ...string) *exec.Cmd {
 }
 
 // run returns a command's exit code, and all that it printed.
-func run(t *testing.T, args ...string) (int, string) {
+func run(t testing.TB, args ...string) (int, string) {
 	t.Helper()
 	command := program(t, args...)
 	output, err := command.CombinedOutput()
@@ -90,7 +90,7 @@ func decode[T any](t *testing.T, text string) (value T) {
 	return value
 }
 
-func write(t *testing.T, path, text string) string {
+func write(t testing.TB, path, text string) string {
 	t.Helper()
 	if err := os.WriteFile(path, []byte(text), 0o700); err != nil {
 		t.Fatal(err)
@@ -98,7 +98,7 @@ func write(t *testing.T, path, text string) string {
 	return path
 }
 
-func read(t *testing.T, path string) string {
+func read(t testing.TB, path string) string {
 	t.Helper()
 	text, err := os.ReadFile(path)
 	if err != nil {
@@ -114,13 +114,13 @@ type process struct {
 }
 
 // start runs a daemon in the sealed box until the test ends, and waits for its socket.
-func start(t *testing.T, line string, environment ...string) process {
+func start(t testing.TB, line string, environment ...string) process {
 	t.Helper()
 	return startAs(t, program(t, strings.Fields(line)...), line, environment...)
 }
 
 // startAs is start for a command that wraps the daemon.
-func startAs(t *testing.T, command *exec.Cmd, line string, environment ...string) process {
+func startAs(t testing.TB, command *exec.Cmd, line string, environment ...string) process {
 	t.Helper()
 	command.Env = append(command.Env, environment...)
 	p := spawn(t, command)
@@ -132,7 +132,7 @@ func startAs(t *testing.T, command *exec.Cmd, line string, environment ...string
 }
 
 // spawn is startAs without the wait.
-func spawn(t *testing.T, command *exec.Cmd) process {
+func spawn(t testing.TB, command *exec.Cmd) process {
 	t.Helper()
 	nettest.NeedRoot(t)
 	p := process{command, filepath.Join(t.TempDir(), "log")}

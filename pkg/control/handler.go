@@ -13,6 +13,7 @@ import (
 
 // Daemon is what the socket gives access to.
 type Daemon interface {
+	Observed
 	Status() Status
 	Roles() []inspect.Role
 	Resolve(ctx context.Context, query inspect.Query) (inspect.Target, error)
@@ -30,7 +31,8 @@ var ErrNotFound = inspect.ErrNotFound
 // Handler answers a Client, and Go's profiler under /debug/pprof/.
 func Handler(daemon Daemon) http.Handler {
 	mux := http.NewServeMux()
-	route(mux, "GET /status", func(*http.Request) (Status, error) { return daemon.Status(), nil })
+	route(mux, "GET /status", func(*http.Request) (Status, error) { return Examine(daemon), nil })
+	observingRoutes(mux, daemon)
 	route(mux, "GET /resolve", func(r *http.Request) (inspect.Target, error) { return daemon.Resolve(r.Context(), QueryOf(r)) })
 	route(mux, "GET /show", func(r *http.Request) (inspect.Detail, error) { return show(r.Context(), daemon, QueryOf(r)) })
 	route(mux, "GET /diff", func(r *http.Request) ([]inspect.Difference, error) { return diff(r.Context(), daemon, QueryOf(r)) })

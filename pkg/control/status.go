@@ -26,6 +26,8 @@ type Status struct {
 	// Metadata counts the requests to the metadata listeners, which run with or without the role.
 	Metadata          []inspect.Outcome  `json:"metadata_outcomes,omitempty"`
 	MetadataOverloads []inspect.Overload `json:"metadata_overloads,omitempty"`
+	// Health is set by Examine.
+	Health []inspect.Check `json:"health,omitempty"`
 }
 
 // Broker is the state of the way to neutron-server.
@@ -107,6 +109,11 @@ func (s Status) Problems() []string {
 	problems := s.Unready()
 	if s.StateError != "" {
 		problems = append(problems, "state cannot be saved: "+s.StateError)
+	}
+	for _, check := range s.Health {
+		if !check.OK && !check.OneTenants() {
+			problems = append(problems, check.Text)
+		}
 	}
 	for _, role := range s.Roles {
 		if failing := CountStates(role)[inspect.Failing]; failing > 0 {

@@ -42,6 +42,9 @@ type Service struct {
 	transport *http.Transport
 	// nova is options.Nova, with the latest secret.
 	nova atomic.Pointer[Nova]
+	// upstream names Nova or the stock agent.
+	upstream string
+	health   health
 
 	neutronFault, upstreamFault, secretFault *retry.Fault
 }
@@ -53,9 +56,10 @@ func New(options Options) *Service {
 	upstream := "the metadata agent at " + options.Socket.Path
 	s.Ask, s.transport = s.askStockAgent, options.Socket.transport()
 	if options.Server != nil {
-		upstream = "Nova at " + options.Nova.address()
+		upstream = options.Nova.String()
 		s.Ask, s.transport = s.askNova, options.Nova.transport()
 	}
+	s.upstream, s.Ask = upstream, s.health.observe(s.Ask)
 	s.neutronFault = s.newFault("neutron-server")
 	s.upstreamFault, s.secretFault = s.newFault(upstream), s.newFault(upstream)
 	return s

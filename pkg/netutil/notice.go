@@ -127,8 +127,10 @@ func (w *watcher) notice(id int, kind uint16, body []byte) {
 		}
 	case unix.RTM_NEWNEIGH, unix.RTM_DELNEIGH:
 		// A deleted entry no longer says that it was permanent. The DHCP server's passing entries never are.
-		permanent := binary.NativeEndian.Uint16(body[stateOffset:])&unix.NUD_PERMANENT != 0
-		if !permanent && rec.plan != nil && len(rec.plan.Neighbours) == 0 {
+		state := binary.NativeEndian.Uint16(body[stateOffset:])
+		permanent := state&unix.NUD_PERMANENT != 0
+		asked := state == unix.NUD_PROBE // by package nud
+		if asked || !permanent && rec.plan != nil && len(rec.plan.Neighbours) == 0 {
 			return
 		}
 	}

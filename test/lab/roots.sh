@@ -9,7 +9,7 @@ strongswan=(strongswan-charon strongswan-starter strongswan-swanctl libstrongswa
 case $LAB_SUITE in
   bookworm) packages+=(isc-dhcp-client kea-dhcp6-server) ;;
   # Package tests and benchmarks run in this root.
-  trixie) packages+=(isc-dhcp-client kea-dhcp6-server python3-openstackclient iperf3 kea-dhcp4-server dnsperf promtool
+  trixie) packages+=(isc-dhcp-client kea-dhcp6-server python3-openstackclient iperf3 kea-dhcp4-server dnsperf promtool prometheus
     systemd dhcpcd-base "${strongswan[@]}" libstrongswan-extra-plugins) ;;
   sid) packages+=(uwsgi-plugin-python3) ;;
 esac

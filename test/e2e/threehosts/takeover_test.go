@@ -48,8 +48,11 @@ func TestRollingTakeoverAndHandBack(t *testing.T) {
 	bySNAT := plain.Watch(t, kit.OutsideAddress)
 	flows := []func(){ha.Guest.Flow(t, kit.OutsideAddress), distributed.Guest.Flow(t, kit.OutsideAddress), plain.Flow(t, kit.OutsideAddress)}
 	roll := func(successor kit.Agents) {
-		for _, host := range []kit.Host{standby, active, computeHost()} {
-			host.Switch(t, successor, kit.Native)
+		for _, host := range []kit.Host{standby, computeHost(), active} {
+			if host == active && successor == kit.Netagent {
+				t.Run("watching beside a stock agent", func(t *testing.T) { expectWatched(t, standby, ha, distributed) })
+			}
+			host.Switch(t, successor, kit.Native, "metrics_address = "+metricsAddressOf(host))
 		}
 		ha.Grow(t)
 		distributed.Grow(t)

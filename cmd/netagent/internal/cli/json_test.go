@@ -9,6 +9,7 @@ import (
 	"testing"
 
 	"netagent/cmd/netagent/internal/preflight"
+	"netagent/cmd/netagent/internal/top"
 	"netagent/pkg/inspect"
 )
 
@@ -51,6 +52,8 @@ func TestJSONKeepsItsDocumentedKeys(t *testing.T) {
 		outcome  = "{service result count}"
 		service  = "{kind id name* router_id status summary fault*}"
 		overload = "{service kind id guest* count last_at}"
+		requests = "dhcp_per_second dns_per_second metadata_per_second"
+		load     = "in_bits_per_second out_bits_per_second packets_per_second connections* drops_per_second " + requests
 	)
 	page, err := os.ReadFile("../../../../docs/json.md")
 	if err != nil {
@@ -66,7 +69,13 @@ func TestJSONKeepsItsDocumentedKeys(t *testing.T) {
 			"broker*{connected address* since* error* server_error* missing_listeners* connections bad_messages} " +
 			"topology*{file loaded_at error*} roles{role sync{ready running done total finished* error*} " +
 			"queue_depth lag_seconds repairs resources{" + resource + "} services*" + service + " outcomes*" + outcome + " overloads*" + overload + " stuck* drain*{staying{id reason}}} " +
-			"guest_services{pid restarts error*} metadata_outcomes*" + outcome + " metadata_overloads*" + overload + " problems"},
+			"guest_services{pid restarts error*} metadata_outcomes*" + outcome + " metadata_overloads*" + overload + " " +
+			"health*{kind subject network_id* router_id* project_id* ok text at} problems"},
+		{"top", top.Result{}, "at seconds routers{id name* project_id* " + load + " drops_by{firewall rate_limit conntrack device}} " +
+			"networks{id name* project_id* " + requests + "} " +
+			"guests{port_id* name* project_id* device_id* device_owner* address* mac_address* network_id router_id* " + load + "} notes"},
+		{"capture", captureResult{}, "file devices{namespace device mac_address* addresses*} packets missed"},
+		{"bugreport", bugreportResult{}, "file files missing"},
 		{"show", inspect.Detail{}, resource + " interfaces{namespace name port_id* mac_address* mtu addresses} " +
 			"gateway*{network_id addresses snat_address* next_hops host*} routes*{namespace destination next_hops device* table*} " +
 			"subnets*{id network_id network_name* cidr gateway_ip* enable_dhcp* dns_nameservers* host_routes*{destination nexthop}} ports*" + target + " " +

@@ -144,6 +144,7 @@ func printStatus(p *page, status statusResult) {
 		guest, _ := o.Guest.MarshalText()
 		return []string{o.Service, o.Kind, string(o.ID), string(guest), strconv.FormatUint(o.Count, 10), ago(o.LastAt), names[o.ID]}
 	})
+	printHealth(p, status.Health)
 	table(p, status.Problems, []string{"PROBLEMS"}, func(problem string) []string { return []string{problem} })
 }
 

@@ -137,6 +137,7 @@ Run under a stock agent's name, it has that role alone, and logs as that agent d
 	root.AddCommand(initCommand(), unitCommand(f))
 	root.AddCommand(
 		statusCommand(f), showCommand(f), diffCommand(f), explainCommand(f),
+		topCommand(f), captureCommand(f), bugreportCommand(f),
 		sendCommand(f, control.Resync, "Fetch everything from the server again",
 			"A full sync has been asked for; 'netagent status' shows its progress."),
 		sendCommand(f, control.ConfirmHost, "Accept a host name that is in doubt, and remove what is not scheduled to it",

@@ -18,6 +18,7 @@ import (
 
 	"netagent/cmd/netagent/internal/claim"
 	"netagent/cmd/netagent/internal/config"
+	"netagent/cmd/netagent/internal/health"
 	"netagent/cmd/netagent/internal/metrics"
 	"netagent/cmd/netagent/internal/process"
 	"netagent/cmd/netagent/internal/stockagents"
@@ -60,6 +61,7 @@ type daemon struct {
 	// loggers are what logs write to. Their levels can change.
 	loggers map[config.Role]*process.Logger
 	calls   *metrics.Calls
+	health  *health.Monitor
 	source  source
 	hosts   map[netutil.Options]*netutil.Host
 	stores  map[string]*state.Store
@@ -69,6 +71,7 @@ type daemon struct {
 	// Only the monitors run beside a stock agent, and the other parts outlast the roleLoops.
 	monitors, roleLoops, parts []part
 	waitingFor                 atomic.Pointer[stockagents.Agent]
+	reloaded                   atomic.Pointer[config.Config]
 	syncStarts                 chan struct{}
 
 	names     *reconcile.Names

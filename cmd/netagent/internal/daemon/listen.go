@@ -17,6 +17,7 @@ import (
 )
 
 func (d *daemon) listen() error {
+	d.health = d.newHealth()
 	usual := filepath.Join(d.runDirectory, control.SocketName(d.Config.Shared().StatePath, namesOf(d.Config.Roles)))
 	socket, err := control.Listen(cmp.Or(d.Socket, usual))
 	if err != nil {
@@ -32,7 +33,7 @@ func (d *daemon) listen() error {
 			return errors.Join(fmt.Errorf("metrics_address: %w", err), socket.Close())
 		}
 		d.serve(metrics.Limit(listener), &http.Server{
-			Handler: metrics.Handler(d.Status, d.calls), MaxHeaderBytes: 16 << 10,
+			Handler: metrics.Handler(d.Status, d.health, d.calls), MaxHeaderBytes: 16 << 10,
 			ReadTimeout: 10 * time.Second, WriteTimeout: time.Minute, IdleTimeout: 2 * time.Minute,
 		})
 	}

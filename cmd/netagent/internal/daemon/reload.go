@@ -20,6 +20,7 @@ func (d *daemon) reloadConfig(current *config.Config) *config.Config {
 		d.loggers[role].SetDebug(settings.Log.Debug)
 		d.source.reconfigure(role, settings)
 	}
+	d.reloaded.Store(next)
 	d.guests.FollowLogLevel()
 	if settings := next.Of(config.Metadata); settings != nil {
 		d.metadata.SetSharedSecret(settings.Nova.SharedSecret)

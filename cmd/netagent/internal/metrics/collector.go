@@ -2,14 +2,13 @@ package metrics
 
 import (
 	"cmp"
-	"errors"
-	"io/fs"
 
 	"github.com/prometheus/client_golang/prometheus"
 
 	"netagent/pkg/control"
 	"netagent/pkg/inspect"
-	"netagent/pkg/netutil"
+	"netagent/pkg/netutil/conntrack"
+	"netagent/pkg/netutil/namespace"
 	"netagent/pkg/netutil/spec"
 	"netagent/pkg/neutron"
 )
@@ -47,6 +46,7 @@ var (
 	syncLag      = gauge("sync_lag_seconds", "How long the oldest queued change has waited.", "role")
 	queueDepth   = gauge("queue_depth", "Resources that wait for a worker.", "role")
 	resources    = gauge("resources", "Routers or networks, by state.", "role", "state")
+	resourceInfo = gauge("resource_info", "The name and the project of a router or network, as labels.", "kind", "id", "name", "project")
 	repairs      = counter("repairs", "Passes that undid someone else's change to the host.", "role")
 	requests     = counter("requests", "Guests' DHCP, DNS and metadata requests, by how they ended.", "role", "service", "result")
 	overloaded   = gauge("overloaded", "1 for a router or network whose guests met a limit in the last minute.", "role", "service", "kind", "id")
@@ -64,7 +64,10 @@ var (
 	sentPackets     = counter("router_transmit_packets", "Packets that left it.", "router", "device")
 )
 
-type collector struct{ status func() control.Status }
+type collector struct {
+	status func() control.Status
+	health Health
+}
 
 // Describe names nothing ahead, which client_golang allows for: the set of series follows the routers.
 func (collector) Describe(chan<- *prometheus.Desc) {}
@@ -105,6 +108,8 @@ func (c collector) Collect(out chan<- prometheus.Metric) {
 	for _, role := range status.Roles {
 		s.role(role)
 	}
+	s.names(status.Roles)
+	s.health(c.health, status.Roles)
 }
 
 func (s scrape) outcomes(role string, outcomes []inspect.Outcome) {
@@ -155,20 +160,46 @@ func (s scrape) router(router inspect.Resource) {
 		s.add(haActive, oneIf(router.HAState == string(neutron.HAActive)), id)
 	}
 	for _, kind := range []string{"qrouter", "snat"} {
-		observed, err := netutil.Observe(spec.Namespace(kind + "-" + id))
-		if errors.Is(err, fs.ErrNotExist) {
-			continue
-		} else if err != nil {
+		if err := namespace.IgnoreMissing(s.namespace(id, kind)); err != nil {
 			s <- prometheus.NewInvalidMetric(flows.desc, err)
-			continue
 		}
-		s.add(flows, float64(observed.Flows), id, kind)
-		s.add(flowLimit, float64(observed.MaxFlows), id, kind)
-		for _, link := range observed.Links {
-			s.add(receivedBytes, float64(link.RxBytes), id, link.Name)
-			s.add(sentBytes, float64(link.TxBytes), id, link.Name)
-			s.add(receivedPackets, float64(link.RxPackets), id, link.Name)
-			s.add(sentPackets, float64(link.TxPackets), id, link.Name)
+	}
+}
+
+func (s scrape) namespace(router, kind string) error {
+	ns := spec.Namespace(kind + "-" + router)
+	usage, err := conntrack.UsageOf(ns)
+	if err != nil {
+		return err
+	}
+	s.add(flows, float64(usage.Entries), router, kind)
+	s.add(flowLimit, float64(usage.Limit), router, kind)
+	kernel, err := namespace.Netlink(ns)
+	if err != nil {
+		return err
+	}
+	defer kernel.Close()
+	links, err := namespace.Links(kernel)
+	for _, link := range links {
+		if device, counted := link.Attrs().Name, link.Attrs().Statistics; device != "lo" && counted != nil {
+			s.add(receivedBytes, float64(counted.RxBytes), router, device)
+			s.add(sentBytes, float64(counted.TxBytes), router, device)
+			s.add(receivedPackets, float64(counted.RxPackets), router, device)
+			s.add(sentPackets, float64(counted.TxPackets), router, device)
+		}
+	}
+	return err
+}
+
+// names lists a network once, though two roles may serve it.
+func (s scrape) names(roles []inspect.RoleStatus) {
+	listed := map[neutron.ID]bool{}
+	for _, role := range roles {
+		for _, resource := range role.Resources {
+			if !listed[resource.ID] {
+				s.add(resourceInfo, 1, resource.Kind, string(resource.ID), resource.Name, resource.ProjectID)
+			}
+			listed[resource.ID] = true
 		}
 	}
 }

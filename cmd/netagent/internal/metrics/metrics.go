@@ -63,10 +63,10 @@ func (c *Calls) Observe(method string, took time.Duration, err error) {
 }
 
 // Handler serves /metrics, /healthz and /readyz.
-func Handler(status func() control.Status, calls *Calls) http.Handler {
+func Handler(status func() control.Status, health Health, calls *Calls) http.Handler {
 	registry := prometheus.NewRegistry()
 	registry.MustRegister(
-		collector{status}, calls.durations, calls.failures,
+		collector{status, health}, calls.durations, calls.failures,
 		collectors.NewGoCollector(), collectors.NewProcessCollector(collectors.ProcessCollectorOpts{}),
 	)
 	mux := http.NewServeMux()

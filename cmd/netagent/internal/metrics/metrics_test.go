@@ -27,6 +27,23 @@ const (
 	alertsPath = "../../../../etc/alerts.yaml"
 )
 
+type fixedHealth struct{}
+
+func (fixedHealth) Checks() []inspect.Check {
+	return []inspect.Check{
+		{Kind: inspect.CheckMetadata}, {Kind: inspect.CheckDNS, Subject: "192.0.2.53:53", OK: true},
+		{Kind: inspect.CheckGateway, Subject: "203.0.113.1", NetworkID: "public", ProjectID: "p"},
+	}
+}
+
+func (fixedHealth) ActivePeers(routers []neutron.ID) map[neutron.ID]bool {
+	active := map[neutron.ID]bool{}
+	for _, id := range routers {
+		active[id] = true
+	}
+	return active
+}
+
 // scrapeAll returns a page on which every family appears, with a real namespace behind the router.
 func scrapeAll(t *testing.T) string {
 	t.Helper()
@@ -49,13 +66,14 @@ func scrapeAll(t *testing.T) string {
 			MetadataOverloads: []inspect.Overload{{Service: "metadata", Kind: "router", ID: router}},
 			Roles: []inspect.RoleStatus{{
 				Role: "l3", Sync: inspect.Sync{Ready: true, Finished: time.Unix(1000, 0)}, QueueDepth: 3, LagSeconds: 1.5, Repairs: 4,
+				Services: []inspect.Service{{Kind: "firewall_group", ID: "group", RouterID: router, Status: "ACTIVE"}},
 				Resources: []inspect.Resource{
-					{Kind: "router", ID: router, State: inspect.OK, HAState: "active"},
+					{Kind: "router", ID: router, State: inspect.OK, HAState: "active", Label: inspect.NewLabel(`my "edge"`, "p")},
 					{Kind: "router", ID: "without-a-namespace", State: inspect.Failing, HAState: "standby"},
 				},
 			}},
 		}
-	}, calls).ServeHTTP(page, httptest.NewRequest(http.MethodGet, "/metrics", nil))
+	}, fixedHealth{}, calls).ServeHTTP(page, httptest.NewRequest(http.MethodGet, "/metrics", nil))
 	return page.Body.String()
 }
 
@@ -70,6 +88,9 @@ func TestValues(t *testing.T) {
 		`rpc_errors_total{method="report_state"} 1`, `rpc_errors_total{method="sync_routers"} 0`,
 		`rpc_duration_seconds_sum{method="sync_routers"} 0.2`,
 		`router_ha_active{router="` + router + `"} 1`, `router_ha_active{router="without-a-namespace"} 0`,
+		`router_ha_peer_active{router="without-a-namespace"} 1`, `metadata_up 0`, `dns_upstream_up{server="192.0.2.53:53"} 1`,
+		`gateway_up{address="203.0.113.1",network="public",project="p"} 0`,
+		`resource_info{id="` + router + `",kind="router",name="my \"edge\"",project="p"} 1`,
 		`router_conntrack_entries{namespace="qrouter",router="` + router + `"} 1`,
 	} {
 		if !strings.Contains(page, "\nnetagent_"+line+"\n") {
@@ -91,7 +112,7 @@ func TestTheManualAndTheAlertsNameOnlyRealMetrics(t *testing.T) {
 		return name.FindAllString(string(text), -1)
 	}
 	page, documented := scrapeAll(t), namesIn("../../../../docs/monitoring.md")
-	for _, used := range append(namesIn(alertsPath), documented...) {
+	for _, used := range slices.Concat(namesIn(alertsPath), namesIn("../../../../etc/dashboard.json"), documented) {
 		if !slices.Contains(name.FindAllString(page, -1), used) {
 			t.Errorf("there is no metric %s", used)
 		}
@@ -107,7 +128,7 @@ func TestPromtoolAcceptsTheAlertsAndTheyFire(t *testing.T) {
 	if _, err := exec.LookPath("promtool"); err != nil && os.Getenv("CI") == "" {
 		t.Skip("this test needs promtool: run `make test`")
 	}
-	for _, args := range [][]string{{"check", "rules", alertsPath}, {"test", "rules", "testdata/alerts_test.yaml"}} {
+	for _, args := range [][]string{{"check", "config", "../../../../etc/prometheus.yaml"}, {"test", "rules", "testdata/alerts_test.yaml"}} {
 		if output, err := exec.Command("promtool", args...).CombinedOutput(); err != nil {
 			t.Errorf("promtool %s: %v\n%s", args, err, output)
 		}
@@ -124,7 +145,7 @@ func TestHealthIsProgress(t *testing.T) {
 			"503 a role does not give its status": func() control.Status { <-t.Context().Done(); return control.Status{} },
 		} {
 			page := httptest.NewRecorder()
-			Handler(status, NewCalls()).ServeHTTP(page, httptest.NewRequest(http.MethodGet, "/healthz", nil))
+			Handler(status, nil, NewCalls()).ServeHTTP(page, httptest.NewRequest(http.MethodGet, "/healthz", nil))
 			if got := fmt.Sprint(page.Code, " ", page.Body); got != want+"\n" {
 				t.Errorf("got %q, want %q", got, want)
 			}

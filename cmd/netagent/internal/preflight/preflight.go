@@ -110,9 +110,9 @@ func Check(ctx context.Context, loaded *config.Config, topologyFile string) []Re
 		results = append(results, checkKernel(ctx, n.features())...)
 	}
 	if n.standalone {
-		return append(results, checkTopology(topologyFile, loaded.Leases().Domain)...)
+		return slices.Concat(results, checkNova(ctx, loaded), checkTopology(topologyFile, loaded.Leases().Domain))
 	}
-	return slices.Concat(results, checkVPN(ctx, loaded.Of(config.L3)), checkSwitches(ctx, loaded), checkMetadataSocket(loaded), checkBroker(ctx, loaded.Shared().Broker))
+	return slices.Concat(results, checkVPN(ctx, loaded.Of(config.L3)), checkSwitches(ctx, loaded), checkMetadataSocket(loaded), checkNova(ctx, loaded), checkBroker(ctx, loaded.Shared().Broker))
 }
 
 func program(name, purpose string) Result {

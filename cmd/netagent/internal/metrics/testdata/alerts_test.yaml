@@ -18,6 +18,15 @@ tests:
       - {series: 'netagent_router_conntrack_limit{instance="a"}', values: 100x20}
       - {series: 'netagent_router_ha_active{instance="a",router="r"}', values: 1x20}
       - {series: 'netagent_router_ha_active{instance="b",router="r"}', values: 0x20}
+      - {series: 'netagent_router_ha_active{instance="a",router="active-at-a-stock-agent"}', values: 0x20}
+      - {series: 'netagent_router_ha_active{instance="b",router="active-at-a-stock-agent"}', values: 0x20}
+      - {series: 'netagent_router_ha_peer_active{instance="a",router="active-at-a-stock-agent"}', values: 1x9 0 1x9}
+      - {series: 'netagent_router_ha_peer_active{instance="b",router="active-at-a-stock-agent"}', values: 0x20}
+      - {series: 'netagent_metadata_up{instance="a"}', values: 1x9 0 1x9}
+      - {series: 'netagent_dns_upstream_up{instance="a"}', values: 1x9 0 1x9}
+      - {series: 'netagent_gateway_up{instance="a"}', values: 1x9 0 1x9}
+      - {series: 'netagent_host_conntrack_entries{instance="a"}', values: 80x20}
+      - {series: 'netagent_host_conntrack_limit{instance="a"}', values: 100x20}
     promql_expr_test:
       - {expr: 'count_over_time(ALERTS{alertstate="firing"}[20m])', eval_time: 20m, exp_samples: []}
 
@@ -40,6 +49,15 @@ tests:
       - {series: 'netagent_router_ha_active{instance="a",router="split"}', values: 1x20}
       - {series: 'netagent_router_ha_active{instance="b",router="split"}', values: 1x20}
       - {series: 'netagent_router_ha_active{instance="a",router="dead"}', values: 0x20}
+      - {series: 'netagent_router_ha_peer_active{instance="a",router="dead"}', values: 0x20}
+      - {series: 'netagent_router_ha_active{instance="a",router="cannot-ask"}', values: 0x20}
+      - {series: 'netagent_host_in_doubt{instance="a"}', values: 1x20}
+      - {series: 'netagent_metadata_up{instance="a"}', values: 0x20}
+      - {series: 'netagent_dns_upstream_up{instance="a"}', values: 0x20}
+      - {series: 'netagent_gateway_up{instance="a",network="public"}', values: 0x20}
+      - {series: 'netagent_gateway_up{instance="a",network="own",project="p"}', values: 0x20}
+      - {series: 'netagent_host_conntrack_entries{instance="a"}', values: 81x20}
+      - {series: 'netagent_host_conntrack_limit{instance="a"}', values: 100x20}
     promql_expr_test:
       - expr: count by (alertname) (ALERTS{alertstate="firing"})
         eval_time: 20m
@@ -55,4 +73,10 @@ tests:
           - {labels: '{alertname="NetagentKeepsRepairing"}', value: 1}
           - {labels: '{alertname="NetagentConntrackNearlyFull"}', value: 1}
           - {labels: '{alertname="NetagentHASplitBrain"}', value: 1}
-          - {labels: '{alertname="NetagentHANoActive"}', value: 1}
+          - {labels: '{alertname="NetagentHANoActive"}', value: 2}
+          - {labels: '{alertname="NetagentNeedsAnOperator"}', value: 1}
+          - {labels: '{alertname="NetagentMetadataFailing"}', value: 1}
+          - {labels: '{alertname="NetagentDNSUpstreamDown"}', value: 1}
+          - {labels: '{alertname="NetagentGatewayDown"}', value: 1}
+          - {labels: '{alertname="NetagentProjectGatewayDown"}', value: 1}
+          - {labels: '{alertname="NetagentHostConntrackNearlyFull"}', value: 1}

@@ -1,0 +1,116 @@
+package bugreport
+
+import (
+	"bytes"
+	"context"
+	"io"
+	"net/url"
+	"os"
+	"os/exec"
+	"regexp"
+	"slices"
+	"strconv"
+	"strings"
+
+	"golang.org/x/sys/unix"
+
+	"netagent/cmd/netagent/internal/config"
+	"netagent/pkg/inspect"
+	"netagent/pkg/netutil/child/environ"
+)
+
+const (
+	// So much of a log file's end is read, and so many lines of the journal.
+	logBytes, journalLines = 1 << 20, 2000
+	hidden                 = "***"
+)
+
+// Account returns the settings and the logs, without secrets. The daemon calls it, as only it knows what it was started with,
+// and what SIGHUP has reloaded, if anything.
+func Account(ctx context.Context, loaded, reloaded *config.Config) []inspect.Document {
+	documents := []inspect.Document{asJSON("settings.json", loaded.Listing(), nil)}
+	secrets := secretsOf(loaded)
+	if reloaded != nil {
+		documents = append(documents, asJSON("settings-reloaded.json", reloaded.Listing(), nil))
+		secrets = append(secrets, secretsOf(reloaded)...)
+	}
+	hide := hiderOf(secrets)
+	var paths []string
+	for _, role := range loaded.Roles {
+		path := loaded.Of(role).Log.Path()
+		if path == "" || slices.Contains(paths, path) {
+			continue
+		}
+		paths = append(paths, path)
+		text, err := readEnd(path)
+		documents = append(documents, document("logs/"+string(role)+".log", hide(ownLines(text)), err))
+	}
+	journal := exec.CommandContext(ctx, "journalctl", "--identifier=netagent", "--lines="+strconv.Itoa(journalLines), "--output=short-iso", "--quiet")
+	journal.Env = environ.Minimal()
+	text, err := journal.Output()
+	return append(documents, document("logs/journal.log", hide(string(text)), err))
+}
+
+// readEnd follows no link and waits for no pipe, since another user may own the directory.
+func readEnd(path string) (string, error) {
+	file, err := os.OpenFile(path, os.O_RDONLY|unix.O_NOFOLLOW|unix.O_NONBLOCK, 0)
+	if err != nil {
+		return "", err
+	}
+	defer file.Close()
+	size, err := file.Seek(0, io.SeekEnd)
+	if err != nil {
+		return "", err
+	}
+	text, err := io.ReadAll(io.NewSectionReader(file, max(0, size-logBytes), logBytes))
+	if size > logBytes {
+		_, text, _ = bytes.Cut(text, []byte("\n"))
+	}
+	return string(text), err
+}
+
+// ownLine fits each of netagent's formats: its own two, and oslo.log's with its logger's name.
+var ownLine = regexp.MustCompile(`^(time=\S+ level=|\{"time":|\S+ \S+ \d+ [A-Z]+ netagent[. ]|\{.*[^\\]"name": ?"netagent[."])`)
+
+// ownLines leaves out what a stock agent wrote to the same file. Its debug lines hold tokens and VPN keys.
+func ownLines(log string) string {
+	var own strings.Builder
+	for line := range strings.Lines(log) {
+		if ownLine.MatchString(line) {
+			own.WriteString(line)
+		}
+	}
+	return own.String()
+}
+
+var (
+	brokerPassword = regexp.MustCompile(`(?://|,)[^:,]*:([^,]*)@`)
+	// secretValue is all that follows the name of a secret, where a value is given for it.
+	secretValue = regexp.MustCompile(`(?i)((?:password|secret|psk|token|user_data)\\?["']? ?[=:]).*`)
+)
+
+func secretsOf(loaded *config.Config) (secrets []string) {
+	for _, role := range loaded.Roles {
+		settings := loaded.Of(role)
+		secrets = append(secrets, settings.Nova.SharedSecret, settings.L3.HA.AuthPassword)
+		for _, login := range brokerPassword.FindAllStringSubmatch(settings.Broker.TransportURL, -1) {
+			plain, _ := url.PathUnescape(login[1])
+			secrets = append(secrets, login[1], plain)
+		}
+	}
+	return secrets
+}
+
+// hiderOf is a second line of defence: netagent logs no secret in the first place.
+func hiderOf(secrets []string) func(string) string {
+	// One secret may begin with another.
+	slices.SortFunc(secrets, func(a, b string) int { return len(b) - len(a) })
+	var pairs []string
+	for _, secret := range secrets {
+		if secret != "" {
+			pairs = append(pairs, secret, hidden)
+		}
+	}
+	replacer := strings.NewReplacer(pairs...)
+	return func(text string) string { return replacer.Replace(secretValue.ReplaceAllString(text, "${1}"+hidden)) }
+}
