@@ -15,7 +15,7 @@ import (
 
 var (
 	namespaceDirMu sync.Mutex
-	leftUnshared   bool
+	propagation    uintptr = unix.MS_SHARED
 )
 
 // LeaveUnshared is for a container that does not share the directory with its host. Making it a shared mount in there
@@ -23,23 +23,24 @@ var (
 func LeaveUnshared() {
 	namespaceDirMu.Lock()
 	defer namespaceDirMu.Unlock()
-	leftUnshared = true
+	propagation = unix.MS_SLAVE // which leaves a mount that is not shared as it is
 }
 
 // shareNamespaceDir makes the directory a shared mount, as `ip netns add` does. Otherwise a process with mounts of
-// its own would keep deleted namespaces alive, and would not see new ones.
+// its own would keep deleted namespaces alive, and would not see new ones. Even unshared it must be a mount point, or
+// that command would mount each namespace a second time, and none could be deleted.
 func shareNamespaceDir() error {
 	namespaceDirMu.Lock()
 	defer namespaceDirMu.Unlock()
-	if err := os.MkdirAll(Dir, 0o755); err != nil || leftUnshared {
+	if err := os.MkdirAll(Dir, 0o755); err != nil {
 		return err
 	}
 	// Not recursive, which would cost a visit to every namespace each time.
-	err := unix.Mount("", Dir, "none", unix.MS_SHARED, "")
+	err := unix.Mount("", Dir, "none", propagation, "")
 	if errors.Is(err, unix.EINVAL) { // not a mount point yet
 		err = unix.Mount(Dir, Dir, "none", unix.MS_BIND|unix.MS_REC, "")
 		if err == nil {
-			err = unix.Mount("", Dir, "none", unix.MS_SHARED|unix.MS_REC, "")
+			err = unix.Mount("", Dir, "none", propagation|unix.MS_REC, "")
 		}
 	}
 	if err != nil {
