@@ -16,6 +16,8 @@ type Session struct {
 	meter    *meter
 	meterErr error
 	last     reading
+	// began is when the work for the last reading did.
+	began time.Time
 }
 
 type reading struct {
@@ -25,24 +27,28 @@ type reading struct {
 
 // Begin takes the first reading.
 func Begin(layouts []inspect.Layout) *Session {
-	s := &Session{layouts: layouts}
+	s := &Session{layouts: layouts, began: time.Now()}
+	routers := make(chan []routerCounters, 1)
+	go func() { routers <- readRouters(layouts) }()
 	s.meter, s.meterErr = newMeter(layouts)
-	s.last = s.read()
+	s.last.guests = s.readGuests()
+	s.last.routers = <-routers
 	return s
 }
 
-func (s *Session) read() (now reading) {
-	now.guests.at = time.Now()
+func (s *Session) readGuests() (now meterReading) {
+	now.at = time.Now()
 	if s.meter != nil {
-		now.guests, s.meterErr = s.meter.read()
+		now, s.meterErr = s.meter.read()
 	}
-	now.routers = readRouters(s.layouts)
 	return now
 }
 
 // Next waits until the interval has passed since the last reading, and says what happened in it. It names guests after ports.
 func (s *Session) Next(ctx context.Context, interval time.Duration, ports []inspect.Target) (Result, error) {
-	waiting, cancel := context.WithDeadline(ctx, s.last.guests.at.Add(interval))
+	// On a large host, attaching the meter has used up a part of the first interval.
+	left := max(interval-time.Since(s.began), interval/2-time.Since(s.last.guests.at))
+	waiting, cancel := context.WithTimeout(ctx, left)
 	defer cancel()
 	tracked := countConnections(waiting, s.layouts, s.last.routers)
 	<-waiting.Done()
@@ -50,7 +56,9 @@ func (s *Session) Next(ctx context.Context, interval time.Duration, ports []insp
 		return Result{}, err
 	}
 	before := s.last
-	s.last = s.read()
+	s.began = time.Now()
+	s.last.guests = s.readGuests()
+	s.last.routers = readRouters(s.layouts)
 	result := compare(s.layouts, before, s.last, tracked, ports)
 	if s.meterErr != nil {
 		result.Notes = append(result.Notes, "guests' traffic and requests are not counted: "+s.meterErr.Error())
