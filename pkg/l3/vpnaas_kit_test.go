@@ -6,6 +6,7 @@ import (
 	"net/netip"
 	"regexp"
 	"slices"
+	"strconv"
 	"strings"
 	"testing"
 	"time"
@@ -225,6 +226,24 @@ func (c *vpnCloud) spis(router int) string {
 		c.t.Fatalf("router %d has no SA", router)
 	}
 	return strings.Join(found, " ")
+}
+
+// saID is charon's number for a router's newest SA of a kind, "ike" or "child".
+func (c *vpnCloud) saID(router int, kind string) string {
+	pattern := map[string]string{"ike": `#(\d+), ESTABLISHED`, "child": `#(\d+), reqid \d+, INSTALLED`}[kind]
+	newest := 0
+	for _, found := range regexp.MustCompile(pattern).FindAllStringSubmatch(swanctl(c.t, c.folder(router), "--list-sas"), -1) {
+		number, _ := strconv.Atoi(found[1])
+		newest = max(newest, number)
+	}
+	return strconv.Itoa(newest)
+}
+
+func (c *vpnCloud) rekey(router int, kind string) {
+	c.t.Helper()
+	old := c.saID(router, kind)
+	swanctl(c.t, c.folder(router), fmt.Sprintf("--rekey --%s-id %s", kind, old))
+	nettest.Eventually(c.t, "the "+kind+" SA is rekeyed", func() bool { return !slices.Contains([]string{old, "0"}, c.saID(router, kind)) })
 }
 
 func (c *vpnCloud) shown(connection routerConnection) inspect.Service {

@@ -9,6 +9,7 @@ import (
 	"path/filepath"
 	"strings"
 	"testing"
+	"time"
 
 	"netagent/internal/nettest"
 	"netagent/pkg/l3/ext/vpnaas/strongswan"
@@ -25,6 +26,9 @@ func TestVPNChangesAndRestartsSpareOtherTunnels(t *testing.T) {
 	c.awaitTraffic(1, 2)
 	spis := c.spis(2)
 	inRouter(1).Sh(t, "iptables-save -t mangle | grep -q 'set-mss 1260'")
+	if sas := swanctl(t, c.folder(2), "--list-sas"); !strings.Contains(sas, "203.0.113.101[4500]") {
+		t.Errorf("charon's port is translated:\n%s", sas)
+	}
 
 	// This flow is translated, because it is older than its connection.
 	c.machines[1].Start(t, "ping -q -c 3000 -i 0.02 10.3.0.10")
@@ -117,6 +121,7 @@ func TestVPNPolicies(t *testing.T) {
 			e.IKE.Version, e.IKE.Aggressive, e.IKE.Algorithms, e.IPsec.Algorithms = r.version, r.aggressive, r.ike, r.ipsec
 		}
 		c.join(&near, &far)
+		c.rekey(1, "child")
 		c.awaitTraffic(1, 2)
 		sas := swanctl(t, c.folder(2), "--list-sas")
 		if summary := c.shown(near).Summary; !strings.Contains(sas, r.wantIKE) || !strings.Contains(sas, fmt.Sprint("IKEv", r.version)) || !strings.HasSuffix(summary, r.wantESP) {
@@ -156,6 +161,68 @@ func TestVPNWithSeveralSubnetsAndConnectionsToOnePeer(t *testing.T) {
 		c.delete(second)
 		c.await(neutron.VPNDown, secondFar)
 		c.delete(secondFar)
+	}
+}
+
+func TestVPNCarriesIPv6AndOutlastsADeadPeer(t *testing.T) {
+	c := newVPNCloud(t, 2)
+	near, far := end(1, 2), end(2, 1)
+	for n, e := range map[int]*routerConnection{1: &near, 2: &far} {
+		router := vpnRouter(n)
+		router.GatewayPort = new(port(n+100, outerNetwork, fmt.Sprintf("203.0.113.%d/24", n+100), fmt.Sprintf("2001:db8:ffff::%d/64", n+100)))
+		router.Interfaces = []neutron.RouterPort{port(n+200, innerNetwork+n-1, fmt.Sprintf("2001:db8:%d::1/64", n))}
+		c.routers[id(n)] = router
+		c.machines[n] = newGuest(t, innerNetwork+n-1, fmt.Sprintf("2001:db8:%d::10/64", n))
+		e.LocalCIDRs = []netip.Prefix{prefix(fmt.Sprintf("2001:db8:%d::/64", n))}
+		e.PeerCIDRs = []netip.Prefix{prefix(fmt.Sprintf("2001:db8:%d::/64", 3-n))}
+		e.LocalAddress, e.PeerAddress = ip(fmt.Sprint("2001:db8:ffff::", n+100)), ip(fmt.Sprint("2001:db8:ffff::", 103-n))
+		e.IKE.Version = 1
+	}
+	near.DPD = neutron.DeadPeerDetection{Action: neutron.DPDRestart, Interval: time.Second, Timeout: 2 * time.Second}
+	c.start()
+	c.join(&near, &far)
+	nettest.Eventually(t, "the tunnel carries IPv6", pings(c.machines[1], "2001:db8:2::10"))
+	c.awaitNoDiff()
+
+	box.Sh(t, "kill -STOP $(cat %s/charon.pid)", c.folder(2))
+	c.await(neutron.VPNDown, near)
+	box.Sh(t, "kill -CONT $(cat %s/charon.pid)", c.folder(2))
+	c.await(neutron.VPNActive, near)
+}
+
+// Libreswan and strongSwan cannot both be installed, so a program that only has pluto's name stands for it.
+func TestVPNReplacesPlutoOnlyWithACharon(t *testing.T) {
+	c := newVPNCloud(t, 2)
+	c.settings.Libreswan = true
+	c.start()
+	c.stop()
+	folder := filepath.Join(c.settings.ConfigBaseDir, string(id(1)), "var", "run", "pluto")
+	box.Sh(t, "mkdir -p %[1]s; cp /bin/sleep /run/pluto", folder)
+	inRouter(1).Start(t, "echo $$ >%s/pluto.pid; exec /run/pluto 600", folder)
+	plutoRuns := succeeds(box, "pgrep -x -r S,R pluto")
+	nettest.Eventually(t, "pluto runs", plutoRuns)
+	if _, leftovers := c.settings.Survey(); len(leftovers) != 1 || leftovers[0] != (strongswan.Leftover{Router: id(1), Program: "pluto"}) {
+		t.Errorf("the survey finds %v", leftovers)
+	}
+
+	near, far := end(1, 2), end(2, 1)
+	box.Sh(t, "cd %s/charon; mv vici.conf vici.off", c.settings.ConfigArea)
+	c.set(near)
+	c.start()
+	c.await(neutron.VPNError, near)
+	nettest.Eventually(t, "the router forwards", pings(c.machines[1], "203.0.113.7"))
+	c.mustBeCut(1, 2)
+	if other, _ := c.agent.Show(t.Context(), id(2)); other.LastError != "" || !strings.Contains(c.shown(near).Fault, "vici") || !plutoRuns() {
+		t.Errorf("pluto has ended, or the other router has the error %q, and the connection %q", other.LastError, c.shown(near).Fault)
+	}
+
+	box.Sh(t, "cd %s/charon; mv vici.off vici.conf", c.settings.ConfigArea)
+	c.set(far)
+	c.awaitTraffic(1, 2)
+	c.stop()
+	changes, err := strongswan.HandBack(t.Context(), c.settings.RunPath, c.options.Store, id(1), plan.RouterNamespace(id(1)))
+	if err != nil || plutoRuns() || inRouter(1).Sh(t, "ss -Hlun sport 500") != "" {
+		t.Errorf("pluto still runs, or the hand-back has not freed IKE's port: %v, %v", changes, err)
 	}
 }
 
@@ -212,6 +279,12 @@ func TestVPNTakeoverAndHandBack(t *testing.T) {
 		t.Errorf("the takeover has replaced the SAs %s by %s", spis, now)
 	}
 	inRouter(1).Sh(t, "! iptables-save | grep reqid")
+	c.rekey(2, "child")
+	c.rekey(2, "ike")
+	c.awaitTraffic(1, 2)
+	if sas := swanctl(t, folder+"/var/run", "--list-sas"); strings.Contains(sas, "ike_") {
+		t.Errorf("the adopted tunnel has not lived through a rekeying:\n%s", sas)
+	}
 
 	// The key that the stock agent loaded would be used in the place of this one.
 	near.Key = neutron.NewPreSharedKey("another")
@@ -237,7 +310,7 @@ func TestVPNTakeoverAndHandBack(t *testing.T) {
 	if status := stockCommand(t, folder, 1, "status; ipsec rereadsecrets; ipsec reload"); !strings.Contains(status, "INSTALLED") || c.spis(2) != spis {
 		t.Errorf("the stock agent finds:\n%s", status)
 	}
-	swanctl(t, c.folder(2), "--terminate --ike-id $(cd "+c.folder(2)+"; swanctl --list-sas --raw --uri unix://charon.vici 2>/dev/null | grep -om1 'uniqueid=[0-9]*' | head -n1 | cut -d= -f2)")
+	swanctl(t, c.folder(2), "--terminate --ike-id "+c.saID(2, "ike"))
 	nettest.Eventually(t, "the stock agent's files raise the tunnel", func() bool { return c.reaches(1, 2)() && c.spis(2) != spis })
 
 	spis = c.spis(2)
@@ -286,19 +359,5 @@ func TestVPNIdsAndKeysStayText(t *testing.T) {
 	conns := swanctl(t, c.folder(1), "--list-conns --raw")
 	if strings.Count(conns, "list-conn event") != 1 || !strings.Contains(conns, "leftupdown=/bin/false") {
 		t.Errorf("ipsec.conf does not give one connection with the whole id:\n%s", conns)
-	}
-}
-
-func TestVPNWithoutStrongSwanFailsClosed(t *testing.T) {
-	c := newVPNCloud(t, 2)
-	c.settings.ConfigArea = t.TempDir()
-	near := end(1, 2)
-	c.set(near)
-	c.start()
-	c.await(neutron.VPNError, near)
-	nettest.Eventually(t, "the router forwards", pings(c.machines[1], "203.0.113.7"))
-	c.mustBeCut(1, 2)
-	if other, _ := c.agent.Show(t.Context(), id(2)); other.LastError != "" || !strings.Contains(c.shown(near).Fault, "vici") {
-		t.Errorf("the router without a VPN has the error %q, and the connection %q", other.LastError, c.shown(near).Fault)
 	}
 }

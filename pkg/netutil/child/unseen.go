@@ -65,6 +65,7 @@ var telltales = map[string][]listening{
 	"dnsmasq":        {{"udp", 67}, {"udp6", 547}, {"udp", 53}},
 	"keepalived":     {{"raw", 112}},
 	"haproxy":        {{"tcp", 80}, {"tcp", 9697}, {"tcp6", 80}, {"tcp6", 9697}},
+	"charon":         {{"udp", 500}},
 	"radvd":          {{"raw6", unix.IPPROTO_ICMPV6}},
 	"dibbler-client": {{"udp6", 546}},
 }

@@ -40,9 +40,24 @@ func (*extension) AddTo(to *plan.Router, router *neutron.Router, objects ext.Obj
 	}
 	if ns := to.GatewayNS; ns != nil {
 		ns.ForeignTables = append(ns.ForeignTables, strongswan.RoutingTable)
-		ns.Firewall.IPv4 = append(rules(to, connections, netip.Addr.Is4), ns.Firewall.IPv4...)
+		ns.Firewall.IPv4 = slices.Concat(ownTraffic(to, connections), rules(to, connections, netip.Addr.Is4), ns.Firewall.IPv4)
 		ns.Firewall.IPv6 = append(rules(to, connections, netip.Addr.Is6), ns.Firewall.IPv6...)
 	}
+}
+
+// ownTraffic keeps SNAT off charon's packets. With a random port they would look to the peer as if they had crossed a
+// NAT, which AH cannot do and some peers refuse.
+func ownTraffic(to *plan.Router, connections []connection) (rules []spec.FirewallRule) {
+	for _, c := range connections {
+		if !c.enabled() || !c.LocalAddress.Is4() {
+			continue
+		}
+		rule := plan.Rule(spec.NAT, "POSTROUTING", spec.Match{Source: plan.Single(c.LocalAddress), Out: to.GatewayDevice}, spec.Accept{})
+		if !slices.Contains(rules, rule) {
+			rules = append(rules, rule)
+		}
+	}
+	return rules
 }
 
 // rules go before the router's own.
