@@ -107,11 +107,11 @@ func decodeSiteConnection(text json.RawMessage, serviceFault error) (neutron.Sit
 	if fault == nil {
 		fault = cmp.Or(checkOneFamily(slices.Concat(local, peer)), wire.fillEnds(&whole), wire.fillPolicies(&whole))
 	}
-	if fault != nil {
-		bare.Fault = fault.Error()
-		return bare, nil
+	if fault == nil {
+		return whole, nil
 	}
-	return whole, nil
+	bare.Fault = fmt.Sprint(fault)
+	return bare, nil
 }
 
 // parseCIDRs returns those that are good, whatever the others are. The API takes an address for a CIDR too.

@@ -68,6 +68,7 @@ func (s *site) apply(ctx context.Context, applied ext.Applied, vpn *routerVPN) (
 	}
 
 	s.vpn = vpn
+	s.daemon.HA = applied.HA
 	wanted, unresolved := s.names.resolve(s.connections)
 	var result strongswan.Result
 	var err error

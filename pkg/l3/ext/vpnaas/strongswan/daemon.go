@@ -22,6 +22,9 @@ import (
 // Daemon is one router's charon, whoever started it. One goroutine at a time may use it.
 type Daemon struct {
 	Settings
+	// HA is set if another host may negotiate under the same address.
+	HA bool
+
 	store  *state.Store
 	router neutron.ID
 	// changed is called from another goroutine when a tunnel has come or gone, or charon has ended.
@@ -32,6 +35,8 @@ type Daemon struct {
 	session  *session
 	salt     []byte
 	attempts map[string]attempts
+	// waiting says since when each IKE SA has awaited an answer.
+	waiting map[string]time.Time
 }
 
 // NewDaemon starts nothing.
@@ -90,7 +95,7 @@ func (d *Daemon) refresh(ctx context.Context, result *Result, wanted configurati
 	if err != nil {
 		return err
 	}
-	if steps := c.saSteps(associations); len(steps) > 0 {
+	if steps := append(c.saSteps(associations), d.stallSteps(wanted, associations, time.Now())...); len(steps) > 0 {
 		if err := result.take(steps); err != nil {
 			return err
 		}
@@ -99,7 +104,11 @@ func (d *Daemon) refresh(ctx context.Context, result *Result, wanted configurati
 			return err
 		}
 	}
-	return d.raise(result, wanted, associations, result.look(wanted, associations))
+	up := result.look(wanted, associations)
+	if d.HA && len(up) > 0 {
+		result.Again = stallInterval
+	}
+	return d.raise(result, wanted, associations, up)
 }
 
 // connect leaves the daemon with a session.

@@ -93,6 +93,7 @@ func (d *Daemon) wouldStop(ns spec.Namespace) ([]spec.Change, error) {
 func (d *Daemon) stop(ctx context.Context, namespaces ...spec.Namespace) ([]spec.Change, error) {
 	d.Close()
 	clear(d.attempts)
+	clear(d.waiting)
 	processes, err := d.processes(namespaces...)
 	if err != nil {
 		return nil, err

@@ -34,7 +34,7 @@ type Result struct {
 type attempts struct {
 	count int
 	next  time.Time
-	// wasUp ends them, unless the connection asks for restarts. After that, traffic raises the tunnel.
+	// wasUp ends them, unless the connection asks for restarts or the router is HA. After that, traffic raises the tunnel.
 	wasUp bool
 }
 
@@ -102,7 +102,7 @@ func (d *Daemon) raise(result *Result, wanted configuration, associations []name
 				continue
 			}
 			allUp = false
-			if connection.ResponseOnly || connection.PeerAddress.IsUnspecified() || tried.wasUp && !restarts(connection) {
+			if connection.ResponseOnly || connection.PeerAddress.IsUnspecified() || tried.wasUp && !restarts(connection) && !d.HA {
 				continue
 			}
 			if !now.Before(tried.next) {
