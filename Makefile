@@ -45,7 +45,7 @@ root-trixie root-bookworm root-sid: root-%:
 	LAB_SUITE=$* $(LAB) install
 
 root-kernel: root-trixie
-	LAB_SUITE=trixie LAB_DATAPATH=kernel $(LAB) install
+	LAB_SUITE=trixie LAB_DATAPATH=kernel LAB_SERVICES=vpnaas $(LAB) install
 
 # The installs and the package tests mostly wait, so the compiler and the linters work meanwhile.
 test:
@@ -75,6 +75,7 @@ test-e2e: build build-race
 	$(GO) test -count=1 -tags e2e $(ARGS) -run Flood ./test/e2e/onehost
 
 REAL := real-kernel real-firewall real-neutron29-threehosts real-cluster real-neutron29-onehost real-upgrade real-guests
+REAL += real-vpn-stock real-vpn real-vpn-kernel
 REAL_TEST := $(GO) test -count=1 -tags e2e -timeout 30m $(ARGS)
 # kolla-ansible's queues, and a folder that no other part uses.
 NEUTRON29 = LAB_SUITE=sid LAB_QUEUES=quorum LAB_DIR=/tmp/netagent-lab-sid-$(@:real-neutron29-%=%)
@@ -104,6 +105,15 @@ real-kernel: build
 
 real-firewall: build
 	$(REAL_TEST) ./test/real/firewall
+
+real-vpn: build
+	$(REAL_TEST) ./test/real/vpn
+
+real-vpn-kernel: build
+	LAB_DIR=/tmp/netagent-lab-vpn-kernel $(REAL_TEST) -run ESP ./test/real/vpn/kernel
+
+real-vpn-stock: build
+	LAB_DIR=/tmp/netagent-lab-vpn-stock $(REAL_TEST) -run StockAgent ./test/real/vpn/kernel
 
 real-cluster: build
 	$(REAL_TEST) -p 1 ./test/real/cluster/...

@@ -60,12 +60,15 @@ func TestATunnelReturnsAfterAFailover(t *testing.T) {
 	far.Guest.AwaitPing(t, ha.Guest.Address)
 	t.Logf("in a failover, the tunnel carried nothing for %s", pings.Loss(t).Outage)
 
+	// The host that was cut off is still active, and may stay so, with SAs that the peer has dropped.
 	mend()
+	mended := time.Now()
 	kit.Await(t, "only the active host runs charon", func() error {
 		running := charonHosts(t, "qrouter-"+ha.Router.ID)
 		return kit.Expect(ha.Router.HAStates(t)[running], "active")
 	})
 	ha.AwaitTunnel(t, far)
+	t.Logf("the tunnel carries %s after the hosts hear each other again", time.Since(mended).Round(time.Second))
 	near.AwaitStatus(t, "ACTIVE")
 	kit.Check(t, kit.Expect(leaks(), "0"))
 }
