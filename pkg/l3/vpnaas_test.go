@@ -360,4 +360,8 @@ func TestVPNIdsAndKeysStayText(t *testing.T) {
 	if strings.Count(conns, "list-conn event") != 1 || !strings.Contains(conns, "leftupdown=/bin/false") {
 		t.Errorf("ipsec.conf does not give one connection with the whole id:\n%s", conns)
 	}
+	stockCommand(t, filepath.Join(c.settings.ConfigBaseDir, string(id(1))), 1, "stop")
+	if sockets := inRouter(1).Sh(t, "ss -Hlun sport 500"); sockets != "" {
+		t.Errorf("the stock agent cannot end charon: %s", sockets)
+	}
 }

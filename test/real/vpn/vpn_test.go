@@ -159,14 +159,13 @@ func TestTakeoverAndHandBack(t *testing.T) {
 	near.AwaitTunnel(t, far)
 	if shown, _ := host.Ask(t, "show", near.Router.ID); !strings.Contains(shown, "ESP AES_CBC-128") || strings.Contains(shown, "a secret") {
 		t.Errorf("show prints:\n%s", shown)
-	} else {
-		t.Log(shown)
 	}
 
 	charon := kit.Follow(host.Name + "-charon")
 	pings, uncut = near.Guest.Watch(t, far.Guest.Address), far.Guest.Flow(t, near.Guest.Address)
 	toStock()
-	kit.Await(t, "the stock agent reloads charon", func() error { return charon.Says("loaded IKE secret for") })
+	kit.Await(t, "the stock agent reloads charon", func() error { return charon.Says("delete connection '" + nearEnd.ID) })
+	// The stock agent may lose a few, as it rewrites its firewall at each start.
 	t.Logf("the hand-back: %+v", pings.Loss(t))
 	uncut()
 	if lines := charon.Lines("deleting IKE_SA"); len(lines) > 0 {
