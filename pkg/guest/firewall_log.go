@@ -12,8 +12,13 @@ import (
 // With another group than its 0, neither agent is in the other's way.
 const LogGroup = 4242
 
-// MaxLoggedPackets is more than the kernel sends at once.
-const MaxLoggedPackets = 128
+// The kernel sends logged packets in datagrams, each of which costs a call to the agent.
+const (
+	// LogDatagramBytes is the size that it is asked for. It may fill up to the next power of two.
+	LogDatagramBytes = 15 << 10
+	// MaxLoggedPackets is more than it puts in one.
+	MaxLoggedPackets = 128
+)
 
 // LogTag is what an NFLOG rule says of its packets. It means the same to every run of the agent.
 type LogTag struct {

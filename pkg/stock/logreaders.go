@@ -15,7 +15,7 @@ import (
 )
 
 // LogReaders ends the processes that read a stock agent's firewall logs. That agent forks one into a router at each
-// update, and they outlive it. They have no pid file, so /proc is searched, once. The zero value is ready for use.
+// update, and they outlive it if it is killed. They have no pid file, so /proc is searched, once. The zero value is ready for use.
 type LogReaders struct {
 	mu sync.Mutex
 	// byNamespace is nil before the search.

@@ -24,8 +24,7 @@ import (
 type Deliver func(ctx context.Context, packets []guest.LoggedPacket) error
 
 const (
-	// longestDatagram is the kernel's NLMSG_GOODSIZE at its largest.
-	longestDatagram = 8192
+	longestDatagram = 2 * guest.LogDatagramBytes
 	retryInterval   = 250 * time.Millisecond
 )
 

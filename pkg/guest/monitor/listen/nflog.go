@@ -15,7 +15,7 @@ import (
 const (
 	nfulnlMsgConfig = 1
 
-	nfulaCfgCmd, nfulaCfgMode, nfulaCfgTimeout, nfulaCfgFlags = 1, 2, 4, 6
+	nfulaCfgCmd, nfulaCfgMode, nfulaCfgNlbufsiz, nfulaCfgTimeout, nfulaCfgFlags = 1, 2, 3, 4, 6
 
 	nfulnlCfgCmdBind, nfulnlCopyPacket, nfulnlCfgFSeq = 1, 2, 1
 )
@@ -43,6 +43,7 @@ func setUpLog(fd int) error {
 	request.AddData(&nl.Nfgenmsg{Version: unix.NFNETLINK_V0, ResId: nl.Swap16(guest.LogGroup)})
 	request.AddData(nl.NewRtAttr(nfulaCfgCmd, []byte{nfulnlCfgCmdBind}))
 	request.AddData(nl.NewRtAttr(nfulaCfgMode, append(nl.BEUint32Attr(loggedBytes), nfulnlCopyPacket, 0)))
+	request.AddData(nl.NewRtAttr(nfulaCfgNlbufsiz, nl.BEUint32Attr(guest.LogDatagramBytes)))
 	request.AddData(nl.NewRtAttr(nfulaCfgTimeout, nl.BEUint32Attr(logDelay)))
 	request.AddData(nl.NewRtAttr(nfulaCfgFlags, nl.BEUint16Attr(nfulnlCfgFSeq)))
 	if err := unix.Sendto(fd, request.Serialize(), 0, &unix.SockaddrNetlink{Family: unix.AF_NETLINK}); err != nil {
