@@ -8,6 +8,7 @@ import (
 
 	"netagent/pkg/guest"
 	"netagent/pkg/inspect"
+	"netagent/pkg/l3/ext"
 	"netagent/pkg/l3/plan"
 	"netagent/pkg/netutil/namespace"
 	"netagent/pkg/netutil/spec"
@@ -18,6 +19,9 @@ import (
 func (a *Agent) Status() inspect.RoleStatus {
 	status := a.node.loop.Status()
 	status.Outcomes, status.Overloads = a.node.Guests.Counters(guest.Advertising)
+	for _, counter := range ext.Each[ext.Counter](a.node.Extensions) {
+		status.Outcomes = slices.Concat(status.Outcomes, counter.Outcomes())
+	}
 	status.Stuck = append(status.Stuck, a.node.dvr.Stuck()...)
 	slices.Sort(status.Stuck)
 	status.Services = a.routers.services()

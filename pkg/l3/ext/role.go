@@ -69,6 +69,9 @@ type (
 		Services(Router) []inspect.Service
 	}
 
+	// Counter counts how a service's work ends, for the metrics. It reads memory only.
+	Counter interface{ Outcomes() []inspect.Outcome }
+
 	// Differ lists what Apply would change, and changes nothing. Router.Plan is set.
 	Differ interface {
 		Diff(ctx context.Context, router Router) ([]spec.Change, error)

@@ -31,6 +31,7 @@ func (c *Config) checkConflicts(role Role) {
 	switch role {
 	case L3:
 		c.checkFirewall()
+		c.checkFirewallLog()
 		refuse(s.enableINATENAT && s.L3.Mode != l3.DVRNoExternal,
 			defaultSection, "enable_inat_enat", "means dvr_no_external, and so does not go with agent_mode = "+string(s.L3.Mode))
 		refuse(s.Guests.MinAdvertInterval > s.Guests.MaxAdvertInterval,

@@ -54,7 +54,7 @@ func manualTables() string {
 		options []option
 	}{
 		{"Host, log and reports", s.commonOptions()}, {"Broker", s.brokerOptions()}, {"Plugging ports", s.interfaceOptions()},
-		{"Routers", s.l3Options()}, {"Firewall groups", s.firewallOptions()}, {"VPNs", s.vpnOptions()},
+		{"Routers", s.l3Options()}, {"Firewall groups", s.firewallOptions()}, {"Firewall logs", s.firewallLogOptions()}, {"VPNs", s.vpnOptions()},
 		{"DHCP and DNS", s.dhcpOptions()}, {"Metadata", s.metadataOptions()},
 	} {
 		fmt.Fprintf(&page, "\n### %s\n\n| Key | Default | Read by | Meaning |\n|---|---|---|---|\n", topic.title)

@@ -35,6 +35,9 @@ func parseExtension(text string) (string, error) {
 	if slices.Contains(all.Names(), name) || isL2Extension(name) {
 		return name, nil
 	}
+	if name == "snat_log" {
+		return "", errSNATLog
+	}
 	if meant, found := nearest(name, slices.Values(all.Names()), slips(name)); found {
 		return "", fmt.Errorf("netagent has no extension %.64q; did you mean %s?", text, meant)
 	}

@@ -210,7 +210,7 @@ func TestRefusalsNameFileKeyAndCauseAndNoSecret(t *testing.T) {
 		"ipv6_gateway = 2001:db8::1":             "link-local",
 		"metrics_address = 9698":                 "address:port",
 		"[agent]\nextensions = fip_qos,fwaas_v1": `no extension "fwaas_v1"`,
-		"[agent]\nextensions = snat_log":         `no extension "snat_log"`,
+		"[agent]\nextensions = snat_log":         "no Neutron release has a driver for snat_log",
 		"host = $nothing":                        "$nothing names no option",
 		"host = $log_dir\nlog_dir = $host":       "refers to itself",
 		"host = $k10\nk0 = x\n" + bomb.String():  "grows past",

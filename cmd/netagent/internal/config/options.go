@@ -86,7 +86,7 @@ var deprecatedNames = map[name]name{
 
 // options returns every option that netagent reads, tied to the fields of s.
 func (s *Settings) options() []option {
-	return slices.Concat(s.commonOptions(), s.brokerOptions(), s.interfaceOptions(), s.l3Options(), s.firewallOptions(), s.vpnOptions(), s.dhcpOptions(), s.metadataOptions())
+	return slices.Concat(s.commonOptions(), s.brokerOptions(), s.interfaceOptions(), s.l3Options(), s.firewallOptions(), s.firewallLogOptions(), s.vpnOptions(), s.dhcpOptions(), s.metadataOptions())
 }
 
 // allOptions is shared, and so only for what describes an option: its fields must not be set.

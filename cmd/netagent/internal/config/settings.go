@@ -98,6 +98,7 @@ func (s *Settings) complete(standalone bool) {
 	s.L3.HA.RunPath = HARunPath
 	// Twice within the 120 s for which the kernel keeps an idle UDP stream.
 	s.L3.HA.ResendInterval = 50 * time.Second
+	s.ExtensionSettings.FWaaSLog.SyslogSocket = "/dev/log"
 
 	s.DHCP.PIDDir = s.externalPIDs
 	s.DHCP.MetadataRateLimit = s.RateLimit

@@ -44,7 +44,6 @@ var unhonoured = []unhonouredGroup{
 	{defaultSection, "metadata_workers metadata_backlog", onlyMetadata, Note,
 		"netagent answers metadata within fixed limits"},
 	{"cache", "enabled=false", onlyMetadata, Warning, "a guest's identity is never cached: each request asks Neutron"},
-	{"network_log", "rate_limit burst_limit local_output_log_base", onlyL3, Warning, "there is no snat_log extension"},
 
 	{ipsec, "enable_detailed_logging=false", onlyL3, Warning, "set charon's log levels in [strongswan] default_config_area"},
 	{strongSwan, "ipsec_config_template strongswan_config_template ipsec_secret_template", onlyL3, Warning,

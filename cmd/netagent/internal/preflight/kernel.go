@@ -56,6 +56,7 @@ func (n needs) features() []feature {
 	})
 	add(n.dvr || slices.Contains(n.extensions, "conntrack_helper"), "CT target", "DVR and conntrack_helper",
 		addRules("iptables", "raw", "PREROUTING -j CT --notrack"))
+	add(slices.Contains(n.extensions, "fwaas_v2_log"), "NFLOG and limit", "firewall logs", addRules("iptables", "filter", "FORWARD -m limit -j NFLOG"))
 	qos := slices.Contains(n.extensions, "fip_qos") || slices.Contains(n.extensions, "gateway_ip_qos")
 	add(qos, "ifb, HTB and u32", "QoS", probeShaping)
 	return features

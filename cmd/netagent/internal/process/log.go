@@ -1,13 +1,9 @@
 package process
 
 import (
-	"errors"
 	"io"
-	"io/fs"
 	"log/slog"
 	"os"
-	"path/filepath"
-	"syscall"
 
 	"netagent/cmd/netagent/internal/config"
 	"netagent/pkg/state"
@@ -111,7 +107,7 @@ type logFile struct {
 
 // check makes the file. A disk that takes no writes is no error.
 func (l *logFile) check() error {
-	if _, err := l.append(nil); !state.IsDiskFault(err) {
+	if _, err := state.AppendToLog(l.path, nil); !state.IsDiskFault(err) {
 		return err
 	}
 	return nil
@@ -119,38 +115,8 @@ func (l *logFile) check() error {
 
 // Write falls back on standard error, so that a full disk can still be reported.
 func (l *logFile) Write(line []byte) (int, error) {
-	if n, err := l.append(line); err == nil && !l.alsoStderr {
+	if n, err := state.AppendToLog(l.path, line); err == nil && !l.alsoStderr {
 		return n, nil
 	}
 	return l.stderr.Write(line)
-}
-
-func (l *logFile) append(line []byte) (int, error) {
-	file, err := l.open()
-	if err != nil {
-		return 0, err
-	}
-	defer file.Close()
-	return file.Write(line)
-}
-
-func (l *logFile) open() (*os.File, error) {
-	var directory syscall.Stat_t
-	if err := syscall.Stat(filepath.Dir(l.path), &directory); err != nil {
-		return nil, &fs.PathError{Op: "open", Path: l.path, Err: err}
-	}
-	flags := os.O_WRONLY | os.O_APPEND
-	if directory.Uid != 0 {
-		flags |= syscall.O_NOFOLLOW // the directory's owner could have root write anywhere
-	}
-	file, err := os.OpenFile(l.path, flags, 0)
-	if !errors.Is(err, fs.ErrNotExist) {
-		return file, err
-	}
-	file, err = os.OpenFile(l.path, flags|os.O_CREATE|os.O_EXCL, 0o640)
-	if err == nil {
-		// After a hand-back, a stock agent must be able to write it.
-		_ = file.Chown(int(directory.Uid), int(directory.Gid))
-	}
-	return file, err
 }

@@ -6,6 +6,7 @@ import (
 	"netagent/pkg/l3/ext/conntrackhelper"
 	"netagent/pkg/l3/ext/fipqos"
 	"netagent/pkg/l3/ext/fwaas"
+	"netagent/pkg/l3/ext/fwaaslog"
 	"netagent/pkg/l3/ext/gatewayqos"
 	"netagent/pkg/l3/ext/ndpproxy"
 	"netagent/pkg/l3/ext/portforwarding"
@@ -14,8 +15,9 @@ import (
 
 // Settings holds those of each extension that has any.
 type Settings struct {
-	FWaaS  fwaas.Settings
-	VPNaaS vpnaas.Settings
+	FWaaS    fwaas.Settings
+	FWaaSLog fwaaslog.Settings
+	VPNaaS   vpnaas.Settings
 }
 
 // Extensions has fip_qos after port_forwarding, because floating IP limits also cover forwarded addresses.
@@ -27,6 +29,7 @@ func Extensions(settings Settings) ext.List {
 		ext.Named("fip_qos", fipqos.New),
 		ext.Named("gateway_ip_qos", gatewayqos.New),
 		ext.Named("fwaas_v2", settings.FWaaS.New),
+		ext.Named(fwaaslog.Name, settings.FWaaSLog.New),
 		ext.Named("vpnaas", settings.VPNaaS.New),
 	}
 }
