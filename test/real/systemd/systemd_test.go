@@ -14,7 +14,7 @@ import (
 	"netagent/test/internal/kit"
 )
 
-// emulated runs all in the virtual machine. The stock agents take minutes to start there, so their units run a program
+// emulated runs all in the virtual machine. To spare the emulator, the stock agents' units then run a program
 // that only has their name and arguments.
 var emulated = os.Getenv("LAB_DATAPATH") == "kernel"
 
