@@ -15,11 +15,14 @@ import (
 	"netagent/pkg/neutron"
 )
 
-// ServerTimeout is all that one command waits for the server.
-const ServerTimeout = 800 * time.Millisecond
-
-// abandonedTimeout ends a call that no command waits for any more.
-const abandonedTimeout = time.Minute
+const (
+	// ServerTimeout is how long a command waits for an answer that it can do without.
+	ServerTimeout = 800 * time.Millisecond
+	// searchTimeout is for a name that only the server can know.
+	searchTimeout = 5 * time.Second
+	// abandonedTimeout ends a call that no command waits for any more.
+	abandonedTimeout = time.Minute
+)
 
 // Directory may be used from any goroutine, and holds nothing between calls.
 type Directory struct {
@@ -37,11 +40,14 @@ type Snapshot struct {
 	Networks map[neutron.ID]inspect.Network
 	// Resources have every router and network, also one that is not described.
 	Resources map[neutron.ID]inspect.Resource
+	// Fetched are the ports that Resolve has had from the server.
+	Fetched map[neutron.ID]*neutron.Port
 }
 
 // Snapshot reads memory only.
 func (d Directory) Snapshot() *Snapshot {
 	s := &Snapshot{directory: d, Networks: map[neutron.ID]inspect.Network{}, Resources: map[neutron.ID]inspect.Resource{}}
+	s.Fetched = map[neutron.ID]*neutron.Port{}
 	for _, role := range d.Roles() {
 		for _, resource := range role.Status().Resources {
 			s.Resources[resource.ID] = resource

@@ -53,12 +53,10 @@ type search struct {
 
 // Resolve returns the one thing that a query means. The error may match inspect.ErrNotFound or inspect.ErrAmbiguous.
 func (d Directory) Resolve(ctx context.Context, query inspect.Query) (inspect.Target, error) {
-	ctx, cancel := context.WithTimeout(ctx, ServerTimeout)
-	defer cancel()
 	return d.Snapshot().Resolve(ctx, query)
 }
 
-// Resolve waits for the server until ctx ends, and then goes by what the roles know.
+// Resolve goes by what the roles know if the server does not answer in time.
 func (s *Snapshot) Resolve(ctx context.Context, query inspect.Query) (inspect.Target, error) {
 	subject, err := inspect.ParseSubject(query.Text)
 	if err != nil {
@@ -259,6 +257,12 @@ func NetworkBehind(router *neutron.Router, address netip.Addr) neutron.ID {
 // askServer looks for what the roles cannot know: the guests of a network that has its DHCP elsewhere, and a port's
 // new name or instance, of which the server sends no notice.
 func (f *search) askServer(ctx context.Context) error {
+	timeout := searchTimeout
+	if len(f.found) > 0 {
+		timeout = ServerTimeout
+	}
+	ctx, cancel := context.WithTimeout(ctx, timeout)
+	defer cancel()
 	if f.subject.Address.IsValid() {
 		return f.askForAddress(ctx)
 	}
@@ -270,7 +274,7 @@ func (f *search) askServer(ctx context.Context) error {
 	if f.byAddress() {
 		searches = []neutron.PortSearch{{NetworkIDs: networks, MAC: f.subject.MAC}}
 	} else if id, err := neutron.ParseID(f.lower); err == nil {
-		searches = []neutron.PortSearch{{NetworkIDs: networks, DeviceID: f.lower}, {NetworkIDs: networks, ID: id}}
+		searches = []neutron.PortSearch{{NetworkIDs: networks, ID: id}, {NetworkIDs: networks, DeviceID: f.lower}}
 	}
 	for _, one := range searches {
 		ports, err := f.SearchPorts(ctx, one)
@@ -284,6 +288,7 @@ func (f *search) askServer(ctx context.Context) error {
 
 func (f *search) offerFetched(ports []neutron.Port) {
 	for _, port := range ports {
+		f.Fetched[port.ID] = &port
 		f.found = slices.DeleteFunc(f.found, func(known inspect.Target) bool { return known.ID == port.ID && !known.Floating.IsValid() })
 		f.offer(f.fitOfPort(&port), inspect.TargetOf(&port))
 	}

@@ -75,9 +75,7 @@ type Explainer struct {
 func (e Explainer) Explain(ctx context.Context, question inspect.Question) (inspect.Explanation, error) {
 	ctx, cancel := context.WithTimeout(ctx, timeout)
 	defer cancel()
-	asking, stopAsking := context.WithTimeout(ctx, directory.ServerTimeout)
-	defer stopAsking()
-	r := &report{run: &run{Explainer: e, ctx: ctx, asking: asking, known: e.Directory.Snapshot()}}
+	r := &report{run: &run{Explainer: e, ctx: ctx, known: e.Directory.Snapshot()}}
 
 	query := question.Query
 	text, port, err := inspect.CutPort(query.Text, false)
@@ -85,12 +83,15 @@ func (e Explainer) Explain(ctx context.Context, question inspect.Question) (insp
 		return inspect.Explanation{}, badQuestion("%v", err)
 	}
 	query.Text = text
-	target, err := r.known.Resolve(asking, query)
+	target, err := r.known.Resolve(ctx, query)
 	if errors.Is(err, inspect.ErrNotFound) {
 		return r.explainUnknown(query, err), nil
 	} else if err != nil {
 		return inspect.Explanation{}, err
 	}
+	asking, stopAsking := context.WithTimeout(ctx, directory.ServerTimeout)
+	defer stopAsking()
+	r.asking = asking
 	if err := r.explain(target, port, question); err != nil {
 		return inspect.Explanation{}, err
 	}

@@ -64,11 +64,17 @@ func (r *run) lookUp(target inspect.Target, address netip.Addr) *machine {
 			return err
 		}) == nil
 	})
-	ports, err := r.known.SearchPorts(r.asking, neutron.PortSearch{NetworkIDs: networks, ID: target.ID, Address: address})
+	fetched := r.known.Fetched[target.ID]
+	if fetched == nil {
+		var ports []neutron.Port
+		ports, m.serverErr = r.known.SearchPorts(r.asking, neutron.PortSearch{NetworkIDs: networks, ID: target.ID, Address: address})
+		if len(ports) > 0 {
+			fetched = &ports[0]
+		}
+	}
 	asking.Wait()
-	m.serverErr = err
-	if len(ports) > 0 {
-		m.port, m.fresh = &ports[0], true
+	if fetched != nil {
+		m.port, m.fresh = fetched, true
 	}
 	if m.port != nil {
 		m.Target = inspect.TargetOf(m.port)

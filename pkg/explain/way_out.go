@@ -37,6 +37,7 @@ func (r *report) explainWayOut(target inspect.Target, question inspect.Question)
 		destination = r.outside
 	}
 	m := r.lookUp(target, source)
+	r.subject = m.String()
 	r.checkPort(m)
 	r.checkLease(m)
 	r.beyond = append(r.beyond, "security groups")
@@ -77,7 +78,7 @@ func (r *run) destinationOf(from inspect.Target, text string) (addresses []netip
 	case address.IsValid():
 		return []netip.Addr{address}, port, nil
 	}
-	target, err := r.known.Resolve(r.asking, inspect.Query{Text: text, Kinds: []string{inspect.KindPort}, Project: from.ProjectID})
+	target, err := r.known.Resolve(r.ctx, inspect.Query{Text: text, Kinds: []string{inspect.KindPort}, Project: from.ProjectID})
 	if err != nil {
 		return nil, 0, fmt.Errorf("a destination is an address, or a guest of the same project, and no name in DNS: %w", err)
 	}
