@@ -31,6 +31,39 @@ func TestExplainFollowsAGuestByName(t *testing.T) {
 	}
 }
 
+func TestExplainTellsOfNovaAndTheDNSUpstream(t *testing.T) {
+	c := newFullCloud(t, "OS_DEFAULT__DNSMASQ_DNS_SERVERS="+gatewayAddress)
+	await(t, "explain web", 0, "is healthy", "not checked: DNS, metadata,")
+	c.askMetadata(t, "/")
+	await(t, "explain web --json", 1, `"cause": "metadata"`, novaAddress)
+	mockNova(t, "")
+	c.askMetadata(t, "/")
+
+	_, _ = c.web.Try("dig +tries=1 +time=1 @%s example.org", serverAddress)
+	await(t, "status", 1, "DNS upstream")
+	await(t, "explain web --json", 1, `"cause": "dns-upstream"`, gatewayAddress+":53")
+	mockUpstream(t, c.outside, gatewayAddress)
+	await(t, "status", 0)
+	await(t, "explain web", 0, "is healthy", "not checked: security groups and all beyond")
+}
+
+func TestExplainGoesByTheKernelAfterARestartWithTheBrokerDown(t *testing.T) {
+	c := newCloud(t)
+	c.boot(t)
+	await(t, "explain web", 0, `network private`)
+	router := nettest.Place("qrouter-" + routerID(t))
+	c.stop(t)
+	settings := "[DEFAULT]\ntransport_url = rabbit://127.0.0.1:5999/\ninterface_driver = linuxbridge\ndhcp_driver = native\n"
+	file := write(t, filepath.Join(t.TempDir(), "neutron.conf"), settings)
+	flags := fmt.Sprintf("--state-path %s --config-file %s --l3-config-file %[2]s --dhcp-config-file %[2]s", c.statePath, file)
+	t.Cleanup(func() { expect(t, flags+" cleanup", 0) })
+	start(t, flags)
+	await(t, "explain web --network private", 1, "the upstream gateway 203.0.113.1 answers", "NAT and firewall are not followed", "but the broker is not connected")
+	router.Sh(t, "iptables -A FORWARD -j DROP")
+	await(t, "explain web", 1, "The first cause: a rule that is not netagent's")
+	expect(t, "explain "+webFloating, 4, "saved state has no floating IPs")
+}
+
 func TestNamesAreTakenAndShownAsText(t *testing.T) {
 	c := newCloud(t)
 	router := routerID(t)

@@ -11,7 +11,7 @@ import (
 // Explain implements control.Daemon.
 func (d *daemon) Explain(ctx context.Context, question inspect.Question) (inspect.Explanation, error) {
 	explainer := explain.Explainer{
-		Directory: d.directory, Serves: d.guests.Serves,
+		Directory: d.directory, Serves: d.guests.Serves, Upstreams: d.upstreams,
 		AgentFaults: func() []inspect.Finding { return d.status().Staleness() },
 	}
 	placeOf := func(role config.Role) {
@@ -31,4 +31,20 @@ func (d *daemon) Explain(ctx context.Context, question inspect.Question) (inspec
 		explainer.Leasers = append(explainer.Leasers, d.distributed)
 	}
 	return explainer.Explain(ctx, question)
+}
+
+// upstreams lets a project's own trouble stand for all that is known.
+func (d *daemon) upstreams(hop inspect.Hop, project string) (known []explain.Upstream) {
+	kind := map[inspect.Hop]inspect.CheckKind{inspect.HopDNS: inspect.CheckDNS, inspect.HopMetadata: inspect.CheckMetadata}[hop]
+	for _, check := range d.health.Last() {
+		upstream := explain.Upstream{OK: check.OK, Text: check.Text, At: check.At}
+		switch {
+		case check.Kind != kind:
+		case !check.OneTenants():
+			known = append(known, upstream)
+		case check.ProjectID != "" && check.ProjectID == project:
+			return []explain.Upstream{upstream}
+		}
+	}
+	return known
 }
