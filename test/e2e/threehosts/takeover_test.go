@@ -32,13 +32,65 @@ func droppedByScope(t *testing.T, router *kit.Router) (packets int) {
 	return packets
 }
 
+// withLimits gives netagent an extension that the stock agents here lack, as few kernels of build machines have tc police.
+const withLimits = "[agent]\nextensions = port_forwarding,fip_qos"
+
+// newLimitedRouter carries no pings, since the kernel may drop a packet while a device gains or loses a qdisc.
+func newLimitedRouter(t *testing.T) *kit.Router {
+	network := kit.NewNetwork(t, "10.64.0.0/24")
+	router := kit.NewRouter(t, kit.RouterKind{HA: true}, network)
+	policy := kit.NewPolicy(t, map[string]int{"ingress": 2000, "egress": 1000})
+	kit.NewFloatingIP(t, kit.NewGuest(t, network, computeHost()).Port.ID).SetPolicy(t, &policy)
+	return router
+}
+
+// ownThings lists what only netagent keeps on a host.
+func ownThings(t *testing.T, host kit.Host) string {
+	found := host.Sh(t, "find /run/netagent %s -name 'conntrackd*'", kit.Path(host.Name, "state"))
+	for _, namespace := range host.Namespaces(t) {
+		found += host.Namespace(namespace).Sh(t, `for device in $(ls /sys/class/net); do tc class show dev $device; done; ip -br link show type ifb`)
+	}
+	if slices.Contains(host.Programs(t, ""), "conntrackd") {
+		found += " a running conntrackd"
+	}
+	return found
+}
+
+func takeOver(t *testing.T, host kit.Host) {
+	plan := host.Plan(t, kit.Native, withLimits)
+	if plan.ExitCode != 0 {
+		t.Errorf("the plan on %s: %+v", host.Name, plan.Resources)
+	}
+	host.Switch(t, kit.Netagent, kit.Native, "metrics_address = "+metricsAddressOf(host), withLimits)
+	plan.CameTrue(t)
+}
+
+// handBack does what the stock agents' units do.
+func handBack(t *testing.T, host kit.Host) {
+	host.Stop(t)
+	if kit.UnderTest() == kit.Netagent {
+		before := ownThings(t, host)
+		enough := strings.Contains(before, "class htb") && strings.Contains(before, "ifb-") && strings.Contains(before, "a running conntrackd")
+		if !enough && host != computeHost() {
+			t.Errorf("there is too little to hand back on %s: %s", host.Name, before)
+		}
+		output, code := host.Ask(t, "release")
+		t.Logf("release on %s:\n%s", host.Name, output)
+		kit.Check(t, kit.Expect(code, 0))
+	}
+	host.Switch(t, kit.Stock)
+	kit.Check(t, kit.Expect(ownThings(t, host), ""))
+}
+
 // One host after the other, as operators would, with an HA router and a distributed one both carrying traffic.
 func TestRollingTakeoverAndHandBack(t *testing.T) {
 	kit.Begin(t, kit.Stock)
 	kit.Outside.Mirror(t)
+	limited := newLimitedRouter(t)
 	ha := kit.NewTenant(t, kit.RouterKind{HA: true}, computeHost(), "10.62.0.0/24")
 	distributed := kit.NewTenant(t, kit.RouterKind{Distributed: true}, computeHost(), "10.63.0.0/24")
 	plain := kit.NewGuest(t, distributed.Network, computeHost()).Boot(t)
+	awaitPair(t, limited)
 	active, standby := awaitPair(t, ha.Router)
 	kit.Await(t, "the stock agent has finished the distributed router", func() error {
 		return kit.Expect(slices.Contains(computeHost().Programs(t, "qrouter-"+distributed.Router.ID), "haproxy"), true)
@@ -49,10 +101,14 @@ func TestRollingTakeoverAndHandBack(t *testing.T) {
 	flows := []func(){ha.Guest.Flow(t, kit.OutsideAddress), distributed.Guest.Flow(t, kit.OutsideAddress), plain.Flow(t, kit.OutsideAddress)}
 	roll := func(successor kit.Agents) {
 		for _, host := range []kit.Host{standby, computeHost(), active} {
-			if host == active && successor == kit.Netagent {
+			if successor == kit.Stock {
+				handBack(t, host)
+				continue
+			}
+			if host == active {
 				t.Run("watching beside a stock agent", func(t *testing.T) { expectWatched(t, standby, ha, distributed) })
 			}
-			host.Switch(t, successor, kit.Native, "metrics_address = "+metricsAddressOf(host))
+			takeOver(t, host)
 		}
 		ha.Grow(t)
 		distributed.Grow(t)

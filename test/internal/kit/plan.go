@@ -52,7 +52,7 @@ func (p Plan) Of(id string) (fate inspect.Fate, changes []string) {
 	return fate, changes
 }
 
-var loggedPass = regexp.MustCompile(`(?:router|network|namespace) (changed|removed|repaired)".* (?:router|network|namespace)=(\S+) .*changes=(\d+) first="(.*)"$`)
+var loggedPass = regexp.MustCompile(`(?:router|network|namespace) (changed|removed|repaired)".* (?:router|network|namespace)=(\S+) .*changes=(\d+) first="((?:[^"\\]|\\.)*)"`)
 
 // CameTrue compares the plan with what netagent has logged of its takeover: for each resource the number of changes,
 // and the words of the first few. The log leaves out the writes to dnsmasq's files, and the devices' forwarding, which
@@ -108,6 +108,12 @@ func (p Plan) CameTrue(t testing.TB) {
 func (h Host) PauseStock(t testing.TB) (resume func()) {
 	t.Helper()
 	pids := []int{PID(h.Name + "-l3"), PID(h.Name + "-dhcp"), PID(h.Name + "-metadata")}
+	// From Neutron 29 on, a child of each agent does its work.
+	for field := range strings.FieldsSeq(Controller.Sh(t, "pgrep -P %d,%d,%d -f '^neutron-.*-agent' || [ $? = 1 ]", pids[0], pids[1], pids[2])) {
+		worker, err := strconv.Atoi(field)
+		Check(t, err)
+		pids = append(pids, worker)
+	}
 	send := func(signal syscall.Signal) {
 		for _, pid := range pids {
 			Check(t, syscall.Kill(pid, signal))
