@@ -20,6 +20,9 @@ func metricsAddressOf(host kit.Host) string {
 
 // expectWatched needs a cloud in which only the HA router's standby and the compute host run netagent.
 func expectWatched(t *testing.T, standby kit.Host, ha, distributed *kit.Tenant) {
+	if os.Getenv("LAB_SUITE") == "sid" {
+		t.Skip("this root has no Prometheus")
+	}
 	prometheus := promtest.Start(t, "../../../etc", metricsAddressOf(standby), metricsAddressOf(computeHost()))
 	awaitData := func(query string) {
 		kit.Await(t, "Prometheus has data", func() error { _, err := prometheus.Query(query); return err })
@@ -30,9 +33,7 @@ func expectWatched(t *testing.T, standby kit.Host, ha, distributed *kit.Tenant) 
 			awaitData(query)
 		}
 	}
-	if alerts, err := prometheus.Query(fmt.Sprintf(`ALERTS{alertname="NetagentHANoActive",router=%q}`, ha.Router.ID)); err == nil {
-		t.Errorf("while a stock agent has the router: %v", alerts)
-	}
+	awaitData(fmt.Sprintf(`absent(ALERTS{alertname="NetagentHANoActive",router=%q})`, ha.Router.ID))
 	awaitData(fmt.Sprintf(`netagent_gateway_up{instance=%q,address=%q} == 1`, metricsAddressOf(computeHost()), kit.OutsideAddress))
 
 	floating := distributed.Floating.Address.String()
