@@ -3,6 +3,7 @@ package main
 import (
 	"net/http"
 	"os"
+	"os/exec"
 	"path/filepath"
 	"strings"
 	"testing"
@@ -72,4 +73,33 @@ func TestReleaseMovesOnlyTheRulesOfAStoppedRole(t *testing.T) {
 	expect(t, "release", 0, "to iptables-"+own)
 	holds(router, own, other)
 	c.awaitPing(t, webFloating)
+}
+
+func TestReleaseWorksFromAContainerThatHasNothingInRun(t *testing.T) {
+	c := newCloud(t)
+	router := nettest.Place("qrouter-" + routerID(t))
+	inNewContainer := func(arguments string, code int, words string) {
+		t.Helper()
+		release := program(t, strings.Fields("release "+arguments)...)
+		container := exec.Command("unshare", append([]string{"--mount", "sh", "-c", `mount -t tmpfs tmpfs /run/netagent && exec "$@"`, "sh"}, release.Args...)...)
+		container.Env = release.Env
+		output, _ := container.CombinedOutput()
+		if got := container.ProcessState.ExitCode(); got != code || !strings.Contains(string(output), words) {
+			t.Errorf("release %s: exit code %d, want %d and %q in:\n%s", arguments, got, code, words, output)
+		}
+	}
+	inNewContainer("--state-path "+c.statePath, 1, "another netagent")
+	c.stop(t)
+	router.Sh(t, "ip link add ifb-0 type ifb; tc qdisc add dev ifb-0 root handle 4e41: htb; ip rule add priority 1 to 192.0.2.0/24 blackhole")
+	const leftovers = "ip -br link show type ifb; ip rule show priority 1"
+
+	inNewContainer("", 0, "give --state-path")
+	inNewContainer("--state-path "+c.statePath+"/misspelt", 2, "no such file")
+	if left := router.Sh(t, leftovers); !containsAll(left, "ifb-0", "blackhole") {
+		t.Errorf("without state_path it has left only: %s", left)
+	}
+	inNewContainer("--state-path "+c.statePath, 0, "remove limit device ifb-0")
+	if left := router.Sh(t, leftovers); left != "" {
+		t.Errorf("it has left: %s", left)
+	}
 }

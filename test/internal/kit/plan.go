@@ -2,6 +2,7 @@ package kit
 
 import (
 	"encoding/json"
+	"errors"
 	"fmt"
 	"os"
 	"regexp"
@@ -116,7 +117,10 @@ func (h Host) PauseStock(t testing.TB) (resume func()) {
 	}
 	send := func(signal syscall.Signal) {
 		for _, pid := range pids {
-			Check(t, syscall.Kill(pid, signal))
+			// A child that was only about to run another program may have ended.
+			if err := syscall.Kill(pid, signal); !errors.Is(err, syscall.ESRCH) {
+				Check(t, err)
+			}
 		}
 	}
 	send(syscall.SIGSTOP)

@@ -2,19 +2,31 @@ package claim
 
 import (
 	"os"
+	"path/filepath"
+	"slices"
 
 	"netagent/cmd/netagent/internal/config"
 )
 
-// TakeForHandBack keeps netagents off a role's namespaces until this process ends. It takes nothing, and reports
-// false, unless netagent has served them for neutron-server since the boot.
-func (c *Claim) TakeForHandBack(role config.Role) (served bool, err error) {
-	if claimant, _ := os.Readlink(RecordPath(role)); claimant != string(Neutron) {
-		return false, nil
+// Served reports whether netagent has served a role for neutron-server since the boot. known is false if /run has no
+// record of any netagent, as in a new container.
+func Served(role config.Role) (served, known bool) {
+	claimant, err := os.Readlink(RecordPath(role))
+	return claimant == string(Neutron), err == nil
+}
+
+// TakeForHandBack keeps netagents off a role's namespaces until this process ends. A statePath, unless it is empty,
+// also shows one that runs in another container.
+func (c *Claim) TakeForHandBack(role config.Role, statePath string) error {
+	if statePath != "" {
+		place := lockPlace{filepath.Join(statePath, "netagent.lock"), 0o755, int64(slices.Index(config.Roles, role))}
+		if err := c.lock(place, "the "+string(role)+" role on state_path "+statePath); err != nil {
+			return err
+		}
 	}
 	if err := c.lock(lockPlace{runFile(role, ".lock"), 0o700, 0}, "the "+string(role)+" role on this host"); err != nil {
-		return false, err
+		return err
 	}
 	c.AnnounceExit()
-	return true, nil
+	return nil
 }

@@ -9,6 +9,7 @@ import (
 
 	"netagent/cmd/netagent/internal/claim"
 	"netagent/cmd/netagent/internal/config"
+	"netagent/cmd/netagent/internal/container"
 	"netagent/cmd/netagent/internal/process"
 	"netagent/cmd/netagent/internal/stockagents"
 	"netagent/pkg/control"
@@ -27,6 +28,8 @@ type Released struct {
 	// Processes counts the guest-services processes that it ended.
 	Processes int
 	Changes   []ReleasedChange
+	// Unrecorded are the roles that have namespaces, which were left alone as nothing shows that netagent served them.
+	Unrecorded []config.Role
 }
 
 // ReleasedChange is one change to a namespace or its daemons.
@@ -38,31 +41,61 @@ type ReleasedChange struct {
 // chainPrefixes are those of the roles that have namespaces.
 var chainPrefixes = map[config.Role]string{config.L3: plan.ChainPrefix, config.DHCP: dhcp.ChainPrefix}
 
-// Release readies what stopped daemons have left of some roles for the stock agents. It reads no configuration, since
-// it runs in their units. iptables is the back end that they use, "legacy" or "nft", or empty for the one on the PATH.
-func Release(ctx context.Context, roles []config.Role, iptables string) (released Released, err error) {
+// ReleaseOptions hold no configuration, since a release runs in the stock agents' units.
+type ReleaseOptions struct {
+	Roles []config.Role
+	// Iptables is the stock agents' back end, "legacy" or "nft", or empty for the one on the PATH.
+	Iptables string
+	// StatePath, if set, stands in for the records in /run, which go with a daemon's container.
+	StatePath string
+}
+
+// Release readies what stopped daemons have left of some roles for the stock agents.
+func Release(ctx context.Context, options ReleaseOptions) (released Released, err error) {
 	if os.Geteuid() != 0 && process.RequireCapabilities() != nil {
 		return released, errors.New("this needs root")
 	}
-	released.Processes, err = homeIn(control.RunDirectory, namesOf(roles)).Release()
+	if options.StatePath != "" {
+		// A misspelt one would be made, and its lock would then keep no daemon out.
+		if _, err := os.Stat(options.StatePath); err != nil {
+			return released, BadInput{fmt.Errorf("--state-path: %w", err)}
+		}
+		if err := container.PrepareRun(); err != nil {
+			return released, err
+		}
+	}
+	released.Processes, err = homeIn(control.RunDirectory, namesOf(options.Roles)).Release()
 	if err != nil {
 		return released, err
 	}
-	for _, role := range roles {
+	for _, role := range options.Roles {
 		if chainPrefixes[role] != "" {
-			err = errors.Join(err, released.handBack(ctx, role, iptables))
+			err = errors.Join(err, released.handBack(ctx, role, options))
 		}
 	}
 	return released, err
 }
 
-func (r *Released) handBack(ctx context.Context, role config.Role, iptables string) error {
-	if served, err := new(claim.Claim).TakeForHandBack(role); !served {
+func (r *Released) handBack(ctx context.Context, role config.Role, options ReleaseOptions) error {
+	namespaces, err := claim.Namespaces(role)
+	if err != nil || len(namespaces) == 0 {
 		return err
 	}
-	namespaces, err := claim.Namespaces(role)
-	if err != nil {
+	switch served, known := claim.Served(role); {
+	case known && !served:
+		return nil
+	case !known && options.StatePath == "":
+		r.Unrecorded = append(r.Unrecorded, role)
+		return nil
+	}
+	if err := new(claim.Claim).TakeForHandBack(role, options.StatePath); err != nil {
 		return err
+	}
+	haFiles := config.HARunPath
+	if options.StatePath != "" {
+		settings := &config.Settings{StatePath: options.StatePath}
+		settings.L3.HA.RunPath = haFiles
+		haFiles = haRunPath(settings)
 	}
 	store, err := state.Open(control.RunDirectory, "", slog.Default())
 	if err != nil {
@@ -70,8 +103,8 @@ func (r *Released) handBack(ctx context.Context, role config.Role, iptables stri
 	}
 	// A stock agent that runs may be in a container, and use another back end than the one on this PATH.
 	variant, movesRules := "", len(stockagents.Find(role)) == 0
-	if iptables != "" {
-		variant, movesRules = "-"+iptables, true
+	if options.Iptables != "" {
+		variant, movesRules = "-"+options.Iptables, true
 	}
 	for _, ns := range namespaces {
 		note := func(changes []spec.Change, failure error) {
@@ -83,7 +116,7 @@ func (r *Released) handBack(ctx context.Context, role config.Role, iptables stri
 			}
 		}
 		if role == config.L3 {
-			note(l3.HandBack(ctx, ns, config.HARunPath, store))
+			note(l3.HandBack(ctx, ns, haFiles, store))
 			note(vpnaas.HandBack(ctx, ns, config.VPNRunPath, store))
 		}
 		if movesRules {
