@@ -101,7 +101,7 @@ func (m *machine) setDefaults(t *testing.T, lines ...string) {
 // install installs a package of a folder that the Makefile has filled.
 func (m *machine) install(t *testing.T, folder string) string {
 	t.Helper()
-	return m.run(t, "dpkg --install --no-triggers "+filepath.Join(os.Getenv("NETAGENT_PACKAGES"), folder, "netagent_*_amd64.deb"))
+	return m.run(t, "dpkg --install --force-confold --no-triggers "+filepath.Join(os.Getenv("NETAGENT_PACKAGES"), folder, "netagent_*_amd64.deb"))
 }
 
 // journal returns the last lines of netagent's unit.

@@ -289,6 +289,12 @@ func (s *site) upgradeFromRelease(t *testing.T) {
 	s.expectVersion(t, debVersion)
 	s.awaitSynced(t)
 	s.tenant.Guest.AwaitLease(t)
-	s.run(t, "systemctl start "+metadata)
+
+	// After a refused upgrade, the released daemon runs under the new unit, and must hand back all the same.
+	s.install(t, "released")
+	s.run(t, "systemctl restart netagent")
+	s.setDefaults(t, "OS_DEFAULT__DEBUG=maybe")
+	mustSay(t, s.install(t, "."), "the former version keeps running")
+	s.run(t, "rm -r /run/netagent/unit; systemctl start "+metadata)
 	s.awaitStockAtWork(t)
 }

@@ -66,24 +66,37 @@ func unitCommand(f *flags) *cobra.Command {
 		}
 	}
 	parent := &cobra.Command{Use: "unit", Short: "Trade places with the stock agents; systemd runs these", Hidden: true}
-	parent.AddCommand(&cobra.Command{
+	request := unit.HandBack{Configured: unitRoles}
+	fallBack := &cobra.Command{
 		Use: "fall-back", Short: "Start the stock agents if the daemon has failed before its first sync", Args: cobra.NoArgs,
 		RunE: action(func(command *cobra.Command, _ []string) error {
 			started, err := unit.HostRecord.FallBack(command.Context())
 			report(command, "netagent has failed to start", started)
 			return err
 		}),
-	}, &cobra.Command{
+	}
+	handBack := &cobra.Command{
 		Use: "hand-back", Short: "Stop the daemon if it has one of the roles, and start the stock agents", Args: cobra.NoArgs,
-		RunE: action(func(command *cobra.Command, _ []string) error {
-			roles, err := config.ParseRoles(f.roles)
+		RunE: action(func(command *cobra.Command, _ []string) (err error) {
+			request.Roles, err = config.ParseRoles(f.roles)
 			if err != nil {
 				return exit{exitUsage, err}
 			}
-			started, err := unit.HostRecord.HandBack(command.Context(), roles)
+			started, err := unit.HostRecord.HandBack(command.Context(), request)
 			report(command, "netagent has stopped", started)
 			return err
 		}),
-	})
+	}
+	handBack.Flags().BoolVar(&request.Wait, "wait", false, "return when the stock agents have started")
+	parent.AddCommand(fallBack, handBack)
 	return parent
+}
+
+func unitRoles() ([]config.Role, error) {
+	f, command := new(flags), new(cobra.Command)
+	f.declare(command)
+	if _, err := f.adoptUnit(command.PersistentFlags()); err != nil {
+		return nil, err
+	}
+	return config.ParseRoles(f.roles)
 }

@@ -224,17 +224,26 @@ func checkBroker(ctx context.Context, options rpcclient.Options) (results []Resu
 	}
 	probing, cancel := context.WithTimeout(ctx, probeTimeout)
 	defer cancel()
-	logins, reached := client.Probe(probing), false
-	for _, host := range slices.Sorted(maps.Keys(logins)) {
-		results = append(results, outcome("broker", host, "reaching neutron-server", logins[host]))
-		reached = reached || logins[host] == nil
-	}
+	results, reached := loginResults(client.Probe(probing))
 	if !reached {
 		return results
 	}
 	declaring, cancel := context.WithTimeout(ctx, 2*probeTimeout)
 	defer cancel()
 	return append(results, outcome("broker", "queues", "hearing from neutron-server", client.CheckQueues(declaring)))
+}
+
+// loginResults only warns of a node that is down while another answers, since the daemon needs just one.
+func loginResults(logins map[string]error) (results []Result, reached bool) {
+	reached = slices.Contains(slices.Collect(maps.Values(logins)), nil)
+	for _, host := range slices.Sorted(maps.Keys(logins)) {
+		result := outcome("broker", host, "reaching neutron-server", logins[host])
+		if reached {
+			result = result.optional()
+		}
+		results = append(results, result)
+	}
+	return results, reached
 }
 
 // checkTopology also lists the bridges, MACs and addresses, which a file may leave to netagent.

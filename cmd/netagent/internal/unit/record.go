@@ -25,6 +25,8 @@ const (
 	servedEntry = "roles"
 	// replacedEntry lists the roles whose stock units have made way for a daemon that has not synced yet.
 	replacedEntry = "replaced"
+	// liveSwitchEntry is there while the daemon is on trial on a host that the stock agents alone were serving.
+	liveSwitchEntry = "live-switch"
 	// syncedEntry is systemd's ID of the last start that came to a sync.
 	syncedEntry = "synced"
 )
@@ -63,5 +65,14 @@ func (r Record) writeRoles(entry string, roles []config.Role) error {
 }
 
 func (r Record) clear() error {
-	return errors.Join(r.write(replacedEntry, ""), r.write(servedEntry, ""))
+	return errors.Join(r.endTrial(), r.write(servedEntry, ""), r.write(syncedEntry, ""))
+}
+
+func (r Record) endTrial() error {
+	return errors.Join(r.write(replacedEntry, ""), r.write(liveSwitchEntry, ""))
+}
+
+// stockSuffices reports whether the stock units that are installed would leave no role of this host without an agent.
+func (r Record) stockSuffices(installed []config.Role) bool {
+	return r.read(liveSwitchEntry) != "" || len(installed) == len(r.roles(servedEntry))
 }

@@ -102,7 +102,7 @@ func TestABootCancelsTheStockUnitsWithoutACheck(t *testing.T) {
 	m.expectOrders("stop l3 dhcp")
 }
 
-func TestAfterASyncOnlyAFailedStartBringsBackTheEnabledUnits(t *testing.T) {
+func TestAfterASyncOnlyAFailedStartBringsBackTheStockUnits(t *testing.T) {
 	m := newManager(t)
 	m.setStock(running, running, running)
 	m.must(m.takeOver(config.L3, config.DHCP).Synced())
@@ -113,7 +113,41 @@ func TestAfterASyncOnlyAFailedStartBringsBackTheEnabledUnits(t *testing.T) {
 
 	t.Setenv("INVOCATION_ID", "second")
 	m.end("exit-code", "2")
-	m.expectOrders("start dhcp")
+	m.expectOrders("start l3 dhcp")
+}
+
+func TestAFailedStartLeavesNoRoleWithoutAnAgent(t *testing.T) {
+	for _, c := range []struct{ l3, status, orders string }{
+		{stopped, "2", "start l3 metadata"},
+		{stopped, "KILL", "stop netagent; start l3 metadata"},
+		{absent, "2", "start metadata"},
+		{absent, "KILL", ""},
+	} {
+		// netagent has had the routers for a while, and now gains a role.
+		m := newManager(t)
+		m.setStock(c.l3, absent, running)
+		m.must(m.takeOver(config.L3).Synced())
+		t.Setenv("INVOCATION_ID", "second")
+		if got := m.takeOver(config.L3, config.Metadata).OnTrial(); got != (c.l3 != absent) {
+			t.Errorf("%+v: on trial is %v", c, got)
+		}
+		m.expectOrders("stop metadata")
+		m.end("signal", c.status)
+		m.expectOrders(c.orders)
+	}
+}
+
+func TestAHandBackNeedsNoRecord(t *testing.T) {
+	m := newManager(t)
+	m.setStock(stopped, stopped, stopped)
+	_, err := m.HandBack(t.Context(), HandBack{Roles: config.Roles, Wait: true, Configured: func() ([]config.Role, error) {
+		return []config.Role{config.L3, config.DHCP}, nil
+	}})
+	m.must(err)
+	if orders, _ := os.ReadFile(filepath.Join(m.folder, "orders")); strings.Contains(string(orders), "--no-block") {
+		t.Errorf("it does not wait: %s", orders)
+	}
+	m.expectOrders("stop netagent; start l3 dhcp")
 }
 
 func TestAHandBackIsForTheDaemonsRolesAndTakesThemAll(t *testing.T) {
@@ -129,7 +163,7 @@ func TestAHandBackIsForTheDaemonsRolesAndTakesThemAll(t *testing.T) {
 		{config.Metadata, running, "stop netagent; start l3 metadata"},
 	} {
 		m.put(name, step.daemon)
-		_, err := m.HandBack(t.Context(), []config.Role{step.role})
+		_, err := m.HandBack(t.Context(), HandBack{Roles: []config.Role{step.role}})
 		m.must(err)
 		m.expectOrders(step.orders)
 	}
