@@ -9,6 +9,8 @@ import (
 	"testing"
 	"time"
 
+	"github.com/prometheus/procfs"
+
 	"netagent/internal/nettest"
 )
 
@@ -128,11 +130,19 @@ func BenchmarkCommandsOn500Routers(b *testing.B) {
 		place.Sh(b, "ip link set eth0 up; ip address add %s/24 dev eth0", machine[2])
 	}
 
+	daemonCPU := func() time.Duration {
+		process, _ := procfs.NewProc(daemon.Process.Pid)
+		stat, _ := process.Stat()
+		const tick = 10 * time.Millisecond
+		return time.Duration(int(stat.UTime+stat.STime)+stat.CUTime+stat.CSTime) * tick
+	}
 	for _, c := range [][2]string{
 		{"explain web", "is healthy"}, {"explain " + webFloating, "is healthy"}, {"explain db", "does not answer"},
 		{"explain guest499-19", "The first cause"}, {"show r499", "next hop"}, {"diff r499", "No differences"}, {"status", "r499"},
 	} {
 		b.Run(c[0], func(b *testing.B) {
+			before := daemonCPU()
+			defer func() { b.ReportMetric(float64((daemonCPU()-before).Milliseconds())/float64(b.N), "daemon-CPU-ms/op") }()
 			for b.Loop() {
 				if output, _ := netagent(c[0]).CombinedOutput(); !strings.Contains(string(output), c[1]) {
 					b.Fatalf("no %q in:\n%s", c[1], output)

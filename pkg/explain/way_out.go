@@ -371,9 +371,10 @@ func (t topic) sayFloatingIPs(detail inspect.Detail, address netip.Addr) {
 		if floating.FixedAddress.IsValid() {
 			target = floating.FixedAddress.String()
 		}
-		if floating.Status == neutron.FloatingIPError {
+		switch floating.Status {
+		case neutron.FloatingIPError:
 			t.problem("floating-ip", "see `netagent show "+string(t.id)+"`", "floating IP %s leads to %s, and is %s here", floating.Address, target, floating.Status)
-		} else if floating.Status == neutron.FloatingIPActive {
+		case neutron.FloatingIPActive:
 			t.ok("floating IP %s leads to %s, and is %s here", floating.Address, target, floating.Status)
 		}
 	}
