@@ -66,9 +66,11 @@ func TestCaptureTakesWhatItIsAskedFor(t *testing.T) {
 		"public":    {[]string{webOutside, dbOutside}, []string{"10.0.0."}},
 	} {
 		seen := captured(t, subject, work)
-		rest, found := seen, true
+		rest := seen
 		for _, packet := range want.inOrder {
-			if _, rest, found = strings.Cut(rest, packet); !found {
+			var found bool
+			_, rest, found = strings.Cut(rest, packet)
+			if !found {
 				t.Errorf("capture %s lacks %q, or has it out of order:\n%s", subject, packet, seen)
 			}
 		}

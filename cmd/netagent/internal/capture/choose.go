@@ -23,7 +23,8 @@ type Point struct {
 func Choose(target inspect.Target, layouts []inspect.Layout) (points []Point, _ error) {
 	for _, layout := range layouts {
 		for _, device := range layout.Devices {
-			point, chosen := Point{Namespace: device.Namespace, Device: device.Name}, false
+			point := Point{Namespace: device.Namespace, Device: device.Name}
+			var chosen bool
 			switch target.Kind {
 			case inspect.KindRouter:
 				chosen = layout.ID == target.ID && device.Side != inspect.SharedOutside
