@@ -90,7 +90,18 @@ func TestCaptureTakesWhatItIsAskedFor(t *testing.T) {
 	box.Sh(t, "{ %s web --duration 1h || kill $$; } | tcpdump -c1 -nr -", capture)
 	file := filepath.Join(t.TempDir(), "short.pcapng")
 	expect(t, "capture router --json --duration 100ms --output "+file, 0, `"file": "`+file, `"device": "qg-`, `"missed": 0`)
-	expect(t, "capture web --count 1 --output /dev/full", 1, "no space left")
+	box.Sh(t, "ln -s %[1]s.target %[1]s.link", file)
+	for _, taken := range []string{file, file + ".link"} {
+		expect(t, "capture web --count 1 --output "+taken, 1, "exists")
+	}
+	if said, err := box.Try("%s web --count 1 >/dev/full", capture); err == nil || !strings.Contains(said, "no space left") {
+		t.Errorf("on a full disk: %v\n%s", err, said)
+	}
+	// The pipe is full from the start, and nobody reads it.
+	const stall = "mkfifo %[1]s; exec 3<>%[1]s; dd if=/dev/zero of=%[1]s oflag=nonblock count=9999 || :; %[2]s web --duration 100ms >%[1]s"
+	if said, err := box.Try(stall, file+".pipe", capture); err == nil || !strings.Contains(said, "stalled") {
+		t.Errorf("with a stalled reader: %v\n%s", err, said)
+	}
 	expect(t, "capture nobody", 4, "nobody")
 	if said, err := box.Try("script -qec '%s web' /dev/null", capture); err == nil || !strings.Contains(said, "not for a terminal") {
 		t.Errorf("on a terminal: %v\n%s", err, said)

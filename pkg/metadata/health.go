@@ -183,7 +183,7 @@ func (s *Service) startTrial() <-chan struct{} {
 
 func (s *Service) try(ctx context.Context, latest failure, failures []failure) error {
 	if s.options.Server == nil {
-		return s.tryStockAgent(ctx, latest)
+		return s.tryStockAgent(ctx, latest, failures)
 	}
 	if _, err := s.findPort(ctx, guestmetadata.Origin{Network: nobody}, nobodysAddress); err != nil {
 		return fmt.Errorf("neutron-server does not say whose request it is: %w", err)
@@ -208,21 +208,29 @@ func (s *Service) try(ctx context.Context, latest failure, failures []failure) e
 	return nil
 }
 
-// tryStockAgent asks in a guest's name, since the agent passes no other request on to Nova. The root path is the
-// same for every guest.
-func (s *Service) tryStockAgent(ctx context.Context, latest failure) error {
+// tryStockAgent believes a 500 only from two routers or networks: a tenant can give its port a device_id that causes one.
+func (s *Service) tryStockAgent(ctx context.Context, latest failure, failures []failure) error {
+	status := s.askAgain(ctx, latest)
+	confirms := func(other failure) bool { return other.origin != latest.origin && s.askAgain(ctx, other) == status }
+	switch {
+	case faultOfStatus(status) == nil, status == http.StatusInternalServerError && !slices.ContainsFunc(failures, confirms):
+		return nil
+	case status == http.StatusForbidden:
+		return fmt.Errorf("%s: %w", s.upstream, errForbidden)
+	}
+	return fmt.Errorf("%s, or Nova behind it, is down: guests get %d", s.upstream, status)
+}
+
+// askAgain asks in a guest's name, since the stock agent passes no other request on to Nova. The root path is the same
+// for every guest.
+func (s *Service) askAgain(ctx context.Context, failed failure) (status int) {
 	path := "/"
-	if latest.status == http.StatusForbidden {
+	if failed.status == http.StatusForbidden {
 		path = signedPath
 	}
-	response := s.askStockAgent(ctx, trialRequest(latest.origin, latest.source, path), nil)
+	response := s.askStockAgent(ctx, trialRequest(failed.origin, failed.source, path), nil)
 	if response.Body != nil {
 		_ = response.Body.Close()
 	}
-	if response.Status == http.StatusForbidden {
-		return fmt.Errorf("%s: %w", s.upstream, errForbidden)
-	} else if faultOfStatus(response.Status) != nil {
-		return fmt.Errorf("%s, or Nova behind it, is down: guests get %d", s.upstream, response.Status)
-	}
-	return nil
+	return response.Status
 }

@@ -99,4 +99,9 @@ func TestTheStockAgentIsTriedInTheGuestsName(t *testing.T) {
 	defer stock.Close()
 	askFrom(t, s, "a", "/user-data")
 	expectHealth(t.Context(), t, s, true, "answers")
+
+	askFrom(t, s, "b", "/")
+	expectHealth(t.Context(), t, s, true, "answers")
+	askFrom(t, s, "c", "/")
+	expectHealth(t.Context(), t, s, false, "500")
 }

@@ -85,6 +85,10 @@ func ownLines(log string) string {
 
 var (
 	brokerPassword = regexp.MustCompile(`(?://|,)[^:,]*:([^,]*)@`)
+	// wordLike fits a secret such as "guest" or "neutron", which hiding it in every sentence would give away.
+	wordLike = regexp.MustCompile(`^(.{0,7}|\pL+)$`)
+	// login is a password in a URL.
+	login = regexp.MustCompile(`(://[^\s:/]*:)\S*@`)
 	// secretValue is all that follows the name of a secret, where a value is given for it.
 	secretValue = regexp.MustCompile(`(?i)((?:password|secret|psk|token|user_data)\\?["']? ?[=:]).*`)
 )
@@ -93,9 +97,9 @@ func secretsOf(loaded *config.Config) (secrets []string) {
 	for _, role := range loaded.Roles {
 		settings := loaded.Of(role)
 		secrets = append(secrets, settings.Nova.SharedSecret, settings.L3.HA.AuthPassword)
-		for _, login := range brokerPassword.FindAllStringSubmatch(settings.Broker.TransportURL, -1) {
-			plain, _ := url.PathUnescape(login[1])
-			secrets = append(secrets, login[1], plain)
+		for _, found := range brokerPassword.FindAllStringSubmatch(settings.Broker.TransportURL, -1) {
+			plain, _ := url.PathUnescape(found[1])
+			secrets = append(secrets, found[1], plain)
 		}
 	}
 	return secrets
@@ -107,10 +111,13 @@ func hiderOf(secrets []string) func(string) string {
 	slices.SortFunc(secrets, func(a, b string) int { return len(b) - len(a) })
 	var pairs []string
 	for _, secret := range secrets {
-		if secret != "" {
+		if !wordLike.MatchString(secret) {
 			pairs = append(pairs, secret, hidden)
 		}
 	}
 	replacer := strings.NewReplacer(pairs...)
-	return func(text string) string { return replacer.Replace(secretValue.ReplaceAllString(text, "${1}"+hidden)) }
+	return func(text string) string {
+		text = secretValue.ReplaceAllString(text, "${1}"+hidden)
+		return replacer.Replace(login.ReplaceAllString(text, "${1}"+hidden+"@"))
+	}
 }

@@ -11,6 +11,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	"netagent/internal/panics"
 	"netagent/pkg/inspect"
 	"netagent/pkg/netutil/namespace"
 	"netagent/pkg/netutil/sniff"
@@ -24,6 +25,8 @@ const (
 	maxQueueBytes, maxQueuesBytes = 8 << 20, 256 << 20
 	// wakeInterval is how soon the end of the context is noticed.
 	wakeInterval = 50 * time.Millisecond
+	// drainTimeout is how long the reader then has to take what is queued.
+	drainTimeout = 3 * time.Second
 )
 
 // Summary is how a capture went.
@@ -83,8 +86,33 @@ func prepare(fd int, point Point, snapLength uint32, queueBytes int) error {
 // Close ends the listening.
 func (r *Recorder) Close() { sniff.Close(r.sockets) }
 
+// ErrStalled means that the reader has not taken the last frames. A write is then still under way, so the caller must exit.
+var ErrStalled = errors.New("the capture is cut short, since its reader has stalled")
+
 // Record writes until ctx ends or, unless count is zero, until it has so many frames. A reader gets each without delay.
 func (r *Recorder) Record(ctx context.Context, to io.Writer, count uint64) (Summary, error) {
+	var summary Summary
+	done := make(chan error, 1)
+	go func() {
+		done <- panics.Catch(func() (err error) {
+			summary, err = r.record(ctx, to, count)
+			return err
+		})
+	}()
+	select {
+	case err := <-done:
+		return summary, err
+	case <-ctx.Done():
+	}
+	select {
+	case err := <-done:
+		return summary, err
+	case <-time.After(drainTimeout):
+		return Summary{}, ErrStalled
+	}
+}
+
+func (r *Recorder) record(ctx context.Context, to io.Writer, count uint64) (Summary, error) {
 	summary := Summary{Devices: r.Points}
 	out := bufio.NewWriterSize(to, 64<<10)
 	_, err := out.Write(headerBlocks(r.Points, r.snapLength))

@@ -5,7 +5,6 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"os"
 	"time"
 
 	"github.com/spf13/cobra"
@@ -53,7 +52,7 @@ func bugreportCommand(f *flags) *cobra.Command {
 			}
 			folder := "netagent-bugreport-" + time.Now().UTC().Format("20060102-150405")
 			result, out := bugreportResult{File: cmp.Or(path, folder+".tar.gz")}, f.output(command)
-			archive, closeFile, err := create(result.File, os.O_EXCL, &out, command.ErrOrStderr())
+			archive, closeFile, err := create(result.File, &out, command.ErrOrStderr())
 			if err != nil {
 				return err
 			}

@@ -68,7 +68,7 @@ func captureCommand(f *flags) *cobra.Command {
 			return err
 		}
 		defer recorder.Close()
-		packets, closeFile, err := create(path, os.O_TRUNC, &out, stderr)
+		packets, closeFile, err := create(path, &out, stderr)
 		if err != nil {
 			return err
 		}
@@ -89,21 +89,22 @@ func captureCommand(f *flags) *cobra.Command {
 			p.row(fmt.Sprintf("Captured %d packet(s), and missed %d.", r.Packets, r.Missed))
 		}, nil)
 	})
-	command.Flags().StringVarP(&path, "output", "o", standardOutput, "the `file` to write, or - for standard output")
+	command.Flags().StringVarP(&path, "output", "o", standardOutput, "the new `file` to write, or - for standard output")
 	command.Flags().Uint64VarP(&count, "count", "c", 0, "end after so many packets")
 	command.Flags().DurationVar(&duration, "duration", time.Minute, "end after so long")
 	command.Flags().Uint32VarP(&snapLength, "snap-length", "s", capture.MaxSnapLength, "keep only so many `bytes` of each packet")
 	return command
 }
 
-// create opens a file that only its owner can read. For standard output, it moves what the command says to stderr.
-func create(path string, ifExists int, says *output, stderr io.Writer) (_ io.Writer, closeFile func() error, _ error) {
+// create makes a new file that only its owner can read, and so follows no link that another user has planted. For standard
+// output, it moves what the command says to stderr.
+func create(path string, says *output, stderr io.Writer) (_ io.Writer, closeFile func() error, _ error) {
 	if path == standardOutput {
 		stdout := says.Writer
 		says.Writer = stderr
 		return stdout, func() error { return nil }, nil
 	}
-	file, err := os.OpenFile(path, os.O_WRONLY|os.O_CREATE|ifExists, 0o600)
+	file, err := os.OpenFile(path, os.O_WRONLY|os.O_CREATE|os.O_EXCL, 0o600)
 	return file, file.Close, err
 }
 
