@@ -266,10 +266,14 @@ func (f *search) askServer(ctx context.Context) error {
 	if f.subject.Address.IsValid() {
 		return f.askForAddress(ctx)
 	}
+	networks := slices.Sorted(maps.Keys(f.networks))
 	if f.best >= nameFit {
+		// Another project's guest may have the same name, where only its router is here.
+		networks = slices.DeleteFunc(networks, func(id neutron.ID) bool { return f.Networks[id].Network != nil })
+	}
+	if f.best == wholeIDFit || len(networks) == 0 {
 		return nil
 	}
-	networks := slices.Sorted(maps.Keys(f.networks))
 	searches := []neutron.PortSearch{{NetworkIDs: networks, Name: f.query.Text}}
 	if f.byAddress() {
 		searches = []neutron.PortSearch{{NetworkIDs: networks, MAC: f.subject.MAC}}

@@ -71,10 +71,10 @@ func sample(serverUp bool) Directory {
 			},
 			Networks: []inspect.Network{
 				network("a1", port("b1", "web", "a1", "red", "10.0.0.5"), port("b2", "db", "a1", "red", "10.0.0.6"), port("db", "", "a1", "red", "10.0.0.7")),
-				network("a2", port("b3", "web", "a2", "blue", "10.0.0.5"), port("b4", "evil\x1b[2J\n", "a2", "blue", "10.0.0.6"), port("b5", "10.0.0.7", "a2", "blue", "10.0.0.8")),
+				network("a2", port("b3", "web", "a2", "blue", "10.0.0.5"), port("b6", "mail", "a2", "blue", "10.0.0.9"), port("b4", "evil\x1b[2J\n", "a2", "blue", "10.0.0.6"), port("b5", "10.0.0.7", "a2", "blue", "10.0.0.8")),
 			},
 		},
-		remote: []neutron.Port{*port("b9", "remote", "a3", "red", "10.3.0.9")},
+		remote: []neutron.Port{*port("b9", "remote", "a3", "red", "10.3.0.9"), *port("b8", "mail", "a3", "red", "10.3.0.8")},
 	}
 	return Directory{
 		Roles: func() []inspect.Role { return []inspect.Role{c} },
@@ -129,7 +129,7 @@ func TestEveryWayToNameLeadsToOneThing(t *testing.T) {
 }
 
 func TestTwoOfOneNameAreListedAsText(t *testing.T) {
-	for text, want := range map[string]string{"web": "fits 2 ports", "private": "fits 2 networks", "e": "fits 2 routers", "10.0.0.6": `"evil�[2J�"`} {
+	for text, want := range map[string]string{"web": "fits 2 ports", "mail": "fits 2 ports", "private": "fits 2 networks", "e": "fits 2 routers", "10.0.0.6": `"evil�[2J�"`} {
 		_, err := sample(true).Resolve(t.Context(), inspect.Query{Text: text})
 		if !errors.Is(err, inspect.ErrAmbiguous) || !strings.Contains(err.Error(), want) || !strings.Contains(err.Error(), "of project blue") ||
 			strings.Count(err.Error(), "\n") != 2 {

@@ -233,14 +233,20 @@ func (r *report) explainRouter(id neutron.ID) {
 			if strings.HasPrefix(link.Name, "rfp-") || strings.HasPrefix(link.Name, "ha-") {
 				continue
 			}
-			if r.enter(at, "") && at.external() {
+			if entered := r.enter(at, ""); entered && at.external() {
 				t.askUpstream(at)
+			} else if entered {
+				t.judgeSubnets(at, link.Addresses)
 			}
 		}
 	}
 	if found.Plan.FIPShare != nil {
 		if at := r.fipPlace(found); r.enter(at, "") {
 			t.askUpstream(at)
+			at.device = plan.FPRDevice(id)
+			for _, floating := range found.Plan.FIPShare.FloatingIPs[:min(len(found.Plan.FIPShare.FloatingIPs), 1)] {
+				t.judgeForeign(at, floating)
+			}
 		}
 	}
 	switch {
@@ -253,6 +259,27 @@ func (r *report) explainRouter(id neutron.ID) {
 	}
 	for _, service := range r.servicesOf(found) {
 		t.sayService(service)
+	}
+}
+
+// judgeSubnets takes the address after the router's own for that of a guest.
+func (t topic) judgeSubnets(at place, addresses []netip.Prefix) {
+	for _, own := range addresses {
+		if source := own.Addr().Next(); own.Contains(source) && !source.IsLinkLocalUnicast() {
+			t.judgeForeign(at, source)
+		}
+	}
+}
+
+// judgeForeign holds a ping to the outside, and its answer, against the rules of others in one namespace.
+func (t topic) judgeForeign(at place, source netip.Addr) {
+	protocol, _ := protocolOf("", 0, source.Is6())
+	packet := newPacket(source, outsideOf(source.Is6(), nil), protocol, 0)
+	packet.In = at.device
+	ns := t.namespaceAt(at)
+	walk := ns.Receive(packet)
+	if t.at(inspect.HopFirewall).tellForeign(leg{at, walk}) && walk.Fate == trace.Forwarded {
+		t.at(inspect.HopAnswer).tellForeign(leg{at, ns.Answer(walk)})
 	}
 }
 
@@ -269,6 +296,9 @@ func (t topic) askUpstream(at place) {
 			asked = append(asked, route.Via[0])
 			t.at(inspect.HopGateway).ask(at.vantage(), upstreamGateway(route.Via[0]))
 		}
+	}
+	if len(asked) == 0 {
+		t.at(inspect.HopRoute).problem("no-route", "give the external network's subnet a gateway_ip", "the gateway port %s has no default route", at.device)
 	}
 }
 

@@ -355,9 +355,15 @@ func (r *report) sendByRouter(m *machine, e entry, packet trace.Packet) {
 	hops := r.askNextHops(way.last())
 	r.followAnswer(way)
 	r.success = fmt.Sprintf("%s gets there, and an answer would get back", r.describe(packet))
-	if len(way.last().walk.Route.Via) > 0 {
+	if len(way.last().walk.Route.Via) > 0 || way.last().exit().external() {
 		r.success = fmt.Sprintf("%s gets as far as %s, and an answer would get back", r.describe(packet), listOf(hops))
 		r.beyond = append(r.beyond, "all beyond "+listOf(hops))
+	}
+	for _, other := range r.known.Routers {
+		if _, has := floatingAt(other, hops[0]); has && way.last().exit().external() {
+			r.about(inspect.KindRouter, other.ID, inspect.HopNAT).unchecked("run `netagent explain "+r.endpoint(way.last().walk.Left.Destination)+"`",
+				"%s is a floating IP of %s, and the way in from there was not followed", hops[0], r.call(inspect.KindRouter, other.ID))
+		}
 	}
 }
 

@@ -232,3 +232,21 @@ func TestExplainNamesTheFirewallRuleAndTheTunnel(t *testing.T) {
 		t.Error("a ping gets through")
 	}
 }
+
+func TestExplainCallsNothingHealthyThatItDidNotFollow(t *testing.T) {
+	s := newScene(t, plainRouter(1), newOptions)
+	other := plainRouter(2)
+	other.Interfaces = []neutron.RouterPort{port(202, innerNetwork+1, "10.0.2.1/24")}
+	other.FloatingIPs = []neutron.FloatingIP{floating(12, "10.0.2.10")}
+	s.server.put(s.agent, other)
+	s.await("10.0.0.11 203.0.113.12:22", "incomplete", "run `netagent explain 203.0.113.12:22`")
+	s.await("10.0.0.11 203.0.113.7", "healthy", "gets as far as 203.0.113.7", "all beyond 203.0.113.7")
+
+	s.fault(peerPlace(1), "iptables -P FORWARD DROP", "iptables -P FORWARD ACCEPT", string(id(1)), "foreign-rule", "-P FORWARD DROP")
+	s.await(string(id(1)), "healthy")
+	s.with(func(r *neutron.Router) {
+		r.GatewayPort = plainRouter(1).GatewayPort
+		r.GatewayPort.Subnets[0].GatewayIP = netip.Addr{}
+	})
+	s.await(string(id(1)), "no-route", "has no default route")
+}

@@ -50,11 +50,13 @@ func TestExplainNamesEachFault(t *testing.T) {
 	s.UpdateRouter(t, routers.UpdateOpts{Routes: &[]routers.Route{}})
 
 	forwarded := kit.NewFloatingIP(t, "")
-	kit.Check(t, portforwarding.Create(t.Context(), kit.API, forwarded.ID, portforwarding.CreateOpts{
+	rule, err := portforwarding.Create(t.Context(), kit.API, forwarded.ID, portforwarding.CreateOpts{
 		InternalPortID: plain, InternalIPAddress: s.Plain.Address.String(), Protocol: "tcp", InternalPort: 22, ExternalPort: 2222,
-	}).Err)
+	}).Extract()
+	kit.Check(t, err)
 	host.AwaitExplanation(t, "healthy", "reaches "+s.Plain.Address.String()+":22", forwarded.Address.String()+":2222")
 	host.AwaitExplanation(t, "no-forwarding", "only 2222/TCP", forwarded.Address.String()+":22")
+	kit.Check(t, portforwarding.Delete(t.Context(), kit.API, forwarded.ID, rule.ID).Err)
 	forwarded.Delete(t)
 
 	s.ExplainsFaults(t)
