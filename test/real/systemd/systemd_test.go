@@ -111,7 +111,6 @@ func (s *site) awaitStockAtWork(t *testing.T) {
 
 func (s *site) awaitSynced(t *testing.T) {
 	t.Helper()
-	s.AwaitIdle(t)
 	kit.Await(t, "the trial is over", func() error {
 		return kit.Expect(s.run(t, "readlink /run/netagent/unit/synced || :"), s.property(t, "InvocationID", "netagent"))
 	})
