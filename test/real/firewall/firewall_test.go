@@ -13,7 +13,7 @@ import (
 )
 
 func TestMain(m *testing.M) {
-	kit.Main(m, kit.Lab{Suite: "sid", Modes: []string{"dvr_snat", "dvr_snat", "dvr"}, Services: []kit.Service{kit.FWaaS}})
+	kit.Main(m, kit.Lab{Suite: "sid", Modes: []string{"dvr_snat", "dvr_snat", "dvr"}, Services: []kit.Service{kit.FWaaS, kit.FirewallLog, kit.Metering}})
 }
 
 func computeHost() kit.Host { return kit.Hosts()[2] }
