@@ -259,6 +259,8 @@ func TestAGuardedPortIsClosedWhileItsRulesCannotBeWritten(t *testing.T) {
 		t.Error("the wrong connection was cut")
 	}
 	wantService(t, agent, group.ID, "ERROR", "iptables-restore")
+	// The connection is marked as ended already, so that it cannot slip through as the port reopens.
+	nettest.Place(plan.RouterNamespace(id(1))).Sh(t, "conntrack -L --mark 0x8000/0x8000 | grep 203.0.113.20")
 
 	box.Sh(t, "rm %s", broken)
 	server.await(t, group.ID, neutron.FirewallActive)

@@ -31,11 +31,13 @@ func (e *extension) Apply(ctx context.Context, applied ext.Applied) (changes []s
 		return nil, nil
 	}
 	now := enforcement{groups: map[neutron.ID]*neutron.FirewallGroup{}, standby: applied.Standby, bystander: isBystander(applied)}
-	if slices.ContainsFunc(applied.Plan.Namespaces(), func(ns *spec.Plan) bool { return !e.role.Host.Filters(ns) }) {
-		now.fault = errors.Join(errors.New("its rules could not be written"), applied.Err)
-	} else if mayHaveForbiddenFlows(last, applied) {
+	// Also while the ports are closed for want of their rules: the apply that reopens them comes before this step.
+	if mayHaveForbiddenFlows(last, applied) {
 		changes, err = endForbiddenFlows(applied.Router)
 		now.fault = err
+	}
+	if slices.ContainsFunc(applied.Plan.Namespaces(), func(ns *spec.Plan) bool { return !e.role.Host.Filters(ns) }) {
+		now.fault = errors.Join(errors.New("its rules could not be written"), applied.Err)
 	}
 	if now.fault != nil && ctx.Err() != nil {
 		return changes, err // an exit is no fault of the groups

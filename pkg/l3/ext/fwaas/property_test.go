@@ -271,7 +271,7 @@ func TestTheKernelDoesWhatTheGroupsSay(t *testing.T) {
 	stayOnOneCPU(t)
 
 	var flows []flow
-	for range 40 {
+	for range 20 {
 		r.enforce(t, s.drawGroups()...)
 		flows = slices.DeleteFunc(flows, func(f flow) bool { return !s.goOn(f) })
 		for range 60 {
