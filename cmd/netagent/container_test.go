@@ -278,7 +278,8 @@ func TestOneProcessARoleUnderTheStockNames(t *testing.T) {
 	}
 	expect(t, "show network "+privateID, 0, "qdhcp-")
 	expect(t, "show router ffff", 4)
-	if output := expect(t, "explain "+webFloating, 0); strings.Contains(output, "unknown here") {
+	// No guest is plugged in.
+	if output := expect(t, "explain "+webFloating, 1, "does not answer ARP"); strings.Contains(output, "unknown here") {
 		t.Errorf("a daemon that does not know the address has its say:\n%s", output)
 	}
 	expect(t, "undrain", 0)

@@ -18,7 +18,7 @@ func TestHelpVersionManualAndCompletions(t *testing.T) {
 }
 
 func TestMistakesExitWithTwo(t *testing.T) {
-	bad := write(t, filepath.Join(t.TempDir(), "bad.conf"), "[DEFAULT]\ndebug = maybe\n[agent]\nextensions = vpnaas\n")
+	bad := write(t, filepath.Join(t.TempDir(), "bad.conf"), "[DEFAULT]\ndebug = maybe\n[agent]\nextensions = snat\n")
 	expect(t, "--nonsense", 2, "unknown flag", "--help")
 	expect(t, "statsu", 2, "Did you mean", "status")
 	expect(t, "--role=l3,l2", 2, `unknown role "l2"`)
@@ -26,8 +26,8 @@ func TestMistakesExitWithTwo(t *testing.T) {
 	expect(t, "explain 10.0.0.300", 2, "is no IP address, MAC address or")
 	expect(t, "release now", 2, "now")
 	expect(t, "--config-file "+bad+".missing", 2, "bad.conf.missing: no such file")
-	expect(t, "--config-file "+bad, 2, `bad.conf:2: [DEFAULT] debug = "maybe": must be true or false`, `no extension "vpnaas"`)
-	expect(t, "check --config-file "+bad, 1, "FAILED", "bad.conf:2", "vpnaas")
+	expect(t, "--config-file "+bad, 2, `bad.conf:2: [DEFAULT] debug = "maybe": must be true or false`, `no extension "snat"`)
+	expect(t, "check --config-file "+bad, 1, "FAILED", "bad.conf:2", "snat")
 }
 
 func TestCommandsWithoutADaemonExitWithThree(t *testing.T) {
