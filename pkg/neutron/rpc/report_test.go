@@ -158,7 +158,7 @@ func TestPeriodicReports(t *testing.T) {
 }
 
 func TestOneLostReportCausesNoResync(t *testing.T) {
-	agent := Agent{options: AgentOptions{ReportInterval: time.Minute}}
+	agent := newAgent(nil, AgentOptions{ReportInterval: time.Minute}, agentState{}, nil)
 	if reason := agent.reasonToResync(ReportStatus{Accepted: time.Now().Add(-2 * time.Minute), Err: neutron.ErrTimeout}, "alive"); reason != "" {
 		t.Error(reason)
 	}
