@@ -5,6 +5,7 @@ import (
 	"context"
 	"fmt"
 	"os"
+	"strings"
 	"sync"
 	"testing"
 
@@ -30,7 +31,8 @@ func Main(m *testing.M) {
 func Home(t testing.TB) monitor.Home {
 	t.Helper()
 	nettest.NeedRoot(t)
-	directory, err := os.MkdirTemp("/run", "guests")
+	// Too long for a socket's path, as one under state_path can be.
+	directory, err := os.MkdirTemp("/run", strings.Repeat("guests", 20))
 	if err != nil {
 		t.Fatal(err)
 	}

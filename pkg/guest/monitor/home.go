@@ -14,6 +14,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	"netagent/internal/sockpath"
 	"netagent/pkg/guest/link"
 )
 
@@ -43,7 +44,9 @@ func (h Home) listen() (_ *os.File, path string, _ error) {
 	if err := os.MkdirAll(h.Directory, 0o700); err != nil {
 		return nil, "", err
 	}
-	listener, err := net.ListenUnix("unix", &net.UnixAddr{Name: path, Net: "unix"})
+	listener, err := sockpath.Use(path, func(short string) (*net.UnixListener, error) {
+		return net.ListenUnix("unix", &net.UnixAddr{Name: short, Net: "unix"})
+	})
 	if err != nil {
 		return nil, "", err
 	}

@@ -14,6 +14,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"netagent/internal/panics"
+	"netagent/internal/sockpath"
 	"netagent/pkg/guest"
 	"netagent/pkg/guest/link"
 )
@@ -172,7 +173,9 @@ func (m *Monitor) configure(p *process) error {
 }
 
 func dial(path string) (*link.Conn, error) {
-	conn, err := net.DialUnix("unix", nil, &net.UnixAddr{Name: path, Net: "unix"})
+	conn, err := sockpath.Use(path, func(short string) (*net.UnixConn, error) {
+		return net.DialUnix("unix", nil, &net.UnixAddr{Name: short, Net: "unix"})
+	})
 	if err != nil {
 		return nil, err
 	}

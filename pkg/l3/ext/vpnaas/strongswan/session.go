@@ -5,7 +5,7 @@ import (
 	"fmt"
 	"maps"
 	"net"
-	"os"
+	"path/filepath"
 	"slices"
 	"time"
 
@@ -13,6 +13,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"netagent/internal/panics"
+	"netagent/internal/sockpath"
 )
 
 const (
@@ -34,16 +35,12 @@ type session struct {
 
 // dial reaches the socket in a folder that another user may own, and makes sure that the process is behind it.
 func dial(ctx context.Context, folder string, pid int) (*session, error) {
-	// A socket's path has at most 107 bytes.
-	handle, err := os.OpenFile(folder, unix.O_PATH|unix.O_DIRECTORY, 0)
-	if err != nil {
-		return nil, err
-	}
-	defer handle.Close()
 	var conns []net.Conn
 	connect := func(context.Context, string, string) (net.Conn, error) {
 		dialer := net.Dialer{Timeout: requestTimeout}
-		conn, err := dialer.DialContext(ctx, "unix", fmt.Sprintf("/proc/self/fd/%d/%s", handle.Fd(), viciSocket))
+		conn, err := sockpath.Use(filepath.Join(folder, viciSocket), func(short string) (net.Conn, error) {
+			return dialer.DialContext(ctx, "unix", short)
+		})
 		if err != nil {
 			return nil, err
 		}
