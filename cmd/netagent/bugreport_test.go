@@ -5,6 +5,8 @@ import (
 	"path/filepath"
 	"strings"
 	"testing"
+
+	"netagent/internal/nettest"
 )
 
 // report returns the text of a new bug report's files, each after its name.
@@ -45,6 +47,10 @@ func TestABugReportTellsMuchAndNoSecret(t *testing.T) {
 	router := routerID(t)
 	box.Sh(t, "mkdir -p %[1]s/ipsec/%[2]s; echo secret-vpn-key >%[1]s/ipsec/%[2]s/ipsec.secrets", c.statePath, router)
 	c.web.Sh(t, "curl -sf -d secret-password http://169.254.169.254/latest/user-data | grep secret-user-data")
+	nettest.Eventually(t, "the verdicts are newer than that request", func() bool {
+		_, output := run(t, "status", "--json")
+		return strings.Contains(output, `"health"`)
+	})
 	secrets := []string{"secret-nova", "secret-vrrp", "secret-keystone", "secret-vpn-key", "secret-user-data", "secret-password", "secret-stock-line"}
 	always := []string{"settings.json", "namespaces/qrouter-" + router, "--to-destination " + webAddress, "10.0.0.254/24", "an earlier line", "nf_conntrack_max"}
 

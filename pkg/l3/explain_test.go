@@ -113,7 +113,7 @@ func TestExplainFollowsALegacyRouter(t *testing.T) {
 	s.await(string(id(1)), "healthy", "the upstream gateway 203.0.113.1 answers")
 	s.await("203.0.113.12:80", "no-forwarding", "only 2222/TCP")
 	s.await("10.0.0.11 10.0.1.99", "next-hop-down")
-	s.plain.Sh(t, "ip address add 2001:db8:1::11/64 dev eth0")
+	s.plain.Sh(t, "ip address add 2001:db8:1::11/64 dev eth0 nodad")
 	s.await("2001:db8:1::11", "no-route", "answers neighbour solicitation")
 
 	s.fault(s.web, deaf, hearing, "203.0.113.11", "guest-down")

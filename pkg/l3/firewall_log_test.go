@@ -140,7 +140,7 @@ func TestEachKindOfRouterLogs(t *testing.T) {
 			c.awaitVerdicts(outside, "203.0.113.11", "dst='10.0.0.10'")
 			c.awaitVerdicts(newGuest(t, innerNetwork, "10.0.0.11/24"), "203.0.113.7", "src='10.0.0.11'")
 			if name == "legacy" {
-				machine.Sh(t, "ip address add 2001:db8:1::10/64 dev eth0; ip route add 2001:db8:ffff::/64 via 2001:db8:1::1 src 2001:db8:1::10")
+				machine.Sh(t, "ip address add 2001:db8:1::10/64 dev eth0 nodad; ip route add 2001:db8:ffff::/64 via 2001:db8:1::1 src 2001:db8:1::10")
 				c.awaitVerdicts(machine, "2001:db8:ffff::7", "src='2001:db8:1::10'")
 			}
 			nettest.Eventually(t, "all is as planned", func() bool { return len(agent.Diff(t.Context())) == 0 })
