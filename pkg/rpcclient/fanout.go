@@ -4,12 +4,14 @@ import (
 	"context"
 	"errors"
 	"slices"
+	"strings"
 	"time"
 
 	amqp "github.com/rabbitmq/amqp091-go"
 )
 
-// fanoutListeners keeps all fanouts heard: each by its stream, or else by one private queue that they share.
+// fanoutListeners keeps all fanouts heard: each by its stream, or else by one private queue that they share. What is
+// overheard comes by that queue too.
 type fanoutListeners struct {
 	session   *session
 	side      *sideLink
@@ -71,7 +73,7 @@ type fanoutBinder struct {
 }
 
 func (b *fanoutBinder) bind(l listener) error {
-	if b.streams {
+	if b.streams && !l.overhears {
 		err := b.bindStream(l)
 		if err == nil || b.life.ctx.Err() != nil {
 			return err
@@ -87,6 +89,9 @@ func (b *fanoutBinder) bind(l listener) error {
 	}
 	if b.queueErr != nil {
 		return b.queueErr
+	}
+	if l.overhears {
+		return b.side.bind(b.queue, l.name(), b.session.options.Exchange)
 	}
 	return b.side.bindFanout(b.queue, l.target)
 }
@@ -105,7 +110,7 @@ func (b *fanoutBinder) bindStream(l listener) error {
 	return s.consume(b.life, stream)
 }
 
-// openQueue consumes the private queue. A delivery's exchange tells its topic.
+// openQueue consumes the private queue. A delivery's exchange tells its topic or, if it is overheard, its routing key does.
 func (b *fanoutBinder) openQueue() error {
 	s := b.session
 	if b.queue == "" {
@@ -114,13 +119,18 @@ func (b *fanoutBinder) openQueue() error {
 	if err := b.side.queue(s.options.listenerQueue(b.queue)); err != nil {
 		return err
 	}
-	byExchange := make(map[string]listener)
+	byName := make(map[string]listener)
 	for _, l := range b.listeners {
-		byExchange[l.name()] = l
+		byName[l.name()] = l
 	}
 	inbox := &inbox{session: s}
 	return s.consume(b.life, consumer{queue: b.queue, handle: func(delivery *amqp.Delivery) {
-		if l, bound := byExchange[delivery.Exchange]; bound {
+		name := delivery.Exchange
+		if name == s.options.Exchange {
+			topic, _, _ := strings.Cut(delivery.RoutingKey, ".")
+			name = overhearing(topic).name()
+		}
+		if l, bound := byName[name]; bound {
 			inbox.take(l, delivery)
 		} else {
 			s.client.badMessages.note("fanout", errors.New("it came through no exchange that the queue is bound to"))

@@ -19,7 +19,7 @@ func (s *session) startListeners(previous predecessor) error {
 	var queues []*queueListener
 	fanouts := &fanoutListeners{session: s, side: s.client.newSideLink(s.ctx, s.host)}
 	for _, l := range s.client.listeners {
-		if l.target.Fanout {
+		if l.target.Fanout || l.overhears {
 			fanouts.listeners = append(fanouts.listeners, l)
 		} else {
 			queues = append(queues, &queueListener{listener: l, session: s, side: s.client.newSideLink(s.ctx, s.host)})

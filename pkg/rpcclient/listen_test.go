@@ -1,6 +1,7 @@
 package rpcclient
 
 import (
+	"encoding/json"
 	"fmt"
 	"slices"
 	"strings"
@@ -85,4 +86,26 @@ func TestAPanicEndsOnlyTheConnection(t *testing.T) {
 	p.awaitConnection(t, 2)
 	p.wantWorking(t, host, all)
 	p.log.Want(t, 1, "panic: planted")
+}
+
+func TestOverhearingTakesNothingFromAServer(t *testing.T) {
+	for _, kind := range []string{"classic", "stream"} {
+		t.Run(kind, func(t *testing.T) {
+			options := Options{TransportURL: rabbittest.URL + "?" + queueKinds[kind]}
+			host, other := Target{Topic: topicOf(t), Server: "one.example.org"}, Target{Topic: topicOf(t) + "-other", Server: "one"}
+			server := connectedPeer(t, options, host, other)
+			p := idlePeer(t, options)
+			heard := func(args json.RawMessage) (any, error) { p.notes <- string(args); return "overheard", nil }
+			p.Overhear(host.Topic, Endpoint{Methods: map[string]Handler{"note": heard, "echo": heard}})
+			p.run(t)
+			p.awaitConnection(t, 1)
+
+			server.wantEcho(t, host)
+			server.cast(t, other, 1)
+			server.wantNote(t, 1)
+			server.cast(t, host, 2)
+			server.wantNote(t, 2)
+			p.wantNote(t, 2)
+		})
+	}
 }

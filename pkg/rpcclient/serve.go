@@ -29,10 +29,15 @@ type Endpoint struct {
 type listener struct {
 	target    Target
 	endpoints []Endpoint
+	// overhears is set for copies of the messages to all servers of the topic.
+	overhears bool
 }
 
-// name is that of the listener's queue, or of its fanout exchange.
+// name is that of the listener's queue or of its fanout exchange, or the pattern of the routing keys that it overhears.
 func (l listener) name() string {
+	if l.overhears {
+		return l.target.Topic + ".#"
+	}
 	if l.target.Fanout {
 		return l.target.fanoutExchange()
 	}
@@ -44,19 +49,34 @@ func (l listener) name() string {
 // A target with a Server is this host's own queue. While another agent consumes any such queue, the client consumes
 // nothing at all, and refuses calls.
 func (c *Client) Serve(target Target, endpoint Endpoint) {
-	c.mu.Lock()
-	defer c.mu.Unlock()
-	if c.started {
-		panic("rpcclient: Serve was called after Run")
-	}
 	if target.Fanout {
 		target.Server = ""
 	}
-	if i := slices.IndexFunc(c.listeners, func(l listener) bool { return l.target == target }); i >= 0 {
-		c.listeners[i].endpoints = append(c.listeners[i].endpoints, endpoint)
-	} else {
-		c.listeners = append(c.listeners, listener{target, []Endpoint{endpoint}})
+	c.addListener(listener{target: target}, endpoint)
+}
+
+// Overhear hands endpoint a copy of each cast to any server of a topic, and answers nothing. It must be called before
+// [Client.Run].
+func (c *Client) Overhear(topic string, endpoint Endpoint) {
+	c.addListener(overhearing(topic), endpoint)
+}
+
+func overhearing(topic string) listener {
+	return listener{target: Target{Topic: topic}, overhears: true}
+}
+
+func (c *Client) addListener(wanted listener, endpoint Endpoint) {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	if c.started {
+		panic("rpcclient: a listener was added after Run")
 	}
+	i := slices.IndexFunc(c.listeners, func(l listener) bool { return l.target == wanted.target && l.overhears == wanted.overhears })
+	if i < 0 {
+		i = len(c.listeners)
+		c.listeners = append(c.listeners, wanted)
+	}
+	c.listeners[i].endpoints = append(c.listeners[i].endpoints, endpoint)
 }
 
 // inbox handles the requests of one queue.
@@ -76,6 +96,9 @@ func (in *inbox) take(l listener, delivery *amqp.Delivery) {
 	}
 	if err != nil {
 		s.client.badMessages.note(l.target.Topic, err)
+		return
+	}
+	if l.overhears && r.ReplyTo != "" {
 		return
 	}
 	if r.UniqueID != "" {

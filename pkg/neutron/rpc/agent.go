@@ -106,6 +106,8 @@ func NewL3Agent(client *rpcclient.Client, options AgentOptions, extensions []str
 	client.Serve(rpcclient.Target{Topic: networkUpdateTopic, Fanout: true}, endpoint)
 	if slices.Contains(extensions, "vpnaas") {
 		client.Serve(rpcclient.Target{Topic: vpnAgentTopic, Server: options.Host}, vpnEndpoint(a.options.Notify))
+		// A distributed router's VPN concerns each of its hosts, but the server tells only the SNAT host.
+		client.Overhear(vpnAgentTopic, vpnEndpoint(a.options.Notify))
 	}
 	for _, s := range extensionSubscriptions(extensions) {
 		s.serve(client, a.options.Notify)

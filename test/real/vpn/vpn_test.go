@@ -17,8 +17,8 @@ func TestMain(m *testing.M) {
 	kit.Main(m, kit.Lab{Suite: "sid", Modes: []string{"dvr_snat", "dvr_snat", "dvr"}, Services: []kit.Service{kit.VPNaaS, kit.FWaaS}})
 }
 
-// A compute host hears no news of VPNs.
-const quickPoll = "[ipsec]\nipsec_status_check_interval = 3"
+// With no poll, a compute host must learn of a VPN from the server's notice to the SNAT host.
+const noPoll = "[ipsec]\nipsec_status_check_interval = 3600"
 
 func computeHost() kit.Host { return kit.Hosts()[2] }
 
@@ -74,7 +74,7 @@ func TestATunnelReturnsAfterAFailover(t *testing.T) {
 }
 
 func TestADistributedRouterWithAFirewall(t *testing.T) {
-	kit.Begin(t, kit.Netagent, kit.Native, quickPoll)
+	kit.Begin(t, kit.Netagent, kit.Native, noPoll)
 	kit.Outside.Mirror(t)
 	dvr := kit.NewSite(t, kit.RouterKind{Distributed: true}, computeHost(), "10.71.0.0/24")
 	far := kit.NewSite(t, kit.RouterKind{}, computeHost(), "10.71.1.0/24")
