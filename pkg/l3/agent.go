@@ -148,9 +148,9 @@ func (a *Agent) Notify(notice neutron.Notice) {
 			r.dvr.NeighbourChanged(notice)
 		}
 	case neutron.NetworkTouched:
-		loop.FetchAll(f.affected(func(last *fetched) bool { return last.usesNetwork(notice.ID) }), queue.Live)
+		loop.FetchAll(f.affected(func(_ *router, last *fetched) bool { return last.usesNetwork(notice.ID) }), queue.Live)
 	case neutron.ExternalNetworkUnused:
-		loop.FetchAll(f.affected(func(last *fetched) bool { return last.router.Distributed && last.usesNetwork(notice.ID) }), queue.Live)
+		loop.FetchAll(f.affected(func(_ *router, last *fetched) bool { return last.router.Distributed && last.usesNetwork(notice.ID) }), queue.Live)
 	}
 }
 

@@ -51,10 +51,11 @@ func (r *result) has(action spec.Action, kinds ...spec.Kind) bool {
 func (r *router) apply(ctx context.Context, last *fetched) (done result) {
 	resolved, changes, err := r.resolve(ctx, last)
 	done.add(changes, err)
+	planned := plan.Build(last.router, r.node.settings, resolved, r.node.Extensions.Parts(last.router, last.objects)...)
 	if err != nil {
+		r.failClosed(ctx, last.forExtensions(planned), err, &done)
 		return done
 	}
-	planned := plan.Build(last.router, r.node.settings, resolved, r.node.Extensions.Parts(last.router, last.objects)...)
 	before := r.planned.Swap(planned)
 
 	// What speaks through a device that is about to go says its farewell first.

@@ -49,12 +49,7 @@ func (l lentRouters) All() (all []ext.Router) {
 }
 
 func (l lentRouters) Fetch(concerned func(ext.Router) bool) {
-	ids := l.fetcher.loop.InFlight()
-	for _, router := range l.All() {
-		if concerned(router) {
-			ids = append(ids, router.ID)
-		}
-	}
+	ids := l.fetcher.affected(func(r *router, last *fetched) bool { return concerned(last.forExtensions(r.planned.Load())) })
 	l.fetcher.loop.FetchAll(ids, queue.Live)
 }
 
@@ -80,6 +75,16 @@ func (r *router) applyExtensions(ctx context.Context, router ext.Router, kernel 
 	applied := ext.Applied{Router: router, Standby: router.Plan.VRRP != nil && !r.ha.Active(), Changes: kernel.changes, Err: kernel.err}
 	for name, applier := range ext.Each[ext.Applier](r.node.Extensions) {
 		done.add(extensionStep(name, func() ([]spec.Change, error) { return applier.Apply(ctx, applied) }))
+	}
+}
+
+// failClosed takes the place of an apply, for a router whose plan is only a draft.
+func (r *router) failClosed(ctx context.Context, draft ext.Router, cause error, done *result) {
+	if r.adopted || !r.node.stockChildren.Running(r.id) {
+		r.keepFilters(ctx)
+	}
+	for name, closer := range ext.Each[ext.Closer](r.node.Extensions) {
+		done.add(extensionStep(name, func() ([]spec.Change, error) { return closer.FailClosed(ctx, draft, cause) }))
 	}
 }
 

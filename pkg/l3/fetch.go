@@ -100,10 +100,10 @@ func owners(namespaces []spec.Namespace, prefix string) (ids []neutron.ID) {
 }
 
 // affected lists the routers that a notice concerns, and those with a fetch in flight, whose answer may be older.
-func (f *fetcher) affected(concerns func(*fetched) bool) []neutron.ID {
+func (f *fetcher) affected(concerns func(*router, *fetched) bool) []neutron.ID {
 	ids := f.loop.InFlight()
 	for _, r := range f.routers.all() {
-		if last := r.fetched.Load(); last != nil && last.router != nil && concerns(last) {
+		if last := r.fetched.Load(); last != nil && last.router != nil && concerns(r, last) {
 			ids = append(ids, r.id)
 		}
 	}
@@ -115,7 +115,7 @@ func (f *fetcher) affected(concerns func(*fetched) bool) []neutron.ID {
 func (f *fetcher) objectChanged(notice neutron.RouterObjectChanged) {
 	routers := []neutron.ID{notice.RouterID}
 	if notice.RouterID == "" {
-		routers = f.affected(func(last *fetched) bool { return last.objects[notice.ID] != nil })
+		routers = f.affected(func(_ *router, last *fetched) bool { return last.objects[notice.ID] != nil })
 	}
 	for _, id := range routers {
 		f.pushes.note(id, notice.ID, notice.Object)

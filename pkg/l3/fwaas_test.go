@@ -238,15 +238,101 @@ func TestAGroupThatCannotBeReadClosesOnlyItsOwnPorts(t *testing.T) {
 	wantService(t, agent, good.ID, "ACTIVE", "")
 }
 
-func TestAGuardedPortIsClosedWhileItsRulesCannotBeWritten(t *testing.T) {
+// breakable makes a program fail while the file exists that it names.
+func breakable(t *testing.T, program string) (broken string) {
 	dir := t.TempDir()
-	broken := filepath.Join(dir, "broken")
-	server, options := withFirewall(t, twoSubnets(false))
-	script := fmt.Sprintf("#!/bin/sh\n[ ! -e %s ] && exec %s \"$@\"\n", broken, box.Sh(t, "which iptables-restore"))
-	if err := os.WriteFile(filepath.Join(dir, "iptables-restore"), []byte(script), 0o755); err != nil {
+	broken = filepath.Join(dir, "broken")
+	script := fmt.Sprintf("#!/bin/sh\n[ ! -e %s ] && exec %s \"$@\"\n", broken, box.Sh(t, "which %s", program))
+	if err := os.WriteFile(filepath.Join(dir, program), []byte(script), 0o755); err != nil {
 		t.Fatal(err)
 	}
 	t.Setenv("PATH", dir+":"+os.Getenv("PATH"))
+	return broken
+}
+
+func TestAPortThatJoinsAGroupIsClosedWhileItsRouterCannotBePlanned(t *testing.T) {
+	server, options := withFirewall(t, twoSubnets(false))
+	broken := breakable(t, "iptables-save")
+	agent, _ := start(t, options)
+	guarded, free := floatingPassages(t)
+	cut, kept := guarded.open(t), free.open(t)
+
+	// A first address scope has the marks in use read from the kernel.
+	box.Sh(t, "touch %s; rm /run/netagent-firewall/%s.rules", broken, plan.RouterNamespace(id(1)))
+	scoped := server.routers[id(1)]
+	scoped.GatewayPort = new(*scoped.GatewayPort)
+	scoped.GatewayPort.AddressScopes.IPv6 = id(700)
+	server.put(agent, scoped)
+	nettest.Eventually(t, "the router fails", func() bool {
+		detail, _ := agent.Show(t.Context(), id(1))
+		return strings.Contains(detail.LastError, "read the scope marks")
+	})
+	group := groupOn(201, "", "allow")
+	server.set(t, agent, group, neutron.FirewallError)
+	guarded.wantClosed(t)
+	if !cut.cut() || !kept.alive() {
+		t.Error("the wrong connection was cut")
+	}
+	wantService(t, agent, group.ID, "ERROR", "read the scope marks")
+
+	box.Sh(t, "rm %s", broken)
+	server.await(t, group.ID, neutron.FirewallActive)
+	passage{guarded.to, "203.0.113.7", guarded.from}.open(t)
+	guarded.wantClosed(t)
+	if !cut.cut() {
+		t.Error("the connection is back")
+	}
+}
+
+func TestAFlushIsUndoneAfterARestartWithoutTheServer(t *testing.T) {
+	for _, flushed := range []string{"before the start", "after the start"} {
+		t.Run(flushed, func(t *testing.T) {
+			server, options := withFirewall(t, twoSubnets(false))
+			agent, stop := start(t, options)
+			guarded, free := floatingPassages(t)
+			server.set(t, agent, groupOn(201, "", "allow"), neutron.FirewallActive)
+			allowed, bystander := passage{guarded.to, "203.0.113.7", guarded.from}.open(t), free.open(t)
+			inside := nettest.Place(plan.RouterNamespace(id(1)))
+			const rules = "iptables -S | sort; ip6tables -S | sort"
+			written := inside.Sh(t, rules)
+			restart := func() {
+				server.away.Store(true)
+				refused := server.refused.Load()
+				agent, _ = startAlone(t, server.afresh(t, options))
+				agent.Notify(neutron.ResyncNeeded{})
+				nettest.Eventually(t, "the agent asks in vain", func() bool { return server.refused.Load() > refused })
+			}
+
+			stop()
+			var intruder *connection
+			if flushed == "before the start" {
+				inside.Sh(t, "iptables -F; iptables -X; ip6tables -F")
+				intruder = guarded.open(t)
+				restart()
+			} else {
+				restart()
+				if !allowed.alive() {
+					t.Error("the restart alone has closed the port")
+				}
+				inside.Sh(t, "iptables -F")
+			}
+			nettest.Eventually(t, "the rules are back", func() bool { return inside.Sh(t, rules) == written })
+			nettest.Eventually(t, "the port is closed", succeeds(inside, "ip rule | grep 'to 10.0.0.0/24.*blackhole'"))
+			guarded.wantClosed(t)
+			if intruder != nil && !intruder.cut() || !bystander.alive() {
+				t.Error("the wrong connection was cut")
+			}
+
+			server.away.Store(false)
+			nettest.Eventually(t, "the allowed connection goes on", allowed.alive)
+			guarded.wantClosed(t)
+		})
+	}
+}
+
+func TestAGuardedPortIsClosedWhileItsRulesCannotBeWritten(t *testing.T) {
+	server, options := withFirewall(t, twoSubnets(false))
+	broken := breakable(t, "iptables-restore")
 	agent, _ := start(t, options)
 	guarded, free := floatingPassages(t)
 	cut, kept := guarded.open(t), free.open(t)

@@ -4,6 +4,7 @@ import (
 	"context"
 
 	"netagent/pkg/l3/ha"
+	"netagent/pkg/netutil/firewall"
 	"netagent/pkg/netutil/shaping"
 	"netagent/pkg/netutil/spec"
 	"netagent/pkg/state"
@@ -13,6 +14,7 @@ import (
 // the firewall. Traffic goes on, within its limits. No Agent may be running. haRunPath is ha.Options.RunPath.
 func HandBack(ctx context.Context, ns spec.Namespace, haRunPath string, store *state.Store) ([]spec.Change, error) {
 	var done result
+	firewall.DropKeptFilters(ns)
 	done.add(shaping.HandBack(ns))
 	for _, router := range routersOf([]spec.Namespace{ns}) {
 		done.add(ha.HandBack(ctx, haRunPath, store, router))

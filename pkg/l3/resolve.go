@@ -16,7 +16,8 @@ import (
 	"netagent/pkg/neutron"
 )
 
-// resolve does the stateful work that a plan needs, and ends the daemons that must not run.
+// resolve does the stateful work that a plan needs, and ends the daemons that must not run. After an error, resolved is
+// good only for a draft.
 func (r *router) resolve(ctx context.Context, last *fetched) (resolved plan.Resolved, changes []spec.Change, err error) {
 	resolved, err = r.observe(last)
 	if err != nil {
@@ -35,23 +36,24 @@ func (r *router) resolve(ctx context.Context, last *fetched) (resolved plan.Reso
 
 // observe is the part of resolve that writes nothing. What live traffic depends on comes from the kernel first.
 func (r *router) observe(last *fetched) (resolved plan.Resolved, err error) {
-	resolved.ScopeMarks, err = r.resolveScopeMarks(last.router)
-	if err != nil {
-		return resolved, fmt.Errorf("read the scope marks: %w", err)
+	note := func(what string, failure error) {
+		if failure != nil {
+			err = errors.Join(err, fmt.Errorf("read %s: %w", what, failure))
+		}
 	}
+	var failure error
+	resolved.ScopeMarks, failure = r.resolveScopeMarks(last.router)
+	note("the scope marks", failure)
 	if before := r.planned.Load(); before != nil {
 		resolved.InUse = before.Egress
 	} else {
-		resolved.InUse, err = r.observeEgress(last)
-		if err != nil {
-			return resolved, fmt.Errorf("read the SNAT address and the default routes: %w", err)
-		}
-		if err := r.dvr.AdoptHolders(last.router); err != nil {
-			return resolved, fmt.Errorf("read the neighbour entries: %w", err)
-		}
+		resolved.InUse, failure = r.observeEgress(last)
+		note("the SNAT address and the default routes", failure)
+		note("the neighbour entries", r.dvr.AdoptHolders(last.router))
 	}
-	err = r.dvr.Resolve(last.router, last.agentGateway, &resolved)
-	return resolved, err
+	// Also after a failure, since a draft needs the link to find its guards.
+	failure = r.dvr.Resolve(last.router, last.agentGateway, &resolved)
+	return resolved, errors.Join(err, failure)
 }
 
 func (r *router) namespaces() []spec.Namespace {

@@ -40,9 +40,24 @@ func (r *router) serveSaved(ctx context.Context) {
 	if r.saved.Load() == nil || r.node.stockChildren.Running(r.id) {
 		return
 	}
+	r.keepFilters(ctx)
 	r.ha.Observe(r.serving.PrimaryVIP)
 	if err := namespace.IgnoreMissing(r.serve(ctx, true)); err != nil {
 		r.node.Logger.Warn("saved state is not served", "router", r.id, "error", err)
+	}
+}
+
+// keepFilters stands in for the repair of the firewall, while the router has no plan.
+func (r *router) keepFilters(ctx context.Context) {
+	for _, ns := range r.namespaces() {
+		changes, err := r.node.Host.KeepFilters(ctx, ns, func() { r.node.loop.Drift(r.id) })
+		if len(changes) > 0 {
+			r.node.Logger.Warn("filter rules had gone and are put back; ports with a firewall group forward nothing until the router is applied",
+				"router", r.id, "namespace", ns)
+		}
+		if err != nil && ctx.Err() == nil {
+			r.node.Logger.Error("the filter rules cannot be checked or put back", "router", r.id, "error", err)
+		}
 	}
 }
 

@@ -187,6 +187,14 @@ func (c *vpnCloud) await(status neutron.VPNStatus, connections ...routerConnecti
 	}
 }
 
+func (c *vpnCloud) awaitError(router int, text string) {
+	c.t.Helper()
+	nettest.Eventually(c.t, "the router fails with "+text, func() bool {
+		detail, _ := c.agent.Show(c.t.Context(), id(router))
+		return strings.Contains(detail.LastError, text)
+	})
+}
+
 func (c *vpnCloud) reaches(from, to int) func() bool {
 	return pings(c.machines[from], fmt.Sprintf("10.%d.0.10", to))
 }

@@ -71,10 +71,7 @@ func TestVPNChangesAndRestartsSpareOtherTunnels(t *testing.T) {
 	c.options.Extensions = c.extensions()
 	c.agent, c.stop = startAlone(t, c.options)
 	c.agent.Notify(neutron.ResyncNeeded{})
-	nettest.Eventually(t, "the router waits", func() bool {
-		detail, _ := c.agent.Show(t.Context(), id(1))
-		return strings.Contains(detail.LastError, "KeyError")
-	})
+	c.awaitError(1, "KeyError")
 	c.awaitTraffic(1, 3)
 	c.change(func() { c.listingErr = nil })
 	c.await(neutron.VPNDown, cutFar)
@@ -363,5 +360,53 @@ func TestVPNIdsAndKeysStayText(t *testing.T) {
 	stockCommand(t, filepath.Join(c.settings.ConfigBaseDir, string(id(1))), 1, "stop")
 	if sockets := inRouter(1).Sh(t, "ss -Hlun sport 500"); sockets != "" {
 		t.Errorf("the stock agent cannot end charon: %s", sockets)
+	}
+}
+
+func TestNoRouterForwardsWhileTheListingOfItsVPNIsAwaited(t *testing.T) {
+	c := newVPNCloud(t, 2)
+	delete(c.routers, id(2))
+	c.start()
+	connection := end(2, 1)
+	c.change(func() { c.connections[connection.ID], c.listingErr = connection, neutron.ErrTimeout })
+	c.put(c.agent, vpnRouter(2))
+	c.awaitError(2, "does not list its VPN services")
+	if exists(plan.RouterNamespace(id(2)))() {
+		t.Fatal("the router was built before its VPN was known")
+	}
+	c.change(func() { c.listingErr = nil })
+	c.await(neutron.VPNDown, connection)
+
+	// Its rules are put back without the server too.
+	c.stop()
+	inRouter(2).Sh(t, "iptables -F")
+	c.options.Extensions = c.extensions()
+	c.agent, c.stop = startAlone(t, c.options)
+	nettest.Eventually(t, "the rules are back", succeeds(inRouter(2), "iptables -S | grep -q 'd 10.1.0.0/24.*DROP'"))
+	c.mustBeCut(2, 1)
+}
+
+func TestAComputeHostKeepsItsWayToATunnelWhileTheServerRefusesTheListing(t *testing.T) {
+	c := newVPNCloud(t, 0)
+	c.options.Mode = DVR
+	router := twoSubnets(true).routers[id(1)]
+	router.GatewayPortHost = "elsewhere"
+	c.routers[id(1)] = router
+	c.start()
+	connection := end(1, 2)
+	connection.LocalCIDRs = []netip.Prefix{prefix("10.0.0.0/24")}
+	c.change(func() { c.connections[connection.ID] = connection })
+	c.agent.Notify(neutron.VPNChanged{RouterID: id(1)})
+	leadsToTunnel := succeeds(inRouter(1), "ip rule | grep -q 'from 10.0.0.0/24 to 10.2.0.0/24'")
+	nettest.Eventually(t, "the peer's subnet is reached by the SNAT host", leadsToTunnel)
+
+	c.stop()
+	c.change(func() { c.listingErr = errors.New("KeyError") })
+	c.options.Extensions = c.extensions()
+	c.agent, c.stop = startAlone(t, c.options)
+	c.agent.Notify(neutron.ResyncNeeded{})
+	c.awaitError(1, "KeyError")
+	if !leadsToTunnel() {
+		t.Error("floating IPs send to the peer's subnet in clear text")
 	}
 }

@@ -78,6 +78,7 @@ func (h *Host) Remove(ctx context.Context, ns spec.Namespace) ([]spec.Change, er
 		return nil, err
 	}
 	h.watcher.setPlan(record, nil)
+	record.hasFirewall = false
 	p.removeLinks()
 	if len(p.errs) > 0 {
 		return p.changes, errors.Join(p.errs...)

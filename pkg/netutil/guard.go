@@ -1,14 +1,17 @@
 package netutil
 
 import (
+	"context"
 	"errors"
 	"fmt"
 	"net/netip"
+	"slices"
 
 	"github.com/vishvananda/netlink"
 	"golang.org/x/sys/unix"
 
 	"netagent/internal/addr"
+	"netagent/pkg/netutil/firewall"
 	"netagent/pkg/netutil/namespace"
 	"netagent/pkg/netutil/spec"
 )
@@ -28,7 +31,59 @@ func (p *pass) closeUnfiltered() {
 	if !p.write || p.ctx.Err() != nil || p.host.Filters(&p.plan) {
 		return
 	}
-	for _, device := range p.plan.Firewall.Guarded {
+	p.closeDevices(p.plan.Firewall.Guarded)
+}
+
+// CloseUnlessFiltered is for a plan that cannot be applied. Unless the namespace's filter tables are as the plan has them
+// already, it closes the guarded devices until an apply succeeds.
+func (h *Host) CloseUnlessFiltered(ctx context.Context, plan spec.Plan) (closed bool, changes []spec.Change, err error) {
+	if len(plan.Firewall.Guarded) == 0 {
+		return false, nil, nil
+	}
+	record := h.watcher.lock(plan.Namespace)
+	defer h.watcher.unlock(record)
+	differences, _, compareErr := h.firewall.Reconcile(ctx, plan.Namespace, plan.Firewall, nil)
+	if ctx.Err() != nil || spec.OnlyItemErrors(compareErr) && !slices.ContainsFunc(differences, firewall.ChangesFilter) {
+		return false, nil, nil
+	}
+	changes, err = h.closeDevices(ctx, plan.Namespace, plan.Firewall.Guarded)
+	return true, changes, err
+}
+
+// KeepFilters is for a namespace whose plan is unknown. It undoes a flush of the filter rules that were last written, also
+// by an earlier process, and has drifted called after each later change to the rules, like Watch. Guarded devices that
+// were exposed stay closed until an apply, as only a plan can tell which flows got through.
+func (h *Host) KeepFilters(ctx context.Context, ns spec.Namespace, drifted func()) (changes []spec.Change, err error) {
+	if !firewall.HasKeptFilters(ns) {
+		return nil, nil
+	}
+	record := h.watcher.lock(ns)
+	defer h.watcher.unlock(record)
+	if err := h.watcher.follow(ns); err != nil {
+		return nil, namespace.IgnoreMissing(err)
+	}
+	h.Watch(ns, drifted)
+	record.hasFirewall = true
+	changes, exposed, err := h.firewall.RestoreFilters(ctx, ns)
+	if len(exposed) == 0 || ctx.Err() != nil {
+		return changes, err
+	}
+	closed, closeErr := h.closeDevices(ctx, ns, exposed)
+	return append(changes, closed...), errors.Join(err, closeErr)
+}
+
+func (h *Host) closeDevices(ctx context.Context, ns spec.Namespace, devices []spec.GuardedDevice) ([]spec.Change, error) {
+	p := h.newPass(ctx, spec.Plan{Namespace: ns})
+	defer p.close()
+	if err := p.open(); err != nil {
+		return nil, namespace.IgnoreMissing(err)
+	}
+	p.closeDevices(devices)
+	return p.changes, errors.Join(p.errs...)
+}
+
+func (p *pass) closeDevices(devices []spec.GuardedDevice) {
+	for _, device := range devices {
 		for _, family := range []int{unix.AF_INET, unix.AF_INET6} {
 			rule := blackhole(family)
 			rule.IifName = device.Name

@@ -64,6 +64,12 @@ type (
 		Remove(ctx context.Context, router neutron.ID) ([]spec.Change, error)
 	}
 
+	// Closer hears of a router that stays as it is because something on the host cannot be read. The plan is a draft
+	// that must not be applied. It is called as an Applier is.
+	Closer interface {
+		FailClosed(ctx context.Context, draft Router, cause error) ([]spec.Change, error)
+	}
+
 	// Inspector tells operators of a router's services. It reads memory only.
 	Inspector interface {
 		Services(Router) []inspect.Service

@@ -149,6 +149,7 @@ func Build(router *neutron.Router, settings Settings, resolved Resolved, parts .
 		b.vrrp(ns)
 	}
 	for _, ns := range b.plan.Namespaces() {
+		ns.Firewall.Confines = ns.Firewall.Confines || len(ns.Firewall.Guarded) > 0 || len(b.ScopeMarks) > 0
 		// No forwarded packet could match, and each family with rules costs two programs to run. The rules in OUTPUT
 		// stay, because they keep an HA standby silent. So do firewall groups: an advert can still give a way out.
 		if !b.withIPv6[ns] {

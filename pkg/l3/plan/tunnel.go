@@ -14,6 +14,11 @@ const (
 	toTunnelPriority       = 32765
 )
 
+// LeadsToTunnel reports whether a policy rule is one that SendSubnetToSNATHost makes.
+func LeadsToTunnel(rule spec.Rule) bool {
+	return rule.Priority == toTunnelPriority && rule.Destination.IsValid()
+}
+
 // SendSubnetToSNATHost has what a distributed router's subnet sends to a destination go to the SNAT host, also from
 // machines that have a way out from here. An invalid source stands for every subnet. The router's own subnets are still
 // reached directly.

@@ -146,6 +146,9 @@ func (f *Reconciler) run(ctx context.Context, p *pass, plan spec.Firewall) (err 
 	if p.filtered {
 		p.endHold(ctx)
 	}
+	if p.filtered && p.write {
+		p.keepFilters(plan)
+	}
 	if p.write {
 		f.setRecord(p.ns, p.finish())
 	}
@@ -163,6 +166,7 @@ func (f *Reconciler) Forget(ns spec.Namespace) {
 	delete(f.records, ns)
 	_ = os.Remove(snapshotPath(ns))
 	_ = os.Remove(journalPath(ns))
+	DropKeptFilters(ns)
 }
 
 // pass is one reconcile.

@@ -17,6 +17,9 @@ type Firewall struct {
 	IPv4, IPv6 []FirewallRule
 	// Guarded devices forward nothing after an apply that could not write the filter table.
 	Guarded []GuardedDevice
+	// Confines is set where the filter table stops traffic that the routes would carry. Its rules are then kept on file,
+	// so that a flush is undone also before a restarted agent has a plan.
+	Confines bool
 }
 
 // GuardedDevice is a device that must not forward unfiltered.

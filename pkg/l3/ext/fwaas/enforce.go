@@ -8,11 +8,14 @@ import (
 	"slices"
 
 	"netagent/pkg/l3/ext"
+	"netagent/pkg/l3/plan"
 	"netagent/pkg/netutil/conntrack"
 	"netagent/pkg/netutil/firewall"
 	"netagent/pkg/netutil/spec"
 	"netagent/pkg/neutron"
 )
+
+var errNotWritten = errors.New("its rules could not be written")
 
 // enforcement is how a router's last apply went. A router without groups has none.
 type enforcement struct {
@@ -37,7 +40,10 @@ func (e *extension) Apply(ctx context.Context, applied ext.Applied) (changes []s
 		now.fault = err
 	}
 	if slices.ContainsFunc(applied.Plan.Namespaces(), func(ns *spec.Plan) bool { return !e.role.Host.Filters(ns) }) {
-		now.fault = errors.Join(errors.New("its rules could not be written"), applied.Err)
+		now.fault = errors.Join(errNotWritten, applied.Err)
+		// The apply may have failed before it came to the firewall.
+		_, closing, closeErr := e.closeUnfiltered(ctx, applied.Plan)
+		changes, err = append(changes, closing...), errors.Join(err, closeErr)
 	}
 	if now.fault != nil && ctx.Err() != nil {
 		return changes, err // an exit is no fault of the groups
@@ -53,6 +59,32 @@ func (e *extension) Apply(ctx context.Context, applied ext.Applied) (changes []s
 	}
 	e.setEnforcement(applied.ID, now)
 	return changes, err
+}
+
+// FailClosed leaves a router's ports open, and the statuses as they are, only if the groups' rules stand already.
+func (e *extension) FailClosed(ctx context.Context, draft ext.Router, cause error) ([]spec.Change, error) {
+	closed, changes, err := e.closeUnfiltered(ctx, draft.Plan)
+	if !closed {
+		return changes, err
+	}
+	ended, endErr := endForbiddenFlows(draft)
+	now := e.enforcementOf(draft.ID)
+	groups := map[neutron.ID]*neutron.FirewallGroup{}
+	maps.Copy(groups, now.groups)
+	for _, group := range draft.Plan.FirewallGroups {
+		groups[group.ID] = group
+	}
+	now.groups, now.fault = groups, errors.Join(errNotWritten, cause)
+	e.setEnforcement(draft.ID, now)
+	return append(changes, ended...), errors.Join(err, endErr)
+}
+
+func (e *extension) closeUnfiltered(ctx context.Context, planned *plan.Router) (closed bool, changes []spec.Change, err error) {
+	for _, ns := range planned.Namespaces() {
+		closedHere, closing, closeErr := e.role.Host.CloseUnlessFiltered(ctx, *ns)
+		closed, changes, err = closed || closedHere, append(changes, closing...), errors.Join(err, closeErr)
+	}
+	return closed, changes, err
 }
 
 func (e *extension) Remove(_ context.Context, router neutron.ID) ([]spec.Change, error) {

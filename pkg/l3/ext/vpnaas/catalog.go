@@ -15,6 +15,7 @@ import (
 	"netagent/pkg/l3/ext"
 	"netagent/pkg/l3/plan"
 	"netagent/pkg/neutron"
+	"netagent/pkg/neutron/rpc"
 )
 
 // firstListingTimeout is how long a router that is new here waits for the listing.
@@ -50,6 +51,8 @@ type catalog struct {
 	entries map[neutron.ID]*entry
 	// failures has each host whose last listing failed.
 	failures map[string]error
+	// answered is set once the server has shown that it has VPNs at all.
+	answered bool
 }
 
 type entry struct {
@@ -71,8 +74,8 @@ func newCatalog(server Server, role ext.Role, unchanged func(neutron.ID, []neutr
 	}
 }
 
-// hostsFor adds the SNAT host where traffic can leave from here without passing it. The server tells only that host of
-// the router's VPN.
+// hostsFor adds the SNAT host where traffic can leave from here without passing it. The server lists the router's VPN
+// for that host only.
 func (c *catalog) hostsFor(router *neutron.Router) []string {
 	own, central := c.role.HostName, router.GatewayPortHost
 	if !router.Distributed || router.GatewayPort == nil || central == "" || central == own {
@@ -104,8 +107,8 @@ func (c *catalog) enter(router *neutron.Router) (unasked []string) {
 	})
 }
 
-// fetch asks the server only about routers that are new here. If it gives no answer, a router that has had a VPN here
-// fails, and so stays as it is. The others go on without.
+// fetch asks the server only about routers that are new here, or have a new way out. While it is silent they fail, and
+// so send nothing in clear text. If it refuses, which may last, only those fail that have had a VPN here.
 func (c *catalog) fetch(ctx context.Context, routers []*neutron.Router, into map[neutron.ID]ext.Objects, hadVPN func(neutron.ID) bool) error {
 	unasked := map[string]bool{}
 	c.mu.Lock()
@@ -124,9 +127,12 @@ func (c *catalog) fetch(ctx context.Context, routers []*neutron.Router, into map
 	}
 
 	var unknown []neutron.ID
+	var awaited bool
 	c.mu.Lock()
 	for _, router := range routers {
-		c.enter(router)
+		for _, host := range c.enter(router) {
+			awaited = awaited || c.answered && rpc.IsOutage(c.failures[host])
+		}
 		entry := c.entries[router.ID]
 		entry.fetched = true
 		if entry.vpn != nil {
@@ -137,7 +143,7 @@ func (c *catalog) fetch(ctx context.Context, routers []*neutron.Router, into map
 	}
 	failure := errors.Join(slices.Collect(maps.Values(c.failures))...)
 	c.mu.Unlock()
-	if slices.ContainsFunc(unknown, hadVPN) {
+	if awaited || slices.ContainsFunc(unknown, hadVPN) {
 		// Not wrapped: as an outage, it would fail the other routers too.
 		return errors.New("the server does not list its VPN services: " + fmt.Sprint(failure))
 	}
@@ -157,6 +163,12 @@ func (c *catalog) confirm(router *neutron.Router, applied *routerVPN) {
 		c.role.Routers.Push(router.ID, objectID, entry.vpn)
 	}
 	c.mu.Unlock()
+}
+
+func (c *catalog) has(router neutron.ID) bool {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	return c.entries[router] != nil
 }
 
 func (c *catalog) forget(router neutron.ID) {
@@ -197,7 +209,8 @@ func (c *catalog) hostsToAsk(prompted bool) (hosts []string) {
 	defer c.mu.Unlock()
 	own := false
 	for _, entry := range c.entries {
-		own = own || prompted || entry.vpn == nil || len(entry.listed[c.role.HostName]) > 0
+		listed, asked := entry.listed[c.role.HostName]
+		own = own || prompted || !asked || len(listed) > 0
 		hosts = append(hosts, entry.hosts[1:]...)
 	}
 	slices.Sort(hosts)
@@ -239,6 +252,7 @@ func (c *catalog) ask(ctx context.Context, host string) error {
 		c.failures[host] = err
 		return fmt.Errorf("list the VPN services of %s: %w", host, err)
 	}
+	c.answered = true
 	delete(c.failures, host)
 	for router, entry := range concerned {
 		if c.entries[router] == entry && slices.Contains(entry.hosts, host) {

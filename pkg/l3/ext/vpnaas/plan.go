@@ -39,6 +39,7 @@ func (*extension) AddTo(to *plan.Router, router *neutron.Router, objects ext.Obj
 		}
 	}
 	if ns := to.GatewayNS; ns != nil {
+		ns.Firewall.Confines = true
 		ns.ForeignTables = append(ns.ForeignTables, strongswan.RoutingTable)
 		ns.Firewall.IPv4 = slices.Concat(ownTraffic(to, connections), rules(to, connections, netip.Addr.Is4), ns.Firewall.IPv4)
 		ns.Firewall.IPv6 = append(rules(to, connections, netip.Addr.Is6), ns.Firewall.IPv6...)

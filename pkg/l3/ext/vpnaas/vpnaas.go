@@ -17,6 +17,8 @@ import (
 	"netagent/pkg/l3/ext"
 	"netagent/pkg/l3/ext/vpnaas/strongswan"
 	"netagent/pkg/l3/plan"
+	"netagent/pkg/netutil"
+	"netagent/pkg/netutil/namespace"
 	"netagent/pkg/netutil/spec"
 	"netagent/pkg/neutron"
 	"netagent/pkg/reconcile"
@@ -69,9 +71,14 @@ func (e *extension) Attach(role ext.Role) {
 }
 
 func (e *extension) Notify(notice neutron.Notice) {
-	switch notice.(type) {
-	case neutron.VPNChanged, neutron.ResyncNeeded:
+	switch notice := notice.(type) {
+	case neutron.ResyncNeeded:
 		wait.Signal(e.catalog.due)
+	case neutron.VPNChanged:
+		// The news of every host is heard. A router that comes later is asked about then.
+		if notice.RouterID == "" || e.catalog.has(notice.RouterID) {
+			wait.Signal(e.catalog.due)
+		}
 	}
 }
 
@@ -89,7 +96,16 @@ func (e *extension) Run(ctx context.Context) {
 }
 
 func (e *extension) Fetch(ctx context.Context, routers []*neutron.Router, into map[neutron.ID]ext.Objects) error {
-	return e.catalog.fetch(ctx, routers, into, e.HasTrace)
+	return e.catalog.fetch(ctx, routers, into, e.hadVPN)
+}
+
+// hadVPN also holds for a host that only sends a distributed router's traffic to its tunnels, and where that is unknown.
+func (e *extension) hadVPN(router neutron.ID) bool {
+	if e.HasTrace(router) {
+		return true
+	}
+	observed, err := netutil.Observe(plan.RouterNamespace(router))
+	return namespace.IgnoreMissing(err) != nil || slices.ContainsFunc(observed.Rules, plan.LeadsToTunnel)
 }
 
 func (e *extension) find(router neutron.ID) *site {
