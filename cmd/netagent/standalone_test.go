@@ -169,6 +169,7 @@ func TestReload(t *testing.T) {
 
 	c.stop(t)
 	write(t, c.topology, "networks: [{title: a}]")
+	expect(t, c.flags+" cleanup", 0) // with that the last good copy goes
 	expect(t, c.flags, 2, "cloud.yaml:1", "title")
 }
 

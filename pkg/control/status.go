@@ -51,6 +51,10 @@ type Topology struct {
 	LoadedAt time.Time `json:"loaded_at"`
 	// Error says why the last reload was refused.
 	Error string `json:"error,omitempty"`
+	// FromCopy is set while the last good copy is served, as the file has been refused since the start.
+	FromCopy bool `json:"from_copy,omitempty"`
+	// StatePath holds the records of addresses and leases.
+	StatePath string `json:"state_path,omitempty"`
 }
 
 // sourceFault returns what keeps news from reaching this host.
@@ -62,6 +66,9 @@ func (s Status) sourceFault() (finding inspect.Finding, faulty bool) {
 		finding = inspect.Finding{Kind: "server", Text: "neutron-server does not accept state reports: " + s.Broker.ServerError}
 	case s.Topology != nil && s.Topology.Error != "":
 		finding = inspect.Finding{Kind: "topology", Text: "the topology file was refused: " + s.Topology.Error}
+		if s.Topology.FromCopy {
+			finding.Text += "; netagent has started on its last good copy"
+		}
 	}
 	return finding, finding.Text != ""
 }

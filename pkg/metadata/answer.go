@@ -80,6 +80,7 @@ var routerInterfaceOwners = []string{
 // findPort returns the zero Port unless exactly one port is the guest's. It caches nothing: an address that moves to
 // another machine must never fetch the former one's secrets.
 func (s *Service) findPort(ctx context.Context, origin guestmetadata.Origin, source netip.Addr) (neutron.Port, error) {
+	server := cmp.Or[neutron.MetadataServer](s.options.Server, s.options.Instances)
 	filter := neutron.PortFilter{Address: source}
 	if source.Is6() && source.IsLinkLocalUnicast() {
 		mac, derived := addr.MACOfLinkLocal(source)
@@ -91,7 +92,7 @@ func (s *Service) findPort(ctx context.Context, origin guestmetadata.Origin, sou
 	if origin.Network != "" {
 		filter.NetworkIDs = []neutron.ID{origin.Network}
 	} else {
-		interfaces, err := s.options.Server.Ports(ctx, neutron.PortFilter{DeviceID: string(origin.Router), DeviceOwners: routerInterfaceOwners})
+		interfaces, err := server.Ports(ctx, neutron.PortFilter{DeviceID: string(origin.Router), DeviceOwners: routerInterfaceOwners})
 		// Without networks the filter would search every tenant's ports.
 		if err != nil || len(interfaces) == 0 {
 			return neutron.Port{}, err
@@ -100,7 +101,7 @@ func (s *Service) findPort(ctx context.Context, origin guestmetadata.Origin, sou
 			filter.NetworkIDs = append(filter.NetworkIDs, port.NetworkID)
 		}
 	}
-	ports, err := s.options.Server.Ports(ctx, filter)
+	ports, err := server.Ports(ctx, filter)
 	if err != nil || len(ports) != 1 {
 		return neutron.Port{}, err
 	}

@@ -22,8 +22,10 @@ type Options struct {
 	// Server gives the service the metadata role: it then finds each guest's port and asks Nova itself, and serves
 	// Socket. When it is nil, requests are passed to the stock agent on Socket.
 	Server neutron.MetadataServer
-	Nova   Nova
-	Socket Socket
+	// Instances, if set, answers for each port that it has a Login for, and for all others too if Nova is Absent.
+	Instances Instances
+	Nova      Nova
+	Socket    Socket
 	// Guests holds the listeners. The caller runs it.
 	Guests *monitor.Monitor
 	// ProxyConfig names the file of a stock agent's proxy. With it, a proxy's router or network needs that file or a
@@ -46,7 +48,7 @@ type Service struct {
 	upstream string
 	health   health
 
-	neutronFault, upstreamFault, secretFault *retry.Fault
+	neutronFault, upstreamFault, secretFault, senderFault *retry.Fault
 }
 
 // New returns a service that listens nowhere yet.
@@ -60,6 +62,10 @@ func New(options Options) *Service {
 		s.Ask, s.transport = s.askNova, options.Nova.transport()
 	}
 	s.upstream, s.Ask = upstream, s.health.observe(s.Ask)
+	if options.Instances != nil {
+		s.Ask = s.askInstances(s.Ask)
+	}
+	s.senderFault = &retry.Fault{Log: options.Logger, Begins: "a metadata request is refused", MinInterval: time.Minute}
 	s.neutronFault = s.newFault("neutron-server")
 	s.upstreamFault, s.secretFault = s.newFault(upstream), s.newFault(upstream)
 	return s

@@ -30,6 +30,8 @@ type Nova struct {
 	CAFile       string // auth_ca_cert: a file, or a directory of them
 	// CertFile and KeyFile (nova_client_cert, nova_client_priv_key) count only together.
 	CertFile, KeyFile string
+	// Absent is set for a topology file whose configuration names no Nova.
+	Absent bool
 }
 
 // Check reports a TLS file that cannot be used.

@@ -31,6 +31,8 @@ type Router struct {
 	FloatingIPs []FloatingIP
 	// PortForwardingIPs are the floating IPs that port forwardings use. They are not among FloatingIPs.
 	PortForwardingIPs []FloatingIP
+	// Objects come with a router of a topology file. neutron-server must be asked for them.
+	Objects []RouterObject `json:"-"`
 }
 
 // HAState is the role of one host in an HA router.

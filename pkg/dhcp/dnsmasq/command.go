@@ -38,11 +38,13 @@ type Settings struct {
 	Domain        string
 	DNSServers    []string
 	LocalResolver bool
-	TXTRecord     string
-	ConfigFile    string
-	LogDir        string
-	LeaseMax      int
-	Addr6List     bool
+	// ResolvFile, if set, takes the place of /etc/resolv.conf.
+	ResolvFile string
+	TXTRecord  string
+	ConfigFile string
+	LogDir     string
+	LeaseMax   int
+	Addr6List  bool
 }
 
 // Instance is what one dnsmasq should serve.
@@ -79,6 +81,7 @@ func (s Settings) commandLine(instance Instance) []string {
 		}
 	}
 	add(len(s.DNSServers) > 0 || !s.LocalResolver, "--no-resolv")
+	add(len(s.DNSServers) == 0 && s.LocalResolver && s.ResolvFile != "", "--resolv-file=%s", s.ResolvFile)
 	argv = append(argv,
 		"--pid-file="+instance.path(pidFile),
 		"--dhcp-hostsfile="+instance.path(hostFile),

@@ -69,17 +69,23 @@ func (s Settings) render(network *model.Network) *files {
 			continue
 		}
 		for _, address := range host.Addresses {
-			name := network.NameOf(address)
-			fmt.Fprintf(&f.names, "%s\t%s %s\n", address.IP, name.FQDN, name.Hostname)
-			// A line hides every other type of the name, and all names below it.
-			if strings.HasSuffix(name.FQDN, "."+localDomain) {
-				fmt.Fprintf(&f.servers, "server=/%s/\n", name.FQDN)
+			f.addName(address.IP, network.NameOf(address))
+			if alias, aliased := network.AliasOf(host, address); aliased {
+				f.addName(address.IP, alias)
 			}
 		}
 		f.addHost(network, host, leaseGroups(network, host, s.Addr6List), hasClientIDs)
 		f.addOptions("port-"+string(host.PortID), host.Options())
 	}
 	return f
+}
+
+func (f *files) addName(ip netip.Addr, name model.Name) {
+	fmt.Fprintf(&f.names, "%s\t%s %s\n", ip, name.FQDN, name.Hostname)
+	// A line hides every other type of the name, and all names below it.
+	if strings.HasSuffix(name.FQDN, "."+localDomain) {
+		fmt.Fprintf(&f.servers, "server=/%s/\n", name.FQDN)
+	}
 }
 
 func (f *files) addOptions(tag string, options []model.Option) {

@@ -9,6 +9,7 @@ import (
 
 	"netagent/pkg/guest"
 	"netagent/pkg/guest/budget"
+	"netagent/pkg/neutron"
 )
 
 // Result is how a request ended. It names a counter.
@@ -53,7 +54,7 @@ func (s *Server) answerGuest(ctx context.Context, w http.ResponseWriter, r *http
 	if !awaitTurn(ctx, conn.timeouts, func(ctx context.Context) bool { return conn.owner.rate.Wait(ctx, source) }) {
 		return refuse(reply, http.StatusServiceUnavailable, Overloaded)
 	}
-	return s.answer(ctx, reply, r, sender{l.namespace, conn.owner.origin, source}, conn.owner.lookups)
+	return s.answer(ctx, reply, r, sender{l.namespace, conn.owner.origin, source, conn.mac}, conn.owner.lookups)
 }
 
 // sender is what is known of a request apart from its bytes.
@@ -61,6 +62,7 @@ type sender struct {
 	namespace string
 	origin    Origin
 	source    netip.Addr
+	mac       *neutron.MAC
 }
 
 func (s *Server) answer(ctx context.Context, w *timedReply, r *http.Request, from sender, lookups *budget.Slots) Result {
@@ -70,6 +72,7 @@ func (s *Server) answer(ctx context.Context, w *timedReply, r *http.Request, fro
 	}
 	w.requestRead()
 	request.Namespace, request.Origin, request.Source = from.namespace, from.origin, from.source
+	request.SourceMAC = from.mac
 	request.ConnectTimeout = w.timeouts.Connect
 	if !awaitTurn(ctx, w.timeouts, func(ctx context.Context) bool { return lookups.Wait(ctx, from.source) }) {
 		return refuse(w, http.StatusServiceUnavailable, Overloaded)

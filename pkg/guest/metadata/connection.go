@@ -7,11 +7,13 @@ import (
 
 	"netagent/internal/panics"
 	"netagent/pkg/guest/socket"
+	"netagent/pkg/neutron"
 )
 
 // guestConn is a connection that is being served. It holds one of its listener's connections until it is closed.
 type guestConn struct {
 	*socket.Conn
+	mac      *neutron.MAC
 	listener *Listener
 	terms
 	// timer ends the wait for the request's header.
@@ -33,18 +35,19 @@ func (l *Listener) accept(_ *socket.Socket, fd int) bool {
 		l.turnAway(conn)
 		return true
 	}
-	l.server.arriving.Go(func() { panics.Log("a metadata connection", func() { l.serve(conn, terms, await) }) })
+	mac := senderOf(fd, conn)
+	l.server.arriving.Go(func() { panics.Log("a metadata connection", func() { l.serve(conn, mac, terms, await) }) })
 	return true
 }
 
-func (l *Listener) serve(conn *socket.Conn, terms terms, await func(context.Context) bool) {
+func (l *Listener) serve(conn *socket.Conn, mac *neutron.MAC, terms terms, await func(context.Context) bool) {
 	turn, cancel := context.WithTimeout(l.stopped, terms.timeouts.Turn())
 	defer cancel()
 	if !await(turn) {
 		l.turnAway(conn)
 		return
 	}
-	served := &guestConn{Conn: conn, listener: l, terms: terms, detach: conn.CloseWhenDone(l.stopped)}
+	served := &guestConn{Conn: conn, mac: mac, listener: l, terms: terms, detach: conn.CloseWhenDone(l.stopped)}
 	served.timer = panics.AfterFunc(terms.timeouts.HTTPRequest, "a metadata timeout", func() { _ = conn.Close() })
 	select {
 	case l.server.accepted <- served:

@@ -30,6 +30,8 @@ type Request struct {
 	// Namespace is where the request arrived. It is empty for one from a stock proxy.
 	Namespace string
 	Source    netip.Addr
+	// SourceMAC sent the connection's first frame. It is nil where the kernel does not tell.
+	SourceMAC *neutron.MAC `json:",omitzero"`
 	Method    string
 	// Target is the path and the query as in a request line, in ASCII.
 	Target string

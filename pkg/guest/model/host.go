@@ -30,6 +30,8 @@ type Host struct {
 	Addresses []Address
 	MAC       neutron.MAC
 	role      role
+	// aliased is set if the names that are made from the addresses resolve beside the given ones.
+	aliased bool
 	// extras is nil for most ports.
 	extras *extras
 }
@@ -65,6 +67,7 @@ func roleOf(port *neutron.Port) role {
 
 func (n *Network) newHost(port *neutron.Port) *Host {
 	host := &Host{PortID: port.ID, MAC: port.MAC, role: roleOf(port), Addresses: make([]Address, 0, len(port.FixedIPs))}
+	host.aliased = hasAlias(port)
 	if port.ID == n.ownPort {
 		host.role = dhcpPort
 	}

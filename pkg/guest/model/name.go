@@ -59,8 +59,25 @@ func (n *Network) assignedName(port *neutron.Port, ip netip.Addr) (*Name, error)
 
 var dashes = strings.NewReplacer(".", "-", ":", "-")
 
+// GeneratedLabel is the host name that is made from an address.
+func GeneratedLabel(ip netip.Addr) string { return generatedPrefix + dashes.Replace(ip.String()) }
+
+// AliasOf returns the name that is made from an address, if that resolves beside another name.
+func (n *Network) AliasOf(host *Host, address Address) (Name, bool) {
+	if !host.aliased || address.name == nil {
+		return Name{}, false
+	}
+	return n.generatedName(address.IP), true
+}
+
+// hasAlias reports whether a port lists a generated name after its first. Only a topology file's ports do.
+func hasAlias(port *neutron.Port) bool {
+	names := port.DNSAssignments
+	return len(names) > 1 && names[1].Address == names[0].Address && AddressInLabel(names[1].Hostname) == names[1].Address
+}
+
 func (n *Network) generatedName(ip netip.Addr) Name {
-	hostname := generatedPrefix + dashes.Replace(ip.String())
+	hostname := GeneratedLabel(ip)
 	if n.Settings.Domain == "" {
 		return Name{hostname, hostname}
 	}
@@ -114,7 +131,11 @@ func (n *Network) LookupName(name string) []netip.Addr {
 	// Generated names are not stored: such a name tells its address.
 	label, _, _ := strings.Cut(name, ".")
 	if ip := AddressInLabel(label); ip.IsValid() {
-		if own, ok := n.LookupAddress(ip); ok && (own.Hostname == name || own.FQDN == name) {
+		own, ok := n.LookupAddress(ip)
+		if ok && n.ByAddress(ip).aliased {
+			own = n.generatedName(ip)
+		}
+		if ok && (own.Hostname == name || own.FQDN == name) {
 			found = append(found, ip)
 		}
 	}

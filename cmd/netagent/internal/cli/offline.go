@@ -1,12 +1,14 @@
 package cli
 
 import (
+	"context"
 	"slices"
 
 	"github.com/spf13/cobra"
 
 	"netagent/cmd/netagent/internal/daemon"
 	"netagent/cmd/netagent/internal/preflight"
+	"netagent/pkg/control"
 	"netagent/pkg/guest/link"
 	"netagent/pkg/guest/server"
 )
@@ -24,6 +26,7 @@ func checkCommand(f *flags) *cobra.Command {
 			if err != nil {
 				return exit{exitUsage, err}
 			}
+			f.adoptTopologyRecords(command.Context())
 			loaded, err := f.load()
 			if err != nil {
 				return err
@@ -33,6 +36,20 @@ func checkCommand(f *flags) *cobra.Command {
 			return show(f.output(command), results, printResults, failIf(failed))
 		}),
 	})
+}
+
+// adoptTopologyRecords takes the state_path of a daemon that runs on a topology file, since the addresses that it has
+// chosen are recorded there.
+func (f *flags) adoptTopologyRecords(ctx context.Context) {
+	if f.topology == "" || f.statePath != "" {
+		return
+	}
+	daemons, _ := control.Find(f.namedRoles(), "", control.RunDirectory)
+	for _, running := range daemons {
+		if status, err := running.Status(ctx); err == nil && status.Topology != nil {
+			f.statePath = status.Topology.StatePath
+		}
+	}
 }
 
 type cleanupResult struct {

@@ -116,6 +116,7 @@ func Load(request Request) *Config {
 		}
 		config.settings[role] = config.decode(role, v)
 		config.settings[role].Log.Program = request.Program
+		config.settings[role].Nova.Absent = request.Standalone && !namesNova(v)
 		config.report(unhonouredIn(v, role)...)
 		if role == L3 {
 			config.report(foreignExtensions(v)...)
@@ -159,8 +160,17 @@ func defaultView(hostName string, standalone bool) *view {
 	v.assign(entry{name{defaultSection, "host"}, hostName, builtIn})
 	if standalone {
 		v.assign(entry{statePath, StandaloneStatePath, builtIn}, entry{name{defaultSection, "dhcp_driver"}, "native", builtIn})
+		for _, key := range []string{"dnsmasq_local_resolv", "enable_isolated_metadata"} {
+			v.assign(entry{name{defaultSection, key}, "true", builtIn})
+		}
 	}
 	return v
+}
+
+func namesNova(v *view) bool {
+	return slices.ContainsFunc([]string{"nova_metadata_host", "nova_metadata_port", "metadata_proxy_shared_secret", "metadata_proxy_socket"}, func(key string) bool {
+		return v.entries[name{defaultSection, key}].origin != builtIn
+	})
 }
 
 var trailingComment = regexp.MustCompile(`\s[#;]`)

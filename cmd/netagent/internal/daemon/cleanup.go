@@ -7,6 +7,7 @@ import (
 	"golang.org/x/sync/errgroup"
 
 	"netagent/cmd/netagent/internal/config"
+	"netagent/cmd/netagent/internal/standalone"
 	"netagent/pkg/dhcp"
 	"netagent/pkg/l3"
 	"netagent/pkg/l3/ext/all"
@@ -56,6 +57,9 @@ func Cleanup(ctx context.Context, options Options, dryRun bool) (removed []strin
 	err = errors.Join(err, hosts.Wait())
 	if err == nil && !dryRun {
 		err = errors.Join(d.removeNames(), d.claim.Drop())
+		for _, store := range d.stores {
+			err = errors.Join(err, standalone.Forget(store))
+		}
 	}
 	return removed, err
 }

@@ -5,6 +5,7 @@ import (
 	"time"
 
 	"netagent/cmd/netagent/internal/config"
+	"netagent/cmd/netagent/internal/standalone"
 	"netagent/internal/wait"
 	"netagent/pkg/dhcp"
 	"netagent/pkg/l3"
@@ -42,10 +43,13 @@ func (d *daemon) openStores(roles []config.Role) (err error) {
 }
 
 func (d *daemon) addMetadata() {
-	options := metadata.Options{Socket: d.Config.Shared().MetadataSocket, Logger: d.log}
+	options := metadata.Options{Nova: d.Config.Shared().Nova, Socket: d.Config.Shared().MetadataSocket, Logger: d.log}
 	if settings := d.Config.Of(config.Metadata); settings != nil {
 		server := d.source.servers(config.Metadata).metadata
 		options = metadata.Options{Server: server, Nova: settings.Nova, Socket: settings.MetadataSocket, Logger: d.logs[config.Metadata]}
+	}
+	if file, standalone := d.source.(*fileSource); standalone {
+		options.Instances = file.server
 	}
 	options.Guests = d.guests
 	if roles := d.Config.NamespaceRoles(); len(roles) > 0 {
@@ -84,6 +88,8 @@ func (d *daemon) addDHCP() {
 	options.Metadata = d.metadata
 	if d.Topology == "" {
 		options.Ports = servers.metadata
+	} else {
+		options.Dnsmasq.ResolvFile = upstreamResolvFile()
 	}
 	routersSynced := make(chan struct{})
 	options.RoutersSynced = routersSynced
@@ -109,12 +115,13 @@ func (d *daemon) addL3() (err error) {
 	options := d.l3Options()
 	settings := d.Config.Of(config.L3)
 	options.Server = d.source.servers(config.L3).l3
-	// A topology file has no object of an extension.
 	if d.Topology == "" {
 		options.Extensions, err = all.Extensions(settings.ExtensionSettings).Enable(settings.Extensions, options.Server)
-		if err != nil {
-			return BadInput{err}
-		}
+	} else {
+		options.Extensions, err = standalone.Extensions()
+	}
+	if err != nil {
+		return BadInput{err}
 	}
 	if settings.MetadataProxy {
 		options.Metadata = d.metadata

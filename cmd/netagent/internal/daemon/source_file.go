@@ -4,8 +4,8 @@ import (
 	"context"
 	"errors"
 	"log/slog"
-	"sync/atomic"
-	"time"
+	"os"
+	"sync"
 
 	"netagent/cmd/netagent/internal/config"
 	"netagent/cmd/netagent/internal/standalone"
@@ -18,7 +18,9 @@ type fileSource struct {
 	server *standalone.Server
 	log    *slog.Logger
 	notify func(neutron.Notice)
-	status atomic.Pointer[control.Topology]
+	// file and statePath are as status tells them.
+	file, statePath string
+	changing        sync.Mutex
 }
 
 func newFileSource(d *daemon) (source, error) {
@@ -31,9 +33,7 @@ func newFileSource(d *daemon) (source, error) {
 	if err != nil {
 		return nil, BadInput{err}
 	}
-	f := &fileSource{server: server, log: d.log, notify: d.notifyAll}
-	f.status.Store(&control.Topology{File: d.Topology, LoadedAt: time.Now()})
-	return f, nil
+	return &fileSource{server: server, log: d.log, notify: d.notifyAll, file: d.Topology, statePath: d.Config.Shared().StatePath}, nil
 }
 
 func (f *fileSource) servers(config.Role) servers {
@@ -46,27 +46,46 @@ func (f *fileSource) run(context.Context) error {
 }
 
 func (f *fileSource) reload() {
-	status := *f.status.Load()
-	notices, err := f.server.Reload()
-	if err != nil {
-		status.Error = err.Error()
-		f.log.Error("the topology file is refused; what runs stays as it is", "error", err)
-	} else {
-		status.Error = ""
-		status.LoadedAt = time.Now()
-		f.log.Info("the topology file is reloaded", "file", status.File, "changes", len(notices))
-	}
-	for _, notice := range notices {
+	f.change(func() []neutron.Notice {
+		notices, err := f.server.Reload()
+		if err != nil {
+			f.log.Error("the topology file is refused; what runs stays as it is", "error", err)
+		} else {
+			f.log.Info("the topology file is reloaded", "file", f.file, "changes", len(notices))
+		}
+		return notices
+	})
+}
+
+// change passes on the notices of one change of the server's before another begins.
+func (f *fileSource) change(step func() []neutron.Notice) {
+	f.changing.Lock()
+	defer f.changing.Unlock()
+	for _, notice := range step() {
 		f.notify(notice)
 	}
-	f.status.Store(&status)
+}
+
+// upstreamResolvFile names the servers behind systemd-resolved, whose loopback address no namespace can reach.
+func upstreamResolvFile() string {
+	const path = "/run/systemd/resolve/resolv.conf"
+	if _, err := os.Stat(path); err != nil {
+		return ""
+	}
+	return path
 }
 
 func (f *fileSource) reconfigure(config.Role, *config.Settings) {}
 
 func (f *fileSource) canSync() error { return nil }
 
-func (f *fileSource) describe(status *control.Status) { status.Topology = f.status.Load() }
+func (f *fileSource) describe(status *control.Status) {
+	source := f.server.Source()
+	status.Topology = &control.Topology{File: f.file, StatePath: f.statePath, LoadedAt: source.LoadedAt, FromCopy: source.FromCopy}
+	if source.Refusal != nil {
+		status.Topology.Error = source.Refusal.Error()
+	}
+}
 
 func (f *fileSource) confirmHost() error {
 	return errors.New("with --topology, the host name decides nothing")

@@ -12,7 +12,7 @@ const novaTimeout = 5 * time.Second
 // checkNova only warns, since routers and DHCP must start also while Nova is down.
 func checkNova(ctx context.Context, loaded *config.Config) (results []Result) {
 	settings := loaded.Of(config.Metadata)
-	if settings == nil || settings.Nova.Check() != nil {
+	if settings == nil || settings.Nova.Absent || settings.Nova.Check() != nil {
 		return nil
 	}
 	if settings.Nova.SharedSecret == "" {

@@ -4,14 +4,12 @@ package preflight
 import (
 	"context"
 	"errors"
-	"fmt"
 	"io/fs"
 	"log/slog"
 	"maps"
 	"os/exec"
 	"path/filepath"
 	"slices"
-	"strings"
 	"time"
 
 	"github.com/coreos/go-iptables/iptables"
@@ -20,7 +18,6 @@ import (
 
 	"netagent/cmd/netagent/internal/config"
 	"netagent/cmd/netagent/internal/process"
-	"netagent/cmd/netagent/internal/standalone"
 	"netagent/pkg/l3"
 	"netagent/pkg/netutil"
 	"netagent/pkg/rpcclient"
@@ -110,7 +107,7 @@ func Check(ctx context.Context, loaded *config.Config, topologyFile string) []Re
 		results = append(results, checkKernel(ctx, n.features())...)
 	}
 	if n.standalone {
-		return slices.Concat(results, checkNova(ctx, loaded), checkTopology(topologyFile, loaded.Leases().Domain))
+		return slices.Concat(results, checkNova(ctx, loaded), checkTopology(topologyFile, loaded))
 	}
 	return slices.Concat(results, checkVPN(ctx, loaded.Of(config.L3)), checkSwitches(ctx, loaded), checkMetadataSocket(loaded), checkNova(ctx, loaded), checkBroker(ctx, loaded.Shared().Broker))
 }
@@ -244,23 +241,6 @@ func loginResults(logins map[string]error) (results []Result, reached bool) {
 		results = append(results, result)
 	}
 	return results, reached
-}
-
-// checkTopology also lists the bridges, MACs and addresses, which a file may leave to netagent.
-func checkTopology(file, domain string) []Result {
-	server, err := standalone.Open(standalone.Options{Path: file, DNSDomain: domain, Logger: quiet})
-	results := []Result{outcome("file", file, "--topology", err)}
-	if err != nil {
-		return results
-	}
-	for _, network := range server.Wiring() {
-		results = append(results, Result{Passed, "network", network.Name, fmt.Sprintf("bridge %s, ID %s", network.Bridge, network.ID)})
-		for _, port := range network.Ports {
-			detail := strings.TrimSpace(fmt.Sprintf("%s %s %s", port.MAC, port.Addresses, port.Owner))
-			results = append(results, Result{Passed, "port", network.Name + "/" + port.Name, detail})
-		}
-	}
-	return results
 }
 
 func usesVeth(settings *config.Settings) bool {

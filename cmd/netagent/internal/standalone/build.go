@@ -8,6 +8,7 @@ import (
 
 	"github.com/google/uuid"
 
+	"netagent/pkg/metadata"
 	"netagent/pkg/neutron"
 )
 
@@ -19,18 +20,38 @@ type topology struct {
 	wiring  []NetworkWiring
 	// chosen holds the addresses that the file left out.
 	chosen choices
+	logins map[neutron.ID]metadata.Login
+	// included holds the files that it names.
+	included map[string]string
+}
+
+// surroundings are what a topology depends on, apart from its text.
+type surroundings struct {
+	dnsDomain string
+	// former are the choices of addresses to prefer.
+	former  choices
+	include includer
 }
 
 // builder checks a file's entries against each other, and fills in what they leave out.
 type builder struct {
 	*checker
-	dnsDomain string
+	surroundings
 
 	networks    index[network]
 	subnets     index[subnet]
 	ports       index[port]
 	routers     index[router]
 	floatingIPs index[floatingIP]
+
+	qosPolicies      index[neutron.QoSPolicy]
+	firewallPolicies index[[]neutron.FirewallRule]
+	firewallGroups   index[neutron.FirewallGroup]
+
+	logins        map[neutron.ID]metadata.Login
+	included      map[string]string
+	includedBytes int
+
 	// ids and devices hold the line of each id, and of each name on the host that is cut from one.
 	ids      map[neutron.ID]int
 	devices  map[string]int
@@ -40,8 +61,7 @@ type builder struct {
 	addresses int
 }
 
-// build prefers the former choices of addresses.
-func build(text []byte, dnsDomain string, former choices) (*topology, *Error) {
+func build(text []byte, around surroundings) (*topology, *Error) {
 	c := new(checker)
 	root := c.parseYAML(text)
 	if c.fault != nil {
@@ -49,22 +69,32 @@ func build(text []byte, dnsDomain string, former choices) (*topology, *Error) {
 	}
 	entries := c.readFile(root)
 	b := &builder{
-		checker: c, dnsDomain: dnsDomain, ids: map[neutron.ID]int{}, devices: map[string]int{}, mappings: map[mapping]int{},
+		checker: c, surroundings: around, ids: map[neutron.ID]int{}, devices: map[string]int{}, mappings: map[mapping]int{},
 		networks: newIndex[network]("network"), subnets: newIndex[subnet]("subnet"), ports: newIndex[port]("port"),
 		routers: newIndex[router]("router"), floatingIPs: newIndex[floatingIP]("floating IP"),
+		qosPolicies: newIndex[neutron.QoSPolicy]("QoS policy"), firewallPolicies: newIndex[[]neutron.FirewallRule]("firewall policy"),
+		firewallGroups: newIndex[neutron.FirewallGroup]("firewall group"),
+		logins:         map[neutron.ID]metadata.Login{}, included: map[string]string{},
 	}
+	each(c, entries.qosPolicies, b.addQoSPolicy)
+	each(c, entries.firewallPolicies, b.addFirewallPolicy)
 	each(c, entries.networks, b.addNetwork)
 	each(c, entries.subnets, b.addSubnet)
 	each(c, entries.ports, b.addPort)
 	each(c, entries.routers, b.addRouter)
 	each(c, entries.floatingIPs, b.addFloatingIP)
 	each(c, b.networks.all, b.addDHCPPort)
-	chosen := b.chooseAddresses(former)
+	chosen := b.chooseAddresses(b.former)
 	each(c, b.floatingIPs.all, b.associate)
+	each(c, b.routers.all, b.forwardFromGateway)
+	each(c, entries.firewallGroups, b.addFirewallGroup)
 	if c.fault != nil {
 		return nil, c.fault
 	}
-	built := &topology{networks: map[neutron.ID]*neutron.Network{}, routers: map[neutron.ID]*neutron.Router{}, chosen: chosen}
+	built := &topology{
+		networks: map[neutron.ID]*neutron.Network{}, routers: map[neutron.ID]*neutron.Router{},
+		chosen: chosen, logins: b.logins, included: b.included,
+	}
 	for _, n := range b.networks.all {
 		built.networks[n.ID] = b.finishNetwork(n)
 		built.wiring = append(built.wiring, n.wiring())

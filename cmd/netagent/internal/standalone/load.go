@@ -2,7 +2,6 @@
 package standalone
 
 import (
-	"encoding/json"
 	"errors"
 	"fmt"
 	"io"
@@ -11,7 +10,9 @@ import (
 	"maps"
 	"net/netip"
 	"os"
+	"path/filepath"
 	"sync"
+	"time"
 
 	"netagent/pkg/neutron"
 	"netagent/pkg/state"
@@ -22,7 +23,7 @@ type Options struct {
 	Path string
 	// DNSDomain is dns_domain, which follows each port's dns_name.
 	DNSDomain string
-	// Store keeps the chosen addresses over a restart. Without it they follow from the file alone.
+	// Store keeps the records over a restart. Without it all follows from the file alone.
 	Store  *state.Store
 	Logger *slog.Logger
 }
@@ -33,9 +34,12 @@ type Server struct {
 	reloadMu sync.Mutex
 	// unsaved is true while the chosen addresses could not be written. It is guarded by reloadMu.
 	unsaved bool
+	// text is what was last accepted. It is guarded by reloadMu.
+	text []byte
 
 	mu       sync.RWMutex
 	topology *topology
+	source   Source
 	// claims holds the device_id with which an agent claimed each network's DHCP port.
 	claims   map[neutron.ID]string
 	statuses map[neutron.ID]map[neutron.ID]neutron.FloatingIPStatus
@@ -56,32 +60,120 @@ type PortWiring struct {
 	Owner     string
 	MAC       neutron.MAC
 	Addresses []netip.Addr
+	// chosen are the places of the addresses that the file leaves out.
+	chosen []int
 }
 
-// Open loads the file. A fault in its content is an *Error.
-func Open(options Options) (*Server, error) {
+func newServer(options Options) (_ *Server, recordErr error) {
 	s := &Server{options: options, claims: map[neutron.ID]string{}, statuses: map[neutron.ID]map[neutron.ID]neutron.FloatingIPStatus{}}
-	s.topology = &topology{chosen: s.loadChoices()}
-	if _, err := s.Reload(); err != nil {
-		return nil, err
+	var saved savedChoices
+	recordErr = readRecord(options.Store, choicesFile, &saved)
+	s.topology = &topology{chosen: saved.Addresses}
+	return s, recordErr
+}
+
+// Open loads the file, or if that is refused, the copy of it that was last accepted: see Source. Without a copy it
+// fails, and a fault in the file's content is an *Error.
+func Open(options Options) (*Server, error) {
+	s, err := newServer(options)
+	if err != nil {
+		options.Logger.Warn("addresses are chosen afresh, as their record cannot be read", "error", err)
 	}
+	_, refusal := s.Reload()
+	if refusal == nil {
+		return s, nil
+	} else if options.Store == nil {
+		return nil, refusal
+	}
+	saved, record, err := s.buildLastGood()
+	if err != nil {
+		return nil, fmt.Errorf("%w; the last good copy cannot be used: %w", refusal, err)
+	} else if saved == nil {
+		return nil, refusal
+	}
+	options.Logger.Error("the topology file is refused; its last good copy is served until it is mended and reloaded", "error", refusal, "copy_of", record.LoadedAt)
+	s.adopt(record.Text, saved, Source{LoadedAt: record.LoadedAt, Refusal: refusal, FromCopy: true})
 	return s, nil
+}
+
+// Check returns what a daemon with these options would make of the file, and writes nothing. If this user may not read
+// that daemon's record, it leaves the chosen addresses invalid, and says why.
+func Check(options Options) (_ []NetworkWiring, withheld, _ error) {
+	s, recordErr := newServer(options)
+	_, built, err := s.read()
+	if err != nil {
+		return nil, nil, err
+	}
+	// Of any other record that cannot be read, the daemon makes no use either.
+	if !errors.Is(recordErr, fs.ErrPermission) || len(built.chosen) == 0 {
+		return built.wiring, nil, nil
+	}
+	for _, network := range built.wiring {
+		for _, port := range network.Ports {
+			for _, at := range port.chosen {
+				port.Addresses[at] = netip.Addr{}
+			}
+		}
+	}
+	return built.wiring, recordErr, nil
 }
 
 // Reload reads the file again, and returns the notices for what changed. After an error, nothing has.
 func (s *Server) Reload() ([]neutron.Notice, error) {
 	s.reloadMu.Lock()
 	defer s.reloadMu.Unlock()
-	text, err := readBounded(s.options.Path)
+	text, next, err := s.read()
 	if err != nil {
-		return nil, fmt.Errorf("read the topology: %w", err)
+		s.mu.Lock()
+		defer s.mu.Unlock()
+		s.source.Refusal = err
+		return nil, err
 	}
-	former := s.current()
-	next, fault := build(text, s.options.DNSDomain, former.chosen)
+	s.saveLastGood(text, next)
+	return s.adopt(text, next, Source{LoadedAt: time.Now()}), nil
+}
+
+// Rebuild is Reload for the text that was last accepted, whatever the file holds now.
+func (s *Server) Rebuild() ([]neutron.Notice, error) {
+	s.reloadMu.Lock()
+	defer s.reloadMu.Unlock()
+	next, fault := s.build(s.text, includeFrom(s.current().included))
 	if fault != nil {
 		fault.File = s.options.Path
 		return nil, fault
 	}
+	return s.adopt(s.text, next, s.Source()), nil
+}
+
+func includeFrom[T string | []byte](contents map[string]T) includer {
+	return func(name string) ([]byte, error) {
+		if content, found := contents[name]; found {
+			return []byte(content), nil
+		}
+		return nil, fs.ErrNotExist
+	}
+}
+
+func (s *Server) read() ([]byte, *topology, error) {
+	text, err := readBounded(s.options.Path)
+	if err != nil {
+		return nil, nil, fmt.Errorf("read the topology: %w", err)
+	}
+	built, fault := s.build(text, s.include)
+	if fault != nil {
+		fault.File = s.options.Path
+		return nil, nil, fault
+	}
+	return text, built, nil
+}
+
+func (s *Server) build(text []byte, include includer) (*topology, *Error) {
+	return build(text, surroundings{dnsDomain: s.options.DNSDomain, former: s.current().chosen, include: include})
+}
+
+func (s *Server) adopt(text []byte, next *topology, source Source) []neutron.Notice {
+	s.text = text
+	former := s.current()
 	s.saveChoices(former.chosen, next.chosen)
 	for _, network := range next.wiring {
 		if former.networks[network.ID] == nil {
@@ -90,13 +182,29 @@ func (s *Server) Reload() ([]neutron.Notice, error) {
 	}
 
 	s.mu.Lock()
-	s.topology = next
+	s.topology, s.source = next, source
 	maps.DeleteFunc(s.claims, func(network neutron.ID, _ string) bool { return next.networks[network] == nil })
 	maps.DeleteFunc(s.statuses, func(router neutron.ID, _ map[neutron.ID]neutron.FloatingIPStatus) bool {
 		return next.routers[router] == nil
 	})
 	s.mu.Unlock()
-	return append(networkNotices(former, next), routerNotices(former, next)...), nil
+	return append(networkNotices(former, next), routerNotices(former, next)...)
+}
+
+// Source tells where what is served has come from.
+type Source struct {
+	LoadedAt time.Time
+	// Refusal is why the file, when it was last read, was not taken.
+	Refusal error
+	// FromCopy is set while no file has been taken since the start.
+	FromCopy bool
+}
+
+// Source may be called at any time.
+func (s *Server) Source() Source {
+	s.mu.RLock()
+	defer s.mu.RUnlock()
+	return s.source
 }
 
 // Wiring lists the networks in the file's order. The caller must not change the result.
@@ -117,37 +225,18 @@ func readBounded(path string) ([]byte, error) {
 	return io.ReadAll(io.LimitReader(file, maxFileBytes+1))
 }
 
-// savedChoices is a file of its own, since it must outlast a reboot and saved state must not.
+// include reads a file whose name is absolute, or relative to the topology's folder.
+func (s *Server) include(name string) ([]byte, error) {
+	if !filepath.IsAbs(name) {
+		name = filepath.Join(filepath.Dir(s.options.Path), name)
+	}
+	content, _, err := readRegular(name, maxUserData, 0)
+	return content, err
+}
+
 type savedChoices struct {
-	Format    int     `json:"format"`
+	versioned
 	Addresses choices `json:"addresses"`
-}
-
-const choicesFormat = 1
-
-func (s *Server) choicesPath() string {
-	return s.options.Store.Path("netagent", "topology-addresses.json")
-}
-
-func (s *Server) loadChoices() choices {
-	if s.options.Store == nil {
-		return nil
-	}
-	var saved savedChoices
-	text, err := os.ReadFile(s.choicesPath())
-	if err == nil {
-		err = json.Unmarshal(text, &saved)
-	}
-	if err == nil && saved.Format != choicesFormat {
-		err = fmt.Errorf("it has format %d, not %d", saved.Format, choicesFormat)
-	}
-	if err == nil {
-		return saved.Addresses
-	}
-	if !errors.Is(err, fs.ErrNotExist) {
-		s.options.Logger.Warn("addresses are chosen afresh, as their record cannot be read", "file", s.choicesPath(), "error", err)
-	}
-	return nil
 }
 
 func (s *Server) saveChoices(former, next choices) {
@@ -156,13 +245,10 @@ func (s *Server) saveChoices(former, next choices) {
 			s.options.Logger.Warn("a port is renumbered, as the file now uses or excludes its address", "from", before, "to", address)
 		}
 	}
-	if s.options.Store == nil || !s.unsaved && maps.Equal(former, next) {
+	if !s.unsaved && maps.Equal(former, next) {
 		return
 	}
-	text, err := json.Marshal(savedChoices{choicesFormat, next})
-	if err == nil {
-		err = s.options.Store.WriteFile(s.choicesPath(), append(text, '\n'), 0o600)
-	}
+	err := writeRecord(s.options.Store, choicesFile, savedChoices{versioned{recordFormat}, next})
 	s.unsaved = err != nil
 	if s.unsaved {
 		s.options.Logger.Warn("the chosen addresses are not recorded; a restart may change some", "error", err)

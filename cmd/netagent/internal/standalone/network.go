@@ -167,6 +167,7 @@ func containing(subnets []*subnet, address netip.Addr) *subnet {
 
 // finishNetwork sorts by id, as the server does, so that the file's order changes nothing.
 func (b *builder) finishNetwork(n *network) *neutron.Network {
+	n.nameGuests()
 	finished := n.Network
 	for _, s := range n.subnets {
 		finished.Subnets = append(finished.Subnets, s.Subnet)
@@ -183,7 +184,7 @@ func (b *builder) finishNetwork(n *network) *neutron.Network {
 func (n *network) wiring() NetworkWiring {
 	wiring := NetworkWiring{Name: n.name, ID: n.id, Bridge: n.bridge()}
 	for _, p := range n.ports {
-		wired := PortWiring{Name: p.name, Owner: p.DeviceOwner, MAC: p.MAC}
+		wired := PortWiring{Name: p.name, Owner: p.DeviceOwner, MAC: p.MAC, chosen: p.chosen}
 		for _, fixed := range p.FixedIPs {
 			wired.Addresses = append(wired.Addresses, fixed.Address)
 		}

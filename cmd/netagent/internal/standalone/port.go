@@ -25,7 +25,11 @@ type port struct {
 	network *network
 	// subnets[i] holds FixedIPs[i].
 	subnets []*subnet
+	// chosen are the places in FixedIPs that the file leaves open.
+	chosen  []int
 	dnsName string
+	// guardedOn is the line that puts a router's interface in a firewall group.
+	guardedOn int
 }
 
 // attach puts a port that has its identity on a network.
@@ -59,6 +63,9 @@ func (b *builder) addPort(e portEntry) {
 	b.attach(p, n, e.owner.or(ownerGuest), e.deviceID.or(string(p.id)), e.mac)
 	p.Name = p.name
 	p.ProjectID = e.project.or(n.ProjectID)
+	if login := b.login(e.login); !login.Empty() {
+		b.logins[p.id] = login
+	}
 
 	names := make([]located[neutron.DHCPOption], len(e.options))
 	for i, option := range e.options {
@@ -157,6 +164,7 @@ func (b *builder) leaveAddressOpen(p *port, s *subnet, line int) {
 		return
 	}
 	b.requests = append(b.requests, newRequest(p, s, line))
+	p.chosen = append(p.chosen, len(p.FixedIPs))
 	b.appendAddress(p, s, located[netip.Addr]{line: line})
 }
 
@@ -173,15 +181,6 @@ func (b *builder) appendAddress(p *port, s *subnet, address located[netip.Addr])
 
 func (p *port) finish(dnsDomain string) neutron.Port {
 	finished := p.Port
-	if p.dnsName == "" {
-		return finished
-	}
-	fqdn := p.dnsName + "."
-	if domain := strings.Trim(dnsDomain, "."); domain != "" {
-		fqdn += domain + "."
-	}
-	for _, fixed := range p.FixedIPs {
-		finished.DNSAssignments = append(finished.DNSAssignments, neutron.DNSAssignment{Address: fixed.Address, Hostname: p.dnsName, FQDN: fqdn})
-	}
+	finished.DNSAssignments = dnsAssignments(p.dnsName, dnsDomain, p.FixedIPs)
 	return finished
 }

@@ -2,6 +2,7 @@ package standalone
 
 import (
 	"cmp"
+	"maps"
 	"net/netip"
 	"slices"
 
@@ -15,13 +16,20 @@ type router struct {
 	interfaces  []*port
 	routes      []neutron.Route
 	floatingIPs []neutron.FloatingIP
+
+	// forwardings lead in from the gateway's own address.
+	forwardings   []forwardingEntry
+	forwardingIPs []neutron.FloatingIP
+	qosPolicyID   neutron.ID
+	objects       map[neutron.ID]neutron.RouterObject
 }
 
 type floatingIP struct {
 	identity
 	entry floatingIPEntry
 	// own is the port that holds the address on the external network.
-	own *port
+	own       *port
+	qosPolicy *neutron.QoSPolicy
 }
 
 func (b *builder) externalNetwork(reference located[string]) *network {
@@ -37,6 +45,8 @@ func (b *builder) addRouter(e routerEntry) {
 	const maxInterfaces = 256
 	r := &router{up: e.up.or(true), snat: e.snat.or(true), routes: distinct(b.checker, "route", e.routes)}
 	r.identity = b.routers.add(b, e.entry, "", r)
+	r.forwardings, r.objects = e.forwardings, map[neutron.ID]neutron.RouterObject{}
+	r.qosPolicyID = r.limitBy(b.qosPolicy(e.qosPolicy))
 	if len(e.interfaces) > maxInterfaces {
 		b.fail(e.interfaces[maxInterfaces].line, "a router has at most %d interfaces", maxInterfaces)
 	}
@@ -103,7 +113,7 @@ func (b *builder) addFloatingIP(e floatingIPEntry) {
 	} else if e.port.set() {
 		fallback = string(n.id) + " " + e.port.value + " " + e.fixedAddress.value.String()
 	}
-	f := &floatingIP{entry: e}
+	f := &floatingIP{entry: e, qosPolicy: b.qosPolicy(e.qosPolicy)}
 	f.identity = b.floatingIPs.add(b, e.entry, fallback, f)
 	f.own = b.impliedPort(f.identity, "floating", n, neutron.OwnerFloatingIP, string(f.id))
 	switch at := slices.IndexFunc(n.subnets, func(s *subnet) bool { return s.CIDR.Addr().Is4() }); {
@@ -124,33 +134,35 @@ type mapping struct {
 	fixed          netip.Addr
 }
 
-// associate gives a floating IP to the router between its port and its network. One without a port is only reserved.
+// associate gives a floating IP to the router between its ports and its network. One without any is only reserved.
 func (b *builder) associate(f *floatingIP) {
-	e, external := f.entry, f.own.network
+	e := f.entry
+	if len(e.forwardings) > 0 {
+		b.forwardFromFloatingIP(f)
+	}
 	if !e.port.set() {
 		return
 	}
-	p := b.ports.find(b.checker, e.port)
+	p, at := b.fixedIPv4(e.port, e.fixedAddress)
 	if p == nil {
 		return
 	}
-	at := slices.IndexFunc(p.FixedIPs, func(fixed neutron.FixedIP) bool {
-		return fixed.Address.Is4() && fixed.Address == e.fixedAddress.or(fixed.Address)
-	})
-	if at < 0 && e.fixedAddress.set() {
-		b.fail(e.fixedAddress.line, "%s is not an IPv4 address of the port %s", e.fixedAddress.value, p.identity)
-		return
-	} else if at < 0 {
-		b.fail(e.port.line, "the port %s has no IPv4 address", p.identity)
-		return
-	}
-	fixed, s := p.FixedIPs[at].Address, p.subnets[at]
-	key := mapping{external.id, p.id, fixed}
+	fixed := p.FixedIPs[at].Address
+	key := mapping{f.own.network.id, p.id, fixed}
 	if first, mapped := b.mappings[key]; mapped {
 		b.fail(e.port.line, "%s of the port %s has a floating IP on line %d already", fixed, p.identity, first)
 	}
 	b.mappings[key] = e.line
+	if r := b.routerFor(f, p, p.subnets[at]); r != nil {
+		floating := f.describe(r)
+		floating.FixedAddress, floating.PortID = fixed, p.id
+		r.floatingIPs = append(r.floatingIPs, floating)
+	}
+}
 
+// routerFor returns the router by which a floating IP leads to a port in a subnet, or nil after a fault.
+func (b *builder) routerFor(f *floatingIP, p *port, s *subnet) *router {
+	e, external := f.entry, f.own.network
 	chosen := s.exits[external]
 	if e.router.set() {
 		chosen = b.routers.find(b.checker, e.router)
@@ -160,11 +172,12 @@ func (b *builder) associate(f *floatingIP) {
 	}
 	if chosen == nil {
 		b.fail(max(e.line, e.router.line), "no router joins %s, the subnet of the port %s, to the network %s", s.CIDR, p.identity, external.identity)
-		return
 	}
-	chosen.floatingIPs = append(chosen.floatingIPs, neutron.FloatingIP{
-		ID: f.id, Address: f.own.FixedIPs[0].Address, FixedAddress: fixed, PortID: p.id, Status: neutron.FloatingIPDown,
-	})
+	return chosen
+}
+
+func (f *floatingIP) describe(on *router) neutron.FloatingIP {
+	return neutron.FloatingIP{ID: f.id, Address: f.own.FixedIPs[0].Address, Status: neutron.FloatingIPDown, QoSPolicyID: on.limitBy(f.qosPolicy)}
 }
 
 func (r *router) joins(s *subnet, external *network) bool {
@@ -175,6 +188,10 @@ func (r *router) joins(s *subnet, external *network) bool {
 func (r *router) finish() *neutron.Router {
 	finished := &neutron.Router{
 		ID: r.id, Name: r.name, ProjectID: defaultProject, EnableSNAT: r.snat, Routes: r.routes, FloatingIPs: r.floatingIPs,
+		PortForwardingIPs: r.forwardingIPs, GatewayQoSPolicyID: r.qosPolicyID,
+	}
+	for _, id := range slices.Sorted(maps.Keys(r.objects)) {
+		finished.Objects = append(finished.Objects, r.objects[id])
 	}
 	if len(r.interfaces) > 0 {
 		finished.ProjectID = r.interfaces[0].ProjectID
@@ -186,7 +203,9 @@ func (r *router) finish() *neutron.Router {
 		finished.Interfaces = append(finished.Interfaces, p.forRouter())
 	}
 	slices.SortFunc(finished.Interfaces, func(a, b neutron.RouterPort) int { return cmp.Compare(a.ID, b.ID) })
-	slices.SortFunc(finished.FloatingIPs, func(a, b neutron.FloatingIP) int { return cmp.Compare(a.ID, b.ID) })
+	byID := func(a, b neutron.FloatingIP) int { return cmp.Compare(a.ID, b.ID) }
+	slices.SortFunc(finished.FloatingIPs, byID)
+	slices.SortFunc(finished.PortForwardingIPs, byID)
 	return finished
 }
 

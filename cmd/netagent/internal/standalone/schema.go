@@ -15,6 +15,10 @@ type file struct {
 	ports       []portEntry
 	routers     []routerEntry
 	floatingIPs []floatingIPEntry
+
+	qosPolicies      []qosPolicyEntry
+	firewallPolicies []firewallPolicyEntry
+	firewallGroups   []firewallGroupEntry
 }
 
 type entry struct {
@@ -61,6 +65,7 @@ type portEntry struct {
 	mac                                        located[neutron.MAC]
 	fixedIPs                                   fixedIPList
 	options                                    []located[neutron.DHCPOption]
+	login                                      loginEntry
 }
 
 type routerEntry struct {
@@ -70,16 +75,22 @@ type routerEntry struct {
 	externalIPs     fixedIPList
 	interfaces      []fixedIPEntry
 	routes          []located[neutron.Route]
+	qosPolicy       located[string]
+	forwardings     []forwardingEntry
 }
 
 type floatingIPEntry struct {
 	entry
 	network, port, router located[string]
 	address, fixedAddress located[netip.Addr]
+	qosPolicy             located[string]
+	forwardings           []forwardingEntry
 }
 
 func (c *checker) readFile(root *yaml.Node) file {
-	top := c.object(root, "a topology", []string{"networks", "subnets", "ports", "routers", "floatingips"})
+	top := c.object(root, "a topology", []string{
+		"networks", "subnets", "ports", "routers", "floatingips", "qos_policies", "firewall_policies", "firewall_groups",
+	})
 	return file{
 		networks: objects(top, "networks", "a network",
 			"name id description project_id admin_state_up mtu router:external", readNetwork),
@@ -87,11 +98,15 @@ func (c *checker) readFile(root *yaml.Node) file {
 			"name id description network cidr ip_version enable_dhcp gateway_ip allocation_pools dns_nameservers "+
 				"host_routes ipv6_ra_mode ipv6_address_mode", readSubnet),
 		ports: objects(top, "ports", "a port",
-			"name id description network project_id mac_address fixed_ips dns_name extra_dhcp_opts device_id device_owner", readPort),
+			"name id description network project_id mac_address fixed_ips dns_name extra_dhcp_opts device_id device_owner "+loginKeys, readPort),
 		routers: objects(top, "routers", "a router",
 			"name id description admin_state_up external_gateway_info interfaces routes", readRouter),
 		floatingIPs: objects(top, "floatingips", "a floating IP",
-			"name id description floating_network floating_ip_address port fixed_ip_address router", readFloatingIP),
+			"name id description floating_network floating_ip_address port fixed_ip_address router qos_policy port_forwardings", readFloatingIP),
+		qosPolicies:      objects(top, "qos_policies", "a QoS policy", "name id description bandwidth_limit_rules", readQoSPolicy),
+		firewallPolicies: objects(top, "firewall_policies", "a firewall policy", "name id description firewall_rules", readFirewallPolicy),
+		firewallGroups: objects(top, "firewall_groups", "a firewall group",
+			"name id description admin_state_up ingress_firewall_policy egress_firewall_policy ports", readFirewallGroup),
 	}
 }
 
@@ -165,6 +180,7 @@ func readPort(o object) portEntry {
 		owner:    optional(o, "device_owner", parseOwner),
 		mac:      optional(o, "mac_address", parseMAC),
 		fixedIPs: readFixedIPs(o, "fixed_ips", "a fixed IP"),
+		login:    readLogin(o),
 		options: objects(o, "extra_dhcp_opts", "a DHCP option", "opt_name opt_value ip_version", func(o object) located[neutron.DHCPOption] {
 			return located[neutron.DHCPOption]{neutron.DHCPOption{
 				Name:      required(o, "opt_name", parseName).value,
@@ -183,7 +199,9 @@ func readRouter(o object) routerEntry {
 		routes:     readRoutes(o, "routes"),
 	}
 	if key := "external_gateway_info"; o.has(key) {
-		gateway := o.object(o.values[key], key, []string{"network", "enable_snat", "external_fixed_ips"})
+		gateway := o.object(o.values[key], key, []string{"network", "enable_snat", "external_fixed_ips", "qos_policy", "port_forwardings"})
+		router.qosPolicy = optional(gateway, "qos_policy", parseName)
+		router.forwardings = readForwardings(gateway)
 		router.externalNetwork = required(gateway, "network", parseName)
 		router.snat = optional(gateway, "enable_snat", parseBool)
 		router.externalIPs = readFixedIPs(gateway, "external_fixed_ips", "a fixed IP")
@@ -199,8 +217,13 @@ func readFloatingIP(o object) floatingIPEntry {
 		port:         optional(o, "port", parseName),
 		fixedAddress: optional(o, "fixed_ip_address", parseAddress),
 		router:       optional(o, "router", parseName),
+		qosPolicy:    optional(o, "qos_policy", parseName),
+		forwardings:  readForwardings(o),
 	}
-	if !floating.port.set() && (floating.fixedAddress.set() || floating.router.set()) {
+	if floating.port.set() && len(floating.forwardings) > 0 {
+		o.fail(o.line, "a floating IP has a port or port_forwardings, not both")
+	}
+	if !floating.port.set() && (floating.fixedAddress.set() || floating.router.set() && len(floating.forwardings) == 0) {
 		o.fail(o.line, "a floating IP with fixed_ip_address or router needs port")
 	}
 	return floating

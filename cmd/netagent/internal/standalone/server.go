@@ -28,11 +28,14 @@ func (s *Server) Routers(_ context.Context, ids []neutron.ID) (batch neutron.Bat
 		router.Interfaces = slices.Clone(router.Interfaces)
 		router.Routes = slices.Clone(router.Routes)
 		router.FloatingIPs = slices.Clone(router.FloatingIPs)
+		router.PortForwardingIPs = slices.Clone(router.PortForwardingIPs)
 		if router.GatewayPort != nil {
 			router.GatewayPort = new(*router.GatewayPort)
 		}
-		for i, floating := range router.FloatingIPs {
-			router.FloatingIPs[i].Status = cmp.Or(s.statuses[id][floating.ID], floating.Status)
+		for _, addresses := range [][]neutron.FloatingIP{router.FloatingIPs, router.PortForwardingIPs} {
+			for i, floating := range addresses {
+				addresses[i].Status = cmp.Or(s.statuses[id][floating.ID], floating.Status)
+			}
 		}
 		batch.Items = append(batch.Items, router)
 	}
@@ -45,7 +48,7 @@ func (s *Server) SetFloatingIPStatuses(_ context.Context, id neutron.ID, reporte
 	defer s.mu.Unlock()
 	if router := s.topology.routers[id]; router != nil {
 		statuses := map[neutron.ID]neutron.FloatingIPStatus{}
-		for _, floating := range router.FloatingIPs {
+		for _, floating := range slices.Concat(router.FloatingIPs, router.PortForwardingIPs) {
 			statuses[floating.ID] = cmp.Or(reported[floating.ID], s.statuses[id][floating.ID])
 		}
 		s.statuses[id] = statuses

@@ -30,6 +30,8 @@ func must[T any](value T, err error) T {
 
 var quiet = slog.New(slog.DiscardHandler)
 
+func noFiles(string) ([]byte, error) { return nil, os.ErrNotExist }
+
 var sample = string(must(os.ReadFile("../../../../etc/topology.yaml")))
 
 // small has one resource a line, so that a case can name a line.
@@ -58,7 +60,7 @@ func edited(t *testing.T, old, replacement string) string {
 
 func built(t rapid.TB, text string, former choices) *topology {
 	t.Helper()
-	c, fault := build([]byte(text), "cloud.test", former)
+	c, fault := build([]byte(text), surroundings{dnsDomain: "cloud.test", former: former})
 	if fault != nil {
 		t.Fatalf("%v", fault)
 	}
@@ -141,7 +143,7 @@ func TestSpellingChangesNothing(t *testing.T) {
 		"_id":              replace("network: private", "network_id: 00000002-0000-4000-8000-000000000000", "port: web", "port_id: web"),
 		"aliases":          replace("name: web\n    network: private", "name: web\n    <<: &guest {network: private}", "name: db\n    network: private", "name: db\n    <<: *guest"),
 	} {
-		if got, fault := build([]byte(text), "cloud.test", nil); !reflect.DeepEqual(got, built(t, sample, nil)) {
+		if got, fault := build([]byte(text), surroundings{dnsDomain: "cloud.test", include: noFiles}); !reflect.DeepEqual(got, built(t, sample, nil)) {
 			t.Errorf("%s gives another result: %v", name, fault)
 		}
 	}
@@ -165,7 +167,7 @@ func TestAFloatingIPGoesToTheNamedRouterOrTheGatewayOrTheFirst(t *testing.T) {
 		text, _, _ := strings.Cut(small, "- {name: router")
 		text += fmt.Sprintf(router+router+router, "a", 2, "b", c.second, "c", 4) + "- {name: apart, external_gateway_info: {network: public}}\n" +
 			"floatingips:\n- {floating_network: public, port: web, router: " + c.named + " }"
-		got, fault := build([]byte(text), "", nil)
+		got, fault := build([]byte(text), surroundings{})
 		if (fault != nil) != (c.want == "") || fault == nil && len(got.routers[deriveID("router", c.want)].FloatingIPs) != 1 {
 			t.Errorf("%+v: %v", c, fault)
 		}
@@ -242,7 +244,7 @@ func TestBadFilesAreRefusedWithLineAndCause(t *testing.T) {
 func TestReloadTellsJustWhatChanged(t *testing.T) {
 	for _, c := range []struct{ old, replacement, there, back string }{
 		{"ports:", "ports: # a comment", "", ""},
-		{"name: db,", "name: db, dns_name: db,", "PortChanged", "PortChanged"},
+		{"name: db,", "name: db, dns_name: data,", "PortChanged", "PortChanged"},
 		{"- {name: db, network: private}\n", "", "PortRemoved", "PortChanged"},
 		{"10.0.0.10}", "10.0.0.11}", "PortChanged RoutersChanged", "PortChanged RoutersChanged"},
 		{"port: web", "port: db", "RoutersChanged", "RoutersChanged"},
@@ -345,7 +347,7 @@ func FuzzBuild(f *testing.F) {
 	f.Fuzz(func(t *testing.T, text []byte) {
 		var before, after runtime.MemStats
 		runtime.ReadMemStats(&before)
-		c, fault := build(text, "cloud.test", nil)
+		c, fault := build(text, surroundings{dnsDomain: "cloud.test", include: noFiles})
 		runtime.ReadMemStats(&after)
 		if after.TotalAlloc-before.TotalAlloc > uint64(4<<20+2000*len(text)) {
 			t.Fatalf("allocated %d bytes", after.TotalAlloc-before.TotalAlloc)
@@ -425,7 +427,7 @@ func BenchmarkOddShapes(b *testing.B) {
 			text := []byte(shape.start + strings.Repeat(shape.repeated, size/len(shape.repeated)) + shape.end)
 			b.Run(fmt.Sprintf("%s/bytes=%d", shape.name, size), func(b *testing.B) {
 				for b.Loop() {
-					_, _ = build(text, "", nil)
+					_, _ = build(text, surroundings{})
 				}
 			})
 		}

@@ -3,11 +3,15 @@ package standalone
 import (
 	"errors"
 	"fmt"
+	"math"
 	"net/netip"
 	"regexp"
+	"slices"
 	"strconv"
 	"strings"
 	"unicode"
+
+	"golang.org/x/sys/unix"
 
 	"netagent/pkg/neutron"
 )
@@ -97,4 +101,55 @@ func parseOwner(text string) (string, error) {
 		return "", errors.New("of the network: owners, only network:dhcp may be given; routers and floating IPs get their ports by themselves")
 	}
 	return text, nil
+}
+
+func parseChoice[T ~string](choices ...T) func(string) (T, error) {
+	return func(text string) (T, error) {
+		if choice := T(strings.ToLower(text)); slices.Contains(choices, choice) {
+			return choice, nil
+		}
+		return "", fmt.Errorf("%.64q is none of %v", text, choices)
+	}
+}
+
+func parseAddressOrPrefix(text string) (netip.Prefix, error) {
+	if strings.Contains(text, "/") {
+		return parsePrefix(text)
+	}
+	address, err := parseAddress(text)
+	return netip.PrefixFrom(address, address.BitLen()), err
+}
+
+var protocols = map[string]uint8{"any": 0, "icmp": unix.IPPROTO_ICMP, "tcp": unix.IPPROTO_TCP, "udp": unix.IPPROTO_UDP}
+
+func parseProtocol(text string) (uint8, error) {
+	if number, named := protocols[strings.ToLower(text)]; named {
+		return number, nil
+	}
+	number, err := strconv.ParseUint(text, 10, 8)
+	if err != nil || number == 0 {
+		return 0, fmt.Errorf("%.64q is not tcp, udp, icmp, any or a number from 1 to 255", text)
+	}
+	return uint8(number), nil
+}
+
+func parsePortRange(text string) (neutron.PortRange, error) {
+	firstText, lastText, isRange := strings.Cut(text, ":")
+	if !isRange {
+		lastText = firstText
+	}
+	first, firstErr := strconv.ParseUint(firstText, 10, 16)
+	last, lastErr := strconv.ParseUint(lastText, 10, 16)
+	if firstErr != nil || lastErr != nil || first == 0 || last < first {
+		return neutron.PortRange{}, fmt.Errorf("%.64q is not a port from 1 to 65535, or a range such as 8000:8010", text)
+	}
+	return neutron.PortRange{First: uint16(first), Last: uint16(last)}, nil
+}
+
+func parseKilobits(text string) (uint64, error) {
+	kilobits, err := strconv.ParseUint(text, 10, 31)
+	if err != nil {
+		return 0, fmt.Errorf("%.64q is not a whole number of kilobits, up to %d", text, math.MaxInt32)
+	}
+	return kilobits, nil
 }

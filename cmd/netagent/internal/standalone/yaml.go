@@ -58,7 +58,7 @@ func (c *checker) readText(file []byte) []byte {
 		c.fail(0, "the file is larger than %d MiB", maxFileBytes>>20)
 		return nil
 	}
-	decoded, _, err := transform.Bytes(textunicode.BOMOverride(transform.Nop), file)
+	decoded, err := decodeText(file)
 	if err != nil {
 		c.fail(0, "%v", err)
 		return nil
@@ -87,6 +87,12 @@ func (c *checker) readText(file []byte) []byte {
 		c.fail(0, "the file has more than %d commas, colons, brackets and list items", maxSeparators)
 	}
 	return text
+}
+
+// decodeText goes by the byte order mark, if there is one.
+func decodeText(file []byte) ([]byte, error) {
+	text, _, err := transform.Bytes(textunicode.BOMOverride(transform.Nop), file)
+	return text, err
 }
 
 func notText(r rune) bool {
@@ -171,7 +177,9 @@ type object struct {
 }
 
 // references may also be written with Neutron's "_id" after them.
-var references = []string{"network", "subnet", "port", "router", "floating_network"}
+var references = []string{
+	"network", "subnet", "port", "router", "floating_network", "qos_policy", "ingress_firewall_policy", "egress_firewall_policy",
+}
 
 func (c *checker) object(node *yaml.Node, kind string, keys []string) object {
 	o := object{checker: c, line: node.Line, kind: kind, values: map[string]*yaml.Node{}}

@@ -9,6 +9,7 @@ import (
 	"golang.org/x/net/ipv6"
 	"golang.org/x/sys/unix"
 
+	"netagent/pkg/guest/metadata"
 	"netagent/pkg/guest/socket"
 )
 
@@ -40,6 +41,9 @@ func setUp(fd int, binding socket.Binding) error {
 	}
 	switch {
 	case binding.Kind == socket.TCP:
+		if binding.Address.Port() != dnsPort {
+			_ = unix.SetsockoptInt(fd, unix.IPPROTO_TCP, unix.TCP_SAVE_SYN, metadata.SaveSYNFrame) // since Linux 5.10
+		}
 		return unix.Listen(fd, backlog)
 	case binding.Kind == socket.DHCPServer && binding.Address.Addr().Is6():
 		return errors.Join(attach(fd, relayedDHCPv6), join(fd, index, [16]byte(dhcpv6.AllDHCPRelayAgentsAndServers)), join(fd, index, [16]byte(dhcpv6.AllDHCPServers)))
