@@ -3,7 +3,6 @@ package dhcp
 import (
 	"cmp"
 	"net/netip"
-	"syscall"
 
 	"github.com/insomniacslk/dhcp/dhcpv6"
 
@@ -19,8 +18,8 @@ var (
 
 // guest6 knows a relay by its address, and a client by its MAC.
 func guest6(network *model.Network, d *datagram) netip.Addr {
-	if relay, isUDP := d.from.(*syscall.SockaddrInet6); isUDP {
-		return network.GuestAt(netip.AddrFrom16(relay.Addr))
+	if relay := d.FromIPv6(); relay.IsValid() {
+		return network.GuestAt(relay)
 	}
 	mac, _ := d.senderMAC()
 	return network.GuestWith(mac)
@@ -29,11 +28,11 @@ func guest6(network *model.Network, d *datagram) netip.Addr {
 // senderMAC reports false for a group's MAC, at which a reply would reach other guests.
 func (d *datagram) senderMAC() (mac neutron.MAC, ok bool) {
 	const groupBit = 1
-	sender, isLink := d.from.(*syscall.SockaddrLinklayer)
-	if !isLink || int(sender.Halen) != len(mac) || sender.Addr[0]&groupBit != 0 {
+	sender, isLink := d.FromMAC()
+	if !isLink || sender[0]&groupBit != 0 {
 		return mac, false
 	}
-	return neutron.MAC(sender.Addr[:]), true
+	return sender, true
 }
 
 // handleClient6 answers what is read from the link socket.
@@ -75,8 +74,8 @@ func (e *Endpoint) listensAt(destination netip.AddrPort) bool {
 // handleRelay6 answers what is read from the UDP socket.
 func (s *Server) handleRelay6(endpoint *Endpoint, d *datagram) result {
 	request, ok := parseRequest6(d.payload)
-	from, isIPv6 := d.from.(*syscall.SockaddrInet6)
-	if !ok || !isIPv6 {
+	from := d.FromIPv6()
+	if !ok || !from.IsValid() {
 		return malformed
 	}
 	// A client's request may have come in before the socket had its filter.
@@ -85,7 +84,7 @@ func (s *Server) handleRelay6(endpoint *Endpoint, d *datagram) result {
 	}
 	reply := answer6(endpoint, &request, request.relayedMAC())
 	if reply.message != nil {
-		relay := netip.AddrPortFrom(netip.AddrFrom16(from.Addr), dhcpv6.DefaultServerPort)
+		relay := netip.AddrPortFrom(from, dhcpv6.DefaultServerPort)
 		reply.result = cmp.Or(s.sendByRouting(endpoint, d, udpPacket{to: relay, payload: reply.message}), reply.result)
 	}
 	s.history.record(endpoint.Network, true, reply.verdict)

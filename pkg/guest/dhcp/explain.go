@@ -38,9 +38,9 @@ func (s *Server) Explain(mac neutron.MAC) []inspect.Finding {
 		last, heard := s.history.last(client{mac, ipv6})
 		switch {
 		case heard:
-			outcome, at := last.result.Value(), time.Unix(last.unixTime, 0)
+			outcome, at := last.result, time.Unix(last.unixTime, 0)
 			add(meanings[outcome].good, "%s: the last request of %s was %s, %s ago; it got %s",
-				protocol, mac, last.request.Value(), time.Since(at).Truncate(time.Second), describe(outcome, last.address))
+				protocol, mac, last.request, time.Since(at).Truncate(time.Second), describe(outcome, last.address))
 		case endpoint.concerns(mac, ipv6):
 			add(true, "%s: no request of %s has reached %s since this server started", protocol, mac, endpoint.Device)
 		default:

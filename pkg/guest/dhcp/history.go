@@ -6,7 +6,6 @@ import (
 	"slices"
 	"sync"
 	"time"
-	"unique"
 
 	"netagent/pkg/guest/model"
 	"netagent/pkg/neutron"
@@ -28,11 +27,10 @@ type client struct {
 	ipv6 bool
 }
 
-// visit is a verdict in less memory.
 type visit struct {
 	unixTime int64
-	request  unique.Handle[string]
-	result   unique.Handle[result]
+	request  string
+	result   result
 	address  netip.Addr
 }
 
@@ -46,7 +44,7 @@ func (h *history) record(network *model.Network, ipv6 bool, outcome verdict) {
 		return
 	}
 	who := client{outcome.mac, ipv6}
-	latest := visit{time.Now().Unix(), unique.Make(outcome.request), unique.Make(outcome.result), outcome.address}
+	latest := visit{time.Now().Unix(), outcome.request, outcome.result, outcome.address}
 	h.mu.Lock()
 	defer h.mu.Unlock()
 	if network.ByMAC(who.mac) == nil {

@@ -3,7 +3,6 @@ package dhcp
 import (
 	"errors"
 	"net/netip"
-	"syscall"
 
 	"golang.org/x/sys/unix"
 
@@ -20,7 +19,7 @@ type datagram struct {
 	fd, deviceIndex int
 	// payload begins with the IP header if it was read from a link socket.
 	payload, control []byte
-	from             syscall.Sockaddr
+	socket.Received
 
 	payloadRoom, replyRoom, packetRoom [maxPacket]byte
 	controlRoom                        [64]byte
@@ -59,19 +58,16 @@ func (l *listener) serve(_ *socket.Socket, fd int) (carryOn bool) {
 // receive reports false if there was nothing to read.
 func (l *listener) receive(fd int) bool {
 	d := &l.server.service.inHand
-	// The net package would look up IPv6 zones in the wrong namespace, and x/sys adds a system call to each read.
-	size, controlSize, flags, from, err := syscall.Recvmsg(fd, d.payloadRoom[:], d.controlRoom[:], 0)
-	switch {
+	switch err := d.Read(fd, d.payloadRoom[:], d.controlRoom[:]); {
 	case err != nil:
 		return !errors.Is(err, unix.EAGAIN)
-	case flags&unix.MSG_TRUNC != 0:
+	case d.Truncated:
 		l.outcomes.Count(malformed)
 	default:
 		d.fd = fd
 		d.deviceIndex = l.deviceIndex
-		d.from = from
-		d.payload = d.payloadRoom[:size]
-		d.control = d.controlRoom[:controlSize]
+		d.payload = d.payloadRoom[:d.Size]
+		d.control = d.controlRoom[:d.ControlSize]
 		l.contain(d)
 	}
 	return true

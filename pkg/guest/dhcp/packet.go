@@ -102,12 +102,16 @@ func pseudoHeaderSum(addresses []byte, udpLength int) uint16 {
 
 // addWords adds in ones' complement (RFC 1071). It takes up to 64 KiB.
 func addWords(start uint16, data []byte) uint16 {
-	sum := uint32(start)
+	sum := uint64(start)
+	for ; len(data) >= 8; data = data[8:] {
+		words := binary.BigEndian.Uint64(data)
+		sum += words>>32 + words&math.MaxUint32
+	}
 	for ; len(data) >= 2; data = data[2:] {
-		sum += uint32(binary.BigEndian.Uint16(data))
+		sum += uint64(binary.BigEndian.Uint16(data))
 	}
 	if len(data) == 1 {
-		sum += uint32(data[0]) << 8
+		sum += uint64(data[0]) << 8
 	}
 	for sum > math.MaxUint16 {
 		sum = sum>>16 + sum&math.MaxUint16

@@ -26,9 +26,7 @@ func (d *datagram) sendUDP(reply udpPacket) error {
 
 // sendOnLink answers on a link socket, which needs no neighbour entry and makes none.
 func (d *datagram) sendOnLink(fd int, mac neutron.MAC, reply udpPacket) error {
-	to := unix.SockaddrLinklayer{Protocol: etherTypeOf(reply.to.Addr()), Ifindex: d.deviceIndex, Halen: uint8(len(mac))}
-	copy(to.Addr[:], mac[:])
-	return unix.Sendto(fd, reply.encode(d.packetRoom[:]), 0, &to)
+	return socket.SendOnLink(fd, d.deviceIndex, etherTypeOf(reply.to.Addr()), mac, reply.encode(d.packetRoom[:]))
 }
 
 // etherTypeOf is in the network's byte order.

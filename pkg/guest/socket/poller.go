@@ -6,7 +6,6 @@ import (
 	"os"
 	"sync"
 	"time"
-	"unsafe"
 
 	"golang.org/x/sys/unix"
 
@@ -16,9 +15,10 @@ import (
 // Poller calls its sockets' handlers in turn, so a busy socket delays another by one call at most.
 // Its goroutine starts with the first socket. The zero Poller is ready for use.
 type Poller struct {
-	mu      sync.RWMutex
-	epoll   *Reader
-	epollFD int
+	mu    sync.RWMutex
+	epoll int
+	// stop waits for the goroutine, and is nil before the first socket.
+	stop    func()
 	closed  bool
 	sockets map[int32]*Socket
 }
@@ -47,7 +47,7 @@ func (p *Poller) prepare() error {
 	if p.closed {
 		return os.ErrClosed
 	}
-	if p.epoll != nil {
+	if p.stop != nil {
 		return nil
 	}
 	fd, err := unix.EpollCreate1(unix.EPOLL_CLOEXEC)
@@ -58,11 +58,14 @@ func (p *Poller) prepare() error {
 		_ = unix.Close(fd)
 		return fmt.Errorf("create a poller: %w", err)
 	}
-	p.epoll, err = StartReader(fd, "a poller", p.poll)
-	if err != nil {
-		return fmt.Errorf("create a poller: %w", err)
+	p.epoll = fd
+	ctx, cancel := context.WithCancel(context.Background())
+	var running sync.WaitGroup
+	running.Go(func() { panics.Restart(ctx, "a poller", func() { p.run(ctx) }) })
+	p.stop = func() {
+		cancel()
+		running.Wait()
 	}
-	p.epollFD = fd
 	p.sockets = map[int32]*Socket{}
 	return nil
 }
@@ -88,39 +91,16 @@ func (p *Poller) control(operation, fd int) error {
 	if p.closed {
 		return os.ErrClosed
 	}
-	return unix.EpollCtl(p.epollFD, operation, fd, &unix.EpollEvent{Events: unix.EPOLLIN, Fd: int32(fd)})
+	return unix.EpollCtl(p.epoll, operation, fd, &unix.EpollEvent{Events: unix.EPOLLIN, Fd: int32(fd)})
 }
 
-func (p *Poller) poll(_ context.Context, epoll *os.File) {
-	raw, err := epoll.SyscallConn()
-	if err != nil {
-		return
-	}
-	var events [64]unix.EpollEvent
-	var ready, busyRounds int
-	poll := func(fd uintptr) bool {
-		// An ordinary system call wakes the runtime's monitor thread, which costs more than a query. A long busy
-		// stretch needs that thread, so that other goroutines get their turn.
-		busyRounds++
-		if busyRounds%16 == 0 {
-			ready, _ = unix.EpollWait(int(fd), events[:], 0)
-		} else {
-			n, _, _ := unix.RawSyscall6(unix.SYS_EPOLL_PWAIT, fd, uintptr(unsafe.Pointer(&events)), uintptr(len(events)), 0, 0, 0)
-			ready = int(n)
-		}
-		if ready == 0 {
-			busyRounds = 0
-		}
-		return ready != 0
-	}
-	for raw.Read(poll) == nil {
-		for _, event := range events[:max(ready, 0)] {
-			p.mu.RLock()
-			socket := p.sockets[event.Fd]
-			p.mu.RUnlock()
-			if socket != nil {
-				socket.serve()
-			}
+func (p *Poller) serve(ready []unix.EpollEvent) {
+	for _, event := range ready {
+		p.mu.RLock()
+		socket := p.sockets[event.Fd]
+		p.mu.RUnlock()
+		if socket != nil {
+			socket.serve()
 		}
 	}
 }
@@ -128,12 +108,13 @@ func (p *Poller) poll(_ context.Context, epoll *os.File) {
 // Close waits for the handler that runs, and closes every socket, for good.
 func (p *Poller) Close() {
 	p.mu.Lock()
-	epoll, sockets := p.epoll, p.sockets
-	p.sockets = nil
+	stop, sockets := p.stop, p.sockets
+	p.stop, p.sockets = nil, nil
 	p.closed = true
 	p.mu.Unlock()
-	if epoll != nil {
-		epoll.Close()
+	if stop != nil {
+		stop()
+		_ = unix.Close(p.epoll)
 	}
 	for _, socket := range sockets {
 		socket.Close()
