@@ -12,9 +12,10 @@ import (
 const (
 	// Each processor has caches of its own, and the work would not fill more than these.
 	maxProcessors = 8
-	// The heap may grow by gcPercent, or by gcHeadroomBytes if that is more, before it is collected.
+	// The heap may grow by gcPercent, or by gcHeadroomBytes if that is more, before it is collected. What a burst leaves
+	// alive is spread over all that room, and keeps about half of it resident.
 	gcPercent       = 50
-	gcHeadroomBytes = 12 << 20
+	gcHeadroomBytes = 4 << 20
 	// releaseAfterBytes is how much must have been allocated before memory is returned to the system again.
 	releaseAfterBytes = 2 << 20
 )

@@ -13,6 +13,7 @@ import (
 	"os"
 	"os/signal"
 	"os/user"
+	"runtime"
 	"slices"
 	"strconv"
 	"sync/atomic"
@@ -91,6 +92,7 @@ func (s *server) confine() error {
 	signal.Ignore(unix.SIGHUP, unix.SIGPIPE)
 	_ = os.WriteFile("/proc/self/comm", []byte("netagent-guests"), 0)
 	memory.Tune()
+	runtime.MemProfileRate = 0 // nobody can ask this process for a profile
 	uid, gid := unassignedID, unassignedID
 	if found, err := user.Lookup(account); err == nil {
 		uid, _ = strconv.Atoi(found.Uid)
