@@ -60,13 +60,13 @@ func plug(t *testing.T, bridge, mac string) nettest.Place {
 }
 
 // lease asks once, configures the machine, and returns its address, or nothing.
-func lease(t *testing.T, machine nettest.Place) string {
+func lease(t *testing.T, machine nettest.Place, flags ...string) string {
 	t.Helper()
 	script := write(t, filepath.Join(t.TempDir(), "script"), `#!/bin/sh
 [ "$1" = bound ] || exit 0
 ip address replace $ip/$mask dev eth0 && ip route replace default via $router && echo "leased=$ip"
 `)
-	output, _ := machine.Try("busybox udhcpc -i eth0 -f -n -q -t 1 -T 1 -s %s", script)
+	output, _ := machine.Try("busybox udhcpc -i eth0 -f -n -q -t 1 -T 1 -s %s %s", script, strings.Join(flags, " "))
 	_, address, _ := strings.Cut(output, "leased=")
 	address, _, _ = strings.Cut(address, "\n")
 	return address

@@ -2,10 +2,12 @@ package main
 
 import (
 	"fmt"
+	"net"
 	"path/filepath"
 	"strings"
 	"testing"
 
+	"github.com/insomniacslk/dhcp/dhcpv4"
 	"golang.org/x/sys/unix"
 
 	"netagent/internal/nettest"
@@ -190,4 +192,65 @@ func TestGuestsResolveEachOtherAndWhatTheHostCan(t *testing.T) {
 			}
 		})
 	}
+}
+
+// leaseAs asks until a machine that tells this host name has an address.
+func leaseAs(t *testing.T, machine nettest.Place, name string) (address string) {
+	t.Helper()
+	nettest.Eventually(t, name+" has a lease", func() bool {
+		address = lease(t, machine, "-x", "hostname:"+name)
+		return address != ""
+	})
+	return address
+}
+
+func TestAMachineThatTheFileLacksGetsALeaseAndKeepsIt(t *testing.T) {
+	const newMAC = "52:54:00:00:00:01"
+	c := newCloud(t)
+	c.edit(t, "    cidr: 10.0.0.0/24\n", "    cidr: 10.0.0.0/24\n    dynamic_pool: {start: 10.0.0.100, end: 10.0.0.109, ssh_authorized_keys: ["+publicKey+"]}\n")
+	c.boot(t)
+	machine := plug(t, privateBridge, newMAC)
+	address := leaseAs(t, machine, "newcomer")
+	resolves := func() {
+		t.Helper()
+		nettest.Eventually(t, "its name resolves", func() bool {
+			answer, _ := c.web.Try("dig +short +tries=1 +time=1 @%s newcomer", serverAddress)
+			return answer == address && strings.HasPrefix(address, "10.0.0.10")
+		})
+	}
+	resolves()
+	awaitMetadata(t, machine, "/openstack/latest/meta_data.json", publicKey, "newcomer.openstacklocal")
+	expect(t, "show network private", 0, "LEASE ENDS", newMAC, address, "newcomer", webAddress, dbMAC, serverAddress)
+	expect(t, "show network public", 0, webFloating, "203.0.113.2 ")
+	leases := filepath.Join(c.statePath, "netagent", "topology-leases.json")
+	nettest.Eventually(t, "the lease is recorded as taken", func() bool { return !strings.Contains(read(t, leases), "offered") })
+
+	flooder := listen(t, c.web, "udp4", ":0")
+	for number := range 200 {
+		request, _ := dhcpv4.NewDiscovery(net.HardwareAddr{2, 0, 0, 0, 1, byte(number)}, dhcpv4.WithOption(dhcpv4.OptHostName("newcomer")))
+		if _, err := flooder.WriteTo(request.ToBytes(), udpAddress(serverAddress, dhcpv4.ServerPort)); err != nil {
+			t.Fatal(err)
+		}
+	}
+	await(t, "status", 1, "the dynamic_pool 10.0.0.100 to 10.0.0.109 is full")
+	resolves()
+
+	c.stop(t)
+	expect(t, c.flags+" cleanup", 0) // which leaves as little as a reboot
+	c.restart(t)
+	resolves()
+	if again := leaseAs(t, machine, "newcomer"); again != address {
+		t.Errorf("the machine had %s, and now has %s", address, again)
+	}
+	t.Setenv("OS_DEFAULT__DHCP_DRIVER", "dnsmasq")
+	expect(t, "check "+c.flags, 1, "dynamic_pool needs dhcp_driver = native")
+}
+
+func TestCheckPrintsTheDaemonsAddresses(t *testing.T) {
+	c := newCloud(t)
+	// With one address to choose from, the port gets another than it would get afresh once there are more.
+	c.edit(t, "\nports:\n", "    allocation_pools: [{start: 10.0.0.77, end: 10.0.0.78}]\nports:\n  - {name: late, network: private}\n")
+	await(t, "show network private", 0, "10.0.0.77")
+	c.edit(t, "    allocation_pools: [{start: 10.0.0.77, end: 10.0.0.78}]\n", "")
+	expect(t, "check --topology "+c.topology, 0, "[10.0.0.77] compute:nova", "[10.0.0.78] network:dhcp")
 }

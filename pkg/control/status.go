@@ -53,6 +53,8 @@ type Topology struct {
 	Error string `json:"error,omitempty"`
 	// FromCopy is set while the last good copy is served, as the file has been refused since the start.
 	FromCopy bool `json:"from_copy,omitempty"`
+	// FullPools has a sentence for each dynamic pool that has lately turned a machine away.
+	FullPools []string `json:"full_pools,omitempty"`
 	// StatePath holds the records of addresses and leases.
 	StatePath string `json:"state_path,omitempty"`
 }
@@ -114,6 +116,9 @@ func (s Status) Unready() []string {
 // Problems returns all that an operator should look at.
 func (s Status) Problems() []string {
 	problems := s.Unready()
+	if s.Topology != nil {
+		problems = append(problems, s.Topology.FullPools...)
+	}
 	if s.StateError != "" {
 		problems = append(problems, "state cannot be saved: "+s.StateError)
 	}

@@ -6,6 +6,7 @@ import (
 	"fmt"
 	"net/netip"
 	"strings"
+	"time"
 	"unicode"
 
 	"netagent/pkg/neutron"
@@ -85,6 +86,9 @@ type Target struct {
 	Addresses  []netip.Addr `json:"addresses,omitempty"`
 	// Floating is the floating IP by which the port was named. One with port forwardings names its router.
 	Floating netip.Addr `json:"floating_ip,omitzero"`
+	// DNSName and LeaseExpiresAt are told only of the ports that `show` lists for a network of a topology file.
+	DNSName        string    `json:"dns_name,omitempty"`
+	LeaseExpiresAt time.Time `json:"lease_expires_at,omitzero"`
 }
 
 // TargetOf describes a port.

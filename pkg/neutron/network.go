@@ -52,6 +52,8 @@ type Subnet struct {
 	// SubnetPoolID is a UUID, or "prefix_delegation".
 	SubnetPoolID string `json:"subnetpool_id,omitempty"`
 	SegmentID    ID     `json:"segment_id,omitempty"`
+	// DynamicPool is set by a topology file that makes a port for each machine that asks for an address.
+	DynamicPool bool `json:"dynamic_pool,omitempty"`
 }
 
 // Delegated reports whether the subnet takes its prefix from DHCPv6 prefix delegation.

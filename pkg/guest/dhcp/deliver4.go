@@ -30,6 +30,9 @@ func (s *Server) handle4(endpoint *Endpoint, d *datagram) result {
 	if reply.message != nil {
 		reply.result = cmp.Or(s.deliver4(endpoint, d, &reply), reply.result)
 	}
+	if endpoint.Claimed != nil {
+		endpoint.claim(d.payload, reply.result)
+	}
 	s.history.record(endpoint.Network, false, reply.verdict)
 	return reply.result
 }

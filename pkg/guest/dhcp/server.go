@@ -9,6 +9,7 @@ import (
 	"sync"
 	"sync/atomic"
 
+	"netagent/pkg/guest"
 	"netagent/pkg/guest/budget"
 	"netagent/pkg/guest/model"
 	"netagent/pkg/guest/socket"
@@ -27,6 +28,8 @@ type Endpoint struct {
 	// Answers, if set, picks the ports to answer by their MAC. It is called for each packet, concurrently, and must
 	// not block.
 	Answers func(neutron.MAC) bool
+	// Claimed is set on a network with a dynamic pool, and is told whether the client has a port. It must not block.
+	Claimed func(_ guest.Claim, known bool)
 }
 
 func (e *Endpoint) distributed() bool { return len(e.Gateways) > 0 }

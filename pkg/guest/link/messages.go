@@ -62,6 +62,8 @@ const (
 	Delegated       Call[DelegatedPrefix, None]   = "delegated"
 	// FoundHolders answers whether that was news.
 	FoundHolders Call[Holders, bool] = "found-holders"
+	// Claimed tells what the clients of a network with a dynamic pool have asked.
+	Claimed Call[Claims, None] = "claimed"
 	// Logged answers once the packets are dealt with. After an error they are offered again.
 	Logged Call[LoggedPackets, None] = "logged"
 )
@@ -175,6 +177,12 @@ type DelegatedPrefix struct {
 	guest.Key
 	Subnet neutron.ID
 	Prefix netip.Prefix
+}
+
+// Claims is the question of Claimed.
+type Claims struct {
+	guest.Key
+	Claims []guest.Claim
 }
 
 // LoggedPackets are what one namespace's firewall has logged, oldest first.

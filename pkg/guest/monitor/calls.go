@@ -23,7 +23,7 @@ import (
 const maxSpares, sparesOnNetwork, sparesOnHost = 32, 500, 10_000
 
 // These leave the link room for other calls, however slow the host's resolvers and the firewall log's disk are.
-const maxHostQueries, maxLogCalls = 4096, 1024
+const maxHostQueries, maxLogCalls, maxClaimCalls = 4096, 1024, 256
 
 // handlers answer a process that a guest may have taken over. Each checks its question against what the roles want.
 func (m *Monitor) handlers(p *process) link.Handlers {
@@ -40,6 +40,11 @@ func (m *Monitor) handlers(p *process) link.Handlers {
 				query.Server = servers[0]
 			}
 			return m.resolvers.Exchange(ctx, query.Transport, query.Server, query.Message)
+		}))
+	}
+	if m.options.Claimed != nil {
+		link.Claimed.Handle(handlers, atMost(maxClaimCalls, func(ctx context.Context, news link.Claims) (link.None, error) {
+			return m.claimed(ctx, p, news)
 		}))
 	}
 	// Our own process finds these again.
@@ -116,6 +121,18 @@ func (m *Monitor) foundHolders(_ context.Context, news link.Holders) (changed bo
 		return false, errors.New("not every one of these MACs may hold the address")
 	}
 	return wanted.FoundHolders(news.Address, news.MACs), nil
+}
+
+func (m *Monitor) claimed(ctx context.Context, p *process, news link.Claims) (link.None, error) {
+	if news.Service != guest.NativeDHCP || len(news.Claims) > guest.MaxClaims {
+		return link.None{}, errors.New("no DHCP server can have heard these claims")
+	}
+	wanted, err := m.awaitWanted(ctx, p, news.Key)
+	if err != nil {
+		return link.None{}, err
+	}
+	m.options.Claimed(wanted.Network.Network.ID, news.Claims)
+	return link.None{}, nil
 }
 
 func (m *Monitor) logged(ctx context.Context, news link.LoggedPackets) (link.None, error) {

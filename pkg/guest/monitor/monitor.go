@@ -24,6 +24,7 @@ import (
 	"netagent/pkg/guest"
 	"netagent/pkg/guest/monitor/hostdns"
 	"netagent/pkg/netutil/spec"
+	"netagent/pkg/neutron"
 )
 
 // A process that keeps ending is started again at this pace.
@@ -38,6 +39,8 @@ type Options struct {
 	Signs []string
 	// Foreign, if set, reports whether a namespace belongs to a role that this agent lacks.
 	Foreign func(spec.Namespace) bool
+	// Claimed, if set, is told what the clients of a network with a dynamic pool are said to have asked.
+	Claimed func(network neutron.ID, claims []guest.Claim)
 	// KeepNetwork and KeepUser are for an agent that lacks the capabilities to give the process a network namespace, or a
 	// user, of its own. The rest of the sandbox needs none.
 	KeepNetwork, KeepUser bool

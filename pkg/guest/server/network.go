@@ -18,7 +18,10 @@ type network struct {
 	dhcp *dhcp.Server
 	dns  *dns.Server
 	// told is what DHCP was last told.
-	told dhcp.Endpoint
+	told   dhcp.Endpoint
+	agents *agents
+	// claims is nil until the network has a dynamic pool.
+	claims *claims
 }
 
 func (p *protocols) startNetwork(change link.Change, sockets []socket.Bound) (_ service, err error) {
@@ -28,7 +31,7 @@ func (p *protocols) startNetwork(change link.Change, sockets []socket.Bound) (_ 
 	if key.Service == guest.DistributedDHCP {
 		shared = p.distributed
 	}
-	n := new(network)
+	n := &network{agents: p.agents}
 	n.take(change)
 	n.dhcp, err = shared.Start(n.told, slices.DeleteFunc(sockets, isDNS))
 	if err != nil {
@@ -50,6 +53,12 @@ func (p *protocols) startNetwork(change link.Change, sockets []socket.Bound) (_ 
 
 func (n *network) take(change link.Change) {
 	n.told = dhcp.Endpoint{Device: change.Device, Network: modelOf(change, n.told.Network), Unconfirmed: change.Unconfirmed}
+	if slices.ContainsFunc(n.told.Network.Subnets, func(s model.Subnet) bool { return s.DynamicPool }) {
+		if n.claims == nil {
+			n.claims = newClaims(n.agents, change.Key)
+		}
+		n.told.Claimed = n.claims.add
+	}
 	if change.Service == guest.DistributedDHCP {
 		local := map[neutron.MAC]bool{}
 		for _, mac := range change.Network.LocalMACs {
@@ -106,6 +115,9 @@ func (n *network) doubt() {
 
 func (n *network) stop(ending link.Ending) <-chan struct{} {
 	n.dhcp.Close()
+	if n.claims != nil {
+		n.claims.end()
+	}
 	if n.dns == nil {
 		return nil
 	}

@@ -48,7 +48,7 @@ func jsonKeys(t reflect.Type) (keys []string) {
 func TestJSONKeepsItsDocumentedKeys(t *testing.T) {
 	const (
 		resource = "kind id name* project_id* state ha_state* last_error* last_error_at* applied_at*"
-		target   = "{kind id* name* project_id* network_id* device_id* device_owner* mac_address* addresses* floating_ip*}"
+		target   = "{kind id* name* project_id* network_id* device_id* device_owner* mac_address* addresses* floating_ip* dns_name* lease_expires_at*}"
 		outcome  = "{service result count}"
 		service  = "{kind id name* router_id status summary fault*}"
 		overload = "{service kind id guest* count last_at}"
@@ -67,7 +67,7 @@ func TestJSONKeepsItsDocumentedKeys(t *testing.T) {
 	}{
 		{"status", statusResult{}, "version host pid started_at host_doubt* state_error* " +
 			"broker*{connected address* since* error* server_error* missing_listeners* connections bad_messages} " +
-			"topology*{file loaded_at error*} roles{role sync{ready running done total finished* error*} " +
+			"topology*{file loaded_at error* from_copy* full_pools* state_path*} roles{role sync{ready running done total finished* error*} " +
 			"queue_depth lag_seconds repairs resources{" + resource + "} services*" + service + " outcomes*" + outcome + " overloads*" + overload + " stuck* drain*{staying{id reason}}} " +
 			"guest_services{pid restarts error*} metadata_outcomes*" + outcome + " metadata_overloads*" + overload + " " +
 			"health*{kind subject network_id* router_id* project_id* ok text at} problems"},

@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"fmt"
 	"net/netip"
+	"slices"
 	"strconv"
 	"strings"
 
@@ -60,7 +61,17 @@ func printLayout(p *page, detail inspect.Detail) {
 			cmp.Or(shortName(subnet.NetworkName), string(subnet.NetworkID)),
 		}
 	})
-	table(p, detail.Ports, []string{"PORT", "MAC", "ADDRESSES", "OWNER", "NAME"}, func(port inspect.Target) []string {
-		return []string{string(port.ID), port.MAC.String(), addresses(port.Addresses...), shortName(port.Owner), shortName(port.Name)}
+	headings := []string{"PORT", "MAC", "ADDRESSES", "OWNER", "NAME"}
+	if slices.ContainsFunc(detail.Ports, func(port inspect.Target) bool { return port.DNSName != "" || !port.LeaseExpiresAt.IsZero() }) {
+		headings = append(headings, "DNS NAME", "LEASE ENDS")
+	}
+	table(p, detail.Ports, headings, func(port inspect.Target) []string {
+		ends := ""
+		if !port.LeaseExpiresAt.IsZero() {
+			ends = port.LeaseExpiresAt.Local().Format("2006-01-02 15:04")
+		}
+		return []string{
+			string(port.ID), port.MAC.String(), addresses(port.Addresses...), shortName(port.Owner), shortName(port.Name), port.DNSName, ends,
+		}[:len(headings)]
 	})
 }

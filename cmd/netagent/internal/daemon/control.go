@@ -19,7 +19,9 @@ func (d *daemon) Roles() (roles []inspect.Role) {
 	if d.routers != nil {
 		roles = append(roles, d.routers)
 	}
-	if d.networks != nil {
+	if file, standalone := d.source.(*fileSource); standalone && d.networks != nil {
+		roles = append(roles, networksWithPorts{d.networks, file.server})
+	} else if d.networks != nil {
 		roles = append(roles, d.networks)
 	}
 	if d.distributed != nil {

@@ -55,6 +55,9 @@ func (d *daemon) guestOptions() monitor.Options {
 		options.Settings.DNSServers = resolver.DNSServers
 		options.Settings.HostResolver = resolver.LocalResolver && len(resolver.DNSServers) == 0
 	}
+	if d.Topology != "" {
+		options.Claimed = d.takeClaims
+	}
 	options.Settings.AsksNova = d.Config.Of(config.Metadata) != nil
 	return options
 }

@@ -27,9 +27,9 @@ func newFileSource(d *daemon) (source, error) {
 	if err := d.openStores(d.Config.Roles[:1]); err != nil {
 		return nil, err
 	}
-	server, err := standalone.Open(standalone.Options{
-		Path: d.Topology, DNSDomain: d.Config.Leases().Domain, Store: d.stores[d.Config.Shared().Host], Logger: d.log,
-	})
+	options := standalone.OptionsOf(d.Config, d.Topology)
+	options.Store, options.Logger = d.stores[d.Config.Shared().Host], d.log
+	server, err := standalone.Open(options)
 	if err != nil {
 		return nil, BadInput{err}
 	}
@@ -82,6 +82,7 @@ func (f *fileSource) canSync() error { return nil }
 func (f *fileSource) describe(status *control.Status) {
 	source := f.server.Source()
 	status.Topology = &control.Topology{File: f.file, StatePath: f.statePath, LoadedAt: source.LoadedAt, FromCopy: source.FromCopy}
+	status.Topology.FullPools = f.server.FullPools()
 	if source.Refusal != nil {
 		status.Topology.Error = source.Refusal.Error()
 	}

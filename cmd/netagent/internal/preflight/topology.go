@@ -12,9 +12,9 @@ import (
 // checkTopology also lists the bridges, MACs and addresses, which a file may leave to netagent.
 func checkTopology(file string, loaded *config.Config) []Result {
 	shared := loaded.Shared()
-	networks, withheld, err := standalone.Check(standalone.Options{
-		Path: file, DNSDomain: loaded.Leases().Domain, Store: state.OpenReadOnly(shared.StatePath, shared.Host, quiet), Logger: quiet,
-	})
+	options := standalone.OptionsOf(loaded, file)
+	options.Store, options.Logger = state.OpenReadOnly(shared.StatePath, shared.Host, quiet), quiet
+	networks, withheld, err := standalone.Check(options)
 	results := []Result{outcome("file", file, "--topology", err)}
 	if withheld != nil {
 		results = append(results, Result{Warned, "file", file, "run check as root to see the addresses that netagent chooses: " + withheld.Error()})

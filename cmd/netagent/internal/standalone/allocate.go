@@ -69,6 +69,8 @@ func (b *builder) chooseAddresses(former choices) choices {
 		}
 		if address, found := search.firstFree(start); found {
 			grant(r, address)
+		} else if r.subnet.DynamicPool {
+			b.fail(r.line, "the allocation pools of %s have no address left outside the dynamic_pool", r.subnet.CIDR)
 		} else {
 			b.fail(r.line, "the allocation pools of %s have no address left", r.subnet.CIDR)
 		}
@@ -140,7 +142,7 @@ func (s *search) firstFree(place uint64) (netip.Addr, bool) {
 	for uint64(len(s.skip)) < s.size {
 		next, known := s.skip[place]
 		if !known {
-			if address := s.address(place); s.subnet.free(address) {
+			if address := s.address(place); s.subnet.free(address) && !s.subnet.dynamic.contains(address) {
 				for _, taken := range passed {
 					s.skip[taken] = place
 				}

@@ -21,6 +21,7 @@ type topology struct {
 	// chosen holds the addresses that the file left out.
 	chosen choices
 	logins map[neutron.ID]metadata.Login
+	pools  map[neutron.ID]*pool
 	// included holds the files that it names.
 	included map[string]string
 }
@@ -31,6 +32,8 @@ type surroundings struct {
 	// former are the choices of addresses to prefer.
 	former  choices
 	include includer
+	// dnsmasq is set if that answers DHCP.
+	dnsmasq bool
 }
 
 // builder checks a file's entries against each other, and fills in what they leave out.
@@ -93,11 +96,14 @@ func build(text []byte, around surroundings) (*topology, *Error) {
 	}
 	built := &topology{
 		networks: map[neutron.ID]*neutron.Network{}, routers: map[neutron.ID]*neutron.Router{},
-		chosen: chosen, logins: b.logins, included: b.included,
+		chosen: chosen, logins: b.logins, included: b.included, pools: map[neutron.ID]*pool{},
 	}
 	for _, n := range b.networks.all {
 		built.networks[n.ID] = b.finishNetwork(n)
 		built.wiring = append(built.wiring, n.wiring())
+		if n.pool != nil {
+			built.pools[n.ID] = n.finishPool()
+		}
 	}
 	for _, r := range b.routers.all {
 		if r.up {

@@ -14,6 +14,9 @@ import (
 	"sync"
 	"time"
 
+	"netagent/cmd/netagent/internal/config"
+	"netagent/internal/retry"
+	"netagent/pkg/dhcp"
 	"netagent/pkg/neutron"
 	"netagent/pkg/state"
 )
@@ -23,9 +26,23 @@ type Options struct {
 	Path string
 	// DNSDomain is dns_domain, which follows each port's dns_name.
 	DNSDomain string
+	// Dnsmasq is set if that is the dhcp_driver.
+	Dnsmasq bool
+	// ServesDHCP makes this server the one that keeps the leases. LeaseDuration is negative for leases without end.
+	ServesDHCP    bool
+	LeaseDuration time.Duration
 	// Store keeps the records over a restart. Without it all follows from the file alone.
 	Store  *state.Store
 	Logger *slog.Logger
+}
+
+// OptionsOf returns all but the Store and the Logger.
+func OptionsOf(loaded *config.Config, path string) Options {
+	networks := loaded.Of(config.DHCP)
+	return Options{
+		Path: path, DNSDomain: loaded.Leases().Domain, LeaseDuration: loaded.Leases().LeaseDuration,
+		ServesDHCP: networks != nil, Dnsmasq: networks != nil && networks.DHCP.Driver == dhcp.Dnsmasq,
+	}
 }
 
 // Server implements neutron.L3Server, neutron.DHCPServer and neutron.MetadataServer. It is safe for concurrent use.
@@ -36,6 +53,11 @@ type Server struct {
 	unsaved bool
 	// text is what was last accepted. It is guarded by reloadMu.
 	text []byte
+
+	// leaseMu comes after reloadMu, and before mu.
+	leaseMu    sync.Mutex
+	ledgers    map[neutron.ID]*ledger
+	leaseFault retry.Fault
 
 	mu       sync.RWMutex
 	topology *topology
@@ -66,6 +88,8 @@ type PortWiring struct {
 
 func newServer(options Options) (_ *Server, recordErr error) {
 	s := &Server{options: options, claims: map[neutron.ID]string{}, statuses: map[neutron.ID]map[neutron.ID]neutron.FloatingIPStatus{}}
+	s.ledgers = map[neutron.ID]*ledger{}
+	s.leaseFault = retry.Fault{Log: options.Logger, Begins: "the leases are not recorded; a restart may lose some", Ends: "the leases are recorded again"}
 	var saved savedChoices
 	recordErr = readRecord(options.Store, choicesFile, &saved)
 	s.topology = &topology{chosen: saved.Addresses}
@@ -78,6 +102,9 @@ func Open(options Options) (*Server, error) {
 	s, err := newServer(options)
 	if err != nil {
 		options.Logger.Warn("addresses are chosen afresh, as their record cannot be read", "error", err)
+	}
+	if options.ServesDHCP {
+		s.loadLeases()
 	}
 	_, refusal := s.Reload()
 	if refusal == nil {
@@ -168,11 +195,12 @@ func (s *Server) read() ([]byte, *topology, error) {
 }
 
 func (s *Server) build(text []byte, include includer) (*topology, *Error) {
-	return build(text, surroundings{dnsDomain: s.options.DNSDomain, former: s.current().chosen, include: include})
+	return build(text, surroundings{dnsDomain: s.options.DNSDomain, former: s.current().chosen, include: include, dnsmasq: s.options.Dnsmasq})
 }
 
 func (s *Server) adopt(text []byte, next *topology, source Source) []neutron.Notice {
 	s.text = text
+	next = s.addLeases(next)
 	former := s.current()
 	s.saveChoices(former.chosen, next.chosen)
 	for _, network := range next.wiring {

@@ -108,7 +108,7 @@ func asUnixText(content []byte) string {
 
 // Instance implements metadata.Instances.
 func (s *Server) Instance(port neutron.Port) metadata.Instance {
-	instance := metadata.Instance{ID: port.DeviceID, ProjectID: port.ProjectID, Login: s.current().logins[port.ID]}
+	instance := metadata.Instance{ID: port.DeviceID, ProjectID: port.ProjectID, Login: s.current().loginOf(port)}
 	if at := slices.IndexFunc(port.FixedIPs, func(fixed neutron.FixedIP) bool { return fixed.Address.Is4() }); at >= 0 {
 		instance.Address = port.FixedIPs[at].Address
 	}

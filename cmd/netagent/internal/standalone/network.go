@@ -25,6 +25,8 @@ type network struct {
 	ports       []*port
 	macs        map[neutron.MAC]int
 	hasDHCPPort bool
+	// pool is nil for most networks.
+	pool *pool
 }
 
 type subnet struct {
@@ -34,6 +36,8 @@ type subnet struct {
 	// usable leaves out the network and broadcast addresses.
 	usable addressRange
 	pools  []addressRange
+	// dynamic is the range of the dynamic_pool, in which nothing new is chosen.
+	dynamic addressRange
 	// taken holds the line that has each address.
 	taken map[netip.Addr]int
 	// exits holds the router to each external network: the one that has the gateway_ip, or else the first.
@@ -120,6 +124,7 @@ func (b *builder) addSubnet(e subnetEntry) {
 		}
 	}
 	b.setPools(s, e.pools)
+	b.addPool(s, e.dynamic)
 }
 
 func usableRange(cidr netip.Prefix) addressRange {

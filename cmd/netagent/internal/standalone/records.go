@@ -17,6 +17,7 @@ import (
 // The records are files of their own, since they must outlast a reboot and saved state must not.
 const (
 	choicesFile  = "topology-addresses.json"
+	leasesFile   = "topology-leases.json"
 	lastGoodFile = "topology-last-good.json"
 
 	recordFormat = 1

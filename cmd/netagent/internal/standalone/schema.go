@@ -43,6 +43,7 @@ type subnetEntry struct {
 	gateway             located[netip.Addr]
 	noGateway           bool
 	pools               []located[addressRange]
+	dynamic             poolEntry
 	nameservers         []located[netip.Addr]
 	routes              []located[neutron.Route]
 	raMode, addressMode located[neutron.IPv6Mode]
@@ -96,7 +97,7 @@ func (c *checker) readFile(root *yaml.Node) file {
 			"name id description project_id admin_state_up mtu router:external", readNetwork),
 		subnets: objects(top, "subnets", "a subnet",
 			"name id description network cidr ip_version enable_dhcp gateway_ip allocation_pools dns_nameservers "+
-				"host_routes ipv6_ra_mode ipv6_address_mode", readSubnet),
+				"host_routes ipv6_ra_mode ipv6_address_mode dynamic_pool", readSubnet),
 		ports: objects(top, "ports", "a port",
 			"name id description network project_id mac_address fixed_ips dns_name extra_dhcp_opts device_id device_owner "+loginKeys, readPort),
 		routers: objects(top, "routers", "a router",
@@ -134,9 +135,8 @@ func readSubnet(o object) subnetEntry {
 		dhcp:      optional(o, "enable_dhcp", parseBool),
 		gateway:   optional(o, "gateway_ip", parseAddress),
 		noGateway: o.values["gateway_ip"] != nil && !o.has("gateway_ip"),
-		pools: objects(o, "allocation_pools", "an allocation pool", "start end", func(o object) located[addressRange] {
-			return located[addressRange]{addressRange{required(o, "start", parseAddress).value, required(o, "end", parseAddress).value}, o.line}
-		}),
+		pools:     objects(o, "allocation_pools", "an allocation pool", "start end", readRange),
+		dynamic:   readPool(o),
 		nameservers: list(o, "dns_nameservers", func(item *yaml.Node) located[netip.Addr] {
 			return scalar(o.checker, item, "dns_nameservers", parseAddress)
 		}),
@@ -144,6 +144,10 @@ func readSubnet(o object) subnetEntry {
 		raMode:      optional(o, "ipv6_ra_mode", parseIPv6Mode),
 		addressMode: optional(o, "ipv6_address_mode", parseIPv6Mode),
 	}
+}
+
+func readRange(o object) located[addressRange] {
+	return located[addressRange]{addressRange{required(o, "start", parseAddress).value, required(o, "end", parseAddress).value}, o.line}
 }
 
 func readRoutes(o object, key string) []located[neutron.Route] {

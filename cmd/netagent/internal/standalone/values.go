@@ -72,11 +72,13 @@ func parsePrefix(text string) (netip.Prefix, error) {
 
 func parseMAC(text string) (neutron.MAC, error) {
 	mac, err := neutron.ParseMAC(text)
-	if err == nil && (mac == neutron.MAC{} || mac[0]&1 != 0) {
+	if err == nil && !isUnicast(mac) {
 		err = fmt.Errorf("%s is not a unicast address", mac)
 	}
 	return mac, err
 }
+
+func isUnicast(mac neutron.MAC) bool { return mac != neutron.MAC{} && mac[0]&1 == 0 }
 
 func parseIPv6Mode(text string) (neutron.IPv6Mode, error) {
 	switch mode := neutron.IPv6Mode(strings.ToLower(text)); mode {
