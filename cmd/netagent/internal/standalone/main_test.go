@@ -1,0 +1,9 @@
+package standalone
+
+import (
+	"testing"
+
+	"netagent/internal/nettest"
+)
+
+func TestMain(m *testing.M) { nettest.Main(m) }
