@@ -19,7 +19,7 @@ export PATH := $(dir $(GO)):$(PATH)
 export NETAGENT := $(CURDIR)/bin/netagent
 
 .PHONY: build build-race lint test test-packages packages-trixie packages-bookworm test-e2e soak clean
-.PHONY: tools lint-scripts root-trixie root-bookworm root-sid root-kernel
+.PHONY: tools lint-scripts root-trixie root-bookworm root-sid root-kernel root-guest
 
 build:
 	$(GO) build -ldflags '-s -w -X main.version=$(VERSION)' -o bin/netagent ./cmd/netagent
@@ -46,6 +46,9 @@ root-trixie root-bookworm root-sid: root-%:
 
 root-kernel: root-trixie
 	LAB_SUITE=trixie LAB_DATAPATH=kernel LAB_SERVICES=vpnaas $(LAB) install
+
+root-guest:
+	LAB_SUITE=trixie $(LAB) install-guest
 
 # The installs and the package tests mostly wait, so the compiler and the linters work meanwhile.
 test:
@@ -75,7 +78,7 @@ test-e2e: build build-race
 	$(GO) test -count=1 -tags e2e $(ARGS) -run Flood ./test/e2e/onehost
 
 REAL := real-kernel real-firewall real-neutron29-threehosts real-cluster real-neutron29-onehost real-upgrade real-guests
-REAL += real-vpn-stock real-vpn real-vpn-kernel
+REAL += real-vpn-stock real-vpn real-vpn-kernel real-standalone
 REAL_TEST := $(GO) test -count=1 -tags e2e -timeout 30m $(ARGS)
 # kolla-ansible's queues, and a folder that no other part uses.
 NEUTRON29 = LAB_SUITE=sid LAB_QUEUES=quorum LAB_DIR=/tmp/netagent-lab-sid-$(@:real-neutron29-%=%)
@@ -85,7 +88,7 @@ NEUTRON29 = LAB_SUITE=sid LAB_QUEUES=quorum LAB_DIR=/tmp/netagent-lab-sid-$(@:re
 # No install while a lab runs. A part that fails does not stop the others. The long stop is nearly idle, so it runs
 # beside them.
 test-real:
-	$(MAKE) -j3 --output-sync=target build root-kernel root-sid $(RELEASED_BUILD)
+	$(MAKE) -j3 --output-sync=target build root-kernel root-sid root-guest $(RELEASED_BUILD)
 	$(MAKE) -j2 --output-sync=target --keep-going real-long-stop real-labs
 
 # Two parts at a time, the longest first.
@@ -120,6 +123,9 @@ real-cluster: build
 
 real-guests: build
 	LAB_SUITE=trixie $(REAL_TEST) -exec '$(LAB) exec' ./test/real/guests/...
+
+real-standalone: build root-kernel root-guest
+	LAB_SUITE=trixie $(REAL_TEST) -exec '$(LAB) exec' ./test/real/standalone
 
 real-long-stop:
 	LAB_SUITE=trixie NETAGENT_TEST_STOP=10m $(REAL_TEST) -exec '$(LAB) exec' -run NoRequestIsLost ./cmd/netagent

@@ -55,6 +55,8 @@ type Topology struct {
 	FromCopy bool `json:"from_copy,omitempty"`
 	// FullPools has a sentence for each dynamic pool that has lately turned a machine away.
 	FullPools []string `json:"full_pools,omitempty"`
+	// HostProblems are bridges, uplinks and addresses that cannot be used as the file says.
+	HostProblems []string `json:"host_problems,omitempty"`
 	// StatePath holds the records of addresses and leases.
 	StatePath string `json:"state_path,omitempty"`
 }
@@ -121,6 +123,9 @@ func (s Status) Problems() []string {
 	}
 	if s.StateError != "" {
 		problems = append(problems, "state cannot be saved: "+s.StateError)
+	}
+	if s.Topology != nil {
+		problems = append(problems, s.Topology.HostProblems...)
 	}
 	for _, check := range s.Health {
 		if !check.OK && !check.OneTenants() {

@@ -14,6 +14,7 @@ import (
 
 	"netagent/internal/panics"
 	"netagent/pkg/netutil/announce"
+	"netagent/pkg/netutil/bridges"
 	"netagent/pkg/netutil/conntrack"
 	"netagent/pkg/netutil/firewall"
 	"netagent/pkg/netutil/namespace"
@@ -29,7 +30,7 @@ const (
 	OpenVSwitch Driver = "openvswitch"
 	// LinuxBridge makes a veth and leaves its outer end to the L2 agent.
 	LinuxBridge Driver = "linuxbridge"
-	// OwnBridges needs no L2 agent: it joins the outer end to the bridge "brq" + 11 characters of the network's id.
+	// OwnBridges needs no L2 agent: it joins the outer end to the network's bridge. See Host.Bridges.
 	OwnBridges Driver = "ownbridges"
 )
 
@@ -98,6 +99,7 @@ type driver interface {
 type Host struct {
 	log          *slog.Logger
 	driver       driver
+	bridges      *bridges.Keeper
 	usesVeth     bool
 	firewall     *firewall.Reconciler
 	flows        *conntrack.Deleter
@@ -114,7 +116,10 @@ func NewHost(options Options) *Host {
 		log: options.Logger, usesVeth: true, firewall: firewall.New(""), flows: conntrack.NewDeleter(options.Logger), watcher: newWatcher(),
 		plugsChanged: make(chan struct{}, 1), sweepInterval: 40 * time.Second,
 	}
-	h.driver = &bridgeDriver{ownBridges: options.Driver == OwnBridges}
+	if options.Driver == OwnBridges {
+		h.bridges = bridges.NewKeeper(h.log, h.markPortsMoved)
+	}
+	h.driver = &bridgeDriver{h.bridges}
 	if options.Driver == OpenVSwitch {
 		h.driver = newOVSDriver(options, h)
 		h.usesVeth = options.UseVeth

@@ -4,14 +4,11 @@ import (
 	"errors"
 	"fmt"
 	"path/filepath"
-	"regexp"
 	"slices"
 
+	"netagent/pkg/netutil/bridges"
 	"netagent/pkg/netutil/spec"
 )
-
-// deviceName is stricter than the kernel, because the names go into sysctl paths and firewall rules.
-var deviceName = regexp.MustCompile(`^[A-Za-z0-9][A-Za-z0-9_.-]{0,14}$`)
 
 // validate refuses a plan of which no part can be trusted. A bad address or route only fails by itself.
 func validate(p spec.Plan) error {
@@ -24,7 +21,7 @@ func validate(p spec.Plan) error {
 	for _, link := range p.Links {
 		_, hasPrefix := deviceSuffix(link.Name)
 		switch {
-		case !deviceName.MatchString(link.Name):
+		case !bridges.DeviceName.MatchString(link.Name):
 			refuse("%q is not a device's name", link.Name)
 		case seen[link.Name]:
 			refuse("%s is listed twice", link.Name)
@@ -32,7 +29,7 @@ func validate(p spec.Plan) error {
 			refuse("%s has both a port and a peer", link.Name)
 		case link.Port != nil && (!hasPrefix || link.Port.ID == "" || link.MAC == [6]byte{}):
 			refuse("port %s needs an id, a MAC and a name that starts with one of %v", link.Name, ownPrefixes)
-		case link.Peer != nil && !deviceName.MatchString(link.Peer.Name):
+		case link.Peer != nil && !bridges.DeviceName.MatchString(link.Peer.Name):
 			refuse("%q is not a device's name", link.Peer.Name)
 		}
 		seen[link.Name] = true

@@ -23,7 +23,7 @@ unpack_kernel() {
   mv -T "$root/tmp/kernel" "$kernel"
 }
 
-# pack_initrd FOLDER: prints an initrd made there.
+# pack_initrd FOLDER FUNCTION ARGUMENT...: prints an initrd made there, which ends in the function.
 pack_initrd() (
   local module n=10
   mkdir -p "$1"/{bin,dev,lower,upper,new,modules}
@@ -36,13 +36,13 @@ pack_initrd() (
       n=$((n + 1))
       xz -dcf "$module" >"modules/$n.ko"
     done
-  printf '#!/bin/busybox sh\n%s\nfirst_process %q %q\n' "$(declare -f first_process)" "$kernel" "$LAB_DIR" >init
+  printf '#!/bin/busybox sh\n%s\nmount_root\n%s\n' "$(declare -f mount_root "$2")" "$(printf '%q ' "${@:2}")" >init
   chmod +x init
   find . | cpio --quiet -o -H newc
 )
 
-# first_process KERNEL LAB_DIR: shows the lab's files at their own paths. What is written is lost, apart from the logs.
-first_process() {
+# mount_root: shows the share "root" at /new. What is written there is lost.
+mount_root() {
   set -e
   /bin/busybox --install -s /bin
   for module in /modules/*; do insmod "$module"; done
@@ -50,6 +50,10 @@ first_process() {
   mount -t tmpfs tmpfs /upper
   mkdir /upper/files /upper/work
   mount -t overlay -o lowerdir=/lower,upperdir=/upper/files,workdir=/upper/work overlay /new
+}
+
+# first_process KERNEL LAB_DIR: shows the lab's files at their own paths, and keeps the logs.
+first_process() {
   mount -t devtmpfs devtmpfs /new/dev
   ln -s /proc/self/fd /new/dev/fd
   mount -t proc proc /new/proc

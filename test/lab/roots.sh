@@ -15,7 +15,7 @@ case $LAB_SUITE in
 esac
 ! offers fwaas || packages+=(python3-neutron-fwaas libnetfilter-log1)
 ! offers vpnaas || packages+=(python3-neutron-vpnaas neutron-vpnaas-common "${strongswan[@]}")
-! emulated || packages+=(qemu-system-x86 kmod cpio xz-utils)
+! emulated || packages+=(qemu-system-x86 kmod cpio xz-utils openssh-client)
 
 # has_packages ROOT PACKAGE...
 has_packages() {
@@ -66,7 +66,8 @@ installed() {
 # Some packages' scripts need /proc.
 in_root() { unshare --pid --fork --mount-proc --root="$root" "$@"; }
 
-install_packages() {
+# fill_root PACKAGE...
+fill_root() {
   export DEBIAN_FRONTEND=noninteractive LC_ALL=C
   [[ -d $root ]] || bootstrap
   cp -L --remove-destination /etc/resolv.conf "$root/etc/resolv.conf"
@@ -74,24 +75,31 @@ install_packages() {
   apt-config dump | sed -n '/^Acquire::Check-/p' >"$root/etc/apt/apt.conf.d/50mirror"
   in_root dpkg --configure -a
   in_root apt-get -o Acquire::Retries=3 update
-  in_root apt-get -o Acquire::Retries=3 install -y --no-install-recommends "${packages[@]}"
+  in_root apt-get -o Acquire::Retries=3 install -y --no-install-recommends "$@"
+}
+
+install_packages() {
+  fill_root "${packages[@]}"
   if emulated && ! kernel_unpacked; then unpack_kernel; fi
   in_root apt-get clean
   # For the stock agents' root_helper. This /etc is only ever seen from inside a lab.
   echo 'neutron ALL = (root) NOPASSWD: ALL' >"$root/etc/sudoers.d/zz-lab"
 }
 
-install() {
-  installed && return
+# install_once ROOT CHECK VERB: runs the verb, unless the check finds the root whole.
+install_once() {
+  "$2" && return
   mkdir -p "$cache"
   (
     flock 9
-    installed && exit
-    local log=$cache/install-$LAB_SUITE.log
-    echo "lab: installing Debian $LAB_SUITE and Neutron in $root; log: $log" >&2
-    "$self" _install_packages </dev/null >"$log" 2>&1 9>&- || { tail -n 30 "$log" >&2; die "the install failed"; }
-  ) 9>"$root.lock"
+    "$2" && exit
+    local log=$cache/install-$1.log
+    echo "lab: installing Debian $LAB_SUITE in $cache/$1; log: $log" >&2
+    "$self" "$3" </dev/null >"$log" 2>&1 9>&- || { tail -n 30 "$log" >&2; die "the install failed"; }
+  ) 9>"$cache/$1.lock"
 }
+
+install() { install_once "$LAB_SUITE" installed _install_packages; }
 
 # In a mount namespace of its own: swap the machine's programs for the root's. The checkout, /tmp and /usr/local stay.
 use_root() {

@@ -12,7 +12,7 @@ emulated() { [[ $LAB_DATAPATH == kernel ]]; }
 emulate() {
   local dir=$LAB_DIR/vm log=$LAB_DIR/log share=security_model=none,multidevs=remap host qemu
   mkdir "$dir"
-  pack_initrd "$dir/files" >"$dir/initrd"
+  pack_initrd "$dir/files" first_process "$kernel" "$LAB_DIR" >"$dir/initrd"
   {
     declare -p PATH "${!LAB@}" "${!NETAGENT@}"
     printf 'cd %q && %s </dev/null >>%q 2>&1\n' "$PWD" "${self@Q} _boot_vm ${*@Q}" "$log/vm.log"

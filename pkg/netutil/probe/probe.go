@@ -51,14 +51,39 @@ func Ask(ctx context.Context, q Question) (holders [][6]byte, err error) {
 	}
 	var socket int
 	err = namespace.Do(q.Namespace, func() (err error) {
-		// With no protocol it hears nothing until it is bound, behind its filter.
-		socket, err = unix.Socket(unix.AF_PACKET, unix.SOCK_RAW|unix.SOCK_CLOEXEC|unix.SOCK_NONBLOCK, 0)
+		socket, err = openSocket()
 		return err
 	})
 	if err != nil {
 		return nil, err
 	}
 	defer unix.Close(socket)
+	return q.send(ctx, socket, index, frames)
+}
+
+// AskFromHost is Ask on a device of the host itself, which needs no address. It passes by the device's tc filters.
+func AskFromHost(ctx context.Context, device netlink.Link, address netip.Addr) (holders [][6]byte, err error) {
+	frame, err := request(addr.MAC(device.Attrs().HardwareAddr), netip.IPv4Unspecified(), address)
+	if err != nil {
+		return nil, err
+	}
+	socket, err := openSocket()
+	if err != nil {
+		return nil, err
+	}
+	defer unix.Close(socket)
+	if err := unix.SetsockoptInt(socket, unix.SOL_PACKET, unix.PACKET_QDISC_BYPASS, 1); err != nil {
+		return nil, err
+	}
+	return Question{Device: device.Attrs().Name, Address: address}.send(ctx, socket, device.Attrs().Index, [][]byte{frame})
+}
+
+// openSocket names no protocol, so that the socket hears nothing until it is bound, behind its filter.
+func openSocket() (int, error) {
+	return unix.Socket(unix.AF_PACKET, unix.SOCK_RAW|unix.SOCK_CLOEXEC|unix.SOCK_NONBLOCK, 0)
+}
+
+func (q Question) send(ctx context.Context, socket, index int, frames [][]byte) (holders [][6]byte, err error) {
 	if err := listenForAnswers(socket, index, q.Address); err != nil {
 		return nil, fmt.Errorf("listen on %s: %w", q.Device, err)
 	}

@@ -11,6 +11,7 @@ import (
 	"netagent/pkg/dhcp"
 	"netagent/pkg/l3"
 	"netagent/pkg/l3/ext/all"
+	"netagent/pkg/netutil/bridges"
 	"netagent/pkg/neutron/rpc"
 )
 
@@ -41,6 +42,9 @@ func Cleanup(ctx context.Context, options Options, dryRun bool) (removed []strin
 	if d.Config.Of(config.DHCP) != nil {
 		networks := d.dhcpOptions(config.DHCP)
 		steps = append(steps, func() ([]string, error) { return dhcp.Cleanup(ctx, networks, dryRun) })
+	}
+	if d.Topology != "" && len(steps) > 0 {
+		steps = append(steps, func() ([]string, error) { return bridges.Cleanup(ctx, d.Config.Of(config.L3) != nil, dryRun) })
 	}
 
 	var hosts errgroup.Group

@@ -10,6 +10,7 @@ import (
 	"netagent/cmd/netagent/internal/config"
 	"netagent/cmd/netagent/internal/standalone"
 	"netagent/pkg/control"
+	"netagent/pkg/netutil/bridges"
 	"netagent/pkg/neutron"
 )
 
@@ -21,6 +22,7 @@ type fileSource struct {
 	// file and statePath are as status tells them.
 	file, statePath string
 	changing        sync.Mutex
+	host            hostSide
 }
 
 func newFileSource(d *daemon) (source, error) {
@@ -29,18 +31,22 @@ func newFileSource(d *daemon) (source, error) {
 	}
 	options := standalone.OptionsOf(d.Config, d.Topology)
 	options.Store, options.Logger = d.stores[d.Config.Shared().Host], d.log
+	options.Claims = bridges.NewClaims(d.log)
 	server, err := standalone.Open(options)
 	if err != nil {
 		return nil, BadInput{err}
 	}
-	return &fileSource{server: server, log: d.log, notify: d.notifyAll, file: d.Topology, statePath: d.Config.Shared().StatePath}, nil
+	f := &fileSource{server: server, log: d.log, notify: d.notifyAll, file: d.Topology, statePath: d.Config.Shared().StatePath}
+	f.addHostSide(d, options.Claims)
+	return f, nil
 }
 
 func (f *fileSource) servers(config.Role) servers {
 	return servers{f.server, f.server, f.server, f.server}
 }
 
-func (f *fileSource) run(context.Context) error {
+func (f *fileSource) run(ctx context.Context) error {
+	f.keepHost(ctx)
 	f.notify(neutron.ResyncNeeded{Reason: "started"})
 	return nil
 }
@@ -52,6 +58,7 @@ func (f *fileSource) reload() {
 			f.log.Error("the topology file is refused; what runs stays as it is", "error", err)
 		} else {
 			f.log.Info("the topology file is reloaded", "file", f.file, "changes", len(notices))
+			f.keepHost(context.Background())
 		}
 		return notices
 	})
@@ -83,6 +90,7 @@ func (f *fileSource) describe(status *control.Status) {
 	source := f.server.Source()
 	status.Topology = &control.Topology{File: f.file, StatePath: f.statePath, LoadedAt: source.LoadedAt, FromCopy: source.FromCopy}
 	status.Topology.FullPools = f.server.FullPools()
+	status.Topology.HostProblems = f.host.problems()
 	if source.Refusal != nil {
 		status.Topology.Error = source.Refusal.Error()
 	}

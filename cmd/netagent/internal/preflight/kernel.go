@@ -13,6 +13,7 @@ import (
 	"github.com/vishvananda/netlink"
 	"golang.org/x/sys/unix"
 
+	"netagent/pkg/netutil/bridges"
 	"netagent/pkg/netutil/child/environ"
 )
 
@@ -37,6 +38,7 @@ func (n needs) features() []feature {
 	}
 	add(n.veth, "veth", "plugging ports", addLink(&netlink.Veth{LinkAttrs: named("veth0"), PeerName: "veth1"}))
 	add(n.standalone, "bridge", "the networks of --topology", addLink(&netlink.Bridge{LinkAttrs: named("bridge0")}))
+	add(n.standalone, "clsact and BPF filters", "keeping the host out of guests' networks", func(context.Context) error { return bridges.CanSeal() })
 	add(n.dhcp, "CHECKSUM target", "DHCP replies to virtual machines",
 		addRules("iptables", "mangle", "POSTROUTING -p udp --dport 68 -j CHECKSUM --checksum-fill"))
 	for _, program := range []string{"iptables", "ip6tables"} {

@@ -6,6 +6,7 @@ import (
 
 	"netagent/cmd/netagent/internal/config"
 	"netagent/cmd/netagent/internal/standalone"
+	"netagent/pkg/netutil/bridges"
 	"netagent/pkg/state"
 )
 
@@ -14,6 +15,7 @@ func checkTopology(file string, loaded *config.Config) []Result {
 	shared := loaded.Shared()
 	options := standalone.OptionsOf(loaded, file)
 	options.Store, options.Logger = state.OpenReadOnly(shared.StatePath, shared.Host, quiet), quiet
+	options.Claims = bridges.NewClaims(quiet)
 	networks, withheld, err := standalone.Check(options)
 	results := []Result{outcome("file", file, "--topology", err)}
 	if withheld != nil {
@@ -27,5 +29,5 @@ func checkTopology(file string, loaded *config.Config) []Result {
 			results = append(results, Result{Passed, "port", network.Name + "/" + port.Name, detail})
 		}
 	}
-	return results
+	return append(results, checkBridges(networks, options.Claims)...)
 }

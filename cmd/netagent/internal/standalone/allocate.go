@@ -82,7 +82,7 @@ func (r request) forDHCP() bool { return r.port.DeviceOwner == neutron.OwnerDHCP
 
 func (s *subnet) free(address netip.Addr) bool {
 	_, taken := s.taken[address]
-	return !taken && address != s.GatewayIP
+	return !taken && address != s.GatewayIP && !s.held[heldAddress{s.network.id, address}]
 }
 
 // search numbers the addresses of a subnet's pools, from the last one down.

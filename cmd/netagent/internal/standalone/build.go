@@ -34,6 +34,8 @@ type surroundings struct {
 	include includer
 	// dnsmasq is set if that answers DHCP.
 	dnsmasq bool
+	// held are the addresses that must not be chosen.
+	held map[heldAddress]bool
 }
 
 // builder checks a file's entries against each other, and fills in what they leave out.
@@ -83,6 +85,7 @@ func build(text []byte, around surroundings) (*topology, *Error) {
 	each(c, entries.firewallPolicies, b.addFirewallPolicy)
 	each(c, entries.networks, b.addNetwork)
 	each(c, entries.subnets, b.addSubnet)
+	each(c, b.networks.all, b.addUplinkSubnet)
 	each(c, entries.ports, b.addPort)
 	each(c, entries.routers, b.addRouter)
 	each(c, entries.floatingIPs, b.addFloatingIP)
@@ -91,6 +94,7 @@ func build(text []byte, around surroundings) (*topology, *Error) {
 	each(c, b.floatingIPs.all, b.associate)
 	each(c, b.routers.all, b.forwardFromGateway)
 	each(c, entries.firewallGroups, b.addFirewallGroup)
+	onHost := b.hostNetworks()
 	if c.fault != nil {
 		return nil, c.fault
 	}
@@ -98,12 +102,13 @@ func build(text []byte, around surroundings) (*topology, *Error) {
 		networks: map[neutron.ID]*neutron.Network{}, routers: map[neutron.ID]*neutron.Router{},
 		chosen: chosen, logins: b.logins, included: b.included, pools: map[neutron.ID]*pool{},
 	}
-	for _, n := range b.networks.all {
+	for i, n := range b.networks.all {
 		built.networks[n.ID] = b.finishNetwork(n)
 		built.wiring = append(built.wiring, n.wiring())
 		if n.pool != nil {
 			built.pools[n.ID] = n.finishPool()
 		}
+		built.wiring[i].Host = onHost[i]
 	}
 	for _, r := range b.routers.all {
 		if r.up {

@@ -17,6 +17,7 @@ import (
 	"netagent/cmd/netagent/internal/config"
 	"netagent/internal/retry"
 	"netagent/pkg/dhcp"
+	"netagent/pkg/netutil/bridges"
 	"netagent/pkg/neutron"
 	"netagent/pkg/state"
 )
@@ -34,9 +35,11 @@ type Options struct {
 	// Store keeps the records over a restart. Without it all follows from the file alone.
 	Store  *state.Store
 	Logger *slog.Logger
+	// Claims knows which addresses other machines hold. Without it none is asked for.
+	Claims *bridges.Claims
 }
 
-// OptionsOf returns all but the Store and the Logger.
+// OptionsOf returns all but the Store, the Logger and the Claims.
 func OptionsOf(loaded *config.Config, path string) Options {
 	networks := loaded.Of(config.DHCP)
 	return Options{
@@ -72,6 +75,7 @@ type NetworkWiring struct {
 	Name   string
 	ID     neutron.ID
 	Bridge string
+	Host   bridges.Network
 	Ports  []PortWiring
 }
 
@@ -195,7 +199,7 @@ func (s *Server) read() ([]byte, *topology, error) {
 }
 
 func (s *Server) build(text []byte, include includer) (*topology, *Error) {
-	return build(text, surroundings{dnsDomain: s.options.DNSDomain, former: s.current().chosen, include: include, dnsmasq: s.options.Dnsmasq})
+	return s.buildAroundHeld(text, surroundings{dnsDomain: s.options.DNSDomain, former: s.current().chosen, include: include, dnsmasq: s.options.Dnsmasq})
 }
 
 func (s *Server) adopt(text []byte, next *topology, source Source) []neutron.Notice {
@@ -270,7 +274,7 @@ type savedChoices struct {
 func (s *Server) saveChoices(former, next choices) {
 	for key, address := range next {
 		if before, known := former[key]; known && before != address {
-			s.options.Logger.Warn("a port is renumbered, as the file now uses or excludes its address", "from", before, "to", address)
+			s.options.Logger.Warn("a port is renumbered, as the file now uses or excludes its address, or another machine holds it", "from", before, "to", address)
 		}
 	}
 	if !s.unsaved && maps.Equal(former, next) {

@@ -20,6 +20,7 @@ type network struct {
 	neutron.Network
 	identity
 	external bool
+	host     hostEntry
 	// subnets are in the file's order, in which the first of a family is the default.
 	subnets     []*subnet
 	ports       []*port
@@ -40,6 +41,7 @@ type subnet struct {
 	dynamic addressRange
 	// taken holds the line that has each address.
 	taken map[netip.Addr]int
+	held  map[heldAddress]bool
 	// exits holds the router to each external network: the one that has the gateway_ip, or else the first.
 	exits map[*network]*router
 }
@@ -55,13 +57,11 @@ func (r addressRange) contains(address netip.Addr) bool {
 }
 
 func (b *builder) addNetwork(e networkEntry) {
-	n := &network{external: e.external.value, macs: map[neutron.MAC]int{}}
+	n := &network{external: e.external.value, host: e.host, macs: map[neutron.MAC]int{}}
 	n.identity = b.networks.add(b, e.entry, "", n)
 	n.Network = neutron.Network{ID: n.id, Name: n.name, ProjectID: e.project.or(defaultProject), AdminStateUp: e.up.or(true), MTU: e.mtu.or(defaultMTU)}
-	b.reserveDevice(n.bridge(), e.line)
+	b.reserveBridge(n)
 }
-
-func (n *network) bridge() string { return n.id.Device("brq") }
 
 var reservedPrefixes = []netip.Prefix{
 	netip.MustParsePrefix("0.0.0.0/8"), netip.MustParsePrefix("127.0.0.0/8"), netip.MustParsePrefix("224.0.0.0/4"),
@@ -74,7 +74,7 @@ func (b *builder) addSubnet(e subnetEntry) {
 		return
 	}
 	cidr := e.cidr.value
-	s := &subnet{network: n, usable: usableRange(cidr), taken: map[netip.Addr]int{}, exits: map[*network]*router{}}
+	s := &subnet{network: n, usable: usableRange(cidr), taken: map[netip.Addr]int{}, held: b.held, exits: map[*network]*router{}}
 	s.identity = b.subnets.add(b, e.entry, string(n.id)+" "+cidr.String(), s)
 	s.Subnet = neutron.Subnet{
 		ID: s.id, CIDR: cidr, EnableDHCP: e.dhcp.or(true), GatewayIP: e.gateway.value,

@@ -32,6 +32,7 @@ type networkEntry struct {
 	project      located[string]
 	up, external located[bool]
 	mtu          located[int]
+	host         hostEntry
 }
 
 type subnetEntry struct {
@@ -94,7 +95,7 @@ func (c *checker) readFile(root *yaml.Node) file {
 	})
 	return file{
 		networks: objects(top, "networks", "a network",
-			"name id description project_id admin_state_up mtu router:external", readNetwork),
+			"name id description project_id admin_state_up mtu router:external bridge uplink", readNetwork),
 		subnets: objects(top, "subnets", "a subnet",
 			"name id description network cidr ip_version enable_dhcp gateway_ip allocation_pools dns_nameservers "+
 				"host_routes ipv6_ra_mode ipv6_address_mode dynamic_pool", readSubnet),
@@ -123,6 +124,7 @@ func readNetwork(o object) networkEntry {
 		up:       optional(o, "admin_state_up", parseBool),
 		external: optional(o, "router:external", parseBool),
 		mtu:      optional(o, "mtu", parseMTU),
+		host:     readHostEntry(o),
 	}
 }
 
