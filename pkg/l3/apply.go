@@ -75,9 +75,19 @@ func (r *router) apply(ctx context.Context, last *fetched) (done result) {
 
 func (r *router) applyKernel(ctx context.Context, last *fetched, before, planned *plan.Router, done *result) {
 	host := r.node.Host
+	elects := planned.VRRP != nil
 	applyNamespace := func(planned *spec.Plan) ([]spec.Change, error) {
 		host.Watch(planned.Namespace, func() { r.node.loop.Drift(r.id) })
-		return host.Apply(ctx, *planned)
+		var patched []spec.Change
+		// keepalived writes to the namespace too.
+		if r.mayPatch && !elects {
+			var whole bool
+			if patched, whole = host.Patch(ctx, *planned); whole {
+				return patched, nil
+			}
+		}
+		changes, err := host.Apply(ctx, *planned)
+		return append(patched, changes...), err
 	}
 	// The gateway port may be on its way from one namespace to the other.
 	if planned.SNATNS == nil && (!r.adopted || before != nil && before.SNATNS != nil) {

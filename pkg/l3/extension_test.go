@@ -48,7 +48,7 @@ func (blocklist) AddTo(to *plan.Router, _ *neutron.Router, objects ext.Objects) 
 	}
 }
 
-var toyList = append(all.Extensions(all.Settings{}), ext.Named("blocklist", newBlocklist))
+var toyList = append(all.Extensions(extensionSettings), ext.Named("blocklist", newBlocklist))
 
 type cloudWithBlocks struct {
 	*cloud

@@ -72,7 +72,7 @@ func (f *fetcher) list(ctx context.Context, onHost []neutron.ID) (reconcile.List
 	}
 	f.schedule.replace(ids, askedAt)
 	for _, id := range slices.Concat(ids, onHost) {
-		f.routers.enter(id)
+		f.routers.enter(id).syncDue.Store(true)
 	}
 	return reconcile.Listing{Fetch: idsOf(f.routers.sorted())}, nil
 }

@@ -21,6 +21,7 @@ import (
 	"netagent/pkg/l3/ext"
 	"netagent/pkg/l3/ext/all"
 	"netagent/pkg/l3/ext/fwaas"
+	"netagent/pkg/l3/ext/vpnaas"
 	"netagent/pkg/l3/ha"
 	"netagent/pkg/metadata"
 	"netagent/pkg/netutil"
@@ -192,7 +193,7 @@ func (c *cloud) QoSPolicy(_ context.Context, id neutron.ID) (neutron.QoSPolicy, 
 }
 
 // background runs until stop is called, or the test ends.
-func background(t *testing.T, run func(context.Context) error) (stop func()) {
+func background(t testing.TB, run func(context.Context) error) (stop func()) {
 	ctx, cancel := context.WithCancel(context.Background())
 	ended := make(chan error, 1)
 	go func() { ended <- run(ctx) }()
@@ -207,7 +208,7 @@ func background(t *testing.T, run func(context.Context) error) (stop func()) {
 }
 
 // stockOptions are the stock agent's defaults, with no Host, and Guests that do not run.
-func stockOptions(t *testing.T, server neutron.L3Server, hostName string) Options {
+func stockOptions(t testing.TB, server neutron.L3Server, hostName string) Options {
 	t.Helper()
 	log := slog.New(slog.NewTextHandler(t.Output(), &slog.HandlerOptions{Level: slog.LevelWarn}))
 	store, err := state.Open(t.TempDir(), hostName, log)
@@ -228,6 +229,9 @@ func stockOptions(t *testing.T, server neutron.L3Server, hostName string) Option
 	}
 }
 
+// extensionSettings give a poll its interval, without which it would spin.
+var extensionSettings = all.Settings{VPNaaS: vpnaas.Settings{CheckInterval: time.Hour}}
+
 // hostOptions are those of each agent that starts on one host.
 type hostOptions struct {
 	Options
@@ -235,15 +239,22 @@ type hostOptions struct {
 	servesMetadata bool
 }
 
+func startHost(t testing.TB, log *slog.Logger) (host *netutil.Host, stop func()) {
+	host = netutil.NewHost(netutil.Options{Driver: netutil.OwnBridges, Logger: log})
+	return host, background(t, host.Run)
+}
+
 // newOptions gives a host whose networks are Linux bridges, and which is cleaned up after the test.
-func newOptions(t *testing.T, server *cloud) hostOptions {
+func newOptions(t *testing.T, server *cloud) hostOptions { return optionsFor(t, server) }
+
+// optionsFor is newOptions for a benchmark too.
+func optionsFor(t testing.TB, server *cloud) hostOptions {
 	t.Helper()
 	nettest.NeedRoot(t)
 	options := stockOptions(t, server, thisHost)
 	options.Mode = DVRSNAT
-	options.Extensions = enable(t, all.Extensions(all.Settings{}), all.Names(), server)
-	options.Host = netutil.NewHost(netutil.Options{Driver: netutil.OwnBridges, Logger: options.Logger})
-	background(t, options.Host.Run)
+	options.Extensions = enable(t, all.Extensions(extensionSettings), all.Names(), server)
+	options.Host, _ = startHost(t, options.Logger)
 	t.Cleanup(func() {
 		if _, err := Cleanup(context.Background(), options, false); err != nil {
 			t.Error(err)
@@ -263,7 +274,7 @@ func (o hostOptions) release(t *testing.T) {
 	}
 }
 
-func enable(t *testing.T, list ext.List, names []string, server any) ext.Set {
+func enable(t testing.TB, list ext.List, names []string, server any) ext.Set {
 	t.Helper()
 	set, err := list.Enable(names, server)
 	if err != nil {
@@ -273,7 +284,7 @@ func enable(t *testing.T, list ext.List, names []string, server any) ext.Set {
 }
 
 // newAgent returns an agent that does not run, with a monitor of its own that does.
-func newAgent(t *testing.T, options hostOptions) (agent *Agent, stopMonitor func()) {
+func newAgent(t testing.TB, options hostOptions) (agent *Agent, stopMonitor func()) {
 	options.Guests, stopMonitor = guesttest.Run(t, options.guests)
 	if options.servesMetadata {
 		options.Metadata = metadata.New(metadata.Options{Guests: options.Guests, Logger: options.Logger})
@@ -282,7 +293,7 @@ func newAgent(t *testing.T, options hostOptions) (agent *Agent, stopMonitor func
 }
 
 // startAlone runs an agent that the server does not know yet. As in the daemon, its monitor stops after it.
-func startAlone(t *testing.T, options hostOptions) (agent *Agent, stop func()) {
+func startAlone(t testing.TB, options hostOptions) (agent *Agent, stop func()) {
 	agent, stopMonitor := newAgent(t, options)
 	stopAgent := background(t, agent.Run)
 	return agent, func() {
@@ -292,7 +303,7 @@ func startAlone(t *testing.T, options hostOptions) (agent *Agent, stop func()) {
 }
 
 // start runs an agent, and waits for its first sync.
-func start(t *testing.T, options hostOptions) (agent *Agent, stop func()) {
+func start(t testing.TB, options hostOptions) (agent *Agent, stop func()) {
 	t.Helper()
 	agent, stop = startAlone(t, options)
 	agent.Notify(neutron.ResyncNeeded{})
@@ -322,7 +333,7 @@ func (c *cloud) put(agent *Agent, router neutron.Router) {
 }
 
 // newGuest is a machine on a network, whose gateway is the subnet's first host.
-func newGuest(t *testing.T, network int, address string) nettest.Place {
+func newGuest(t testing.TB, network int, address string) nettest.Place {
 	t.Helper()
 	place, bridge := nettest.NewPlace(t), id(network).Device("brq")
 	box.Sh(t, `ip link show %[1]s || ip link add %[1]s up type bridge

@@ -29,6 +29,8 @@ type router struct {
 	statuses atomic.Pointer[floatingIPStatuses]
 	// saved is what the router's file should hold.
 	saved atomic.Pointer[savedRouter]
+	// syncDue is set from a full sync's listing until the next apply, which may be that of a live change.
+	syncDue atomic.Bool
 	// announceAt belongs to the periodic announcer.
 	announceAt time.Time
 	applied
@@ -38,7 +40,10 @@ type router struct {
 // and after a removal.
 type applied struct {
 	// adopted is set once whatever another agent left has been dealt with.
-	adopted    bool
+	adopted bool
+	// succeeded is set if the last apply did. mayPatch spares the one under way its comparison with the kernel.
+	succeeded, mayPatch bool
+
 	scopeMarks map[neutron.ID]uint32
 	serving    savedRouter
 	// writeRetry is set while an apply is due because the disk took no write.
@@ -140,7 +145,11 @@ func (t *routerTable) apply(ctx context.Context, id neutron.ID, priority queue.P
 		return reconcile.Pass{Skipped: true}
 	case last.router != nil:
 		t.node.Names.NoteRouter(last.router)
+		syncDue := r.syncDue.Swap(false)
+		r.mayPatch = r.succeeded && priority == queue.Live && !syncDue
+		r.succeeded = false
 		done = r.apply(ctx, last)
+		r.succeeded = done.err == nil
 	default:
 		done = r.remove(ctx)
 		if done.err == nil {

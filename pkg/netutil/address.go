@@ -118,13 +118,7 @@ func (p *pass) addAddresses(link spec.Link, device netlink.Link, held []netlink.
 			has = false
 		}
 		if !has || flag&unix.IFA_F_PERMANENT == 0 {
-			added := p.doItem(prefix.Addr(), step{addressChange(spec.ActionAdd, prefix, link.Name), func() error {
-				if !prefix.IsValid() || prefix.Addr().Is4In6() || prefix.Addr().IsUnspecified() {
-					return errors.New("not an address that a device can have")
-				}
-				return p.kernel.AddrReplace(device, newAddress(prefix))
-			}})
-			if !added || !p.write {
+			if !p.addAddress(deviceAddress{device, prefix}) || !p.write {
 				continue
 			}
 			if link.Announce && prefix != linkLocal {
@@ -147,6 +141,16 @@ func (p *pass) addAddresses(link spec.Link, device netlink.Link, held []netlink.
 		}
 	}
 	return unwanted
+}
+
+func (p *pass) addAddress(address deviceAddress) bool {
+	prefix := address.prefix
+	return p.doItem(prefix.Addr(), step{addressChange(spec.ActionAdd, prefix, address.device.Attrs().Name), func() error {
+		if !prefix.IsValid() || prefix.Addr().Is4In6() || prefix.Addr().IsUnspecified() {
+			return errors.New("not an address that a device can have")
+		}
+		return p.kernel.AddrReplace(address.device, newAddress(prefix))
+	}})
 }
 
 func (p *pass) removeAddress(address deviceAddress) bool {

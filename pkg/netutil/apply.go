@@ -33,15 +33,22 @@ func (h *Host) Apply(ctx context.Context, plan spec.Plan) ([]spec.Change, error)
 	p := h.newPass(ctx, plan)
 	p.write = true
 	p.previous = record.plan
+	record.patchable = false // also after a panic
 	err := p.run()
+	h.noteApplied(record, plan, err)
+	if err != nil {
+		record.failedChanges = h.compare(ctx, *record.plan).changes
+	}
+	return p.changes, err
+}
+
+func (h *Host) noteApplied(record *record, plan spec.Plan, err error) {
 	record.hasFirewall = plan.Firewall.Prefix != ""
+	record.firewall = withoutRules(plan.Firewall)
+	record.patchable = err == nil
 	record.failedChanges = nil
 	plan.Firewall = spec.Firewall{} // watched by other means
 	h.watcher.setPlan(record, &plan)
-	if err != nil {
-		record.failedChanges = h.compare(ctx, plan).changes
-	}
-	return p.changes, err
 }
 
 // Diff returns what Apply would change, and writes nothing.
@@ -143,6 +150,10 @@ func (h *Host) newPass(ctx context.Context, plan spec.Plan) *pass {
 func (p *pass) run() error {
 	defer p.close()
 	p.runStages()
+	return p.finish()
+}
+
+func (p *pass) finish() error {
 	if p.write {
 		p.endFlows()
 		for device, addresses := range p.announcements {
@@ -227,7 +238,10 @@ func (p *pass) reconcileFirewall() error {
 		p.changes = append(p.changes, spec.Added(spec.KindFirewall, detail))
 		return nil
 	}
-	changes, flows, err := p.host.firewall.Reconcile(p.ctx, p.plan.Namespace, wanted, p.journal)
+	return p.takeFirewallOutcome(p.host.firewall.Reconcile(p.ctx, p.plan.Namespace, wanted, p.journal))
+}
+
+func (p *pass) takeFirewallOutcome(changes []spec.Change, flows []conntrack.Filter, err error) error {
 	p.changes = append(p.changes, changes...)
 	p.endedFlows = append(p.endedFlows, flows...)
 	if spec.OnlyItemErrors(err) {

@@ -46,3 +46,9 @@ func (h *Host) IsDirty(ns spec.Namespace) (dirty bool) {
 	h.watcher.update(ns, func(rec *record) { dirty = rec.dirty || rec.firewallDue })
 	return dirty
 }
+
+// ExpectsNotices reports whether some notice of a patch has not come yet.
+func (h *Host) ExpectsNotices(ns spec.Namespace) (expects bool) {
+	h.watcher.update(ns, func(rec *record) { expects = len(rec.expected) > 0 })
+	return expects
+}

@@ -46,6 +46,7 @@ func (h *Host) CloseUnlessFiltered(ctx context.Context, plan spec.Plan) (closed 
 	if ctx.Err() != nil || spec.OnlyItemErrors(compareErr) && !slices.ContainsFunc(differences, firewall.ChangesFilter) {
 		return false, nil, nil
 	}
+	record.patchable = false
 	changes, err = h.closeDevices(ctx, plan.Namespace, plan.Firewall.Guarded)
 	return true, changes, err
 }
@@ -64,6 +65,7 @@ func (h *Host) KeepFilters(ctx context.Context, ns spec.Namespace, drifted func(
 	}
 	h.Watch(ns, drifted)
 	record.hasFirewall = true
+	record.patchable = false
 	changes, exposed, err := h.firewall.RestoreFilters(ctx, ns)
 	if len(exposed) == 0 || ctx.Err() != nil {
 		return changes, err

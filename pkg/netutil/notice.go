@@ -117,15 +117,17 @@ func (w *watcher) notice(id int, kind uint16, body []byte) {
 		}
 		return
 	}
-	const protocolOffset, stateOffset = 5, 8 // in struct rtmsg and struct ndmsg
-	switch kind {
-	case unix.RTM_NEWADDR, unix.RTM_DELADDR:
+	if kind == unix.RTM_NEWADDR || kind == unix.RTM_DELADDR {
 		rec.wakeAddressWatches(body)
-	case unix.RTM_NEWROUTE, unix.RTM_DELROUTE:
-		if len(body) > protocolOffset && body[protocolOffset] == unix.RTPROT_RA {
-			return
-		}
-	case unix.RTM_NEWNEIGH, unix.RTM_DELNEIGH:
+	}
+	const tableOffset, protocolOffset, stateOffset = 4, 5, 8 // in struct rtmsg and struct ndmsg
+	isRoute := kind == unix.RTM_NEWROUTE || kind == unix.RTM_DELROUTE
+	switch {
+	case isRoute && (body[protocolOffset] == unix.RTPROT_RA || body[tableOffset] == unix.RT_TABLE_LOCAL):
+		return // no comparison looks at these
+	case rec.takeExpected(kind, body):
+		return
+	case kind == unix.RTM_NEWNEIGH || kind == unix.RTM_DELNEIGH:
 		// A deleted entry no longer says that it was permanent. The DHCP server's passing entries never are.
 		state := binary.NativeEndian.Uint16(body[stateOffset:])
 		permanent := state&unix.NUD_PERMANENT != 0

@@ -57,6 +57,15 @@ func Observe(ns spec.Namespace) (observed spec.Observed, err error) {
 	return observed, nil
 }
 
+// LinkMAC reads one device's MAC, however many the namespace has. It is zero if the device or the namespace is missing.
+func LinkMAC(ns spec.Namespace, device string) (mac [6]byte, err error) {
+	link, err := findLink(ns, device)
+	if link == nil {
+		return mac, err
+	}
+	return addr.MAC(link.Attrs().HardwareAddr), nil
+}
+
 func observeLink(link netlink.Link, addresses []netlink.Addr) spec.ObservedLink {
 	actual := link.Attrs()
 	observed := spec.ObservedLink{Name: actual.Name, MAC: addr.MAC(actual.HardwareAddr), MTU: actual.MTU, Up: namespace.IsUp(link)}

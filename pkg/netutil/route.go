@@ -113,12 +113,6 @@ func (p *pass) reconcileRoutes() error {
 	for _, route := range held {
 		byKey[route.routeKey] = append(byKey[route.routeKey], route)
 	}
-	proxies := map[netip.Addr]string{}
-	for _, link := range p.plan.Links {
-		for _, address := range link.Proxied {
-			proxies[address] = link.Name
-		}
-	}
 	wanted := map[routeKey]routeEntry{}
 	replaced := map[routeKey]bool{}
 	for _, route := range p.wantedRoutes(held) {
@@ -140,13 +134,11 @@ func (p *pass) reconcileRoutes() error {
 			action = spec.ActionChange
 		}
 		change := spec.Change{Kind: spec.KindRoute, Action: action, Detail: route.String()}
-		if p.doItem(destination, step{change, func() error { return p.replaceRoute(route) }}) {
+		if p.doItem(destination, step{change, func() error { return p.writeRoute(route, p.kernel.RouteReplace) }}) {
 			if len(sameKey) > 0 {
 				replaced[route.routeKey] = true
 			}
-			if device, proxied := proxies[destination]; proxied && route.destination.IsSingleIP() {
-				p.announce(device, destination)
-			}
+			p.announceProxied(route.destination)
 		}
 	}
 	if len(replaced) > 0 && p.write {
@@ -162,6 +154,15 @@ func (p *pass) reconcileRoutes() error {
 		}
 	}
 	return nil
+}
+
+// announceProxied follows the adding of a route.
+func (p *pass) announceProxied(destination netip.Prefix) {
+	for i := range p.plan.Links {
+		if link := &p.plan.Links[i]; destination.IsSingleIP() && slices.Contains(link.Proxied, destination.Addr()) {
+			p.announce(link.Name, destination.Addr())
+		}
+	}
 }
 
 func (p *pass) failRoute(route routeEntry, err error) {
@@ -302,7 +303,7 @@ func (p *pass) wantedRoutes(held []heldRoute) []routeEntry {
 	return direct
 }
 
-func (p *pass) replaceRoute(entry routeEntry) error {
+func (p *pass) writeRoute(entry routeEntry, write func(*netlink.Route) error) error {
 	route := &netlink.Route{
 		Dst: addr.IPNet(entry.destination), Table: int(entry.table), Priority: entry.metric, Protocol: unix.RTPROT_STATIC,
 	}
@@ -321,7 +322,7 @@ func (p *pass) replaceRoute(entry routeEntry) error {
 	if entry.onLink() {
 		route.Scope = netlink.SCOPE_LINK
 	}
-	return p.kernel.RouteReplace(route)
+	return write(route)
 }
 
 func (p *pass) deleteRoute(route netlink.Route) error {

@@ -84,7 +84,7 @@ func (p *pass) reconcileRules() error {
 		rule = normalRule(rule)
 		unsupported := i < len(builtinRules) && (p.kernel == nil || rule.IPv6 && !hasIPv6)
 		if !present[rule] && !wanted[rule] && !unsupported {
-			p.do(step{spec.Added(spec.KindRule, describeRule(rule)), func() error { return p.addRule(rule) }})
+			p.do(step{spec.Added(spec.KindRule, describeRule(rule)), func() error { return p.kernel.RuleAdd(rawRule(rule)) }})
 		}
 		wanted[rule] = true
 	}
@@ -98,7 +98,7 @@ func (p *pass) reconcileRules() error {
 	return nil
 }
 
-func (p *pass) addRule(rule spec.Rule) error {
+func rawRule(rule spec.Rule) *netlink.Rule {
 	raw := netlink.NewRule()
 	raw.Priority = int(rule.Priority)
 	raw.Table = int(rule.Table)
@@ -113,5 +113,5 @@ func (p *pass) addRule(rule spec.Rule) error {
 	if rule.Destination.IsValid() {
 		raw.Dst = addr.IPNet(rule.Destination)
 	}
-	return p.kernel.RuleAdd(raw)
+	return raw
 }

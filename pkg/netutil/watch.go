@@ -20,6 +20,9 @@ import (
 const (
 	// settleTime merges a burst of notices, and bounds how often a namespace is compared.
 	settleTime = 500 * time.Millisecond
+	// restPerLink lies between two comparisons of a namespace, so that one that keeps growing, as a fip- namespace does in
+	// a start, takes a fixed share of the CPU.
+	restPerLink = 10 * time.Millisecond
 	// sweepsPerRound is how many sweeps it takes until every namespace has been compared in full.
 	sweepsPerRound = 8
 	// sweepShares is the number of steps that a sweep is spread over, so that it is no burst of work.
@@ -72,6 +75,7 @@ func (h *Host) checkDrift(ctx context.Context, rec *record) {
 	}
 	defer rec.mu.Unlock()
 	if rec.plan != nil && h.differs(ctx, rec, retryFailed) && ctx.Err() == nil {
+		rec.patchable = false
 		drifted()
 	}
 }

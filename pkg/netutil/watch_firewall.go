@@ -84,6 +84,7 @@ func (h *Host) checkFirewall(ctx context.Context, rec *record) {
 	defer rec.mu.Unlock()
 	panics.Log("looking at the firewall of "+string(rec.name), func() {
 		if rec.hasFirewall && h.firewall.Changed(ctx, rec.name) && ctx.Err() == nil {
+			rec.patchable = false
 			drifted()
 		}
 	})

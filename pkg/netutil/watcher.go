@@ -6,6 +6,7 @@ import (
 	"net/netip"
 	"slices"
 	"sync"
+	"time"
 
 	"netagent/internal/wait"
 	"netagent/pkg/netutil/namespace"
@@ -16,9 +17,13 @@ import (
 type record struct {
 	name spec.Namespace
 
-	// mu is held while the namespace is compared or written, and guards the two fields below it.
+	// mu is held while the namespace is compared or written, and guards the fields down to the next gap.
 	mu          sync.Mutex
 	hasFirewall bool
+	// firewall is that of the last plan, less its rules.
+	firewall spec.Firewall
+	// patchable is set while nothing is known to tell the namespace from its plan.
+	patchable bool
 	// failedChanges are those that the last Apply could not make. Its caller knows of them, so they are no drift.
 	failedChanges []spec.Change
 
@@ -33,6 +38,16 @@ type record struct {
 	// firewallDue is the same as dirty, for the firewall.
 	firewallDue    bool
 	addressWatches []*addressWatch
+	// expected are the notices that patches have caused, and that have not come yet.
+	expected []expectedNotice
+	// restsUntil holds back the next comparison.
+	restsUntil time.Time
+}
+
+// expectedNotice stands for one notice. If a foreign one is taken for it, ours is then taken for a foreign one.
+type expectedNotice struct {
+	kind  uint16
+	about []byte
 }
 
 type addressWatch struct {
@@ -171,6 +186,30 @@ func (w *watcher) records() []*record {
 	return slices.Collect(maps.Values(w.byName))
 }
 
+func (w *watcher) isWatched(rec *record) bool {
+	w.mu.Lock()
+	defer w.mu.Unlock()
+	return rec.drifted != nil
+}
+
+// expect has the next notice of a kind that names the address prompt no comparison.
+func (w *watcher) expect(rec *record, kind uint16, about netip.Addr) {
+	w.mu.Lock()
+	defer w.mu.Unlock()
+	if about.IsValid() && !about.IsUnspecified() {
+		rec.expected = append(rec.expected, expectedNotice{kind, about.AsSlice()})
+	}
+}
+
+// takeExpected needs the lock.
+func (rec *record) takeExpected(kind uint16, notice []byte) bool {
+	i := slices.IndexFunc(rec.expected, func(e expectedNotice) bool { return e.kind == kind && bytes.Contains(notice, e.about) })
+	if i >= 0 {
+		rec.expected = slices.Delete(rec.expected, i, i+1)
+	}
+	return i >= 0
+}
+
 // markDirty needs the lock, and takes nil.
 func (w *watcher) markDirty(rec *record) {
 	if rec != nil {
@@ -240,10 +279,14 @@ func (w *watcher) takeDirty(rec *record) (drifted func(), retryFailed bool) {
 	if !rec.dirty || rec.drifted == nil {
 		return nil, false
 	}
-	if !rec.mu.TryLock() {
-		w.markDirty(rec) // an Apply or a Diff is at work: look again afterwards
+	if time.Now().Before(rec.restsUntil) || !rec.mu.TryLock() {
+		w.markDirty(rec) // it rests, or an Apply or a Diff is at work: look again afterwards
 		return nil, false
 	}
+	if rec.plan != nil {
+		rec.restsUntil = time.Now().Add(time.Duration(len(rec.plan.Links)) * restPerLink)
+	}
+	rec.expected = nil // they may be lost, or be those of writes that failed
 	retryFailed = rec.retryFailed
 	rec.dirty, rec.retryFailed = false, false
 	return rec.drifted, retryFailed

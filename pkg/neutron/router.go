@@ -33,6 +33,8 @@ type Router struct {
 	PortForwardingIPs []FloatingIP
 	// Objects come with a router of a topology file. neutron-server must be asked for them.
 	Objects []RouterObject `json:"-"`
+	// PortForwardings are by floating IP. One is missing if its forwardings must be asked for, as those with ranges must.
+	PortForwardings map[ID][]PortForwarding
 }
 
 // HAState is the role of one host in an HA router.

@@ -26,6 +26,9 @@ type fipNamespace struct {
 	shares []share
 	// settled is true while the last apply had every share, and succeeded.
 	settled bool
+	// inKernel are the shares whose veths the last apply found, by device, and those that patches have added. It is nil if
+	// the kernel must be read again.
+	inKernel map[string]*plan.FIPShare
 }
 
 type share struct {
@@ -51,24 +54,40 @@ func (f *fipNamespace) hasDevice(name string) bool {
 	return err == nil
 }
 
-// plan returns nil if there is nothing to apply, and then says whether the namespace is still in use. A plan is
-// complete if it has every share.
-func (f *fipNamespace) plan() (planned *spec.Plan, complete, used bool, err error) {
+// observe takes a missing namespace for an empty one.
+func (f *fipNamespace) observe() (map[string]*plan.FIPShare, error) {
 	observed, err := netutil.Observe(f.name)
 	if err := namespace.IgnoreMissing(err); err != nil {
-		return nil, false, true, err
+		return nil, err
 	}
-	inKernel := plan.SharesInKernel(observed)
+	return plan.SharesInKernel(observed), nil
+}
+
+// standingShare is for a router that has had no apply yet. Unlike the other methods, it takes mu.
+func (f *fipNamespace) standingShare(device string) (*plan.FIPShare, error) {
+	f.mu.Lock()
+	defer f.mu.Unlock()
+	if f.inKernel != nil {
+		return f.inKernel[device], nil
+	}
+	inKernel, err := f.observe()
+	return inKernel[device], err
+}
+
+// plan returns nil if there is nothing to apply, and then says whether the namespace is still in use. A plan is
+// complete if it has every share.
+func (f *fipNamespace) plan(inKernel map[string]*plan.FIPShare) (planned *spec.Plan, complete, used bool) {
 	var kept, present []*plan.FIPShare
+	hasShare := make(map[neutron.ID]bool, len(f.shares))
 	for _, s := range f.shares {
+		hasShare[s.router] = true
 		// A share whose veth is missing waits for its router's apply.
 		if inKernel[s.Link.Name] != nil {
 			present = append(present, s.FIPShare)
-			delete(inKernel, s.Link.Name)
 		}
 	}
 	for _, r := range f.node.Routers() {
-		if r.shareKnown.Load() {
+		if r.shareKnown.Load() || hasShare[r.id] {
 			continue
 		}
 		if standing := inKernel[plan.FPRDevice(r.id)]; standing != nil {
@@ -76,24 +95,49 @@ func (f *fipNamespace) plan() (planned *spec.Plan, complete, used bool, err erro
 		}
 	}
 	if len(f.shares) == 0 {
-		return nil, false, len(kept) > 0, nil
+		return nil, false, len(kept) > 0
 	}
 	whole := plan.BuildFIPNamespace(f.shares[len(f.shares)-1].Port, append(kept, present...))
-	return &whole, len(present) == len(f.shares), true, nil
+	return &whole, len(present) == len(f.shares), true
 }
 
-func (f *fipNamespace) apply(ctx context.Context) ([]spec.Change, error) {
+func (f *fipNamespace) apply(ctx context.Context) (changes []spec.Change, err error) {
 	host := f.node.Host
-	planned, complete, used, err := f.plan()
 	f.settled = false
-	switch {
-	case !used:
-		return host.Remove(ctx, f.name)
-	case planned == nil:
+	f.inKernel, err = f.observe()
+	if err != nil {
 		return nil, err
 	}
+	planned, complete, used := f.plan(f.inKernel)
+	switch {
+	case !used:
+		f.inKernel = nil
+		return host.Remove(ctx, f.name)
+	case planned == nil:
+		return nil, nil
+	}
 	host.Watch(f.name, func() { f.node.queue.AddDrift(f.network) })
-	changes, err := host.Apply(ctx, *planned)
+	changes, err = host.Apply(ctx, *planned)
 	f.settled = complete && err == nil
 	return changes, err
+}
+
+// patch is apply without a look at the other routers' shares, where that will do.
+func (f *fipNamespace) patch(ctx context.Context) ([]spec.Change, error) {
+	if f.inKernel == nil || len(f.shares) == 0 {
+		return f.apply(ctx)
+	}
+	for _, s := range f.shares {
+		if f.inKernel[s.Link.Name] == nil && f.hasDevice(s.Link.Name) {
+			f.inKernel[s.Link.Name] = s.FIPShare
+		}
+	}
+	planned, complete, _ := f.plan(f.inKernel)
+	patched, done := f.node.Host.Patch(ctx, *planned)
+	if done {
+		f.settled = complete
+		return patched, nil
+	}
+	changes, err := f.apply(ctx)
+	return append(patched, changes...), err
 }

@@ -22,6 +22,7 @@ func (n *Node) InUse(network neutron.ID) bool {
 	fip := n.fipNamespace(network)
 	fip.mu.Lock()
 	defer fip.mu.Unlock()
-	_, _, used, _ := fip.plan() // after an error it stays
-	return used
+	inKernel, err := fip.observe()
+	_, _, used := fip.plan(inKernel)
+	return used || err != nil
 }

@@ -3,6 +3,7 @@ package dvr
 import (
 	"crypto/sha256"
 	"net/netip"
+	"slices"
 
 	"netagent/pkg/l3/plan"
 	"netagent/pkg/netutil"
@@ -47,9 +48,9 @@ func (r *Router) observeLink(network neutron.ID, local []neutron.FloatingIP) (*p
 	if !exists {
 		return inUse, namespace.IgnoreMissing(err)
 	}
-	fipNS, err := netutil.Observe(plan.FIPNamespace(network))
-	if fpr, exists := fipNS.Link(plan.FPRDevice(r.id)); exists {
-		inUse.RFPMAC, inUse.FPRMAC = rfp.MAC, fpr.MAC
+	fprMAC, err := netutil.LinkMAC(plan.FIPNamespace(network), plan.FPRDevice(r.id))
+	if fprMAC != [6]byte{} {
+		inUse.RFPMAC, inUse.FPRMAC = rfp.MAC, fprMAC
 	}
 	for _, address := range rfp.Addresses {
 		if address.Bits() == 31 && plan.FIPLinkRange.Contains(address.Addr()) {
@@ -76,12 +77,9 @@ func derivedMAC(device string) [6]byte {
 
 // ObserveRoutes reads the router's routes in the namespace of an external network.
 func (r *Router) ObserveRoutes(network neutron.ID) ([]spec.Route, error) {
-	observed, err := netutil.Observe(plan.FIPNamespace(network))
-	if err != nil {
-		return nil, namespace.IgnoreMissing(err)
+	share, err := r.node.fipNamespace(network).standingShare(plan.FPRDevice(r.id))
+	if share == nil {
+		return nil, err
 	}
-	if share := plan.SharesInKernel(observed)[plan.FPRDevice(r.id)]; share != nil {
-		return share.Routes, nil
-	}
-	return nil, nil
+	return slices.Clone(share.Routes), nil
 }

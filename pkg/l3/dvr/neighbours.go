@@ -9,6 +9,8 @@ import (
 	"time"
 
 	"netagent/internal/queue"
+	"netagent/pkg/l3/plan"
+	"netagent/pkg/netutil/spec"
 	"netagent/pkg/neutron"
 )
 
@@ -17,6 +19,9 @@ import (
 type subnetNeighbours struct {
 	// claims is nil until the first fetch.
 	claims claims
+	// entries are what claims come to, in the order of their addresses. They are nil after a change to more than one
+	// claim, and are replaced rather than changed.
+	entries []spec.Neighbour
 	// stale has the next fetch of the router fetch the ports too.
 	stale   bool
 	fetches int
@@ -56,7 +61,20 @@ func (r *Router) NeighbourChanged(notice neutron.NeighbourChanged) {
 		subnet.stale = true
 		r.node.Loop.Fetch(r.id, queue.Live)
 	}
+	subnet.refreshEntry(notice.Address)
 	r.node.Loop.Apply(r.id, queue.Live)
+}
+
+// refreshEntry follows a change to one claim.
+func (s *subnetNeighbours) refreshEntry(address netip.Addr) {
+	if s.entries == nil {
+		return
+	}
+	var mac *neutron.MAC
+	if claim, claimed := s.claims[address]; claimed {
+		mac = new(claim.mac())
+	}
+	s.entries = plan.SetNeighbour(slices.Clone(s.entries), address, mac)
 }
 
 func subnetsOf(router *neutron.Router) (subnets []neutron.Subnet) {
@@ -161,18 +179,21 @@ func (r *Router) endSubnetFetch(subnet *subnetNeighbours, fetched claims, askedA
 	}
 	fetched.continueFrom(subnet.claims)
 	subnet.claims = fetched
+	subnet.entries = nil
 }
 
-// Neighbours gives the MAC of each address, by subnet.
-func (r *Router) Neighbours() map[neutron.ID]map[netip.Addr]neutron.MAC {
+// Neighbours gives the MAC of each address, by subnet. The lists must not be changed.
+func (r *Router) Neighbours() map[neutron.ID][]spec.Neighbour {
 	r.mu.Lock()
 	defer r.mu.Unlock()
-	all := make(map[neutron.ID]map[netip.Addr]neutron.MAC, len(r.subnets))
+	all := make(map[neutron.ID][]spec.Neighbour, len(r.subnets))
 	for id, subnet := range r.subnets {
-		all[id] = make(map[netip.Addr]neutron.MAC, len(subnet.claims))
-		for address, claim := range subnet.claims {
-			all[id][address] = claim.mac()
+		if subnet.entries == nil {
+			for _, address := range slices.SortedFunc(maps.Keys(subnet.claims), netip.Addr.Compare) {
+				subnet.entries = append(subnet.entries, spec.Neighbour{Address: address, MAC: subnet.claims[address].mac()})
+			}
 		}
+		all[id] = subnet.entries
 	}
 	return all
 }

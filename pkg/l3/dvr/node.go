@@ -9,6 +9,7 @@ import (
 	"net/netip"
 	"slices"
 	"sync"
+	"sync/atomic"
 	"time"
 
 	"netagent/internal/queue"
@@ -45,6 +46,8 @@ type Node struct {
 	linkSubnets *alloc.Pool[neutron.ID, netip.Prefix]
 	priorities  *alloc.Pool[netip.Addr, uint32]
 	queue       *queue.Queue[neutron.ID]
+	// releaseDue is set by each answer of the server, which may have set numbers free.
+	releaseDue atomic.Bool
 
 	mu sync.Mutex
 	// fipNamespaces are by external network, and never deleted: a host sees few.
@@ -124,9 +127,13 @@ func (n *Node) Diff(ctx context.Context, network neutron.ID) ([]spec.Change, err
 	fip := n.fipNamespace(network)
 	fip.mu.Lock()
 	defer fip.mu.Unlock()
-	planned, _, _, err := fip.plan()
-	if planned == nil {
+	inKernel, err := fip.observe()
+	if err != nil {
 		return nil, err
+	}
+	planned, _, _ := fip.plan(inKernel)
+	if planned == nil {
+		return nil, nil
 	}
 	return n.Host.Diff(ctx, *planned)
 }
@@ -134,13 +141,19 @@ func (n *Node) Diff(ctx context.Context, network neutron.ID) ([]spec.Change, err
 // SaveNumbers writes the files that a stock agent would need after a hand-back. It releases only what no router may
 // claim, so nothing while one is not fetched yet.
 func (n *Node) SaveNumbers() error {
+	if n.releaseDue.Swap(false) {
+		n.releaseNumbers()
+	}
+	return errors.Join(n.linkSubnets.Save(), n.priorities.Save())
+}
+
+func (n *Node) releaseNumbers() {
 	linked := map[neutron.ID]bool{}
 	floatingIPs := map[netip.Addr]bool{}
-	keepAll := false
 	for _, r := range n.Routers() {
 		switch wanted := r.wanted.Load(); {
 		case wanted == nil:
-			keepAll = true
+			return
 		case wanted.agentGateway != nil:
 			linked[r.id] = true
 			for _, floating := range wanted.router.FloatingIPs {
@@ -148,7 +161,6 @@ func (n *Node) SaveNumbers() error {
 			}
 		}
 	}
-	return errors.Join(
-		n.linkSubnets.Keep(func(id neutron.ID) bool { return keepAll || linked[id] }),
-		n.priorities.Keep(func(address netip.Addr) bool { return keepAll || floatingIPs[address] }))
+	n.linkSubnets.Keep(func(id neutron.ID) bool { return linked[id] })
+	n.priorities.Keep(func(address netip.Addr) bool { return floatingIPs[address] })
 }

@@ -34,6 +34,8 @@ type Router struct {
 	link *plan.FIPLink
 	// fip is where the router has a share.
 	fip *fipNamespace
+	// firstVeth is set if the last Join found no veth, and none that an earlier apply had configured.
+	firstVeth bool
 }
 
 type wanted struct {
@@ -48,6 +50,7 @@ func (n *Node) NewRouter(id neutron.ID) *Router { return &Router{node: n, id: id
 // external network, if it needs one.
 func (r *Router) Fetched(router *neutron.Router, agentGateway *neutron.RouterPort) {
 	r.wanted.Store(&wanted{router, agentGateway})
+	r.node.releaseDue.Store(true)
 }
 
 // Resolve gives a plan its neighbours, and its link to the fip- namespace.
@@ -84,8 +87,14 @@ func (r *Router) Join(ctx context.Context, share *plan.FIPShare, applyRouter fun
 	if !fip.hasDevice("lo") {
 		changes, err = fip.apply(ctx)
 	}
-	if fip.hasDevice(share.Link.Name) {
+	r.firstVeth = false
+	switch {
+	case fip.hasDevice(share.Link.Name):
 		unlock()
+	case fip.inKernel[share.Link.Name] == nil:
+		r.firstVeth = true
+	default:
+		fip.inKernel = nil
 	}
 	routerChanges, routerErr := applyRouter()
 	return append(changes, routerChanges...), errors.Join(err, routerErr)
@@ -112,10 +121,13 @@ func (r *Router) ApplyShare(ctx context.Context, replugged bool) ([]spec.Change,
 	}
 	r.fip.mu.Lock()
 	defer r.fip.mu.Unlock()
-	if r.fip.settled && !replugged {
-		return nil, nil
+	switch {
+	case replugged && !r.firstVeth:
+		return r.fip.apply(ctx)
+	case replugged || !r.fip.settled:
+		return r.fip.patch(ctx)
 	}
-	return r.fip.apply(ctx)
+	return nil, nil
 }
 
 // Stop comes before the removal of the router's namespace.

@@ -63,7 +63,10 @@ func (r *Router) noteHolders(address netip.Addr, holders []neutron.MAC) (changed
 		if before := subnet.claims[address]; before.shared() {
 			after := before.heldBy(holders)
 			subnet.claims[address] = after
-			changed = changed || after.mac() != before.mac()
+			if after.mac() != before.mac() {
+				subnet.refreshEntry(address)
+				changed = true
+			}
 		}
 	}
 	return changed

@@ -3,7 +3,6 @@ package plan
 import (
 	"encoding/binary"
 	"hash/crc32"
-	"maps"
 	"net/netip"
 	"slices"
 
@@ -89,17 +88,40 @@ func (b *builder) distribute(interfaces []neutron.RouterPort) {
 
 // neighbours are permanent, since the answer to an ARP request from a shared address may stop at another host.
 func (b *builder) neighbours(port *neutron.RouterPort, device string) {
-	known := map[netip.Addr]neutron.MAC{}
+	var known []spec.Neighbour
 	for _, fixed := range port.FixedIPs {
-		maps.Copy(known, b.Neighbours[fixed.SubnetID])
+		known = append(known, b.Neighbours[fixed.SubnetID]...)
+	}
+	if len(port.FixedIPs) > 1 {
+		slices.SortFunc(known, func(a, b spec.Neighbour) int { return a.Address.Compare(b.Address) })
+		known = slices.Compact(known)
+	}
+	for _, fixed := range port.FixedIPs {
 		if snat, mac, ok := b.snatAddress(fixed.SubnetID); ok {
-			known[snat] = mac
+			known = SetNeighbour(known, snat, &mac)
 		}
-		delete(known, fixed.Address)
+		known = SetNeighbour(known, fixed.Address, nil)
 	}
-	for _, address := range slices.SortedFunc(maps.Keys(known), netip.Addr.Compare) {
-		b.plan.RouterNS.Neighbours = append(b.plan.RouterNS.Neighbours, spec.Neighbour{Device: device, Address: address, MAC: known[address]})
+	for i := range known {
+		known[i].Device = device
 	}
+	if ns := b.plan.RouterNS; ns.Neighbours == nil {
+		ns.Neighbours = known
+	} else {
+		ns.Neighbours = append(ns.Neighbours, known...)
+	}
+}
+
+// SetNeighbour gives an address a MAC, or with nil removes it, in a list that is in the order of its addresses.
+func SetNeighbour(sorted []spec.Neighbour, address netip.Addr, mac *neutron.MAC) []spec.Neighbour {
+	i, found := slices.BinarySearchFunc(sorted, address, func(n spec.Neighbour, address netip.Addr) int { return n.Address.Compare(address) })
+	if found {
+		sorted = slices.Delete(sorted, i, i+1)
+	}
+	if mac == nil {
+		return sorted
+	}
+	return slices.Insert(sorted, i, spec.Neighbour{Address: address, MAC: *mac})
 }
 
 // snatAddress is the SNAT namespace's address on a subnet.

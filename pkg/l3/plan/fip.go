@@ -34,7 +34,8 @@ func SharesInKernel(observed spec.Observed) map[string]*FIPShare {
 	byTable := map[uint32]*FIPShare{}
 	for _, link := range observed.Links {
 		if strings.HasPrefix(link.Name, fprPrefix) {
-			found[link.Name] = &FIPShare{Link: spec.Link{Name: link.Name, MTU: link.MTU, KeptAddresses: link.Addresses}}
+			ipv4 := slices.DeleteFunc(slices.Clone(link.Addresses), func(prefix netip.Prefix) bool { return prefix.Addr().Is6() })
+			found[link.Name] = &FIPShare{Link: spec.Link{Name: link.Name, MTU: link.MTU, Addresses: ipv4}}
 		}
 	}
 	for _, rule := range observed.Rules {

@@ -22,6 +22,9 @@ const (
 	ScopeMarkStep uint32 = 1 << 16
 
 	scopeChain = "scope"
+
+	// spareRules is room for the few rules that follow the many, which would otherwise have them all copied.
+	spareRules = 16
 )
 
 // unscopedFlow matches a connection that has no scope saved yet.
@@ -176,6 +179,8 @@ func (b *builder) floatingIPs(ns *spec.Plan, floatingIPs []neutron.FloatingIP, r
 	b.plan.FloatingIPs = append(b.plan.FloatingIPs, floatingIPs...)
 	rules := &ns.Firewall.IPv4
 	outerScope := b.router.GatewayPort.AddressScopes.IPv4
+	const usualRules = 3
+	*rules = slices.Grow(*rules, usualRules*len(floatingIPs)+spareRules)
 	crossing := false
 	for _, floating := range floatingIPs {
 		inbound := spec.Match{Destination: Single(floating.Address), In: rfpDevice}

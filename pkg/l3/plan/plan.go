@@ -54,8 +54,8 @@ type Resolved struct {
 	InUse Egress
 	// FIPLink is set for a distributed router that reaches the outside from this host.
 	FIPLink *FIPLink
-	// Neighbours are the ports on a distributed router's subnets.
-	Neighbours map[neutron.ID]map[netip.Addr]neutron.MAC
+	// Neighbours are the ports on a distributed router's subnets, in the order of their addresses and without a device.
+	Neighbours map[neutron.ID][]spec.Neighbour
 }
 
 // Router is a router's plan.

@@ -21,6 +21,9 @@ import (
 // announceBurst addresses are announced between two pauses of a millisecond, so that a tap's queue keeps up.
 const announceBurst = 64
 
+// fewAddresses are looked up one by one, which costs the same however many the namespace has.
+const fewAddresses = 8
+
 // announceOutcome is what a round of announcements found.
 type announceOutcome struct {
 	// gone are the addresses that the namespace no longer answers for.
@@ -105,6 +108,12 @@ func (o announceOutcome) announceOn(handle *netlink.Handle, socket int, device s
 // elsewhere or a proxy entry. The value is false while duplicate address detection has not passed.
 func answeredAddresses(handle *netlink.Handle, link netlink.Link, wanted []netip.Addr) (map[netip.Addr]bool, error) {
 	answered := map[netip.Addr]bool{}
+	if len(wanted) <= fewAddresses && !slices.ContainsFunc(wanted, func(address netip.Addr) bool { return !routeProves(handle, link, address) }) {
+		for _, address := range wanted {
+			answered[address] = true
+		}
+		return answered, nil
+	}
 	add := func(ip net.IP, ready bool) {
 		if address := addr.FromIP(ip); address.IsValid() {
 			answered[address] = ready
@@ -136,6 +145,19 @@ func answeredAddresses(handle *netlink.Handle, link netlink.Link, wanted []netip
 		add(proxy.IP, true)
 	}
 	return answered, err
+}
+
+// routeProves reports whether one look-up shows that the link answers for an IPv4 address. False proves nothing.
+func routeProves(handle *netlink.Handle, link netlink.Link, address netip.Addr) bool {
+	if !address.Is4() {
+		return false
+	}
+	routes, err := handle.RouteGetWithOptions(address.AsSlice(), &netlink.RouteGetOptions{FIBMatch: true})
+	if err != nil || len(routes) == 0 || addr.FromIPNet(routes[0].Dst) != netip.PrefixFrom(address, address.BitLen()) {
+		return false
+	}
+	onLink := routes[0].LinkIndex == link.Attrs().Index
+	return routes[0].Type == unix.RTN_LOCAL && onLink || routes[0].Type == unix.RTN_UNICAST && !onLink
 }
 
 func sendAnnouncement(socket, index int, mac net.HardwareAddr, address netip.Addr) error {

@@ -43,6 +43,11 @@ type record struct {
 	good [2][]spec.FirewallRule
 	// filtered is set if the last write left the filter tables as its plan has them.
 	filtered bool
+	// complete is set if no rule of good was left out, and prefix is what they stand under.
+	complete bool
+	prefix   string
+	// written are the IPv4 chains of good, if a patch has worked them out.
+	written plannedChains
 }
 
 // New takes a variant of the iptables programs: "-nft", "-legacy", or "" for the host's choice.
@@ -131,7 +136,7 @@ func (f *Reconciler) run(ctx context.Context, p *pass, plan spec.Firewall) (err 
 	maps.DeleteFunc(p.refusals, func(_ string, r refusal) bool { return p.write && time.Now().After(r.until) })
 	if p.write {
 		p.found = translatingRules(p.prefix, p.current.families[:]...)
-		p.lost = p.journal.rulesBeyond(p.found)
+		p.lost = rulesBeyond(p.journal.rules, p.found)
 	}
 
 	p.filtered = true
@@ -299,7 +304,7 @@ func (p *pass) commit(ctx context.Context, family int, edit rulesetEdit) error {
 }
 
 func (p *pass) finish() record {
-	record := record{version: p.current.version, good: p.good}
+	record := record{version: p.current.version, good: p.good, complete: len(p.errs) == 0, prefix: p.prefix}
 	if len(p.refusals) > 0 {
 		record.refusals = p.refusals
 	}
@@ -320,14 +325,20 @@ func (p *pass) finish() record {
 }
 
 func (p *pass) render(ipv6 bool, planned []spec.FirewallRule) []renderedRule {
+	return p.renderChains(ipv6, chainsOf(planned).withTrees())
+}
+
+func (p *pass) renderChains(ipv6 bool, chains plannedChains) (rules []renderedRule) {
 	writer := ruleWriter{prefix: p.prefix, ipv6: ipv6, randomFully: p.tools.randomFully}
-	rules := make([]renderedRule, 0, len(planned))
-	for i := range planned {
-		rule := &planned[i]
-		if chain, text, err := writer.render(*rule); err != nil {
-			p.leaveOut(rule, fmt.Errorf("rule in chain %q of table %q: %w", rule.Chain, rule.Table, err))
-		} else {
-			rules = append(rules, renderedRule{rule.Table, chain, savedRule(text), rule})
+	for _, key := range chains.sortedKeys() {
+		for _, rule := range chains[key] {
+			placed := *rule
+			placed.Chain = key.name
+			if chain, text, err := writer.render(placed); err != nil {
+				p.leaveOut(rule, fmt.Errorf("rule in chain %q of table %q: %w", rule.Chain, rule.Table, err))
+			} else {
+				rules = append(rules, renderedRule{rule.Table, chain, savedRule(text), rule})
+			}
 		}
 	}
 	return rules

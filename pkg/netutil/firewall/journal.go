@@ -29,9 +29,8 @@ type Journal struct {
 	rules     []savedRule
 	addresses []netip.Addr
 	unsettled bool
-	// entries are the file's lines now.
-	entries map[string]bool
-	grown   bool
+	// noted are the lines that this apply has added to the file.
+	noted map[string]bool
 	// standing are the rules after this apply. They count only if complete is set.
 	standing []savedRule
 	complete bool
@@ -48,31 +47,39 @@ func OpenJournal(ns spec.Namespace) *Journal {
 }
 
 func parseJournal(ns spec.Namespace, text string) *Journal {
-	j := &Journal{ns: ns, entries: map[string]bool{}}
+	j := &Journal{ns: ns, noted: map[string]bool{}, rules: make([]savedRule, 0, strings.Count(text, "\n"))}
 	for line := range strings.Lines(text) {
 		entry, whole := strings.CutSuffix(line, "\n")
 		if !whole || entry == "" {
 			continue
 		}
-		j.entries[entry] = true
+		j.unsettled = j.unsettled || entry == unsettledEntry
 		if rule, found := strings.CutPrefix(entry, ruleEntry); found {
 			j.rules = append(j.rules, savedRule(rule))
 		} else if address, err := netip.ParseAddr(strings.TrimPrefix(entry, addressEntry)); err == nil {
 			j.addresses = append(j.addresses, address)
 		}
 	}
-	j.unsettled = j.entries[unsettledEntry]
 	return j
 }
 
 // noteRules comes before a change to a nat table that has these rules.
 func (j *Journal) noteRules(rules []savedRule) {
-	j.add(append(ruleEntries(rules), unsettledEntry))
+	var entries []string
+	for _, rule := range rulesBeyond(rules, j.rules) {
+		entries = append(entries, ruleEntry+string(rule))
+	}
+	if !j.unsettled {
+		entries = append(entries, unsettledEntry)
+	}
+	j.add(entries)
 }
 
 // NoteAddress comes before the removal of an address.
 func (j *Journal) NoteAddress(address netip.Addr) {
-	j.add([]string{addressEntry + address.String()})
+	if !slices.Contains(j.addresses, address) {
+		j.add([]string{addressEntry + address.String()})
+	}
 }
 
 // Addresses are those that earlier applies removed, and whose flows may be left.
@@ -86,20 +93,28 @@ func (j *Journal) setStanding(rules []savedRule) {
 	j.complete = true
 }
 
-func ruleEntries(rules []savedRule) []string {
-	entries := make([]string, len(rules))
-	for i, rule := range rules {
-		entries[i] = ruleEntry + string(rule)
+// replaceStanding is setStanding for an apply that knows only some chains' rules, before and after.
+func (j *Journal) replaceStanding(before, after []savedRule) {
+	surplus := make(map[savedRule]int, len(before))
+	for _, rule := range before {
+		surplus[rule]++
 	}
-	return entries
+	standing := make([]savedRule, 0, len(j.rules)+len(after))
+	for _, rule := range j.rules {
+		if surplus[rule] > 0 {
+			surplus[rule]--
+		} else {
+			standing = append(standing, rule)
+		}
+	}
+	j.setStanding(append(standing, after...))
 }
 
 func (j *Journal) add(entries []string) {
 	var text strings.Builder
 	for _, entry := range entries {
-		if !j.entries[entry] {
-			j.entries[entry] = true
-			j.grown = true
+		if !j.noted[entry] {
+			j.noted[entry] = true
 			writeLine(&text, entry)
 		}
 	}
@@ -112,26 +127,40 @@ func (j *Journal) add(entries []string) {
 	}
 }
 
-// rulesBeyond returns the rules that earlier applies left, and that are not among these.
-func (j *Journal) rulesBeyond(found []savedRule) []savedRule {
-	if slices.Equal(j.rules, found) {
+// rulesBeyond returns the rules that are not among the others.
+func rulesBeyond(rules, others []savedRule) []savedRule {
+	if slices.Equal(rules, others) {
 		return nil
 	}
-	present := make(map[savedRule]bool, len(found))
-	for _, rule := range found {
-		present[rule] = true
+	beyond := make(map[savedRule]bool, len(rules))
+	for _, rule := range rules {
+		beyond[rule] = true
 	}
-	return slices.DeleteFunc(slices.Clone(j.rules), func(rule savedRule) bool { return present[rule] })
+	for _, rule := range others {
+		delete(beyond, rule)
+	}
+	return slices.DeleteFunc(slices.Clone(rules), func(rule savedRule) bool { return !beyond[rule] })
 }
 
 // Settle comes after the flows have ended. An apply that did not get through the firewall leaves the file as it is.
 func (j *Journal) Settle() {
-	unchanged := !j.grown && !j.unsettled && len(j.addresses) == 0 && slices.Equal(j.rules, j.standing)
+	unchanged := len(j.noted) == 0 && !j.unsettled && len(j.addresses) == 0 && slices.Equal(j.rules, j.standing)
 	switch {
 	case !j.complete || unchanged:
 	case len(j.standing) == 0:
 		_ = os.Remove(journalPath(j.ns))
 	case os.MkdirAll(snapshotDir, 0o700) == nil:
-		_ = os.WriteFile(journalPath(j.ns), []byte(strings.Join(ruleEntries(j.standing), "\n")+"\n"), 0o600)
+		_ = os.WriteFile(journalPath(j.ns), ruleLines(j.standing), 0o600)
 	}
+}
+
+func ruleLines(rules []savedRule) []byte {
+	const usualLength = 80
+	text := make([]byte, 0, usualLength*len(rules))
+	for _, rule := range rules {
+		text = append(text, ruleEntry...)
+		text = append(text, rule...)
+		text = append(text, '\n')
+	}
+	return text
 }

@@ -33,7 +33,29 @@ type wireRouter struct {
 	AgentGatewayPorts []json.RawMessage `json:"_floatingip_agent_interfaces"`
 
 	FloatingIPs       []neutron.FloatingIP `json:"_floatingips"`
-	PortForwardingIPs []neutron.FloatingIP `json:"_pf_floatingips"`
+	PortForwardingIPs []wireForwardingIP   `json:"_pf_floatingips"`
+}
+
+type wireForwardingIP struct {
+	neutron.FloatingIP
+	Forwardings json.RawMessage `json:"port_forwardings"`
+}
+
+// forwardings is nil unless the server has described each of them in full. It leaves out the ports of a range.
+func (w wireForwardingIP) forwardings() (all []neutron.PortForwarding) {
+	var listed []wirePortForwarding
+	if json.Unmarshal(w.Forwardings, &listed) != nil {
+		return nil
+	}
+	for _, wire := range listed {
+		wire.FloatingIPID, wire.FloatingAddress = w.ID, w.Address
+		forwarding, err := wire.convert()
+		if err != nil {
+			return nil
+		}
+		all = append(all, forwarding)
+	}
+	return all
 }
 
 type wireRouterPort struct {
@@ -109,7 +131,16 @@ func (d *decoder) router(text json.RawMessage) (neutron.Router, error) {
 	r.SNATInterfaces = all("_snat_router_interfaces", wire.SNATInterfaces)
 	r.AgentGatewayPorts = all("_floatingip_agent_interfaces", wire.AgentGatewayPorts)
 
-	r.FloatingIPs, r.PortForwardingIPs = wire.FloatingIPs, wire.PortForwardingIPs
+	r.FloatingIPs = wire.FloatingIPs
+	for _, floating := range wire.PortForwardingIPs {
+		r.PortForwardingIPs = append(r.PortForwardingIPs, floating.FloatingIP)
+		if forwardings := floating.forwardings(); forwardings != nil {
+			if r.PortForwardings == nil {
+				r.PortForwardings = map[neutron.ID][]neutron.PortForwarding{}
+			}
+			r.PortForwardings[floating.ID] = forwardings
+		}
+	}
 	for _, floating := range slices.Concat(r.FloatingIPs, r.PortForwardingIPs) {
 		fault = cmp.Or(fault, checkFloatingIP(floating))
 	}

@@ -135,17 +135,26 @@ func (p *Pool[K, V]) Get(key K, inUse V) (value V, err error) {
 	return value, fmt.Errorf("all %d values of %s are in use", p.size, p.path)
 }
 
-// Keep releases the keys that are not in use, and writes the file if anything has changed.
-func (p *Pool[K, V]) Keep(inUse func(K) bool) error {
+// Keep releases the keys that are not in use. If the file cannot be read, Save tells.
+func (p *Pool[K, V]) Keep(inUse func(K) bool) {
 	p.mu.Lock()
 	defer p.mu.Unlock()
-	if err := p.load(); err != nil {
-		return err
+	if p.load() != nil {
+		return
 	}
 	for key := range p.values {
 		if !inUse(key) {
 			p.drop(key)
 		}
+	}
+}
+
+// Save writes the file if anything has changed.
+func (p *Pool[K, V]) Save() error {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	if err := p.load(); err != nil {
+		return err
 	}
 	if !p.unsaved {
 		return nil

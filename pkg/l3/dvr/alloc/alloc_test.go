@@ -40,7 +40,8 @@ func TestTheKernelComesFirstThenTheFileThenANewValue(t *testing.T) {
 		keepThird bool
 		want      string
 	}{{true, want + string(third) + ",169.254.64.2/31\n"}, {false, want}} {
-		if err := pool.Keep(func(id neutron.ID) bool { return id != third || step.keepThird }); err != nil {
+		pool.Keep(func(id neutron.ID) bool { return id != third || step.keepThird })
+		if err := pool.Save(); err != nil {
 			t.Fatal(err)
 		}
 		if got, _ := os.ReadFile(pool.path); string(got) != step.want {

@@ -3,6 +3,7 @@ package portforwarding
 
 import (
 	"context"
+	"slices"
 
 	"netagent/pkg/l3/ext"
 	"netagent/pkg/l3/plan"
@@ -15,6 +16,10 @@ type Server interface {
 	PortForwardings(ctx context.Context, floatingIPs []neutron.ID) ([]neutron.PortForwarding, error)
 }
 
+// mostOwnChains forwardings get a chain each, as under the stock agent. Every new flow would enter each of those, so more
+// share one chain, which is written as a tree.
+const mostOwnChains = 32
+
 type extension struct{ server Server }
 
 // New returns the extension.
@@ -24,7 +29,13 @@ func (e extension) Fetch(ctx context.Context, routers []*neutron.Router, into ma
 	owners := map[neutron.ID]ext.Objects{}
 	for _, router := range routers {
 		for _, floating := range router.PortForwardingIPs {
-			owners[floating.ID] = into[router.ID]
+			described, inFull := router.PortForwardings[floating.ID]
+			if !inFull {
+				owners[floating.ID] = into[router.ID]
+			}
+			for _, forwarding := range described {
+				into[router.ID][forwarding.ID] = forwarding
+			}
 		}
 	}
 	return ext.Pull(ctx, e.server.PortForwardings, owners, func(forwarding neutron.PortForwarding) neutron.ID { return forwarding.FloatingIPID })
@@ -32,7 +43,8 @@ func (e extension) Fetch(ctx context.Context, routers []*neutron.Router, into ma
 
 func (extension) AddTo(to *plan.Router, router *neutron.Router, objects ext.Objects) {
 	forwardings := map[neutron.ID][]neutron.PortForwarding{}
-	for _, forwarding := range ext.OfType[neutron.PortForwarding](objects) {
+	all := ext.OfType[neutron.PortForwarding](objects)
+	for _, forwarding := range all {
 		forwardings[forwarding.FloatingIPID] = append(forwardings[forwarding.FloatingIPID], forwarding)
 		to.SendToSNATHost(forwarding.InternalAddress)
 	}
@@ -42,7 +54,7 @@ func (extension) AddTo(to *plan.Router, router *neutron.Router, objects ext.Obje
 	const chain = "fip-pf"
 	gateway := plan.Link(to.GatewayNS, to.GatewayDevice)
 	rules := &to.GatewayNS.Firewall.IPv4
-	*rules = append(*rules, plan.Jump(spec.NAT, "PREROUTING", chain))
+	*rules = append(slices.Grow(*rules, 1+len(all)), plan.Jump(spec.NAT, "PREROUTING", chain))
 	for _, floating := range router.PortForwardingIPs {
 		if len(forwardings[floating.ID]) == 0 {
 			continue
@@ -50,10 +62,13 @@ func (extension) AddTo(to *plan.Router, router *neutron.Router, objects ext.Obje
 		gateway.Addresses = append(gateway.Addresses, plan.Single(floating.Address))
 		to.FloatingIPs = append(to.FloatingIPs, floating)
 		for _, f := range forwardings[floating.ID] {
-			own := "pf-" + string(f.ID[:8])
+			in := chain
+			if len(all) <= mostOwnChains {
+				in = "pf-" + string(f.ID[:8])
+				*rules = append(*rules, plan.Jump(spec.NAT, chain, in))
+			}
 			match := spec.Match{Destination: plan.Single(floating.Address), Protocol: f.Protocol, Ports: spec.Ports(f.ExternalPorts)}
-			*rules = append(*rules, plan.Jump(spec.NAT, chain, own),
-				plan.Rule(spec.NAT, own, match, spec.DNAT{To: f.InternalAddress, Ports: spec.Ports(f.InternalPorts)}))
+			*rules = append(*rules, plan.Rule(spec.NAT, in, match, spec.DNAT{To: f.InternalAddress, Ports: spec.Ports(f.InternalPorts)}))
 		}
 	}
 }
