@@ -78,7 +78,7 @@ test-e2e: build build-race
 	$(GO) test -count=1 -tags e2e $(ARGS) -run Flood ./test/e2e/onehost
 
 REAL := real-kernel real-firewall real-neutron29-threehosts real-cluster real-neutron29-onehost real-upgrade real-guests
-REAL += real-vpn-stock real-vpn real-vpn-kernel real-standalone
+REAL += real-vpn-stock real-vpn real-vpn-kernel real-standalone real-large
 REAL_TEST := $(GO) test -count=1 -tags e2e -timeout 30m $(ARGS)
 # kolla-ansible's queues, and a folder that no other part uses.
 NEUTRON29 = LAB_SUITE=sid LAB_QUEUES=quorum LAB_DIR=/tmp/netagent-lab-sid-$(@:real-neutron29-%=%)
@@ -120,6 +120,9 @@ real-vpn-stock: build
 
 real-cluster: build
 	$(REAL_TEST) -p 1 ./test/real/cluster/...
+
+real-large: build
+	$(REAL_TEST) ./test/real/large
 
 real-guests: build
 	LAB_SUITE=trixie $(REAL_TEST) -exec '$(LAB) exec' ./test/real/guests/...

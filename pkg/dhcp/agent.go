@@ -27,6 +27,7 @@ const (
 type Agent struct {
 	options Options
 	store   *store.Store
+	source  *source
 	loop    *reconcile.Loop
 	saver   *reconcile.Saver[store.SavedNetwork]
 	ready   *readyPorts
@@ -56,6 +57,7 @@ func New(options Options) *Agent {
 		networks:    map[neutron.ID]*network{},
 		onHostFault: retry.Fault{Log: options.Logger, Begins: "orphaned networks may be left until the next full sync"},
 	}
+	a.source = newSource(options, a.store)
 	a.loop = reconcile.NewLoop(reconcile.Role{
 		Name: "dhcp", Kind: kindNetwork, Logger: options.Logger,
 		OnHost: a.onHost, List: a.list, Fetch: a.fetch, Apply: a.apply,
@@ -64,7 +66,7 @@ func New(options Options) *Agent {
 		SyncBackoff:     retry.Backoff{First: options.ResyncInterval, Max: options.ResyncInterval},
 		MinSyncInterval: min(minSyncInterval, options.ResyncInterval),
 	})
-	a.saver = reconcile.NewSaver(options.Store, savedNetworks, options.Logger, a.store.Saved)
+	a.saver = reconcile.NewJournalSaver(options.Store, savedNetworks, options.Logger, a.store.Saved, a.store.Unsaved)
 	a.ready = newReadyPorts(options, a.store, a.saver)
 	a.moves = newMovePoller(a)
 	a.dnsmasq = dnsmasq.New(dnsmasq.Options{
@@ -74,7 +76,7 @@ func New(options Options) *Agent {
 		a.backend = &nativeBackend{store: a.store, files: options.Store, guests: options.Guests, settings: options.GuestSettings}
 		a.options.BulkReloadInterval = 0 // it has no reloads to space
 	} else {
-		a.backend = dnsmasqBackend{a.dnsmasq, options.Guests}
+		a.backend = dnsmasqBackend{a.store, a.dnsmasq, options.Guests}
 	}
 	return a
 }
@@ -98,6 +100,7 @@ func (a *Agent) Run(ctx context.Context) error {
 		"the polls for moved networks": a.moves.run,
 	}.Run(ctx)
 	a.saver.Flush()
+	a.saver.Compact()
 	for _, n := range a.all() {
 		n.withdraw()
 	}

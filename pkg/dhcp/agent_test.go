@@ -489,22 +489,3 @@ func TestCheck(t *testing.T) {
 		}
 	}
 }
-
-// BenchmarkPortNotice runs from the notice until the port is answered.
-func BenchmarkPortNotice(b *testing.B) {
-	for _, size := range []int{10, 10_000} {
-		b.Run(fmt.Sprint(size), func(b *testing.B) {
-			r := newRig(b, Native)
-			network := newNetwork("10.0.0.0/16")
-			for i := range size {
-				r.server.put(network, newPort(network, fmt.Sprintf("10.0.%d.%d", 1+i/250, i%250)))
-			}
-			r.start()
-			r.settle()
-			p := newPort(network, "10.0.0.50")
-			for b.Loop() {
-				r.Notify(neutron.PortChanged{Port: p})
-			}
-		})
-	}
-}

@@ -6,6 +6,7 @@ import (
 	"slices"
 
 	"netagent/pkg/dhcp/dnsmasq"
+	"netagent/pkg/dhcp/store"
 	"netagent/pkg/guest"
 	"netagent/pkg/guest/model"
 	"netagent/pkg/guest/monitor"
@@ -16,6 +17,7 @@ import (
 
 // dnsmasqBackend runs one dnsmasq for all interfaces of a network, since two could not share the namespace.
 type dnsmasqBackend struct {
+	store   *store.Store
 	daemons *dnsmasq.Daemons
 	guests  *monitor.Monitor
 }
@@ -56,8 +58,17 @@ func dnsmasqInstance(s *served, ports []*neutron.Port) dnsmasq.Instance {
 	return instance
 }
 
-func (b dnsmasqBackend) SetPort(*network, neutron.ID) (*served, *neutron.Port, error) {
-	return nil, nil, errNeedsApply
+// SetPort succeeds for a change that is not in dnsmasq's files, such as one of the port's binding or name.
+func (b dnsmasqBackend) SetPort(n *network, id neutron.ID) (*served, *neutron.Port, error) {
+	if !n.mu.TryLock() {
+		return nil, nil, errNeedsApply
+	}
+	defer n.mu.Unlock()
+	now, port := n.served.Load(), b.store.Port(n.id, id).Port
+	if now == nil || !n.published || n.dirty.Load() || port == nil || !now.interfaces[0].model.Reflects(port) {
+		return nil, nil, errNeedsApply
+	}
+	return now, port, nil
 }
 
 func (b dnsmasqBackend) DnsmasqFolder(interfaces []dhcpInterface) string { return interfaces[0].folder }

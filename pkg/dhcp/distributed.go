@@ -14,7 +14,6 @@ import (
 	"netagent/internal/retry"
 	"netagent/pkg/dhcp/store"
 	"netagent/pkg/guest"
-	"netagent/pkg/guest/model"
 	"netagent/pkg/guest/monitor"
 	"netagent/pkg/netutil/spec"
 	"netagent/pkg/neutron"
@@ -26,6 +25,8 @@ import (
 // concurrent use.
 type Distributed struct {
 	options Options
+	store   *store.Store
+	source  *source
 	loop    *reconcile.Loop
 	saver   *reconcile.Saver[savedDistributedNetwork]
 
@@ -35,14 +36,15 @@ type Distributed struct {
 	networksOf map[neutron.ID][]neutron.ID
 }
 
-// distributedNetwork is a network with a local router on it. Its slices, data and model are replaced, never changed.
+// distributedNetwork is a network with a local router on it. Its slices are replaced, never changed.
 type distributedNetwork struct {
 	interfaces []routerInterface
-	// data is nil before the first answer, and confirmed is false while it is saved state.
-	data      *neutron.Network
-	model     *model.Network
-	confirmed bool
-	fetchedAt time.Time
+	// changedPorts are yet to be served. They are all that the next apply has to do, if patchable is set.
+	changedPorts map[neutron.ID]bool
+	patchable    bool
+	// savedInterfaces are those that the saver last got.
+	savedInterfaces []routerInterface
+	fetchedAt       time.Time
 	// refetchDue is set while a hint waits for refetchInterval to pass.
 	refetchDue bool
 	// open are the interfaces that have sockets. Only the network's worker uses it.
@@ -73,15 +75,16 @@ func (i routerInterface) key() guest.Key {
 // reads Workers and those that guests can see, which should be the central DHCP agents'.
 func NewDistributed(options Options) *Distributed {
 	d := &Distributed{
-		options:  options,
+		options: options, store: store.New(),
 		networks: map[neutron.ID]*distributedNetwork{}, networksOf: map[neutron.ID][]neutron.ID{},
 	}
+	d.source = newSource(options, d.store)
 	d.loop = reconcile.NewLoop(reconcile.Role{
 		Name: "distributed-dhcp", Kind: kindNetwork, Logger: options.Logger,
 		List: d.list, Fetch: d.fetch, Apply: d.apply,
 		FetchWorkers: options.Workers + 1, ApplyWorkers: options.Workers, SyncBackoff: retry.Default(),
 	})
-	d.saver = reconcile.NewSaver(options.Store, savedDistributed, options.Logger, d.record)
+	d.saver = reconcile.NewJournalSaver(options.Store, savedDistributed, options.Logger, d.record, d.unsaved)
 	return d
 }
 
@@ -92,6 +95,7 @@ func (d *Distributed) Run(ctx context.Context) error {
 		"distributed DHCP's loop": d.loop.Run, "distributed DHCP's saver": d.saver.Run, "the watch of local machines": d.followPlugs,
 	}.Run(ctx)
 	d.saver.Flush()
+	d.saver.Compact()
 	return nil
 }
 
@@ -103,42 +107,47 @@ func (d *Distributed) followPlugs(ctx context.Context) {
 			return
 		case <-d.options.Host.PlugsChanged():
 		}
-		for id, n := range d.snapshot() {
-			if !slices.Equal(n.local, d.localMACs(n.data)) {
-				d.loop.Apply(id, queue.Live)
-			}
+		for _, id := range d.store.IDs() {
+			d.comparePlugs(id)
 		}
 	}
 }
 
-func (d *Distributed) localMACs(network *neutron.Network) (local []neutron.MAC) {
-	if network == nil {
-		return nil
+func (d *Distributed) comparePlugs(id neutron.ID) {
+	d.mu.Lock()
+	defer d.mu.Unlock()
+	if n := d.networks[id]; n != nil && !slices.Equal(n.local, d.localMACs(d.store.Ports(id))) {
+		d.applyWhole(id, queue.Live)
 	}
-	for i := range network.Ports {
-		if mac := network.Ports[i].MAC; d.options.Host.Plugged(mac) {
-			local = append(local, mac)
+}
+
+// localMACs are in order.
+func (d *Distributed) localMACs(ports []*neutron.Port) (local []neutron.MAC) {
+	for _, p := range ports {
+		if d.options.Host.Plugged(p.MAC) {
+			local = append(local, p.MAC)
 		}
 	}
+	slices.SortFunc(local, func(a, b neutron.MAC) int { return slices.Compare(a[:], b[:]) })
 	return local
 }
 
-// notePlugs records the local machines before they are served, so that followPlugs misses no change.
-func (d *Distributed) notePlugs(n *distributedNetwork) distributedNetwork {
-	d.mu.Lock()
-	defer d.mu.Unlock()
-	n.local = d.localMACs(n.data)
-	return *n
+// applyWhole needs d.mu.
+func (d *Distributed) applyWhole(id neutron.ID, priority queue.Priority) {
+	d.networks[id].patchable = false
+	d.loop.Apply(id, priority)
 }
 
-func (d *Distributed) endpoint(n distributedNetwork, i routerInterface) monitor.Endpoint {
-	network := &guest.Network{Network: *n.data, Settings: d.options.GuestSettings, Addresses: i.Addresses, LocalMACs: n.local}
-	network.Network.Ports = nil
-	endpoint := monitor.Endpoint{Endpoint: guest.Endpoint{Key: i.key(), Unconfirmed: !n.confirmed || i.restored, Network: network}}
-	for at := range n.data.Ports {
-		endpoint.Ports = append(endpoint.Ports, &n.data.Ports[at])
-	}
-	return endpoint
+// beginServe returns what to serve. It records the local machines first, so that followPlugs misses no change.
+func (d *Distributed) beginServe(id neutron.ID, n *distributedNetwork) (distributedNetwork, store.View, []*neutron.Port) {
+	d.mu.Lock()
+	defer d.mu.Unlock()
+	v, ports := d.store.View(id), d.store.Ports(id)
+	n.local = d.localMACs(ports)
+	n.changedPorts = nil
+	// What is unconfirmed may be left to an earlier process, which takes no changes.
+	n.patchable = v.Confirmed() && !slices.ContainsFunc(n.interfaces, func(i routerInterface) bool { return i.restored })
+	return *n, v, ports
 }
 
 // SetInterfaces gives the interfaces of a local distributed router, after each apply of it, and none when it has gone.
@@ -149,7 +158,7 @@ func (d *Distributed) SetInterfaces(router neutron.ID, ports []neutron.RouterPor
 	for _, id := range d.networksOf[router] {
 		if n := d.networks[id]; n != nil {
 			n.interfaces = slices.DeleteFunc(slices.Clone(n.interfaces), func(i routerInterface) bool { return i.Router == router })
-			d.loop.Apply(id, queue.Live)
+			d.applyWhole(id, queue.Live)
 		}
 	}
 	delete(d.networksOf, router)
@@ -163,29 +172,67 @@ func (d *Distributed) SetInterfaces(router neutron.ID, ports []neutron.RouterPor
 		if len(added.Addresses) == 0 {
 			continue
 		}
-		n := d.attach(p.NetworkID, added)
+		d.attach(p.NetworkID, added)
 		// The router's own port tells the model that the subnet has a router, and so where metadata is.
-		if !n.confirmed || slices.ContainsFunc(added.Addresses, func(a netip.Addr) bool { return n.model.ByAddress(a) == nil }) {
+		known := d.store.Port(p.NetworkID, p.ID).Port
+		if !d.store.View(p.NetworkID).Confirmed() || known == nil || !known.IsRouterInterface() ||
+			slices.ContainsFunc(added.Addresses, func(a netip.Addr) bool { return !known.HasAddress(a) }) {
 			d.loop.Fetch(p.NetworkID, queue.Live)
 		}
-		d.loop.Apply(p.NetworkID, queue.Live)
+		d.applyWhole(p.NetworkID, queue.Live)
 	}
 }
 
-func (d *Distributed) attach(id neutron.ID, added routerInterface) *distributedNetwork {
-	n := cmp.Or(d.networks[id], &distributedNetwork{})
+func (d *Distributed) attach(id neutron.ID, added routerInterface) {
+	n := d.networks[id]
+	if n == nil {
+		n = &distributedNetwork{}
+		d.store.Schedule(id)
+	}
 	n.interfaces = append(slices.Clone(n.interfaces), added)
 	slices.SortFunc(n.interfaces, func(a, b routerInterface) int { return cmp.Compare(a.Port, b.Port) })
 	d.networks[id] = n
 	d.networksOf[added.Router] = append(d.networksOf[added.Router], id)
-	return n
 }
 
-func (d *Distributed) apply(_ context.Context, id neutron.ID, _ queue.Priority) reconcile.Pass {
+func (d *Distributed) apply(_ context.Context, id neutron.ID, _ queue.Priority) (pass reconcile.Pass) {
 	defer d.saver.Touch(id)
-	gone, err := d.serve(id)
+	if !d.patch(id) {
+		pass.Removed, pass.Err = d.serve(id)
+	}
 	_, now := d.find(id)
-	return reconcile.Pass{Removed: gone, Skipped: now.refetchDue, Err: err}
+	pass.Skipped = now.refetchDue
+	return pass
+}
+
+// patch serves the ports that changed, in the same time in a network of any size. It reports false if that is not enough.
+func (d *Distributed) patch(id neutron.ID) bool {
+	now := d.takeChangedPorts(id)
+	if !now.patchable || len(now.changedPorts) == 0 {
+		return false
+	}
+	for portID := range now.changedPorts {
+		port := d.store.Port(id, portID).Port
+		if port != nil && d.options.Host.Plugged(port.MAC) != slices.Contains(now.local, port.MAC) {
+			return false
+		}
+		for _, i := range now.open {
+			if d.options.Guests.SetPort(i.key(), portID, port) != nil {
+				return false
+			}
+		}
+	}
+	return true
+}
+
+func (d *Distributed) takeChangedPorts(id neutron.ID) (now distributedNetwork) {
+	d.mu.Lock()
+	defer d.mu.Unlock()
+	if n := d.networks[id]; n != nil {
+		now = *n
+		n.changedPorts = nil
+	}
+	return now
 }
 
 // find returns a network's entry, which is nil if it has none, and a copy of it.
@@ -204,13 +251,16 @@ func (d *Distributed) serve(id neutron.ID) (gone bool, err error) {
 	if n == nil {
 		return true, nil
 	}
-	now := d.notePlugs(n)
+	now, v, ports := d.beginServe(id, n)
 	var open, vanished []routerInterface
 	for _, i := range now.interfaces {
-		if now.data == nil || !store.WantsDHCP(now.data) {
+		if v.Network == nil || !store.WantsDHCP(v.Network) {
 			continue
 		}
-		failure := d.options.Guests.Serve(d.endpoint(now, i))
+		network := &guest.Network{Network: *v.Network, Settings: d.options.GuestSettings, Addresses: i.Addresses, LocalMACs: now.local}
+		failure := d.options.Guests.Serve(monitor.Endpoint{
+			Endpoint: guest.Endpoint{Key: i.key(), Unconfirmed: !v.Confirmed() || i.restored, Network: network}, Ports: ports,
+		})
 		if errors.Is(failure, fs.ErrNotExist) && i.restored {
 			vanished = append(vanished, i)
 			continue
@@ -227,12 +277,15 @@ func (d *Distributed) serve(id neutron.ID) (gone bool, err error) {
 	d.mu.Lock()
 	defer d.mu.Unlock()
 	n.open = open
+	n.patchable = n.patchable && err == nil
 	n.interfaces = slices.DeleteFunc(slices.Clone(n.interfaces), func(i routerInterface) bool {
-		return i.restored && (slices.ContainsFunc(vanished, i.same) || now.confirmed && !store.WantsDHCP(now.data))
+		return i.restored && (slices.ContainsFunc(vanished, i.same) || v.Confirmed() && !store.WantsDHCP(v.Network))
 	})
 	gone = len(n.interfaces) == 0 && len(open) == 0
 	if gone {
 		delete(d.networks, id)
+		d.store.Unschedule(id, d.store.Now())
+		d.store.Forget(id)
 	}
 	return gone, err
 }

@@ -1,7 +1,6 @@
 package dhcp
 
 import (
-	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -12,7 +11,6 @@ import (
 	"netagent/internal/panics"
 	"netagent/internal/queue"
 	"netagent/pkg/dhcp/store"
-	"netagent/pkg/guest/model"
 	"netagent/pkg/neutron"
 	"netagent/pkg/reconcile"
 )
@@ -20,7 +18,7 @@ import (
 // refetchInterval merges a burst of hints, each of which makes every compute host ask for the whole network.
 const refetchInterval = 250 * time.Millisecond
 
-// Notify takes neutron.PortTouched, NetworkTouched and ResyncNeeded as hints to fetch again. It returns at once.
+// Notify takes neutron.PortTouched, and NetworkTouched and ResyncNeeded as hints to fetch again. It returns at once.
 func (d *Distributed) Notify(notice neutron.Notice) {
 	d.mu.Lock()
 	defer d.mu.Unlock()
@@ -30,16 +28,45 @@ func (d *Distributed) Notify(notice neutron.Notice) {
 	case neutron.NetworkTouched:
 		d.refetch(notice.ID)
 	case neutron.PortTouched:
-		if notice.NetworkID != "" {
+		switch {
+		case notice.NetworkID == "":
+			id := d.store.NetworkOf(notice.ID)
+			d.followPort(id, notice.ID, d.store.RemovePort(id, notice.ID))
+		case notice.Port == nil:
 			d.refetch(notice.NetworkID)
-			return
-		}
-		for id, n := range d.networks {
-			if n.model != nil && n.model.Host(notice.ID) != nil {
-				d.refetch(id)
-			}
+		default:
+			d.followPort(notice.NetworkID, notice.ID, d.store.PutPort(new(store.SavedFields(*notice.Port))))
 		}
 	}
+}
+
+// followPort acts on a port that the store has taken. It needs d.mu.
+func (d *Distributed) followPort(id, port neutron.ID, change store.PortChange) {
+	n := d.networks[id]
+	if n == nil {
+		return
+	}
+	if change.NeedsFetch || hintsAtSubnets(d.store.View(id).Network, change) {
+		d.refetch(id)
+	}
+	if n.changedPorts == nil {
+		n.changedPorts = map[neutron.ID]bool{}
+	}
+	n.changedPorts[port] = true
+	d.loop.Apply(id, queue.Live)
+}
+
+// hintsAtSubnets reports whether a port's change may be the sign of a subnet that came or went. The notice of one that
+// went names no network.
+func hintsAtSubnets(network *neutron.Network, change store.PortChange) bool {
+	before, after := change.Before, change.After
+	if after == nil {
+		return store.IsServicePort(before)
+	}
+	left := func(was neutron.FixedIP) bool {
+		return !slices.ContainsFunc(after.FixedIPs, func(ip neutron.FixedIP) bool { return ip.SubnetID == was.SubnetID })
+	}
+	return network != nil && !store.KnowsSubnets(network, after) || before != nil && slices.ContainsFunc(before.FixedIPs, left)
 }
 
 // refetch needs d.mu.
@@ -86,7 +113,8 @@ func (d *Distributed) fetch(ctx context.Context, request *reconcile.Request) err
 	if n == nil {
 		return nil
 	}
-	data, err := d.options.Server.Network(ctx, id)
+	began := d.store.Now()
+	data, err := d.source.network(ctx, id)
 	if errors.Is(err, neutron.ErrNotFound) {
 		data = neutron.Network{ID: id}
 	} else if err != nil {
@@ -94,15 +122,11 @@ func (d *Distributed) fetch(ctx context.Context, request *reconcile.Request) err
 	}
 	for i, p := range data.Ports {
 		data.Ports[i] = store.SavedFields(p)
-		data.Ports[i].RevisionNumber = 0
 	}
-	slices.SortFunc(data.Ports, func(a, b neutron.Port) int { return cmp.Compare(a.ID, b.ID) })
-	built := model.New(data, neutron.Port{}, d.options.GuestSettings)
 
 	d.mu.Lock()
 	defer d.mu.Unlock()
-	n.data = &data
-	n.model = built
-	n.confirmed = true
+	d.store.Merge(data, began)
+	n.patchable = false
 	return nil
 }

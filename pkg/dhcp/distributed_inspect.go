@@ -1,6 +1,7 @@
 package dhcp
 
 import (
+	"cmp"
 	"context"
 	"maps"
 	"net/netip"
@@ -34,17 +35,21 @@ func (d *Distributed) snapshot() map[neutron.ID]distributedNetwork {
 func (d *Distributed) Show(_ context.Context, id neutron.ID) (inspect.Detail, bool) {
 	detail, found := d.loop.Detail(id)
 	_, n := d.find(id)
-	if n.data != nil {
-		showLayout(&detail, n.described())
+	network := d.store.View(id).Network
+	if network == nil {
+		return detail, found
 	}
+	showLayout(&detail, described(d.store, network))
 	for _, i := range n.open {
-		shown := inspect.Interface{Namespace: string(i.namespace()), Name: i.device(), PortID: i.Port, MTU: n.data.MTU}
-		if host := n.model.Host(i.Port); host != nil {
-			shown.MAC = host.MAC
+		shown := inspect.Interface{Namespace: string(i.namespace()), Name: i.device(), PortID: i.Port, MTU: network.MTU}
+		if p := d.store.Port(id, i.Port).Port; p != nil {
+			shown.MAC = p.MAC
 		}
 		for _, address := range i.Addresses {
-			if subnet := n.model.SubnetContaining(address); subnet != nil {
-				shown.Addresses = append(shown.Addresses, netip.PrefixFrom(address, subnet.CIDR.Bits()))
+			for _, subnet := range slices.Concat(network.Subnets, network.NonLocalSubnets) {
+				if subnet.CIDR.Contains(address) {
+					shown.Addresses = append(shown.Addresses, netip.PrefixFrom(address, subnet.CIDR.Bits()))
+				}
 			}
 		}
 		detail.Interfaces = append(detail.Interfaces, shown)
@@ -61,13 +66,14 @@ func (d *Distributed) Explain(ctx context.Context, subject inspect.Subject) (fin
 	for _, id := range slices.Sorted(maps.Keys(networks)) {
 		n := networks[id]
 		e := &explanation{network: id}
-		if n.data == nil {
+		network := d.store.View(id).Network
+		if network == nil {
 			continue
 		}
-		for i := range n.data.Ports {
-			if p := &n.data.Ports[i]; isSubject(subject, p) && isGuest(p) {
-				d.explainPort(ctx, e, n, p)
-			}
+		ports := slices.DeleteFunc(d.store.Ports(id), func(p *neutron.Port) bool { return !isSubject(subject, p) || !isGuest(p) })
+		slices.SortFunc(ports, func(a, b *neutron.Port) int { return cmp.Compare(a.ID, b.ID) })
+		for _, p := range ports {
+			d.explainPort(ctx, e, n, network, p)
 		}
 		for _, i := range n.open {
 			if len(e.findings) > 0 || subject.MAC == (neutron.MAC{}) {
@@ -82,13 +88,13 @@ func (d *Distributed) Explain(ctx context.Context, subject inspect.Subject) (fin
 	return findings
 }
 
-func (d *Distributed) explainPort(ctx context.Context, e *explanation, n distributedNetwork, p *neutron.Port) {
+func (d *Distributed) explainPort(ctx context.Context, e *explanation, n distributedNetwork, network *neutron.Network, p *neutron.Port) {
 	if !d.options.Host.Plugged(p.MAC) {
 		e.addUnchecked("distributed DHCP leaves port %s to other hosts: its MAC %s is not plugged in here", p.ID, p.MAC)
 		return
 	}
 	e.add(true, "port %s is known to distributed DHCP, and its MAC %s is plugged in here", p.ID, p.MAC)
-	if !explainSubnets(e, n.data, p) {
+	if !explainSubnets(e, network, p) {
 		return
 	}
 	for _, i := range n.open {

@@ -1,12 +1,14 @@
 package dhcp
 
 import (
+	"encoding/json"
+	"reflect"
 	"slices"
 	"time"
 
 	"netagent/internal/panics"
 	"netagent/internal/queue"
-	"netagent/pkg/guest/model"
+	"netagent/pkg/dhcp/store"
 	"netagent/pkg/neutron"
 	"netagent/pkg/state"
 )
@@ -23,14 +25,31 @@ type savedDistributedNetwork struct {
 	Interfaces []routerInterface `json:"interfaces"`
 }
 
+// Replay implements state.Replayer.
+func (s *savedDistributedNetwork) Replay(changes []json.RawMessage) error {
+	saved := store.SavedNetwork{Network: s.Network}
+	err := saved.Replay(changes)
+	s.Network = saved.Network
+	return err
+}
+
 func (d *Distributed) record(id neutron.ID) (record *savedDistributedNetwork, decided bool) {
+	saved, _ := d.store.Saved(id)
 	d.mu.Lock()
 	defer d.mu.Unlock()
 	n := d.networks[id]
-	if n == nil || n.data == nil {
+	if n == nil || saved == nil {
 		return nil, true
 	}
-	return &savedDistributedNetwork{*n.data, n.interfaces}, true
+	n.savedInterfaces = n.interfaces
+	return &savedDistributedNetwork{saved.Network, n.interfaces}, true
+}
+
+func (d *Distributed) unsaved(id neutron.ID) (changes []store.SavedPort, complete bool) {
+	if _, n := d.find(id); !reflect.DeepEqual(n.interfaces, n.savedInterfaces) {
+		return nil, false
+	}
+	return d.store.Unsaved(id)
 }
 
 func (d *Distributed) restore() {
@@ -56,7 +75,6 @@ func (d *Distributed) restore() {
 }
 
 func (d *Distributed) enter(id neutron.ID, saved savedDistributedNetwork) {
-	built := model.New(saved.Network, neutron.Port{}, d.options.GuestSettings)
 	d.mu.Lock()
 	defer d.mu.Unlock()
 	for _, i := range saved.Interfaces {
@@ -65,9 +83,8 @@ func (d *Distributed) enter(id neutron.ID, saved savedDistributedNetwork) {
 			d.attach(id, i)
 		}
 	}
-	if n := d.networks[id]; n != nil {
-		n.data = &saved.Network
-		n.model = built
+	if d.networks[id] != nil && saved.Network.ID == id {
+		d.store.Restore(store.SavedNetwork{Network: saved.Network})
 	}
 }
 
@@ -80,8 +97,8 @@ func (d *Distributed) checkOrphans() {
 	for id, n := range d.networks {
 		if slices.ContainsFunc(n.interfaces, func(i routerInterface) bool { return i.restored }) {
 			again = true
-			if n.confirmed {
-				d.loop.Apply(id, queue.Repair)
+			if d.store.View(id).Confirmed() {
+				d.applyWhole(id, queue.Repair)
 			}
 		}
 	}

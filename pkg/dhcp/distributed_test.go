@@ -24,7 +24,7 @@ type distributedRig struct {
 	database string
 }
 
-func newDistributedRig(t *testing.T) *distributedRig {
+func newDistributedRig(t testing.TB) *distributedRig {
 	r := &distributedRig{rig: newRig(t, Native), network: newNetwork("10.0.0.0/24"), router: newID()}
 	gateway, central := newPort(r.network, "10.0.0.1"), newPort(r.network, "10.0.0.2")
 	gateway.DeviceOwner, central.DeviceOwner = neutron.OwnerDistributedInterface, neutron.OwnerDHCP
@@ -98,7 +98,7 @@ func TestDistributed(t *testing.T) {
 
 	local.FixedIPs = newPort(network, "10.0.0.60").FixedIPs
 	r.server.put(network, local)
-	d.Notify(neutron.PortTouched{ID: local.ID})
+	d.Notify(neutron.PortTouched{ID: local.ID, NetworkID: network.ID})
 	nettest.Eventually(t, "the new address is leased", func() bool { return here.ask(1)["ip"] == "10.0.0.60" })
 
 	r.settle()
@@ -174,4 +174,50 @@ func TestDistributedLetsGoOfARouterThatWentDuringAStop(t *testing.T) {
 	r.service.SetInterfaces(r.router, nil)
 	nettest.Eventually(t, "the sockets are closed", func() bool { return sockets() == "" })
 	awaitEnd(t, earlier)
+}
+
+func (r *distributedRig) push(p neutron.Port) {
+	r.service.Notify(neutron.PortTouched{ID: p.ID, NetworkID: p.NetworkID, Port: &p})
+	r.settle()
+}
+
+func TestDistributedTakesAPushedPortWithoutAFetch(t *testing.T) {
+	r := newDistributedRig(t)
+	first := newPort(r.network, "10.0.0.50")
+	g := newGuest(t, first)
+	r.plug(first)
+	r.start()
+	r.service.SetInterfaces(r.router, r.interfaces)
+	r.settle()
+	nettest.Eventually(t, "the plug is known", func() bool { return r.service.options.Host.Plugged(first.MAC) })
+	r.push(first)
+	g.boot("10.0.0.50")
+
+	second := first
+	second.RevisionNumber++
+	second.FixedIPs = newPort(r.network, "10.0.0.60").FixedIPs
+	r.push(second)
+	r.push(first)
+	g.boot("10.0.0.60")
+	equal(t, "the fetches", r.server.count("fetch"), 1)
+
+	r.release()
+	r.start()
+	g.boot("10.0.0.60")
+	r.server.put(r.network, second)
+	r.service.SetInterfaces(r.router, r.interfaces)
+	r.settle()
+	r.server.edit(func() { delete(r.server.ports, second.ID) })
+	r.service.Notify(neutron.PortTouched{ID: second.ID})
+	r.settle()
+	equal(t, "the lease of a port that went", g.ask(1)["ip"], "")
+	equal(t, "the fetches after a restart", r.server.count("fetch"), 2)
+
+	r.push(second)
+	nettest.Eventually(t, "a late push is checked", func() bool { return r.server.count("fetch") == 3 })
+	equal(t, "the lease after a late push", g.ask(1)["ip"], "")
+
+	r.network.Subnets = append(r.network.Subnets, newSubnet("10.0.1.0/24"))
+	r.push(newPort(r.network, "10.0.1.50"))
+	nettest.Eventually(t, "an unknown subnet is fetched", func() bool { return r.server.count("fetch") == 4 })
 }

@@ -17,12 +17,12 @@ func (a *Agent) onHost(ctx context.Context) ([]neutron.ID, error) {
 	return ids, nil
 }
 
-// list gets all networks, with their ports, in one call. So most need no fetch.
+// list gets all networks with their ports, unless the host has too many. So most need no fetch.
 func (a *Agent) list(ctx context.Context, onHost []neutron.ID) (listing reconcile.Listing, err error) {
 	began := a.store.BeginSync()
 	defer a.store.EndSync()
 	a.started.Store(true)
-	answer, err := a.options.Server.ActiveNetworks(ctx)
+	answer, err := a.source.activeNetworks(ctx)
 	if err != nil {
 		return listing, err
 	}
@@ -99,7 +99,7 @@ func (a *Agent) fetch(ctx context.Context, request *reconcile.Request) error {
 
 func (a *Agent) fetchNetwork(ctx context.Context, id neutron.ID) error {
 	began := a.store.Now()
-	answer, err := a.options.Server.Network(ctx, id)
+	answer, err := a.source.network(ctx, id)
 	switch {
 	case errors.Is(err, neutron.ErrNotFound):
 		a.store.Unschedule(id, began)

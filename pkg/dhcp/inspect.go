@@ -36,7 +36,7 @@ func (a *Agent) Show(_ context.Context, id neutron.ID) (inspect.Detail, bool) {
 		return detail, false
 	}
 	if v := a.store.View(id); v.Network != nil {
-		showLayout(&detail, a.described(v.Network))
+		showLayout(&detail, described(a.store, v.Network))
 		plan, interfaces := a.wanted(v)
 		for _, route := range plan.Routes {
 			detail.Routes = append(detail.Routes, inspect.Route{

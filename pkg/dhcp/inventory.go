@@ -5,39 +5,26 @@ import (
 	"net/netip"
 	"slices"
 
+	"netagent/pkg/dhcp/store"
 	"netagent/pkg/inspect"
 	"netagent/pkg/neutron"
 )
 
 // Inventory lists the networks that the server, or saved state, has described.
-func (a *Agent) Inventory() (inventory inspect.Inventory) {
-	for _, network := range a.store.Networks() {
-		inventory.Networks = append(inventory.Networks, a.described(network))
-	}
-	return inventory
-}
-
-func (a *Agent) described(network *neutron.Network) inspect.Network {
-	return inspect.Network{Network: network, ListPorts: func() []*neutron.Port { return a.store.Ports(network.ID) }}
-}
+func (a *Agent) Inventory() inspect.Inventory { return inventoryOf(a.store) }
 
 // Inventory lists the networks that the server, or saved state, has described.
-func (d *Distributed) Inventory() (inventory inspect.Inventory) {
-	for _, n := range d.snapshot() {
-		if n.data != nil {
-			inventory.Networks = append(inventory.Networks, n.described())
-		}
+func (d *Distributed) Inventory() inspect.Inventory { return inventoryOf(d.store) }
+
+func inventoryOf(s *store.Store) (inventory inspect.Inventory) {
+	for _, network := range s.Networks() {
+		inventory.Networks = append(inventory.Networks, described(s, network))
 	}
 	return inventory
 }
 
-func (n distributedNetwork) described() inspect.Network {
-	return inspect.Network{Network: n.data, ListPorts: func() (ports []*neutron.Port) {
-		for i := range n.data.Ports {
-			ports = append(ports, &n.data.Ports[i])
-		}
-		return ports
-	}}
+func described(s *store.Store, network *neutron.Network) inspect.Network {
+	return inspect.Network{Network: network, ListPorts: func() []*neutron.Port { return s.Ports(network.ID) }}
 }
 
 // showLayout adds a network's subnets, and its ports in the order of their addresses.

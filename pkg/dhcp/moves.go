@@ -17,6 +17,8 @@ import (
 const (
 	// maxRefusedClaims bounds the calls of one round, since reserved ports may lie about by the hundred.
 	maxRefusedClaims = 16
+	// networksPerPoll bounds the answer to a call for DHCP ports.
+	networksPerPoll = 500
 	// maxClaimInterval is how often a port that has long been in reserve is tried.
 	maxClaimInterval = 10 * time.Minute
 	// maxPollInterval bounds the interval after a slow call.
@@ -134,7 +136,7 @@ func (m *movePoller) listWhenPrompted(ctx context.Context) {
 
 // compareListing asks for a full sync if the server lists other networks than are served here.
 func (m *movePoller) compareListing(ctx context.Context) error {
-	answer, err := m.options.Server.ActiveNetworks(ctx)
+	answer, err := m.source.activeNetworks(ctx)
 	if err != nil {
 		return err
 	}
@@ -164,7 +166,8 @@ func (m *movePoller) listUnprompted(ctx context.Context) error {
 		}
 		m.reservedRevisions[p.ID] = p.RevisionNumber
 	}
-	if time.Since(m.reservedAt) < m.intervals.quiet {
+	// A listing in pieces asks about every network of the cloud, which is too much for a poll.
+	if time.Since(m.reservedAt) < m.intervals.quiet || m.source.hostIsLarge() {
 		return nil
 	}
 	return m.compareListing(ctx)
@@ -184,13 +187,15 @@ func (m *movePoller) compareOwnPorts(ctx context.Context) error {
 			believed = append(believed, m.ownPorts(v)...)
 		}
 	}
-	if len(networks) == 0 {
-		return nil
-	}
-	ports, err := m.options.Ports.Ports(ctx, neutron.PortFilter{NetworkIDs: networks, DeviceOwners: []string{neutron.OwnerDHCP}})
-	deviceIDs := make(map[neutron.ID]string, len(ports))
-	for _, p := range ports {
-		deviceIDs[p.ID] = p.DeviceID
+	deviceIDs := map[neutron.ID]string{}
+	for some := range slices.Chunk(networks, networksPerPoll) {
+		ports, err := m.options.Ports.Ports(ctx, neutron.PortFilter{NetworkIDs: some, DeviceOwners: []string{neutron.OwnerDHCP}})
+		if err != nil {
+			return err
+		}
+		for _, p := range ports {
+			deviceIDs[p.ID] = p.DeviceID
+		}
 	}
 	for _, own := range believed {
 		// A reserved one is claimReserved's, and one that is gone was deleted with a notice.
@@ -198,7 +203,7 @@ func (m *movePoller) compareOwnPorts(ctx context.Context) error {
 			m.requestSync()
 		}
 	}
-	return err
+	return nil
 }
 
 // reservation is what is remembered of a reserved port.

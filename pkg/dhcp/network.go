@@ -16,6 +16,8 @@ type network struct {
 	// mu is held to replace served, and until the servers answer so. Reading needs no lock.
 	mu     sync.Mutex
 	served atomic.Pointer[served]
+	// published says that an apply has had the servers take served without a fault. It needs mu.
+	published bool
 
 	// dirty asks the next apply to compare the namespace, even if the plan is the same.
 	dirty atomic.Bool

@@ -15,7 +15,7 @@ import (
 )
 
 const (
-	reservedDeviceID = "reserved_dhcp_port"
+	reservedDeviceID = neutron.ReservedDHCPPort
 	surplusSuffix    = "-surplus"
 )
 

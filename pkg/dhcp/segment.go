@@ -63,11 +63,8 @@ func (s segment) settled(network *neutron.Network) bool {
 	})
 }
 
-// autoAddressed reports whether a subnet's addresses follow from the MAC, so that none can be asked for.
-func autoAddressed(subnet *neutron.Subnet) bool {
-	formed := func(mode neutron.IPv6Mode) bool { return mode == neutron.SLAAC || mode == neutron.DHCPv6Stateless }
-	return subnet != nil && (formed(subnet.IPv6AddressMode) || formed(subnet.IPv6RAMode))
-}
+// autoAddressed is false for a subnet that is not known.
+func autoAddressed(subnet *neutron.Subnet) bool { return subnet != nil && subnet.AutoAddressed() }
 
 // layout is a network's segments with the ports that this host has already.
 type layout struct {

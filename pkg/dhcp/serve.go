@@ -123,7 +123,9 @@ func (a *Agent) publish(
 	ports = a.store.Ports(n.id)
 	next = a.options.planServed(v, interfaces, ports)
 	n.served.Store(next)
+	n.published = false
 	changes, err = a.backend.Serve(ctx, next, ports)
+	n.published = err == nil
 	return next, ports, changes, err
 }
 

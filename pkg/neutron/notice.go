@@ -47,11 +47,13 @@ type NetworkTouched struct {
 	ID ID
 }
 
-// PortTouched tells every host with distributed DHCP that a port changed or went. NetworkID may be empty.
+// PortTouched tells every host with distributed DHCP that a port changed or went. NetworkID is empty if it went.
 type PortTouched struct {
 	isNotice
 	ID        ID
 	NetworkID ID
+	// Port is nil if it went, or could not be read. It lacks its binding and address pairs, and its names their domain.
+	Port *Port
 }
 
 // NeighbourChanged tells every host of an ARP entry that a distributed router gains or loses.

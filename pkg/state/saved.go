@@ -1,6 +1,7 @@
 package state
 
 import (
+	"bytes"
 	"encoding/json"
 	"errors"
 	"fmt"
@@ -12,7 +13,7 @@ import (
 	"netagent/pkg/neutron"
 )
 
-// Format is the version of saved state that this release writes.
+// Format is the version of the whole records that this release writes. See also journalFormat.
 const Format = 1
 
 const (
@@ -42,11 +43,22 @@ func Save[T any](s *Store, kind string, id neutron.ID, value T) error {
 	if err != nil {
 		return fmt.Errorf("encode the saved state of %s: %w", id, err)
 	}
-	return s.WriteFile(s.savedPath(kind, id), append(data, '\n'), 0o600)
+	data = append(data, '\n')
+	path := s.savedPath(kind, id)
+	s.takeExtent(path)
+	if err := s.WriteFile(path, data, 0o600); err != nil {
+		return err
+	}
+	s.setExtent(path, extent{file: len(data), record: len(data)})
+	return nil
 }
 
 // Delete removes the saved state of one resource, if it has any.
-func (s *Store) Delete(kind string, id neutron.ID) error { return s.RemoveAll(s.savedPath(kind, id)) }
+func (s *Store) Delete(kind string, id neutron.ID) error {
+	path := s.savedPath(kind, id)
+	s.takeExtent(path)
+	return s.RemoveAll(path)
+}
 
 var errOtherBoot = errors.New("it was written before the last boot")
 
@@ -70,8 +82,9 @@ func Load[T any](s *Store, kind string) map[neutron.ID]T {
 		if !ok || err != nil {
 			continue
 		}
-		switch saved, err := read[T](s, path); {
+		switch saved, length, err := read[T](s, path); {
 		case err == nil:
+			s.setExtent(path, length)
 			loaded[id] = saved.Data
 		case errors.Is(err, errOtherBoot):
 			_ = s.RemoveAll(path)
@@ -92,34 +105,61 @@ func (s *Store) SavedHost(kind string) string {
 			continue
 		}
 		// Whatever is wrong with the rest of the file, its header names the host.
-		if saved, _ := read[struct{}](s, s.Path("netagent", kind, entry.Name())); saved.Host != "" {
+		if saved, _, _ := read[struct{}](s, s.Path("netagent", kind, entry.Name())); saved.Host != "" {
 			return saved.Host
 		}
 	}
 	return ""
 }
 
-func read[T any](s *Store, path string) (saved file[T], err error) {
-	data, err := s.ReadFile(path)
+func read[T any](s *Store, path string) (saved file[T], length extent, err error) {
+	text, err := s.ReadFile(path)
 	if err != nil {
-		return saved, err
+		return saved, length, err
 	}
-	err = json.Unmarshal(data, &saved)
-	if err != nil {
+	saved, length, err = parse[T](text)
+	switch {
+	case err != nil || saved.BootID == s.bootID:
+		return saved, length, err
+	case saved.Host != s.host:
+		return saved, length, fmt.Errorf("it belongs to the host %q", saved.Host)
+	}
+	return saved, length, errOtherBoot
+}
+
+// parse reads a whole record, and applies the changes that follow it.
+func parse[T any](text []byte) (saved file[T], length extent, err error) {
+	decoder := json.NewDecoder(bytes.NewReader(text))
+	if err := decoder.Decode(&saved); err != nil {
 		// A newer format is the better explanation, if the header can be had.
-		if json.Unmarshal(data, &saved.header) != nil || saved.Format <= Format {
-			return saved, fmt.Errorf("it is truncated or damaged: %w", err)
+		if json.NewDecoder(bytes.NewReader(text)).Decode(&saved.header) != nil || saved.Format <= Format {
+			return saved, length, damaged(err)
 		}
 	}
 	switch {
 	case saved.Format > Format:
-		return saved, fmt.Errorf("it has format %d, from a newer release; this one reads format %d", saved.Format, Format)
+		return saved, length, fromNewerRelease(saved.Format)
 	case saved.Format < 1:
-		return saved, errors.New("it is not netagent's: it names no format")
-	case saved.BootID == s.bootID:
-		return saved, nil
-	case saved.Host != s.host:
-		return saved, fmt.Errorf("it belongs to the host %q", saved.Host)
+		return saved, length, errors.New("it is not netagent's: it names no format")
 	}
-	return saved, errOtherBoot
+	journal := bytes.TrimLeft(text[decoder.InputOffset():], " \t\r\n")
+	changes, torn, err := readJournal(journal)
+	length = extent{file: len(text), record: len(text) - len(journal), torn: torn}
+	if err != nil || len(changes) == 0 {
+		return saved, length, err
+	}
+	replayer, takesChanges := any(&saved.Data).(Replayer)
+	if !takesChanges {
+		return saved, length, damaged(errors.New("changes follow a record that takes none"))
+	}
+	if err := replayer.Replay(changes); err != nil {
+		return saved, length, damaged(err)
+	}
+	return saved, length, nil
+}
+
+func damaged(cause error) error { return fmt.Errorf("it is truncated or damaged: %w", cause) }
+
+func fromNewerRelease(format int) error {
+	return fmt.Errorf("it has format %d, from a newer release", format)
 }

@@ -35,6 +35,8 @@ type Store struct {
 	mu sync.Mutex
 	// failedWrites holds each path whose last write the disk refused.
 	failedWrites map[string]error
+	// extents holds each file of saved state, as it was last read or written.
+	extents map[string]extent
 }
 
 // IsDiskFault tells a disk that takes no writes from a wrong path. The first must never keep guests from being served.
@@ -49,7 +51,8 @@ func Open(statePath, host string, log *slog.Logger) (*Store, error) {
 	if err != nil {
 		return nil, fmt.Errorf("read the boot id: %w", err)
 	}
-	s := &Store{path: statePath, host: host, bootID: strings.TrimSpace(string(bootID)), log: log, failedWrites: map[string]error{}}
+	s := newStore(statePath, host, log)
+	s.bootID = strings.TrimSpace(string(bootID))
 	if err := os.MkdirAll(statePath, 0o755); IsDiskFault(err) {
 		return s, nil
 	} else if err != nil {
@@ -65,7 +68,13 @@ func Open(statePath, host string, log *slog.Logger) (*Store, error) {
 
 // OpenReadOnly returns a store that makes nothing, and refuses every write as a read-only disk does.
 func OpenReadOnly(statePath, host string, log *slog.Logger) *Store {
-	return &Store{path: statePath, host: host, log: log, readOnly: true, failedWrites: map[string]error{}}
+	s := newStore(statePath, host, log)
+	s.readOnly = true
+	return s
+}
+
+func newStore(statePath, host string, log *slog.Logger) *Store {
+	return &Store{path: statePath, host: host, log: log, failedWrites: map[string]error{}, extents: map[string]extent{}}
 }
 
 // Path joins names to state_path.

@@ -81,10 +81,10 @@ func (s Settings) render(network *model.Network) *files {
 }
 
 func (f *files) addName(ip netip.Addr, name model.Name) {
-	fmt.Fprintf(&f.names, "%s\t%s %s\n", ip, name.FQDN, name.Hostname)
+	f.names.WriteString(ip.String() + "\t" + name.FQDN + " " + name.Hostname + "\n")
 	// A line hides every other type of the name, and all names below it.
 	if strings.HasSuffix(name.FQDN, "."+localDomain) {
-		fmt.Fprintf(&f.servers, "server=/%s/\n", name.FQDN)
+		f.servers.WriteString("server=/" + name.FQDN + "/\n")
 	}
 }
 

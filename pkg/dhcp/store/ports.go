@@ -56,7 +56,7 @@ func (s *Store) putPort(changed *neutron.Port) PortChange {
 		}
 	}
 	// Even a late notice tells of a change that may have blocked the port again, so it is reported anew.
-	n.ports[changed.ID] = &Port{Port: change.After, heardAt: s.tick(), Noticed: true}
+	n.setPort(changed.ID, &Port{Port: change.After, heardAt: s.tick(), Noticed: true})
 	return change
 }
 
@@ -69,7 +69,7 @@ func (s *Store) RemovePort(network, id neutron.ID) PortChange {
 	if p == nil {
 		return PortChange{}
 	}
-	delete(s.networks[network].ports, id)
+	s.networks[network].setPort(id, nil)
 	return PortChange{Before: p.Port}
 }
 
@@ -88,6 +88,28 @@ func (s *Store) Port(network, id neutron.ID) Port {
 		return *p
 	}
 	return Port{}
+}
+
+// NetworkOf returns the network that has a port, or nothing.
+func (s *Store) NetworkOf(port neutron.ID) neutron.ID {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	for id, n := range s.networks {
+		if n.ports[port] != nil {
+			return id
+		}
+	}
+	return ""
+}
+
+// PortCount counts a network's ports.
+func (s *Store) PortCount(network neutron.ID) int {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	if n := s.networks[network]; n != nil {
+		return len(n.ports)
+	}
+	return 0
 }
 
 // Ports lists the present version of each port of a network, in no order.
@@ -120,7 +142,7 @@ func (s *Store) MarkServed(network neutron.ID, fetchedAt Sequence, versions []*n
 		if p == nil || p.Port != version || p.Served {
 			continue
 		}
-		if p.heardAt > n.fetchedAt && !knowsSubnets(n.network, version) {
+		if p.heardAt > n.fetchedAt && !KnowsSubnets(n.network, version) {
 			n.outdatedAt = s.tick()
 			behind = true
 			continue
@@ -140,10 +162,12 @@ func (s *Store) MarkReported(network neutron.ID, told Port) {
 	if p := s.port(network, told.ID); p != nil && p.heardAt <= told.heardAt && SameAddresses(p.Port, told.Port) {
 		p.Reported = true
 		p.Noticed = false
+		s.networks[network].markUnsaved(told.ID)
 	}
 }
 
-func knowsSubnets(network *neutron.Network, p *neutron.Port) bool {
+// KnowsSubnets reports whether a network has the subnet of each of a port's addresses.
+func KnowsSubnets(network *neutron.Network, p *neutron.Port) bool {
 	return !slices.ContainsFunc(p.FixedIPs, func(ip neutron.FixedIP) bool { return SubnetOf(network, ip.SubnetID) == nil })
 }
 

@@ -2,6 +2,9 @@ package store
 
 import (
 	"cmp"
+	"encoding/json"
+	"errors"
+	"maps"
 	"slices"
 
 	"netagent/pkg/neutron"
@@ -14,9 +17,77 @@ type SavedNetwork struct {
 	Reported []neutron.ID `json:"declared"`
 }
 
+// SavedPort is the format of a change that is appended to a SavedNetwork.
+type SavedPort struct {
+	ID neutron.ID `json:"id"`
+	// Port is nil if it has gone.
+	Port     *neutron.Port `json:"port,omitempty"`
+	Reported bool          `json:"declared,omitempty"`
+}
+
+// Replay applies each SavedPort in turn.
+func (s *SavedNetwork) Replay(changes []json.RawMessage) error {
+	latest := map[neutron.ID]SavedPort{}
+	for _, text := range changes {
+		var change SavedPort
+		if err := json.Unmarshal(text, &change); err != nil {
+			return err
+		}
+		if change.ID == "" || change.Port != nil && change.Port.ID != change.ID {
+			return errors.New("a change names no port, or two")
+		}
+		latest[change.ID] = change
+	}
+	changed := func(id neutron.ID) bool { return latest[id].ID != "" }
+	s.Network.Ports = slices.DeleteFunc(s.Network.Ports, func(p neutron.Port) bool { return changed(p.ID) })
+	s.Reported = slices.DeleteFunc(s.Reported, changed)
+	for id, change := range latest {
+		if change.Port == nil {
+			continue
+		}
+		s.Network.Ports = append(s.Network.Ports, *change.Port)
+		if change.Reported {
+			s.Reported = append(s.Reported, id)
+		}
+	}
+	slices.SortFunc(s.Network.Ports, func(a, b neutron.Port) int { return cmp.Compare(a.ID, b.ID) })
+	slices.Sort(s.Reported)
+	return nil
+}
+
+func (n *entry) markUnsaved(port neutron.ID) {
+	if n.needsRecord {
+		return
+	}
+	if n.unsaved == nil {
+		n.unsaved = map[neutron.ID]bool{}
+	}
+	n.unsaved[port] = true
+}
+
+// Unsaved returns the ports that changed since the last call of it or of Saved. It reports false if that is not all.
+func (s *Store) Unsaved(id neutron.ID) (changes []SavedPort, complete bool) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	n := s.networks[id]
+	if n == nil || n.network == nil || n.needsRecord {
+		return nil, false
+	}
+	for _, port := range slices.Sorted(maps.Keys(n.unsaved)) {
+		change := SavedPort{ID: port}
+		if p := n.ports[port]; p != nil {
+			change.Port = new(SavedFields(*p.Port))
+			change.Reported = p.Reported
+		}
+		changes = append(changes, change)
+	}
+	n.unsaved = nil
+	return changes, true
+}
+
 // Saved returns what to save of a network, or nil if nothing. It reports false while the server has yet to describe it.
 func (s *Store) Saved(id neutron.ID) (saved *SavedNetwork, decided bool) {
-	network, ports, scheduled := s.contents(id)
+	network, ports, scheduled := s.takeContents(id)
 	if network == nil {
 		return nil, !scheduled
 	}
@@ -32,7 +103,7 @@ func (s *Store) Saved(id neutron.ID) (saved *SavedNetwork, decided bool) {
 	return saved, true
 }
 
-func (s *Store) contents(id neutron.ID) (network *neutron.Network, ports []Port, scheduled bool) {
+func (s *Store) takeContents(id neutron.ID) (network *neutron.Network, ports []Port, scheduled bool) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	n := s.networks[id]
@@ -43,6 +114,8 @@ func (s *Store) contents(id neutron.ID) (network *neutron.Network, ports []Port,
 	for _, p := range n.ports {
 		ports = append(ports, *p)
 	}
+	n.unsaved = nil
+	n.needsRecord = n.network == nil
 	return n.network, ports, n.scheduled
 }
 
@@ -62,6 +135,7 @@ func (s *Store) Restore(saved SavedNetwork) {
 	for _, p := range saved.Network.Ports {
 		n.ports[p.ID] = &Port{Port: &p}
 	}
+	n.setPorts(n.ports)
 	for _, id := range saved.Reported {
 		if p := n.ports[id]; p != nil {
 			p.Reported = true

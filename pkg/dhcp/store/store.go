@@ -35,6 +35,11 @@ type entry struct {
 	// network lacks its ports. It is nil before the first answer, and never changed in place.
 	network *neutron.Network
 	ports   map[neutron.ID]*Port
+	// servicePorts are those of ports for which IsServicePort holds.
+	servicePorts []*neutron.Port
+	// unsaved names the ports that changed since Saved or Unsaved, unless needsRecord says that more than ports did.
+	unsaved     map[neutron.ID]bool
+	needsRecord bool
 	// fetchedAt is when the latest answer was asked for. It is zero for saved state.
 	fetchedAt Sequence
 	// outdatedAt is when a notice last came that only a fetch can tell in full.
@@ -122,7 +127,35 @@ func (s *Store) Unschedule(id neutron.ID, since Sequence) bool {
 func (n *entry) unschedule() {
 	n.scheduled = false
 	n.network = nil
-	n.ports = map[neutron.ID]*Port{}
+	n.setPorts(map[neutron.ID]*Port{})
+}
+
+func (n *entry) setPorts(ports map[neutron.ID]*Port) {
+	n.ports = ports
+	n.servicePorts = nil
+	for _, p := range ports {
+		if IsServicePort(p.Port) {
+			n.servicePorts = append(n.servicePorts, p.Port)
+		}
+	}
+	n.unsaved = nil
+	n.needsRecord = true
+}
+
+// setPort takes nil for a port that has gone.
+func (n *entry) setPort(id neutron.ID, p *Port) {
+	if known := n.ports[id]; known != nil && IsServicePort(known.Port) {
+		n.servicePorts = slices.DeleteFunc(n.servicePorts, func(other *neutron.Port) bool { return other.ID == id })
+	}
+	n.markUnsaved(id)
+	if p == nil {
+		delete(n.ports, id)
+		return
+	}
+	n.ports[id] = p
+	if IsServicePort(p.Port) {
+		n.servicePorts = append(n.servicePorts, p.Port)
+	}
 }
 
 // Forget drops a network that has left the host. It reports false if the network came back meanwhile.
@@ -185,7 +218,7 @@ func (s *Store) merge(n *entry, answer neutron.Network, began Sequence) {
 	}
 	answer.Ports = nil
 	n.network = &answer
-	n.ports = ports
+	n.setPorts(ports)
 	n.fetchedAt = began
 	n.fresh = true
 }

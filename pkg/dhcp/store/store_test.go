@@ -141,12 +141,18 @@ func (w *interleaving) actions() map[string]func(*rapid.T) {
 	}
 }
 
-func TestNoticesAndAnswersInAnyOrder(t *testing.T) {
+// seed makes a property test the same in each run, unless -rapid.seed is given.
+func seed(t *testing.T, checks string) {
 	if seed := flag.Lookup("rapid.seed"); seed.Value.String() == "0" {
-		if err := errors.Join(seed.Value.Set("1"), flag.Set("rapid.checks", "6000")); err != nil {
+		if err := errors.Join(seed.Value.Set("1"), flag.Set("rapid.checks", checks)); err != nil {
 			t.Fatal(err)
 		}
+		t.Cleanup(func() { _ = seed.Value.Set("0") })
 	}
+}
+
+func TestNoticesAndAnswersInAnyOrder(t *testing.T) {
+	seed(t, "6000")
 	rapid.Check(t, func(t *rapid.T) {
 		w := &interleaving{
 			store: New(), network: neutron.Network{ID: "network"}, scheduled: true,

@@ -56,10 +56,8 @@ func (s *Store) view(id neutron.ID) View {
 		Scheduled: n.scheduled, OnlySaved: n.scheduled && n.scheduledAt == 0,
 		Network: n.network, FetchedAt: n.fetchedAt, Outdated: n.outdatedAt > n.fetchedAt,
 	}
-	for _, p := range n.ports {
-		if IsServicePort(p.Port) {
-			v.ServicePorts = append(v.ServicePorts, *p.Port)
-		}
+	for _, p := range n.servicePorts {
+		v.ServicePorts = append(v.ServicePorts, *p)
 	}
 	slices.SortFunc(v.ServicePorts, func(a, b neutron.Port) int { return cmp.Compare(a.ID, b.ID) })
 	return v

@@ -9,6 +9,7 @@ import (
 	"cmp"
 	"fmt"
 	"net/netip"
+	"reflect"
 	"slices"
 	"strings"
 	"time"
@@ -93,6 +94,11 @@ func (n *Network) WithPort(port neutron.Port) *Network {
 	return n.replace(n.Host(port.ID), n.newHost(&port))
 }
 
+// Reflects reports whether WithPort would change nothing that guests are told.
+func (n *Network) Reflects(port *neutron.Port) bool {
+	return reflect.DeepEqual(n.Host(port.ID), n.newHost(port))
+}
+
 // WithoutPort returns the snapshot without a port. The cost does not depend on the number of ports.
 func (n *Network) WithoutPort(id neutron.ID) *Network { return n.replace(n.Host(id), nil) }
 
@@ -125,10 +131,11 @@ func (n *Network) replace(old, host *Host) *Network {
 func (n *Network) Len() int { return n.ports }
 
 // Hosts lists every port in order of ID. Unlike the look-ups, it takes time in proportion to the network.
-func (n *Network) Hosts() []*Host {
-	hosts := make([]*Host, 0, n.ports)
+func (n *Network) Hosts() []*Host { return n.hostsWhere(func(*Host) bool { return true }) }
+
+func (n *Network) hostsWhere(wanted func(*Host) bool) (hosts []*Host) {
 	n.index.walk(func(e entry) {
-		if e.hash == hashOf(e.host.PortID) {
+		if wanted(e.host) && e.hash == hashOf(e.host.PortID) {
 			hosts = append(hosts, e.host)
 		}
 	})
@@ -227,7 +234,7 @@ func (n *Network) Problems() []Problem {
 			problems = append(problems, Problem{Err: fmt.Errorf("subnet %s: %w", n.Subnets[i].ID, err)})
 		}
 	}
-	for _, host := range n.Hosts() {
+	for _, host := range n.hostsWhere(func(h *Host) bool { return h.extras != nil }) {
 		problems = append(problems, n.PortProblems(host.PortID)...)
 	}
 	return problems

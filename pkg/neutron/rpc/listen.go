@@ -230,9 +230,7 @@ func extensionSubscriptions(extensions []string) (subscriptions []subscription) 
 // portSubscriptions covers each version from Zed's to the newest, since a server pushes only its own.
 func portSubscriptions() (subscriptions []subscription) {
 	for _, version := range []string{"1.7", "1.8", "1.9", "1.10", "1.11"} {
-		subscriptions = append(subscriptions, subscribe(objectType{"Port", version}, func(r resource, _ bool) (neutron.Notice, error) {
-			return neutron.PortTouched{ID: r.ID, NetworkID: r.NetworkID}, checkIDs(r.ID)
-		}))
+		subscriptions = append(subscriptions, subscribeToPort(objectType{"Port", version}))
 	}
 	for _, version := range []string{"1.1", "1.2", "1.3"} {
 		subscriptions = append(subscriptions, subscribe(objectType{"Network", version}, func(r resource, _ bool) (neutron.Notice, error) {

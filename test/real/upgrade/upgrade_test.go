@@ -62,5 +62,6 @@ func upgradeAndDowngrade(t *testing.T, released, current, driver string) {
 	t.Setenv("NETAGENT", released)
 	host.Switch(t, kit.Netagent, driver)
 	expectAtWork("the downgrade", released, 0)
+	kit.Check(t, kit.Expect(host.Sh(t, "find %s -name '*.rejected'", kit.Path(host.Name, "state")), ""))
 	uncut()
 }

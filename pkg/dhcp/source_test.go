@@ -1,0 +1,105 @@
+package dhcp
+
+import (
+	"context"
+	"errors"
+	"log/slog"
+	"testing"
+
+	"netagent/pkg/dhcp/store"
+	"netagent/pkg/neutron"
+)
+
+// narrowBroker loses each answer that has more than limit ports.
+type narrowBroker struct {
+	*fakeServer
+	limit    int
+	disabled bool
+	outage   error
+}
+
+func (b *narrowBroker) ActiveNetworks(ctx context.Context) (answer neutron.Batch[neutron.Network], err error) {
+	if b.disabled {
+		return answer, nil
+	}
+	answer, err = b.fakeServer.ActiveNetworks(ctx)
+	if len(b.ports) > b.limit || b.outage != nil {
+		return neutron.Batch[neutron.Network]{}, neutron.ErrTimeout
+	}
+	return answer, err
+}
+
+func (b *narrowBroker) Network(ctx context.Context, id neutron.ID) (neutron.Network, error) {
+	network, err := b.fakeServer.Network(ctx, id)
+	if len(network.Ports) > b.limit {
+		return neutron.Network{}, neutron.ErrTimeout
+	}
+	return network, err
+}
+
+func (b *narrowBroker) AgentEnabled(context.Context) (bool, error) { return !b.disabled, b.outage }
+
+func (b *narrowBroker) ScheduledNetworks(context.Context) (ids []neutron.ID, _ error) {
+	for id := range b.networks {
+		ids = append(ids, id)
+	}
+	return ids, nil
+}
+
+func (b *narrowBroker) NetworkInPieces(_ context.Context, id neutron.ID) (neutron.Network, error) {
+	return b.describe(id), nil
+}
+
+// syncBy is a full sync with its fetches.
+func syncBy(t *testing.T, s *source) error {
+	began := s.store.Now()
+	answer, err := s.activeNetworks(t.Context())
+	if err != nil {
+		return err
+	}
+	ids, _ := s.store.MergeSync(answer, began, nil)
+	for _, id := range ids {
+		if v := s.store.View(id); v.Scheduled && v.Outdated {
+			began := s.store.Now()
+			network, err := s.network(t.Context(), id)
+			check(t, err)
+			s.store.Merge(network, began)
+		}
+	}
+	return nil
+}
+
+func TestAnAnswerThatIsTooLargeIsAskedForOnlyOnce(t *testing.T) {
+	for name, test := range map[string]struct{ ports, limit, wholeCalls, afterRestart int }{
+		"a small host":   {ports: 10, limit: 10, wholeCalls: 2, afterRestart: 1},
+		"a narrow limit": {ports: fewPorts + 1, limit: fewPorts, wholeCalls: 1, afterRestart: 1},
+		"a large host":   {ports: maxPortsAtOnce + 1, limit: maxPortsAtOnce, wholeCalls: 1, afterRestart: 0},
+	} {
+		t.Run(name, func(t *testing.T) {
+			broker, network := &narrowBroker{fakeServer: newFakeServer(), limit: test.limit}, newNetwork("10.0.0.0/16")
+			for range test.ports {
+				broker.put(network, newPort(network))
+			}
+			options := Options{Server: broker, Logger: slog.New(slog.DiscardHandler)}
+			s := newSource(options, store.New())
+			check(t, errors.Join(syncBy(t, s), syncBy(t, s)))
+			equal(t, "the ports", s.store.PortCount(network.ID), test.ports)
+			equal(t, "the calls for all networks", broker.count("sync"), test.wholeCalls)
+			equal(t, "the calls for one", broker.count("fetch"), 2-test.wholeCalls)
+
+			saved, _ := s.store.Saved(network.ID)
+			s = newSource(options, store.New())
+			s.store.Restore(*saved)
+			check(t, syncBy(t, s))
+			equal(t, "the calls after a restart", broker.count("sync")-test.wholeCalls, test.afterRestart)
+
+			broker.outage = neutron.ErrTimeout
+			equal(t, "the error in an outage", syncBy(t, s), neutron.ErrTimeout)
+			equal(t, "the ports in an outage", s.store.PortCount(network.ID), test.ports)
+
+			broker.outage, broker.disabled = nil, true
+			check(t, syncBy(t, s))
+			equal(t, "a disabled agent's networks", len(s.store.ScheduledIDs()), 0)
+		})
+	}
+}
