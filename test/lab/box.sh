@@ -46,6 +46,7 @@ seal() {
 
 boot() {
   local modes=("$@") n
+  if uses_ovn; then boot_ovn "$@"; return; fi
   start_management "$controller" 02:00:00:00:00:01
   mend_stock_agents
   write_server_config
@@ -74,6 +75,7 @@ up() {
   (($# <= 3)) || die "a lab has at most three hosts"
   claim
   install
+  install_ovn
   rm -rf "$LAB_DIR"
   mkdir -p "$LAB_DIR"/{log,pid}
   declare -p "${lasting[@]}" >"$LAB_DIR/settings"
@@ -123,6 +125,9 @@ service() {
     host?-vswitchd\ start) start_vswitchd "${1%-*}" ;;
     host?-l2\ start) start_l2_agent "${1%-*}" ;;
     host?-metering\ start) start_metering_agent "${1%-*}" ;;
-    *) die "service broker|brokerN|server|HOST-ovsdb|HOST-vswitchd|HOST-l2|HOST-metering stop|start" ;;
+    host?-ovn-controller\ stop | host?-ovn-metadata\ stop) halt "$1" TERM ;;
+    host?-ovn-controller\ start) start_ovn_controller "${1%%-*}" ;;
+    host?-ovn-metadata\ start) start_ovn_metadata_agent "${1%%-*}" ;;
+    *) die "service broker|brokerN|server|HOST-ovsdb|HOST-vswitchd|HOST-l2|HOST-metering|HOST-ovn-controller|HOST-ovn-metadata stop|start" ;;
   esac
 }

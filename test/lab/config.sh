@@ -43,6 +43,7 @@ CONF
 write_server_config() {
   local tenant_type=vlan
   [[ $LAB_L2 != linuxbridge ]] || tenant_type=vxlan
+  ! uses_ovn || tenant_type=geneve
   write_neutron_conf controller
   cat >"$LAB_DIR/controller/server.ini" <<CONF
 [DEFAULT]

@@ -21,7 +21,7 @@ start_host() {
   ip link add "mgmt$n" up master mgmt type veth peer name mgmt netns "$pid"
   ip link add "phys$n" up master fabric type veth peer name phys netns "$pid"
   on "$name" "$self" _boot_host "$n"
-  [[ $LAB_L2 == openvswitch ]] || return 0
+  [[ $LAB_L2 != linuxbridge ]] || return 0
   on "$name" ovsdb-tool create /run/openvswitch/conf.db /usr/share/openvswitch/vswitch.ovsschema
   start_ovsdb "$name"
   start_vswitchd "$name"

@@ -125,5 +125,6 @@ exec_inside() {
   echo '127.0.0.1 localhost' >/run/hosts
   mount --bind /run/hosts /etc/hosts
   ip link set lo up
+  touch /run/sealed-box
   exec env "${no_proxies[@]}" PATH="$system_path" tini -- "$@"
 }

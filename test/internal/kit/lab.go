@@ -111,9 +111,15 @@ func sealed() bool {
 	return err == nil
 }
 
+// Confined tells whether this process is in a lab, or in the box of `lab exec`, whose only place is Controller.
+func Confined() bool {
+	_, err := os.Stat("/run/sealed-box")
+	return err == nil || sealed()
+}
+
 // mustBeSealed guards all that sends a packet or runs a command: the lab's addresses mean something else outside it.
 func mustBeSealed() {
-	if !sealed() {
+	if !Confined() {
 		panic("kit: used outside the sealed lab; call kit.Main from TestMain")
 	}
 }

@@ -15,8 +15,8 @@ import (
 
 // RouterKind says how a router is spread over hosts. The zero value is a legacy router.
 type RouterKind struct {
-	HA          bool `json:"ha"`
-	Distributed bool `json:"distributed"`
+	HA          bool `json:"ha,omitempty"`
+	Distributed bool `json:"distributed,omitempty"`
 }
 
 // gophercloud's own options lack "ha".
