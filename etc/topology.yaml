@@ -5,7 +5,7 @@
 #
 # The keys are those of Neutron's API, and resources refer to each other by name. Ids, MACs and addresses that are left
 # out are derived from the names, and stay the same. `netagent check --topology FILE` prints them.
-# SIGHUP loads changes. docs/standalone.md lists every key.
+# SIGHUP loads changes. docs/topology.md lists every key, and docs/standalone.md has a file for a real box.
 
 networks:
   # A network is a Linux bridge, named "brq" and the first 11 characters of its id.

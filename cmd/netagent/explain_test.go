@@ -1,15 +1,9 @@
 package main
 
 import (
-	"fmt"
-	"os"
-	"os/exec"
 	"path/filepath"
 	"strings"
 	"testing"
-	"time"
-
-	"github.com/prometheus/procfs"
 
 	"netagent/internal/nettest"
 )
@@ -81,73 +75,4 @@ func TestNamesAreTakenAndShownAsText(t *testing.T) {
 
 	c.edit(t, "  - name: db\n", "  - name: router\n")
 	await(t, "explain router", 2, "fits 2 things", router, `"router" 10.0.0.20 on network "private"`)
-}
-
-// BenchmarkCommandsOn500Routers gives the time of a whole command, with the start of its process.
-func BenchmarkCommandsOn500Routers(b *testing.B) {
-	nettest.NeedRoot(b)
-	lists := map[string]string{}
-	for n := range 500 {
-		lists["networks"] += fmt.Sprintf("  - {name: net%d}\n", n)
-		lists["subnets"] += fmt.Sprintf("  - {name: sub%d, network: net%[1]d, cidr: 10.0.0.0/24, enable_dhcp: false}\n", n)
-		lists["routers"] += fmt.Sprintf("  - {name: r%d, external_gateway_info: {network: wide}, interfaces: [{subnet: sub%[1]d}]}\n", n)
-		for guest := range 20 {
-			lists["ports"] += fmt.Sprintf("  - {name: guest%d-%d, network: net%[1]d}\n", n, guest)
-		}
-	}
-	lists["networks"] += "  - {name: wide, 'router:external': true}\n"
-	lists["subnets"] += "  - {network: wide, cidr: 198.18.0.0/16, enable_dhcp: false}\n"
-	text, err := os.ReadFile(samplePath)
-	topology := string(text)
-	for key, items := range lists {
-		topology = strings.Replace(topology, "\n"+key+":\n", "\n"+key+":\n"+items, 1)
-	}
-	path := filepath.Join(b.TempDir(), "cloud.yaml")
-	if err != nil || os.WriteFile(path, []byte(topology), 0o600) != nil {
-		b.Fatal("the topology cannot be made", err)
-	}
-	netagent := func(line string) *exec.Cmd {
-		command := exec.Command("/proc/self/exe", strings.Fields(line)...)
-		command.Env = append(os.Environ(), asProgram)
-		return command
-	}
-	daemon := netagent("--topology " + path + " --state-path " + b.TempDir())
-	if err := daemon.Start(); err != nil {
-		b.Fatal(err)
-	}
-	b.Cleanup(func() {
-		_ = daemon.Process.Kill()
-		_ = daemon.Wait()
-	})
-	for deadline := time.Now().Add(15 * time.Minute); netagent("status").Run() != nil; time.Sleep(2 * time.Second) {
-		if time.Now().After(deadline) {
-			b.Fatal("the routers are not built")
-		}
-	}
-	for _, machine := range [][3]string{{publicBridge, "02:00:00:00:00:01", "203.0.113.1"}, {privateBridge, webMAC, webAddress}} {
-		place := nettest.NewPlace(b)
-		box.Sh(b, "ip link add %[1]s up master %[2]s type veth peer name eth0 address %[3]s netns %[1]s", place, machine[0], machine[1])
-		place.Sh(b, "ip link set eth0 up; ip address add %s/24 dev eth0", machine[2])
-	}
-
-	daemonCPU := func() time.Duration {
-		process, _ := procfs.NewProc(daemon.Process.Pid)
-		stat, _ := process.Stat()
-		const tick = 10 * time.Millisecond
-		return time.Duration(int(stat.UTime+stat.STime)+stat.CUTime+stat.CSTime) * tick
-	}
-	for _, c := range [][2]string{
-		{"explain web", "is healthy"}, {"explain " + webFloating, "is healthy"}, {"explain db", "does not answer"},
-		{"explain guest499-19", "The first cause"}, {"show r499", "next hop"}, {"diff r499", "No differences"}, {"status", "r499"},
-	} {
-		b.Run(c[0], func(b *testing.B) {
-			before := daemonCPU()
-			defer func() { b.ReportMetric(float64((daemonCPU()-before).Milliseconds())/float64(b.N), "daemon-CPU-ms/op") }()
-			for b.Loop() {
-				if output, _ := netagent(c[0]).CombinedOutput(); !strings.Contains(string(output), c[1]) {
-					b.Fatalf("no %q in:\n%s", c[1], output)
-				}
-			}
-		})
-	}
 }

@@ -51,7 +51,7 @@ func newCloud(t *testing.T, environment ...string) cloud {
 	return c
 }
 
-func plug(t *testing.T, bridge, mac string) nettest.Place {
+func plug(t testing.TB, bridge, mac string) nettest.Place {
 	t.Helper()
 	machine := nettest.NewPlace(t)
 	box.Sh(t, "ip link add %[1]s up master %[2]s type veth peer name eth0 address %[3]s netns %[1]s", machine, bridge, mac)

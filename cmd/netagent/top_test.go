@@ -1,8 +1,6 @@
 package main
 
 import (
-	"fmt"
-	"slices"
 	"strings"
 	"testing"
 
@@ -117,47 +115,4 @@ func TestMistakesInTheCommandsThatWatch(t *testing.T) {
 	for _, line := range []string{"top", "capture web", "bugreport web"} {
 		expect(t, line+" --socket "+t.TempDir()+"/s", 3, "no netagent is running")
 	}
-}
-
-// BenchmarkCommandsWith500Routers times each command as an operator would, with the guests' networks beside the routers.
-func BenchmarkCommandsWith500Routers(b *testing.B) {
-	const routers = 500
-	var networks, subnets, ports, list strings.Builder
-	for i := range routers {
-		fmt.Fprintf(&networks, "  - {name: n%d}\n", i)
-		fmt.Fprintf(&subnets, "  - {name: s%d, network: n%[1]d, cidr: 10.0.0.0/24}\n", i)
-		fmt.Fprintf(&ports, "  - {name: p%d, network: n%[1]d}\n", i)
-		fmt.Fprintf(&list, "  - {name: r%d, external_gateway_info: {network: public}, interfaces: [{subnet: s%[1]d}]}\n", i)
-	}
-	folder := b.TempDir()
-	topology := write(b, folder+"/cloud.yaml", "networks:\n  - {name: public, router:external: true}\n"+networks.String()+
-		"subnets:\n  - {name: outside, network: public, cidr: 198.18.0.0/22, enable_dhcp: false}\n"+subnets.String()+
-		"ports:\n"+ports.String()+"routers:\n"+list.String())
-	start(b, "--topology "+topology+" --state-path "+folder, "OS_DEFAULT__DNSMASQ_DNS_SERVERS=198.18.0.1")
-	for synced := false; !synced; box.Sh(b, "sleep 1") {
-		code, _ := run(b, "status")
-		synced = code == 0
-	}
-	measure := func(name, line string, codes ...int) {
-		b.Run(name, func(b *testing.B) {
-			for b.Loop() {
-				b.StopTimer()
-				box.Sh(b, "sleep 1") // so that no verdict is fresh
-				b.StartTimer()
-				if code, output := run(b, strings.Fields(line)...); !slices.Contains(codes, code) {
-					b.Fatalf("exit code %d:\n%.2000s", code, output)
-				}
-			}
-		})
-	}
-	measure("status", "status", 0)
-	measure("top", "top --json", 0)
-	measure("capture", "capture r250 --duration 100ms", 0)
-	measure("capture of the external network", "capture public --duration 100ms", 0)
-	measure("bugreport", "bugreport --output -", 0)
-	// Each router now needs the gateway, which is not there, and has a connection.
-	box.Sh(b, "for ns in /run/netns/qrouter-*; do nsenter --net=$ns bash -c 'echo 600 >/proc/sys/net/netfilter/nf_conntrack_udp_timeout; echo >/dev/udp/198.18.0.1/9'; done")
-	measure("status with a dead gateway", "status", 1)
-	measure("top with connections", "top --json", 0)
-	measure("bugreport with a dead gateway", "bugreport --output -", 0)
 }

@@ -17,7 +17,7 @@ const (
 	maxPortsAtOnce = 8000
 	// fewPorts cannot be why an answer was lost.
 	fewPorts = 1000
-	// lossSpan is how long a lost answer is not asked for again. An outage that ends just then looks the same.
+	// lossSpan is how long a lost answer is not asked for again.
 	lossSpan = time.Hour
 	// wholeHost stands for all networks in source.lostAt.
 	wholeHost = neutron.ID("")
@@ -82,6 +82,10 @@ func (s *source) activeNetworks(ctx context.Context) (answer neutron.Batch[neutr
 		return s.server.ActiveNetworks(ctx)
 	}
 	if !large {
+		// The server is there now, but an outage may have ended just then. The pieces cost it too much for a guess.
+		if answer, err := s.server.ActiveNetworks(ctx); !errors.Is(err, neutron.ErrTimeout) {
+			return answer, err
+		}
 		s.log.Warn("the server's answer with all networks did not come, and may be too large for the broker; asking in pieces")
 		s.noteLoss(wholeHost)
 	}

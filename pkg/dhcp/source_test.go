@@ -16,6 +16,8 @@ type narrowBroker struct {
 	limit    int
 	disabled bool
 	outage   error
+	// missed calls for all networks are lost in an outage that then ends.
+	missed int
 }
 
 func (b *narrowBroker) ActiveNetworks(ctx context.Context) (answer neutron.Batch[neutron.Network], err error) {
@@ -23,7 +25,7 @@ func (b *narrowBroker) ActiveNetworks(ctx context.Context) (answer neutron.Batch
 		return answer, nil
 	}
 	answer, err = b.fakeServer.ActiveNetworks(ctx)
-	if len(b.ports) > b.limit || b.outage != nil {
+	if b.missed--; len(b.ports) > b.limit || b.outage != nil || b.missed >= 0 {
 		return neutron.Batch[neutron.Network]{}, neutron.ErrTimeout
 	}
 	return answer, err
@@ -69,11 +71,19 @@ func syncBy(t *testing.T, s *source) error {
 	return nil
 }
 
-func TestAnAnswerThatIsTooLargeIsAskedForOnlyOnce(t *testing.T) {
-	for name, test := range map[string]struct{ ports, limit, wholeCalls, afterRestart int }{
+func TestAnOutageThatEndsIsNotTakenForALostAnswer(t *testing.T) {
+	broker, network := &narrowBroker{fakeServer: newFakeServer(), limit: 10, missed: 1}, newNetwork("10.0.0.0/16")
+	broker.put(network, newPort(network))
+	answer, err := newSource(Options{Server: broker, Logger: slog.New(slog.DiscardHandler)}, store.New()).activeNetworks(t.Context())
+	check(t, err)
+	equal(t, "the networks that came whole", len(answer.Items), 1)
+}
+
+func TestAnAnswerThatIsTooLargeIsGivenUp(t *testing.T) {
+	for name, test := range map[string]struct{ ports, limit, wholeCalls, fetches, afterRestart int }{
 		"a small host":   {ports: 10, limit: 10, wholeCalls: 2, afterRestart: 1},
-		"a narrow limit": {ports: fewPorts + 1, limit: fewPorts, wholeCalls: 1, afterRestart: 1},
-		"a large host":   {ports: maxPortsAtOnce + 1, limit: maxPortsAtOnce, wholeCalls: 1, afterRestart: 0},
+		"a narrow limit": {ports: fewPorts + 1, limit: fewPorts, wholeCalls: 2, fetches: 1, afterRestart: 2},
+		"a large host":   {ports: maxPortsAtOnce + 1, limit: maxPortsAtOnce, wholeCalls: 2, fetches: 1},
 	} {
 		t.Run(name, func(t *testing.T) {
 			broker, network := &narrowBroker{fakeServer: newFakeServer(), limit: test.limit}, newNetwork("10.0.0.0/16")
@@ -85,7 +95,7 @@ func TestAnAnswerThatIsTooLargeIsAskedForOnlyOnce(t *testing.T) {
 			check(t, errors.Join(syncBy(t, s), syncBy(t, s)))
 			equal(t, "the ports", s.store.PortCount(network.ID), test.ports)
 			equal(t, "the calls for all networks", broker.count("sync"), test.wholeCalls)
-			equal(t, "the calls for one", broker.count("fetch"), 2-test.wholeCalls)
+			equal(t, "the calls for one", broker.count("fetch"), test.fetches)
 
 			saved, _ := s.store.Saved(network.ID)
 			s = newSource(options, store.New())

@@ -175,6 +175,10 @@ func (c *cloud) PortForwardings(context.Context, []neutron.ID) ([]neutron.PortFo
 	return locked(c, func() []neutron.PortForwarding { return c.forwardings }), nil
 }
 
+func (c *cloud) PortForwardingsByID(ctx context.Context, ids []neutron.ID) ([]neutron.PortForwarding, error) {
+	return c.PortForwardings(ctx, ids)
+}
+
 func (c *cloud) ConntrackHelpers(context.Context, []neutron.ID) ([]neutron.ConntrackHelper, error) {
 	return locked(c, func() []neutron.ConntrackHelper { return c.helpers }), nil
 }

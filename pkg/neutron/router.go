@@ -33,8 +33,15 @@ type Router struct {
 	PortForwardingIPs []FloatingIP
 	// Objects come with a router of a topology file. neutron-server must be asked for them.
 	Objects []RouterObject `json:"-"`
-	// PortForwardings are by floating IP. One is missing if its forwardings must be asked for, as those with ranges must.
-	PortForwardings map[ID][]PortForwarding
+	// PortForwardings are by floating IP. One is missing if the server has not listed its forwardings.
+	PortForwardings map[ID]ListedForwardings
+}
+
+// ListedForwardings are a floating IP's port forwardings, as they come with its router.
+type ListedForwardings struct {
+	Described []PortForwarding
+	// Others must be asked for. The server leaves out the ports of a range.
+	Others []ID
 }
 
 // HAState is the role of one host in an HA router.

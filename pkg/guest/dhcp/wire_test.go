@@ -249,7 +249,10 @@ func (w wire) answerTo(f frame) (answer frame) {
 	}
 	w.send(f)
 	for reply := w.exchange(last); !bytes.HasPrefix(reply.payload[at:], marker[:3]); reply = w.receive() {
-		answer = reply
+		// The two families have a server each, whose replies keep no order between them.
+		if reply.from.Addr().Is6() == f.to.Addr().Is6() {
+			answer = reply
+		}
 	}
 	return answer
 }

@@ -92,6 +92,10 @@ func (c L3Client) PortForwardings(ctx context.Context, floatingIPs []neutron.ID)
 	return bulkPull(ctx, c, portForwardingType, "floatingip_id", floatingIPs, wirePortForwarding.convert)
 }
 
+func (c L3Client) PortForwardingsByID(ctx context.Context, ids []neutron.ID) ([]neutron.PortForwarding, error) {
+	return bulkPull(ctx, c, portForwardingType, "id", ids, wirePortForwarding.convert)
+}
+
 func (c L3Client) ConntrackHelpers(ctx context.Context, routers []neutron.ID) ([]neutron.ConntrackHelper, error) {
 	return bulkPull(ctx, c, conntrackHelperType, "router_id", routers, wireConntrackHelper.convert)
 }

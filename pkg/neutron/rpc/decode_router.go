@@ -41,21 +41,20 @@ type wireForwardingIP struct {
 	Forwardings json.RawMessage `json:"port_forwardings"`
 }
 
-// forwardings is nil unless the server has described each of them in full. It leaves out the ports of a range.
-func (w wireForwardingIP) forwardings() (all []neutron.PortForwarding) {
+func (w wireForwardingIP) forwardings() (all neutron.ListedForwardings, known bool) {
 	var listed []wirePortForwarding
-	if json.Unmarshal(w.Forwardings, &listed) != nil {
-		return nil
+	if json.Unmarshal(w.Forwardings, &listed) != nil || len(listed) == 0 {
+		return all, false
 	}
 	for _, wire := range listed {
 		wire.FloatingIPID, wire.FloatingAddress = w.ID, w.Address
-		forwarding, err := wire.convert()
-		if err != nil {
-			return nil
+		if forwarding, err := wire.convert(); err == nil {
+			all.Described = append(all.Described, forwarding)
+		} else {
+			all.Others = append(all.Others, wire.ID)
 		}
-		all = append(all, forwarding)
 	}
-	return all
+	return all, checkIDs(all.Others...) == nil
 }
 
 type wireRouterPort struct {
@@ -134,9 +133,9 @@ func (d *decoder) router(text json.RawMessage) (neutron.Router, error) {
 	r.FloatingIPs = wire.FloatingIPs
 	for _, floating := range wire.PortForwardingIPs {
 		r.PortForwardingIPs = append(r.PortForwardingIPs, floating.FloatingIP)
-		if forwardings := floating.forwardings(); forwardings != nil {
+		if forwardings, known := floating.forwardings(); known {
 			if r.PortForwardings == nil {
-				r.PortForwardings = map[neutron.ID][]neutron.PortForwarding{}
+				r.PortForwardings = map[neutron.ID]neutron.ListedForwardings{}
 			}
 			r.PortForwardings[floating.ID] = forwardings
 		}

@@ -119,11 +119,16 @@ func TestSample(t *testing.T) {
 }
 
 // A change here would rebuild and renumber every user's topology on an upgrade.
-func TestDerivedValuesNeverChange(t *testing.T) {
-	private := built(t, small, nil).wiring[1]
-	got := fmt.Sprint(private.ID, " ", private.Ports[1].MAC, private.Ports[1].Addresses)
-	if want := "0be85da5-45ff-8e84-9d60-caa1154b0af0 fa:7b:0d:18:35:9f [10.0.0.253]"; got != want {
-		t.Errorf("got %s, want %s", got, want)
+func TestAFileGivesWhatItGaveTheReleasedBuild(t *testing.T) {
+	var got strings.Builder
+	for _, network := range built(t, string(must(os.ReadFile("testdata/released.yaml"))), nil).wiring {
+		fmt.Fprintf(&got, "%s bridge %s, ID %s\n", network.Name, network.Bridge, network.ID)
+		for _, port := range network.Ports {
+			fmt.Fprintf(&got, "%s/%s %s %s %s\n", network.Name, port.Name, port.MAC, port.Addresses, port.Owner)
+		}
+	}
+	if want := string(must(os.ReadFile("testdata/released.txt"))); got.String() != want {
+		t.Errorf("got:\n%s\nwant:\n%s", &got, want)
 	}
 }
 

@@ -15,7 +15,7 @@ import (
 	"golang.org/x/text/transform"
 )
 
-// The limits. docs/standalone.md lists them.
+// The limits. docs/topology.md lists them.
 const (
 	maxFileBytes = 8 << 20
 	// maxSeparators bounds the parser's memory: every value needs a separator, and takes some 200 bytes.

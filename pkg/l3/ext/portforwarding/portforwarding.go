@@ -14,6 +14,7 @@ import (
 // Server is what the extension asks of Neutron.
 type Server interface {
 	PortForwardings(ctx context.Context, floatingIPs []neutron.ID) ([]neutron.PortForwarding, error)
+	PortForwardingsByID(ctx context.Context, ids []neutron.ID) ([]neutron.PortForwarding, error)
 }
 
 // mostOwnChains forwardings get a chain each, as under the stock agent. Every new flow would enter each of those, so more
@@ -26,19 +27,25 @@ type extension struct{ server Server }
 func New(server Server) ext.Extension { return extension{server} }
 
 func (e extension) Fetch(ctx context.Context, routers []*neutron.Router, into map[neutron.ID]ext.Objects) error {
-	owners := map[neutron.ID]ext.Objects{}
+	unlisted, undescribed := map[neutron.ID]ext.Objects{}, map[neutron.ID]ext.Objects{}
 	for _, router := range routers {
 		for _, floating := range router.PortForwardingIPs {
-			described, inFull := router.PortForwardings[floating.ID]
-			if !inFull {
-				owners[floating.ID] = into[router.ID]
+			listed, known := router.PortForwardings[floating.ID]
+			if !known {
+				unlisted[floating.ID] = into[router.ID]
 			}
-			for _, forwarding := range described {
+			for _, forwarding := range listed.Described {
 				into[router.ID][forwarding.ID] = forwarding
+			}
+			for _, id := range listed.Others {
+				undescribed[id] = into[router.ID]
 			}
 		}
 	}
-	return ext.Pull(ctx, e.server.PortForwardings, owners, func(forwarding neutron.PortForwarding) neutron.ID { return forwarding.FloatingIPID })
+	if err := ext.Pull(ctx, e.server.PortForwardingsByID, undescribed, neutron.PortForwarding.ObjectID); err != nil {
+		return err
+	}
+	return ext.Pull(ctx, e.server.PortForwardings, unlisted, func(forwarding neutron.PortForwarding) neutron.ID { return forwarding.FloatingIPID })
 }
 
 func (extension) AddTo(to *plan.Router, router *neutron.Router, objects ext.Objects) {
