@@ -67,7 +67,7 @@ func TestJSONKeepsItsDocumentedKeys(t *testing.T) {
 	}{
 		{"status", statusResult{}, "version host pid started_at host_doubt* state_error* " +
 			"broker*{connected address* since* error* server_error* missing_listeners* connections bad_messages} " +
-			"topology*{file loaded_at error* from_copy* full_pools* state_path*} roles{role sync{ready running done total finished* error*} " +
+			"topology*{file loaded_at error* from_copy* full_pools* host_problems* state_path*} roles{role sync{ready running done total finished* error*} " +
 			"queue_depth lag_seconds repairs resources{" + resource + "} services*" + service + " outcomes*" + outcome + " overloads*" + overload + " stuck* drain*{staying{id reason}}} " +
 			"guest_services{pid restarts error*} metadata_outcomes*" + outcome + " metadata_overloads*" + overload + " " +
 			"health*{kind subject network_id* router_id* project_id* ok text at} problems"},

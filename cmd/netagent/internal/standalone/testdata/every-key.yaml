@@ -1,7 +1,8 @@
 # Every key, in every kind of mapping, for the test of the JSON Schema.
 networks:
   - {name: public, id: 00000001-0000-4000-8000-000000000000, description: a, "router:external": true, mtu: 1500, admin_state_up: true, project_id: p}
-  - {name: private}
+  - {name: private, bridge: vmbr1}
+  - {name: behind, "router:external": true, uplink: eth0}
 subnets:
   - {name: out, id: 00000002-0000-4000-8000-000000000000, description: a, network: public, cidr: 203.0.113.0/24, ip_version: 4, enable_dhcp: false}
   - name: in
