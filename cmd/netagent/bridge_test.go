@@ -365,6 +365,7 @@ func TestABoxWithOneAddress(t *testing.T) {
 	// Even where the host's own firewall forbids nothing.
 	box.Sh(t, "iptables -P FORWARD ACCEPT")
 	router := nettest.Place(box.Sh(t, "ip netns | grep -o 'qrouter-[^ ]*'"))
+	routerAddress := gatewayAddresses()[0]
 	onHost, onLAN, onOther := listen(t, box, "udp4", ":7"), listen(t, c.outside, "udp4", ":7"), listen(t, other, "udp4", ":7")
 	if !arrives(t, c.web, lanAddress, onLAN) {
 		t.Error("no datagram gets out")
@@ -374,7 +375,7 @@ func TestABoxWithOneAddress(t *testing.T) {
 		"from a guest to the host's other network":  arrives(t, c.web, "198.51.100.2", onOther),
 		"from a guest to the LAN's link-local ones": arrives(t, c.web, "169.254.7.7", onLAN),
 		"from the LAN to the host's other network":  arrives(t, c.outside, "198.51.100.2", onOther),
-		"from the LAN to the router":                arrives(t, c.outside, gatewayAddresses()[0], listen(t, router, "udp4", ":7")),
+		"from the LAN to the router":                arrives(t, c.outside, routerAddress, listen(t, router, "udp4", ":7")),
 	} {
 		if open {
 			t.Errorf("the way %s is open", way)
@@ -400,9 +401,13 @@ func TestABoxWithOneAddress(t *testing.T) {
 	awaitGreeting(t, c.outside, hostAddress+":22", "host sees")
 	awaitGreeting(t, c.web, lanAddress+":80", "lan sees "+hostAddress)
 
+	ofTheRouter := "src=" + routerAddress + " "
+	if flows := box.Sh(t, "conntrack -L"); !strings.Contains(flows, ofTheRouter) {
+		t.Errorf("the router has no flows:\n%s", flows)
+	}
 	expect(t, c.flags+" cleanup", 0, "netagent-up-FORWARD", "brq00000005-00")
 	expectHostState(t, before)
-	if flows := box.Sh(t, "conntrack -L"); strings.Contains(flows, "169.254.32.") {
+	if flows := box.Sh(t, "conntrack -L"); strings.Contains(flows, ofTheRouter) {
 		t.Errorf("flows are left:\n%s", flows)
 	}
 }

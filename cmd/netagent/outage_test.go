@@ -73,7 +73,7 @@ func TestCheckNamesWhatIsMissing(t *testing.T) {
 		}
 		return bySubject
 	}
-	const look = "ip -o link; ip rule; ip netns; iptables-save"
+	const look = "ip -o link; ip rule; ip netns; iptables-save | awk '/^-/'"
 	before := nettest.Place("").Sh(t, look)
 	got := verdicts()
 	if after := nettest.Place("").Sh(t, look); after != before {
