@@ -150,10 +150,10 @@ func (m *meter) kill(t testing.TB) {
 // cpu is the time spent so far.
 func (m *meter) cpu(t testing.TB) time.Duration {
 	t.Helper()
-	var microseconds time.Duration
+	var microseconds int64
 	_, err := fmt.Sscanf(m.read(t, "cpu.stat"), "usage_usec %d", &microseconds)
 	kit.Check(t, err)
-	return microseconds * time.Microsecond
+	return time.Duration(microseconds) * time.Microsecond
 }
 
 // footprint is the PSS in MiB, and the number of processes, of which there must be some.

@@ -38,6 +38,7 @@ ports:
     ssh_authorized_keys: [%q]
     user_data: |
       #cloud-config
+      resize_rootfs: false # it is no disk
       write_files: [{path: /etc/greeting, content: from the user data}]
 routers:
   - name: router
