@@ -15,6 +15,13 @@ import (
 	"netagent/pkg/netutil/bridges"
 )
 
+// A look at the bridges lists every link of the host, and each port that is plugged asks for one. The rest after it keeps
+// the start of many networks linear, and is some milliseconds with few.
+const (
+	restPerLook = 20
+	longestRest = 5 * time.Second
+)
+
 // Bridges is the host's own side of the networks. It is nil under other drivers than OwnBridges.
 func (h *Host) Bridges() *bridges.Keeper { return h.bridges }
 
@@ -27,7 +34,7 @@ func (h *Host) markPortsMoved() {
 
 // RepairBridges reconciles the Bridges after each change to the host's own namespace, until the context ends.
 func (h *Host) RepairBridges(ctx context.Context) error {
-	wake := make(chan struct{}, 1)
+	wake, committed := make(chan struct{}, 1), make(chan struct{}, 1)
 	group, running := errgroup.WithContext(ctx)
 	follow := func(protocol int, filter []bpf.Instruction, changed func(), groups ...int) {
 		group.Go(func() error {
@@ -38,6 +45,7 @@ func (h *Host) RepairBridges(ctx context.Context) error {
 		unix.RTNLGRP_LINK, unix.RTNLGRP_TC, unix.RTNLGRP_IPV4_IFADDR, unix.RTNLGRP_IPV4_NETCONF, unix.RTNLGRP_IPV6_IFADDR)
 	follow(unix.NETLINK_NETFILTER, commitFilter(), func() {
 		h.bridges.DoubtFirewall()
+		wait.Signal(committed)
 		wait.Signal(wake)
 	}, unix.NFNLGRP_NFTABLES)
 
@@ -55,7 +63,13 @@ func (h *Host) RepairBridges(ctx context.Context) error {
 			wait.For(running, settleTime)
 		}
 		if running.Err() == nil {
+			began := time.Now()
 			panics.Log("looking at the bridges", func() { h.bridges.Reconcile(running) })
+			select {
+			case <-running.Done():
+			case <-committed: // rules that keep guests out may be gone
+			case <-time.After(min(restPerLook*time.Since(began), longestRest)):
+			}
 		}
 	}
 }

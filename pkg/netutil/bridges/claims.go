@@ -169,25 +169,36 @@ func (c *Claims) examine(ctx context.Context, claims map[Claim]standing) {
 // question is one probe, and its answer.
 type question struct {
 	Claim
+	bridge  netlink.Link
 	wired   bool
 	holders [][6]byte
 	err     error
 }
 
 func examine(ctx context.Context, claims map[Claim]standing) error {
+	bridges, reaches := map[string]netlink.Link{}, map[string]reach{}
+	open := false
+	for claim, s := range claims {
+		if _, read := reaches[claim.Bridge]; !read {
+			bridge, err := namespace.LinkByName(new(netlink.Handle), claim.Bridge)
+			if err != nil {
+				return err
+			}
+			bridges[claim.Bridge], reaches[claim.Bridge] = bridge, readReach(bridge, claim.Named)
+		}
+		open = open || s.Verdict != Free || reaches[claim.Bridge] == wired
+	}
+	if !open { // A bridge without a NIC comes here after each change to the host.
+		return nil
+	}
 	host, err := readView()
 	if err != nil {
 		return err
 	}
 	ours := sync.OnceValue(func() map[placedAddress][6]byte { return ownAddresses(host) })
-	reaches := map[string]reach{}
 	var questions []*question
 	for claim, s := range claims {
-		link, read := reaches[claim.Bridge]
-		if !read {
-			link = readReach(host.byName[claim.Bridge], claim.Named)
-			reaches[claim.Bridge] = link
-		}
+		link := reaches[claim.Bridge]
 		isOurs := func() bool { return ours()[claim.placed()] != [6]byte{} }
 		switch {
 		case s.Verdict == Free && link != wired:
@@ -199,7 +210,7 @@ func examine(ctx context.Context, claims map[Claim]standing) error {
 		case link == empty:
 			claims[claim] = standing{}
 		default:
-			questions = append(questions, &question{Claim: claim, wired: link == wired})
+			questions = append(questions, &question{Claim: claim, bridge: bridges[claim.Bridge], wired: link == wired})
 		}
 	}
 	if len(questions) == 0 {
@@ -210,7 +221,7 @@ func examine(ctx context.Context, claims map[Claim]standing) error {
 	for _, q := range questions {
 		group.Go(func() error {
 			q.err = panics.Catch(func() (err error) {
-				q.holders, err = probe.AskFromHost(ctx, host.byName[q.Bridge], q.Address)
+				q.holders, err = probe.AskFromHost(ctx, q.bridge, q.Address)
 				return err
 			})
 			return q.err

@@ -68,9 +68,11 @@ func (p *pass) seal(bridge netlink.Link, drop bool) {
 	name := bridge.Attrs().Name
 	found, _, err := findSeals(bridge)
 	p.fail("read the filters of "+name, err)
-	former := newSeal(name)
+	var former seal
 	if len(found) > 0 {
 		former = sealOf(found[0])
+	} else {
+		former = newSeal(name)
 	}
 	wanted := former &^ sealDrops
 	if drop {

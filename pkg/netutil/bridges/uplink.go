@@ -126,7 +126,7 @@ func (p *pass) reconcileUplinks() {
 	var subnets []netip.Prefix
 	for _, link := range p.host.links {
 		name := link.Attrs().Name
-		if !forwards[name] && readForwarding(name) == forwardsForUs {
+		if !forwards[name] && !isOwnPort(link) && readForwarding(name) == forwardsForUs {
 			p.set(forwarding(name, 0))
 		}
 		if p.host.isGateway(link.Attrs().Index) {
