@@ -134,7 +134,7 @@ func growPorts(t *testing.T, results sheet, count int) {
 		offer := siteProbe(t, 1, count+round)
 		return func() { offer.firstAnswer(t) }
 	})
-	results.storm(t, packetSocket(t, kit.Controller, bridgeOf(1)), numberedClients(1, count), s.meter)
+	results.storm(t, packetSocket(t, kit.Controller, deviceOn(t, 1)), numberedClients(1, count), s.meter)
 }
 
 func growFloatingIPs(t *testing.T, results sheet, count int) {

@@ -54,8 +54,17 @@ func numberedClients(tenant, count int) (clients []client) {
 	return clients
 }
 
+// deviceOn returns a device of the box on a tenant's network, whose bridge passes nothing to the box itself.
+func deviceOn(t testing.TB, tenant int) string {
+	name := fmt.Sprint("probe", tenant)
+	if _, err := net.InterfaceByName(name); err != nil {
+		kit.Controller.Sh(t, "ip link add v%[1]s up master %[2]s type veth peer name %[1]s; ip link set %[1]s addrgenmode none up", name, bridgeOf(tenant))
+	}
+	return name
+}
+
 func siteProbe(t testing.TB, tenant, port int) probe {
-	return numberedClient(tenant, port).offerProbe(t, kit.Controller, bridgeOf(tenant))
+	return numberedClient(tenant, port).offerProbe(t, kit.Controller, deviceOn(t, tenant))
 }
 
 // site is netagent in standalone mode, in the box of `lab exec`. Its tenants count from 1.
@@ -90,7 +99,8 @@ func newSite(t testing.TB, tenants, portsEach, floatingEach int) *site {
 }
 
 func emptyBox(t testing.TB) {
-	kit.Controller.Sh(t, "ip -all netns delete; rm -rf /run/netagent /run/netagent-firewall")
+	kit.Controller.Sh(t, `ip -all netns delete; rm -rf /run/netagent /run/netagent-firewall
+		ip -br link show type veth | sed -n 's/^\(probe[0-9]*\).*/link delete \1/p' | ip -batch -`)
 	poll(t, "the namespaces are gone", time.Second, func() bool { return kit.Controller.Sh(t, "ip -o link show type veth") == "" })
 	// One request for all the bridges: each takes the kernel some 20 ms by itself.
 	kit.Controller.Sh(t, `ip link add last type bridge
