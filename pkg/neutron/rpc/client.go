@@ -48,6 +48,11 @@ func (c caller) call(ctx context.Context, topic, method, version string, args ar
 	return result, classify(err)
 }
 
+// bulkPull asks for the versioned objects that match a filter.
+func (c caller) bulkPull(ctx context.Context, kind objectType, filter arguments) (json.RawMessage, error) {
+	return c.call(ctx, pluginTopic, "bulk_pull", "1.1", arguments{"resource_type": kind.name, "version": kind.version, "filter_kwargs": filter})
+}
+
 // tell makes a call whose result means nothing.
 func (c caller) tell(ctx context.Context, topic, method, version string, args arguments) error {
 	_, err := c.call(ctx, topic, method, version, args)

@@ -181,9 +181,7 @@ func (d *decoder) networkOfObjects(wire wireNetworkObject, subnets []wireSubnetO
 
 // pullAll skips no object, unlike pullWhere.
 func pullAll[W any](ctx context.Context, c caller, kind objectType, filter arguments) (all []W, _ error) {
-	result, err := c.call(ctx, pluginTopic, "bulk_pull", "1.1", arguments{
-		"resource_type": kind.name, "version": kind.version, "filter_kwargs": filter,
-	})
+	result, err := c.bulkPull(ctx, kind, filter)
 	if err != nil {
 		return nil, inconclusive(err)
 	}

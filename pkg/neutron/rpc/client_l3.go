@@ -112,9 +112,7 @@ func bulkPull[W, T any](ctx context.Context, c L3Client, kind objectType, key st
 }
 
 func pullWhere[W, T any](ctx context.Context, c L3Client, kind objectType, filter arguments, convert func(W) (T, error)) ([]T, error) {
-	result, err := c.call(ctx, pluginTopic, "bulk_pull", "1.1", arguments{
-		"resource_type": kind.name, "version": kind.version, "filter_kwargs": filter,
-	})
+	result, err := c.bulkPull(ctx, kind, filter)
 	if err != nil {
 		return nil, err
 	}
