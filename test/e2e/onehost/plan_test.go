@@ -30,12 +30,15 @@ func planBesideStock(t *testing.T, host kit.Host, tenant *kit.Tenant) (plan kit.
 		kit.Check(t, agents.RemoveDHCPNetwork(t.Context(), kit.API, host.AgentID(t, "DHCP agent"), network.ID).Err)
 		kit.Check(t, agents.RemoveL3Router(t.Context(), kit.API, host.AgentID(t, "L3 agent"), router.ID).Err)
 
-		before := host.Everything(t)
+		before, waiting := host.Everything(t), host.WaitingMessages(t)
 		table, code := host.Ask(t, append(host.ConfigFlags(), "plan")...)
 		t.Logf("exit code %d:\n%s", code, table)
 		kit.Check(t, kit.Expect(code, 0))
 		if diff := cmp.Diff(before, host.Everything(t)); diff != "" {
 			t.Errorf("the plan has changed:\n%s", diff)
+		}
+		if left := host.WaitingMessages(t); left < waiting {
+			t.Errorf("the stock agents had %d messages, and have %d", waiting, left)
 		}
 
 		output, code := host.Ask(t, append(host.ConfigFlags(), "--config-file", writeConfig(t, "host = misspelt"), "plan")...)

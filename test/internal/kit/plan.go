@@ -154,7 +154,7 @@ func (h Host) Everything(t testing.TB) []string {
 	networks, err := agents.ListDHCPNetworks(t.Context(), API, known["DHCP agent"].ID).Extract()
 	Check(t, err)
 	lines = append(lines, fmt.Sprint(len(routers), " routers and ", len(networks), " networks are scheduled here"))
-	for queue := range strings.Lines(Run(t, "rabbitmqctl", "-s", "list_queues", "name", "consumers", "messages")) {
+	for queue := range strings.Lines(Run(t, "rabbitmqctl", "-s", "list_queues", "name", "consumers")) {
 		// The L2 agent and the server go on talking.
 		if fields := strings.Fields(queue); !strings.Contains(fields[0], "_agent") {
 			queue = fields[0]
@@ -163,6 +163,19 @@ func (h Host) Everything(t testing.TB) []string {
 	}
 	slices.Sort(lines)
 	return lines
+}
+
+// WaitingMessages counts those in the queues of the host's L3 and DHCP agents. A quorum queue tells of new ones seconds late.
+func (h Host) WaitingMessages(t testing.TB) (waiting int) {
+	t.Helper()
+	for queue := range strings.Lines(Run(t, "rabbitmqctl", "-s", "list_queues", "name", "messages")) {
+		if fields := strings.Fields(queue); strings.HasSuffix(fields[0], "_agent."+h.Name) {
+			count, err := strconv.Atoi(fields[1])
+			Check(t, err)
+			waiting += count
+		}
+	}
+	return waiting
 }
 
 // ReportedVersions returns netagent's version as each of the host's L3, DHCP and metadata agents last reported it.
