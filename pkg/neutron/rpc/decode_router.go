@@ -123,6 +123,7 @@ func (d *decoder) router(text json.RawMessage) (neutron.Router, error) {
 				ports = append(ports, *port)
 			}
 		}
+		slices.SortFunc(ports, func(a, b neutron.RouterPort) int { return cmp.Compare(a.ID, b.ID) })
 		return ports
 	}
 	r.GatewayPort, r.HAInterface = one("gw_port", wire.GatewayPort), one("_ha_interface", wire.HAInterface)
@@ -130,6 +131,9 @@ func (d *decoder) router(text json.RawMessage) (neutron.Router, error) {
 	r.SNATInterfaces = all("_snat_router_interfaces", wire.SNATInterfaces)
 	r.AgentGatewayPorts = all("_floatingip_agent_interfaces", wire.AgentGatewayPorts)
 
+	// The server's order changes between answers, and would have the rules written again.
+	slices.SortFunc(wire.FloatingIPs, func(a, b neutron.FloatingIP) int { return cmp.Compare(a.ID, b.ID) })
+	slices.SortFunc(wire.PortForwardingIPs, func(a, b wireForwardingIP) int { return cmp.Compare(a.ID, b.ID) })
 	r.FloatingIPs = wire.FloatingIPs
 	for _, floating := range wire.PortForwardingIPs {
 		r.PortForwardingIPs = append(r.PortForwardingIPs, floating.FloatingIP)

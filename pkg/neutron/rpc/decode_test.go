@@ -56,6 +56,20 @@ func TestOneBadRouterHarmsNoOther(t *testing.T) {
 	}
 }
 
+func TestTheServersOrderMakesNoOtherRouter(t *testing.T) {
+	lists := parse[map[string]json.RawMessage](sampleRouter())
+	for _, key := range []string{"_interfaces", "_floatingips", "_pf_floatingips"} {
+		item := parse[[]json.RawMessage](lists[key])[0]
+		a, b := edit(item, "id", quote(idA)), edit(item, "id", quote(idB))
+		with := func(items ...json.RawMessage) neutron.Router {
+			return must(newDecoder(nil).router(edit(sampleRouter(), key, string(list(items...)))))
+		}
+		if diff := cmp.Diff(with(a, b), with(b, a), alike); diff != "" {
+			t.Errorf("%s:\n%s", key, diff)
+		}
+	}
+}
+
 func TestRouterDefaults(t *testing.T) {
 	d, log := loggingDecoder()
 	got := must(d.router([]byte(`{"id":"AAAAAAAA-AAAA-4AAA-8AAA-AAAAAAAAAAAA","ha":true,"ha_vr_id":null,"external_gateway_info":null,
