@@ -98,7 +98,7 @@ func TestADeadFirstUpstreamFailsNoRealName(t *testing.T) {
 	// A stalled machine may miss the time, and then starts afresh.
 	nettest.Eventually(t, "the first query after a start is answered", func() bool {
 		n.server.Close()
-		n.start(t, r, n.listen("tap0"))
+		n.start(t, r, n.listen(t, "tap0"))
 		return n.dig("www.cloud.test") == "NOERROR 192.0.2.1"
 	})
 }

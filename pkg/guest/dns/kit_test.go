@@ -2,6 +2,7 @@ package dns
 
 import (
 	"context"
+	"errors"
 	"fmt"
 	"log/slog"
 	"net"
@@ -11,6 +12,7 @@ import (
 	"strings"
 	"sync"
 	"sync/atomic"
+	"syscall"
 	"testing"
 
 	mdns "github.com/miekg/dns"
@@ -102,7 +104,7 @@ func newTenant(t testing.TB, r *Resolver, entries ...string) *tenant {
 	n := &tenant{port: nettest.NewPlace(t), guest: nettest.NewPlace(t)}
 	n.endpoint = Endpoint{Names: names(entries...), Addresses: []netip.Addr{netip.MustParseAddr("10.0.0.2")}}
 	n.wire(t)
-	n.start(t, r, n.listen("tap0"))
+	n.start(t, r, n.listen(t, "tap0"))
 	return n
 }
 
@@ -117,8 +119,18 @@ func (n *tenant) needs(device string) listen.Needs {
 	return must(listen.NeedsOf(guest.Endpoint{Key: key, Network: &guest.Network{}}))
 }
 
-func (n *tenant) listen(device string) []socket.Bound {
-	return must(listen.Open(spec.Namespace(n.port), n.needs(device).Bindings))
+// listen outwaits another test's child, which holds a closed socket between its fork and its exec.
+func (n *tenant) listen(t testing.TB, device string) (sockets []socket.Bound) {
+	var err error
+	nettest.Eventually(t, "the port is free", func() bool {
+		sockets, err = listen.Open(spec.Namespace(n.port), n.needs(device).Bindings)
+		if errors.Is(err, syscall.EADDRINUSE) {
+			socket.Close(sockets...)
+			return false
+		}
+		return true
+	})
+	return must(sockets, err)
 }
 
 func (n *tenant) start(t testing.TB, r *Resolver, sockets []socket.Bound) {

@@ -253,7 +253,7 @@ func TestIdleNetworksRunNoGoroutine(t *testing.T) {
 	before := runtime.NumGoroutine()
 	for i := range devices {
 		n := tenant{port: place, endpoint: Endpoint{Names: names()}}
-		n.start(t, r, n.listen(fmt.Sprint("tap", i+1)))
+		n.start(t, r, n.listen(t, fmt.Sprint("tap", i+1)))
 	}
 	nettest.Eventually(t, "the goroutines end", func() bool { return runtime.NumGoroutine()-before <= devices/4 })
 }

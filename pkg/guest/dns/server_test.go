@@ -65,14 +65,14 @@ func TestStartTakesOverWhicheverSocketsItGets(t *testing.T) {
 	n.server.Close()
 	n.agentAway.Store(true)
 
-	sockets := n.listen("tap0")
+	sockets := n.listen(t, "tap0")
 	sockets = append(sockets, duplicates(sockets)...)
 	sockets[2].Kind = socket.ICMPv6
 	if _, err := r.Start(n.endpoint, sockets, n.spares); err == nil || n.descriptors() != 0 {
 		t.Fatalf("a wrong kind left %d descriptors: %v", n.descriptors(), err)
 	}
 
-	sockets = n.listen("tap0")
+	sockets = n.listen(t, "tap0")
 	socket.Close(sockets[0])
 	n.start(t, r, sockets[1:])
 	n.expect(t, "+tcp web.", "NOERROR 10.0.0.10")
@@ -85,7 +85,7 @@ func TestFinishAnswersWhatItHasAndLeavesTheRest(t *testing.T) {
 	deaf.Store(true)
 	newUpstream(t, n.guest, "10.0.0.53:53", unless(&deaf, always("60 A 192.0.2.1")))
 	n.server.Close()
-	sockets := n.listen("tap0")
+	sockets := n.listen(t, "tap0")
 	n.start(t, r, duplicates(sockets))
 
 	forwarded, accepted := n.dial(t, "udp"), n.dial(t, "tcp")
