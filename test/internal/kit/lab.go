@@ -37,6 +37,8 @@ type Lab struct {
 	Services []Service
 	// Race runs the binary that `make build-race` makes, unless NETAGENT_RACE names another.
 	Race bool
+	// Patience, unless zero, is how long Await waits.
+	Patience time.Duration
 }
 
 // Service is one of Neutron's optional services. Its L3 extension is added to the lab's others.
@@ -53,6 +55,7 @@ const (
 // Main starts the lab and runs the tests inside it. Under `lab run` they use the lab that is up. Call it from TestMain.
 func Main(m *testing.M, lab Lab) {
 	if sealed() {
+		patience = cmp.Or(lab.Patience, patience)
 		os.Exit(m.Run())
 	}
 	top, err := checkout()
@@ -177,6 +180,8 @@ func Expect[T comparable](got, want T) error {
 // awaitTimeout is long because two labs may share two cores. Only a failing test waits it out.
 const awaitTimeout = 2 * time.Minute
 
+var patience = awaitTimeout
+
 // Await repeats a probe until it returns nil. When time runs out it fails the test with the probe's last error.
 func Await(t testing.TB, what string, probe func() error) {
 	t.Helper()
@@ -186,8 +191,8 @@ func Await(t testing.TB, what string, probe func() error) {
 		if err == nil {
 			return
 		}
-		if time.Since(start) > awaitTimeout {
-			t.Fatalf("not within %s: %s: %v", awaitTimeout, what, err)
+		if time.Since(start) > patience {
+			t.Fatalf("not within %s: %s: %v", patience, what, err)
 		}
 		time.Sleep(pause)
 	}

@@ -19,7 +19,8 @@ import (
 	"netagent/test/internal/kit"
 )
 
-func TestMain(m *testing.M) { kit.Main(m, kit.Lab{}) }
+// The first sync outwaits three calls that get no answer.
+func TestMain(m *testing.M) { kit.Main(m, kit.Lab{Patience: 6 * time.Minute}) }
 
 func sql(t *testing.T, format string, args ...any) string {
 	t.Helper()
