@@ -2,6 +2,7 @@
 package addr
 
 import (
+	"encoding/binary"
 	"net"
 	"net/netip"
 )
@@ -26,6 +27,12 @@ func EUI64(prefix netip.Prefix, mac [6]byte) netip.Addr {
 	network := prefix.Addr().As16()
 	copy(address[:8], network[:8])
 	return netip.AddrFrom16(address)
+}
+
+// After counts on from an IPv4 address.
+func After(first netip.Addr, n int) netip.Addr {
+	number := binary.BigEndian.Uint32(first.AsSlice()) + uint32(n)
+	return netip.AddrFrom4([4]byte(binary.BigEndian.AppendUint32(nil, number)))
 }
 
 // FromIP is invalid for a nil IP, and never IPv4-mapped.

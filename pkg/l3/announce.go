@@ -10,6 +10,7 @@ import (
 	"netagent/pkg/l3/plan"
 	"netagent/pkg/netutil"
 	"netagent/pkg/netutil/spec"
+	"netagent/pkg/neutron"
 )
 
 // announcePeriodically refreshes the tables of switches and neighbours that missed an announcement. Each router
@@ -68,11 +69,15 @@ func reannounce(host *netutil.Host, planned *plan.Router) {
 // settledHere lists the local floating IPs but for those of migrating machines, which two hosts answer for.
 func settledHere(planned *plan.Router) (addresses []netip.Addr) {
 	for _, floating := range planned.FloatingIPs {
-		if !floating.SNATBound && floating.FixedAddress.IsValid() && (floating.DestHost == "" || floating.DestHost == floating.Host) {
+		if !floating.SNATBound && floating.FixedAddress.IsValid() && !migrates(floating) {
 			addresses = append(addresses, floating.Address)
 		}
 	}
 	return addresses
+}
+
+func migrates(floating neutron.FloatingIP) bool {
+	return floating.DestHost != "" && floating.DestHost != floating.Host
 }
 
 // announceArrivals speaks for the floating IPs whose migration has ended or failed, which changes nothing in the plan.
@@ -80,15 +85,20 @@ func announceArrivals(host *netutil.Host, before, planned *plan.Router) {
 	if before == nil || before.FIPShare == nil || planned.FIPShare == nil {
 		return
 	}
-	migrating := map[netip.Addr]bool{}
-	for _, address := range before.FIPShare.FloatingIPs {
-		migrating[address] = true
-	}
-	for _, address := range settledHere(before) {
-		delete(migrating, address)
-	}
-	arrived := slices.DeleteFunc(settledHere(planned), func(address netip.Addr) bool { return !migrating[address] })
-	if port := planned.FIPShare.Port; len(arrived) > 0 {
+	if port, arrived := planned.FIPShare.Port, arrivals(before, planned); len(arrived) > 0 {
 		host.Announce(plan.FIPNamespace(port.NetworkID), plan.AgentGatewayLink(port).Name, arrived...)
 	}
+}
+
+func arrivals(before, planned *plan.Router) []netip.Addr {
+	migrating := map[netip.Addr]bool{}
+	for _, floating := range before.FloatingIPs {
+		if !floating.SNATBound && migrates(floating) {
+			migrating[floating.Address] = true
+		}
+	}
+	if len(migrating) == 0 {
+		return nil
+	}
+	return slices.DeleteFunc(settledHere(planned), func(address netip.Addr) bool { return !migrating[address] })
 }

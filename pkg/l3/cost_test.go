@@ -1,7 +1,6 @@
 package l3
 
 import (
-	"encoding/binary"
 	"fmt"
 	"net/netip"
 	"strconv"
@@ -11,6 +10,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	"netagent/internal/addr"
 	"netagent/internal/memory"
 	"netagent/internal/nettest"
 	"netagent/internal/queue"
@@ -20,31 +20,25 @@ import (
 	"netagent/pkg/neutron"
 )
 
-// nth counts addresses from a first one.
-func nth(first string, n int) netip.Addr {
-	number := binary.BigEndian.Uint32(ip(first).AsSlice()) + uint32(n)
-	return netip.AddrFrom4([4]byte(binary.BigEndian.AppendUint32(nil, number)))
-}
-
 // wideRouter has subnets with room for thousands.
 func wideRouter(n int) neutron.Router {
 	return neutron.Router{
 		ID: id(n), EnableSNAT: true,
-		GatewayPort: new(port(n+10000, outerNetwork, nth("198.18.0.1", n).String()+"/15")),
+		GatewayPort: new(port(n+10000, outerNetwork, addr.After(ip("198.18.0.1"), n).String()+"/15")),
 		Interfaces:  []neutron.RouterPort{port(n+20000, innerNetwork+n-1, "10.0.0.1/16")},
 	}
 }
 
 func nthFloating(n int) neutron.FloatingIP {
 	return neutron.FloatingIP{
-		ID: id(n + 30000), Address: nth("198.19.0.1", n), FixedAddress: nth("10.0.1.1", n), Status: neutron.FloatingIPActive, Host: thisHost,
+		ID: id(n + 30000), Address: addr.After(ip("198.19.0.1"), n), FixedAddress: addr.After(ip("10.0.1.1"), n), Status: neutron.FloatingIPActive, Host: thisHost,
 	}
 }
 
 func nthForwarding(n int) neutron.PortForwarding {
 	return neutron.PortForwarding{
 		ID: neutron.ID(fmt.Sprintf("%08x-0000-4000-8000-000000000000", uint32(n+1)*2654435761)), FloatingIPID: nthFloating(0).ID,
-		Protocol: unix.IPPROTO_TCP, InternalAddress: nth("10.0.1.1", n),
+		Protocol: unix.IPPROTO_TCP, InternalAddress: addr.After(ip("10.0.1.1"), n),
 		ExternalPorts: neutron.PortRange{First: uint16(2000 + n), Last: uint16(2000 + n)}, InternalPorts: neutron.PortRange{First: 22, Last: 22},
 	}
 }
@@ -127,7 +121,7 @@ func BenchmarkOneChange(b *testing.B) {
 			router.Distributed = true
 			server.routers[router.ID] = router
 			server.ports = allBut(size, -1, func(n int) neutron.Port {
-				return port(40000+n, innerNetwork, nth("10.0.1.1", n).String()+"/16").Port
+				return port(40000+n, innerNetwork, addr.After(ip("10.0.1.1"), n).String()+"/16").Port
 			})
 			moving := server.ports[size/2]
 			return func(agent *Agent, present bool) {

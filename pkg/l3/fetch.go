@@ -212,15 +212,8 @@ func (f *fetcher) complete(ctx context.Context, r *router, answer *fetched, prio
 	if router == nil {
 		return nil
 	}
-	var usable []neutron.FloatingIP
-	for _, floating := range router.FloatingIPs {
-		if floating.FixedAddress.IsValid() {
-			usable = append(usable, floating)
-		} else {
-			answer.unusable = append(answer.unusable, floating)
-		}
-	}
-	router.FloatingIPs = usable
+	answer.unusable = router.FloatingIPsThat(func(floating *neutron.FloatingIP) bool { return !floating.FixedAddress.IsValid() })
+	router.FloatingIPs = router.FloatingIPsThat(func(floating *neutron.FloatingIP) bool { return floating.FixedAddress.IsValid() })
 	if !router.Distributed {
 		return nil
 	}

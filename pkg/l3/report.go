@@ -67,23 +67,23 @@ func (r *router) reportFloatingIPs(last *fetched, planned *plan.Router, done res
 	before := r.lastStatuses()
 	statuses := make(floatingIPStatuses, len(planned.FloatingIPs))
 	news := floatingIPStatuses{}
-	for _, floating := range slices.Concat(planned.FloatingIPs, last.unusable) {
+	for _, floating := range append(slices.Clip(planned.FloatingIPs), last.unusable...) {
 		believed := floating.Status
 		if r.reported == last {
 			believed = before[floating.ID]
 		}
 		// Trouble with the whole router, such as OVSDB being away, does not stop what already works.
 		failed := broken[floating.Address] || routerFailed && believed != neutron.FloatingIPActive
+		status := neutron.FloatingIPError
 		switch {
 		case !failed:
-			statuses[floating.ID] = neutron.FloatingIPActive
+			status = neutron.FloatingIPActive
 		case standby: // its trouble is not the floating IP's
-			statuses[floating.ID] = believed
-		default:
-			statuses[floating.ID] = neutron.FloatingIPError
+			status = believed
 		}
-		if statuses[floating.ID] != believed {
-			news[floating.ID] = statuses[floating.ID]
+		statuses[floating.ID] = status
+		if status != believed {
+			news[floating.ID] = status
 		}
 	}
 	// Any report has the server mark the router's loose floating IPs DOWN. Naming one could overrule its next router.

@@ -180,14 +180,17 @@ func (p *pass) endFlowsOf(removed ...netip.Addr) {
 	if len(removed) == 0 || !p.write {
 		return
 	}
-	staying := map[netip.Addr]bool{}
+	gone := make(map[netip.Addr]bool, len(removed))
+	for _, address := range removed {
+		gone[address] = true
+	}
 	for _, link := range p.plan.Links {
 		for _, prefix := range slices.Concat(link.Addresses, link.KeptAddresses) {
-			staying[prefix.Addr()] = true
+			delete(gone, prefix.Addr())
 		}
 	}
 	for _, address := range removed {
-		if !staying[address] && !address.IsLinkLocalUnicast() {
+		if gone[address] && !address.IsLinkLocalUnicast() {
 			p.endedFlows = append(p.endedFlows, conntrack.OfAddress(address))
 		}
 	}

@@ -135,12 +135,15 @@ func (d *delta) compareRules(old, plan *spec.Plan) (fits bool) {
 }
 
 func (d *delta) compareRoutes(old, plan *spec.Plan) (fits bool) {
-	same := func(a, b spec.Route) bool {
+	differing := slices.Concat(middlesOf(old.Routes, plan.Routes, func(a, b spec.Route) bool {
 		return a.Destination == b.Destination && a.Device == b.Device && a.Table == b.Table && slices.Equal(a.Via, b.Via)
-	}
-	// A new link can draw to itself a next hop whose device is left open.
-	if len(d.newLinks) == 0 && slices.EqualFunc(old.Routes, plan.Routes, same) {
-		return true
+	}))
+	// A new link or a route onto one can draw to itself any next hop whose device is left open.
+	if len(d.newLinks) == 0 && !slices.ContainsFunc(differing, isOnLink) {
+		if len(differing) == 0 {
+			return true
+		}
+		old, plan = withRoutesLike(*old, differing), withRoutesLike(*plan, differing)
 	}
 	before, beforeKnown := hopsOf(old)
 	after, afterKnown := hopsOf(plan)
@@ -152,6 +155,24 @@ func (d *delta) compareRoutes(old, plan *spec.Plan) (fits bool) {
 		d.devices[route.device] = true
 	}
 	return fits && beforeKnown && afterKnown
+}
+
+func isOnLink(route spec.Route) bool { return len(route.Via) == 0 }
+
+// withRoutesLike keeps only the routes to the destinations of some, and those by which their next hops are reached.
+func withRoutesLike(plan spec.Plan, some []spec.Route) *spec.Plan {
+	destinations := make(map[netip.Prefix]bool, len(some))
+	for _, route := range some {
+		destinations[route.Destination.Masked()] = true
+	}
+	var kept []spec.Route
+	for _, route := range plan.Routes {
+		if isOnLink(route) || destinations[route.Destination.Masked()] {
+			kept = append(kept, route)
+		}
+	}
+	plan.Routes = kept
+	return &plan
 }
 
 // hopsOf lists a route once for each next hop. It fails for a route that is bad, or that needs a look at the kernel.
@@ -169,17 +190,21 @@ func hopsOf(plan *spec.Plan) (routes []simpleRoute, known bool) {
 
 func itself[T any](item T) T { return item }
 
+// middlesOf leaves out the ends that are equal in two lists.
+func middlesOf[T any](a, b []T, equal func(T, T) bool) (middleOfA, middleOfB []T) {
+	for len(a) > 0 && len(b) > 0 && equal(a[0], b[0]) {
+		a, b = a[1:], b[1:]
+	}
+	for len(a) > 0 && len(b) > 0 && equal(a[len(a)-1], b[len(b)-1]) {
+		a, b = a[:len(a)-1], b[:len(b)-1]
+	}
+	return a, b
+}
+
 // differenceOf compares two lists, in each of which the first item of a key counts. An item that replaces one of the same
 // key is among those that come, and the replaced one is not among those that are gone.
 func differenceOf[T, K comparable](old, wanted []T, keyOf func(T) K) (d difference[T], few bool) {
-	// Most of the work is spared by leaving out the ends that are equal.
-	oldMiddle, wantedMiddle := old, wanted
-	for len(oldMiddle) > 0 && len(wantedMiddle) > 0 && oldMiddle[0] == wantedMiddle[0] {
-		oldMiddle, wantedMiddle = oldMiddle[1:], wantedMiddle[1:]
-	}
-	for len(oldMiddle) > 0 && len(wantedMiddle) > 0 && oldMiddle[len(oldMiddle)-1] == wantedMiddle[len(wantedMiddle)-1] {
-		oldMiddle, wantedMiddle = oldMiddle[:len(oldMiddle)-1], wantedMiddle[:len(wantedMiddle)-1]
-	}
+	oldMiddle, wantedMiddle := middlesOf(old, wanted, func(a, b T) bool { return a == b })
 	before, after := firstByKey(oldMiddle, keyOf), firstByKey(wantedMiddle, keyOf)
 	var touched []K
 	for _, item := range slices.Concat(wantedMiddle, oldMiddle) {

@@ -52,6 +52,10 @@ func (s *itemPlans) plan() spec.Plan {
 			}
 		}
 	}
+	if s.choices[2][0] == 3 {
+		// It draws the next hops of routes that stay as they are.
+		plan.Routes = append(plan.Routes, spec.Route{Destination: cidr("10.0.0.100/31"), Device: s.outer.Name})
+	}
 	for n := range s.farEnds {
 		name, table := fmt.Sprint("fpr-", n), uint32(100+n)
 		plan.Links = append(plan.Links, spec.Link{Name: name, MTU: 1400, Addresses: cidrs(fmt.Sprintf("169.254.%d.1/31", n))})

@@ -1,6 +1,9 @@
 package neutron
 
-import "net/netip"
+import (
+	"net/netip"
+	"slices"
+)
 
 // Router is a router with all that sync_routers attaches to it.
 type Router struct {
@@ -69,6 +72,23 @@ type RouterPort struct {
 type AddressScopes struct {
 	IPv4 ID `json:"4"`
 	IPv6 ID `json:"6"`
+}
+
+// FloatingIPsThat lists some of the floating IPs. The list may be the router's own, and must not be changed.
+func (r *Router) FloatingIPsThat(fit func(*FloatingIP) bool) (fitting []FloatingIP) {
+	first := 0
+	for first < len(r.FloatingIPs) && fit(&r.FloatingIPs[first]) {
+		first++
+	}
+	if first > 0 {
+		fitting = slices.Clip(r.FloatingIPs[:first])
+	}
+	for i := first + 1; i < len(r.FloatingIPs); i++ {
+		if fit(&r.FloatingIPs[i]) {
+			fitting = append(fitting, r.FloatingIPs[i])
+		}
+	}
+	return fitting
 }
 
 // FloatingIP is an external address that stands for a fixed one. FixedAddress may be missing.

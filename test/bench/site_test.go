@@ -3,7 +3,6 @@
 package bench
 
 import (
-	"encoding/binary"
 	"encoding/json"
 	"fmt"
 	"net"
@@ -15,6 +14,7 @@ import (
 	"testing"
 	"time"
 
+	"netagent/internal/addr"
 	"netagent/pkg/control"
 	"netagent/pkg/inspect"
 	"netagent/test/internal/kit"
@@ -37,14 +37,9 @@ func externalOf(tenant int) string {
 	return fmt.Sprint("external", (tenant-1)/tenantsPerExternalNetwork)
 }
 
-func addressAfter(first string, n int) netip.Addr {
-	number := binary.BigEndian.Uint32(netip.MustParseAddr(first).AsSlice()) + uint32(n)
-	return netip.AddrFrom4([4]byte(binary.BigEndian.AppendUint32(nil, number)))
-}
-
 // numberedClient is a tenant's nth port.
 func numberedClient(tenant, n int) client {
-	return client{net.HardwareAddr{0xfa, 0x16, byte(tenant >> 8), byte(tenant), byte(n >> 8), byte(n)}, addressAfter("10.0.1.0", n)}
+	return client{net.HardwareAddr{0xfa, 0x16, byte(tenant >> 8), byte(tenant), byte(n >> 8), byte(n)}, addr.After(netip.MustParseAddr("10.0.1.0"), n)}
 }
 
 func numberedClients(tenant, count int) (clients []client) {
@@ -134,7 +129,7 @@ func (s *site) addPort(tenant, n int) {
 }
 
 func (s *site) addFloatingIP(tenant, port int) netip.Addr {
-	address := addressAfter("198.19.0.1", len(s.topology["floatingips"]))
+	address := addr.After(netip.MustParseAddr("198.19.0.1"), len(s.topology["floatingips"]))
 	s.add("floatingips", "floating_network: %s, floating_ip_address: %s, port: t%d-%d", externalOf(tenant), address, tenant, port)
 	s.addresses[routerNamespace(tenant)] = append(s.addresses[routerNamespace(tenant)], address)
 	return address

@@ -14,6 +14,7 @@ import (
 	"github.com/gophercloud/gophercloud/v2/openstack/networking/v2/ports"
 	"github.com/gophercloud/gophercloud/v2/openstack/networking/v2/subnets"
 
+	"netagent/internal/addr"
 	"netagent/test/bench/figures"
 	"netagent/test/internal/kit"
 )
@@ -47,7 +48,7 @@ func insertPorts(t testing.TB, network *kit.Network, count int) (clients []clien
 	t.Helper()
 	var script strings.Builder
 	for n := range count {
-		c := client{net.HardwareAddr{0xfa, 0x16, 0x3f, 0, byte(n >> 8), byte(n)}, addressAfter("10.0.0.100", n)}
+		c := client{net.HardwareAddr{0xfa, 0x16, 0x3f, 0, byte(n >> 8), byte(n)}, addr.After(netip.MustParseAddr("10.0.0.100"), n)}
 		clients = append(clients, c)
 		fmt.Fprintf(&script, `set @id = uuid(), @ip = '%s';
 			insert standardattributes (resource_type, created_at, updated_at) values ('ports', now(), now());

@@ -23,7 +23,7 @@ func (r *Router) numberLink(router *neutron.Router, agentGateway *neutron.Router
 			return nil, err
 		}
 	}
-	link = &plan.FIPLink{Port: agentGateway, RFPMAC: inUse.RFPMAC, FPRMAC: inUse.FPRMAC, Priorities: map[netip.Addr]uint32{}}
+	link = &plan.FIPLink{Port: agentGateway, RFPMAC: inUse.RFPMAC, FPRMAC: inUse.FPRMAC, Priorities: make(map[netip.Addr]uint32, len(local))}
 	link.Subnet, err = r.node.linkSubnets.Get(r.id, inUse.Subnet)
 	if err != nil {
 		return nil, err

@@ -149,7 +149,7 @@ func (n *Node) SaveNumbers() error {
 
 func (n *Node) releaseNumbers() {
 	linked := map[neutron.ID]bool{}
-	floatingIPs := map[netip.Addr]bool{}
+	floatingIPs := make(map[netip.Addr]bool, n.priorities.Len())
 	for _, r := range n.Routers() {
 		switch wanted := r.wanted.Load(); {
 		case wanted == nil:

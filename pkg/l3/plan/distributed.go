@@ -45,8 +45,8 @@ func FPRDevice(router neutron.ID) string { return router.Device(fprPrefix) }
 
 // LocalFloatingIPs lists a distributed router's floating IPs whose machines are on a host, or on their way to it.
 func LocalFloatingIPs(router *neutron.Router, host string) []neutron.FloatingIP {
-	return slices.DeleteFunc(slices.Clone(router.FloatingIPs), func(floating neutron.FloatingIP) bool {
-		return floating.SNATBound || floating.Host != host && floating.DestHost != host
+	return router.FloatingIPsThat(func(floating *neutron.FloatingIP) bool {
+		return !floating.SNATBound && (floating.Host == host || floating.DestHost == host)
 	})
 }
 
@@ -80,9 +80,7 @@ func (b *builder) distribute(interfaces []neutron.RouterPort) {
 		b.plan.SNATNS = b.namespace(SNATNamespace(router.ID), "sg-", router.SNATInterfaces)
 		// It sees only one direction of some flows, which must not be picked up half-way and translated.
 		b.plan.SNATNS.Sysctls = append(b.plan.SNATNS.Sysctls, spec.Sysctl{Path: "netfilter/nf_conntrack_tcp_loose", Value: 0})
-		b.gateway(b.plan.SNATNS, slices.DeleteFunc(slices.Clone(router.FloatingIPs), func(floating neutron.FloatingIP) bool {
-			return !floating.SNATBound
-		}))
+		b.gateway(b.plan.SNATNS, router.FloatingIPsThat(func(floating *neutron.FloatingIP) bool { return floating.SNATBound }))
 	}
 }
 
@@ -234,6 +232,9 @@ func (b *builder) fipLink() {
 	local := LocalFloatingIPs(router, b.HostName)
 	routerNS.Firewall.IPv4 = append(routerNS.Firewall.IPv4, untranslated(device))
 	b.floatingIPs(routerNS, local, device)
+	routerNS.Rules = slices.Grow(routerNS.Rules, len(local)+spareRules)
+	share.Routes = slices.Grow(share.Routes, len(local))
+	share.FloatingIPs = slices.Grow(share.FloatingIPs, len(local))
 	for _, floating := range local {
 		routerNS.Rules = append(routerNS.Rules,
 			spec.Rule{Priority: fipLink.Priorities[floating.Address], Source: Single(floating.FixedAddress), Table: FIPTable})

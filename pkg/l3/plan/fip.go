@@ -87,7 +87,12 @@ func BuildFIPNamespace(port *neutron.RouterPort, shares []*FIPShare) spec.Plan {
 		},
 	}
 	// For a moment two routers may claim a floating IP that moves between them. The later share has it.
-	claimed := map[netip.Prefix]bool{}
+	routes := 0
+	for _, share := range shares {
+		routes += len(share.Routes)
+	}
+	claimed := make(map[netip.Prefix]bool, routes)
+	ns.Routes = slices.Grow(ns.Routes, routes)
 	for _, share := range slices.Backward(shares) {
 		link := share.Link
 		link.Sysctls = []spec.Sysctl{deviceSysctl("ipv4", link.Name, "rp_filter", 0)}
@@ -96,7 +101,9 @@ func BuildFIPNamespace(port *neutron.RouterPort, shares []*FIPShare) spec.Plan {
 			if route.Table != 0 || !claimed[route.Destination] {
 				ns.Routes = append(ns.Routes, route)
 			}
-			claimed[route.Destination] = claimed[route.Destination] || route.Table == 0
+			if route.Table == 0 {
+				claimed[route.Destination] = true
+			}
 		}
 		ns.Rules = append(ns.Rules, share.Rules...)
 		ns.Neighbours = append(ns.Neighbours, share.Neighbours...)

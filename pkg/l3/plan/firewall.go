@@ -64,7 +64,9 @@ func Scopes(router *neutron.Router) []neutron.ID {
 		scopes = append(scopes, port.AddressScopes.IPv4, port.AddressScopes.IPv6)
 	}
 	for _, floating := range router.FloatingIPs {
-		scopes = append(scopes, floating.FixedScope)
+		if !slices.Contains(scopes, floating.FixedScope) {
+			scopes = append(scopes, floating.FixedScope)
+		}
 	}
 	scopes = slices.DeleteFunc(scopes, func(scope neutron.ID) bool { return scope == "" })
 	slices.Sort(scopes)
@@ -176,20 +178,28 @@ func (b *builder) translate(ns *spec.Plan, gateway spec.Link) {
 // floatingIPs translates floating IPs. With a FIP link, only what comes in by it is translated: the rest goes out
 // and comes back.
 func (b *builder) floatingIPs(ns *spec.Plan, floatingIPs []neutron.FloatingIP, rfpDevice string) {
-	b.plan.FloatingIPs = append(b.plan.FloatingIPs, floatingIPs...)
+	if len(b.plan.FloatingIPs) == 0 {
+		b.plan.FloatingIPs = slices.Clip(floatingIPs)
+	} else {
+		b.plan.FloatingIPs = append(b.plan.FloatingIPs, floatingIPs...)
+	}
 	rules := &ns.Firewall.IPv4
 	outerScope := b.router.GatewayPort.AddressScopes.IPv4
-	const usualRules = 3
+	usualRules := 2
+	if rfpDevice == "" {
+		usualRules++
+	}
 	*rules = slices.Grow(*rules, usualRules*len(floatingIPs)+spareRules)
 	crossing := false
 	for _, floating := range floatingIPs {
 		inbound := spec.Match{Destination: Single(floating.Address), In: rfpDevice}
 		outbound := spec.Match{Source: Single(floating.FixedAddress)}
+		toMachine := spec.Target(spec.DNAT{To: floating.FixedAddress})
 		*rules = append(*rules,
-			Rule(spec.NAT, "PREROUTING", inbound, spec.DNAT{To: floating.FixedAddress}),
+			Rule(spec.NAT, "PREROUTING", inbound, toMachine),
 			Rule(spec.NAT, "float-snat", outbound, spec.SNAT{To: floating.Address, RandomFully: b.RandomFully}))
 		if rfpDevice == "" {
-			*rules = append(*rules, Rule(spec.NAT, "OUTPUT", inbound, spec.DNAT{To: floating.FixedAddress}))
+			*rules = append(*rules, Rule(spec.NAT, "OUTPUT", inbound, toMachine))
 		}
 		if floating.FixedScope != outerScope {
 			crossing = true

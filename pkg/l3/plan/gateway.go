@@ -37,6 +37,7 @@ func (b *builder) gateway(ns *spec.Plan, floatingIPs []neutron.FloatingIP) {
 	b.outerScope(ns, link.Name)
 	b.translate(ns, link)
 	b.floatingIPs(ns, floatingIPs, "")
+	link.Addresses = slices.Grow(link.Addresses, len(floatingIPs))
 	for _, floating := range floatingIPs {
 		link.Addresses = append(link.Addresses, Single(floating.Address))
 	}

@@ -71,7 +71,7 @@ type Router struct {
 	Egress        Egress
 	// RFPDevice, in RouterNS, carries a distributed router's local floating IPs.
 	RFPDevice string
-	// FloatingIPs are those that this host serves.
+	// FloatingIPs are those that this host serves. The list may be the router's own, so a Part must not change it in place.
 	FloatingIPs []neutron.FloatingIP
 	Adverts     []guest.Advert
 	Delegations []guest.Delegation

@@ -76,5 +76,5 @@ func dropOwnFloatingIP(to *plan.Router, router *neutron.Router) {
 			break
 		}
 	}
-	to.FloatingIPs = slices.Delete(to.FloatingIPs, at, at+1)
+	to.FloatingIPs = slices.Delete(slices.Clone(to.FloatingIPs), at, at+1)
 }

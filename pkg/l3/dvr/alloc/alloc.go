@@ -2,7 +2,6 @@
 package alloc
 
 import (
-	"encoding/binary"
 	"errors"
 	"fmt"
 	"io/fs"
@@ -15,6 +14,7 @@ import (
 
 	"golang.org/x/text/encoding/unicode"
 
+	"netagent/internal/addr"
 	"netagent/pkg/l3/plan"
 	"netagent/pkg/neutron"
 	"netagent/pkg/state"
@@ -32,18 +32,17 @@ type Pool[K, V comparable] struct {
 	mu      sync.Mutex
 	values  map[K]V
 	holders map[V]K
+	// lines are the file's, in order.
+	lines   []string
 	next    int
 	unsaved bool
 }
 
 // LinkSubnets is the pool of the /31 between each router and the namespace of its external network.
 func LinkSubnets(store *state.Store) *Pool[neutron.ID, netip.Prefix] {
-	first := binary.BigEndian.Uint32(plan.FIPLinkRange.Addr().AsSlice())
 	return &Pool[neutron.ID, netip.Prefix]{
 		store: store, path: store.Path("fip-linklocal-networks"), size: 1 << (31 - plan.FIPLinkRange.Bits()),
-		nth: func(n int) netip.Prefix {
-			return netip.PrefixFrom(netip.AddrFrom4([4]byte(binary.BigEndian.AppendUint32(nil, first+2*uint32(n)))), 31)
-		},
+		nth:      func(n int) netip.Prefix { return netip.PrefixFrom(addr.After(plan.FIPLinkRange.Addr(), 2*n), 31) },
 		parseKey: neutron.ParseID,
 		parseValue: func(text string) (netip.Prefix, error) {
 			subnet, err := netip.ParsePrefix(text)
@@ -100,11 +99,22 @@ func (p *Pool[K, V]) set(key K, value V) {
 	}
 	p.drop(key)
 	p.values[key], p.holders[value] = value, key
+	line, at := p.lineOf(key)
+	p.lines = slices.Insert(p.lines, at, line)
 	p.unsaved = true
+}
+
+// lineOf returns the line of a key that has a value, and its place in the file.
+func (p *Pool[K, V]) lineOf(key K) (line string, at int) {
+	line = fmt.Sprintf("%v,%v\n", key, p.values[key])
+	at, _ = slices.BinarySearch(p.lines, line)
+	return line, at
 }
 
 func (p *Pool[K, V]) drop(key K) {
 	if value, ok := p.values[key]; ok {
+		_, at := p.lineOf(key)
+		p.lines = slices.Delete(p.lines, at, at+1)
 		delete(p.holders, value)
 		delete(p.values, key)
 		p.unsaved = true
@@ -135,6 +145,13 @@ func (p *Pool[K, V]) Get(key K, inUse V) (value V, err error) {
 	return value, fmt.Errorf("all %d values of %s are in use", p.size, p.path)
 }
 
+// Len counts the keys that have a value.
+func (p *Pool[K, V]) Len() int {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	return len(p.values)
+}
+
 // Keep releases the keys that are not in use. If the file cannot be read, Save tells.
 func (p *Pool[K, V]) Keep(inUse func(K) bool) {
 	p.mu.Lock()
@@ -159,12 +176,7 @@ func (p *Pool[K, V]) Save() error {
 	if !p.unsaved {
 		return nil
 	}
-	lines := make([]string, 0, len(p.values))
-	for key, value := range p.values {
-		lines = append(lines, fmt.Sprintf("%v,%v\n", key, value))
-	}
-	slices.Sort(lines)
-	err := p.store.WriteFile(p.path, []byte(strings.Join(lines, "")), 0o644)
+	err := p.store.WriteFile(p.path, []byte(strings.Join(p.lines, "")), 0o644)
 	p.unsaved = err != nil
 	return err
 }

@@ -19,7 +19,8 @@ func New(server qos.Server) ext.Extension { return extension{server} }
 func (e extension) Fetch(ctx context.Context, routers []*neutron.Router, into map[neutron.ID]ext.Objects) error {
 	users := map[neutron.ID][]ext.Objects{}
 	for _, router := range routers {
-		for _, floating := range slices.Concat(router.FloatingIPs, router.PortForwardingIPs) {
+		limited := router.FloatingIPsThat(func(floating *neutron.FloatingIP) bool { return floating.QoSPolicyID != "" })
+		for _, floating := range slices.Concat(limited, router.PortForwardingIPs) {
 			users[floating.QoSPolicyID] = append(users[floating.QoSPolicyID], into[router.ID])
 		}
 	}
