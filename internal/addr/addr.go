@@ -3,6 +3,7 @@ package addr
 
 import (
 	"encoding/binary"
+	"math/bits"
 	"net"
 	"net/netip"
 )
@@ -29,11 +30,17 @@ func EUI64(prefix netip.Prefix, mac [6]byte) netip.Addr {
 	return netip.AddrFrom16(address)
 }
 
-// After counts on from an IPv4 address.
-func After(first netip.Addr, n int) netip.Addr {
-	number := binary.BigEndian.Uint32(first.AsSlice()) + uint32(n)
-	return netip.AddrFrom4([4]byte(binary.BigEndian.AppendUint32(nil, number)))
+// After counts on from an address.
+func After[Count int | uint64](first netip.Addr, steps Count) netip.Addr {
+	bytes := first.As16()
+	sum, carry := bits.Add64(binary.BigEndian.Uint64(bytes[8:]), uint64(steps), 0)
+	binary.BigEndian.PutUint64(bytes[8:], sum)
+	binary.BigEndian.PutUint64(bytes[:], binary.BigEndian.Uint64(bytes[:])+carry)
+	return netip.AddrFrom16(bytes).Unmap()
 }
+
+// Single is the prefix that holds one address.
+func Single(address netip.Addr) netip.Prefix { return netip.PrefixFrom(address, address.BitLen()) }
 
 // FromIP is invalid for a nil IP, and never IPv4-mapped.
 func FromIP(ip net.IP) netip.Addr {

@@ -80,7 +80,7 @@ func (r daemonError) Error() string { return r.text }
 
 func (r daemonError) Is(target error) bool {
 	return target == map[int]error{
-		http.StatusGone: ErrNotFound, http.StatusMultipleChoices: inspect.ErrAmbiguous, http.StatusBadRequest: inspect.ErrBadQuestion,
+		http.StatusGone: inspect.ErrNotFound, http.StatusMultipleChoices: inspect.ErrAmbiguous, http.StatusBadRequest: inspect.ErrBadQuestion,
 	}[r.status]
 }
 

@@ -7,7 +7,7 @@ import (
 	"netagent/pkg/inspect"
 )
 
-// Explain asks about a guest's packet. The error may match inspect.ErrAmbiguous, inspect.ErrBadQuestion or ErrNotFound.
+// Explain asks about a guest's packet. The error may match inspect.ErrAmbiguous, inspect.ErrBadQuestion or inspect.ErrNotFound.
 func (c Client) Explain(ctx context.Context, question inspect.Question) (inspect.Explanation, error) {
 	from, _ := question.From.MarshalText()
 	values := QueryValues(question.Query)

@@ -25,9 +25,6 @@ type Daemon interface {
 	Undrain(ctx context.Context) error
 }
 
-// ErrNotFound means that no role has the resource.
-var ErrNotFound = inspect.ErrNotFound
-
 // Handler answers a Client, and Go's profiler under /debug/pprof/.
 func Handler(daemon Daemon) http.Handler {
 	mux := http.NewServeMux()
@@ -51,7 +48,7 @@ func Handler(daemon Daemon) http.Handler {
 func route[T any](mux *http.ServeMux, pattern string, handle func(*http.Request) (T, error)) {
 	mux.HandleFunc(pattern, func(w http.ResponseWriter, r *http.Request) {
 		switch result, err := handle(r); {
-		case errors.Is(err, ErrNotFound):
+		case errors.Is(err, inspect.ErrNotFound):
 			http.Error(w, err.Error(), http.StatusGone)
 		case errors.Is(err, inspect.ErrAmbiguous):
 			http.Error(w, err.Error(), http.StatusMultipleChoices)

@@ -21,7 +21,7 @@ func QueryOf(r *http.Request) inspect.Query {
 	return inspect.Query{Text: values.Get("id"), Kinds: values["kind"], Project: values.Get("project"), Network: values.Get("network")}
 }
 
-// Resolve asks which router, network or port a query means. The error may match ErrNotFound or inspect.ErrAmbiguous.
+// Resolve asks which router, network or port a query means. The error may match inspect.ErrNotFound or inspect.ErrAmbiguous.
 func (c Client) Resolve(ctx context.Context, query inspect.Query) (inspect.Target, error) {
 	return call[inspect.Target](ctx, c, http.MethodGet, "/resolve?"+QueryValues(query).Encode())
 }
@@ -49,7 +49,7 @@ func show(ctx context.Context, daemon Daemon, query inspect.Query) (whole inspec
 		}
 	}
 	if whole.ID == "" {
-		return whole, fmt.Errorf("the DHCP service of %s is %w; show its router", daemon.Label(id).Call(inspect.KindNetwork, id), ErrNotFound)
+		return whole, fmt.Errorf("the DHCP service of %s is %w; show its router", daemon.Label(id).Call(inspect.KindNetwork, id), inspect.ErrNotFound)
 	}
 	whole.Label = daemon.Label(id)
 	for i := range whole.Subnets {

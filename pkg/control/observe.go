@@ -73,7 +73,7 @@ func (c Clients) Guests(ctx context.Context) ([]inspect.Target, error) {
 func (c Clients) Resolve(ctx context.Context, query inspect.Query) (target inspect.Target, err error) {
 	for _, daemon := range c {
 		found, foundErr := daemon.Resolve(ctx, query)
-		if found.ID != "" || foundErr != nil && !errors.Is(foundErr, ErrNotFound) {
+		if found.ID != "" || foundErr != nil && !errors.Is(foundErr, inspect.ErrNotFound) {
 			return found, foundErr
 		}
 		if target.Kind == "" {

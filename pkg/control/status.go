@@ -1,4 +1,5 @@
-// Package control is both ends of the daemon's control socket: HTTP and JSON over a unix socket, for root alone.
+// Package control is both ends of the daemon's control socket: HTTP and JSON over a unix socket, for root and the
+// daemon's user.
 package control
 
 import (

@@ -12,6 +12,7 @@ import (
 	"netagent/internal/retry"
 	"netagent/pkg/dhcp/dnsmasq"
 	"netagent/pkg/dhcp/store"
+	"netagent/pkg/inspect"
 	"netagent/pkg/netutil/spec"
 	"netagent/pkg/neutron"
 	"netagent/pkg/reconcile"
@@ -19,7 +20,6 @@ import (
 )
 
 const (
-	kindNetwork     = "network"
 	minSyncInterval = time.Second
 )
 
@@ -59,7 +59,7 @@ func New(options Options) *Agent {
 	}
 	a.source = newSource(options, a.store)
 	a.loop = reconcile.NewLoop(reconcile.Role{
-		Name: "dhcp", Kind: kindNetwork, Logger: options.Logger,
+		Name: "dhcp", Kind: inspect.KindNetwork, Logger: options.Logger,
 		OnHost: a.onHost, List: a.list, Fetch: a.fetch, Apply: a.apply,
 		// The loop keeps one of each for live changes.
 		FetchWorkers: options.Workers + 1, ApplyWorkers: options.Workers + 1,

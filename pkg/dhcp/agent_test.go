@@ -227,7 +227,7 @@ func TestDHCPPortIsFoundClaimedOrCreated(t *testing.T) {
 	r := newRig(t, Native)
 	found, claimed, timedOut, doubled := newNetwork("10.0.0.0/24"), newNetwork("10.0.0.0/24"), newNetwork("10.0.0.0/24"), newNetwork("10.0.0.0/24")
 	r.server.put(found, dhcpPort(found, "10.0.0.7", deviceID(testHost, found.ID)))
-	r.server.put(claimed, dhcpPort(claimed, "10.0.0.8", reservedDeviceID))
+	r.server.put(claimed, dhcpPort(claimed, "10.0.0.8", neutron.ReservedDHCPPort))
 	r.server.put(timedOut)
 	r.server.put(doubled,
 		dhcpPort(doubled, "10.0.0.9", deviceID(testHost, doubled.ID)), dhcpPort(doubled, "10.0.0.10", deviceID(testHost, doubled.ID)))

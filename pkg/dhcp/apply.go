@@ -9,6 +9,7 @@ import (
 	"netagent/internal/queue"
 	"netagent/pkg/dhcp/store"
 	"netagent/pkg/guest"
+	"netagent/pkg/inspect"
 	"netagent/pkg/netutil"
 	"netagent/pkg/netutil/spec"
 	"netagent/pkg/neutron"
@@ -82,7 +83,7 @@ func (a *Agent) applyNamespace(ctx context.Context, n *network, plan spec.Plan) 
 	if !n.watched {
 		// The folder comes first: it is how a stock agent finds the namespace after a hand-back.
 		if err := a.options.Store.MkdirAll(a.options.folderOf(n.id, segment{})); err != nil {
-			a.options.Logger.Warn("a stock agent would not find this network", kindNetwork, n.id, "error", err)
+			a.options.Logger.Warn("a stock agent would not find this network", inspect.KindNetwork, n.id, "error", err)
 		}
 		n.watched = true
 		a.options.Host.Watch(plan.Namespace, func() {

@@ -80,7 +80,7 @@ func (b dnsmasqBackend) Diff(ctx context.Context, wanted *served, ports []*neutr
 }
 
 func (b dnsmasqBackend) Explain(_ context.Context, on dhcpInterface, _ neutron.MAC) (bool, []inspect.Finding) {
-	return false, []inspect.Finding{{Kind: kindNetwork, ID: on.model.ID, Text: "dnsmasq is not running"}}
+	return false, []inspect.Finding{{Kind: inspect.KindNetwork, ID: on.model.ID, Text: "dnsmasq is not running"}}
 }
 
 func (b dnsmasqBackend) Counters() ([]inspect.Outcome, []inspect.Overload) { return nil, nil }

@@ -55,7 +55,7 @@ func (a *Agent) networksOnHost(ctx context.Context) ([]neutron.ID, error) {
 		namespaces, _ = namespace.List()
 	}
 	for _, ns := range namespaces {
-		if id, err := neutron.ParseID(strings.TrimPrefix(string(ns), namespacePrefix)); err == nil && namespaceOf(id) == ns {
+		if id, err := neutron.ParseID(strings.TrimPrefix(string(ns), spec.DHCPPrefix)); err == nil && namespaceOf(id) == ns {
 			ids = append(ids, id)
 		}
 	}

@@ -35,7 +35,7 @@ func (g vm) renew(p neutron.Port, clientID string) dhcpv4.MessageType {
 	check(g.t, err)
 	var conn *net.UDPConn
 	check(g.t, namespace.Do(spec.Namespace(g.Place), func() (err error) {
-		conn, err = net.ListenUDP("udp4", &net.UDPAddr{Port: clientPort4})
+		conn, err = net.ListenUDP("udp4", &net.UDPAddr{Port: dhcpv4.ClientPort})
 		return err
 	}))
 	defer conn.Close()

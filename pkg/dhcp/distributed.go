@@ -15,6 +15,7 @@ import (
 	"netagent/pkg/dhcp/store"
 	"netagent/pkg/guest"
 	"netagent/pkg/guest/monitor"
+	"netagent/pkg/inspect"
 	"netagent/pkg/netutil/spec"
 	"netagent/pkg/neutron"
 	"netagent/pkg/reconcile"
@@ -62,7 +63,7 @@ type routerInterface struct {
 }
 
 func (i routerInterface) namespace() spec.Namespace {
-	return spec.Namespace("qrouter-" + i.Router)
+	return spec.Namespace(spec.RouterPrefix + i.Router)
 }
 
 func (i routerInterface) device() string { return i.Port.Device("qr-") }
@@ -71,7 +72,7 @@ func (i routerInterface) key() guest.Key {
 	return guest.Key{Service: guest.DistributedDHCP, Namespace: string(i.namespace()), Device: i.device()}
 }
 
-// NewDistributed returns a service that does nothing until Run. Of the server it asks only Network. Of the settings it
+// NewDistributed returns a service that does nothing until Run. It asks the server only for networks. Of the settings it
 // reads Workers and those that guests can see, which should be the central DHCP agents'.
 func NewDistributed(options Options) *Distributed {
 	d := &Distributed{
@@ -80,7 +81,7 @@ func NewDistributed(options Options) *Distributed {
 	}
 	d.source = newSource(options, d.store)
 	d.loop = reconcile.NewLoop(reconcile.Role{
-		Name: "distributed-dhcp", Kind: kindNetwork, Logger: options.Logger,
+		Name: "distributed-dhcp", Kind: inspect.KindNetwork, Logger: options.Logger,
 		List: d.list, Fetch: d.fetch, Apply: d.apply,
 		FetchWorkers: options.Workers + 1, ApplyWorkers: options.Workers, SyncBackoff: retry.Default(),
 	})

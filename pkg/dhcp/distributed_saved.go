@@ -9,6 +9,7 @@ import (
 	"netagent/internal/panics"
 	"netagent/internal/queue"
 	"netagent/pkg/dhcp/store"
+	"netagent/pkg/inspect"
 	"netagent/pkg/neutron"
 	"netagent/pkg/state"
 )
@@ -64,7 +65,7 @@ func (d *Distributed) restore() {
 			return err
 		})
 		if err != nil {
-			d.options.Logger.Warn("the network waits for the server: saved state cannot serve it", kindNetwork, id, "error", err)
+			d.options.Logger.Warn("the network waits for the server: saved state cannot serve it", inspect.KindNetwork, id, "error", err)
 		}
 		d.saver.Loaded(id, &saved)
 		d.saver.Touch(id)

@@ -21,7 +21,7 @@ type explanation struct {
 }
 
 func (e *explanation) add(ok bool, format string, args ...any) {
-	e.findings = append(e.findings, inspect.Finding{Kind: kindNetwork, ID: e.network, OK: ok, Text: fmt.Sprintf(format, args...)})
+	e.findings = append(e.findings, inspect.Finding{Kind: inspect.KindNetwork, ID: e.network, OK: ok, Text: fmt.Sprintf(format, args...)})
 }
 
 // addUnchecked is for what is no fault, and no proof that the guest gets its lease.

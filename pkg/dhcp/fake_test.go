@@ -201,7 +201,7 @@ func (f *fakeServer) CreateDHCPPort(ctx context.Context, request neutron.DHCPPor
 func (f *fakeServer) UpdateDHCPPort(ctx context.Context, id neutron.ID, request neutron.DHCPPortRequest) (p neutron.Port, err error) {
 	err = f.call(ctx, "update", []neutron.ID{id}, func() error {
 		p = f.ports[id]
-		if p.DeviceID != reservedDeviceID && p.DeviceID != deviceID(testHost, request.NetworkID) {
+		if p.DeviceID != neutron.ReservedDHCPPort && p.DeviceID != deviceID(testHost, request.NetworkID) {
 			return neutron.ErrNotFound
 		}
 		if f.elsewhere[p.NetworkID] {

@@ -46,7 +46,7 @@ func Forecast(ctx context.Context, options Options, bindings neutron.BindingServ
 	a.store.MergeSync(answer, began, onHost)
 	for _, id := range a.store.IDs() {
 		if err := answer.Invalid[id]; err != nil {
-			forecasts = append(forecasts, inspect.NewForecast(kindNetwork, id, inspect.Unknown, err.Error()))
+			forecasts = append(forecasts, inspect.NewForecast(inspect.KindNetwork, id, inspect.Unknown, err.Error()))
 		} else if forecast := a.forecast(ctx, id); forecast.Fate != inspect.Remove || len(forecast.Changes) > 0 {
 			forecasts = append(forecasts, forecast)
 		}
@@ -62,7 +62,7 @@ func (a *Agent) fetchWithOwnPort(ctx context.Context, ids []neutron.ID) (answer 
 	for i, id := range ids {
 		group.Go(func() error {
 			failures[i] = panics.Catch(func() (err error) {
-				networks[i], err = a.options.Server.Network(asking, id)
+				networks[i], err = a.source.network(asking, id)
 				return err
 			})
 			if rpc.IsOutage(failures[i]) {
@@ -109,7 +109,7 @@ func (a *Agent) forecast(ctx context.Context, id neutron.ID) inspect.Forecast {
 	} else if _, err := namespace.FindDevice(ns, "lo"); err != nil {
 		fate = inspect.Build
 	}
-	return inspect.NewForecast(kindNetwork, id, fate, reason, differences...)
+	return inspect.NewForecast(inspect.KindNetwork, id, fate, reason, differences...)
 }
 
 // leftovers lists the processes that the first apply ends.

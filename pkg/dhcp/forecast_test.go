@@ -32,7 +32,7 @@ func TestAForecastNamesEachFateAndOnlyReads(t *testing.T) {
 	r.settle()
 	r.stop()
 	reserved := r.server.dhcpPorts(moved.ID)[0]
-	reserved.DeviceID = reservedDeviceID
+	reserved.DeviceID = neutron.ReservedDHCPPort
 	r.server.put(moved, reserved)
 	r.server.edit(func() {
 		delete(r.server.networks, deleted.ID)

@@ -61,7 +61,7 @@ func (a *Agent) Diff(ctx context.Context, only ...neutron.ID) (differences []ins
 		}
 		for _, change := range a.diff(ctx, id) {
 			differences = append(differences, inspect.Difference{
-				Kind: kindNetwork, ID: id, Namespace: string(namespaceOf(id)), Change: change,
+				Kind: inspect.KindNetwork, ID: id, Namespace: string(namespaceOf(id)), Change: change,
 			})
 		}
 	}

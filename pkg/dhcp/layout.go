@@ -13,7 +13,7 @@ func (a *Agent) Layouts() (layouts []inspect.Layout) {
 		if served == nil {
 			continue
 		}
-		layout := inspect.Layout{Kind: kindNetwork, ID: n.id}
+		layout := inspect.Layout{Kind: inspect.KindNetwork, ID: n.id}
 		for _, iface := range served.interfaces {
 			device := inspect.Device{Namespace: string(iface.namespace), Name: iface.device, Side: inspect.Inside, NetworkID: n.id}
 			for _, subnet := range slices.Concat(served.network.Subnets, served.network.NonLocalSubnets) {

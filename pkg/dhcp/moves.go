@@ -174,7 +174,7 @@ func (m *movePoller) listUnprompted(ctx context.Context) error {
 }
 
 func (m *movePoller) reservedPorts(ctx context.Context) ([]neutron.Port, error) {
-	return m.options.Ports.Ports(ctx, neutron.PortFilter{DeviceID: reservedDeviceID, DeviceOwners: []string{neutron.OwnerDHCP}})
+	return m.options.Ports.Ports(ctx, neutron.PortFilter{DeviceID: neutron.ReservedDHCPPort, DeviceOwners: []string{neutron.OwnerDHCP}})
 }
 
 // compareOwnPorts finds the ports that another host has taken over, which would otherwise answer in two places.
@@ -199,7 +199,7 @@ func (m *movePoller) compareOwnPorts(ctx context.Context) error {
 	}
 	for _, own := range believed {
 		// A reserved one is claimReserved's, and one that is gone was deleted with a notice.
-		if now, exists := deviceIDs[own.ID]; exists && now != own.DeviceID && now != reservedDeviceID {
+		if now, exists := deviceIDs[own.ID]; exists && now != own.DeviceID && now != neutron.ReservedDHCPPort {
 			m.requestSync()
 		}
 	}

@@ -32,11 +32,11 @@ func TestMovesAreFoundByTheReservedPort(t *testing.T) {
 	own := r.server.dhcpPorts(network.ID)[0]
 
 	r.server.schedule(network.ID, false)
-	r.server.handOver(network.ID, reservedDeviceID, testHost)
+	r.server.handOver(network.ID, neutron.ReservedDHCPPort, testHost)
 	nettest.Eventually(t, "the network goes", func() bool { return !exists(network.ID) })
 	r.settle()
 	equal(t, "the syncs, each of which could schedule it here again", r.server.count("sync"), 1)
-	equal(t, "the port's device id", r.server.dhcpPorts(network.ID)[0].DeviceID, reservedDeviceID)
+	equal(t, "the port's device id", r.server.dhcpPorts(network.ID)[0].DeviceID, neutron.ReservedDHCPPort)
 
 	r.server.schedule(network.ID, true)
 	g.boot("10.0.0.50")
@@ -48,7 +48,7 @@ func TestNoPortIsMadeForANetworkThatLeftInSilence(t *testing.T) {
 	r := newRig(t, Native)
 	network, _, _ := r.served()
 	r.server.schedule(network.ID, false)
-	r.server.handOver(network.ID, reservedDeviceID, testHost)
+	r.server.handOver(network.ID, neutron.ReservedDHCPPort, testHost)
 	r.change(network)
 	equal(t, "the namespace's presence", exists(network.ID), false)
 	equal(t, "the creates", r.server.count("create"), 1)
@@ -124,7 +124,7 @@ func TestClaimsOfOtherHostsPortsAreBounded(t *testing.T) {
 	for range 2*maxRefusedClaims + 1 {
 		network := newNetwork("10.0.0.0/24")
 		p := newPort(network, "10.0.0.2")
-		p.DeviceOwner, p.DeviceID = neutron.OwnerDHCP, reservedDeviceID
+		p.DeviceOwner, p.DeviceID = neutron.OwnerDHCP, neutron.ReservedDHCPPort
 		server.put(network, p)
 		server.schedule(network.ID, false)
 	}
@@ -144,7 +144,7 @@ func TestClaimsOfOtherHostsPortsAreBounded(t *testing.T) {
 
 func reservedPort(network neutron.Network, address string) neutron.Port {
 	p := newPort(network, address)
-	p.DeviceOwner, p.DeviceID = neutron.OwnerDHCP, reservedDeviceID
+	p.DeviceOwner, p.DeviceID = neutron.OwnerDHCP, neutron.ReservedDHCPPort
 	return p
 }
 
@@ -159,7 +159,7 @@ func TestReservedPortsOfANetworkThatIsNotListedStayInReserve(t *testing.T) {
 		check(t, a.moves.claimReserved(t.Context()))
 	}
 	for _, p := range server.dhcpPorts(network.ID) {
-		equal(t, "the device id", p.DeviceID, reservedDeviceID)
+		equal(t, "the device id", p.DeviceID, neutron.ReservedDHCPPort)
 	}
 	equal(t, "the calls", server.count("update"), 2)
 }

@@ -6,8 +6,11 @@ import (
 	"slices"
 	"strconv"
 
+	"github.com/insomniacslk/dhcp/dhcpv4"
+	"github.com/insomniacslk/dhcp/dhcpv6"
 	"golang.org/x/sys/unix"
 
+	"netagent/internal/addr"
 	"netagent/pkg/dhcp/store"
 	"netagent/pkg/guest"
 	"netagent/pkg/guest/model"
@@ -18,14 +21,8 @@ import (
 // ChainPrefix starts the names of the firewall's chains.
 const ChainPrefix = "neutron-dhcp-age"
 
-const (
-	namespacePrefix = "qdhcp-"
-	clientPort4     = 68
-	clientPort6     = 546
-)
-
 func namespaceOf(network neutron.ID) spec.Namespace {
-	return spec.Namespace(namespacePrefix + network)
+	return spec.Namespace(spec.DHCPPrefix + network)
 }
 
 func (a *Agent) deviceOf(port neutron.ID) string {
@@ -55,7 +52,7 @@ func (s Settings) planNamespace(network *neutron.Network, interfaces []dhcpInter
 	plan := spec.Plan{
 		Namespace: namespaceOf(network.ID),
 		Sysctls:   []spec.Sysctl{{Path: "ipv4/ip_nonlocal_bind", Value: 1}, {Path: "ipv6/conf/default/accept_ra", Value: 0}},
-		Firewall:  spec.Firewall{Prefix: ChainPrefix, IPv4: fillChecksums(clientPort4), IPv6: fillChecksums(clientPort6)},
+		Firewall:  spec.Firewall{Prefix: ChainPrefix, IPv4: fillChecksums(dhcpv4.ClientPort), IPv6: fillChecksums(dhcpv6.DefaultClientPort)},
 	}
 	for _, iface := range interfaces {
 		link := spec.Link{
@@ -65,10 +62,10 @@ func (s Settings) planNamespace(network *neutron.Network, interfaces []dhcpInter
 		// Whether a router serves metadata or not, so that a router's coming and going changes no address.
 		if s.ForceMetadata || s.IsolatedMetadata {
 			if !slices.ContainsFunc(link.Addresses, func(p netip.Prefix) bool { return p.Addr() == guest.MetadataIPv4 }) {
-				link.Addresses = append(link.Addresses, single(guest.MetadataIPv4))
+				link.Addresses = append(link.Addresses, addr.Single(guest.MetadataIPv4))
 			}
 			if hasIPv6(network) {
-				link.Addresses = append(link.Addresses, single(guest.MetadataIPv6))
+				link.Addresses = append(link.Addresses, addr.Single(guest.MetadataIPv6))
 			}
 		}
 		plan.Links = append(plan.Links, link)
@@ -76,8 +73,6 @@ func (s Settings) planNamespace(network *neutron.Network, interfaces []dhcpInter
 	plan.Routes = append(defaultRoute(interfaces, netip.IPv4Unspecified()), defaultRoute(interfaces, netip.IPv6Unspecified())...)
 	return plan
 }
-
-func single(address netip.Addr) netip.Prefix { return netip.PrefixFrom(address, address.BitLen()) }
 
 // fillChecksums is for DHCP clients that read raw packets, and drop those whose checksum was left to the device.
 func fillChecksums(port uint16) []spec.FirewallRule {
@@ -98,7 +93,7 @@ func defaultRoute(interfaces []dhcpInterface, anywhere netip.Addr) (routes []spe
 				continue
 			}
 			if !subnet.CIDR.Contains(gateway) && (gateway.Is4() || !gateway.IsLinkLocalUnicast()) {
-				routes = append(routes, spec.Route{Destination: single(gateway), Device: iface.device})
+				routes = append(routes, spec.Route{Destination: addr.Single(gateway), Device: iface.device})
 			}
 			return append(routes, spec.Route{Destination: netip.PrefixFrom(anywhere, 0), Via: []netip.Addr{gateway}, Device: iface.device})
 		}

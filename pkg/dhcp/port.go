@@ -14,10 +14,7 @@ import (
 	"netagent/pkg/neutron"
 )
 
-const (
-	reservedDeviceID = neutron.ReservedDHCPPort
-	surplusSuffix    = "-surplus"
-)
+const surplusSuffix = "-surplus"
 
 // deviceID is what marks this host's DHCP port on a network, as the server and the stock agent compute it.
 func deviceID(hostName string, network neutron.ID) string {
@@ -113,7 +110,7 @@ func (a *Agent) settle(ctx context.Context, v store.View, s *segment) error {
 // claim takes a port that an agent left in reserve, so that guests keep their resolver's address.
 func (a *Agent) claim(ctx context.Context, v store.View, s *segment, plain string) error {
 	for _, reserved := range v.ServicePorts {
-		if reserved.DeviceOwner != neutron.OwnerDHCP || reserved.DeviceID != reservedDeviceID ||
+		if reserved.DeviceOwner != neutron.OwnerDHCP || reserved.DeviceID != neutron.ReservedDHCPPort ||
 			s.segmentID != "" && !slices.ContainsFunc(reserved.FixedIPs, s.holds) {
 			continue
 		}

@@ -16,8 +16,8 @@ import (
 // neutronOwners own Neutron's own ports, which the server does not hold back for DHCP.
 var neutronOwners = []string{
 	neutron.OwnerDHCP, neutron.OwnerFloatingIP, neutron.OwnerRouterInterface, neutron.OwnerHAReplicatedInterface,
-	neutron.OwnerDistributedInterface, neutron.OwnerRouterHAInterface, "network:router_gateway",
-	"network:router_centralized_snat", "network:floatingip_agent_gateway",
+	neutron.OwnerDistributedInterface, neutron.OwnerRouterHAInterface, neutron.OwnerRouterGateway,
+	neutron.OwnerCentralizedSNAT, "network:floatingip_agent_gateway",
 }
 
 // isGuest is false for floating IPs and the ports of routers and DHCP agents, which ask for no lease.

@@ -12,6 +12,7 @@ import (
 
 	"netagent/internal/panics"
 	"netagent/pkg/dhcp/store"
+	"netagent/pkg/inspect"
 	"netagent/pkg/state"
 )
 
@@ -25,7 +26,7 @@ func (a *Agent) restore(ctx context.Context) {
 	group.SetLimit(2 * runtime.GOMAXPROCS(0))
 	for id, saved := range all {
 		if saved.Network.ID != id {
-			a.options.Logger.Warn("saved state is ignored: it is another network's", kindNetwork, id)
+			a.options.Logger.Warn("saved state is ignored: it is another network's", inspect.KindNetwork, id)
 			a.saver.Touch(id)
 			continue
 		}
@@ -36,7 +37,7 @@ func (a *Agent) restore(ctx context.Context) {
 				return a.resume(ctx, a.find(id))
 			})
 			if err != nil && !errors.Is(err, fs.ErrNotExist) {
-				a.options.Logger.Warn("the network waits for the server: saved state cannot serve it", kindNetwork, id, "error", err)
+				a.options.Logger.Warn("the network waits for the server: saved state cannot serve it", inspect.KindNetwork, id, "error", err)
 			}
 			return nil
 		})

@@ -11,6 +11,7 @@ import (
 	"netagent/internal/queue"
 	"netagent/pkg/dhcp/store"
 	"netagent/pkg/guest/model"
+	"netagent/pkg/inspect"
 	"netagent/pkg/netutil/child"
 	"netagent/pkg/netutil/spec"
 	"netagent/pkg/neutron"
@@ -163,7 +164,7 @@ func (a *Agent) logProblems(n *network, problems []model.Problem) {
 }
 
 func (a *Agent) logProblem(network neutron.ID, problem model.Problem) {
-	a.options.Logger.Warn("a DHCP setting is skipped", kindNetwork, network, "port", problem.PortID, "reason", problem.Err)
+	a.options.Logger.Warn("a DHCP setting is skipped", inspect.KindNetwork, network, "port", problem.PortID, "reason", problem.Err)
 }
 
 // leftoverFolders lists where an earlier agent, back end or set of segments may have left a dnsmasq.

@@ -7,6 +7,7 @@ import (
 	"testing"
 
 	"netagent/pkg/dhcp/store"
+	"netagent/pkg/inspect"
 	"netagent/pkg/neutron"
 )
 
@@ -111,5 +112,20 @@ func TestAnAnswerThatIsTooLargeIsGivenUp(t *testing.T) {
 			check(t, syncBy(t, s))
 			equal(t, "a disabled agent's networks", len(s.store.ScheduledIDs()), 0)
 		})
+	}
+}
+
+func TestAForecastTakesALargeNetworkInPieces(t *testing.T) {
+	r := newRig(t, Native)
+	network := newNetwork("10.0.1.0/24")
+	r.server.put(network, newPort(network))
+	r.start()
+	r.settle()
+	r.stop()
+	options := r.options()
+	options.Server = &narrowBroker{fakeServer: r.server, limit: 1}
+	forecasts, err := Forecast(t.Context(), options, r.server)
+	if err != nil || len(forecasts) != 1 || forecasts[0].Fate != inspect.Adopt {
+		t.Error(forecasts, err)
 	}
 }

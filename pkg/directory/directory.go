@@ -129,7 +129,7 @@ func (d Directory) Guests() (guests []inspect.Target) {
 
 // SearchPorts asks the server, and waits until ctx ends. The call itself goes on, since a command's hurry is no fault
 // of the server's, and must not be counted as one.
-func (s *Snapshot) SearchPorts(ctx context.Context, search neutron.PortSearch) ([]neutron.Port, error) {
+func (s *Snapshot) SearchPorts(ctx context.Context, search neutron.PortFilter) ([]neutron.Port, error) {
 	server := s.directory.Server()
 	if server == nil {
 		return nil, errors.New("the server is out of reach")

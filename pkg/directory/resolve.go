@@ -274,11 +274,11 @@ func (f *search) askServer(ctx context.Context) error {
 	if f.best == wholeIDFit || len(networks) == 0 {
 		return nil
 	}
-	searches := []neutron.PortSearch{{NetworkIDs: networks, Name: f.query.Text}}
+	searches := []neutron.PortFilter{{NetworkIDs: networks, Name: f.query.Text}}
 	if f.byAddress() {
-		searches = []neutron.PortSearch{{NetworkIDs: networks, MAC: f.subject.MAC}}
+		searches = []neutron.PortFilter{{NetworkIDs: networks, MAC: f.subject.MAC}}
 	} else if id, err := neutron.ParseID(f.lower); err == nil {
-		searches = []neutron.PortSearch{{NetworkIDs: networks, ID: id}, {NetworkIDs: networks, DeviceID: f.lower}}
+		searches = []neutron.PortFilter{{NetworkIDs: networks, ID: id}, {NetworkIDs: networks, DeviceID: f.lower}}
 	}
 	for _, one := range searches {
 		ports, err := f.SearchPorts(ctx, one)
@@ -311,7 +311,7 @@ func (f *search) askForAddress(ctx context.Context) error {
 	if len(networks) == 0 {
 		return nil
 	}
-	ports, err := f.SearchPorts(ctx, neutron.PortSearch{NetworkIDs: networks, Address: address})
+	ports, err := f.SearchPorts(ctx, neutron.PortFilter{NetworkIDs: networks, Address: address})
 	f.offerFetched(ports)
 	if err != nil && len(f.found) == 0 {
 		for _, network := range networks {

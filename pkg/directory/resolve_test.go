@@ -34,7 +34,7 @@ func (c cloud) Status() (status inspect.RoleStatus) {
 	return status
 }
 
-func (c cloud) SearchPorts(_ context.Context, search neutron.PortSearch) (found []neutron.Port, _ error) {
+func (c cloud) SearchPorts(_ context.Context, search neutron.PortFilter) (found []neutron.Port, _ error) {
 	for _, port := range c.remote {
 		if search.Matches(&port) {
 			found = append(found, port)

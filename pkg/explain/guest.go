@@ -38,7 +38,7 @@ type machine struct {
 
 var serviceOwners = []string{
 	neutron.OwnerDHCP, neutron.OwnerRouterInterface, neutron.OwnerHAReplicatedInterface, neutron.OwnerDistributedInterface,
-	"network:router_centralized_snat",
+	neutron.OwnerCentralizedSNAT,
 }
 
 // lookUp gathers what the roles and the server know of a guest.
@@ -60,14 +60,14 @@ func (r *run) lookUp(target inspect.Target, address netip.Addr) *machine {
 	var asking sync.WaitGroup
 	asking.Go(func() {
 		m.servicesFresh = panics.Catch(func() (err error) {
-			services, err = r.known.SearchPorts(r.asking, neutron.PortSearch{NetworkIDs: networks, DeviceOwners: serviceOwners})
+			services, err = r.known.SearchPorts(r.asking, neutron.PortFilter{NetworkIDs: networks, DeviceOwners: serviceOwners})
 			return err
 		}) == nil
 	})
 	fetched := r.known.Fetched[target.ID]
 	if fetched == nil {
 		var ports []neutron.Port
-		ports, m.serverErr = r.known.SearchPorts(r.asking, neutron.PortSearch{NetworkIDs: networks, ID: target.ID, Address: address})
+		ports, m.serverErr = r.known.SearchPorts(r.asking, neutron.PortFilter{NetworkIDs: networks, ID: target.ID, Address: address})
 		if len(ports) > 0 {
 			fetched = &ports[0]
 		}
@@ -145,7 +145,7 @@ func (r *report) checkLease(m *machine) {
 func (t topic) leaseElsewhere(m *machine, what string) {
 	var hosts []string
 	for _, port := range m.services {
-		if port.DeviceOwner == neutron.OwnerDHCP && port.DeviceID != "reserved_dhcp_port" && port.BindingHost != "" {
+		if port.DeviceOwner == neutron.OwnerDHCP && port.DeviceID != neutron.ReservedDHCPPort && port.BindingHost != "" {
 			hosts = append(hosts, port.BindingHost)
 		}
 	}

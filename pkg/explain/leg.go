@@ -95,7 +95,7 @@ func (t topic) tellKernelRoute(l leg) bool {
 		Device: packet.In, Source: packet.Source.Addr(), Destination: packet.Destination.Addr(), Mark: packet.Mark,
 	})
 	advice := fmt.Sprintf("look at `ip rule`, `ip route show table all`, and the sysctls forwarding and rp_filter in %s", l.plan.Namespace)
-	_, refused := errors.AsType[unix.Errno](err)
+	_, refused := errors.AsType[netutil.NotForwardedError](err)
 	switch {
 	case refused:
 		t.problem("kernel-route", advice, "the kernel does not forward %s that comes in by %s: %v", t.describe(packet), packet.In, err)
@@ -209,7 +209,12 @@ func (t topic) tellTunnel(l leg) bool {
 	if l.walk.Left.IPsec != spec.IPsecOut {
 		return true
 	}
-	service := t.tunnelFor(l.router, packet.Source.Addr(), packet.Destination.Addr()).Service
+	tunnel := t.tunnelFor(l.router, packet.Source.Addr(), packet.Destination.Addr())
+	if tunnel == nil {
+		t.unchecked("run this again", "the tunnel for %s has just been removed", t.describe(packet))
+		return true
+	}
+	service := tunnel.Service
 	if service.Fault != "" || service.Status != "ACTIVE" {
 		t.problem("vpn-down", "compare both ends' settings, and see `netagent show "+string(t.id)+"`",
 			"%s belongs in %s, which is %s", t.describe(packet), nameOf(service), strings.TrimSuffix(service.Status+": "+service.Fault, ": "))

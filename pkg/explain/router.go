@@ -76,7 +76,7 @@ type place struct {
 
 // inFIPNamespace is true in the namespace that the router shares with others.
 func (p place) inFIPNamespace() bool {
-	return strings.HasPrefix(string(p.plan.Namespace), plan.FIPPrefix)
+	return strings.HasPrefix(string(p.plan.Namespace), spec.FIPPrefix)
 }
 
 func (p place) vantage() vantage {
@@ -85,7 +85,7 @@ func (p place) vantage() vantage {
 
 // port is nil for a device that is no port of the router's, or of a router that is unplanned.
 func (p place) port() *neutron.RouterPort {
-	if link := plan.Link(p.plan, p.device); link != nil && link.Port != nil {
+	if link := p.plan.Link(p.device); link != nil && link.Port != nil {
 		for _, port := range p.router.Ports() {
 			if string(port.ID) == link.Port.ID {
 				return &port

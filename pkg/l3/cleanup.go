@@ -4,6 +4,7 @@ import (
 	"context"
 
 	"netagent/pkg/l3/plan"
+	"netagent/pkg/netutil/spec"
 )
 
 // Cleanup takes every router off the host, with its ports, daemons and files, and lists the namespaces that it
@@ -13,7 +14,7 @@ func Cleanup(ctx context.Context, options Options, dryRun bool) (removed []strin
 	if err != nil {
 		return nil, err
 	}
-	for _, prefix := range []string{plan.RouterPrefix, plan.SNATPrefix, plan.FIPPrefix} {
+	for _, prefix := range []string{spec.RouterPrefix, spec.SNATPrefix, spec.FIPPrefix} {
 		for _, id := range owners(namespaces, prefix) {
 			removed = append(removed, "namespace "+prefix+string(id))
 		}
@@ -29,7 +30,7 @@ func Cleanup(ctx context.Context, options Options, dryRun bool) (removed []strin
 		r.dvr.Fetched(nil, nil)
 		r.dismantle(ctx, &done)
 	}
-	for _, id := range owners(namespaces, plan.FIPPrefix) {
+	for _, id := range owners(namespaces, spec.FIPPrefix) {
 		done.add(options.Host.Remove(ctx, plan.FIPNamespace(id)))
 	}
 	done.fail(a.node.dvr.SaveNumbers())

@@ -109,7 +109,7 @@ func (r *recorder) Attach(role ext.Role) { r.role = role }
 
 func (r *recorder) Notify(notice neutron.Notice) {
 	if _, touched := notice.(neutron.PortTouched); touched {
-		r.role.Routers.Fetch(func(ext.Router) bool { return true })
+		r.role.Routers.Push(id(1), id(701), block{id(701), id(1), prefix("198.51.100.1/32")})
 	}
 }
 
@@ -147,7 +147,7 @@ func TestAnExtensionHearsNoticesAndFollowsItsRouters(t *testing.T) {
 
 	server.change(func() { server.blocks = []block{{id(701), id(1), prefix("198.51.100.1/32")}} })
 	agent.Notify(neutron.PortTouched{})
-	nettest.Eventually(t, "the fetch that it asked for is applied", appliedWith(1))
+	nettest.Eventually(t, "what it pushed is applied", appliedWith(1))
 	want := []inspect.Service{{Kind: "block", ID: id(701), RouterID: id(1)}}
 	if got := agent.Status().Services; !slices.Equal(got, want) {
 		t.Errorf("the status has the services %v, want %v", got, want)

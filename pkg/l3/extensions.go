@@ -48,11 +48,6 @@ func (l lentRouters) All() (all []ext.Router) {
 	return all
 }
 
-func (l lentRouters) Fetch(concerned func(ext.Router) bool) {
-	ids := l.fetcher.affected(func(r *router, last *fetched) bool { return concerned(last.forExtensions(r.planned.Load())) })
-	l.fetcher.loop.FetchAll(ids, queue.Live)
-}
-
 func (l lentRouters) Apply(router neutron.ID) { l.fetcher.loop.Apply(router, queue.Live) }
 
 func (l lentRouters) Push(router, id neutron.ID, object neutron.RouterObject) {

@@ -52,7 +52,7 @@ func (f *fetcher) onHost(ctx context.Context) ([]neutron.ID, error) {
 	if err != nil {
 		return nil, err
 	}
-	f.dvr.Adopt(owners(namespaces, plan.FIPPrefix))
+	f.dvr.Adopt(owners(namespaces, spec.FIPPrefix))
 	return routersOf(namespaces), nil
 }
 
@@ -80,11 +80,11 @@ func (f *fetcher) list(ctx context.Context, onHost []neutron.ID) (reconcile.List
 // freshlyBooted takes a host without any router namespace for one that has just booted.
 func freshlyBooted() bool {
 	namespaces, err := namespace.List()
-	return err == nil && len(owners(namespaces, plan.RouterPrefix)) == 0
+	return err == nil && len(owners(namespaces, spec.RouterPrefix)) == 0
 }
 
 func routersOf(namespaces []spec.Namespace) []neutron.ID {
-	return slices.Concat(owners(namespaces, plan.RouterPrefix), owners(namespaces, plan.SNATPrefix))
+	return slices.Concat(owners(namespaces, spec.RouterPrefix), owners(namespaces, spec.SNATPrefix))
 }
 
 // owners lists the ids in the names of namespaces of one kind.

@@ -77,7 +77,7 @@ func (a *Agent) Diff(ctx context.Context, only ...neutron.ID) (differences []ins
 		differences = append(differences, asDifferences("network", id, plan.FIPNamespace(id), changes, err)...)
 	}
 	namespaces, _ := namespace.List()
-	for _, id := range owners(namespaces, plan.RouterPrefix) {
+	for _, id := range owners(namespaces, spec.RouterPrefix) {
 		if a.routers.find(id) == nil && !unasked(id) {
 			differences = append(differences, wholeRouter(id, "the server has not named this router for this host")...)
 		}

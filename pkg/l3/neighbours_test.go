@@ -5,6 +5,7 @@ import (
 	"net/netip"
 	"testing"
 
+	"netagent/internal/addr"
 	"netagent/internal/nettest"
 	"netagent/pkg/l3/plan"
 	"netagent/pkg/neutron"
@@ -53,7 +54,7 @@ func newPairSetup(t *testing.T) *pairSetup {
 func (s *pairSetup) setPairs(n int, addresses ...string) {
 	s.ports[n].AllowedAddressPairs = nil
 	for _, address := range addresses {
-		s.ports[n].AllowedAddressPairs = append(s.ports[n].AllowedAddressPairs, neutron.AddressPair{Prefix: plan.Single(ip(address)), MAC: s.ports[n].MAC})
+		s.ports[n].AllowedAddressPairs = append(s.ports[n].AllowedAddressPairs, neutron.AddressPair{Prefix: addr.Single(ip(address)), MAC: s.ports[n].MAC})
 	}
 	s.server.change(func() { s.server.ports = []neutron.Port{s.ports[0].Port, s.ports[1].Port} })
 	for _, address := range addresses {
@@ -110,13 +111,13 @@ func TestASharedAddressFollowsItsMachine(t *testing.T) {
 		t.Run(address, func(t *testing.T) {
 			s := newPairSetup(t)
 			// The holder is found by asking.
-			s.machines[1].Sh(t, "ip address add %s dev eth0", plan.Single(ip(address)))
+			s.machines[1].Sh(t, "ip address add %s dev eth0", addr.Single(ip(address)))
 			s.setPairs(0, address)
 			s.setPairs(1, address)
 			s.awaitOn(1, address)
 
 			// While both hold it, only an announcement can move it.
-			s.machines[0].Sh(t, "ip address add %s dev eth0", plan.Single(ip(address)))
+			s.machines[0].Sh(t, "ip address add %s dev eth0", addr.Single(ip(address)))
 			if !s.leadsTo(1, address)() {
 				t.Fatal("the address has moved unannounced")
 			}
@@ -130,7 +131,7 @@ func TestASharedAddressFollowsItsMachine(t *testing.T) {
 			if detail, _ := s.agent.Show(t.Context(), id(1)); len(detail.Changes) > 0 {
 				t.Errorf("the restart changed %v", detail.Changes)
 			}
-			s.machines[1].Sh(t, "ip address delete %s dev eth0", plan.Single(ip(address)))
+			s.machines[1].Sh(t, "ip address delete %s dev eth0", addr.Single(ip(address)))
 			s.awaitOn(0, address)
 		})
 	}

@@ -58,7 +58,11 @@ func (r *router) reportHAState(last *fetched) {
 
 func (r *router) reportFloatingIPs(last *fetched, planned *plan.Router, done result) {
 	broken := map[netip.Addr]bool{}
-	routerFailed := !itemFailures(done.err, broken)
+	failures, onlyItems := spec.ItemErrors(done.err)
+	routerFailed := !onlyItems
+	for _, failure := range failures {
+		broken[failure.Address] = true
+	}
 	for _, floating := range last.unusable {
 		broken[floating.Address] = true
 	}
@@ -102,22 +106,4 @@ func (r *router) reportFloatingIPs(last *fetched, planned *plan.Router, done res
 		r.node.reports.putFloatingIPs(r.id, news, statuses)
 	}
 	r.statuses.Store(&statuses)
-}
-
-// itemFailures notes the addresses that failed on their own, and reports whether nothing else did.
-func itemFailures(err error, broken map[netip.Addr]bool) (onlyItems bool) {
-	switch err := err.(type) { //nolint:errorlint // errors.As would stop at the first
-	case nil:
-		return true
-	case *spec.ItemError:
-		broken[err.Address] = true
-		return true
-	case interface{ Unwrap() []error }:
-		onlyItems = true
-		for _, each := range err.Unwrap() {
-			onlyItems = itemFailures(each, broken) && onlyItems
-		}
-		return onlyItems
-	}
-	return errors.Unwrap(err) != nil && itemFailures(errors.Unwrap(err), broken)
 }

@@ -127,7 +127,7 @@ func (r *router) withdrawAdvertsBut(staying []guest.Advert) {
 // withdrawAdverts says farewell on the devices that are about to go.
 func (r *router) withdrawAdverts(planned *plan.Router) {
 	staying := slices.DeleteFunc(slices.Clone(r.serving.Adverts), func(advert guest.Advert) bool {
-		return plan.Link(planned.RouterNS, advert.Device) == nil
+		return planned.RouterNS.Link(advert.Device) == nil
 	})
 	if len(staying) < len(r.serving.Adverts) {
 		r.withdrawAdvertsBut(staying)

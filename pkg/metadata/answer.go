@@ -73,10 +73,6 @@ func upstreamRequest(ctx context.Context, asked *guestmetadata.Request) *http.Re
 	return request
 }
 
-var routerInterfaceOwners = []string{
-	neutron.OwnerRouterInterface, neutron.OwnerHAReplicatedInterface, neutron.OwnerDistributedInterface,
-}
-
 // findPort returns the zero Port unless exactly one port is the guest's. It caches nothing: an address that moves to
 // another machine must never fetch the former one's secrets.
 func (s *Service) findPort(ctx context.Context, origin guestmetadata.Origin, source netip.Addr) (neutron.Port, error) {
@@ -92,7 +88,7 @@ func (s *Service) findPort(ctx context.Context, origin guestmetadata.Origin, sou
 	if origin.Network != "" {
 		filter.NetworkIDs = []neutron.ID{origin.Network}
 	} else {
-		interfaces, err := server.Ports(ctx, neutron.PortFilter{DeviceID: string(origin.Router), DeviceOwners: routerInterfaceOwners})
+		interfaces, err := server.Ports(ctx, neutron.PortFilter{DeviceID: string(origin.Router), DeviceOwners: neutron.RouterInterfaceOwners})
 		// Without networks the filter would search every tenant's ports.
 		if err != nil || len(interfaces) == 0 {
 			return neutron.Port{}, err

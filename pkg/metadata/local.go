@@ -16,7 +16,6 @@ import (
 	guestmetadata "netagent/pkg/guest/metadata"
 	"netagent/pkg/guest/monitor"
 	"netagent/pkg/netutil/namespace"
-	"netagent/pkg/netutil/spec"
 	"netagent/pkg/neutron"
 )
 
@@ -75,10 +74,7 @@ func (s *Service) checkSender(ctx context.Context, asked *guestmetadata.Request,
 	if asked.SourceMAC != nil && *asked.SourceMAC != port.MAC {
 		return errImpostor
 	}
-	ns := spec.Namespace("qdhcp-" + asked.Network)
-	if asked.Router != "" {
-		ns = spec.Namespace("qrouter-" + asked.Router)
-	}
+	_, ns := placeOf(asked.Origin)
 	kernel, err := namespace.Netlink(ns)
 	if err != nil {
 		return err

@@ -21,6 +21,7 @@ import (
 	guestmetadata "netagent/pkg/guest/metadata"
 	"netagent/pkg/netutil/namespace"
 	"netagent/pkg/netutil/spec"
+	"netagent/pkg/neutron"
 )
 
 // Socket is the metadata agent's Unix socket, to which the stock agents' proxies connect.
@@ -116,10 +117,10 @@ func (s *Service) serveSocket(ctx context.Context) {
 	fault := retry.Fault{Log: s.options.Logger.With("path", socket.Path), Begins: "not serving metadata_proxy_socket for now"}
 	for ctx.Err() == nil {
 		listener, err := socket.listen()
-		fault.Note(err)
 		if err == nil {
-			fault.Note(s.serveUntilReplaced(ctx, listener))
+			err = s.serveUntilReplaced(ctx, listener)
 		}
+		fault.Note(err)
 		wait.For(ctx, socketCheckInterval)
 	}
 }
@@ -152,13 +153,18 @@ func (s *Service) askForProxy(ctx context.Context, asked *guestmetadata.Request,
 	return s.Ask(ctx, asked, lookedUp)
 }
 
+// placeOf returns the router or else the network that a request came in by, and its namespace.
+func placeOf(origin guestmetadata.Origin) (neutron.ID, spec.Namespace) {
+	if origin.Router != "" {
+		return origin.Router, spec.Namespace(spec.RouterPrefix + origin.Router)
+	}
+	return origin.Network, spec.Namespace(spec.DHCPPrefix + origin.Network)
+}
+
 // mayHaveProxy also looks for the file, since the proxy on a metadata network names a router that may be elsewhere.
 func (s *Service) mayHaveProxy(origin guestmetadata.Origin) bool {
-	id, prefix := origin.Network, "qdhcp-"
-	if origin.Router != "" {
-		id, prefix = origin.Router, "qrouter-"
-	}
-	return slices.ContainsFunc([]string{namespace.Path(spec.Namespace(prefix + string(id))), s.options.ProxyConfig(id)}, func(path string) bool {
+	id, ns := placeOf(origin)
+	return slices.ContainsFunc([]string{namespace.Path(ns), s.options.ProxyConfig(id)}, func(path string) bool {
 		_, err := os.Stat(path)
 		return err == nil
 	})

@@ -44,7 +44,7 @@ func (p *pass) readLinks() error {
 }
 
 func listsLink(p spec.Plan, device string) bool {
-	return slices.ContainsFunc(p.Links, func(link spec.Link) bool { return link.Name == device })
+	return p.Link(device) != nil
 }
 
 // staleLinks returns our devices that the plan lacks.

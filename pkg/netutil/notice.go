@@ -8,6 +8,7 @@ import (
 	"os"
 
 	"github.com/mdlayher/socket"
+	"github.com/vishvananda/netlink/nl"
 	"golang.org/x/net/bpf"
 	"golang.org/x/sys/unix"
 
@@ -43,7 +44,7 @@ func trafficFilter() []bpf.Instruction {
 
 // asLoaded turns a message type into what BPF reads: it loads in network order, and netlink is in the host's.
 func asLoaded(kind uint16) uint32 {
-	return uint32(binary.BigEndian.Uint16(binary.NativeEndian.AppendUint16(nil, kind)))
+	return uint32(nl.Swap16(kind))
 }
 
 // openNotices opens one socket that hears all namespaces. It lives on the host, and so keeps none of them alive.

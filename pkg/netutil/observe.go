@@ -8,6 +8,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"netagent/internal/addr"
+	"netagent/pkg/netutil/conntrack"
 	"netagent/pkg/netutil/namespace"
 	"netagent/pkg/netutil/spec"
 )
@@ -16,12 +17,11 @@ import (
 func Observe(ns spec.Namespace) (observed spec.Observed, err error) {
 	var kernel *netlink.Handle
 	err = namespace.Do(ns, func() error {
-		var countErr, maxErr error
-		observed.Flows, countErr = namespace.ReadSysctl("netfilter/nf_conntrack_count")
-		observed.MaxFlows, maxErr = namespace.ReadSysctl("netfilter/nf_conntrack_max")
-		if err := errors.Join(namespace.IgnoreMissing(countErr), namespace.IgnoreMissing(maxErr)); err != nil {
+		usage, err := conntrack.HostUsage()
+		if err != nil {
 			return err
 		}
+		observed.Flows, observed.MaxFlows = usage.Entries, usage.Limit
 		kernel, err = namespace.NewHandle()
 		return err
 	})

@@ -108,7 +108,7 @@ func (p *patch) expect(kind uint16, about netip.Addr) {
 func (p *patch) patchAddresses() error {
 	for _, address := range p.addresses.come {
 		p.expect(unix.RTM_NEWADDR, address.prefix.Addr())
-		if p.addAddress(deviceAddress{p.links[address.device], address.prefix}) && p.link(address.device).Announce {
+		if p.addAddress(deviceAddress{p.links[address.device], address.prefix}) && p.plan.Link(address.device).Announce {
 			p.announce(address.device, address.prefix.Addr())
 		}
 	}
@@ -121,15 +121,6 @@ func (p *patch) patchAddresses() error {
 	}
 	p.endFlowsOf(removed...)
 	return nil
-}
-
-func (p *patch) link(name string) (link spec.Link) {
-	for i := range p.plan.Links {
-		if p.plan.Links[i].Name == name {
-			return p.plan.Links[i]
-		}
-	}
-	return link
 }
 
 func (p *patch) patchNeighbours() error {

@@ -10,12 +10,12 @@ import (
 type DirectoryServer interface {
 	// NetworkNames returns networks with only their ID, name and project, and leaves out those that are gone.
 	NetworkNames(ctx context.Context, ids []ID) ([]Network, error)
-	// SearchPorts leaves out a port that is invalid.
-	SearchPorts(ctx context.Context, search PortSearch) ([]Port, error)
+	// SearchPorts leaves out a port that is invalid, and finds none without NetworkIDs.
+	SearchPorts(ctx context.Context, search PortFilter) ([]Port, error)
 }
 
-// PortSearch selects the ports of some networks that match every other field that is set.
-type PortSearch struct {
+// PortFilter selects the ports that match every field that is set.
+type PortFilter struct {
 	NetworkIDs   []ID
 	ID           ID
 	Name         string
@@ -26,8 +26,8 @@ type PortSearch struct {
 }
 
 // Matches is the server's judgement of a port.
-func (s PortSearch) Matches(port *Port) bool {
-	return slices.Contains(s.NetworkIDs, port.NetworkID) &&
+func (s PortFilter) Matches(port *Port) bool {
+	return (len(s.NetworkIDs) == 0 || slices.Contains(s.NetworkIDs, port.NetworkID)) &&
 		(s.ID == "" || s.ID == port.ID) &&
 		(s.Name == "" || s.Name == port.Name) &&
 		(s.DeviceID == "" || s.DeviceID == port.DeviceID) &&

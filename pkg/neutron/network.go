@@ -4,6 +4,7 @@ import (
 	"encoding/json"
 	"fmt"
 	"net/netip"
+	"slices"
 	"strings"
 )
 
@@ -97,11 +98,11 @@ const (
 	OwnerDistributed           = "network:distributed"
 )
 
-// IsRouterInterface reports whether the port joins a router of any kind to a subnet.
-func (p *Port) IsRouterInterface() bool {
-	return p.DeviceOwner == OwnerRouterInterface || p.DeviceOwner == OwnerHAReplicatedInterface ||
-		p.DeviceOwner == OwnerDistributedInterface
-}
+// RouterInterfaceOwners own the ports that join a router of any kind to a subnet.
+var RouterInterfaceOwners = []string{OwnerRouterInterface, OwnerHAReplicatedInterface, OwnerDistributedInterface}
+
+// IsRouterInterface reports whether the port has one of RouterInterfaceOwners.
+func (p *Port) IsRouterInterface() bool { return slices.Contains(RouterInterfaceOwners, p.DeviceOwner) }
 
 // FixedIP is an address of a port. Only routers' ports carry PrefixLen.
 type FixedIP struct {

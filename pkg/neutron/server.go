@@ -79,15 +79,6 @@ type DHCPPortRequest struct {
 
 // MetadataServer is what the metadata agent asks of Neutron.
 type MetadataServer interface {
-	// Ports lists the ports that match, and fails if any of them is invalid.
+	// Ports lists the ports that match, and fails if any of them is invalid. The filter needs NetworkIDs or DeviceID.
 	Ports(ctx context.Context, filter PortFilter) ([]Port, error)
-}
-
-// PortFilter selects the ports that match every field that is set. It needs NetworkIDs or DeviceID.
-type PortFilter struct {
-	NetworkIDs   []ID
-	DeviceID     string
-	DeviceOwners []string
-	Address      netip.Addr
-	MAC          MAC
 }

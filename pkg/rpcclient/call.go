@@ -49,7 +49,8 @@ func (c *Client) Call(ctx context.Context, r Request) (json.RawMessage, error) {
 	return result, nil
 }
 
-// Cast returns once the broker has taken the message. Whether anyone handles it stays unknown.
+// Cast returns once the broker has taken the message. Whether anyone handles it stays unknown. The agents only call, and
+// tests play the server with this.
 func (c *Client) Cast(ctx context.Context, r Request) error {
 	if _, err := c.send(ctx, r, true, cmp.Or(r.Timeout, c.options.ResponseTimeout)); err != nil {
 		return fmt.Errorf("cast %s: %w", r.Method, err)

@@ -11,6 +11,8 @@ import (
 	"strconv"
 	"strings"
 	"time"
+
+	"netagent/internal/oslobool"
 )
 
 // Options configures a Client. Each field names the oslo.messaging option that it stands for.
@@ -121,7 +123,7 @@ func (o *Options) override(key, value string) (known bool, err error) {
 		seconds, err = parseCount(value)
 		*field = time.Duration(seconds) * time.Second
 	case *bool:
-		*field, err = parseBool(value)
+		*field, err = oslobool.Parse(value)
 	default:
 		return false, nil
 	}
@@ -162,14 +164,4 @@ func parseCount(text string) (int, error) {
 		return 0, errors.New("not a whole number from 0 to 2147483647")
 	}
 	return int(count), nil
-}
-
-func parseBool(text string) (bool, error) {
-	switch strings.ToLower(text) {
-	case "true", "1", "on", "yes":
-		return true, nil
-	case "false", "0", "off", "no":
-		return false, nil
-	}
-	return false, errors.New("neither true nor false")
 }

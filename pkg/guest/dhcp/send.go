@@ -1,9 +1,9 @@
 package dhcp
 
 import (
-	"encoding/binary"
 	"net/netip"
 
+	"github.com/vishvananda/netlink/nl"
 	"golang.org/x/sys/unix"
 
 	"netagent/pkg/guest/socket"
@@ -31,12 +31,10 @@ func (d *datagram) sendOnLink(fd int, mac neutron.MAC, reply udpPacket) error {
 
 // etherTypeOf is in the network's byte order.
 func etherTypeOf(address netip.Addr) uint16 {
-	var wire [2]byte
-	binary.BigEndian.PutUint16(wire[:], unix.ETH_P_IPV6)
 	if address.Is4() {
-		binary.BigEndian.PutUint16(wire[:], unix.ETH_P_IP)
+		return nl.Swap16(unix.ETH_P_IP)
 	}
-	return binary.NativeEndian.Uint16(wire[:])
+	return nl.Swap16(unix.ETH_P_IPV6)
 }
 
 func failureOf(sendErr error) result {

@@ -103,7 +103,7 @@ func (w *Watcher) ask(ctx context.Context, addresses []netip.Addr) {
 func (w *Watcher) listen(ctx context.Context, period time.Duration) {
 	_ = w.file.SetReadDeadline(time.Now().Add(period))
 	buffer := make([]byte, longestHeader)
-	for w.reads.Wait(ctx, netip.Addr{}) {
+	for ctx.Err() == nil && w.reads.Wait(ctx, netip.Addr{}) {
 		n, err := w.file.Read(buffer)
 		switch {
 		case err == nil:

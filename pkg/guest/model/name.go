@@ -17,7 +17,7 @@ const (
 )
 
 // Name names an address. Both parts are in lower case without a final dot, hold only letters, digits, '-', '_' and
-// '.', and can be taken for no other field in dnsmasq's files.
+// '.'. The FQDN can be taken for no other field in dnsmasq's files.
 type Name struct{ Hostname, FQDN string }
 
 // dnsmasq tells the fields of a host line apart by their looks. These are keywords, lease times and addresses.

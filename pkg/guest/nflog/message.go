@@ -2,11 +2,11 @@ package nflog
 
 import (
 	"encoding/binary"
-	"iter"
 	"time"
 
 	"golang.org/x/sys/unix"
 
+	"netagent/internal/nlattr"
 	"netagent/pkg/guest"
 	"netagent/pkg/neutron"
 )
@@ -24,8 +24,6 @@ const (
 	ethernetHeader = 14
 )
 
-func aligned(length int) int { return (length + unix.NLA_ALIGNTO - 1) &^ (unix.NLA_ALIGNTO - 1) }
-
 // parseDatagram keeps no reference to the datagram.
 func parseDatagram(datagram []byte) (packets []guest.LoggedPacket) {
 	for len(datagram) >= unix.SizeofNlMsghdr && len(packets) < guest.MaxLoggedPackets {
@@ -36,25 +34,13 @@ func parseDatagram(datagram []byte) (packets []guest.LoggedPacket) {
 		if body := datagram[unix.SizeofNlMsghdr:length]; kind == packetMessage && len(body) >= nfgenmsgSize {
 			packets = append(packets, parseMessage(body[nfgenmsgSize:]))
 		}
-		datagram = datagram[min(aligned(int(length)), len(datagram)):]
+		datagram = datagram[min(nlattr.Aligned(int(length)), len(datagram)):]
 	}
 	return packets
 }
 
-func attributes(list []byte) iter.Seq2[uint16, []byte] {
-	return func(yield func(uint16, []byte) bool) {
-		for len(list) >= unix.SizeofNlAttr {
-			length, kind := int(binary.NativeEndian.Uint16(list)), binary.NativeEndian.Uint16(list[2:])
-			if length < unix.SizeofNlAttr || length > len(list) || !yield(kind, list[unix.SizeofNlAttr:length]) {
-				return
-			}
-			list = list[min(aligned(length), len(list)):]
-		}
-	}
-}
-
 func parseMessage(body []byte) (packet guest.LoggedPacket) {
-	for kind, value := range attributes(body) {
+	for kind, value := range nlattr.All(body) {
 		switch {
 		case kind == nfulaPrefix:
 			packet.LogTag = guest.ParseLogTag(unix.ByteSliceToString(value))

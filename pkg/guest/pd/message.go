@@ -4,7 +4,6 @@ import (
 	"bytes"
 	"encoding/binary"
 	"errors"
-	"net"
 	"net/netip"
 	"time"
 
@@ -12,6 +11,7 @@ import (
 	"github.com/insomniacslk/dhcp/dhcpv6"
 	"github.com/insomniacslk/dhcp/iana"
 
+	"netagent/internal/addr"
 	"netagent/pkg/neutron"
 )
 
@@ -45,7 +45,7 @@ func (q question) encode(id dhcpv6.TransactionID, client dhcpv6.DUID, elapsed ti
 		prefix = netip.PrefixFrom(netip.IPv6Unspecified(), subnetBits)
 	}
 	association := &dhcpv6.OptIAPD{IaId: iaid}
-	association.Options.Add(&dhcpv6.OptIAPrefix{Prefix: &net.IPNet{IP: prefix.Addr().AsSlice(), Mask: net.CIDRMask(prefix.Bits(), 128)}})
+	association.Options.Add(&dhcpv6.OptIAPrefix{Prefix: addr.IPNet(prefix)})
 	message := dhcpv6.Message{MessageType: q.kind, TransactionID: id}
 	message.AddOption(dhcpv6.OptClientID(client))
 	if q.server != nil {

@@ -161,7 +161,7 @@ func (s *Socket) Close() {
 	}
 	s.poller.mu.Lock()
 	delete(s.poller.sockets, int32(s.fd))
-	// Closing alone would not do: a child between fork and exec holds the socket too.
+	// Closing alone would not do: the socket has other descriptors, in this process or in the daemon.
 	_ = s.poller.control(unix.EPOLL_CTL_DEL, s.fd)
 	s.poller.mu.Unlock()
 	_ = unix.Close(s.fd)

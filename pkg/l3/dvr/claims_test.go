@@ -4,7 +4,7 @@ import (
 	"net/netip"
 	"testing"
 
-	"netagent/pkg/l3/plan"
+	"netagent/internal/addr"
 	"netagent/pkg/neutron"
 )
 
@@ -16,7 +16,7 @@ func TestWhoGetsAnAddressThatSeveralClaim(t *testing.T) {
 	}
 	first, second, stranger := port(20), port(21), port(22)
 	address := first.FixedIPs[0].Address
-	second.AllowedAddressPairs = []neutron.AddressPair{{Prefix: plan.Single(address), MAC: second.MAC}}
+	second.AllowedAddressPairs = []neutron.AddressPair{{Prefix: addr.Single(address), MAC: second.MAC}}
 	owned := claimsOn(subnet, []neutron.Port{second, first})[address]
 	taken := owned.heldBy([]neutron.MAC{second.MAC})
 	for name, test := range map[string]struct{ got, want neutron.MAC }{

@@ -5,6 +5,7 @@ import (
 	"net/netip"
 	"slices"
 
+	"netagent/internal/addr"
 	"netagent/pkg/l3/plan"
 	"netagent/pkg/netutil"
 	"netagent/pkg/netutil/namespace"
@@ -64,7 +65,7 @@ func (r *Router) observeLink(network neutron.ID, local []neutron.FloatingIP) (*p
 		}
 	}
 	for _, floating := range local {
-		inUse.Priorities[floating.Address] = bySource[plan.Single(floating.FixedAddress)]
+		inUse.Priorities[floating.Address] = bySource[addr.Single(floating.FixedAddress)]
 	}
 	return inUse, namespace.IgnoreMissing(err)
 }

@@ -15,7 +15,8 @@ type Extension interface {
 	// Fetch asks the server for the routers' objects, and puts each among those of its router. After an error the
 	// routers are asked for in halves, so that only the one at fault keeps its last plan.
 	Fetch(ctx context.Context, routers []*neutron.Router, into map[neutron.ID]Objects) error
-	// AddTo is pure, and runs again for every repair. The objects are those that were fetched, or pushed since.
+	// AddTo changes nothing on the host and asks no server, since it runs again for every repair.
+	// The objects are those that were fetched, or pushed since.
 	AddTo(to *plan.Router, router *neutron.Router, objects Objects)
 }
 

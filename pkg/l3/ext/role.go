@@ -35,8 +35,6 @@ type Router struct {
 type Routers interface {
 	// All lists those that the server has described.
 	All() []Router
-	// Fetch asks the server again for those that are concerned, and for those whose answer is on its way and may be older.
-	Fetch(concerned func(Router) bool)
 	// Apply plans and applies a router again, without the server.
 	Apply(router neutron.ID)
 	// Push lays an object, or with nil its absence, over the server's answers for a while, since the server sends some

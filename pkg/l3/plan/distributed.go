@@ -126,7 +126,7 @@ func SetNeighbour(sorted []spec.Neighbour, address netip.Addr, mac *neutron.MAC)
 func (b *builder) snatAddress(subnet neutron.ID) (netip.Addr, neutron.MAC, bool) {
 	for _, port := range b.router.SNATInterfaces {
 		for _, fixed := range port.FixedIPs {
-			if fixed.SubnetID == subnet && !awaitsDelegation(Single(fixed.Address)) {
+			if fixed.SubnetID == subnet && !awaitsDelegation(addr.Single(fixed.Address)) {
 				return fixed.Address, port.MAC, true
 			}
 		}
@@ -166,7 +166,7 @@ type directSubnet struct {
 // SendToSNATHost keeps a machine's traffic from leaving by the FIP link, because the SNAT host must translate its answers.
 func (r *Router) SendToSNATHost(machine netip.Addr) {
 	for _, subnet := range r.direct {
-		rule := spec.Rule{Priority: toSNATHostPriority, Source: Single(machine), Table: subnet.toSNAT.Table}
+		rule := spec.Rule{Priority: toSNATHostPriority, Source: addr.Single(machine), Table: subnet.toSNAT.Table}
 		if !subnet.prefix.Contains(machine) || slices.Contains(r.RouterNS.Rules, rule) {
 			continue
 		}
@@ -237,8 +237,8 @@ func (b *builder) fipLink() {
 	share.FloatingIPs = slices.Grow(share.FloatingIPs, len(local))
 	for _, floating := range local {
 		routerNS.Rules = append(routerNS.Rules,
-			spec.Rule{Priority: fipLink.Priorities[floating.Address], Source: Single(floating.FixedAddress), Table: FIPTable})
-		b.routeBack(Single(floating.Address))
+			spec.Rule{Priority: fipLink.Priorities[floating.Address], Source: addr.Single(floating.FixedAddress), Table: FIPTable})
+		b.routeBack(addr.Single(floating.Address))
 		share.FloatingIPs = append(share.FloatingIPs, floating.Address)
 	}
 }

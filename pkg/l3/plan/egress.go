@@ -4,6 +4,7 @@ import (
 	"net/netip"
 	"slices"
 
+	"netagent/internal/addr"
 	"netagent/pkg/netutil/spec"
 	"netagent/pkg/neutron"
 )
@@ -72,7 +73,7 @@ func (b *builder) defaultRoutes(port *neutron.RouterPort, device string) []spec.
 	}
 	all = append(all, b.IPv6Gateway)
 	preferred := slices.DeleteFunc(slices.Concat(inUse, ofSNAT, all), func(gateway netip.Addr) bool {
-		return !gateway.IsValid() || awaitsDelegation(Single(gateway))
+		return !gateway.IsValid() || awaitsDelegation(addr.Single(gateway))
 	})
 	var routes []spec.Route
 	for _, gateway := range all {

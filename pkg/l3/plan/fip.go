@@ -13,7 +13,7 @@ const fprPrefix = "fpr-"
 
 // FIPNamespace is shared by this host's distributed routers on one external network.
 func FIPNamespace(network neutron.ID) spec.Namespace {
-	return spec.Namespace(FIPPrefix + network)
+	return spec.Namespace(spec.FIPPrefix + network)
 }
 
 // FIPShare is one router's share of the fip- namespace.

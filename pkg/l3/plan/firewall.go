@@ -6,6 +6,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	"netagent/internal/addr"
 	"netagent/pkg/guest"
 	"netagent/pkg/netutil/spec"
 	"netagent/pkg/neutron"
@@ -192,8 +193,8 @@ func (b *builder) floatingIPs(ns *spec.Plan, floatingIPs []neutron.FloatingIP, r
 	*rules = slices.Grow(*rules, usualRules*len(floatingIPs)+spareRules)
 	crossing := false
 	for _, floating := range floatingIPs {
-		inbound := spec.Match{Destination: Single(floating.Address), In: rfpDevice}
-		outbound := spec.Match{Source: Single(floating.FixedAddress)}
+		inbound := spec.Match{Destination: addr.Single(floating.Address), In: rfpDevice}
+		outbound := spec.Match{Source: addr.Single(floating.FixedAddress)}
 		toMachine := spec.Target(spec.DNAT{To: floating.FixedAddress})
 		*rules = append(*rules,
 			Rule(spec.NAT, "PREROUTING", inbound, toMachine),
@@ -227,7 +228,7 @@ func (b *builder) metadata(ns *spec.Plan) {
 	}
 	allowed := spec.Mark{Value: b.MetadataAccessMark, Mask: ingressMask}
 	rules := func(address netip.Addr) []spec.FirewallRule {
-		request := spec.Match{Destination: Single(address), In: "qr-+", Protocol: unix.IPPROTO_TCP, Ports: spec.Ports{First: 80, Last: 80}}
+		request := spec.Match{Destination: addr.Single(address), In: "qr-+", Protocol: unix.IPPROTO_TCP, Ports: spec.Ports{First: 80, Last: 80}}
 		listener := spec.Match{Protocol: unix.IPPROTO_TCP, Ports: spec.Ports{First: b.MetadataPort, Last: b.MetadataPort}}
 		return []spec.FirewallRule{
 			Rule(spec.Mangle, "PREROUTING", request, spec.SetMark(allowed)),

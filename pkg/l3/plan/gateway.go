@@ -39,7 +39,7 @@ func (b *builder) gateway(ns *spec.Plan, floatingIPs []neutron.FloatingIP) {
 	b.floatingIPs(ns, floatingIPs, "")
 	link.Addresses = slices.Grow(link.Addresses, len(floatingIPs))
 	for _, floating := range floatingIPs {
-		link.Addresses = append(link.Addresses, Single(floating.Address))
+		link.Addresses = append(link.Addresses, addr.Single(floating.Address))
 	}
 	b.delegate(&link)
 	ns.Links = append(ns.Links, link)

@@ -14,21 +14,14 @@ import (
 // ChainPrefix is the stock agent's, so that either agent can change what the other wrote.
 const ChainPrefix = "neutron-l3-agent"
 
-// The starts of namespaces' names.
-const (
-	RouterPrefix = "qrouter-"
-	SNATPrefix   = "snat-"
-	FIPPrefix    = "fip-"
-)
-
 // RouterNamespace is where a router's interfaces are.
 func RouterNamespace(router neutron.ID) spec.Namespace {
-	return spec.Namespace(RouterPrefix + router)
+	return spec.Namespace(spec.RouterPrefix + router)
 }
 
 // SNATNamespace is where the central part of a distributed router is.
 func SNATNamespace(router neutron.ID) spec.Namespace {
-	return spec.Namespace(SNATPrefix + router)
+	return spec.Namespace(spec.SNATPrefix + router)
 }
 
 // Settings are the same for every router of a host.
@@ -94,14 +87,6 @@ func (r *Router) Namespaces() []*spec.Plan {
 	return []*spec.Plan{r.RouterNS, r.SNATNS}
 }
 
-// Link returns a link of a plan, to add to, or nil.
-func Link(in *spec.Plan, name string) *spec.Link {
-	if i := slices.IndexFunc(in.Links, func(link spec.Link) bool { return link.Name == name }); i >= 0 {
-		return &in.Links[i]
-	}
-	return nil
-}
-
 // SetIPv6Sysctl changes a setting that a link's plan has already.
 func SetIPv6Sysctl(link *spec.Link, name string, value int) {
 	wanted := deviceSysctl("ipv6", link.Name, name, value)
@@ -111,9 +96,6 @@ func SetIPv6Sysctl(link *spec.Link, name string, value int) {
 		}
 	}
 }
-
-// Single is the prefix that holds one address.
-func Single(address netip.Addr) netip.Prefix { return netip.PrefixFrom(address, address.BitLen()) }
 
 type builder struct {
 	Settings

@@ -4,6 +4,7 @@ import (
 	"net/netip"
 	"slices"
 
+	"netagent/internal/addr"
 	"netagent/pkg/netutil/spec"
 	"netagent/pkg/neutron"
 )
@@ -20,7 +21,7 @@ func onLinkRoutes(port *neutron.RouterPort, device string) []spec.Route {
 	}
 	for _, subnet := range port.Subnets {
 		if gateway := subnet.GatewayIP; gateway.IsValid() && !gateway.IsLinkLocalUnicast() && !subnet.CIDR.Contains(gateway) {
-			routes = append(routes, spec.Route{Destination: Single(gateway), Device: device})
+			routes = append(routes, spec.Route{Destination: addr.Single(gateway), Device: device})
 		}
 	}
 	return routes

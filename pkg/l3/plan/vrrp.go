@@ -82,7 +82,7 @@ func HANamespace(router *neutron.Router, settings Settings) spec.Namespace {
 
 // PrimaryVIP takes the first /24 of 169.254.0.0/16 that nothing else uses. Every peer, stock or not, must find the same.
 func PrimaryVIP(router *neutron.Router) netip.Prefix {
-	taken := []netip.Prefix{Single(guest.MetadataIPv4), FIPLinkRange}
+	taken := []netip.Prefix{addr.Single(guest.MetadataIPv4), FIPLinkRange}
 	for _, subnet := range router.HAInterface.Subnets {
 		taken = append(taken, subnet.CIDR)
 	}
@@ -122,7 +122,7 @@ func (b *builder) vrrp(name spec.Namespace) {
 		b.vrrpLink(link, linkLocal)
 		// All hosts use this MAC, and a switch follows whichever spoke last. Without an address, the kernel still
 		// reports multicast groups, from the unspecified address.
-		silent := spec.Match{Source: Single(netip.IPv6Unspecified()), Out: link.Name}
+		silent := spec.Match{Source: addr.Single(netip.IPv6Unspecified()), Out: link.Name}
 		ns.Firewall.IPv6 = append(ns.Firewall.IPv6, Rule(spec.Filter, "OUTPUT", silent, spec.Drop{}))
 	}
 	if b.State != Active {

@@ -1,7 +1,6 @@
 package announce
 
 import (
-	"encoding/binary"
 	"errors"
 	"fmt"
 	"net"
@@ -11,6 +10,7 @@ import (
 
 	"github.com/mdlayher/ndp"
 	"github.com/vishvananda/netlink"
+	"github.com/vishvananda/netlink/nl"
 	"golang.org/x/sys/unix"
 
 	"netagent/internal/addr"
@@ -153,7 +153,7 @@ func routeProves(handle *netlink.Handle, link netlink.Link, address netip.Addr) 
 		return false
 	}
 	routes, err := handle.RouteGetWithOptions(address.AsSlice(), &netlink.RouteGetOptions{FIBMatch: true})
-	if err != nil || len(routes) == 0 || addr.FromIPNet(routes[0].Dst) != netip.PrefixFrom(address, address.BitLen()) {
+	if err != nil || len(routes) == 0 || addr.FromIPNet(routes[0].Dst) != addr.Single(address) {
 		return false
 	}
 	onLink := routes[0].LinkIndex == link.Attrs().Index
@@ -162,7 +162,7 @@ func routeProves(handle *netlink.Handle, link netlink.Link, address netip.Addr) 
 
 func sendAnnouncement(socket, index int, mac net.HardwareAddr, address netip.Addr) error {
 	send := func(etherType uint16, to [8]byte, packet []byte) error {
-		protocol := binary.NativeEndian.Uint16(binary.BigEndian.AppendUint16(nil, etherType))
+		protocol := nl.Swap16(etherType)
 		for {
 			err := unix.Sendto(socket, packet, 0, &unix.SockaddrLinklayer{Protocol: protocol, Ifindex: index, Halen: 6, Addr: to})
 			if !errors.Is(err, unix.EINTR) {

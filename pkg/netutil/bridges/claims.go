@@ -16,6 +16,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"netagent/internal/addr"
+	"netagent/internal/nlattr"
 	"netagent/internal/panics"
 	"netagent/pkg/netutil/namespace"
 	"netagent/pkg/netutil/probe"
@@ -295,7 +296,7 @@ func readReach(bridge netlink.Link, named bool) (found reach) {
 			continue
 		}
 		const stateForwarding = 3 // BR_STATE_FORWARDING, which the library does not tell
-		state := namespace.NetfilterAttribute(message[unix.SizeofIfInfomsg:], unix.IFLA_LINKINFO, unix.IFLA_INFO_SLAVE_DATA, unix.IFLA_BRPORT_STATE)
+		state := nlattr.Find(message[unix.SizeofIfInfomsg:], unix.IFLA_LINKINFO, unix.IFLA_INFO_SLAVE_DATA, unix.IFLA_BRPORT_STATE)
 		forwards, guest := len(state) == 1 && state[0] == stateForwarding, port.Type() == "tuntap"
 		switch {
 		case forwards && !guest:

@@ -5,7 +5,6 @@ import (
 	"net/netip"
 	"regexp"
 	"slices"
-	"strconv"
 
 	"github.com/vishvananda/netlink"
 
@@ -132,9 +131,5 @@ func (l *ruleList) addForwards(s *site, host *view) {
 }
 
 func matchPorts(protocol uint8, ports spec.Ports) string {
-	text := strconv.Itoa(int(ports.First))
-	if ports.Last > ports.First {
-		text += ":" + strconv.Itoa(int(ports.Last))
-	}
-	return fmt.Sprintf("-p %[1]s -m %[1]s --dport %s", firewall.ProtocolName(protocol), text)
+	return fmt.Sprintf("-p %[1]s -m %[1]s --dport %s", firewall.ProtocolName(protocol), ports.Text(":"))
 }

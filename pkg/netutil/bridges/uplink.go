@@ -58,7 +58,7 @@ type hostPort struct {
 }
 
 func (f Forward) covers(port hostPort) bool {
-	return f.Protocol == port.protocol && f.Ports.First <= port.port && port.port <= max(f.Ports.First, f.Ports.Last)
+	return f.Protocol == port.protocol && f.Ports.Admit(port.port)
 }
 
 func (p *pass) examineUplink(s *site) {

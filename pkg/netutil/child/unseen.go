@@ -89,7 +89,7 @@ func (e *unseenError) Unwrap() error { return ErrUnseen }
 
 // unseen is unseenIn for each namespace of the daemon's router or network.
 func (p Process) unseen() (err error) {
-	for _, prefix := range []string{"qdhcp-", "qrouter-", "snat-"} {
+	for _, prefix := range []string{spec.DHCPPrefix, spec.RouterPrefix, spec.SNATPrefix} {
 		if err == nil {
 			err = p.unseenIn(spec.Namespace(prefix + p.Marker))
 		}

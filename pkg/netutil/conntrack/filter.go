@@ -63,10 +63,6 @@ type Mapping struct {
 	Base uint16
 }
 
-func portsAdmit(p spec.Ports, port uint16) bool {
-	return p == spec.Ports{} || p.First <= port && port <= p.Last
-}
-
 // selects reports whether the mapping's rule is for the flow, as far as addresses and ports tell.
 func (m Mapping) selects(flow Flow) bool {
 	// SNAT rules see a packet after DNAT.
@@ -76,7 +72,7 @@ func (m Mapping) selects(flow Flow) bool {
 	}
 	return (!m.Source.IsValid() || m.Source.Contains(flow.Source.Addr())) &&
 		(!m.Destination.IsValid() || m.Destination.Contains(destination.Addr())) &&
-		(m.Protocol == 0 || m.Protocol == flow.Protocol) && portsAdmit(m.Ports, destination.Port())
+		(m.Protocol == 0 || m.Protocol == flow.Protocol) && m.Ports.Admit(destination.Port())
 }
 
 // missed reports whether a flow goes untranslated because it is older than the mapping. Only a flow's first packet
@@ -108,7 +104,7 @@ func (m Mapping) explains(flow Flow) bool {
 	case m.Base != 0:
 		return int(port-m.ToPorts.First) == int(flow.Destination.Port()-m.Base)%(int(m.ToPorts.Last-m.ToPorts.First)+1)
 	default:
-		return portsAdmit(m.ToPorts, port)
+		return m.ToPorts.Admit(port)
 	}
 }
 

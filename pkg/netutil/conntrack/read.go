@@ -8,6 +8,7 @@ import (
 	"github.com/vishvananda/netlink/nl"
 	"golang.org/x/sys/unix"
 
+	"netagent/internal/nlattr"
 	"netagent/pkg/netutil/namespace"
 	"netagent/pkg/netutil/spec"
 )
@@ -42,7 +43,7 @@ func Drops(socket namespace.Netfilter) (packets uint64, _ error) {
 	const getCPUStatistics, dropAttribute = 4, 10 // IPCTNL_MSG_CT_GET_STATS_CPU and CTA_STATS_DROP
 	dump := socket.Request(unix.NFNL_SUBSYS_CTNETLINK, getCPUStatistics, unix.NLM_F_DUMP, unix.AF_UNSPEC)
 	err := dump.ExecuteIter(unix.NETLINK_NETFILTER, 0, func(cpu []byte) bool {
-		if count := namespace.NetfilterAttribute(cpu[nl.SizeofNfgenmsg:], dropAttribute); len(count) == 4 {
+		if count := nlattr.Find(cpu[nl.SizeofNfgenmsg:], dropAttribute); len(count) == 4 {
 			packets += uint64(binary.BigEndian.Uint32(count))
 		}
 		return true

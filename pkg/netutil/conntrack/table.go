@@ -9,6 +9,7 @@ import (
 	"github.com/vishvananda/netlink/nl"
 	"golang.org/x/sys/unix"
 
+	"netagent/internal/nlattr"
 	"netagent/pkg/netutil/namespace"
 	"netagent/pkg/netutil/spec"
 )
@@ -44,7 +45,7 @@ func withTable(ns spec.Namespace, work func(*table)) error {
 	defer t.writer.Close()
 	work(&t)
 	if t.err != nil {
-		return fmt.Errorf("end flows in %s: %w", ns, t.err)
+		return fmt.Errorf("the tracked flows of %s: %w", ns, t.err)
 	}
 	return nil
 }
@@ -86,7 +87,7 @@ type entry struct {
 	attributes []byte
 }
 
-func (e entry) attribute(kind uint16) []byte { return namespace.NetfilterAttribute(e.attributes, kind) }
+func (e entry) attribute(kind uint16) []byte { return nlattr.Find(e.attributes, kind) }
 
 // number is zero for an attribute that is missing.
 func (e entry) number(kind uint16) uint32 {
@@ -99,7 +100,7 @@ func (e entry) number(kind uint16) uint32 {
 func (e entry) flow() (flow Flow) {
 	const seenReply = 1 << 1 // IPS_SEEN_REPLY
 	original := e.attribute(nl.CTA_TUPLE_ORIG)
-	if protocol := namespace.NetfilterAttribute(original, nl.CTA_TUPLE_PROTO, nl.CTA_PROTO_NUM); len(protocol) == 1 {
+	if protocol := nlattr.Find(original, nl.CTA_TUPLE_PROTO, nl.CTA_PROTO_NUM); len(protocol) == 1 {
 		flow.Protocol = protocol[0]
 	}
 	flow.Source, flow.Destination = parseTuple(original)
@@ -110,11 +111,11 @@ func (e entry) flow() (flow Flow) {
 
 func parseTuple(tuple []byte) (source, destination netip.AddrPort) {
 	end := func(ipv4, ipv6, portKind uint16) netip.AddrPort {
-		address, found := netip.AddrFromSlice(namespace.NetfilterAttribute(tuple, nl.CTA_TUPLE_IP, ipv4))
+		address, found := netip.AddrFromSlice(nlattr.Find(tuple, nl.CTA_TUPLE_IP, ipv4))
 		if !found {
-			address, _ = netip.AddrFromSlice(namespace.NetfilterAttribute(tuple, nl.CTA_TUPLE_IP, ipv6))
+			address, _ = netip.AddrFromSlice(nlattr.Find(tuple, nl.CTA_TUPLE_IP, ipv6))
 		}
-		if port := namespace.NetfilterAttribute(tuple, nl.CTA_TUPLE_PROTO, portKind); len(port) == 2 {
+		if port := nlattr.Find(tuple, nl.CTA_TUPLE_PROTO, portKind); len(port) == 2 {
 			return netip.AddrPortFrom(address, binary.BigEndian.Uint16(port))
 		}
 		return netip.AddrPortFrom(address, 0)

@@ -8,6 +8,7 @@ import (
 	"github.com/vishvananda/netlink/nl"
 	"golang.org/x/sys/unix"
 
+	"netagent/internal/nlattr"
 	"netagent/pkg/netutil/namespace"
 )
 
@@ -17,7 +18,7 @@ func Drops(socket namespace.Netfilter) (packets uint64, _ error) {
 	dump := socket.Request(unix.NFNL_SUBSYS_NFTABLES, unix.NFT_MSG_GETRULE, unix.NLM_F_DUMP, unix.AF_UNSPEC)
 	err := dump.ExecuteIter(unix.NETLINK_NETFILTER, 0, func(message []byte) bool {
 		rule := message[nl.SizeofNfgenmsg:]
-		if !bytes.HasSuffix(namespace.NetfilterAttribute(rule, unix.NFTA_RULE_CHAIN), []byte("OUTPUT\x00")) {
+		if !bytes.HasSuffix(nlattr.Find(rule, unix.NFTA_RULE_CHAIN), []byte("OUTPUT\x00")) {
 			packets += droppedBy(rule)
 		}
 		return true
@@ -30,12 +31,12 @@ func Drops(socket namespace.Netfilter) (packets uint64, _ error) {
 
 func droppedBy(rule []byte) (packets uint64) {
 	nfDrop := make([]byte, 4)
-	expressions, _ := nl.ParseRouteAttr(namespace.NetfilterAttribute(rule, unix.NFTA_RULE_EXPRESSIONS))
+	expressions, _ := nl.ParseRouteAttr(nlattr.Find(rule, unix.NFTA_RULE_EXPRESSIONS))
 	for _, expression := range expressions {
 		data := func(path ...uint16) []byte {
-			return namespace.NetfilterAttribute(expression.Value, unix.NFTA_EXPR_DATA, path...)
+			return nlattr.Find(expression.Value, unix.NFTA_EXPR_DATA, path...)
 		}
-		switch unix.ByteSliceToString(namespace.NetfilterAttribute(expression.Value, unix.NFTA_EXPR_NAME)) {
+		switch unix.ByteSliceToString(nlattr.Find(expression.Value, unix.NFTA_EXPR_NAME)) {
 		case "counter":
 			if count := data(unix.NFTA_COUNTER_PACKETS); len(count) == 8 {
 				packets = binary.BigEndian.Uint64(count)

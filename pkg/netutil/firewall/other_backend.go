@@ -10,6 +10,7 @@ import (
 	"github.com/vishvananda/netlink/nl"
 	"golang.org/x/sys/unix"
 
+	"netagent/internal/nlattr"
 	"netagent/pkg/netutil/namespace"
 	"netagent/pkg/netutil/spec"
 )
@@ -43,7 +44,7 @@ func (t iptablesTools) familiesUnder(ns spec.Namespace, prefix string) (found [2
 		return request.Execute(unix.NETLINK_NETFILTER, 0)
 	})
 	for _, chain := range chains {
-		name := unix.ByteSliceToString(namespace.NetfilterAttribute(chain[nl.SizeofNfgenmsg:], unix.NFTA_CHAIN_NAME))
+		name := unix.ByteSliceToString(nlattr.Find(chain[nl.SizeofNfgenmsg:], unix.NFTA_CHAIN_NAME))
 		family := slices.Index([]byte{unix.NFPROTO_IPV4, unix.NFPROTO_IPV6}, chain[0])
 		if family >= 0 && ownsChain(prefix, name) {
 			found[family] = true

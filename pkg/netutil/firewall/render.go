@@ -16,7 +16,6 @@ import (
 const (
 	// A chain's name holds 28 characters: the prefix, a hyphen and the rest.
 	maxChainPrefix = 16
-	maxChainSuffix = 11
 	maxHelperName  = 15
 	maxLogPrefix   = 63
 
@@ -83,8 +82,8 @@ func (w *ruleWriter) words(words ...string) {
 }
 
 func (w *ruleWriter) chain(name string) string {
-	cut := name[:min(len(name), maxChainSuffix)]
-	if !isPlainWord(cut, maxChainSuffix) {
+	cut := name[:min(len(name), spec.MaxChainName)]
+	if !isPlainWord(cut, spec.MaxChainName) {
 		w.fail("%q is not a chain's name", name)
 	}
 	return w.prefix + "-" + cut
@@ -201,14 +200,6 @@ func (w *ruleWriter) device(option, name, excluded string) {
 	w.words(option, name)
 }
 
-// portsText joins the ends of a range. A Last of zero stands for a single port.
-func portsText(p spec.Ports, separator string) string {
-	if p.Last <= p.First {
-		return strconv.Itoa(int(p.First))
-	}
-	return strconv.Itoa(int(p.First)) + separator + strconv.Itoa(int(p.Last))
-}
-
 func (w *ruleWriter) checkPorts(protocol uint8, ports spec.Ports) {
 	switch protocol {
 	case unix.IPPROTO_TCP, unix.IPPROTO_UDP, unix.IPPROTO_SCTP, unix.IPPROTO_DCCP:
@@ -231,7 +222,7 @@ func (w *ruleWriter) ports(m spec.Match) {
 func (w *ruleWriter) portRange(option string, protocol uint8, ports spec.Ports) {
 	if ports != (spec.Ports{}) {
 		w.checkPorts(protocol, ports)
-		w.words(option, portsText(ports, ":"))
+		w.words(option, ports.Text(":"))
 	}
 }
 
@@ -336,7 +327,7 @@ func (w *ruleWriter) destination(target spec.DNAT, match spec.Match) string {
 	if w.ipv6 {
 		text = "[" + text + "]"
 	}
-	text += ":" + portsText(target.Ports, "-")
+	text += ":" + target.Ports.Text("-")
 	// Without a base the kernel would pick any port of the range.
 	if target.Ports.Last > target.Ports.First && match.Ports.First != 0 {
 		text += "/" + strconv.Itoa(int(match.Ports.First))

@@ -15,6 +15,7 @@ import (
 	"github.com/vishvananda/netlink/nl"
 	"golang.org/x/sys/unix"
 
+	"netagent/internal/nlattr"
 	"netagent/pkg/netutil/namespace"
 	"netagent/pkg/netutil/spec"
 )
@@ -53,7 +54,7 @@ func versionOf(s namespace.Netfilter) (rulesVersion, error) {
 		return rulesVersion{}, fmt.Errorf("read the nftables generation: %w", err)
 	}
 	for _, reply := range replies {
-		if id := namespace.NetfilterAttribute(reply[nl.SizeofNfgenmsg:], unix.NFTA_GEN_ID); len(id) == 4 {
+		if id := nlattr.Find(reply[nl.SizeofNfgenmsg:], unix.NFTA_GEN_ID); len(id) == 4 {
 			return rulesVersion{cookie, binary.BigEndian.Uint32(id)}, nil
 		}
 	}

@@ -38,7 +38,7 @@ type chainKey struct {
 }
 
 func keyOf(table spec.Table, chain string) chainKey {
-	return chainKey{table, chain[:min(len(chain), maxChainSuffix)]}
+	return chainKey{table, chain[:min(len(chain), spec.MaxChainName)]}
 }
 
 // plannedChains are a plan's rules by the chain that they stand in, which in a tree is not the one that they name.
@@ -276,7 +276,7 @@ func (t tree) branch(match spec.Match, rules []*spec.FirewallRule) *spec.Firewal
 		identity = binary.BigEndian.AppendUint16(identity, number)
 	}
 	sum := sha256.Sum256(t.address(&match).AppendTo(identity))
-	name := (branchPrefix + branchEncoding.EncodeToString(sum[:6]))[:maxChainSuffix]
+	name := (branchPrefix + branchEncoding.EncodeToString(sum[:6]))[:spec.MaxChainName]
 	t.chains[chainKey{t.root.table, name}] = rules
 	return &spec.FirewallRule{Table: t.root.table, Chain: t.root.name, Match: match, Target: spec.Goto{Chain: name}}
 }

@@ -1,7 +1,6 @@
 package foreign
 
 import (
-	"encoding/binary"
 	"errors"
 	"fmt"
 	"iter"
@@ -10,6 +9,7 @@ import (
 	"github.com/vishvananda/netlink/nl"
 	"golang.org/x/sys/unix"
 
+	"netagent/internal/nlattr"
 	"netagent/pkg/netutil/namespace"
 	"netagent/pkg/netutil/spec"
 	"netagent/pkg/netutil/trace"
@@ -19,7 +19,7 @@ import (
 type attributes []byte
 
 func (a attributes) at(kind uint16, inner ...uint16) attributes {
-	return namespace.NetfilterAttribute(a, kind, inner...)
+	return nlattr.Find(a, kind, inner...)
 }
 
 func (a attributes) text() string { return unix.ByteSliceToString(a) }
@@ -35,12 +35,10 @@ func (a attributes) number() (value uint64) {
 // items yields the payload of each attribute of a list.
 func (a attributes) items() iter.Seq[attributes] {
 	return func(yield func(attributes) bool) {
-		for rest := a; len(rest) >= unix.SizeofNlAttr; {
-			length := int(binary.NativeEndian.Uint16(rest))
-			if length < unix.SizeofNlAttr || length > len(rest) || !yield(rest[unix.SizeofNlAttr:length]) {
+		for _, payload := range nlattr.All(a) {
+			if !yield(payload) {
 				return
 			}
-			rest = rest[min((length+3)&^3, len(rest)):]
 		}
 	}
 }

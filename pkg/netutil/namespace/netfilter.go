@@ -1,8 +1,6 @@
 package namespace
 
 import (
-	"encoding/binary"
-
 	"github.com/vishvananda/netlink/nl"
 	"golang.org/x/sys/unix"
 
@@ -36,24 +34,6 @@ func (s Netfilter) Request(subsystem, message, flags int, family uint8) *nl.Netl
 	request.Sockets = map[int]*nl.SocketHandle{unix.NETLINK_NETFILTER: s.handle}
 	request.AddData(&nl.Nfgenmsg{NfgenFamily: family, Version: nl.NFNETLINK_V0})
 	return request
-}
-
-// NetfilterAttribute returns the payload of the attribute at a path of nested ones, or nil.
-func NetfilterAttribute(attributes []byte, kind uint16, inner ...uint16) []byte {
-	for len(attributes) >= unix.SizeofNlAttr {
-		length := int(binary.NativeEndian.Uint16(attributes))
-		if length < unix.SizeofNlAttr || length > len(attributes) {
-			break
-		}
-		if binary.NativeEndian.Uint16(attributes[2:])&nl.NLA_TYPE_MASK == kind {
-			if len(inner) > 0 {
-				return NetfilterAttribute(attributes[unix.SizeofNlAttr:length], inner[0], inner[1:]...)
-			}
-			return attributes[unix.SizeofNlAttr:length]
-		}
-		attributes = attributes[min((length+3)&^3, len(attributes)):]
-	}
-	return nil
 }
 
 // Cookie identifies the socket's namespace, and is never reused within a boot.

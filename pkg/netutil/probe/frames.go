@@ -7,11 +7,13 @@ import (
 	"slices"
 
 	"github.com/mdlayher/ndp"
+	"github.com/vishvananda/netlink/nl"
 	"golang.org/x/net/bpf"
 	"golang.org/x/net/ipv6"
 	"golang.org/x/sys/unix"
 
 	"netagent/internal/addr"
+	"netagent/internal/cbpf"
 )
 
 // Offsets in an Ethernet frame that holds ARP (RFC 826) or a neighbour advertisement (RFC 4861).
@@ -68,18 +70,9 @@ func listenForAnswers(socket, index int, target netip.Addr) error {
 		instructions = append(instructions,
 			bpf.LoadAbsolute{Off: wanted.offset, Size: wanted.size}, bpf.JumpIf{Val: wanted.value, SkipTrue: 1}, bpf.RetConstant{})
 	}
-	program, err := bpf.Assemble(append(instructions, bpf.RetConstant{Val: 1}))
-	if err != nil {
-		return err
-	}
-	filter := make([]unix.SockFilter, len(program))
-	for i, step := range program {
-		filter[i] = unix.SockFilter{Code: step.Op, Jt: step.Jt, Jf: step.Jf, K: step.K}
-	}
-	all := binary.NativeEndian.Uint16([]byte{0, unix.ETH_P_ALL})
 	return errors.Join(
-		unix.SetsockoptSockFprog(socket, unix.SOL_SOCKET, unix.SO_ATTACH_FILTER, &unix.SockFprog{Len: uint16(len(filter)), Filter: &filter[0]}),
+		cbpf.Attach(socket, append(instructions, bpf.RetConstant{Val: 1})),
 		unix.SetsockoptInt(socket, unix.SOL_PACKET, unix.PACKET_IGNORE_OUTGOING, 1),
-		unix.Bind(socket, &unix.SockaddrLinklayer{Protocol: all, Ifindex: index}),
+		unix.Bind(socket, &unix.SockaddrLinklayer{Protocol: nl.Swap16(unix.ETH_P_ALL), Ifindex: index}),
 	)
 }

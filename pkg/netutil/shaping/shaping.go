@@ -198,8 +198,8 @@ func (p *pass) ensureIFB(device string) (netlink.Link, error) {
 		return ifb, nil
 	}
 	attrs := netlink.NewLinkAttrs()
-	// The default of 32 packets overflows on one burst.
 	attrs.Name = name
+	// The default of 32 packets overflows on one burst.
 	attrs.TxQLen = 1000
 	if !p.write {
 		attrs.Index = -1

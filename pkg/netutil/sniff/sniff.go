@@ -2,11 +2,11 @@
 package sniff
 
 import (
-	"encoding/binary"
 	"errors"
 	"fmt"
 	"io/fs"
 
+	"github.com/vishvananda/netlink/nl"
 	"golang.org/x/sync/errgroup"
 	"golang.org/x/sys/unix"
 
@@ -48,8 +48,7 @@ func bind(fd int, device string, prepare func(fd int) error) error {
 	if err := prepare(fd); err != nil {
 		return err
 	}
-	everyProtocol := binary.NativeEndian.Uint16(binary.BigEndian.AppendUint16(nil, unix.ETH_P_ALL))
-	return unix.Bind(fd, &unix.SockaddrLinklayer{Protocol: everyProtocol, Ifindex: int(request.Uint32())})
+	return unix.Bind(fd, &unix.SockaddrLinklayer{Protocol: nl.Swap16(unix.ETH_P_ALL), Ifindex: int(request.Uint32())})
 }
 
 // Close closes many at once, since the kernel takes 15 ms for each.

@@ -3,7 +3,6 @@ package spec
 import (
 	"errors"
 	"net/netip"
-	"slices"
 )
 
 // Change is one difference between a plan and the host, in words for an operator.
@@ -71,10 +70,29 @@ func (e *ItemError) Error() string { return e.Err.Error() }
 // Unwrap returns Err.
 func (e *ItemError) Unwrap() error { return e.Err }
 
+// ItemErrors lists those that are wrapped and joined in an error, and reports whether nothing else is.
+func ItemErrors(err error) (items []*ItemError, only bool) {
+	switch err := err.(type) { //nolint:errorlint // errors.As would stop at the first
+	case nil:
+		return nil, true
+	case *ItemError:
+		return []*ItemError{err}, true
+	case interface{ Unwrap() []error }:
+		only = true
+		for _, each := range err.Unwrap() {
+			more, onlyThose := ItemErrors(each)
+			items, only = append(items, more...), only && onlyThose
+		}
+		return items, only
+	}
+	if inner := errors.Unwrap(err); inner != nil {
+		return ItemErrors(inner)
+	}
+	return nil, false
+}
+
 // OnlyItemErrors is true if each of the joined errors is about a single item.
 func OnlyItemErrors(err error) bool {
-	if joined, ok := err.(interface{ Unwrap() []error }); ok {
-		return !slices.ContainsFunc(joined.Unwrap(), func(err error) bool { return !OnlyItemErrors(err) })
-	}
-	return err == nil || errors.As(err, new(*ItemError))
+	_, only := ItemErrors(err)
+	return only
 }

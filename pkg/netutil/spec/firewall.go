@@ -2,6 +2,7 @@ package spec
 
 import (
 	"net/netip"
+	"strconv"
 	"strings"
 )
 
@@ -40,8 +41,10 @@ const (
 	Filter Table = "filter"
 )
 
-// FirewallRule is one rule. Chain is without the prefix: "PREROUTING" or "float-snat". As by Neutron's agents, it
-// is cut to 11 characters.
+// MaxChainName is where the name of a rule's chain is cut, as by Neutron's agents.
+const MaxChainName = 11
+
+// FirewallRule is one rule. Chain is without the prefix: "PREROUTING" or "float-snat".
 type FirewallRule struct {
 	Table  Table
 	Chain  string
@@ -111,6 +114,19 @@ type Limit struct{ PerSecond, Burst uint32 }
 
 // Ports is a range of transport ports, both ends included. A Last of zero stands for First alone.
 type Ports struct{ First, Last uint16 }
+
+// Admit reports whether a port is in the range. The zero range admits all, as it does in a Match.
+func (p Ports) Admit(port uint16) bool {
+	return p == Ports{} || p.First <= port && port <= max(p.First, p.Last)
+}
+
+// Text joins the ends of a range, and is one number for a single port.
+func (p Ports) Text(separator string) string {
+	if p.Last <= p.First {
+		return strconv.Itoa(int(p.First))
+	}
+	return strconv.Itoa(int(p.First)) + separator + strconv.Itoa(int(p.Last))
+}
 
 // Mark is a packet's or connection's mark. It is unset while Mask is zero.
 type Mark struct{ Value, Mask uint32 }

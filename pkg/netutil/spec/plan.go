@@ -3,6 +3,14 @@ package spec
 
 import "net/netip"
 
+// The starts of namespaces' names, which are the stock agents'.
+const (
+	RouterPrefix = "qrouter-"
+	SNATPrefix   = "snat-"
+	FIPPrefix    = "fip-"
+	DHCPPrefix   = "qdhcp-"
+)
+
 // Namespace is the name of a network namespace, as `ip netns` lists it.
 type Namespace string
 
@@ -29,6 +37,16 @@ type Plan struct {
 type Sysctl struct {
 	Path  string
 	Value int
+}
+
+// Link returns one of the plan's, to add to, or nil.
+func (p *Plan) Link(name string) *Link {
+	for i := range p.Links {
+		if p.Links[i].Name == name {
+			return &p.Links[i]
+		}
+	}
+	return nil
 }
 
 // Link is a device. With neither Port nor Peer it is the far end of another plan's veth: it is configured here once

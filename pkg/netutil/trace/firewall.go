@@ -7,12 +7,8 @@ import (
 	"netagent/pkg/netutil/spec"
 )
 
-const (
-	// chainLength is where a plan's chain names are cut.
-	chainLength = 11
-	// maxDepth is the kernel's limit on jumps, and ends a loop that it would have refused.
-	maxDepth = 16
-)
+// maxDepth is the kernel's limit on jumps, and ends a loop that it would have refused.
+const maxDepth = 16
 
 type chainKey struct {
 	table spec.Table
@@ -20,7 +16,7 @@ type chainKey struct {
 }
 
 func keyOf(table spec.Table, chain string) chainKey {
-	return chainKey{table, chain[:min(len(chain), chainLength)]}
+	return chainKey{table, chain[:min(len(chain), spec.MaxChainName)]}
 }
 
 func chainsOf(firewall spec.Firewall, ipv6 bool) map[chainKey][]spec.FirewallRule {
@@ -147,7 +143,7 @@ func matches(m spec.Match, p Packet) bool {
 		(m.In == "" || NamesDevice(m.In, p.In)) && (m.NotIn == "" || !NamesDevice(m.NotIn, p.In)) &&
 		(m.Out == "" || NamesDevice(m.Out, p.Out)) && (m.NotOut == "" || !NamesDevice(m.NotOut, p.Out)) &&
 		(m.Protocol == 0 || m.Protocol == p.Protocol) &&
-		inPorts(m.Ports, p.Destination.Port()) && inPorts(m.SourcePorts, p.Source.Port()) &&
+		m.Ports.Admit(p.Destination.Port()) && m.SourcePorts.Admit(p.Source.Port()) &&
 		marked(m.Mark, m.NotMark, p.Mark) && marked(m.ConnMark, m.NotConnMark, p.ConnMark) &&
 		(!m.DNATed || p.DNATed) && (!m.NotDNATed || !p.DNATed) &&
 		(m.States == 0 || m.States&p.State() != 0) && (!m.FirstPacket || p.State() == spec.StateNew) &&
@@ -156,10 +152,6 @@ func matches(m spec.Match, p Packet) bool {
 
 func inPrefix(prefix netip.Prefix, address netip.Addr) bool {
 	return !prefix.IsValid() || prefix.Contains(address)
-}
-
-func inPorts(ports spec.Ports, port uint16) bool {
-	return ports == spec.Ports{} || ports.First <= port && port <= max(ports.First, ports.Last)
 }
 
 func marked(with, without spec.Mark, mark uint32) bool {

@@ -5,7 +5,6 @@ import (
 	"errors"
 	"fmt"
 	"log/slog"
-	"net/netip"
 	"strings"
 
 	"netagent/pkg/neutron"
@@ -118,27 +117,11 @@ type metadataClient struct{ caller }
 
 // Ports skips nothing: leaving out one of two ports that match would give a guest the other's identity.
 func (c metadataClient) Ports(ctx context.Context, filter neutron.PortFilter) ([]neutron.Port, error) {
-	filters := arguments{}
-	if len(filter.NetworkIDs) > 0 {
-		filters["network_id"] = filter.NetworkIDs
-	}
-	if filter.DeviceID != "" {
-		filters["device_id"] = []string{filter.DeviceID}
-	}
-	if len(filters) == 0 {
+	if len(filter.NetworkIDs) == 0 && filter.DeviceID == "" {
 		return nil, errors.New("a port filter without a network or a device would search every tenant")
 	}
-	if len(filter.DeviceOwners) > 0 {
-		filters["device_owner"] = filter.DeviceOwners
-	}
-	if filter.Address.IsValid() {
-		filters["fixed_ips"] = arguments{"ip_address": []netip.Addr{filter.Address.Unmap().WithZone("")}}
-	}
-	if filter.MAC != (neutron.MAC{}) {
-		filters["mac_address"] = []neutron.MAC{filter.MAC}
-	}
 	// Any version above 1.0 reaches only the DHCP endpoint, which lacks the method.
-	result, err := c.call(ctx, pluginTopic, "get_ports", "1.0", arguments{"filters": filters})
+	result, err := c.call(ctx, pluginTopic, "get_ports", "1.0", portFilters(filter))
 	if err != nil {
 		return nil, err
 	}

@@ -38,31 +38,39 @@ func (c directoryClient) NetworkNames(ctx context.Context, ids []neutron.ID) (ne
 	return networks, badAnswer(method, err)
 }
 
-func (c directoryClient) SearchPorts(ctx context.Context, search neutron.PortSearch) ([]neutron.Port, error) {
+func (c directoryClient) SearchPorts(ctx context.Context, search neutron.PortFilter) ([]neutron.Port, error) {
 	const method = "get_ports"
 	// To the server, no filter means every tenant's ports.
 	if len(search.NetworkIDs) == 0 {
 		return nil, nil
 	}
-	filters := arguments{"network_id": search.NetworkIDs}
-	for key, value := range map[string]string{"id": string(search.ID), "name": search.Name, "device_id": search.DeviceID} {
-		if value != "" {
-			filters[key] = []string{value}
-		}
-	}
-	if len(search.DeviceOwners) > 0 {
-		filters["device_owner"] = search.DeviceOwners
-	}
-	if search.Address.IsValid() {
-		filters["fixed_ips"] = arguments{"ip_address": []netip.Addr{search.Address}}
-	}
-	if search.MAC != (neutron.MAC{}) {
-		filters["mac_address"] = []neutron.MAC{search.MAC}
-	}
-	result, err := c.call(ctx, pluginTopic, method, "1.0", arguments{"filters": filters})
+	result, err := c.call(ctx, pluginTopic, method, "1.0", portFilters(search))
 	if err != nil {
 		return nil, err
 	}
 	ports, err := c.ports(newStream(result), c.skip)
 	return ports, badAnswer(method, err)
+}
+
+// portFilters are the arguments of get_ports.
+func portFilters(filter neutron.PortFilter) arguments {
+	filters := arguments{}
+	if len(filter.NetworkIDs) > 0 {
+		filters["network_id"] = filter.NetworkIDs
+	}
+	for key, value := range map[string]string{"id": string(filter.ID), "name": filter.Name, "device_id": filter.DeviceID} {
+		if value != "" {
+			filters[key] = []string{value}
+		}
+	}
+	if len(filter.DeviceOwners) > 0 {
+		filters["device_owner"] = filter.DeviceOwners
+	}
+	if filter.Address.IsValid() {
+		filters["fixed_ips"] = arguments{"ip_address": []netip.Addr{filter.Address.Unmap().WithZone("")}}
+	}
+	if filter.MAC != (neutron.MAC{}) {
+		filters["mac_address"] = []neutron.MAC{filter.MAC}
+	}
+	return arguments{"filters": filters}
 }

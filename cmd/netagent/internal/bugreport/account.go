@@ -15,6 +15,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"netagent/cmd/netagent/internal/config"
+	"netagent/cmd/netagent/internal/process"
 	"netagent/pkg/inspect"
 	"netagent/pkg/netutil/child/environ"
 )
@@ -37,13 +38,18 @@ func Account(ctx context.Context, loaded, reloaded *config.Config) []inspect.Doc
 	hide := hiderOf(secrets)
 	var paths []string
 	for _, role := range loaded.Roles {
-		path := loaded.Of(role).Log.Path()
-		if path == "" || slices.Contains(paths, path) {
-			continue
+		for i, path := range process.LogFiles(loaded.Of(role).Log) {
+			if slices.Contains(paths, path) {
+				continue
+			}
+			paths = append(paths, path)
+			name := string(role)
+			if i > 0 {
+				name += "-" + strconv.Itoa(i+1)
+			}
+			text, err := readEnd(path)
+			documents = append(documents, document("logs/"+name+".log", hide(ownLines(text)), err))
 		}
-		paths = append(paths, path)
-		text, err := readEnd(path)
-		documents = append(documents, document("logs/"+string(role)+".log", hide(ownLines(text)), err))
 	}
 	journal := exec.CommandContext(ctx, "journalctl", "--identifier=netagent", "--lines="+strconv.Itoa(journalLines), "--output=short-iso", "--quiet")
 	journal.Env = environ.Minimal()

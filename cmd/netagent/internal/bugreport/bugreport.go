@@ -16,6 +16,7 @@ import (
 
 	"golang.org/x/sync/errgroup"
 
+	"netagent/cmd/netagent/internal/claim"
 	"netagent/cmd/netagent/internal/config"
 	"netagent/internal/panics"
 	"netagent/pkg/control"
@@ -134,10 +135,10 @@ func (r Request) choose(resources []inspect.Resource) []inspect.Resource {
 func (r Request) namespacesOf(resources []inspect.Resource) []spec.Namespace {
 	namespaces, _ := namespace.List()
 	namespaces = slices.DeleteFunc(namespaces, func(ns spec.Namespace) bool {
-		prefix, id, _ := strings.Cut(string(ns), "-")
+		_, id, _ := strings.Cut(string(ns), "-")
 		described := slices.ContainsFunc(resources, func(resource inspect.Resource) bool { return string(resource.ID) == id })
-		wanted := r.All || len(resources) == 0 || described || prefix == "fip"
-		return !wanted || !slices.Contains([]string{"qrouter", "snat", "fip", "qdhcp"}, prefix)
+		wanted := r.All || len(resources) == 0 || described || strings.HasPrefix(string(ns), spec.FIPPrefix)
+		return !wanted || !claim.Owns(config.L3, ns) && !claim.Owns(config.DHCP, ns)
 	})
 	if !r.All && len(resources) == 0 {
 		return namespaces[:min(len(namespaces), Sample)]

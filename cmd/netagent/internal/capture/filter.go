@@ -3,11 +3,11 @@ package capture
 import (
 	"encoding/binary"
 	"fmt"
-	"unsafe"
 
 	"golang.org/x/net/bpf"
 	"golang.org/x/sys/unix"
 
+	"netagent/internal/cbpf"
 	"netagent/pkg/neutron"
 )
 
@@ -42,12 +42,7 @@ func (p Point) attachFilter(fd int, snapLength uint32) error {
 	if err != nil {
 		return err
 	}
-	raw, err := bpf.Assemble(filter)
-	if err != nil {
-		return err
-	}
-	program := &unix.SockFprog{Len: uint16(len(raw)), Filter: (*unix.SockFilter)(unsafe.Pointer(&raw[0]))}
-	return unix.SetsockoptSockFprog(fd, unix.SOL_SOCKET, unix.SO_ATTACH_FILTER, program)
+	return cbpf.Attach(fd, filter)
 }
 
 // filter passes so many bytes of each frame that is the point's.

@@ -48,15 +48,13 @@ func (c *Claim) Take(loaded *config.Config, source Source, cleaning bool) error 
 	c.source = source
 	statePath := loaded.Shared().StatePath
 	for _, role := range loaded.Roles {
-		// Each role has a byte of one file, which an earlier release locks as a whole.
-		place := lockPlace{filepath.Join(statePath, "netagent.lock"), 0o755, int64(slices.Index(config.Roles, role))}
 		// On a disk that takes no writes there is nothing to guard, and the locks below still hold.
-		if err := c.lock(place, "the "+string(role)+" role on state_path "+statePath); err != nil && !state.IsDiskFault(err) {
+		if err := c.lockState(role, statePath); err != nil && !state.IsDiskFault(err) {
 			return err
 		}
 	}
 	for _, role := range c.roles {
-		if err := c.lock(lockPlace{runFile(role, ".lock"), 0o700, 0}, "the "+string(role)+" role on this host"); err != nil {
+		if err := c.lockHost(role); err != nil {
 			return err
 		}
 		if cleaning || source == Topology {
@@ -123,8 +121,18 @@ func (c *Claim) lock(place lockPlace, what string) error {
 	return err
 }
 
+// lockState takes the role's byte of one file, which an earlier release locks as a whole.
+func (c *Claim) lockState(role config.Role, statePath string) error {
+	place := lockPlace{filepath.Join(statePath, "netagent.lock"), 0o755, int64(slices.Index(config.Roles, role))}
+	return c.lock(place, "the "+string(role)+" role on state_path "+statePath)
+}
+
+func (c *Claim) lockHost(role config.Role) error {
+	return c.lock(lockPlace{runFile(role, ".lock"), 0o700, 0}, "the "+string(role)+" role on this host")
+}
+
 // namespacePrefixes are what a role takes for its own, whoever made them.
-var namespacePrefixes = map[config.Role][]string{config.L3: {"qrouter-", "snat-", "fip-"}, config.DHCP: {"qdhcp-"}}
+var namespacePrefixes = map[config.Role][]string{config.L3: {spec.RouterPrefix, spec.SNATPrefix, spec.FIPPrefix}, config.DHCP: {spec.DHCPPrefix}}
 
 // Owns reports whether a role takes a namespace for its own.
 func Owns(role config.Role, ns spec.Namespace) bool {

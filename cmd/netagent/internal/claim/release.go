@@ -2,8 +2,6 @@ package claim
 
 import (
 	"os"
-	"path/filepath"
-	"slices"
 
 	"netagent/cmd/netagent/internal/config"
 )
@@ -19,12 +17,11 @@ func Served(role config.Role) (served, known bool) {
 // also shows one that runs in another container.
 func (c *Claim) TakeForHandBack(role config.Role, statePath string) error {
 	if statePath != "" {
-		place := lockPlace{filepath.Join(statePath, "netagent.lock"), 0o755, int64(slices.Index(config.Roles, role))}
-		if err := c.lock(place, "the "+string(role)+" role on state_path "+statePath); err != nil {
+		if err := c.lockState(role, statePath); err != nil {
 			return err
 		}
 	}
-	if err := c.lock(lockPlace{runFile(role, ".lock"), 0o700, 0}, "the "+string(role)+" role on this host"); err != nil {
+	if err := c.lockHost(role); err != nil {
 		return err
 	}
 	c.AnnounceExit()

@@ -56,10 +56,9 @@ func configCommand(f *flags) *cobra.Command {
 
 func describeConfig(loaded *config.Config) configResult {
 	result := configResult{Settings: loaded.Listing(), Remarks: []configRemark{}}
-	verdicts := map[config.Severity]preflight.Verdict{config.Note: preflight.Noted, config.Warning: preflight.Warned, config.Fatal: preflight.Failed}
 	serious := slices.DeleteFunc(slices.Clone(loaded.Diagnostics), func(d config.Diagnostic) bool { return d.Severity == config.Note })
 	for _, d := range append(serious, loaded.Notes...) {
-		result.Remarks = append(result.Remarks, configRemark{verdicts[d.Severity], d.Setting, d.Origin, d.Text})
+		result.Remarks = append(result.Remarks, configRemark{preflight.VerdictOf(d.Severity), d.Setting, d.Origin, d.Text})
 	}
 	return result
 }
@@ -67,11 +66,7 @@ func describeConfig(loaded *config.Config) configResult {
 func printConfig(p *page, result configResult) {
 	// The value comes last, since a long one would push the other columns off the screen.
 	table(p, result.Settings, []string{"SETTING", "ROLES", "FROM", "VALUE"}, func(s config.Setting) []string {
-		roles := make([]string, len(s.Roles))
-		for i, role := range s.Roles {
-			roles[i] = string(role)
-		}
-		return []string{"[" + s.Section + "] " + s.Key, strings.Join(roles, ","), cmp.Or(s.Origin, "default"), s.Value}
+		return []string{"[" + s.Section + "] " + s.Key, strings.Join(config.Names(s.Roles), ","), cmp.Or(s.Origin, "default"), s.Value}
 	})
 	table(p, result.Remarks, []string{"RESULT", "SETTING", "FROM", "DETAIL"}, func(r configRemark) []string {
 		return []string{string(r.Verdict), r.Setting, r.Origin, r.Text}

@@ -15,6 +15,7 @@ import (
 	"netagent/cmd/netagent/internal/config"
 	"netagent/cmd/netagent/internal/container"
 	"netagent/pkg/control"
+	"netagent/pkg/inspect"
 )
 
 // Where each role has its own daemon, these commands ask all of them in turn, and these the one with the routers.
@@ -40,10 +41,7 @@ func (f *flags) clients(named []string) ([]control.Client, error) {
 	if err != nil {
 		return nil, exit{exitUsage, err}
 	}
-	var roles []string
-	for _, role := range parsed {
-		roles = append(roles, string(role))
-	}
+	roles := config.Names(parsed)
 	var statePath string
 	var configErr error
 	switch {
@@ -115,7 +113,7 @@ func askEach(ctx context.Context, daemons []control.Client, out output, run quer
 		part := out
 		part.Writer = &answer
 		err := run(ctx, daemon, part, args)
-		if end, _ := errors.AsType[exit](err); end.code == exitNotFound || errors.Is(err, control.ErrNotFound) {
+		if end, _ := errors.AsType[exit](err); end.code == exitNotFound || errors.Is(err, inspect.ErrNotFound) {
 			unknown, unknownErr = answer.String(), err
 			continue
 		}

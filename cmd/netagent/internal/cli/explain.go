@@ -67,7 +67,7 @@ func printExplanation(p *page, explanation inspect.Explanation) {
 		} else if finding.Unchecked {
 			result = "unchecked"
 		}
-		about := finding.Kind + " " + cmp.Or(shortName(finding.Name), fmt.Sprintf("%.8s", finding.ID))
+		about := finding.Kind + " " + cmp.Or(shortName(finding.Name), shortID(finding.ID))
 		return []string{result, strings.TrimSpace(about), string(finding.Hop), finding.Text}
 	})
 	fmt.Fprintln(p.writer)

@@ -74,7 +74,7 @@ func showCommand(f *flags) *cobra.Command {
 	}, func(ctx context.Context, daemon control.Client, out output, args []string) error {
 		last := len(args) - 1
 		detail, err := daemon.Show(ctx, f.query(args[last], args[:last]...))
-		if errors.Is(err, control.ErrNotFound) && last == 0 && slices.Contains(kinds, args[0]) {
+		if errors.Is(err, inspect.ErrNotFound) && last == 0 && slices.Contains(kinds, args[0]) {
 			return exit{exitUsage, fmt.Errorf("say which %s to show", args[0])}
 		} else if err != nil {
 			return err

@@ -29,7 +29,7 @@ const (
 const exitCodes = `Exit codes:
   0  all is well
   1  the command found trouble, or failed
-  2  the command line, the configuration or the topology file is wrong
+  2  the command line, the configuration or the topology file is wrong, or a name fits two things
   3  no daemon is running
   4  the router, network or guest is not on this host`
 
@@ -89,7 +89,7 @@ func action(run func(*cobra.Command, []string) error) func(*cobra.Command, []str
 			return exit{exitUsage, err}
 		case errors.Is(err, control.ErrNoDaemon):
 			return exit{exitNoDaemon, err}
-		case errors.Is(err, control.ErrNotFound):
+		case errors.Is(err, inspect.ErrNotFound):
 			return exit{exitNotFound, err}
 		default:
 			return exit{exitFailure, err}

@@ -13,6 +13,7 @@ import (
 	"strings"
 	"time"
 
+	"netagent/internal/oslobool"
 	"netagent/pkg/rpcclient"
 )
 
@@ -65,17 +66,7 @@ func path(place *string) field {
 	})
 }
 
-func parseBoolean(text string) (bool, error) {
-	switch strings.ToLower(text) {
-	case "true", "1", "on", "yes":
-		return true, nil
-	case "false", "0", "off", "no":
-		return false, nil
-	}
-	return false, errors.New("must be true or false")
-}
-
-func boolean(place *bool) field { return bind(place, parseBoolean) }
+func boolean(place *bool) field { return bind(place, oslobool.Parse) }
 
 // booleanOrInstalled takes "auto" to mean that the program is installed.
 func booleanOrInstalled(place *bool, program string) field {
@@ -84,7 +75,7 @@ func booleanOrInstalled(place *bool, program string) field {
 			_, err := exec.LookPath(program)
 			return err == nil, nil
 		}
-		value, err := parseBoolean(text)
+		value, err := oslobool.Parse(text)
 		if err != nil {
 			return false, errors.New("must be true, false or auto")
 		}

@@ -106,7 +106,7 @@ func (s *Settings) commonOptions() []option {
 		own("use_json", "false", boolean(&s.Log.JSON), "Log JSON instead of `key=value` text."),
 		own("log_format", "auto", choice(&s.Log.Format, nil, "auto", "netagent", "oslo"),
 			"(netagent) With `oslo`, text and JSON have oslo.log's form. `auto` means `oslo` under a stock agent's name, and otherwise `netagent`."),
-		own("log_config_append", "", text(&s.Log.ConfigAppend), "Log as [this file of Python's](containers.md#logs) says, in the place of the keys above."),
+		own("log_config_append", "", text(&s.Log.ConfigAppend), "Log as [this file of Python's](containers.md#logs) says, in the place of the keys above but `debug`."),
 		reports("report_interval", "30", seconds(&s.Report.ReportInterval, 0, maxSeconds), "Send a state report every so many seconds. With 0, no periodic reports are sent."),
 		reports("log_agent_heartbeats", "false", boolean(&s.Report.LogHeartbeats), "Ask the server to log each state report."),
 		section(agent, l3AndDHCP, perRole)("availability_zone", "nova", text(&s.Report.AvailabilityZone).orDefault(), "Report this availability zone to the server."),

@@ -35,6 +35,14 @@ func RoleOfProgram(path string) Role {
 // Roles lists every role, in the order in which a Config holds them.
 var Roles = []Role{L3, DHCP, Metadata}
 
+// Names spells roles.
+func Names(roles []Role) (names []string) {
+	for _, role := range roles {
+		names = append(names, string(role))
+	}
+	return names
+}
+
 // ParseRoles returns the named roles once each, in the order of Roles.
 func ParseRoles(names []string) ([]Role, error) {
 	var named []Role

@@ -4,6 +4,8 @@ import (
 	"slices"
 	"strconv"
 	"strings"
+
+	"netagent/internal/oslobool"
 )
 
 // unhonouredGroup is settings of the stock agents that netagent leaves out for one reason.
@@ -106,7 +108,7 @@ func unhonouredIn(v *view, role Role) (diagnostics []Diagnostic) {
 }
 
 func sameValue(written, plain string) bool {
-	if value, err := parseBoolean(written); err == nil && strconv.FormatBool(value) == plain {
+	if value, err := oslobool.Parse(written); err == nil && strconv.FormatBool(value) == plain {
 		return true
 	}
 	return written == "" || written == plain

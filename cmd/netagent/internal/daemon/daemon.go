@@ -52,7 +52,7 @@ type BadInput struct{ error }
 
 func (b BadInput) Unwrap() error { return b.error }
 
-// daemon is not changed once its parts run, but for waitingFor.
+// daemon is not changed once its parts run, but for waitingFor and reloaded.
 type daemon struct {
 	Options
 	startedAt time.Time
@@ -139,7 +139,7 @@ func prepare(options Options, cleaning bool) (*daemon, error) {
 	for _, role := range options.Config.Roles {
 		log, err := process.NewLogger(options.Config.Of(role).Log, options.Stderr)
 		if err != nil {
-			return nil, BadInput{fmt.Errorf("log_file or log_dir: %w", err)}
+			return nil, BadInput{fmt.Errorf("log_file or log_dir, or a file of log_config_append: %w", err)}
 		}
 		d.loggers[role] = log
 		log.Logger = d.names.Logger(log.Logger)

@@ -16,13 +16,6 @@ import (
 	"netagent/pkg/stock"
 )
 
-func namesOf(roles []config.Role) (names []string) {
-	for _, role := range roles {
-		names = append(names, string(role))
-	}
-	return names
-}
-
 func homeIn(runDirectory string, roles []string) monitor.Home {
 	// The commands take every socket in the run directory itself for a daemon's.
 	return monitor.Home{Directory: filepath.Join(runDirectory, "guests"), Roles: roles}
@@ -34,7 +27,7 @@ func (d *daemon) guestOptions() monitor.Options {
 	for _, role := range roles {
 		options.Signs = append(options.Signs, claim.RecordPath(role))
 	}
-	options.Home = homeIn(d.runDirectory, namesOf(roles))
+	options.Home = homeIn(d.runDirectory, config.Names(roles))
 	if len(roles) == 0 {
 		// Each other role belongs to one agent on a host, but this one only to one on a state_path.
 		options.Home.Roles = []string{string(config.Metadata) + "-" + control.Tag(d.Config.Shared().StatePath)}

@@ -12,13 +12,14 @@ import (
 	"syscall"
 	"time"
 
+	"netagent/cmd/netagent/internal/config"
 	"netagent/cmd/netagent/internal/metrics"
 	"netagent/pkg/control"
 )
 
 func (d *daemon) listen() error {
 	d.health = d.newHealth()
-	usual := filepath.Join(d.runDirectory, control.SocketName(d.Config.Shared().StatePath, namesOf(d.Config.Roles)))
+	usual := filepath.Join(d.runDirectory, control.SocketName(d.Config.Shared().StatePath, config.Names(d.Config.Roles)))
 	socket, err := control.Listen(cmp.Or(d.Socket, usual))
 	if err != nil {
 		return fmt.Errorf("open the control socket: %w", err)

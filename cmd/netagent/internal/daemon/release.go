@@ -64,7 +64,7 @@ func Release(ctx context.Context, options ReleaseOptions) (released Released, er
 			return released, err
 		}
 	}
-	released.Processes, err = homeIn(control.RunDirectory, namesOf(options.Roles)).Release()
+	released.Processes, err = homeIn(control.RunDirectory, config.Names(options.Roles)).Release()
 	if err != nil {
 		return released, err
 	}

@@ -132,7 +132,7 @@ func (u *upstreams) placesFor(one *upstream, layouts []inspect.Layout) []place {
 		if len(networks) == maxProjects || time.Now().After(deadline) {
 			break
 		}
-		if layout.Kind != "network" || len(layout.Devices) == 0 || slices.ContainsFunc(networks, func(p place) bool { return p.project == layout.ProjectID }) {
+		if layout.Kind != inspect.KindNetwork || len(layout.Devices) == 0 || slices.ContainsFunc(networks, func(p place) bool { return p.project == layout.ProjectID }) {
 			continue
 		}
 		device := layout.Devices[0]

@@ -148,7 +148,7 @@ func (s scrape) role(role inspect.RoleStatus) {
 		s.add(services, 1, string(service.RouterID), service.Kind, string(service.ID), service.Status)
 	}
 	for _, resource := range role.Resources {
-		if resource.Kind == "router" {
+		if resource.Kind == inspect.KindRouter {
 			s.router(resource)
 		}
 	}

@@ -23,7 +23,7 @@ const (
 	// Scrapes past this number are refused, since each one enters every router's namespace.
 	concurrentScrapes = 3
 	maxConnections    = 32
-	// statusTimeout is ample, since a status is read from memory.
+	// statusTimeout is ample, since a status waits only briefly for the guests' counters.
 	statusTimeout = 5 * time.Second
 )
 

@@ -6,7 +6,6 @@ import (
 	"fmt"
 	"os"
 	"os/exec"
-	"runtime"
 	"slices"
 	"strings"
 
@@ -15,6 +14,7 @@ import (
 
 	"netagent/pkg/netutil/bridges"
 	"netagent/pkg/netutil/child/environ"
+	"netagent/pkg/netutil/namespace"
 )
 
 // feature is something that the kernel may have been built without. Its probe runs in a throw-away namespace.
@@ -117,20 +117,13 @@ func probeShaping(context.Context) error {
 	return nil
 }
 
-// checkKernel probes in a namespace that has no name, and so cannot be left behind. The thread that made it is never
-// unlocked, so both end with the goroutine.
-func checkKernel(ctx context.Context, features []feature) []Result {
-	done := make(chan []Result)
-	go func() {
-		runtime.LockOSThread()
-		err := unix.Unshare(unix.CLONE_NEWNET)
-		results := []Result{outcome("kernel", "network namespaces", "everything; run as root, or with capabilities", err)}
-		if err == nil {
-			for _, f := range features {
-				results = append(results, outcome("kernel", f.name, f.purpose, f.probe(ctx)))
-			}
+// checkKernel probes in a namespace that has no name, and so cannot be left behind.
+func checkKernel(ctx context.Context, features []feature) (results []Result) {
+	err := namespace.DoInScratch(func() error {
+		for _, f := range features {
+			results = append(results, outcome("kernel", f.name, f.purpose, f.probe(ctx)))
 		}
-		done <- results
-	}()
-	return <-done
+		return nil
+	})
+	return slices.Insert(results, 0, outcome("kernel", "network namespaces", "everything; run as root, or with capabilities", err))
 }

@@ -71,17 +71,21 @@ type needs struct {
 	extensions                      []string
 }
 
+// VerdictOf is the verdict on a setting that has a diagnostic.
+func VerdictOf(severity config.Severity) Verdict {
+	return map[config.Severity]Verdict{config.Note: Noted, config.Warning: Warned, config.Fatal: Failed}[severity]
+}
+
 // Check returns every result. The host is looked at only if the configuration says clearly what to look for.
 func Check(ctx context.Context, loaded *config.Config, topologyFile string) []Result {
 	results := describeSettings(loaded)
 	if topologyFile == "" {
 		results = append(results, compareWithStock(loaded)...)
 	}
-	verdicts := map[config.Severity]Verdict{config.Note: Noted, config.Warning: Warned, config.Fatal: Failed}
 	for _, diagnostic := range loaded.Diagnostics {
 		subject := diagnostic.Setting
 		diagnostic.Setting = ""
-		results = append(results, Result{verdicts[diagnostic.Severity], "setting", subject, diagnostic.String()})
+		results = append(results, Result{VerdictOf(diagnostic.Severity), "setting", subject, diagnostic.String()})
 	}
 	if loaded.Err() != nil {
 		return append(results, Result{Warned, "setting", "", "the host and the broker are checked once these faults are mended"})
@@ -164,18 +168,15 @@ func checkLogs(loaded *config.Config) (results []Result) {
 		if logConfig := loaded.Of(role).Log.ConfigAppend; logConfig != "" {
 			results = slices.DeleteFunc(results, func(r Result) bool { return r.Subject == logConfig })
 			results = append(results, checkLogConfig(logConfig)...)
-			continue
 		}
-		path := loaded.Of(role).Log.Path()
-		if path == "" {
-			continue
-		}
-		err := process.Access(path, unix.W_OK)
-		if errors.Is(err, fs.ErrNotExist) {
-			err = process.Access(filepath.Dir(path), unix.W_OK)
-		}
-		if result := outcome("file", path, "the log", err); !slices.Contains(results, result) {
-			results = append(results, result)
+		for _, path := range process.LogFiles(loaded.Of(role).Log) {
+			err := process.Access(path, unix.W_OK)
+			if errors.Is(err, fs.ErrNotExist) {
+				err = process.Access(filepath.Dir(path), unix.W_OK)
+			}
+			if result := outcome("file", path, "the log", err); !slices.Contains(results, result) {
+				results = append(results, result)
+			}
 		}
 	}
 	return results

@@ -38,11 +38,7 @@ func compareWithStock(loaded *config.Config) (results []Result) {
 			results = append(results, Result{Passed, "stock", program, fmt.Sprintf("process %d has the same settings", agent.PID)})
 		}
 		for _, difference := range differences {
-			verdict := Warned
-			if difference.Harmful {
-				verdict = Failed
-			}
-			results = append(results, Result{verdict, "stock", program, fmt.Sprintf(
+			results = append(results, Result{failedIf(difference.Harmful), "stock", program, fmt.Sprintf(
 				"%s differs: the stock agent has it %s, and netagent %s. Give netagent the same files",
 				difference.Ours.Setting, as(difference.Theirs), as(difference.Ours))})
 		}

@@ -4,6 +4,7 @@ import (
 	"io"
 	"log/slog"
 	"os"
+	"slices"
 
 	"netagent/cmd/netagent/internal/config"
 	"netagent/pkg/state"
@@ -41,6 +42,20 @@ func NewLogger(settings config.Log, stderr io.Writer) (*Logger, error) {
 		log.Warn("log_config_append is not honoured", "error", configErr)
 	}
 	return log, err
+}
+
+// LogFiles lists those that NewLogger writes to.
+func LogFiles(settings config.Log) []string {
+	paths := []string{settings.Path()}
+	if settings.ConfigAppend != "" {
+		if logConfig, err := ReadLogConfig(settings.ConfigAppend); err == nil {
+			paths = nil
+			for _, handler := range logConfig.handlers {
+				paths = append(paths, handler.path)
+			}
+		}
+	}
+	return slices.DeleteFunc(paths, func(path string) bool { return path == "" })
 }
 
 func newPlainLogger(settings config.Log, stderr io.Writer) (*Logger, error) {

@@ -6,6 +6,7 @@ import (
 	"os"
 	"path/filepath"
 	"regexp"
+	"slices"
 	"strings"
 	"testing"
 
@@ -99,6 +100,11 @@ func TestLogConfigAppend(t *testing.T) {
 			log.Error("grave")
 			if !strings.Contains(stderr.String(), test.stderr) || strings.Contains(stderr.String(), "calm") == (test.to == "level = ERROR") {
 				t.Errorf("standard error has:\n%s", stderr)
+			}
+			plain := filepath.Join(t.TempDir(), "plain")
+			want := map[bool]string{true: file, false: plain}[test.toFile]
+			if got := LogFiles(config.Log{ConfigAppend: path, File: plain}); !slices.Equal(got, []string{want}) {
+				t.Errorf("the log's files are %v, want %s", got, want)
 			}
 			written, _ := os.ReadFile(file)
 			if bytes.HasPrefix(written, []byte(`{"message":"grave"`)) != test.toFile {

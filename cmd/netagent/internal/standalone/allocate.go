@@ -4,10 +4,10 @@ import (
 	"cmp"
 	"encoding/binary"
 	"fmt"
-	"math/bits"
 	"net/netip"
 	"slices"
 
+	"netagent/internal/addr"
 	"netagent/pkg/neutron"
 )
 
@@ -105,7 +105,7 @@ func newSearch(s *subnet) *search {
 	for _, pool := range slices.Backward(s.pools) {
 		const maxIPv6Pool = 1<<16 - 1
 		size := low(pool.last) - low(pool.first) + 1
-		if pool.first.Is6() && !pool.last.Less(advance(pool.first, maxIPv6Pool)) {
+		if pool.first.Is6() && !pool.last.Less(addr.After(pool.first, maxIPv6Pool)) {
 			size = maxIPv6Pool
 		}
 		result.pools = append(result.pools, countedPool{pool.first, size})
@@ -119,18 +119,10 @@ func low(address netip.Addr) uint64 {
 	return binary.BigEndian.Uint64(bytes[8:])
 }
 
-func advance(address netip.Addr, steps uint64) netip.Addr {
-	bytes := address.As16()
-	sum, carry := bits.Add64(low(address), steps, 0)
-	binary.BigEndian.PutUint64(bytes[8:], sum)
-	binary.BigEndian.PutUint64(bytes[:], binary.BigEndian.Uint64(bytes[:])+carry)
-	return netip.AddrFrom16(bytes).Unmap()
-}
-
 func (s *search) address(place uint64) netip.Addr {
 	for _, pool := range s.pools {
 		if place < pool.size {
-			return advance(pool.first, pool.size-1-place)
+			return addr.After(pool.first, pool.size-1-place)
 		}
 		place -= pool.size
 	}

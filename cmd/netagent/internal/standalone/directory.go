@@ -18,7 +18,7 @@ func (s *Server) NetworkNames(_ context.Context, ids []neutron.ID) (named []neut
 }
 
 // SearchPorts implements neutron.DirectoryServer.
-func (s *Server) SearchPorts(_ context.Context, search neutron.PortSearch) (found []neutron.Port, _ error) {
+func (s *Server) SearchPorts(_ context.Context, search neutron.PortFilter) (found []neutron.Port, _ error) {
 	networks := s.current().networks
 	for _, id := range search.NetworkIDs {
 		if networks[id] == nil {

@@ -4,6 +4,7 @@ import (
 	"context"
 	"slices"
 
+	"netagent/internal/addr"
 	"netagent/pkg/l3/ext"
 	"netagent/pkg/l3/ext/fipqos"
 	"netagent/pkg/l3/ext/fwaas"
@@ -27,6 +28,7 @@ func Extensions() (ext.Set, error) {
 type enforcer interface {
 	ext.Attacher
 	ext.Applier
+	ext.Closer
 	ext.Inspector
 }
 
@@ -69,9 +71,9 @@ func dropOwnFloatingIP(to *plan.Router, router *neutron.Router) {
 	if at < 0 {
 		return
 	}
-	gateway := plan.Link(to.GatewayNS, to.GatewayDevice)
+	gateway := to.GatewayNS.Link(to.GatewayDevice)
 	for i, address := range slices.Backward(gateway.Addresses) {
-		if address == plan.Single(to.FloatingIPs[at].Address) {
+		if address == addr.Single(to.FloatingIPs[at].Address) {
 			gateway.Addresses = slices.Delete(gateway.Addresses, i, i+1)
 			break
 		}

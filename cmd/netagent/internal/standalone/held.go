@@ -70,7 +70,7 @@ func (s *Server) buildAroundHeld(text []byte, around surroundings) (*topology, *
 func (t *topology) claims(former choices) (claims []claim) {
 	inUse := map[heldAddress]bool{}
 	for _, r := range t.routers {
-		for _, p := range routerPorts(r) {
+		for _, p := range r.Ports() {
 			for _, fixed := range p.FixedIPs {
 				inUse[heldAddress{p.NetworkID, fixed.Address}] = true
 			}
@@ -95,7 +95,7 @@ func (t *topology) claims(former choices) (claims []claim) {
 					if t.networks[network.ID].AdminStateUp {
 						claims = append(claims, c)
 					}
-				case ownerRouterGateway, neutron.OwnerRouterInterface, neutron.OwnerFloatingIP:
+				case neutron.OwnerRouterGateway, neutron.OwnerRouterInterface, neutron.OwnerFloatingIP:
 					if inUse[heldAddress{network.ID, address}] {
 						claims = append(claims, c)
 					}
@@ -109,13 +109,6 @@ func (t *topology) claims(former choices) (claims []claim) {
 		}
 	}
 	return claims
-}
-
-func routerPorts(r *neutron.Router) []neutron.RouterPort {
-	if r.GatewayPort == nil {
-		return r.Interfaces
-	}
-	return append(slices.Clone(r.Interfaces), *r.GatewayPort)
 }
 
 // withhold takes addresses from the routers and the DHCP ports, with all that depends on them.

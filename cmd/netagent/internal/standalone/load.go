@@ -239,9 +239,6 @@ func (s *Server) Source() Source {
 	return s.source
 }
 
-// Wiring lists the networks in the file's order. The caller must not change the result.
-func (s *Server) Wiring() []NetworkWiring { return s.current().wiring }
-
 func (s *Server) current() *topology {
 	s.mu.RLock()
 	defer s.mu.RUnlock()

@@ -10,10 +10,7 @@ import (
 )
 
 const (
-	ownerGuest         = "compute:nova"
-	ownerRouterGateway = "network:router_gateway"
-	// reservedDHCPPort is the device_id of a DHCP port that an agent may claim.
-	reservedDHCPPort = "reserved_dhcp_port"
+	ownerGuest = "compute:nova"
 
 	maxPortAddresses = 256
 	maxAddresses     = 200_000
@@ -97,7 +94,7 @@ func (b *builder) addDHCPPort(n *network) {
 }
 
 func (b *builder) completeDHCPPort(p *port) {
-	p.DeviceID = reservedDHCPPort
+	p.DeviceID = neutron.ReservedDHCPPort
 	p.network.hasDHCPPort = true
 	for _, s := range p.network.subnets {
 		if s.EnableDHCP && !slices.Contains(p.subnets, s) {

@@ -56,7 +56,7 @@ func (b *builder) addRouter(e routerEntry) {
 		if n == nil {
 			return
 		}
-		r.gateway = b.impliedPort(r.identity, "gateway", n, ownerRouterGateway, string(r.id))
+		r.gateway = b.impliedPort(r.identity, "gateway", n, neutron.OwnerRouterGateway, string(r.id))
 		b.addAddresses(r.gateway, e.externalIPs)
 		if len(r.gateway.FixedIPs) == 0 {
 			b.fail(e.externalNetwork.line, "the gateway gets no address in the network %s", n.identity)

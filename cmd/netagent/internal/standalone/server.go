@@ -85,7 +85,7 @@ func (s *Server) withClaim(network *neutron.Network) neutron.Network {
 	copied.Subnets = slices.Clone(network.Subnets)
 	copied.Ports = slices.Clone(network.Ports)
 	if at := slices.IndexFunc(copied.Ports, isDHCPPort); at >= 0 {
-		copied.Ports[at].DeviceID = cmp.Or(s.claims[network.ID], reservedDHCPPort)
+		copied.Ports[at].DeviceID = cmp.Or(s.claims[network.ID], neutron.ReservedDHCPPort)
 	}
 	return copied
 }
@@ -102,7 +102,7 @@ func (s *Server) UpdateDHCPPort(_ context.Context, id neutron.ID, request neutro
 	if network := s.topology.networks[request.NetworkID]; network != nil {
 		if at := slices.IndexFunc(network.Ports, isDHCPPort); at >= 0 && (id == "" || id == network.Ports[at].ID) {
 			port := network.Ports[at]
-			port.DeviceID = cmp.Or(request.DeviceID, s.claims[network.ID], reservedDHCPPort)
+			port.DeviceID = cmp.Or(request.DeviceID, s.claims[network.ID], neutron.ReservedDHCPPort)
 			s.claims[network.ID] = port.DeviceID
 			return port, nil
 		}
@@ -125,16 +125,12 @@ func (*Server) DeclarePortsReady(context.Context, []neutron.ID) error { return n
 
 // Ports implements neutron.MetadataServer.
 func (s *Server) Ports(_ context.Context, filter neutron.PortFilter) (found []neutron.Port, _ error) {
-	hasAddress := func(fixed neutron.FixedIP) bool { return fixed.Address == filter.Address }
 	for id, network := range s.current().networks {
 		if len(filter.NetworkIDs) > 0 && !slices.Contains(filter.NetworkIDs, id) {
 			continue
 		}
 		for _, port := range network.Ports {
-			if (filter.DeviceID == "" || port.DeviceID == filter.DeviceID) &&
-				(len(filter.DeviceOwners) == 0 || slices.Contains(filter.DeviceOwners, port.DeviceOwner)) &&
-				(filter.MAC == neutron.MAC{} || port.MAC == filter.MAC) &&
-				(!filter.Address.IsValid() || slices.ContainsFunc(port.FixedIPs, hasAddress)) {
+			if filter.Matches(&port) {
 				found = append(found, port)
 			}
 		}

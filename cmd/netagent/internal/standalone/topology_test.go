@@ -85,7 +85,7 @@ func addresses(c *topology) map[string]string {
 
 func TestSample(t *testing.T) {
 	s, ctx := open(t, sample), t.Context()
-	for _, network := range s.Wiring() {
+	for _, network := range s.current().wiring {
 		if !strings.Contains(sample, ": "+network.Bridge+".") {
 			t.Errorf("the sample's comments do not name %s", network.Bridge)
 		}
@@ -110,7 +110,7 @@ func TestSample(t *testing.T) {
 	if claimed.FixedIPs[0].Address.String() != "10.0.0.254" || deviceID() != "ours" {
 		t.Errorf("the DHCP port is %v, and later has the device_id %q", claimed, deviceID())
 	}
-	if err := s.ReleaseDHCPPort(ctx, inner.NetworkID, "ours"); err != nil || deviceID() != reservedDHCPPort {
+	if err := s.ReleaseDHCPPort(ctx, inner.NetworkID, "ours"); err != nil || deviceID() != neutron.ReservedDHCPPort {
 		t.Errorf("after a release: %v, %q", err, deviceID())
 	}
 	if _, err := s.Network(ctx, router.ID); !errors.Is(err, neutron.ErrNotFound) {

@@ -13,6 +13,8 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	"netagent/internal/addr"
+	"netagent/internal/oslobool"
 	"netagent/pkg/neutron"
 )
 
@@ -27,13 +29,11 @@ func parseName(text string) (string, error) {
 }
 
 func parseBool(text string) (bool, error) {
-	switch strings.ToLower(text) {
-	case "true", "yes", "on", "1":
-		return true, nil
-	case "false", "no", "off", "0":
-		return false, nil
+	value, err := oslobool.Parse(text)
+	if err != nil {
+		err = fmt.Errorf("%.64q is neither true nor false", text)
 	}
-	return false, fmt.Errorf("%.64q is neither true nor false", text)
+	return value, err
 }
 
 func parseMTU(text string) (int, error) {
@@ -119,7 +119,7 @@ func parseAddressOrPrefix(text string) (netip.Prefix, error) {
 		return parsePrefix(text)
 	}
 	address, err := parseAddress(text)
-	return netip.PrefixFrom(address, address.BitLen()), err
+	return addr.Single(address), err
 }
 
 var protocols = map[string]uint8{"any": 0, "icmp": unix.IPPROTO_ICMP, "tcp": unix.IPPROTO_TCP, "udp": unix.IPPROTO_UDP}

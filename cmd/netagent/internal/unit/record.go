@@ -57,11 +57,7 @@ func (r Record) roles(entry string) []config.Role {
 }
 
 func (r Record) writeRoles(entry string, roles []config.Role) error {
-	var names []string
-	for _, role := range roles {
-		names = append(names, string(role))
-	}
-	return r.write(entry, strings.Join(names, " "))
+	return r.write(entry, strings.Join(config.Names(roles), " "))
 }
 
 func (r Record) clear() error {

@@ -1,15 +1,16 @@
 package listen
 
 import (
-	"encoding/binary"
 	"errors"
 	"math"
 
 	"github.com/insomniacslk/dhcp/dhcpv6"
+	"github.com/vishvananda/netlink/nl"
 	"golang.org/x/net/bpf"
 	"golang.org/x/net/ipv6"
 	"golang.org/x/sys/unix"
 
+	"netagent/internal/cbpf"
 	"netagent/pkg/guest/socket"
 )
 
@@ -72,18 +73,7 @@ var relayedDHCPv6 = []bpf.Instruction{
 
 // attach sets a filter that no holder of the socket can take off.
 func attach(fd int, instructions []bpf.Instruction) error {
-	program, err := bpf.Assemble(instructions)
-	if err != nil {
-		return err
-	}
-	var filter []unix.SockFilter
-	for _, step := range program {
-		filter = append(filter, unix.SockFilter{Code: step.Op, Jt: step.Jt, Jf: step.Jf, K: step.K})
-	}
-	return errors.Join(
-		unix.SetsockoptSockFprog(fd, unix.SOL_SOCKET, unix.SO_ATTACH_FILTER, &unix.SockFprog{Len: uint16(len(filter)), Filter: &filter[0]}),
-		unix.SetsockoptInt(fd, unix.SOL_SOCKET, unix.SO_LOCK_FILTER, 1),
-	)
+	return errors.Join(cbpf.Attach(fd, instructions), unix.SetsockoptInt(fd, unix.SOL_SOCKET, unix.SO_LOCK_FILTER, 1))
 }
 
 // protocolOf returns, in network byte order, the EtherType that a packet socket hears. With none it only sends.
@@ -94,7 +84,7 @@ func protocolOf(binding socket.Binding) uint16 {
 	} else if binding.Address.Addr().Is6() {
 		protocol = unix.ETH_P_IPV6
 	}
-	return binary.NativeEndian.Uint16(binary.BigEndian.AppendUint16(nil, protocol))
+	return nl.Swap16(protocol)
 }
 
 func setUpPacket(fd int, binding socket.Binding, filter []bpf.Instruction) error {

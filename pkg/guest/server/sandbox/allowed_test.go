@@ -59,8 +59,6 @@ func TestABusyProgramServesHTTP(t *testing.T) {
 func serveBusily(t *testing.T) {
 	terminated, stop := signal.NotifyContext(t.Context(), unix.SIGTERM)
 	defer stop()
-	check(pprof.StartCPUProfile(io.Discard))
-	defer pprof.StopCPUProfile()
 	server := http.Server{ReadTimeout: time.Minute, Handler: http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
 		t.Run("runtime", exerciseRuntime)
 		must(w.Write(must(io.ReadAll(r.Body))))

@@ -51,8 +51,6 @@ func runtimeCalls() []uint32 {
 		unix.SYS_RESTART_SYSCALL,
 		// GOMAXPROCS follows the affinity, and the cgroup's limit in a file that the runtime keeps open.
 		unix.SYS_SCHED_GETAFFINITY, unix.SYS_PREAD64,
-		// The CPU profiler. A timer can signal only its own process.
-		unix.SYS_SETITIMER, unix.SYS_TIMER_CREATE, unix.SYS_TIMER_SETTIME, unix.SYS_TIMER_DELETE,
 		// glibc, in a build with cgo.
 		unix.SYS_BRK, unix.SYS_RSEQ, unix.SYS_SET_ROBUST_LIST, unix.SYS_CLOCK_NANOSLEEP,
 	}

@@ -5,6 +5,8 @@ import (
 	"slices"
 	"unsafe"
 
+	"netagent/internal/cbpf"
+
 	"golang.org/x/net/bpf"
 	"golang.org/x/sys/unix"
 )
@@ -79,18 +81,13 @@ func filterProgram(rules []rule) []bpf.Instruction {
 }
 
 func installFilter(rules []rule) error {
-	assembled, err := bpf.Assemble(filterProgram(rules))
+	program, err := cbpf.Program(filterProgram(rules))
 	if err != nil {
 		return err
 	}
-	filter := make([]unix.SockFilter, len(assembled))
-	for i, raw := range assembled {
-		filter[i] = unix.SockFilter{Code: raw.Op, Jt: raw.Jt, Jf: raw.Jf, K: raw.K}
-	}
-	program := unix.SockFprog{Len: uint16(len(filter)), Filter: &filter[0]}
 	const allThreads = unix.SECCOMP_FILTER_FLAG_TSYNC | unix.SECCOMP_FILTER_FLAG_TSYNC_ESRCH
 	// Before Linux 5.16, a filter would by default also turn on slow mitigations of speculative execution.
 	const flags = allThreads | unix.SECCOMP_FILTER_FLAG_SPEC_ALLOW
-	_, _, errno := unix.Syscall(unix.SYS_SECCOMP, unix.SECCOMP_SET_MODE_FILTER, flags, uintptr(unsafe.Pointer(&program)))
+	_, _, errno := unix.Syscall(unix.SYS_SECCOMP, unix.SECCOMP_SET_MODE_FILTER, flags, uintptr(unsafe.Pointer(program)))
 	return asError(errno)
 }

@@ -34,9 +34,9 @@ func (extension) AddTo(to *plan.Router, _ *neutron.Router, objects ext.Objects) 
 			continue
 		}
 		if to.FIPShare != nil && slices.Contains(to.FIPShare.FloatingIPs, floating.Address) {
-			qos.Limit(plan.Link(to.RouterNS, to.RFPDevice), floating.Address, policy)
+			qos.Limit(to.RouterNS.Link(to.RFPDevice), floating.Address, policy)
 		} else {
-			qos.Limit(plan.Link(to.GatewayNS, to.GatewayDevice), floating.Address, policy)
+			qos.Limit(to.GatewayNS.Link(to.GatewayDevice), floating.Address, policy)
 		}
 	}
 }

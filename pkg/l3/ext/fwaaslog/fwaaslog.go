@@ -195,7 +195,6 @@ func (e *extension) read(ns spec.Namespace, heads map[guest.LogTag][]string) err
 }
 
 func (e *extension) stopReading(ns spec.Namespace) {
-	// A cleanup has no guests.
 	if e.role.Guests != nil {
 		e.role.Guests.StopOthers(guest.FirewallLog, ns)
 	}

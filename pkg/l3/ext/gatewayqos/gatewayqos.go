@@ -32,7 +32,7 @@ func (extension) AddTo(to *plan.Router, router *neutron.Router, objects ext.Obje
 	}
 	for _, fixed := range router.GatewayPort.FixedIPs {
 		if fixed.Address.Is4() {
-			qos.Limit(plan.Link(to.GatewayNS, to.GatewayDevice), fixed.Address, policy)
+			qos.Limit(to.GatewayNS.Link(to.GatewayDevice), fixed.Address, policy)
 		}
 	}
 }

@@ -4,6 +4,7 @@ package ndpproxy
 import (
 	"context"
 
+	"netagent/internal/addr"
 	"netagent/pkg/l3/ext"
 	"netagent/pkg/l3/plan"
 	"netagent/pkg/netutil/spec"
@@ -36,13 +37,13 @@ func (extension) AddTo(to *plan.Router, router *neutron.Router, objects ext.Obje
 		return
 	}
 	const chain = "NDP"
-	gateway := plan.Link(to.GatewayNS, to.GatewayDevice)
+	gateway := to.GatewayNS.Link(to.GatewayDevice)
 	rules := &to.GatewayNS.Firewall.IPv6
 	plan.SetIPv6Sysctl(gateway, "proxy_ndp", 1)
 	for _, proxy := range ext.OfType[neutron.NDPProxy](objects) {
 		to.GatewayNS.Neighbours = append(to.GatewayNS.Neighbours, spec.Neighbour{Device: gateway.Name, Address: proxy.Address, Proxy: true})
 		*rules = append(*rules,
-			plan.Rule(spec.Filter, chain, spec.Match{In: gateway.Name, Destination: plan.Single(proxy.Address)}, spec.Accept{}))
+			plan.Rule(spec.Filter, chain, spec.Match{In: gateway.Name, Destination: addr.Single(proxy.Address)}, spec.Accept{}))
 	}
 	*rules = append(*rules, plan.Rule(spec.Filter, chain, spec.Match{In: gateway.Name}, spec.Drop{}))
 	for _, port := range plan.Interfaces(router) {

@@ -5,6 +5,7 @@ import (
 	"context"
 	"slices"
 
+	"netagent/internal/addr"
 	"netagent/pkg/l3/ext"
 	"netagent/pkg/l3/plan"
 	"netagent/pkg/netutil/spec"
@@ -59,14 +60,14 @@ func (extension) AddTo(to *plan.Router, router *neutron.Router, objects ext.Obje
 		return
 	}
 	const chain = "fip-pf"
-	gateway := plan.Link(to.GatewayNS, to.GatewayDevice)
+	gateway := to.GatewayNS.Link(to.GatewayDevice)
 	rules := &to.GatewayNS.Firewall.IPv4
 	*rules = append(slices.Grow(*rules, 1+len(all)), plan.Jump(spec.NAT, "PREROUTING", chain))
 	for _, floating := range router.PortForwardingIPs {
 		if len(forwardings[floating.ID]) == 0 {
 			continue
 		}
-		gateway.Addresses = append(gateway.Addresses, plan.Single(floating.Address))
+		gateway.Addresses = append(gateway.Addresses, addr.Single(floating.Address))
 		to.FloatingIPs = append(to.FloatingIPs, floating)
 		for _, f := range forwardings[floating.ID] {
 			in := chain
@@ -74,7 +75,7 @@ func (extension) AddTo(to *plan.Router, router *neutron.Router, objects ext.Obje
 				in = "pf-" + string(f.ID[:8])
 				*rules = append(*rules, plan.Jump(spec.NAT, chain, in))
 			}
-			match := spec.Match{Destination: plan.Single(floating.Address), Protocol: f.Protocol, Ports: spec.Ports(f.ExternalPorts)}
+			match := spec.Match{Destination: addr.Single(floating.Address), Protocol: f.Protocol, Ports: spec.Ports(f.ExternalPorts)}
 			*rules = append(*rules, plan.Rule(spec.NAT, in, match, spec.DNAT{To: f.InternalAddress, Ports: spec.Ports(f.InternalPorts)}))
 		}
 	}

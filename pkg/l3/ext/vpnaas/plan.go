@@ -7,6 +7,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	"netagent/internal/addr"
 	"netagent/pkg/l3/ext"
 	"netagent/pkg/l3/ext/vpnaas/strongswan"
 	"netagent/pkg/l3/plan"
@@ -53,7 +54,7 @@ func ownTraffic(to *plan.Router, connections []connection) (rules []spec.Firewal
 		if !c.enabled() || !c.LocalAddress.Is4() {
 			continue
 		}
-		rule := plan.Rule(spec.NAT, "POSTROUTING", spec.Match{Source: plan.Single(c.LocalAddress), Out: to.GatewayDevice}, spec.Accept{})
+		rule := plan.Rule(spec.NAT, "POSTROUTING", spec.Match{Source: addr.Single(c.LocalAddress), Out: to.GatewayDevice}, spec.Accept{})
 		if !slices.Contains(rules, rule) {
 			rules = append(rules, rule)
 		}

@@ -12,7 +12,6 @@ import (
 	"netagent/internal/queue"
 	"netagent/pkg/l3/ext"
 	"netagent/pkg/l3/ext/vpnaas/strongswan"
-	"netagent/pkg/l3/plan"
 	"netagent/pkg/netutil/conntrack"
 	"netagent/pkg/netutil/namespace"
 	"netagent/pkg/netutil/spec"
@@ -51,7 +50,7 @@ func newSite(e *extension, router neutron.ID) *site {
 // hosts. For a router that has no gateway it is true, so that its connections are reported to be at fault.
 func runsTunnels(router ext.Router) bool {
 	ns := router.Plan.GatewayNS
-	return router.GatewayPort == nil || ns != nil && len(plan.Link(ns, router.Plan.GatewayDevice).Addresses) > 0
+	return router.GatewayPort == nil || ns != nil && len(ns.Link(router.Plan.GatewayDevice).Addresses) > 0
 }
 
 func (s *site) apply(ctx context.Context, applied ext.Applied, vpn *routerVPN) ([]spec.Change, error) {
