@@ -180,6 +180,8 @@ func TestTheHostIsNoPartOfAGuestsNetwork(t *testing.T) {
 		if arrives(t, c.web, hostAddress, onHost); strings.Contains(c.web.Sh(t, "ip neighbour show %s", hostAddress), "lladdr") {
 			open = append(open, "ARP")
 		}
+		// The datagram waits for its ARP answer, and would get one from a new bridge that is not sealed yet.
+		c.web.Sh(t, "ip neighbour flush to %s nud all", hostAddress)
 		return open
 	}
 	expectApart := func() {
