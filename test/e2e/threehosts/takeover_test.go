@@ -82,14 +82,35 @@ func handBack(t *testing.T, host kit.Host) {
 	kit.Check(t, kit.Expect(ownThings(t, host), ""))
 }
 
+// watchForLostVRID returns the cure for a stock agent that fetched a new HA router before it had a VRID. Such an agent
+// fails on that router until it is restarted.
+func watchForLostVRID(t *testing.T) (restartStuck func()) {
+	var cures []func()
+	for _, host := range kit.Hosts() {
+		log := kit.Follow(host.Name + "-l3")
+		cures = append(cures, func() {
+			if log.Says("'NoneType' object has no attribute 'remove_vip_by_ip_address'") == nil {
+				host.Switch(t, kit.Stock)
+			}
+		})
+	}
+	return func() {
+		for _, cure := range cures {
+			cure()
+		}
+	}
+}
+
 // One host after the other, as operators would, with an HA router and a distributed one both carrying traffic.
 func TestRollingTakeoverAndHandBack(t *testing.T) {
 	kit.Begin(t, kit.Stock)
 	kit.Outside.Mirror(t)
+	restartStuck := watchForLostVRID(t)
 	limited := newLimitedRouter(t)
 	ha := kit.NewTenant(t, kit.RouterKind{HA: true}, computeHost(), "10.62.0.0/24")
 	distributed := kit.NewTenant(t, kit.RouterKind{Distributed: true}, computeHost(), "10.63.0.0/24")
 	plain := kit.NewGuest(t, distributed.Network, computeHost()).Boot(t)
+	restartStuck()
 	awaitPair(t, limited)
 	active, standby := awaitPair(t, ha.Router)
 	kit.Await(t, "the stock agent has finished the distributed router", func() error {
