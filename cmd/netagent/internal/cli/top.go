@@ -124,6 +124,24 @@ func withoutOtherNetworks(layouts []inspect.Layout) []inspect.Layout {
 	return slices.DeleteFunc(layouts, func(l inspect.Layout) bool { return l.Kind == inspect.KindNetwork && !joined[l.ID] })
 }
 
+// withoutOtherGuests drops what a router's counters tell of guests that were not asked for.
+func (v topView) withoutOtherGuests(guests []top.Guest, layouts []inspect.Layout) []top.Guest {
+	leadsOut := func(layout inspect.Layout) bool {
+		return slices.ContainsFunc(layout.Devices, func(d inspect.Device) bool {
+			return d.NetworkID == v.target.ID && (d.Side == inspect.Outside || d.Side == inspect.SharedOutside)
+		})
+	}
+	switch {
+	case v.target.Kind == inspect.KindPort:
+		return slices.DeleteFunc(guests, func(g top.Guest) bool {
+			return g.NetworkID != v.target.NetworkID || !slices.Contains(v.target.Addresses, g.Address)
+		})
+	case v.target.Kind == inspect.KindNetwork && !slices.ContainsFunc(layouts, leadsOut):
+		return slices.DeleteFunc(guests, func(g top.Guest) bool { return g.NetworkID != v.target.ID })
+	}
+	return guests
+}
+
 func (v topView) run(ctx context.Context, out output, ask func() ([]inspect.Layout, []inspect.Target, error)) error {
 	var session *top.Session
 	var measured []inspect.Layout
@@ -148,6 +166,7 @@ func (v topView) run(ctx context.Context, out output, ask func() ([]inspect.Layo
 		if err != nil {
 			return nil //nolint:nilerr // It was interrupted, which is how it ends.
 		}
+		result.Guests = v.withoutOtherGuests(result.Guests, measured)
 		if askErr != nil {
 			result.Notes = append(result.Notes, "routers and names may be out of date: "+askErr.Error())
 		}
@@ -171,9 +190,6 @@ func withoutIdle(result top.Result) top.Result {
 
 // arrange sorts, and cuts each list unless rows is zero.
 func (v topView) arrange(result top.Result, rows int) top.Result {
-	result.Guests = slices.DeleteFunc(result.Guests, func(g top.Guest) bool {
-		return v.target.Kind == inspect.KindPort && (g.NetworkID != v.target.NetworkID || !slices.Contains(v.target.Addresses, g.Address))
-	})
 	result.Sort(top.Order(v.order))
 	if rows > 0 {
 		result.Routers = result.Routers[:min(len(result.Routers), rows)]
