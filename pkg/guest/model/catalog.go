@@ -40,7 +40,7 @@ const (
 type shape uint8
 
 const (
-	// guessed values are hex, a number, addresses or text, by their looks. The three after it also fix a number's size.
+	// guessed values are hex, a number, addresses or text, by their looks. The three after it are hex or a number.
 	guessed shape = iota
 	oneByte
 	twoBytes

@@ -132,6 +132,8 @@ func guessValue(given words, option knownOption, ipv6 bool) (value, error) {
 		return hexValue(data), err
 	case looks(looksNumber) && !ntp:
 		return parseNumber(given.whole, option.shape)
+	case option.shape != guessed:
+		return value{}, fmt.Errorf("%.32q is not a number without quotes", given.whole)
 	case !ipv6 && looks(looksAddresses4) && strings.Contains(given.whole, "/") && !sip:
 		return parseRoutes(given.fields)
 	case !ipv6 && looks(looksAddresses4), ipv6 && looks(looksAddresses6):
