@@ -154,6 +154,27 @@ func TestSpellingChangesNothing(t *testing.T) {
 	}
 }
 
+func TestUserDataKeepsItsSpaces(t *testing.T) {
+	const want = "#!/bin/sh\ncat <<END\n-- \n \n\u00a0a\t\n\n  user_data: b \nEND\n"
+	indented := "    " + strings.ReplaceAll(strings.TrimSuffix(want, "\n"), "\n", "\n    ") + "\n"
+	for name, text := range map[string]string{
+		"plain":             "- user_data: |\n" + indented,
+		"CRLF":              strings.ReplaceAll("- user_data: |\n"+indented, "\n", "\r\n"),
+		"anchor and quotes": "- name: a\n  'user_data': &script | # a comment\t\n" + indented,
+		"spaces around it":  "- user_data: | \t\n" + indented + "\t\n  name: a\t\n      \t\n",
+	} {
+		var c checker
+		var ports []struct {
+			UserData string `yaml:"user_data"`
+		}
+		if root := c.parseYAML([]byte(text)); c.fault != nil {
+			t.Errorf("%s: %v", name, c.fault)
+		} else if err := root.Decode(&ports); err != nil || ports[0].UserData != want {
+			t.Errorf("%s: got %q, %v", name, ports, err)
+		}
+	}
+}
+
 func TestAValueKeepsItsNoBreakSpaces(t *testing.T) {
 	ports := built(t, edited(t, "name: db,", "name: d\u00a0b, extra_dhcp_opts: [{opt_name: 67, opt_value: 'a\u00a0b'}],"), nil)
 	private := ports.wiring[1]

@@ -2,6 +2,7 @@ package standalone
 
 import (
 	"bytes"
+	"cmp"
 	"errors"
 	"fmt"
 	"io"
@@ -52,6 +53,31 @@ func (c *checker) fail(line int, format string, args ...any) {
 // misplacedNoBreakSpace matches what text from a web page has as indentation, or after a dash or a key.
 var misplacedNoBreakSpace = regexp.MustCompile(`^[ \t-]*([\w:]+:)?\x{a0}`)
 
+var userDataHeader = regexp.MustCompile(`^([ -]*)["']?user_data["']?[ \t]*:[ \t]+([&!]\S*[ \t]+)*[|>]`)
+
+// userDataBlock follows the lines below `user_data: |`. Their spaces are the guest's: a patch or a Markdown file needs them.
+type userDataBlock struct {
+	// least is the indentation that keeps a line in the block, and zero outside one. first is that of its first text.
+	least, first int
+}
+
+// takes is given each line of the file in turn.
+func (b *userDataBlock) takes(line []byte) bool {
+	indent := len(line) - len(bytes.TrimLeft(line, " "))
+	switch {
+	case len(bytes.TrimSpace(line)) == 0:
+		return b.first > 0 && indent >= b.first
+	case b.least > 0 && indent >= b.least:
+		b.first = cmp.Or(b.first, indent)
+		return true
+	}
+	*b = userDataBlock{}
+	if header := userDataHeader.FindSubmatch(line); header != nil {
+		b.least = len(header[1]) + 1
+	}
+	return false
+}
+
 // readText decodes the file, and refuses what the parser would give no line or cause for, or be too slow at.
 func (c *checker) readText(file []byte) []byte {
 	if len(file) > maxFileBytes {
@@ -65,14 +91,19 @@ func (c *checker) readText(file []byte) []byte {
 	}
 	text := make([]byte, 0, len(decoded)+1)
 	number := 0
+	var userData userDataBlock
 	for line := range bytes.Lines(decoded) {
 		number++
-		// YAML takes a tab at a line's end for indentation.
-		line = bytes.TrimRightFunc(line, unicode.IsSpace)
+		line = bytes.TrimRight(line, "\r\n")
+		verbatim := userData.takes(line)
+		if !verbatim {
+			// YAML takes a tab at a line's end for indentation.
+			line = bytes.TrimRightFunc(line, unicode.IsSpace)
+		}
 		switch {
 		case bytes.ContainsFunc(line, notText):
 			c.fail(number, "this line is not text in UTF-8")
-		case misplacedNoBreakSpace.Match(line):
+		case !verbatim && misplacedNoBreakSpace.Match(line):
 			c.fail(number, "this line has a no-break space (U+00A0) where YAML needs a plain space; replace it")
 		case bytes.HasPrefix(line, []byte("%TAG")):
 			c.fail(number, "a topology takes no %%TAG directive")
