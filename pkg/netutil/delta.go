@@ -106,7 +106,7 @@ func (d *delta) compareLink(old, link spec.Link) bool {
 func (d *delta) compareNeighbours(old, plan *spec.Plan) (fits bool) {
 	d.neighbours, fits = differenceOf(old.Neighbours, plan.Neighbours, neighbourKey)
 	for _, neighbour := range d.neighbours.all() {
-		fits = fits && !neighbour.Proxy && listsLink(*plan, neighbour.Device)
+		fits = fits && !neighbour.Proxy && plan.Link(neighbour.Device) != nil
 		d.devices[neighbour.Device] = true
 	}
 	return fits
@@ -150,7 +150,7 @@ func (d *delta) compareRoutes(old, plan *spec.Plan) (fits bool) {
 	d.routes, fits = differenceOf(before, after, itself)
 	for _, route := range d.routes.all() {
 		sharesKey := func(other simpleRoute) bool { return other.routeKey == route.routeKey && other != route }
-		fits = fits && route.gateway.IsValid() && listsLink(*plan, route.device) && !slices.Contains(plan.ForeignTables, route.table) &&
+		fits = fits && route.gateway.IsValid() && plan.Link(route.device) != nil && !slices.Contains(plan.ForeignTables, route.table) &&
 			!slices.ContainsFunc(before, sharesKey) && !slices.ContainsFunc(after, sharesKey)
 		d.devices[route.device] = true
 	}

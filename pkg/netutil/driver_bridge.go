@@ -88,7 +88,7 @@ func (d *bridgeDriver) unplug(p *pass, devices []netlink.Link) (steps []step, er
 	}
 	// A namespace that lost its name lives on while a socket is open in it, and so do its veths.
 	for _, link := range p.previous.Links {
-		if link.Port == nil || p.links[link.Name] != nil || listsLink(p.plan, link.Name) || !p.host.watcher.holdsPort(p.plan.Namespace, link.Name) {
+		if link.Port == nil || p.links[link.Name] != nil || p.plan.Link(link.Name) != nil || !p.host.watcher.holdsPort(p.plan.Namespace, link.Name) {
 			continue
 		}
 		steps = append(steps, step{make: func() error {

@@ -43,14 +43,10 @@ func (p *pass) readLinks() error {
 	return err
 }
 
-func listsLink(p spec.Plan, device string) bool {
-	return p.Link(device) != nil
-}
-
 // staleLinks returns our devices that the plan lacks.
 func (p *pass) staleLinks() (stale []netlink.Link) {
 	for _, name := range slices.Sorted(maps.Keys(p.links)) {
-		if _, ours := deviceSuffix(name); ours && !listsLink(p.plan, name) {
+		if _, ours := deviceSuffix(name); ours && p.plan.Link(name) == nil {
 			stale = append(stale, p.links[name])
 		}
 	}

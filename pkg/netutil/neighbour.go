@@ -66,7 +66,7 @@ func (p *pass) reconcileNeighbours() error {
 		wanted[neighbourKey(neighbour)] = true
 	}
 	for _, neighbour := range held {
-		if !wanted[neighbourKey(neighbour)] && listsLink(p.plan, neighbour.Device) {
+		if !wanted[neighbourKey(neighbour)] && p.plan.Link(neighbour.Device) != nil {
 			p.writeNeighbour(spec.ActionRemove, neighbour, func(entry *netlink.Neigh) error { return ignore(p.kernel.NeighDel(entry), unix.ENOENT) })
 		}
 	}

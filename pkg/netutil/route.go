@@ -176,7 +176,7 @@ func (p *pass) ownsRoute(route heldRoute) bool {
 	}
 	return slices.ContainsFunc(route.hops, func(hop hop) bool {
 		_, ours := deviceSuffix(hop.device)
-		return ours || hop.device == "" || hop.device == "lo" || listsLink(p.plan, hop.device)
+		return ours || hop.device == "" || hop.device == "lo" || p.plan.Link(hop.device) != nil
 	})
 }
 

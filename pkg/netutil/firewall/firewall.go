@@ -333,7 +333,7 @@ func (p *pass) renderChains(ipv6 bool, chains plannedChains) (rules []renderedRu
 	for _, key := range chains.sortedKeys() {
 		for _, rule := range chains[key] {
 			placed := *rule
-			placed.Chain = key.name
+			placed.Chain = key.Name
 			if chain, text, err := writer.render(placed); err != nil {
 				p.leaveOut(rule, fmt.Errorf("rule in chain %q of table %q: %w", rule.Chain, rule.Table, err))
 			} else {

@@ -85,8 +85,8 @@ func differingChains(old, wanted plannedChains) (before, after plannedChains, pa
 	}
 	for _, key := range slices.Concat(before.sortedKeys(), after.sortedKeys()) {
 		// Any other chain that comes, goes or empties may take a hook with it.
-		isBranch := strings.HasPrefix(key.name, branchPrefix) && len(before[key])+len(after[key]) > 0
-		if !mayHaveTrees(key.table) || !isBranch && (len(before[key]) == 0 || len(after[key]) == 0) {
+		isBranch := strings.HasPrefix(key.Name, branchPrefix) && len(before[key])+len(after[key]) > 0
+		if !mayHaveTrees(key.Table) || !isBranch && (len(before[key]) == 0 || len(after[key]) == 0) {
 			return nil, nil, false
 		}
 	}
@@ -97,7 +97,7 @@ func differingChains(old, wanted plannedChains) (before, after plannedChains, pa
 func (p *pass) spell(chains plannedChains) ruleset {
 	spelled := ruleset{spec.NAT: {}, spec.Mangle: {}}
 	for key := range chains {
-		spelled[key.table].declare(p.prefix + "-" + key.name)
+		spelled[key.Table].declare(p.prefix + "-" + key.Name)
 	}
 	for _, rule := range p.renderChains(false, chains) {
 		spelled[rule.table][rule.chain] = append(spelled[rule.table][rule.chain], rule.text)

@@ -31,50 +31,42 @@ const (
 
 var branchEncoding = base32.NewEncoding("0123456789abcdefghijklmnopqrstuv")
 
-// chainKey names a chain, without the prefix.
-type chainKey struct {
-	table spec.Table
-	name  string
-}
-
-func keyOf(table spec.Table, chain string) chainKey {
-	return chainKey{table, chain[:min(len(chain), spec.MaxChainName)]}
-}
-
 // plannedChains are a plan's rules by the chain that they stand in, which in a tree is not the one that they name.
-type plannedChains map[chainKey][]*spec.FirewallRule
+type plannedChains map[spec.ChainKey][]*spec.FirewallRule
 
 // chainsOf also lists the chains that are only jumped to.
 func chainsOf(rules []spec.FirewallRule) plannedChains {
 	chains := plannedChains{}
-	declare := func(key chainKey) {
+	declare := func(key spec.ChainKey) {
 		if _, exists := chains[key]; !exists {
 			chains[key] = nil
 		}
 	}
 	for i := range rules {
 		rule := &rules[i]
-		key := keyOf(rule.Table, rule.Chain)
+		key := rule.Table.Chain(rule.Chain)
 		chains[key] = append(chains[key], rule)
 		switch target := rule.Target.(type) {
 		case spec.Jump:
-			declare(keyOf(rule.Table, target.Chain))
+			declare(rule.Table.Chain(target.Chain))
 		case spec.Goto:
-			declare(keyOf(rule.Table, target.Chain))
+			declare(rule.Table.Chain(target.Chain))
 		}
 	}
 	return chains
 }
 
-func (c plannedChains) sortedKeys() []chainKey {
-	return slices.SortedFunc(maps.Keys(c), func(a, b chainKey) int { return cmp.Or(cmp.Compare(a.table, b.table), cmp.Compare(a.name, b.name)) })
+func (c plannedChains) sortedKeys() []spec.ChainKey {
+	return slices.SortedFunc(maps.Keys(c), func(a, b spec.ChainKey) int {
+		return cmp.Or(cmp.Compare(a.Table, b.Table), cmp.Compare(a.Name, b.Name))
+	})
 }
 
 // withTrees returns the chains as they are written.
 func (c plannedChains) withTrees() plannedChains {
 	written := make(plannedChains, len(c))
 	for key, rules := range c {
-		if len(rules) <= longestRun || !mayHaveTrees(key.table) {
+		if len(rules) <= longestRun || !mayHaveTrees(key.Table) {
 			written[key] = rules
 			continue
 		}
@@ -123,7 +115,7 @@ func sideOf(rule *spec.FirewallRule) side {
 
 // tree is one run's. number tells it from the others of its chain.
 type tree struct {
-	root   chainKey
+	root   spec.ChainKey
 	number int
 	by     side
 	chains plannedChains
@@ -271,12 +263,12 @@ func groups(filed []filedRule, shift int) (all [][]filedRule) {
 // branch adds a chain, and returns the rule that leads there. The name depends only on the packets that it is for, so
 // that a change elsewhere in the tree leaves it alone.
 func (t tree) branch(match spec.Match, rules []*spec.FirewallRule) *spec.FirewallRule {
-	identity := append(make([]byte, 0, 64), t.root.name...)
+	identity := append(make([]byte, 0, 64), t.root.Name...)
 	for _, number := range []uint16{0, uint16(t.number), uint16(t.by), uint16(match.Protocol), match.Ports.First, match.Ports.Last} {
 		identity = binary.BigEndian.AppendUint16(identity, number)
 	}
 	sum := sha256.Sum256(t.address(&match).AppendTo(identity))
 	name := (branchPrefix + branchEncoding.EncodeToString(sum[:6]))[:spec.MaxChainName]
-	t.chains[chainKey{t.root.table, name}] = rules
-	return &spec.FirewallRule{Table: t.root.table, Chain: t.root.name, Match: match, Target: spec.Goto{Chain: name}}
+	t.chains[t.root.Table.Chain(name)] = rules
+	return &spec.FirewallRule{Table: t.root.Table, Chain: t.root.Name, Match: match, Target: spec.Goto{Chain: name}}
 }

@@ -56,7 +56,7 @@ func met(t *testing.T, chains plannedChains, chain string, packet spec.Match, de
 		t.Fatal("the tree is too deep")
 	}
 	holds := func(prefix, address netip.Prefix) bool { return !prefix.IsValid() || prefix.Contains(address.Addr()) }
-	for _, rule := range chains[chainKey{spec.NAT, chain}] {
+	for _, rule := range chains[spec.NAT.Chain(chain)] {
 		tried++
 		m, port := rule.Match, packet.Ports.First
 		if !holds(m.Source, packet.Source) || !holds(m.Destination, packet.Destination) ||

@@ -44,6 +44,17 @@ const (
 // MaxChainName is where the name of a rule's chain is cut, as by Neutron's agents.
 const MaxChainName = 11
 
+// ChainKey tells a namespace's chains apart. Name is without the prefix.
+type ChainKey struct {
+	Table Table
+	Name  string
+}
+
+// Chain cuts the name.
+func (t Table) Chain(name string) ChainKey {
+	return ChainKey{t, name[:min(len(name), MaxChainName)]}
+}
+
 // FirewallRule is one rule. Chain is without the prefix: "PREROUTING" or "float-snat".
 type FirewallRule struct {
 	Table  Table

@@ -10,23 +10,14 @@ import (
 // maxDepth is the kernel's limit on jumps, and ends a loop that it would have refused.
 const maxDepth = 16
 
-type chainKey struct {
-	table spec.Table
-	name  string
-}
-
-func keyOf(table spec.Table, chain string) chainKey {
-	return chainKey{table, chain[:min(len(chain), spec.MaxChainName)]}
-}
-
-func chainsOf(firewall spec.Firewall, ipv6 bool) map[chainKey][]spec.FirewallRule {
+func chainsOf(firewall spec.Firewall, ipv6 bool) map[spec.ChainKey][]spec.FirewallRule {
 	rules := firewall.IPv4
 	if ipv6 {
 		rules = firewall.IPv6
 	}
-	chains := map[chainKey][]spec.FirewallRule{}
+	chains := map[spec.ChainKey][]spec.FirewallRule{}
 	for _, rule := range rules {
-		key := keyOf(rule.Table, rule.Chain)
+		key := rule.Table.Chain(rule.Chain)
 		chains[key] = append(chains[key], rule)
 	}
 	return chains
@@ -54,7 +45,7 @@ func (w *walker) runChain(table spec.Table, chain string, depth int) (ended bool
 	if depth > maxDepth {
 		return false
 	}
-	for _, rule := range w.chains[keyOf(table, chain)] {
+	for _, rule := range w.chains[table.Chain(chain)] {
 		if !matches(rule.Match, w.packet) {
 			continue
 		}

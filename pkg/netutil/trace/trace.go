@@ -117,7 +117,7 @@ type walker struct {
 	Walk
 	plan   *spec.Plan
 	packet Packet
-	chains map[chainKey][]spec.FirewallRule
+	chains map[spec.ChainKey][]spec.FirewallRule
 	// first is the packet that this one answers, as it arrived.
 	first *Packet
 }
