@@ -101,7 +101,7 @@ func (p *pass) addAddresses(link spec.Link, device netlink.Link, held []netlink.
 	wanted := link.Addresses
 	linkLocal, wantsLinkLocal := p.linkLocal(link, device)
 	// A device that is still down gets it when it is raised.
-	if _, has := flags[linkLocal]; wantsLinkLocal && (has || namespace.IsUp(device) && deviceHasIPv6(p.plan.Namespace, link.Name)) {
+	if _, has := flags[linkLocal]; wantsLinkLocal && (has || namespace.IsUp(device) && p.deviceHasIPv6(link.Name)) {
 		wanted = append(slices.Clip(wanted), linkLocal)
 	}
 	settled := make(map[netip.Prefix]bool, len(wanted))

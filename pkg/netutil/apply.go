@@ -117,6 +117,8 @@ type pass struct {
 	// kernel is nil if the namespace is missing, and all lists are then empty.
 	kernel *netlink.Handle
 	links  map[string]netlink.Link
+	// sysctls are for use inside the namespace.
+	sysctls namespace.Sysctls
 	// created is set if this pass made the namespace.
 	created bool
 	// connected are the addresses that the kernel should have a route for.
@@ -201,6 +203,7 @@ func (p *pass) open() (err error) {
 
 func (p *pass) close() {
 	p.giveUpSwitch(nil)
+	p.sysctls.Close()
 	if p.kernel != nil {
 		p.kernel.Close()
 	}

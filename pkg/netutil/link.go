@@ -193,7 +193,7 @@ func (p *pass) configureLink(link spec.Link, device netlink.Link) {
 	}
 	raised := change("up", func() error {
 		// The kernel would add the same address, but only when it sees a carrier, and then hold it back for DAD.
-		if address, wanted := p.linkLocal(link, device); wanted && deviceHasIPv6(p.plan.Namespace, link.Name) {
+		if address, wanted := p.linkLocal(link, device); wanted && p.deviceHasIPv6(link.Name) {
 			if err := ignore(p.kernel.AddrAdd(device, newAddress(address)), unix.EEXIST); err != nil {
 				return err
 			}

@@ -46,13 +46,13 @@ func (p *pass) setSysctls(sysctls []spec.Sysctl) (ok bool) {
 	failures := len(p.errs)
 	p.fail(namespace.Do(p.plan.Namespace, func() error {
 		for _, sysctl := range sysctls {
-			switch value, err := namespace.ReadSysctl(sysctl.Path); {
+			switch value, err := p.sysctls.Read(sysctl.Path); {
 			case errors.Is(err, fs.ErrNotExist) && mayBeAbsent(sysctl):
 			case err != nil:
 				p.fail(fmt.Errorf("read sysctl %s: %w", sysctl.Path, err))
 			case !sysctlMet(sysctl, value):
 				detail := fmt.Sprintf("%s from %d to %d", sysctl.Path, value, sysctl.Value)
-				p.do(step{spec.Changed(spec.KindSysctl, detail), func() error { return namespace.WriteSysctl(sysctl) }})
+				p.do(step{spec.Changed(spec.KindSysctl, detail), func() error { return p.sysctls.Write(sysctl) }})
 			}
 		}
 		return nil
@@ -61,10 +61,10 @@ func (p *pass) setSysctls(sysctls []spec.Sysctl) (ok bool) {
 }
 
 // deviceHasIPv6 reports whether a device can hold an IPv6 address.
-func deviceHasIPv6(ns spec.Namespace, device string) bool {
+func (p *pass) deviceHasIPv6(device string) bool {
 	var disabled int
-	err := namespace.Do(ns, func() (err error) {
-		disabled, err = namespace.ReadSysctl(spec.DisableIPv6(device).Path)
+	err := namespace.Do(p.plan.Namespace, func() (err error) {
+		disabled, err = p.sysctls.Read(spec.DisableIPv6(device).Path)
 		return err
 	})
 	return err == nil && disabled == 0

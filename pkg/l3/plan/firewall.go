@@ -179,7 +179,7 @@ func (b *builder) translate(ns *spec.Plan, gateway spec.Link) {
 // floatingIPs translates floating IPs. With a FIP link, only what comes in by it is translated: the rest goes out
 // and comes back.
 func (b *builder) floatingIPs(ns *spec.Plan, floatingIPs []neutron.FloatingIP, rfpDevice string) {
-	if len(b.plan.FloatingIPs) == 0 {
+	if len(b.plan.FloatingIPs) == 0 { // a copy of a long list would be a tenth of what a change allocates
 		b.plan.FloatingIPs = slices.Clip(floatingIPs)
 	} else {
 		b.plan.FloatingIPs = append(b.plan.FloatingIPs, floatingIPs...)

@@ -16,6 +16,7 @@ import (
 
 	"netagent/internal/wait"
 	"netagent/pkg/netutil/firewall"
+	"netagent/pkg/netutil/namespace"
 	"netagent/pkg/netutil/spec"
 )
 
@@ -202,6 +203,7 @@ type pass struct {
 	cleaning bool
 
 	host     *view
+	sysctls  namespace.Sysctls
 	sites    []*site
 	places   map[string]int
 	changes  []spec.Change
@@ -216,6 +218,7 @@ func (k *Keeper) newPass(ctx context.Context) *pass {
 
 // run closes before it opens: the rules stand before anything forwards, and outlast it.
 func (p *pass) run() {
+	defer p.sysctls.Close()
 	if !p.look() {
 		return
 	}

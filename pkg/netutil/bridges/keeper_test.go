@@ -11,6 +11,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"netagent/internal/nettest"
+	"netagent/pkg/netutil/namespace"
 	"netagent/pkg/netutil/spec"
 )
 
@@ -161,8 +162,9 @@ func TestForwardingThatSomeoneElseTurnsOnIsTheirs(t *testing.T) {
 	if guarded() {
 		t.Error("the host's own forwarding is dropped")
 	}
-	if _, err := Cleanup(t.Context(), true, false); err != nil || readForwarding("wire") != 1 {
-		t.Errorf("after a cleanup, forwarding is %d (%v)", readForwarding("wire"), err)
+	_, err := Cleanup(t.Context(), true, false)
+	if value, _ := namespace.ReadSysctl(forwarding("wire", 0).Path); err != nil || value != 1 {
+		t.Errorf("after a cleanup, forwarding is %d (%v)", value, err)
 	}
 }
 

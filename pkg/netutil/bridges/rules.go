@@ -9,7 +9,6 @@ import (
 	"github.com/vishvananda/netlink"
 
 	"netagent/pkg/netutil/firewall"
-	"netagent/pkg/netutil/namespace"
 	"netagent/pkg/netutil/spec"
 )
 
@@ -35,11 +34,11 @@ func (l *ruleList) add(table spec.Table, chain, format string, args ...any) {
 func (p *pass) bridgeRules() []firewall.HostRule {
 	var list ruleList
 	for _, family := range []struct{ name, program string }{{"ipv4", "iptables"}, {"ipv6", "ip6tables"}} {
-		if _, err := namespace.ReadSysctl(family.name + "/conf/all/forwarding"); err != nil {
+		if _, err := p.sysctls.Read(family.name + "/conf/all/forwarding"); err != nil {
 			continue
 		}
 		list.ipv6 = family.name == "ipv6"
-		filtered, _ := namespace.ReadSysctl("bridge/bridge-nf-call-" + family.program)
+		filtered, _ := p.sysctls.Read("bridge/bridge-nf-call-" + family.program)
 		for _, s := range p.sites {
 			if s.stance != refused && s.bridge != nil {
 				list.addBridge(s, p.host.ports[s.bridge.Attrs().Index], filtered != 0)
@@ -90,7 +89,7 @@ func (p *pass) uplinkRules(sites []*site) []firewall.HostRule {
 	for _, s := range sites {
 		list.add(spec.Mangle, "FORWARD", "-i %s -j DROP", s.Bridge)
 		list.add(spec.Mangle, "FORWARD", "-o %s -j DROP", s.Bridge)
-		if device := s.Uplink.Device; readForwarding(device) != 1 && !slices.Contains(guarded, device) {
+		if device := s.Uplink.Device; p.readForwarding(device) != 1 && !slices.Contains(guarded, device) {
 			guarded = append(guarded, device)
 		}
 	}

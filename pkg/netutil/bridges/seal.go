@@ -54,12 +54,12 @@ func findSeals(bridge netlink.Link) (seals []netlink.Filter, others bool, err er
 
 func sealOf(filter netlink.Filter) seal { return seal(filter.Attrs().Handle) }
 
-func newSeal(bridge string) seal {
+func (p *pass) newSeal(bridge string) seal {
 	made := sealMark
-	if off, _ := namespace.ReadSysctl(spec.DisableIPv6(bridge).Path); off != 0 {
+	if off, _ := p.sysctls.Read(spec.DisableIPv6(bridge).Path); off != 0 {
 		made |= sealIPv6WasOff
 	}
-	accepts, _ := namespace.ReadSysctl(acceptRA(bridge, 0).Path)
+	accepts, _ := p.sysctls.Read(acceptRA(bridge, 0).Path)
 	return made | seal(accepts)&sealAcceptRA
 }
 
@@ -72,7 +72,7 @@ func (p *pass) seal(bridge netlink.Link, drop bool) {
 	if len(found) > 0 {
 		former = sealOf(found[0])
 	} else {
-		former = newSeal(name)
+		former = p.newSeal(name)
 	}
 	wanted := former &^ sealDrops
 	if drop {

@@ -156,9 +156,9 @@ func (p *pass) answerARP(bridge netlink.Link, answer bool) {
 
 // set passes over a setting that is missing, as IPv6's are on some hosts and below an MTU of 1280.
 func (p *pass) set(setting spec.Sysctl) {
-	value, err := namespace.ReadSysctl(setting.Path)
+	value, err := p.sysctls.Read(setting.Path)
 	if err == nil && value != setting.Value {
-		p.do(spec.Changed(spec.KindSysctl, setting.Path), func() error { return namespace.WriteSysctl(setting) })
+		p.do(spec.Changed(spec.KindSysctl, setting.Path), func() error { return p.sysctls.Write(setting) })
 	}
 	p.fail("read "+setting.Path, err)
 }

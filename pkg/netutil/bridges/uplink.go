@@ -22,8 +22,8 @@ func forwarding(device string, value int) spec.Sysctl {
 	return spec.Sysctl{Path: "ipv4/conf/" + device + "/forwarding", Value: value}
 }
 
-func readForwarding(device string) int {
-	value, _ := namespace.ReadSysctl(forwarding(device, 0).Path)
+func (p *pass) readForwarding(device string) int {
+	value, _ := p.sysctls.Read(forwarding(device, 0).Path)
 	return value
 }
 
@@ -126,7 +126,7 @@ func (p *pass) reconcileUplinks() {
 	var subnets []netip.Prefix
 	for _, link := range p.host.links {
 		name := link.Attrs().Name
-		if !forwards[name] && !isOwnPort(link) && readForwarding(name) == forwardsForUs {
+		if !forwards[name] && !isOwnPort(link) && p.readForwarding(name) == forwardsForUs {
 			p.set(forwarding(name, 0))
 		}
 		if p.host.isGateway(link.Attrs().Index) {
@@ -171,7 +171,7 @@ func (p *pass) openGateway(s *site) {
 		})
 	}
 	for _, device := range []string{s.Bridge, s.Uplink.Device} {
-		if readForwarding(device) == 0 {
+		if p.readForwarding(device) == 0 {
 			p.set(forwarding(device, forwardsForUs))
 		}
 	}
