@@ -98,9 +98,7 @@ func (d *Distributed) explainPort(ctx context.Context, e *explanation, n distrib
 		return
 	}
 	for _, i := range n.open {
-		if fault := wiringFault(ctx, d.options.Host, i.namespace(), i.device()); fault != "" {
-			e.add(false, "%s", fault)
-		}
+		e.checkWiring(ctx, d.options.Host, i.namespace(), i.device())
 		_, findings := d.options.Guests.Explain(ctx, i.key(), e.network, p.MAC)
 		e.findings = append(e.findings, findings...)
 	}

@@ -11,6 +11,8 @@ import (
 	"netagent/pkg/dhcp/store"
 	"netagent/pkg/guest/model"
 	"netagent/pkg/inspect"
+	"netagent/pkg/netutil"
+	"netagent/pkg/netutil/spec"
 	"netagent/pkg/neutron"
 )
 
@@ -28,6 +30,21 @@ func (e *explanation) add(ok bool, format string, args ...any) {
 func (e *explanation) addUnchecked(format string, args ...any) {
 	e.add(true, format, args...)
 	e.findings[len(e.findings)-1].Unchecked = true
+}
+
+// checkWiring adds a finding only for a fault.
+func (e *explanation) checkWiring(ctx context.Context, host *netutil.Host, namespace spec.Namespace, device string) (wired bool) {
+	switch fault, err := wiringFault(ctx, host, namespace, device); {
+	case err != nil:
+		e.add(false, "the wiring of %s cannot be read: %v", device, err)
+		e.advise("wiring-unknown", "check Open vSwitch on this host")
+	case fault != "":
+		e.add(false, "%s", fault)
+		e.advise("port-unwired", "see the log of this host's L2 agent")
+	default:
+		return true
+	}
+	return false
 }
 
 // advise goes with the last finding.
@@ -141,10 +158,7 @@ func (a *Agent) explainPort(ctx context.Context, e *explanation, n *network, v s
 	// A guest of another segment may be relayed to any of them.
 	at := max(0, slices.IndexFunc(interfaces, func(iface dhcpInterface) bool { return slices.ContainsFunc(p.FixedIPs, iface.holds) }))
 	iface := interfaces[at]
-	if fault := wiringFault(ctx, a.options.Host, iface.namespace, iface.device); fault != "" {
-		e.add(false, "%s", fault)
-		e.advise("port-unwired", "see the log of this host's L2 agent")
-	} else {
+	if e.checkWiring(ctx, a.options.Host, iface.namespace, iface.device) {
 		e.add(true, "our port %s is wired", iface.device)
 	}
 	wanted := a.options.planServed(v, interfaces, a.store.Ports(n.id))

@@ -88,7 +88,8 @@ func (a *Agent) diff(ctx context.Context, id neutron.ID) (lines []string) {
 	}
 	changes, err := a.options.Host.Diff(ctx, plan)
 	for _, iface := range interfaces {
-		if unwired := wiringFault(ctx, a.options.Host, iface.namespace, iface.device); unwired != "" && len(changes) == 0 {
+		// Diff has told of a switch that cannot be read.
+		if unwired, _ := wiringFault(ctx, a.options.Host, iface.namespace, iface.device); unwired != "" && len(changes) == 0 {
 			lines = append(lines, unwired)
 		}
 	}
@@ -106,14 +107,14 @@ func (a *Agent) diff(ctx context.Context, id neutron.ID) (lines []string) {
 }
 
 // wiringFault returns why a device cannot reach its network's guests, if it cannot.
-func wiringFault(ctx context.Context, host *netutil.Host, namespace spec.Namespace, device string) string {
+func wiringFault(ctx context.Context, host *netutil.Host, namespace spec.Namespace, device string) (string, error) {
 	switch state, err := host.PortState(ctx, namespace, device); {
 	case err != nil:
-		return "the wiring of " + device + " cannot be read: " + err.Error()
+		return "", err
 	case state == netutil.PortMissing:
-		return "our port " + device + " is missing from the host"
+		return "our port " + device + " is missing from the host", nil
 	case state == netutil.PortUnwired:
-		return "our port " + device + " is still on the dead VLAN or in no bridge: the L2 agent has not wired it"
+		return "our port " + device + " is still on the dead VLAN or in no bridge: the L2 agent has not wired it", nil
 	}
-	return ""
+	return "", nil
 }

@@ -145,7 +145,7 @@ func (r *report) enter(at place, activeHost string) bool {
 func (t topic) checkWiring(at place) (wired bool) {
 	switch state, err := t.Host.PortState(t.ctx, at.plan.Namespace, at.device); {
 	case err != nil:
-		t.problem("port-unwired", "check Open vSwitch on this host", "the state of %s is unknown: %v", at.device, err)
+		t.problem("wiring-unknown", "check Open vSwitch on this host", "the wiring of %s cannot be read: %v", at.device, err)
 	case state == netutil.PortUnwired:
 		t.problem("port-unwired", "see the log of this host's L2 agent",
 			"%s is not wired: it waits for the L2 agent, on the dead VLAN 4095 or on no bridge", at.device)

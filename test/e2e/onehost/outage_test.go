@@ -76,6 +76,8 @@ func TestOpenVSwitchRestarts(t *testing.T) {
 		late := kit.NewNetwork(t, "10.22.0.0/24")
 		if kit.UnderTest() == kit.Netagent {
 			kit.Await(t, "the log names the cause", func() error { return log.Says("OVSDB is unreachable at") })
+			host.AwaitExplanation(t, "wiring-unknown", "OVSDB is unreachable", tenant.Guest.Port.ID)
+			host.AwaitExplanation(t, "wiring-unknown", "OVSDB is unreachable", tenant.Floating.Address.String())
 		}
 		endOutage()
 		kit.NewGuest(t, late, host).Boot(t)
