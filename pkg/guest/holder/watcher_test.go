@@ -2,9 +2,13 @@ package holder
 
 import (
 	"context"
+	"errors"
+	"io"
 	"net/netip"
+	"os"
 	"slices"
 	"testing"
+	"time"
 
 	"netagent/internal/nettest"
 	"netagent/pkg/guest"
@@ -39,6 +43,23 @@ func TestAHolderIsFoundAndCloseEndsItsReport(t *testing.T) {
 		if sockets := router.Sh(t, "ss -H0a"); sockets != "" {
 			t.Errorf("left open: %s", sockets)
 		}
+	}
+}
+
+func TestAClosedWatcherReadsNoMore(t *testing.T) {
+	file, sender, err := os.Pipe()
+	if err != nil {
+		t.Fatal(err)
+	}
+	defer file.Close()
+	if _, err := sender.WriteString("a frame"); errors.Join(err, sender.Close()) != nil {
+		t.Fatal(err)
+	}
+	closed, cancel := context.WithCancel(t.Context())
+	cancel()
+	(&Watcher{file: file, reads: New("host").reads.Tenant(nil)}).listen(closed, time.Hour)
+	if left, err := io.ReadAll(file); string(left) != "a frame" {
+		t.Errorf("left %q, %v", left, err)
 	}
 }
 

@@ -195,9 +195,7 @@ func (e *extension) read(ns spec.Namespace, heads map[guest.LogTag][]string) err
 }
 
 func (e *extension) stopReading(ns spec.Namespace) {
-	if e.role.Guests != nil {
-		e.role.Guests.StopOthers(guest.FirewallLog, ns)
-	}
+	e.role.Guests.StopOthers(guest.FirewallLog, ns)
 	e.mu.Lock()
 	defer e.mu.Unlock()
 	delete(e.feeds, ns)

@@ -61,7 +61,7 @@ func (e *extension) Diff(_ context.Context, router ext.Router) (changes []spec.C
 }
 
 func (e *extension) difference(ns spec.Namespace, wanted bool) []spec.Change {
-	reads := e.role.Guests != nil && e.role.Guests.HasSockets(guest.Key{Service: guest.FirewallLog, Namespace: string(ns)})
+	reads := e.role.Guests.HasSockets(guest.Key{Service: guest.FirewallLog, Namespace: string(ns)})
 	what := "the reader of the firewall's log in " + string(ns)
 	switch {
 	case wanted && !reads:
