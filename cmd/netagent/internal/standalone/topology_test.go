@@ -155,13 +155,15 @@ func TestSpellingChangesNothing(t *testing.T) {
 }
 
 func TestUserDataKeepsItsSpaces(t *testing.T) {
-	const want = "#!/bin/sh\ncat <<END\n-- \n \n\u00a0a\t\n\n  user_data: b \nEND\n"
+	const want = "#!/bin/sh\ncat <<END\n-- \n \nnote:\u00a0a\t\n\n  user_data: b \nEND\n"
 	indented := "    " + strings.ReplaceAll(strings.TrimSuffix(want, "\n"), "\n", "\n    ") + "\n"
 	for name, text := range map[string]string{
-		"plain":             "- user_data: |\n" + indented,
-		"CRLF":              strings.ReplaceAll("- user_data: |\n"+indented, "\n", "\r\n"),
-		"anchor and quotes": "- name: a\n  'user_data': &script | # a comment\t\n" + indented,
-		"spaces around it":  "- user_data: | \t\n" + indented + "\t\n  name: a\t\n      \t\n",
+		"plain":              "- user_data: |\n" + indented,
+		"CRLF":               strings.ReplaceAll("- user_data: |\n"+indented, "\n", "\r\n"),
+		"anchor and quotes":  "- name: a\n  'user_data': &script | # a comment\t\n" + indented,
+		"a comment after it": "- user_data: |\n" + indented + "   # a note\n      \t\n  name: a\n",
+		"stated indentation": "- user_data: |2\n" + indented,
+		"spaces around it":   "- user_data: | \t\n" + indented + "\t\n  name: a\t\n      \t\n",
 	} {
 		var c checker
 		var ports []struct {
@@ -172,6 +174,14 @@ func TestUserDataKeepsItsSpaces(t *testing.T) {
 		} else if err := root.Decode(&ports); err != nil || ports[0].UserData != want {
 			t.Errorf("%s: got %q, %v", name, ports, err)
 		}
+	}
+}
+
+func TestStatedIndentationHoldsBelowADeeperFirstLine(t *testing.T) {
+	var c checker
+	root := c.parseYAML([]byte("user_data: |2\n    a\n  b \n"))
+	if c.fault != nil || root.Content[1].Value != "  a\nb \n" {
+		t.Errorf("got %+v, %v", root, c.fault)
 	}
 }
 
@@ -221,6 +231,9 @@ func TestBadFilesAreRefusedWithLineAndCause(t *testing.T) {
 		{"- {name: private}", "- name: private\n\u00a0\u00a0mtu: 1400", "4: this line has a no-break space"},
 		{"- {name: private}", "-\u00a0{name: private}", "3: this line has a no-break space"},
 		{"- {name: private}", "- name:\u00a0private", "3: this line has a no-break space"},
+		{"- {name: private}", "- user_data: |\n    a:\n    \u00a0\u00a0b", "5: this line has a no-break space"},
+		{"- {name: private}", "- user_data: |\n    a\f", "4: this line is not text"},
+		{"{name: private}", "{name: pri\vvate}", "3: this line is not text"},
 		{"networks:", "%TAG ! tag:a,2000:\n---\nnetworks:", "1: a topology takes no %TAG"},
 		{"{name: private}", "{name: '" + strings.Repeat(" ", 4096) + "private'}", "3: name is longer than 4096 bytes"},
 		{"false", "maybe", `5: enable_dhcp: "maybe" is neither`},

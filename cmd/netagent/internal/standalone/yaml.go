@@ -53,11 +53,15 @@ func (c *checker) fail(line int, format string, args ...any) {
 // misplacedNoBreakSpace matches what text from a web page has as indentation, or after a dash or a key.
 var misplacedNoBreakSpace = regexp.MustCompile(`^[ \t-]*([\w:]+:)?\x{a0}`)
 
-var userDataHeader = regexp.MustCompile(`^([ -]*)["']?user_data["']?[ \t]*:[ \t]+([&!]\S*[ \t]+)*[|>]`)
+// noBreakIndent is all that is refused of that in user data, whose values are the guest's.
+var noBreakIndent = regexp.MustCompile(`^[ \t]*\x{a0}`)
+
+var userDataHeader = regexp.MustCompile(`^([ -]*)["']?user_data["']?[ \t]*:[ \t]+([&!]\S*[ \t]+)*[|>][+-]?([1-9]?)`)
 
 // userDataBlock follows the lines below `user_data: |`. Their spaces are the guest's: a patch or a Markdown file needs them.
 type userDataBlock struct {
-	// least is the indentation that keeps a line in the block, and zero outside one. first is that of its first text.
+	// least is the indentation that keeps a line in the block, and zero outside one. first is that of its first text,
+	// unless the header gives it.
 	least, first int
 }
 
@@ -67,13 +71,16 @@ func (b *userDataBlock) takes(line []byte) bool {
 	switch {
 	case len(bytes.TrimSpace(line)) == 0:
 		return b.first > 0 && indent >= b.first
-	case b.least > 0 && indent >= b.least:
+	case b.least > 0 && indent >= max(b.least, b.first):
 		b.first = cmp.Or(b.first, indent)
 		return true
 	}
 	*b = userDataBlock{}
 	if header := userDataHeader.FindSubmatch(line); header != nil {
 		b.least = len(header[1]) + 1
+		if stated := header[3]; len(stated) > 0 {
+			b.first = len(header[1]) + int(stated[0]-'0')
+		}
 	}
 	return false
 }
@@ -103,7 +110,7 @@ func (c *checker) readText(file []byte) []byte {
 		switch {
 		case bytes.ContainsFunc(line, notText):
 			c.fail(number, "this line is not text in UTF-8")
-		case !verbatim && misplacedNoBreakSpace.Match(line):
+		case !verbatim && misplacedNoBreakSpace.Match(line), verbatim && noBreakIndent.Match(line):
 			c.fail(number, "this line has a no-break space (U+00A0) where YAML needs a plain space; replace it")
 		case bytes.HasPrefix(line, []byte("%TAG")):
 			c.fail(number, "a topology takes no %%TAG directive")
@@ -127,7 +134,7 @@ func decodeText(file []byte) ([]byte, error) {
 }
 
 func notText(r rune) bool {
-	return r == unicode.ReplacementChar || unicode.IsControl(r) && !unicode.IsSpace(r)
+	return r == unicode.ReplacementChar || unicode.IsControl(r) && !strings.ContainsRune("\t\r\u0085", r)
 }
 
 // parseYAML returns the file's one document, within the limits.
