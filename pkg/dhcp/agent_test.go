@@ -446,7 +446,9 @@ func TestExplainAndDiffNameTheCause(t *testing.T) {
 			t.Fatalf("the differences lack the rule: %s", differences)
 		}
 		box.Sh(t, "ip link delete %s", own.ID.Device("tap"))
-		wantFinding(t, r.Explain(t.Context(), inspect.Subject{MAC: p.MAC}), false, "missing")
+		findings := r.Explain(t.Context(), inspect.Subject{MAC: p.MAC})
+		wantFinding(t, findings, false, "missing")
+		equal(t, "the cause is port-missing", slices.ContainsFunc(findings, func(f inspect.Finding) bool { return f.Cause == "port-missing" }), true)
 	})
 }
 

@@ -34,12 +34,15 @@ func (e *explanation) addUnchecked(format string, args ...any) {
 
 // checkWiring adds a finding only for a fault.
 func (e *explanation) checkWiring(ctx context.Context, host *netutil.Host, namespace spec.Namespace, device string) (wired bool) {
-	switch fault, err := wiringFault(ctx, host, namespace, device); {
+	switch state, err := host.PortState(ctx, namespace, device); {
 	case err != nil:
 		e.add(false, "the wiring of %s cannot be read: %v", device, err)
 		e.advise("wiring-unknown", "check Open vSwitch on this host")
-	case fault != "":
-		e.add(false, "%s", fault)
+	case state == netutil.PortMissing:
+		e.add(false, "%s", wiringFault(state, device))
+		e.advise("port-missing", "see `netagent show "+string(e.network)+"`")
+	case state == netutil.PortUnwired:
+		e.add(false, "%s", wiringFault(state, device))
 		e.advise("port-unwired", "see the log of this host's L2 agent")
 	default:
 		return true

@@ -89,8 +89,9 @@ func (a *Agent) diff(ctx context.Context, id neutron.ID) (lines []string) {
 	changes, err := a.options.Host.Diff(ctx, plan)
 	for _, iface := range interfaces {
 		// Diff has told of a switch that cannot be read.
-		if unwired, _ := wiringFault(ctx, a.options.Host, iface.namespace, iface.device); unwired != "" && len(changes) == 0 {
-			lines = append(lines, unwired)
+		state, unread := a.options.Host.PortState(ctx, iface.namespace, iface.device)
+		if fault := wiringFault(state, iface.device); unread == nil && fault != "" && len(changes) == 0 {
+			lines = append(lines, fault)
 		}
 	}
 	ports := a.store.Ports(id)
@@ -107,14 +108,13 @@ func (a *Agent) diff(ctx context.Context, id neutron.ID) (lines []string) {
 }
 
 // wiringFault returns why a device cannot reach its network's guests, if it cannot.
-func wiringFault(ctx context.Context, host *netutil.Host, namespace spec.Namespace, device string) (string, error) {
-	switch state, err := host.PortState(ctx, namespace, device); {
-	case err != nil:
-		return "", err
-	case state == netutil.PortMissing:
-		return "our port " + device + " is missing from the host", nil
-	case state == netutil.PortUnwired:
-		return "our port " + device + " is still on the dead VLAN or in no bridge: the L2 agent has not wired it", nil
+func wiringFault(state netutil.PortState, device string) string {
+	switch state {
+	case netutil.PortMissing:
+		return "our port " + device + " is missing from the host"
+	case netutil.PortUnwired:
+		return "our port " + device + " is still on the dead VLAN or in no bridge: the L2 agent has not wired it"
+	default:
+		return ""
 	}
-	return "", nil
 }
