@@ -15,7 +15,9 @@ import (
 	"sync/atomic"
 	"syscall"
 	"testing"
+	"testing/synctest"
 
+	"netagent/internal/logtest"
 	"netagent/internal/nettest"
 	"netagent/pkg/guest"
 	"netagent/pkg/guest/guesttest"
@@ -186,4 +188,19 @@ func TestOnlyALookUpInTheFirstSecondsWaitsForTheBroker(t *testing.T) {
 			}
 		})
 	}
+}
+
+func TestASocketThatCannotBeHandedOverIsLoggedOnce(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		guests := monitor.New(monitor.Options{Logger: slog.Default()})
+		ended, end := context.WithCancel(t.Context())
+		end()
+		check(t, guests.Run(ended))
+		var log logtest.Log
+		s := &Service{options: Options{Guests: guests, Logger: log.Logger(), Socket: Socket{Path: filepath.Join(t.TempDir(), "proxy")}}}
+		ctx, cancel := context.WithTimeout(t.Context(), 10*socketCheckInterval)
+		defer cancel()
+		s.serveSocket(ctx)
+		log.Want(t, 1, "not serving metadata_proxy_socket")
+	})
 }
