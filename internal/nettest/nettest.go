@@ -113,6 +113,13 @@ func (p Place) Start(t testing.TB, format string, args ...any) *exec.Cmd {
 	return command
 }
 
+// WatchLife returns whether the kernel still has the namespace, which a socket keeps alive even without its name.
+func (p Place) WatchLife(t testing.TB) (alive func() bool) {
+	const box, numberOf = Place(""), `ip netns set %[1]s auto 2>/dev/null || true; ip netns list-id | grep -w %[1]s | cut -d' ' -f2`
+	number := box.Sh(t, numberOf, p)
+	return func() bool { return strings.Contains(box.Sh(t, "ip netns list-id")+" ", "nsid "+number+" ") }
+}
+
 // Join links two named places by a veth that is up and finishes its own checksums.
 func Join(t testing.TB, a Place, deviceA string, b Place, deviceB string) {
 	t.Helper()

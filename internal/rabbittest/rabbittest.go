@@ -4,7 +4,6 @@
 package rabbittest
 
 import (
-	"context"
 	"sync"
 	"testing"
 
@@ -76,19 +75,4 @@ func Channel(t testing.TB) *amqp.Channel {
 	t.Helper()
 	Start(t)
 	return shared.Channel(t)
-}
-
-// Background runs a task until stop is called or the test ends, and waits for it then.
-func Background(t testing.TB, run func(context.Context) error) (stop func()) {
-	ctx, cancel := context.WithCancel(context.Background())
-	done := make(chan error, 1)
-	go func() { done <- run(ctx) }()
-	stop = sync.OnceFunc(func() {
-		cancel()
-		if err := <-done; err != nil {
-			t.Errorf("Run: %v", err)
-		}
-	})
-	t.Cleanup(stop)
-	return stop
 }

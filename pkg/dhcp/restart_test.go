@@ -192,13 +192,6 @@ func awaitEnd(t *testing.T, pid int) {
 	nettest.Eventually(t, "the earlier process ends", func() bool { return syscall.Kill(pid, 0) != nil })
 }
 
-// watchLife returns whether the kernel still has a namespace, which a socket keeps alive even without its name.
-func watchLife(t *testing.T, ns spec.Namespace) (alive func() bool) {
-	const numberOf = `ip netns set %[1]s auto 2>/dev/null || true; ip netns list-id | grep -w %[1]s | cut -d' ' -f2`
-	number := box.Sh(t, numberOf, ns)
-	return func() bool { return strings.Contains(box.Sh(t, "ip netns list-id")+" ", "nsid "+number+" ") }
-}
-
 func TestANetworkThatWentDuringAStopLeavesNothing(t *testing.T) {
 	for name, meanwhile := range map[string]func(*rig, neutron.ID){
 		"with saved state":      func(*rig, neutron.ID) {},
@@ -210,7 +203,7 @@ func TestANetworkThatWentDuringAStopLeavesNothing(t *testing.T) {
 				gone := newNetwork("10.0.0.0/24")
 				r.server.put(gone)
 				_, _, g := r.served()
-				earlier, alive := r.guests.Status().PID, watchLife(t, namespaceOf(gone.ID))
+				earlier, alive := r.guests.Status().PID, nettest.Place(namespaceOf(gone.ID)).WatchLife(t)
 				r.stop()
 				r.server.edit(func() { delete(r.server.networks, gone.ID) })
 				meanwhile(r, gone.ID)

@@ -15,6 +15,7 @@ import (
 
 	"netagent/internal/nettest"
 	"netagent/internal/queue"
+	"netagent/internal/tasktest"
 	"netagent/pkg/guest"
 	"netagent/pkg/guest/guesttest"
 	"netagent/pkg/guest/monitor"
@@ -196,21 +197,6 @@ func (c *cloud) QoSPolicy(_ context.Context, id neutron.ID) (neutron.QoSPolicy, 
 	return neutron.QoSPolicy{ID: id, Ingress: rate, Egress: rate}, nil
 }
 
-// background runs until stop is called, or the test ends.
-func background(t testing.TB, run func(context.Context) error) (stop func()) {
-	ctx, cancel := context.WithCancel(context.Background())
-	ended := make(chan error, 1)
-	go func() { ended <- run(ctx) }()
-	stop = sync.OnceFunc(func() {
-		cancel()
-		if err := <-ended; err != nil {
-			t.Error(err)
-		}
-	})
-	t.Cleanup(stop)
-	return stop
-}
-
 // stockOptions are the stock agent's defaults, with no Host, and Guests that do not run.
 func stockOptions(t testing.TB, server neutron.L3Server, hostName string) Options {
 	t.Helper()
@@ -245,7 +231,7 @@ type hostOptions struct {
 
 func startHost(t testing.TB, log *slog.Logger) (host *netutil.Host, stop func()) {
 	host = netutil.NewHost(netutil.Options{Driver: netutil.OwnBridges, Logger: log})
-	return host, background(t, host.Run)
+	return host, tasktest.Background(t, host.Run)
 }
 
 // newOptions gives a host whose networks are Linux bridges, and which is cleaned up after the test.
@@ -299,7 +285,7 @@ func newAgent(t testing.TB, options hostOptions) (agent *Agent, stopMonitor func
 // startAlone runs an agent that the server does not know yet. As in the daemon, its monitor stops after it.
 func startAlone(t testing.TB, options hostOptions) (agent *Agent, stop func()) {
 	agent, stopMonitor := newAgent(t, options)
-	stopAgent := background(t, agent.Run)
+	stopAgent := tasktest.Background(t, agent.Run)
 	return agent, func() {
 		stopAgent()
 		stopMonitor()

@@ -3,7 +3,6 @@ package l3
 import (
 	"fmt"
 	"strconv"
-	"strings"
 	"testing"
 	"time"
 
@@ -11,7 +10,6 @@ import (
 
 	"netagent/internal/nettest"
 	"netagent/pkg/l3/plan"
-	"netagent/pkg/netutil/spec"
 	"netagent/pkg/neutron"
 )
 
@@ -67,13 +65,6 @@ func TestAdvertsMoveWithAFailoverWhileNoAgentRuns(t *testing.T) {
 	onlyOneAdvertises(1, 2)
 }
 
-// watchLife returns whether the kernel still has a namespace, which a socket keeps alive even without its name.
-func watchLife(t *testing.T, ns spec.Namespace) (alive func() bool) {
-	const numberOf = `ip netns set %[1]s auto 2>/dev/null || true; ip netns list-id | grep -w %[1]s | cut -d' ' -f2`
-	number := box.Sh(t, numberOf, ns)
-	return func() bool { return strings.Contains(box.Sh(t, "ip netns list-id")+" ", "nsid "+number+" ") }
-}
-
 // everyService has adverts, metadata and a shared address in its own namespace, and prefix delegation in its snat- one.
 func everyService() *cloud {
 	router := distributedRouter(1)
@@ -108,7 +99,7 @@ func TestARouterThatWentDuringAStopLeavesNothing(t *testing.T) {
 			stop()
 			nettest.Place(inner).Sh(t, "ss -Hlnw | grep -q .; ss -Hlnt | grep -q :9697; ss -H0 | grep -q .")
 			nettest.Place(outer).Sh(t, "ss -Hlnu | grep -q :546")
-			innerAlive, outerAlive := watchLife(t, inner), watchLife(t, outer)
+			innerAlive, outerAlive := nettest.Place(inner).WatchLife(t), nettest.Place(outer).WatchLife(t)
 			server.change(func() { delete(server.routers, id(1)) })
 			meanwhile(t, options)
 			if !innerAlive() || !outerAlive() {

@@ -11,6 +11,7 @@ import (
 
 	"netagent/internal/nettest"
 	"netagent/internal/rabbittest"
+	"netagent/internal/tasktest"
 )
 
 func (p *peer) awaitMissing(t *testing.T, want ...string) {
@@ -39,7 +40,7 @@ func TestALockedQueueStopsNothingElse(t *testing.T) {
 
 	gap := must(p.Connected(t.Context()))
 	must(owner.QueueDelete(locked.key(), false, false, false))
-	receive(t, gap)
+	tasktest.Receive(t, gap)
 	p.awaitMissing(t)
 	awaitDeletion(t, standIn[0])
 	p.wantWorking(t, locked, all)
@@ -72,7 +73,7 @@ func TestForbiddenNames(t *testing.T) {
 
 	gap := must(p.Connected(t.Context()))
 	permit("nothing")
-	receive(t, gap)
+	tasktest.Receive(t, gap)
 	p.wantWorking(t, host, forbidden)
 	if connections := p.Status().Connections; connections != 1 {
 		t.Errorf("%d connections", connections)

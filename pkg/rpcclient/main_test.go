@@ -16,6 +16,7 @@ import (
 	"netagent/internal/logtest"
 	"netagent/internal/nettest"
 	"netagent/internal/rabbittest"
+	"netagent/internal/tasktest"
 )
 
 func TestMain(m *testing.M) { nettest.Main(m) }
@@ -74,7 +75,7 @@ func idlePeer(t testing.TB, options Options, targets ...Target) *peer {
 }
 
 func (p *peer) run(t testing.TB) {
-	p.stop = rabbittest.Background(t, p.Run)
+	p.stop = tasktest.Background(t, p.Run)
 	t.Cleanup(func() {
 		if t.Failed() {
 			t.Logf("%+v\n%s", p.Status(), &p.log)
@@ -134,19 +135,9 @@ func (p *peer) cast(t testing.TB, target Target, number int) {
 func (p *peer) wantNote(t testing.TB, want int) {
 	t.Helper()
 	var got struct{ N int }
-	if note := receive(t, p.notes); json.Unmarshal([]byte(note), &got) != nil || got.N != want {
+	if note := tasktest.Receive(t, p.notes); json.Unmarshal([]byte(note), &got) != nil || got.N != want {
 		t.Fatalf("the next note is %.100s, want number %d", note, want)
 	}
-}
-
-func receive[T any](t testing.TB, from <-chan T) (value T) {
-	t.Helper()
-	select {
-	case value = <-from:
-	case <-time.After(time.Minute):
-		t.Fatal("nothing came within a minute")
-	}
-	return value
 }
 
 // callInFlight makes a call that reaches a queue and is never answered, and returns where its error will come.
@@ -163,7 +154,7 @@ func (p *peer) callInFlight(t testing.TB) <-chan error {
 		_, err := p.Call(context.Background(), Request{Target: Target{Topic: name}, Method: "echo", Timeout: time.Hour})
 		outcome <- err
 	}()
-	receive(t, deliveries)
+	tasktest.Receive(t, deliveries)
 	return outcome
 }
 

@@ -11,6 +11,7 @@ import (
 
 	"netagent/internal/nettest"
 	"netagent/internal/rabbittest"
+	"netagent/internal/tasktest"
 )
 
 func hostAndFanout(t *testing.T) (host, all Target) {
@@ -57,7 +58,7 @@ func TestKilledBroker(t *testing.T) {
 		p := connectedPeer(t, options, host, all)
 		lost := must(p.Connected(t.Context()))
 		defer func() {
-			receive(t, lost)
+			tasktest.Receive(t, lost)
 			p.awaitConnection(t, 2)
 			p.wantWorking(t, host, all)
 			p.log.Want(t, 1, "connection refused")
@@ -68,7 +69,7 @@ func TestKilledBroker(t *testing.T) {
 	// RabbitMQ does not recover queues whose declaration had not reached its disk. Quorum queues are listed in DETS tables.
 	rabbittest.Control(t, "eval 'catch mnesia:sync_log(), [ok = dets:sync(T) || T <- dets:all()].'")
 	rabbittest.Kill(t)
-	wantUnavailable(t, receive(t, inFlight), "connection lost")
+	wantUnavailable(t, tasktest.Receive(t, inFlight), "connection lost")
 	nettest.Eventually(t, "the status names the cause", func() bool {
 		status := p.Status()
 		return !status.Connected && strings.Contains(status.LastError.Error(), "refused")
@@ -87,7 +88,7 @@ func TestSilentHostIsLeftForTheNext(t *testing.T) {
 			silence(t, strings.TrimSuffix(first, ":5672"))
 			old.fail(errors.New("no heartbeat"))
 
-			wantUnavailable(t, receive(t, inFlight), "no heartbeat")
+			wantUnavailable(t, tasktest.Receive(t, inFlight), "no heartbeat")
 			p.awaitConnection(t, 2)
 			if p.Status().Broker == first {
 				t.Error("the client stayed on the silent host")
@@ -105,7 +106,7 @@ func TestSilentBrokerIsNoticed(t *testing.T) {
 	p := connectedPeer(t, Options{TransportURL: urlOf("127.0.0.4"), Heartbeat: 4 * time.Second}, host, all)
 	inFlight := p.callInFlight(t)
 	restore := silence(t, "127.0.0.4")
-	wantUnavailable(t, receive(t, inFlight), "connection lost")
+	wantUnavailable(t, tasktest.Receive(t, inFlight), "connection lost")
 	restore()
 	p.awaitConnection(t, 2)
 	p.wantWorking(t, host, all)
@@ -145,7 +146,7 @@ func TestDeletedQueuesAreDeclaredAgain(t *testing.T) {
 	for _, name := range []string{host.key(), p.privateQueues()[0]} {
 		gap := must(p.Connected(t.Context()))
 		must(channel.QueueDelete(name, false, false, false))
-		receive(t, gap)
+		tasktest.Receive(t, gap)
 		p.wantWorking(t, host, all)
 	}
 	p.log.Want(t, 2, "cancelled the consumer")

@@ -4,7 +4,6 @@ package bench
 
 import (
 	"net/netip"
-	"os"
 	"slices"
 	"strings"
 	"testing"
@@ -115,7 +114,7 @@ func (s agentSet) measure(t *testing.T) {
 
 func startAgents(t testing.TB, in *meter, host kit.Host, kind kit.Agents, setting string) {
 	t.Helper()
-	kit.Check(t, os.WriteFile(kit.Path(host.Name, "extra.ini"), []byte("[DEFAULT]\n"+setting+"\n"), 0o644))
+	host.WriteSettings(t, "extra.ini", setting)
 	in.lab(t, "agents", host.Name, string(kind))
 }
 

@@ -447,15 +447,6 @@ func FuzzParseRuleset(f *testing.F) {
 	})
 }
 
-func cpuWithChildren() (total time.Duration) {
-	for _, who := range []int{unix.RUSAGE_SELF, unix.RUSAGE_CHILDREN} {
-		var usage unix.Rusage
-		_ = unix.Getrusage(who, &usage)
-		total += time.Duration(usage.Utime.Nano() + usage.Stime.Nano())
-	}
-	return total
-}
-
 func BenchmarkFirewall(b *testing.B) {
 	for _, count := range []int{1, 100, 1000} {
 		f, place := firewallOn(b, "-nft"), nettest.NewPlace(b)
@@ -469,9 +460,10 @@ func BenchmarkFirewall(b *testing.B) {
 					b.StopTimer()
 					writeFirewall(b, f, place, plans[0])
 					b.StartTimer()
-					spent -= cpuWithChildren()
+					ownBefore, childrenBefore := nettest.SpentCPU()
 					writeFirewall(b, f, place, plans[i])
-					spent += cpuWithChildren()
+					own, children := nettest.SpentCPU()
+					spent += own - ownBefore + children - childrenBefore
 				}
 				b.ReportMetric(spent.Seconds()*1000/float64(b.N), "cpu-ms/op")
 			})

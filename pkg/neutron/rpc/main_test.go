@@ -13,6 +13,7 @@ import (
 	"netagent/internal/logtest"
 	"netagent/internal/nettest"
 	"netagent/internal/rabbittest"
+	"netagent/internal/tasktest"
 	"netagent/pkg/neutron"
 	"netagent/pkg/rpcclient"
 )
@@ -96,19 +97,9 @@ func clientOf(url string) *rpcclient.Client {
 
 func connect(t *testing.T, client *rpcclient.Client) (stop func()) {
 	t.Helper()
-	stop = rabbittest.Background(t, client.Run)
+	stop = tasktest.Background(t, client.Run)
 	nettest.Eventually(t, "the client is connected", func() bool { return client.Status().Connected })
 	return stop
-}
-
-func receive[T any](t *testing.T, from <-chan T) (value T) {
-	t.Helper()
-	select {
-	case value = <-from:
-	case <-time.After(time.Minute):
-		t.Fatal("nothing came within a minute")
-	}
-	return value
 }
 
 func loggingDecoder() (*decoder, *logtest.Log) {

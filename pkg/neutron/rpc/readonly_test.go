@@ -10,6 +10,7 @@ import (
 
 	"github.com/google/go-cmp/cmp"
 
+	"netagent/internal/tasktest"
 	"netagent/pkg/neutron"
 	"netagent/pkg/rpcclient"
 )
@@ -62,7 +63,7 @@ func TestAChangeOfReportingShowsAtOnce(t *testing.T) {
 	r.wantResync("started")
 	r.agent.SetReporting(time.Millisecond, true)
 	for range 2 {
-		if report := receive(t, r.reports); !strings.Contains(report, `"log_agent_heartbeats":true`) {
+		if report := tasktest.Receive(t, r.reports); !strings.Contains(report, `"log_agent_heartbeats":true`) {
 			t.Errorf("the report is %s", report)
 		}
 		r.verdicts <- "alive"

@@ -13,6 +13,7 @@ import (
 	"netagent/internal/logtest"
 	"netagent/internal/nettest"
 	"netagent/internal/rabbittest"
+	"netagent/internal/tasktest"
 	"netagent/pkg/neutron"
 	"netagent/pkg/rpcclient"
 )
@@ -42,11 +43,11 @@ func TestReportsAreThoseThatTheServerAccepted(t *testing.T) {
 		NewDHCPAgent(client, options, func() DHCPConfigurations { return DHCPConfigurations{} }),
 		NewMetadataAgent(client, options, func() MetadataConfigurations { return MetadataConfigurations{} }),
 	} {
-		rabbittest.Background(t, agent.Run)
+		tasktest.Background(t, agent.Run)
 	}
 	connect(t, client)
 	for range 3 {
-		got[varying.ReplaceAllString(receive(t, reports), "")] = true
+		got[varying.ReplaceAllString(tasktest.Receive(t, reports), "")] = true
 	}
 	if diff := cmp.Diff(want, got); diff != "" {
 		t.Error(diff)
@@ -71,7 +72,7 @@ func newReportRig(t *testing.T, interval time.Duration) *reportRig {
 		Notify: func(n neutron.Notice) { r.reasons <- n.(neutron.ResyncNeeded).Reason },
 	}, func() DHCPConfigurations { return DHCPConfigurations{} })
 	connect(t, r.client)
-	rabbittest.Background(t, r.agent.Run)
+	tasktest.Background(t, r.agent.Run)
 	return r
 }
 
@@ -94,7 +95,7 @@ func (r *reportRig) startServer() *rpcclient.Client {
 // answer gives the next report its verdict. By then any resync that earlier verdicts caused has been announced.
 func (r *reportRig) answer(verdict any, wantStarting bool) {
 	r.Helper()
-	if report := receive(r.T, r.reports); strings.Contains(report, "start_flag") != wantStarting {
+	if report := tasktest.Receive(r.T, r.reports); strings.Contains(report, "start_flag") != wantStarting {
 		r.Errorf("the start flag is wrong in %s", report)
 	}
 	if len(r.reasons) != 0 {
@@ -105,7 +106,7 @@ func (r *reportRig) answer(verdict any, wantStarting bool) {
 
 func (r *reportRig) wantResync(reason string) {
 	r.Helper()
-	if got := receive(r.T, r.reasons); !strings.Contains(got, reason) {
+	if got := tasktest.Receive(r.T, r.reasons); !strings.Contains(got, reason) {
 		r.Errorf("resync because %q, want %q", got, reason)
 	}
 }

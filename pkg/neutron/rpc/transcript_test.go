@@ -15,6 +15,7 @@ import (
 	"github.com/google/go-cmp/cmp"
 
 	"netagent/internal/logtest"
+	"netagent/internal/tasktest"
 	"netagent/pkg/neutron"
 	"netagent/pkg/rpcclient"
 )
@@ -175,7 +176,7 @@ func repeatNotice(t *testing.T, server *rpcclient.Client, e exchange, notices <-
 	must(0, server.Cast(t.Context(), request))
 	var caused neutron.Notice
 	for {
-		notice := receive(t, notices)
+		notice := tasktest.Receive(t, notices)
 		if strings.Contains(fmt.Sprint(notice), string(idA)) {
 			return caused
 		}

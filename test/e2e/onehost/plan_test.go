@@ -3,8 +3,6 @@
 package onehost
 
 import (
-	"os"
-	"path/filepath"
 	"slices"
 	"strings"
 	"testing"
@@ -30,6 +28,7 @@ func planBesideStock(t *testing.T, host kit.Host, tenant *kit.Tenant) (plan kit.
 		kit.Check(t, agents.RemoveDHCPNetwork(t.Context(), kit.API, host.AgentID(t, "DHCP agent"), network.ID).Err)
 		kit.Check(t, agents.RemoveL3Router(t.Context(), kit.API, host.AgentID(t, "L3 agent"), router.ID).Err)
 
+		kit.Await(t, "the notices wait", func() error { return kit.Expect(host.WaitingMessages(t) > 0, true) })
 		before, waiting := host.Everything(t), host.WaitingMessages(t)
 		table, code := host.Ask(t, append(host.ConfigFlags(), "plan")...)
 		t.Logf("exit code %d:\n%s", code, table)
@@ -41,7 +40,7 @@ func planBesideStock(t *testing.T, host kit.Host, tenant *kit.Tenant) (plan kit.
 			t.Errorf("the stock agents had %d messages, and have %d", waiting, left)
 		}
 
-		output, code := host.Ask(t, append(host.ConfigFlags(), "--config-file", writeConfig(t, "host = misspelt"), "plan")...)
+		output, code := host.Ask(t, append(host.ConfigFlags(), "--config-file", host.WriteSettings(t, "misspelt.ini", "host = misspelt"), "plan")...)
 		if code != 1 || !strings.Contains(output, `knows no neutron-l3-agent on the host "misspelt"`) {
 			t.Errorf("under a wrong name: exit code %d\n%s", code, output)
 		}
@@ -64,10 +63,4 @@ func planBesideStock(t *testing.T, host kit.Host, tenant *kit.Tenant) (plan kit.
 		}
 	})
 	return plan
-}
-
-func writeConfig(t *testing.T, line string) string {
-	path := filepath.Join(t.TempDir(), "more.ini")
-	kit.Check(t, os.WriteFile(path, []byte("[DEFAULT]\n"+line+"\n"), 0o644))
-	return path
 }

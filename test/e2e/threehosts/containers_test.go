@@ -39,7 +39,7 @@ func TestAContainersStopHandsHARoutersOver(t *testing.T) {
 	if active, _ := awaitPair(t, router); active.Name != plain.Name {
 		wrappedL3.Await(t, "drain")
 		wrappedL3.Await(t, "undrain")
-		awaitActive(t, router, plain)
+		router.AwaitActive(t, plain)
 		awaitPair(t, router)
 	}
 	before := keepalivedsOf(t, wrapped)

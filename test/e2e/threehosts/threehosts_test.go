@@ -40,25 +40,13 @@ func holders(t *testing.T, router *kit.Router, address netip.Addr) string {
 // awaitPair waits until an HA router has an active and a standby host, on which the API and the kernels agree.
 func awaitPair(t *testing.T, router *kit.Router) (active, standby kit.Host) {
 	t.Helper()
-	kit.Await(t, "one host is active and one stands by", func() error {
-		states, hosts := router.HAStates(t), networkHosts()
-		active, standby = hosts[0], hosts[1]
-		if states[standby.Name] == "active" {
-			active, standby = standby, active
-		}
+	return router.AwaitPair(t, func(active, standby kit.Host) error {
 		options := ports.ListOpts{DeviceID: router.ID, DeviceOwner: "network:router_ha_interface", Status: "ACTIVE"}
 		return errors.Join(
-			kit.Expect(states[active.Name]+" "+states[standby.Name], "active standby"),
 			kit.Expect(holders(t, router, router.Address), active.Name),
 			kit.Expect(len(kit.All(t, ports.List(kit.API, options), ports.ExtractPorts)), 2),
 			kit.Expect(slices.Contains(standby.Programs(t, "qrouter-"+router.ID), "keepalived"), true))
 	})
-	return active, standby
-}
-
-func awaitActive(t *testing.T, router *kit.Router, host kit.Host) {
-	t.Helper()
-	kit.Await(t, "the API calls "+host.Name+" active", func() error { return kit.Expect(router.HAStates(t)[host.Name], "active") })
 }
 
 // pauseL2WhenWired keeps Neutron's own race out of a measurement. After a move the server binds the router's ports
@@ -96,7 +84,7 @@ func TestDrainAndFailover(t *testing.T) {
 			start := time.Now()
 			active.Order(t, "drain")
 			took := time.Since(start).Round(time.Millisecond)
-			awaitActive(t, tenant.Router, standby)
+			tenant.Router.AwaitActive(t, standby)
 			kit.Check(t, kit.Expect(holders(t, tenant.Router, tenant.Router.Address), standby.Name))
 			active.Order(t, "undrain")
 			kit.Holds(t, "the router stays where it went", vrrpSilence, func() error {
@@ -125,7 +113,7 @@ func TestDrainAndFailover(t *testing.T) {
 			})
 		}
 		kit.Cut(t, active)
-		awaitActive(t, tenant.Router, standby)
+		tenant.Router.AwaitActive(t, standby)
 		t.Logf("in a failover, traffic stopped for %s", pings.Loss(t).Outage)
 		plain.AwaitReach(t, kit.OutsideAddress, tenant.Router.Address)
 		if kit.UnderTest() == kit.Netagent {

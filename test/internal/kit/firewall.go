@@ -5,7 +5,6 @@ import (
 	"net"
 	"net/netip"
 	"strconv"
-	"strings"
 	"sync"
 	"sync/atomic"
 	"testing"
@@ -49,7 +48,7 @@ func NewFirewall(t testing.TB, options FirewallOptions) *Firewall {
 	f := &Firewall{ingress: newPolicy(t, options.Ingress), egress: newPolicy(t, options.Egress)}
 	for _, network := range options.Networks {
 		for _, port := range All(t, ports.List(API, ports.ListOpts{NetworkID: network.ID}), ports.ExtractPorts) {
-			if strings.Contains(port.DeviceOwner, "router_interface") || strings.HasSuffix(port.DeviceOwner, "replicated_interface") {
+			if isRouterInterface(port) {
 				f.Ports = append(f.Ports, port.ID)
 			}
 		}

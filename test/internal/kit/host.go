@@ -95,8 +95,16 @@ func (h Host) Start(t testing.TB, kind Agents, settings ...string) {
 	if kind == Stock {
 		settings = nil
 	}
-	Check(t, os.WriteFile(Path(h.Name, "extra.ini"), []byte("[DEFAULT]\n"+strings.Join(settings, "\n")+"\n"), 0o644))
+	h.WriteSettings(t, "extra.ini", settings...)
 	Run(t, "agents", h.Name, string(kind))
+}
+
+// WriteSettings puts a file with these lines of [DEFAULT] in the host's folder.
+func (h Host) WriteSettings(t testing.TB, name string, settings ...string) (path string) {
+	t.Helper()
+	path = Path(h.Name, name)
+	Check(t, os.WriteFile(path, []byte("[DEFAULT]\n"+strings.Join(settings, "\n")+"\n"), 0o644))
+	return path
 }
 
 // Stop ends the host's agents by SIGTERM. Here and after Kill, netagent's guest-services process goes on.

@@ -1,5 +1,6 @@
 // Package kit shows end-to-end tests the lab as tenants and operators see it: Neutron's API, hosts with their agents,
-// and guests that are network namespaces. What a test makes through it goes with the test.
+// and guests that are network namespaces. What a test makes through it goes with the test, but for the external network,
+// and firewall policies and their rules.
 package kit
 
 import (

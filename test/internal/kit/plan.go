@@ -4,7 +4,6 @@ import (
 	"encoding/json"
 	"errors"
 	"fmt"
-	"os"
 	"regexp"
 	"slices"
 	"strconv"
@@ -30,8 +29,7 @@ type Plan struct {
 // Plan runs `netagent plan` with these lines of [DEFAULT].
 func (h Host) Plan(t testing.TB, settings ...string) Plan {
 	t.Helper()
-	file := Path(h.Name, "plan.ini")
-	Check(t, os.WriteFile(file, []byte("[DEFAULT]\n"+strings.Join(settings, "\n")+"\n"), 0o644))
+	file := h.WriteSettings(t, "plan.ini", settings...)
 	output, code := h.Ask(t, append(h.ConfigFlags(), "--config-file", file, "plan", "--json")...)
 	plan := Plan{ExitCode: code, log: Follow(h.Name + "-netagent")}
 	if err := json.Unmarshal([]byte(output), &plan); err != nil {

@@ -67,7 +67,7 @@ func NewRouter(t testing.TB, kind RouterKind, networks ...*Network) *Router {
 	router := &Router{ID: made.ID}
 	undo(t, func(ctx context.Context) error {
 		for _, port := range All(t, ports.List(API, ports.ListOpts{DeviceID: made.ID}), ports.ExtractPorts) {
-			if strings.Contains(port.DeviceOwner, "router_interface") || strings.HasSuffix(port.DeviceOwner, "replicated_interface") {
+			if isRouterInterface(port) {
 				Check(t, routers.RemoveInterface(ctx, API, made.ID, routers.RemoveInterfaceOpts{PortID: port.ID}).Err)
 			}
 		}
@@ -86,6 +86,34 @@ func NewRouter(t testing.TB, kind RouterKind, networks ...*Network) *Router {
 		}
 	}
 	return router
+}
+
+func isRouterInterface(port ports.Port) bool {
+	return strings.Contains(port.DeviceOwner, "router_interface") || strings.HasSuffix(port.DeviceOwner, "replicated_interface")
+}
+
+// AwaitActive waits until the API calls the host active for an HA router.
+func (r *Router) AwaitActive(t testing.TB, host Host) {
+	t.Helper()
+	Await(t, "the API calls "+host.Name+" active", func() error { return Expect(r.HAStates(t)[host.Name], "active") })
+}
+
+// AwaitPair waits until the API calls one of the first two hosts active and the other standby, and the conditions hold.
+func (r *Router) AwaitPair(t testing.TB, conditions ...func(active, standby Host) error) (active, standby Host) {
+	t.Helper()
+	Await(t, "one host is active and one stands by", func() error {
+		states := r.HAStates(t)
+		active, standby = Hosts()[0], Hosts()[1]
+		if states[standby.Name] == "active" {
+			active, standby = standby, active
+		}
+		err := Expect(states[active.Name]+" "+states[standby.Name], "active standby")
+		for _, condition := range conditions {
+			err = errors.Join(err, condition(active, standby))
+		}
+		return err
+	})
+	return active, standby
 }
 
 // HAStates returns, by host, the state that the API reports for the router.

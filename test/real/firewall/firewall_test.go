@@ -80,19 +80,6 @@ func awaitEnforced(t *testing.T, router *kit.Router, group *kit.Firewall, hosts 
 	}
 }
 
-func awaitActiveHost(t *testing.T, router *kit.Router) (active, standby kit.Host) {
-	t.Helper()
-	kit.Await(t, "one host is active and one stands by", func() error {
-		states := router.HAStates(t)
-		active, standby = kit.Hosts()[0], kit.Hosts()[1]
-		if states[standby.Name] == "active" {
-			active, standby = standby, active
-		}
-		return kit.Expect(states[active.Name]+" "+states[standby.Name], "active standby")
-	})
-	return active, standby
-}
-
 func wantShut(t *testing.T, from kit.Place, address netip.Addr) {
 	t.Helper()
 	if conn, err := from.Dial("tcp", netip.AddrPortFrom(address, kit.MirrorPort)); err == nil {
@@ -104,7 +91,7 @@ func wantShut(t *testing.T, from kit.Place, address netip.Addr) {
 func TestAnHARouterFiltersThroughAFailover(t *testing.T) {
 	kit.Begin(t, kit.Netagent, kit.Native)
 	tenant := kit.NewTenant(t, kit.RouterKind{HA: true}, computeHost(), "10.70.0.0/24")
-	active, standby := awaitActiveHost(t, tenant.Router)
+	active, standby := tenant.Router.AwaitPair(t)
 	group := guard(t, tenant)
 	inbound := inboundProbe(t, "inbound", tenant)
 	inbound.wantTight(t, "before the failover")

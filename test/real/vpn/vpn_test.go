@@ -37,14 +37,7 @@ func TestATunnelReturnsAfterAFailover(t *testing.T) {
 	kit.Begin(t, kit.Netagent, kit.Native)
 	ha := kit.NewSite(t, kit.RouterKind{HA: true}, computeHost(), "10.70.0.0/24")
 	far := kit.NewSite(t, kit.RouterKind{}, computeHost(), "10.70.1.0/24")
-	active, standby := kit.Hosts()[0], kit.Hosts()[1]
-	kit.Await(t, "one host is active and one stands by", func() error {
-		states := ha.Router.HAStates(t)
-		if states[standby.Name] == "active" {
-			active, standby = standby, active
-		}
-		return kit.Expect(states[active.Name]+" "+states[standby.Name], "active standby")
-	})
+	active, standby := ha.Router.AwaitPair(t)
 	far.Router.MoveTo(t, standby)
 	leaks := kit.CountLeaks(t)
 	near := ha.Dial(t, far, kit.TunnelOptions{})
@@ -56,7 +49,7 @@ func TestATunnelReturnsAfterAFailover(t *testing.T) {
 	// Only the far end sends, so no traffic of the HA router's can raise the tunnel.
 	pings := far.Guest.Watch(t, ha.Guest.Address)
 	mend := kit.Cut(t, active)
-	kit.Await(t, "the other host is active", func() error { return kit.Expect(ha.Router.HAStates(t)[standby.Name], "active") })
+	ha.Router.AwaitActive(t, standby)
 	far.Guest.AwaitPing(t, ha.Guest.Address)
 	t.Logf("in a failover, the tunnel carried nothing for %s", pings.Loss(t).Outage)
 
