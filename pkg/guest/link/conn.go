@@ -149,6 +149,10 @@ func (c *Conn) send(ctx context.Context, f frame) error {
 		return context.Cause(ctx)
 	}
 	defer func() { <-c.writing }()
+	if c.Lost() {
+		// The socket may still be open, and a handler that the end cut short must not seem to have finished.
+		return context.Cause(c.life)
+	}
 	_ = c.socket.SetWriteDeadline(time.Now().Add(writeTimeout))
 	if err := f.write(c.socket); err != nil {
 		c.close(err)

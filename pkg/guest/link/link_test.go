@@ -204,3 +204,17 @@ func TestTheCallsBetweenBuildsKeepTheirForm(t *testing.T) {
 		t.Errorf("released: %t, %v", released, err)
 	}
 }
+
+func TestNothingIsSentBetweenALinksEndAndItsSocketsClose(t *testing.T) {
+	own, other, err := Pair()
+	if err != nil {
+		t.Fatal(err)
+	}
+	defer CloseFDs(other)
+	conn := New(own)
+	defer conn.Close()
+	conn.end(ErrClosed)
+	if err := conn.send(t.Context(), frame{kind: cancelFrame}); !errors.Is(err, ErrClosed) {
+		t.Errorf("got %v", err)
+	}
+}
