@@ -9,6 +9,9 @@ import (
 	"golang.org/x/sys/unix"
 )
 
+// Longest is that limit.
+const Longest = len(unix.RawSockaddrUnix{}.Path) - 1
+
 // Use calls bindOrDial with a short name for path, which holds until it returns.
 func Use[T any](path string, bindOrDial func(short string) (T, error)) (opened T, err error) {
 	directory, err := os.OpenFile(filepath.Dir(path), unix.O_PATH|unix.O_DIRECTORY, 0)

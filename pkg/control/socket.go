@@ -15,12 +15,12 @@ import (
 	"strings"
 
 	"golang.org/x/sys/unix"
+
+	"netagent/internal/sockpath"
 )
 
 // RunDirectory holds the sockets, and whatever else lasts until the next boot.
 const RunDirectory = "/run/netagent"
-
-const maxSocketPath = len(unix.RawSockaddrUnix{}.Path) - 1
 
 const socketSuffix = ".sock"
 
@@ -114,8 +114,8 @@ func explainDial(path string, err error) error {
 }
 
 func checkLength(path string) error {
-	if len(path) > maxSocketPath {
-		return fmt.Errorf("socket %s: the kernel takes at most %d bytes for a socket's path", path, maxSocketPath)
+	if len(path) > sockpath.Longest {
+		return fmt.Errorf("socket %s: the kernel takes at most %d bytes for a socket's path", path, sockpath.Longest)
 	}
 	return nil
 }

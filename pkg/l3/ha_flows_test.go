@@ -1,12 +1,15 @@
 package l3
 
 import (
+	"os"
 	"slices"
 	"strings"
 	"testing"
 	"time"
 
+	"netagent/internal/logtest"
 	"netagent/internal/nettest"
+	"netagent/pkg/inspect"
 )
 
 // threePeers returns once the first is active, and the others stand by.
@@ -86,4 +89,38 @@ func TestConntrackdGetsTheBuffersThatAreSet(t *testing.T) {
 	// The kernel doubles these two.
 	nettest.Eventually(t, "the multicast buffers", succeeds(peerPlace(1), "ss -uam | grep -q tb800000; ss -uam | grep -q rb1000000"))
 	nettest.Eventually(t, "the event buffer", succeeds(box, "conntrackd -C /run/ha/%s/conntrackd.conf -s runtime | grep -q 'buffer size.*300000'", id(1)))
+}
+
+func TestConntrackdRunsInAFolderTooLongForASocketsPath(t *testing.T) {
+	server := newCloud()
+	options := haOptions(t, server)
+	options.HA.RunPath += "/" + strings.Repeat("long", 20)
+	agent, _ := start(t, options)
+	server.put(agent, haPeer(1))
+	nettest.Eventually(t, "the first is active", shownAs(agent, 1, "active"))
+	conns := connect(t, newGuest(t, innerNetwork, "10.0.0.10/24"), echoServer(t), 5)
+	server.put(agent, haPeer(2))
+	nettest.Eventually(t, "the standby has the flows", tracks(2, len(conns)))
+	nettest.Eventually(t, "no pass is due", idle(agent))
+	if inState(agent, inspect.Failing)() {
+		t.Errorf("the router fails: %+v", agent.Status().Resources)
+	}
+}
+
+func TestAConntrackdThatEndsDuringThePassFailsTheRouter(t *testing.T) {
+	var log logtest.Log
+	server := newCloud()
+	options := haOptions(t, server)
+	options.Logger = log.Logger()
+	// It lives long enough to be seen, and ends while keepalived starts.
+	programs := t.TempDir()
+	keepalived := box.Sh(t, "command -v keepalived")
+	box.Sh(t, `cd %[1]s; printf '#!/bin/sh\nuntil test -e %[1]s/end; do sleep 0.05; done\n' >conntrackd
+		printf '#!/bin/sh\ntouch %[1]s/end; while pgrep -f %[1]s/[c]onntrackd.-C; do sleep 0.05; done\nexec %[2]s "$@"\n' >keepalived
+		chmod +x *`, programs, keepalived)
+	t.Setenv("PATH", programs+":"+os.Getenv("PATH"))
+	agent, _ := start(t, options)
+	server.put(agent, haPeer(1))
+	nettest.Eventually(t, "its end is the router's error", func() bool { return strings.Contains(log.String(), "conntrackd has ended") })
+	log.Want(t, 0, "recovered")
 }

@@ -136,7 +136,7 @@ func (i *instance) conntrackdConfig(vrrp *plan.VRRP) string {
 	var t text
 	t.line("General {")
 	t.line("    HashSize %d\n    HashLimit %d\n    Syslog on\n    Systemd off", i.ConntrackdHashSize, i.ConntrackdHashLimit)
-	t.line("    LockFile %s\n    UNIX {\n        Path %s\n    }", i.runPath(conntrackdLock), i.runPath(conntrackdSocket))
+	t.line("    LockFile %s\n    UNIX {\n        Path %s\n    }", i.runPath(conntrackdLock), i.socketToBind())
 	t.line("    NetlinkBufferSize %d\n    NetlinkBufferSizeMaxGrowth %d", i.ConntrackdEventBuffer, i.ConntrackdEventBufferLimit)
 	t.line("    Filter From Kernelspace {\n        Address Ignore {")
 	t.line("            IPv4_address 127.0.0.1\n            IPv4_address 169.254.0.0/16\n            IPv4_address %s", vrrp.Self)

@@ -13,6 +13,7 @@ import (
 	"time"
 
 	"netagent/internal/panics"
+	"netagent/internal/sockpath"
 	"netagent/internal/wait"
 	"netagent/pkg/l3/plan"
 	"netagent/pkg/netutil/child"
@@ -43,6 +44,14 @@ type flows struct {
 	// device is the HA device on which it joined its multicast group, if this process has seen it run.
 	device        namespace.Device
 	stopResending context.CancelFunc
+}
+
+// socketToBind is the socket's real path, which conntrackd's own client needs, unless conntrackd would refuse its length.
+func (i *instance) socketToBind() string {
+	if path := i.runPath(conntrackdSocket); len(path) <= sockpath.Longest {
+		return path
+	}
+	return "/proc/self/cwd/" + conntrackdSocket
 }
 
 func (i *instance) isCurrent(running child.Daemon, vrrp *plan.VRRP) bool {
@@ -108,6 +117,10 @@ func (i *instance) forgetFlows() {
 // have none in its cache. The active host must have all, those that it was sent too.
 func (i *instance) directFlows(ctx context.Context, ns spec.Namespace, active bool) error {
 	running, err := i.conntrackd.FindIn(ns)
+	if ran := (i.flows.device != namespace.Device{}); ran && running.PID == 0 && err == nil {
+		// It may have ended before its watch began.
+		return errors.New("conntrackd has ended; the system log says why")
+	}
 	if running.PID == 0 || running.Inherited || running.PID == i.flows.pid && active == i.flows.active {
 		return err
 	}
@@ -149,11 +162,11 @@ func (i *instance) stopResending() {
 func (r request) send(ctx context.Context, socket string) error {
 	ctx, cancel := context.WithTimeout(ctx, requestTimeout)
 	defer cancel()
-	var dialer net.Dialer
-	conn, err := dialer.DialContext(ctx, "unix", socket)
+	dial := func(short string) (net.Conn, error) { return new(net.Dialer).DialContext(ctx, "unix", short) }
+	conn, err := sockpath.Use(socket, dial)
 	for errors.Is(err, fs.ErrNotExist) || errors.Is(err, syscall.ECONNREFUSED) {
 		wait.For(ctx, 10*time.Millisecond)
-		conn, err = dialer.DialContext(ctx, "unix", socket)
+		conn, err = sockpath.Use(socket, dial)
 	}
 	if err != nil {
 		return err

@@ -65,7 +65,7 @@ func newInstance(node *Node, router neutron.ID, ended func()) *instance {
 	i.keepalived = i.newSupervisor("keepalived.pid", i.stock.Keepalived())
 	i.vrrp = i.newSupervisor("vrrp.pid", i.stock.VRRP())
 	i.conntrackd = i.newSupervisor("conntrackd.pid", i.stock.Conntrackd())
-	i.conntrackd.Own.Foreground = true
+	i.conntrackd.Own.Foreground, i.conntrackd.Own.Dir = true, i.runPath("")
 	return i
 }
 

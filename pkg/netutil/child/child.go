@@ -37,6 +37,8 @@ type Process struct {
 	OnHost bool
 	// Binds give the daemon a view of the files of its own, for a program whose paths are compiled in.
 	Binds []namespace.Bind
+	// Dir, if set, is the working directory in which it starts.
+	Dir string
 	// Remove, if set, removes the pid file from a folder in which another user may have planted links.
 	Remove func(path string) error
 }

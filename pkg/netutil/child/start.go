@@ -61,7 +61,7 @@ func (p Process) launch(ctx context.Context, ns spec.Namespace, argv []string, s
 		return err
 	}
 	command := exec.Command(argv[0], argv[1:]...) //nolint:noctx // The daemon outlives every context.
-	command.Stderr = stderr
+	command.Dir, command.Stderr = p.Dir, stderr
 	command.SysProcAttr = &syscall.SysProcAttr{Setsid: true}
 	if os.Geteuid() != 0 {
 		// As under the stock agents' sudo. Only if it starts as root does dnsmasq become nobody, and drop its capabilities.
