@@ -1,7 +1,9 @@
 package l3
 
 import (
+	"context"
 	"os"
+	"path/filepath"
 	"slices"
 	"strings"
 	"testing"
@@ -94,7 +96,8 @@ func TestConntrackdGetsTheBuffersThatAreSet(t *testing.T) {
 func TestConntrackdRunsInAFolderTooLongForASocketsPath(t *testing.T) {
 	server := newCloud()
 	options := haOptions(t, server)
-	options.HA.RunPath += "/" + strings.Repeat("long", 20)
+	options.HA.RunPath = filepath.Join(t.TempDir(), strings.Repeat("long", 20))
+	t.Cleanup(func() { _, _ = Cleanup(context.Background(), options.Options, false) })
 	agent, _ := start(t, options)
 	server.put(agent, haPeer(1))
 	nettest.Eventually(t, "the first is active", shownAs(agent, 1, "active"))
