@@ -2,6 +2,7 @@ package l3
 
 import (
 	"context"
+	"net"
 	"os"
 	"path/filepath"
 	"slices"
@@ -60,16 +61,23 @@ func TestConnectionsSurviveTwoFailoversOverThreeHosts(t *testing.T) {
 	}
 }
 
-func TestAStandbyGetsLostFlowsAgainAndEndsNoneOnItsPeers(t *testing.T) {
-	server := newCloud()
-	options := haOptions(t, server)
-	options.HA.ResendInterval = 300 * time.Millisecond
+// lateStandby returns once a second peer has the flows that the first had before it came.
+func lateStandby(t *testing.T, options hostOptions, server *cloud) (*Agent, []net.Conn) {
+	t.Helper()
 	agent, _ := start(t, options)
 	server.put(agent, haPeer(1))
 	nettest.Eventually(t, "the first is active", shownAs(agent, 1, "active"))
 	conns := connect(t, newGuest(t, innerNetwork, "10.0.0.10/24"), echoServer(t), 5)
 	server.put(agent, haPeer(2))
 	nettest.Eventually(t, "a late standby has the flows", tracks(2, len(conns)))
+	return agent, conns
+}
+
+func TestAStandbyGetsLostFlowsAgainAndEndsNoneOnItsPeers(t *testing.T) {
+	server := newCloud()
+	options := haOptions(t, server)
+	options.HA.ResendInterval = 300 * time.Millisecond
+	_, conns := lateStandby(t, options, server)
 
 	// This conntrackd starts with the flows in its kernel, as does that of a host which was active.
 	old := daemonOf(2, "conntrackd")
@@ -98,12 +106,7 @@ func TestConntrackdRunsInAFolderTooLongForASocketsPath(t *testing.T) {
 	options := haOptions(t, server)
 	options.HA.RunPath = filepath.Join(t.TempDir(), strings.Repeat("long", 20))
 	t.Cleanup(func() { _, _ = Cleanup(context.Background(), options.Options, false) })
-	agent, _ := start(t, options)
-	server.put(agent, haPeer(1))
-	nettest.Eventually(t, "the first is active", shownAs(agent, 1, "active"))
-	conns := connect(t, newGuest(t, innerNetwork, "10.0.0.10/24"), echoServer(t), 5)
-	server.put(agent, haPeer(2))
-	nettest.Eventually(t, "the standby has the flows", tracks(2, len(conns)))
+	agent, _ := lateStandby(t, options, server)
 	nettest.Eventually(t, "no pass is due", idle(agent))
 	if inState(agent, inspect.Failing)() {
 		t.Errorf("the router fails: %+v", agent.Status().Resources)
